@@ -1,0 +1,1 @@
+"""The four actors' logic, and the pykka shell that hosts it."""

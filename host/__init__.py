@@ -1,0 +1,1 @@
+"""Retinue lets an LLM agent delegate to child agents."""

@@ -1,0 +1,1 @@
+"""The `agent` dialect, and the `Host` that wires everything together."""

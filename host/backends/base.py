@@ -1,0 +1,38 @@
+"""What the agent loop needs of a model."""
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from retinue.protocol import Reply, Request, Spent
+
+
+class Backend(Protocol):
+    """One attempt at one request. Retries, fallback and the silence timeout belong to the loop."""
+
+    @property
+    def name(self) -> str:
+        """Such as `openai:gpt-5`."""
+
+    async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        """Call `on_text` with each piece of text, and with `""` for any other sign of life."""
+
+
+class BackendError(Exception):
+    """A failed attempt. Its message is one line that a person can act on.
+
+    `transient` and `rate-limit` are retried, `overflow` makes the loop shorten the conversation,
+    and `permanent` goes on to the next backend. `spent` is what the attempt cost all the same.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: Literal["transient", "rate-limit", "overflow", "permanent"] = "permanent",
+        retry_after: float | None = None,
+        spent: Spent | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+        self.spent = spent

@@ -1,0 +1,1 @@
+"""Agent files: finding them and reading them."""

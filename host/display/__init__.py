@@ -1,0 +1,1 @@
+"""Showing a tree of agents to a person."""

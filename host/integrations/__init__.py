@@ -1,0 +1,1 @@
+"""Adapters to other systems. Import each by its own name."""

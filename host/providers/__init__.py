@@ -1,0 +1,1 @@
+"""Tool providers, which stack in any order."""

@@ -1,0 +1,1 @@
+"""A run: its events, its spend, its clock and its completion bus."""

@@ -1,0 +1,1 @@
+"""The host side of the actors: the system, its port, and futures."""

@@ -1,0 +1,124 @@
+"""The one kind of future that Retinue hands out."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar, cast
+
+from loguru import logger
+
+T = TypeVar("T")
+
+
+def on_loop(loop: asyncio.AbstractEventLoop | None) -> bool:
+    """Whether the caller is running on `loop`."""
+    return asyncio._get_running_loop() is loop
+
+
+def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> bool:
+    """Call now if on `loop`, otherwise as soon as it can. False if the loop is closed."""
+    if on_loop(loop):
+        function(*args)
+        return True
+    try:
+        loop.call_soon_threadsafe(function, *args)
+    except RuntimeError:
+        return False
+    return True
+
+
+class Future(Generic[T]):
+    """The answer to a request that is already sent.
+
+    Await it on any event loop, call `get` from another thread, or add a callback.
+    Cancelling an awaiter leaves the future alone.
+    """
+
+    __slots__ = ("_callbacks", "_done", "_error", "_loop", "_value")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._loop = loop
+        self._done = False
+        self._value: T | None = None
+        self._error: BaseException | None = None
+        self._callbacks: list[Callable[[Future[T]], object]] = []
+
+    def done(self) -> bool:
+        return self._done
+
+    def get(self, timeout: float | None = None) -> T:
+        """Block for the value, or raise `TimeoutError`. Only a done future may be read on its own loop."""
+        if not self._done:
+            if self._loop is not None and on_loop(self._loop):
+                raise RuntimeError("get() would block the event loop that must resolve it: use await")
+            arrived = threading.Event()
+
+            def wake(_: object) -> None:
+                arrived.set()
+
+            self.add_done_callback(wake)
+            if not arrived.wait(timeout):
+                self._forget(wake)
+                raise TimeoutError(f"no result within {timeout} s")
+        if self._error is not None:
+            raise self._error
+        return cast(T, self._value)
+
+    def add_done_callback(self, callback: "Callable[[Future[T]], object]") -> None:
+        """`callback(future)` runs once, where the future is resolved, or at once. It must not block."""
+        self._callbacks.append(callback)
+        if self._done:
+            self._notify()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self._done:
+            loop = asyncio.get_running_loop()
+            waiter = loop.create_future()
+
+            def wake(_: object) -> None:
+                call_on(loop, release, waiter)
+
+            self.add_done_callback(wake)
+            try:
+                yield from waiter
+            finally:
+                if not self._done:
+                    self._forget(wake)
+        return self.get()
+
+    def resolve(self, value: T) -> None:
+        """For whoever made the future. Only the first value counts."""
+        if not self._done:
+            self._value = value
+            self._done = True
+            if self._callbacks:
+                self._notify()
+
+    def fail(self, error: BaseException) -> None:
+        """For whoever made the future."""
+        if not self._done:
+            self._error = error
+            self._done = True
+            self._notify()
+
+    def _notify(self) -> None:
+        # Popping is atomic, so a callback added while another thread resolves still runs exactly once.
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
+            try:
+                callback(self)
+            except Exception:
+                logger.exception("A future's callback raised")
+
+    def _forget(self, callback: "Callable[[Future[T]], object]") -> None:
+        with contextlib.suppress(ValueError):
+            self._callbacks.remove(callback)
+
+
+def release(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,1 @@
+"""Scripted models and the simulator."""

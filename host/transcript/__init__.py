@@ -1,0 +1,1 @@
+"""Transcripts: writing them, reading them, and going on from them."""

@@ -1,0 +1,1 @@
+"""Tools that work on a project's files, and git worktrees."""

@@ -1,0 +1,73 @@
+"""The immutable values that Retinue and its users exchange. Nothing here does I/O."""
+
+from retinue.protocol.chat import (
+    Message,
+    Origin,
+    ProviderData,
+    Reply,
+    Request,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+)
+from retinue.protocol.events import (
+    AgentChanged,
+    AnyEvent,
+    Event,
+    Log,
+    Missed,
+    RequestEnded,
+    RequestStarted,
+    RunEnded,
+    RunStarted,
+    StateChanged,
+    Subagent,
+    Token,
+    ToolEnded,
+    ToolStarted,
+    Usage,
+)
+from retinue.protocol.outcomes import (
+    Deliverable,
+    LiveAgent,
+    Operation,
+    PendingQuestion,
+    QuestionOutcome,
+    RunResult,
+)
+from retinue.protocol.records import Record
+from retinue.protocol.spend import Spent
+
+__all__ = [
+    "AgentChanged",
+    "AnyEvent",
+    "Deliverable",
+    "Event",
+    "LiveAgent",
+    "Log",
+    "Message",
+    "Missed",
+    "Operation",
+    "Origin",
+    "PendingQuestion",
+    "ProviderData",
+    "QuestionOutcome",
+    "Record",
+    "Reply",
+    "Request",
+    "RequestEnded",
+    "RequestStarted",
+    "RunEnded",
+    "RunResult",
+    "RunStarted",
+    "Spent",
+    "StateChanged",
+    "Subagent",
+    "Token",
+    "ToolCall",
+    "ToolEnded",
+    "ToolResult",
+    "ToolSpec",
+    "ToolStarted",
+    "Usage",
+]

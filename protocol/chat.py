@@ -1,0 +1,72 @@
+"""A conversation with a model, in a form that belongs to no provider."""
+
+from typing import Any, Literal
+
+from retinue.protocol.spend import Spent
+from retinue.protocol.value import Value
+
+
+class ToolSpec(Value, frozen=True):
+    """A tool as it is declared to a model. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ToolCall(Value, frozen=True, gc=False):
+    """`arguments` is JSON text, as the model wrote it."""
+
+    id: str
+    name: str
+    arguments: str = "{}"
+
+
+class ToolResult(Value, frozen=True, gc=False):
+    call_id: str
+    content: str
+    is_error: bool = False
+
+
+class ProviderData(Value, frozen=True, gc=False):
+    """What a provider needs sent back with a message, such as signed thinking. Others ignore it."""
+
+    provider: str
+    json: str
+
+
+class Origin(Value, frozen=True, kw_only=True, gc=False):
+    """Where a message came from, when it carries an automated turn or a child's answer."""
+
+    kind: str
+    operation: str | None = None
+    call_id: str | None = None
+    agent_id: str | None = None
+    generation: int = 1
+
+
+class Message(Value, frozen=True, gc=False):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    is_error: bool = False
+    provider_data: ProviderData | None = None
+    origin: Origin | None = None
+
+
+class Request(Value, frozen=True):
+    """What a backend is asked. The instructions, if any, are a first message with the role `system`."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...] = ()
+
+
+class Reply(Value, frozen=True, gc=False):
+    """A model's whole turn. With `truncated`, the output cap ended it."""
+
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    spent: Spent | None = None
+    truncated: bool = False
+    provider_data: ProviderData | None = None

@@ -1,0 +1,131 @@
+"""What a run reports while it works. `Run.emit` fills in `run_id` and `seq`."""
+
+from typing import Literal
+
+from retinue.protocol.outcomes import Outcome
+from retinue.protocol.spend import Spent
+from retinue.protocol.value import Value
+
+
+class Event(Value, frozen=True, kw_only=True, tag_field="type", gc=False, omit_defaults=False):
+    """`seq` counts a run's events from 1."""
+
+    run_id: str = ""
+    seq: int = 0
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def terminal(self) -> bool:
+        return isinstance(self, RunEnded)
+
+
+class RunStarted(Event, frozen=True, tag="run-started"):
+    pass
+
+
+class RequestStarted(Event, frozen=True, tag="request-started"):
+    """One attempt at a model request. `model` is the backend's name."""
+
+    model: str
+
+
+class Token(Event, frozen=True, tag="token"):
+    text: str
+
+
+class RequestEnded(Event, frozen=True, tag="request-ended"):
+    """With `error`, the attempt failed, and the tokens since it started are `discarded`."""
+
+    error: str | None = None
+    discarded: bool = False
+
+
+class Usage(Event, frozen=True, tag="usage"):
+    """Spend of this run itself. Its children's comes wrapped in their own events."""
+
+    spent: Spent
+
+
+class ToolStarted(Event, frozen=True, tag="tool-started"):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class ToolEnded(Event, frozen=True, tag="tool-ended"):
+    call_id: str
+    name: str
+    content: str
+    is_error: bool
+
+
+class StateChanged(Event, frozen=True, tag="state"):
+    """The run is `waiting` on its bus or for a person, or is `working` again."""
+
+    state: Literal["working", "waiting"]
+
+
+class AgentChanged(Event, frozen=True, tag="agent"):
+    """News of one of this run's own children. `text` is the question, when it is `asking`.
+
+    A child is `starting` from admission, `working` once built, and `draining` from its result until `done`.
+    """
+
+    agent_id: str
+    agent_type: str
+    label: str | None
+    call_id: str
+    state: Literal["starting", "working", "asking", "draining", "wedged", "done"]
+    outcome: str | None = None
+    text: str | None = None
+
+
+class Log(Event, frozen=True, tag="log"):
+    level: Literal["info", "warning", "error"]
+    message: str
+
+
+class Subagent(Event, frozen=True, tag="subagent"):
+    """A child's event, on its parent's stream. `call_id` is the call that started the child."""
+
+    agent_id: str
+    agent_type: str
+    label: str | None
+    call_id: str
+    inner: "AnyEvent"
+
+
+class Missed(Event, frozen=True, tag="missed"):
+    """Stands, for one subscriber that fell behind, in place of `count` events. `seq` is the last of them."""
+
+    count: int
+
+
+class RunEnded(Event, frozen=True, tag="run-ended"):
+    """The terminal event. `spent` covers the run's whole subtree."""
+
+    outcome: Outcome
+    text: str = ""
+    reason: str | None = None
+    spent: Spent | None = None
+    detail: str | None = None
+
+
+AnyEvent = (
+    RunStarted
+    | RequestStarted
+    | Token
+    | RequestEnded
+    | Usage
+    | ToolStarted
+    | ToolEnded
+    | StateChanged
+    | AgentChanged
+    | Log
+    | Subagent
+    | Missed
+    | RunEnded
+)

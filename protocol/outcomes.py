@@ -1,0 +1,66 @@
+"""How runs and questions end, and what the handles report."""
+
+from typing import Any, Literal
+
+from retinue.protocol.spend import Spent
+from retinue.protocol.value import Value
+
+Outcome = Literal["completed", "failed", "cancelled"]
+
+
+class RunResult(Value, frozen=True, gc=False):
+    """How a run ended. `reason` is a short code such as `max-rounds`, and `detail` says more."""
+
+    outcome: Outcome
+    text: str = ""
+    reason: str | None = None
+    spent: Spent | None = None
+    detail: str | None = None
+    tool_uses: int = 0
+    seconds: float = 0.0
+
+
+class QuestionOutcome(Value, frozen=True):
+    """The end of a question, in the shape of an MCP elicitation result."""
+
+    action: Literal["accept", "decline", "cancel"]
+    content: dict[str, Any] | None = None
+    reason: str | None = None
+
+
+class LiveAgent(Value, frozen=True, gc=False):
+    agent_id: str
+    agent_type: str
+    label: str | None
+    session_path: str
+    starting: bool
+    draining: bool
+    wedged: bool
+
+
+class PendingQuestion(Value, frozen=True, gc=False):
+    """`message` is one line, and `asked_at` is in seconds since the epoch."""
+
+    agent_id: str
+    token: str
+    message: str
+    status: Literal["pending", "delivered"]
+    asked_at: float
+
+
+class Operation(Value, frozen=True, gc=False):
+    """Work that was promised to a completion bus."""
+
+    id: str
+    kind: str
+    label: str = ""
+
+
+class Deliverable(Value, frozen=True, gc=False):
+    """A turn that waits on a completion bus. Only `body` is ever cut. `extras` are key and value pairs."""
+
+    kind: str
+    head: str = ""
+    body: str = ""
+    tail: str = ""
+    extras: tuple[tuple[str, str], ...] = ()
