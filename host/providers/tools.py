@@ -1,0 +1,89 @@
+"""Plain typed functions as tools."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol.text import describe
+from retinue.providers import wording
+from retinue.providers.signature import Signature, signature_of
+from retinue.providers.together import together
+from retinue.runs.context import in_thread
+
+
+class ToolError(Exception):
+    """Raised by a tool to give the model an error result in exactly these words."""
+
+
+class Tools:
+    """A provider of functions, each declared by its name, docstring and parameter types.
+
+    A sync function runs on a thread. The calls of one batch run side by side.
+    """
+
+    def __init__(self, *functions: Callable[..., Any]) -> None:
+        self._tools: dict[str, tuple[Callable[..., Any], Signature]] = {}
+        for function in functions:
+            signature = signature_of(function)
+            if signature.spec.name in self._tools:
+                raise ValueError(f"Two tools are named {signature.spec.name}.")
+            self._tools[signature.spec.name] = (function, signature)
+
+    async def tools_for_llm(self) -> list[ToolSpec]:
+        return [signature.spec for _, signature in self._tools.values()]
+
+    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        return await together([self._execute(call) for call in calls])
+
+    async def _execute(self, call: ToolCall) -> ToolResult:
+        is_error = True
+        try:
+            text, is_error = _as_text(call.name, await self._call(call)), False
+        except ToolError as error:
+            text = str(error)
+        except (Exception, SystemExit) as error:
+            text = wording.tool_failed(call.name, describe(error))
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+            # Something that the tool awaited was cancelled, and this call was not.
+            text = wording.tool_failed(call.name, describe(error))
+        if not text.isascii():  # lone surrogates, as in file names, can be neither stored nor sent
+            text = text.encode(errors="replace").decode()
+        return ToolResult(call.id, text, is_error)
+
+    async def _call(self, call: ToolCall) -> object:
+        if call.name not in self._tools:
+            raise ToolError(wording.unknown_tool(call.name, self._tools))
+        function, signature = self._tools[call.name]
+        try:
+            positional, named = signature.decode(call.arguments)
+        except msgspec.DecodeError as error:
+            cause = str(error) if isinstance(error, msgspec.ValidationError) else wording.not_json(error)
+            parameters = signature.spec.parameters["properties"]
+            raise ToolError(wording.bad_arguments(call.name, cause, parameters)) from None
+        if signature.is_async:
+            return await function(*positional, **named)
+        value = await in_thread(partial(function, *positional, **named))
+        # A sync decorator around an async function hands back the coroutine.
+        return await value if inspect.isawaitable(value) else value
+
+
+def _as_text(tool: str, value: object) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        return msgspec.json.encode(value, enc_hook=_plain).decode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ToolError(wording.result_not_json(tool, describe(error))) from None
+
+
+def _plain(value: Any) -> object:
+    """Pydantic models give their fields. Paths and other strangers to JSON give their text."""
+    return value.model_dump() if hasattr(value, "model_dump") else str(value)

@@ -1,0 +1,50 @@
+"""What providers say to a model."""
+
+from collections.abc import Iterable
+
+from retinue.protocol.text import excerpt, one_line
+
+
+def unknown_tool(name: str, known: Iterable[str]) -> str:
+    listed = excerpt(", ".join(known), 2000) or "none"
+    return f"There is no tool named '{one_line(name, 80)}'. The tools you have: {listed}."
+
+
+def bad_arguments(tool: str, cause: str, parameters: Iterable[str]) -> str:
+    takes = ", ".join(parameters) or "no arguments"
+    return f"{tool} did not run: {one_line(cause, 400)}. It takes a JSON object with: {takes}."
+
+
+def not_json(cause: Exception) -> str:
+    return f"the arguments are not valid JSON ({cause})"
+
+
+def tool_failed(tool: str, cause: str) -> str:
+    return f"{tool} failed: {cause}"
+
+
+def result_not_json(tool: str, cause: str) -> str:
+    return f"{tool} ran, but its result cannot be written as JSON: {cause}"
+
+
+def denied_by_rule(tool: str) -> str:
+    return (
+        f"Permission denied: the user's rules forbid {one_line(tool, 80)}, so it did not run. "
+        "Do not try it again. Go on without it, or report what you could not do."
+    )
+
+
+def denied_by_user(tool: str) -> str:
+    return (
+        f"Permission denied: the user refused this call to {one_line(tool, 80)}, so it did not run. "
+        "Do not repeat it. Go on without it, or report what you could not do."
+    )
+
+
+def nobody_to_ask(tool: str, failure: str | None = None) -> str:
+    tool = one_line(tool, 80)
+    why = f"asking failed ({one_line(failure, 200)})" if failure else "there is nobody to ask"
+    return (
+        f"Permission denied: {tool} needs the user's permission and {why}, so it did not run. "
+        f'Do not try it again. Report that the user can permit it with `--allow {tool}` or allow=["{tool}"].'
+    )
