@@ -123,7 +123,9 @@ class Policy:
 
 
 async def _answer(prompt: Prompt, request: PermissionRequest) -> Answer:
-    given = prompt(request) if inspect.iscoroutinefunction(prompt) else await in_thread(partial(prompt, request))
+    given = (
+        prompt(request) if inspect.iscoroutinefunction(prompt) else await in_thread(partial(prompt, request))
+    )
     answer: Answer = await given if inspect.isawaitable(given) else given
     if not isinstance(answer, bool) and answer not in ("once", "always", "deny"):
         raise ValueError(f"the prompt answered {answer!r}, not 'once', 'always' or 'deny'")
