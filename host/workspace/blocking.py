@@ -1,0 +1,43 @@
+"""Blocking work that a cancel stops and then waits for."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from threading import Event
+from typing import TypeVar
+
+from retinue.runtime.threads import thread_future
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.02
+
+
+class Stopped(Exception):
+    """Unwinds work whose caller was cancelled."""
+
+
+def check(stop: Event) -> None:
+    if stop.is_set():
+        raise Stopped
+
+
+async def stoppable(work: Callable[[Event], T]) -> T:
+    """Runs `work` on a thread. A cancel sets its event, and is raised only once the work has ended."""
+    stop, ended = Event(), Event()
+
+    def run() -> T:
+        try:
+            return work(stop)
+        finally:
+            ended.set()
+
+    future = thread_future(run)
+    try:
+        return await future
+    except asyncio.CancelledError:
+        stop.set()
+        while not ended.is_set():
+            with suppress(asyncio.CancelledError, Exception):
+                await future
+        raise

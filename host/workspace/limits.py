@@ -1,0 +1,13 @@
+"""The workspace's limits. docs/tools.md lists them."""
+
+PAGE_CHARACTERS = 15_000  # with its notes, a result stays under 16,000
+PATH_CHARACTERS = 4096
+GLOB_CHARACTERS = 1000
+GLOB_ALTERNATIVES = 256
+SEARCH_SECONDS = 20.0
+SEARCHES_AT_ONCE = 8  # each holds a process and a few open files
+SEARCHED_FILE_BYTES = 64 * 2**20
+EDITED_FILE_BYTES = 16 * 2**20
+COMMAND_HEAD_BYTES = 5000
+COMMAND_TAIL_BYTES = 10_000
+GIT_SECONDS = 600.0

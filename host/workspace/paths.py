@@ -1,0 +1,83 @@
+"""Which paths the tools may touch."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from retinue.providers import ToolError
+from retinue.workspace import limits, wording
+
+_SNIFFED_BYTES = 8192
+
+
+class Bounds(NamedTuple):
+    """`root` has no symlink in it. Every path given back is resolved in the same way."""
+
+    root: Path
+    readable: tuple[str, ...]
+
+    def for_reading(self, path: str) -> Path:
+        real = self._resolve(path)
+        if not self.may_read(real):
+            raise ToolError(wording.outside(path, str(self.root)))
+        return real
+
+    def may_read(self, real: Path) -> bool:
+        # Resolved at each use, since these folders may not have existed before.
+        return real.is_relative_to(self.root) or any(
+            real.is_relative_to(os.path.realpath(folder)) for folder in self.readable
+        )
+
+    def for_listing(self, path: str) -> Path:
+        real = self._resolve(path)
+        if not real.is_relative_to(self.root):
+            raise ToolError(wording.outside(path, str(self.root)))
+        return real
+
+    def for_writing(self, path: str) -> Path:
+        real = self.for_listing(path)
+        if any(part.casefold() == ".git" for part in real.relative_to(self.root).parts):
+            raise ToolError(wording.inside_git(path))
+        return real
+
+    def shown(self, path: str) -> str:
+        return path.removeprefix(os.path.join(self.root, ""))
+
+    def _resolve(self, path: str) -> Path:
+        if len(path) > limits.PATH_CHARACTERS or "\0" in path:
+            raise ToolError(wording.BAD_PATH)
+        real = os.path.realpath(self.root / path)
+        # At a symlink loop realpath gives up, and may hand back the rest of the path unresolved.
+        if os.path.realpath(real) != real:
+            raise ToolError(wording.outside(path, str(self.root)))
+        return Path(real)
+
+
+@contextmanager
+def explained(path: str) -> Iterator[None]:
+    """Turns the system's refusal into an error result about the path as the model wrote it."""
+    try:
+        yield
+    except OSError as error:
+        raise ToolError(wording.os_refusal(path, error)) from error
+
+
+def require_regular(status: os.stat_result, path: str) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise ToolError(wording.is_folder(path))
+    if not stat.S_ISREG(status.st_mode):
+        raise ToolError(wording.not_regular(path))
+
+
+@contextmanager
+def open_text_file(real: Path, path: str) -> Iterator[BinaryIO]:
+    """Refuses whatever is not a regular file of text, and cannot block on a pipe."""
+    require_regular(real.stat(), path)
+    with open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        if b"\0" in file.read(_SNIFFED_BYTES):
+            raise ToolError(wording.binary(path))
+        file.seek(0)
+        yield file

@@ -1,0 +1,120 @@
+"""Child processes that leave nothing running. All of this blocks, so it belongs on a thread."""
+
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from threading import Event
+from typing import IO
+
+from retinue.workspace.blocking import POLL_SECONDS, check
+
+Sink = Callable[[bytes], object]
+
+_GRACE_SECONDS = 1.0
+_CHUNK_BYTES = 2**16
+_PROVIDER_PREFIXES = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_")
+_PROVIDER_TOKENS = frozenset({"CLAUDE_CODE_OAUTH_TOKEN", "AWS_BEARER_TOKEN_BEDROCK", "HF_TOKEN"})
+# Git sets these for a hook. Inherited, they would point every git command at the hook's repository.
+_GIT_LOCATIONS = frozenset(
+    {
+        "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+        "GIT_COMMON_DIR",
+        "GIT_CONFIG",
+        "GIT_CONFIG_PARAMETERS",
+        "GIT_DIR",
+        "GIT_GRAFT_FILE",
+        "GIT_IMPLICIT_WORK_TREE",
+        "GIT_INDEX_FILE",
+        "GIT_INTERNAL_SUPER_PREFIX",
+        "GIT_NAMESPACE",
+        "GIT_OBJECT_DIRECTORY",
+        "GIT_PREFIX",
+        "GIT_QUARANTINE_PATH",
+        "GIT_SHALLOW_FILE",
+        "GIT_WORK_TREE",
+    }
+)
+
+
+def _withheld(variable: str) -> bool:
+    name = variable.upper()
+    is_key = name.startswith(_PROVIDER_PREFIXES) or name.endswith("_API_KEY") or name in _PROVIDER_TOKENS
+    return is_key or name in _GIT_LOCATIONS
+
+
+def run_process(
+    command: Sequence[str],
+    *,
+    cwd: str,
+    timeout: float,
+    stop: Event,
+    output: Sink,
+    errors: Sink | None = None,
+    stdin: IO[bytes] | None = None,
+) -> int | None:
+    """The exit code, or None at the timeout. Without `errors`, stderr goes to `output`.
+
+    However this ends, the process and its whole group have ended.
+    """
+    check(stop)
+    deadline = time.monotonic() + timeout
+    environment = {name: value for name, value in os.environ.items() if not _withheld(name)}
+    with (
+        subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=environment | {"PWD": cwd},
+            stdin=stdin or subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if errors else subprocess.STDOUT,
+            start_new_session=True,
+        ) as process,
+        selectors.PollSelector() as pipes,
+    ):
+        try:
+            for pipe, sink in ((process.stdout, output), (process.stderr, errors)):
+                if pipe is not None:
+                    pipes.register(pipe, selectors.EVENT_READ, sink)
+            # Not until the pipes close: something left in the background may hold them open.
+            while process.poll() is None and time.monotonic() < deadline:
+                check(stop)
+                if pipes.get_map():
+                    _pump(pipes, POLL_SECONDS)
+                else:
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(POLL_SECONDS)
+            code = process.returncode
+        finally:
+            _end_group(process)
+        # A process that left the group could go on writing for ever.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while _pump(pipes, 0) and time.monotonic() < deadline:
+            pass
+        return code
+
+
+def _pump(pipes: selectors.BaseSelector, wait: float) -> bool:
+    ready = pipes.select(wait)
+    for key, _ in ready:
+        if chunk := os.read(key.fd, _CHUNK_BYTES):
+            key.data(chunk)
+        else:
+            pipes.unregister(key.fileobj)
+    return bool(ready)
+
+
+def _end_group(process: "subprocess.Popen[bytes]") -> None:
+    """SIGTERM comes first so that programs such as git can remove their lock files."""
+    with suppress(ProcessLookupError, PermissionError):  # the group is gone; macOS says the latter
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            os.killpg(process.pid, number)
+            # Bounded, because an orphan that nobody reaps stays in the group after its death.
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS / 4)
+                process.poll()
+                os.killpg(process.pid, 0)

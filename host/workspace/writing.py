@@ -1,0 +1,97 @@
+"""The work of `write_file` and `edit_file`."""
+
+import os
+import re
+import secrets
+import stat
+import threading
+from bisect import bisect_left
+from contextlib import suppress
+from pathlib import Path
+
+from retinue.providers import ToolError
+from retinue.workspace import limits, wording
+from retinue.workspace.paths import Bounds, explained, open_text_file, require_regular
+
+# For the whole process, since each agent may have a Workspace of its own on the same folder.
+_LOCKS = tuple(threading.Lock() for _ in range(64))
+
+
+def _lock_for(real: Path) -> threading.Lock:
+    return _LOCKS[hash(str(real).casefold()) % len(_LOCKS)]
+
+
+def write(bounds: Bounds, path: str, content: str) -> str:
+    real = bounds.for_writing(path)
+    data = content.encode()
+    with explained(path), _lock_for(real):
+        real.parent.mkdir(parents=True, exist_ok=True)
+        _replace(real, path, data)
+    return wording.wrote(path, len(data))
+
+
+def edit(bounds: Bounds, path: str, old: str, new: str, replace_all: bool) -> str:
+    real = bounds.for_writing(path)
+    # In bytes, so that a byte order mark and whatever is not UTF-8 stay as they are.
+    before, after = (text.replace("\r\n", "\n").encode() for text in (old, new))
+    if not before:
+        raise ToolError(wording.EMPTY_OLD_STRING)
+    if before == after:
+        raise ToolError(wording.SAME_STRINGS)
+    with explained(path), _lock_for(real):
+        with open_text_file(real, path) as file:
+            if os.fstat(file.fileno()).st_size > limits.EDITED_FILE_BYTES:
+                raise ToolError(wording.too_large_to_edit(path))
+            data = file.read()
+        plain = data.replace(b"\r\n", b"\n")
+        if (first := plain.find(before)) < 0:
+            raise ToolError(wording.no_such_text(path))
+        count = plain.count(before)
+        if not replace_all and plain.find(before, first + 1) >= 0:
+            raise ToolError(wording.ambiguous_text(path, max(count, 2)))  # `count` misses overlaps
+        _replace(real, path, _substitute(data, plain, before, after))
+    return wording.edited(path, count)
+
+
+def _substitute(data: bytes, plain: bytes, before: bytes, after: bytes) -> bytes:
+    """Finds `before` in `plain`, which is `data` with LF endings, and replaces it in `data`."""
+    if len(data) == len(plain):
+        return data.replace(before, after)
+    dropped = [match.start() - index for index, match in enumerate(re.finditer(b"\r\n", data))]
+    mostly_crlf = 2 * len(dropped) >= plain.count(b"\n")
+    after_crlf = after.replace(b"\n", b"\r\n")
+    result = bytearray()
+    copied = searched = 0
+    while (found := plain.find(before, searched)) >= 0:
+        searched = found + len(before)
+        start, end = (place + bisect_left(dropped, place) for place in (found, searched))
+        crlf = end - start > len(before) if b"\n" in before else mostly_crlf
+        result += data[copied:start] + (after_crlf if crlf else after)
+        copied = end
+    return bytes(result + data[copied:])
+
+
+def _replace(real: Path, path: str, data: bytes) -> None:
+    try:
+        old = real.stat()
+    except FileNotFoundError:
+        old = None
+    if old is not None:
+        require_regular(old, path)
+        if not os.access(real, os.W_OK):  # a rename would get around the file's mode
+            raise ToolError(wording.read_only_file(path))
+    draft = real.with_name(f".retinue-{secrets.token_hex(8)}.tmp")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            if old is not None:
+                with suppress(PermissionError):
+                    os.fchown(descriptor, old.st_uid, old.st_gid)
+                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+            os.fsync(descriptor)
+        os.replace(draft, real)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
