@@ -1,0 +1,115 @@
+"""The record of one agent, and how a file becomes one."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from retinue.catalog import frontmatter, keys, lists, tools, wording
+from retinue.catalog.files import CatalogError, printable_path, read_text
+from retinue.catalog.keys import Data, canonical
+
+MAX_NAME_LENGTH = 256
+
+
+class Agent(msgspec.Struct, frozen=True, kw_only=True):
+    """An agent's definition. `tools` is None for all of the caller's; ask `allows` about any one tool."""
+
+    name: str
+    description: str
+    source: str
+    body: str
+    file: Path | None = None
+    dir: Path | None = None
+    frontmatter: Mapping[str, Any] = {}
+    tools: tuple[str, ...] | None = None
+    disallowed: tuple[str, ...] = ()
+    unknown_tools: tuple[str, ...] = ()
+    # Denied names that are not Retinue's. The application may have such a tool, so they still deny.
+    unknown_denials: tuple[str, ...] = ()
+    model: str | None = None
+    isolation: str | None = None
+    skills: tuple[str, ...] = ()
+    max_turns: int | None = None
+    background: bool = False
+    ignored_keys: tuple[str, ...] = ()
+    builtin: bool = False
+    one_shot: bool = False
+    memory: bool = True
+
+    def allows(self, tool_name: str) -> bool:
+        """Whether this agent may have one of its caller's tools."""
+        return tools.permits(tool_name, self.tools, self.disallowed + self.unknown_denials)
+
+    @property
+    def warning(self) -> str | None:
+        """What to say on spawning an agent whose tool list held only unknown names."""
+        if self.tools == () and self.unknown_tools:
+            return wording.no_known_tools(self.name, self.unknown_tools)
+        return None
+
+
+def read_agent(file: Path, *, source: str, prefix: str = "") -> Agent:
+    fields, body = frontmatter.read(read_text(file))
+    values: dict[str, list[Data]] = {}
+    kept: dict[str, Data] = {}
+    for key, value in fields:
+        values.setdefault(canonical(key), []).append(value)
+        kept.setdefault(key, value)
+
+    def text(key: str) -> str:
+        given = (value for value in values.get(key, ()) if key in keys.PROSE or not lists.is_blank(value))
+        texts = (
+            value.strip() if isinstance(value, str) else ", ".join(lists.items(value)) for value in given
+        )
+        return next(filter(None, texts), "")
+
+    if not (description := text("description")):
+        raise CatalogError("no description: add a `description:` that says when to use the agent")
+    name = " ".join((text("name") or printable_path(file.stem)).split())
+    if len(name) > MAX_NAME_LENGTH:
+        raise CatalogError(f"the name is longer than the limit of {MAX_NAME_LENGTH} characters")
+
+    grants = [value for value in values.get("tools", ()) if not lists.is_blank(value)]
+    tool_lists = tools.read_lists(grants or values.get("allowedtools", ()), values.get("disallowedtools", ()))
+    briefed = [
+        value
+        for briefing in values.get("briefing", ())
+        if isinstance(briefing, dict)
+        for key, value in briefing.items()
+        if canonical(key) == "skills"
+    ]
+    skills = lists.items(
+        [value for value in (*values.get("skills", ()), *briefed) if not lists.is_blank(value)]
+    )
+    turns = re.fullmatch(r"0*([1-9][0-9]{0,8})(?:\.0+)?", text("maxturns"))
+    background = lists.flag(text("background"))
+    isolation = text("isolation")
+
+    had_no_effect = {
+        "allowedtools": bool(grants),
+        "briefing": not briefed,
+        "maxturns": turns is None,
+        "background": background is None,
+    }
+    return Agent(
+        name=prefix + name,
+        description=description,
+        source=source,
+        body=body,
+        file=file,
+        dir=file.parent,
+        frontmatter=kept,
+        tools=tool_lists.allowed,
+        disallowed=tool_lists.denied,
+        unknown_tools=tool_lists.unknown,
+        unknown_denials=tool_lists.unknown_denials,
+        model=text("model") or None,
+        isolation="worktree" if isolation.lower() == "worktree" else isolation or None,
+        skills=tuple(dict.fromkeys(skills)),
+        max_turns=int(turns[1]) if turns else None,
+        background=bool(background),
+        ignored_keys=tuple(k for k in kept if had_no_effect.get(canonical(k), canonical(k) not in keys.USED)),
+    )
