@@ -1,0 +1,72 @@
+"""What a provider's error means for the next attempt."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Mapping
+from datetime import UTC
+from typing import Literal
+
+Kind = Literal["transient", "rate-limit", "overflow", "permanent"]
+
+_OVERFLOW = re.compile(
+    "|".join(
+        (
+            r"context_length_exceeded",  # OpenAI
+            r"request too large for .{0,200}tokens per min",  # OpenAI: a 429 that no wait cures
+            r"prompt is too long|exceed context limit",  # Anthropic
+            r"exceed_context_size_error|context size has been exceeded",  # llama.cpp
+            r"maximum context length|maximum model length|context length is only",  # vLLM
+            r"prompt too long",  # Ollama
+            r"(exceeds?|exceeded|longer than) .{0,40}context (length|window|size)",
+            r"input token count .{0,40}exceeds the maximum",  # Gemini
+        )
+    ),
+    re.IGNORECASE,
+)
+# By code, not by wording: some providers speak of a quota when they mean a limit for each minute.
+_NO_QUOTA = re.compile(r"insufficient_quota|billing_hard_limit_reached|billing_error|spend_limit_reached")
+_RATE_LIMIT = re.compile(r'rate_limit|"code": "?429')
+_SEARCHED_CHARACTERS = 4096
+
+
+def classify(status: int | None, body: object) -> Kind:
+    """`status` is `None` for an error inside a stream that began well."""
+    text = json.dumps(body, default=str)[:_SEARCHED_CHARACTERS]
+    if _NO_QUOTA.search(text):
+        return "permanent"
+    if status == 413 or _OVERFLOW.search(text):
+        return "overflow"
+    if status == 429 or (status is None and _RATE_LIMIT.search(text)):
+        return "rate-limit"
+    return "transient" if status is None or status in (408, 409) or status >= 500 else "permanent"
+
+
+def explanation(body: object) -> str:
+    """The sentence in an error body, wherever this server puts it."""
+    if isinstance(body, list) and body:
+        return explanation(body[0])
+    if isinstance(body, dict):
+        for key in ("error", "message", "detail"):
+            if body.get(key):
+                return explanation(body[key])
+    return str(body or "no reason given")
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """Seconds to wait, from a header in milliseconds, in seconds, or with a date."""
+    from email.utils import parsedate_to_datetime
+
+    for name, scale in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        try:
+            seconds = float(headers.get(name, "")) * scale
+        except ValueError:
+            continue
+        if math.isfinite(seconds):
+            return max(seconds, 0.0)
+    try:
+        date = parsedate_to_datetime(headers.get("retry-after", ""))
+    except (ValueError, OverflowError):
+        return None
+    return max(date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time(), 0.0)

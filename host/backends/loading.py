@@ -1,0 +1,19 @@
+"""Slow first uses, such as importing an SDK, kept off the event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+# Two threads that enter one cycle of imports at different points can see half-made modules.
+_one_at_a_time = threading.Lock()
+
+
+async def load_aside(load: Callable[[], _T]) -> _T:
+    def alone() -> _T:
+        with _one_at_a_time:
+            return load()
+
+    return await asyncio.to_thread(alone)
