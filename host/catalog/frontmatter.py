@@ -6,7 +6,7 @@ import textwrap
 from retinue.catalog import keys, lenient, strict
 from retinue.catalog.files import CatalogError
 from retinue.catalog.keys import Data, Field, canonical
-from retinue.catalog.tools import names_a_tool
+from retinue.catalog.tools import looks_like_a_list
 
 _PREAMBLE = re.compile(r"(?:[^\S\n]*+\n|\ufeff|[ \t]*+(?><!--.*?-->))*+", re.DOTALL)
 _OPENING = re.compile(r"([ \t]*+)-{3,}+(?:ya?ml)?[^\S\n]*+\n")
@@ -22,7 +22,7 @@ def read(text: str) -> tuple[list[Field], str]:
     if fields is None or _restrictions_beyond(fields, header):
         fields = lenient.read(header)
     for line in _restrictions_beyond(fields, stray := _stray_fields(body)):
-        if names_a_tool(stray[line.end() : line.end() + 200]):
+        if looks_like_a_list(stray[line.end() : line.end() + 200]):
             raise CatalogError(
                 f"`{line['key']}:` stands after the closing `---`; move it into the frontmatter"
             )
@@ -92,9 +92,7 @@ def _stray_fields(body: str) -> str:
     before, *after = _FENCE.split(body, maxsplit=2)
     if not before and len(after) == 2:
         return after[0]
-    opening = lenient.KEY_LINE.match(before)
-    # Lower case only: "Tools: use Read first" is a fair way to begin instructions.
-    stray = before.partition("\n\n")[0] if opening and opening["key"][0].islower() else ""
-    if after and "```" not in before:
-        stray += "\n" + before.rpartition("\n\n")[2]
-    return stray
+    if not after or "```" in before:
+        before = before.partition("\n\n")[0] if lenient.KEY_LINE.match(before) else ""
+    # Lower case only: "Tools: use Read first" is a fair thing for instructions to say.
+    return re.sub(r"(?m)^[*A-Z].*", "", before)

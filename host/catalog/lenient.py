@@ -11,7 +11,7 @@ import textwrap
 from retinue.catalog import keys, strict
 from retinue.catalog.files import CatalogError
 from retinue.catalog.keys import Data, Field, canonical
-from retinue.catalog.tools import names_a_tool
+from retinue.catalog.tools import looks_like_a_list, our_name
 
 MAX_FIELDS = 1_000
 
@@ -20,6 +20,7 @@ _KEY = r"""["'*]{0,2}(?P<key>[A-Za-z_][\w.-]{0,63}(?: (?i:tools|turns))?)["'*]{0
 _KEY += r"(?::\*\*(?=\s)|[:=\uff1a])"
 KEY_LINE = re.compile(f"^{_KEY}", re.MULTILINE)
 _INDENTED_KEY = re.compile(rf"^(?:[^\S\n]++(?:- )?|- ){_KEY}(?P<rest>.*+(?:\n[ \t]*+-.*)?)", re.MULTILINE)
+_NO_COLON = re.compile(r"^(?P<key>tools|disallowedTools)[\s\[;-]++(?P<first>[A-Z]\w*)", re.MULTILINE)
 _EXAMPLE = re.compile(r"<example>(?:(?!</?example>).)*+</example>", re.DOTALL)
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _BLOCK_MARK = re.compile(r"[|>][+\-\d]{0,2}[ \t]*+(?:#.*)?(?:\n|\Z)")
@@ -29,6 +30,9 @@ _LOOSE_PARAGRAPH = re.compile(r"\n[ \t]*+\n(?=[^\s*#-])")
 def read(header: str) -> list[Field]:
     if re.search(r"^<<[ \t]*:", header, re.MULTILINE):
         raise CatalogError("the frontmatter uses a merge key (`<<`) but is not valid YAML")
+    for line in _NO_COLON.finditer(header):
+        if our_name(line["first"]):
+            raise CatalogError(f"`{line['key']}` lacks its colon")
     starts = _field_starts(header)
     if len(starts) > MAX_FIELDS:
         raise CatalogError(f"the frontmatter has more than the limit of {MAX_FIELDS:,} keys")
@@ -54,7 +58,9 @@ def _field_starts(header: str) -> list[re.Match[str]]:
             # Probably part of the example, but a restriction is not dropped on a guess.
             starts_field = key in keys.RESTRICTIONS and key not in outside_examples
         elif in_description:
-            starts_field = key in keys.USED or (key in keys.COMMON and line["key"][0].islower())
+            # A misspelt `tools` becomes a field too, so that it is listed among the ignored keys.
+            is_likely = (key in keys.COMMON or "tool" in key) and line["key"][0].islower()
+            starts_field = key in keys.USED or is_likely
         else:
             starts_field = True
         if starts_field:
@@ -71,7 +77,7 @@ def _refuse_indented_restrictions(preamble: str, written: list[tuple[str, str]])
     above += [text for key, text in written if canonical(key) in keys.RESTRICTIONS]
     for text in (preamble, *(f":{text}" for text in above)):
         for line in _INDENTED_KEY.finditer(_EXAMPLE.sub("", text)):
-            if canonical(line["key"]) in missing and (names_a_tool(line["rest"]) or "[]" in line["rest"]):
+            if canonical(line["key"]) in missing and looks_like_a_list(line["rest"]):
                 raise CatalogError(f"`{line['key']}:` is indented; start it in column 0")
 
 
@@ -86,7 +92,7 @@ def _value(key: str, written: str) -> Data:
     if (value := strict.value_of(written)) is not None:
         return value
     if key == "briefing":
-        nested = KEY_LINE.split(textwrap.dedent(written))
+        nested = KEY_LINE.split(re.sub(r"(?m)^[ \t]+", "", written))
         pairs = zip(nested[1::2], nested[2::2], strict=True)
         return {name: _COMMENT.sub("", text).strip() for name, text in pairs}
     if key not in keys.USED:

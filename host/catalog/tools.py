@@ -58,8 +58,8 @@ def our_name(written: str) -> str | None:
     return _ANY_CASE.get(written.lower())
 
 
-def names_a_tool(text: str) -> bool:
-    return any(our_name(word) for word in _WORD.findall(text))
+def looks_like_a_list(text: str) -> bool:
+    return text.lstrip().startswith("[") or any(our_name(word) for word in _WORD.findall(text))
 
 
 def entries(value: Data) -> list[str]:
