@@ -36,6 +36,17 @@ class PermissionRequest(Value, frozen=True):
 Prompt = Callable[[PermissionRequest], Answer | Awaitable[Answer]]
 
 
+class _PromptQueue:
+    """An asyncio lock belongs to one event loop, and a policy may outlive several."""
+
+    _loop: asyncio.AbstractEventLoop | None = None
+
+    def turn(self) -> asyncio.Lock:
+        if self._loop is not (loop := asyncio.get_running_loop()):
+            self._loop, self._lock = loop, asyncio.Lock()
+        return self._lock
+
+
 class Policy:
     """Lets calls through to `inner` by rules, each a tool's name or a `prefix*`.
 
@@ -60,7 +71,7 @@ class Policy:
         self._allow, self._deny, self._ask = _rules("allow", allow), _rules("deny", deny), _rules("ask", ask)
         self._default = default
         self._prompt = prompt
-        self._turn = asyncio.Lock()
+        self._queue = _PromptQueue()
         self._wrap(inner, set())
 
     def over(self, inner: Provider, *, share_grants: bool = True) -> "Policy":
@@ -113,7 +124,7 @@ class Policy:
         asker = (run.agent_id, run.agent_type) if run is not None else ()
         request = PermissionRequest(call.name, call.arguments, *asker)
         with waiting():
-            async with self._turn:
+            async with self._queue.turn():
                 if call.name in self._granted:
                     return True
                 answer = await _answer(prompt, request)

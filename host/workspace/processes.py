@@ -4,9 +4,11 @@ import os
 import selectors
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from threading import Event
 from typing import IO
 
@@ -58,7 +60,7 @@ def run_process(
 ) -> int | None:
     """The exit code, or None at the timeout. Without `errors`, stderr goes to `output`.
 
-    However this ends, the process and its whole group have ended.
+    However this ends, the process and its whole session have ended.
     """
     check(stop)
     deadline = time.monotonic() + timeout
@@ -89,8 +91,8 @@ def run_process(
                         process.wait(POLL_SECONDS)
             code = process.returncode
         finally:
-            _end_group(process)
-        # A process that left the group could go on writing for ever.
+            _end_session(process)
+        # A process that left the session could go on writing for ever.
         deadline = time.monotonic() + _GRACE_SECONDS
         while _pump(pipes, 0) and time.monotonic() < deadline:
             pass
@@ -107,14 +109,35 @@ def _pump(pipes: selectors.BaseSelector, wait: float) -> bool:
     return bool(ready)
 
 
-def _end_group(process: "subprocess.Popen[bytes]") -> None:
+def _end_session(leader: "subprocess.Popen[bytes]") -> None:
     """SIGTERM comes first so that programs such as git can remove their lock files."""
-    with suppress(ProcessLookupError, PermissionError):  # the group is gone; macOS says the latter
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            os.killpg(process.pid, number)
-            # Bounded, because an orphan that nobody reaps stays in the group after its death.
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS / 4)
-                process.poll()
-                os.killpg(process.pid, 0)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        signalled: set[int] = set()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while time.monotonic() < deadline:
+            if not (groups := _live_groups(leader)):
+                return
+            for group in groups - signalled:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(group, number)
+            signalled |= groups
+            time.sleep(POLL_SECONDS / 4)
+
+
+def _live_groups(leader: "subprocess.Popen[bytes]") -> set[int]:
+    groups = {leader.pid} if leader.poll() is None else set()
+    if sys.platform != "linux":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader.pid, 0)
+            groups.add(leader.pid)
+        return groups
+    # Linux can show more: `timeout` moves to a group of its own, and in a container zombies linger.
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            if os.getsid(int(pid)) == leader.pid:
+                state, _, group, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                if state != b"Z" and int(group) > 0:
+                    groups.add(int(group))
+        except (OSError, ValueError):  # it ended meanwhile
+            continue
+    return groups

@@ -108,7 +108,8 @@ def cut_line(text: str, column: int) -> str:
 
 def not_searched(names: list[str]) -> str:
     size = limits.SEARCHED_FILE_BYTES >> 20
-    return f"[Not searched, being unreadable or over {size} MiB ({len(names)}): {excerpt(', '.join(names), 300)}]"
+    listed = excerpt(", ".join(names), 300)
+    return f"[Not searched, being unreadable or over {size} MiB ({len(names)}): {listed}]"
 
 
 def search_failed(cause: str) -> str:

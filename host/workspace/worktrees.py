@@ -129,9 +129,12 @@ def _release(worktree: Worktree) -> bool:
                 _git(worktree, "worktree", "remove", worktree.path)
         else:
             return True
-        _delete_branch(worktree)
     except (WorktreeError, OSError):
         return True
+    with suppress(
+        WorktreeError, OSError
+    ):  # the checkout is gone, and a branch left at the base holds no work
+        _delete_branch(worktree)
     return False
 
 
