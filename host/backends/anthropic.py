@@ -6,7 +6,8 @@ from typing import Any
 
 from retinue.backends.aliases import ANTHROPIC_ALIASES
 from retinue.backends.anthropic_stream import THINKING, EventReader
-from retinue.backends.history import json_object, kept_data, tidy
+from retinue.backends.history import kept_data, tidy
+from retinue.backends.model_text import json_object
 from retinue.backends.remote import Reader, RemoteBackend
 from retinue.backends.settings import ANTHROPIC
 from retinue.protocol import Message, Request, ToolSpec

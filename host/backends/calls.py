@@ -4,13 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from retinue.backends.history import json_object
+from retinue.backends.model_text import json_object, well_formed
 from retinue.protocol import ToolCall
-
-
-def well_formed(text: str) -> str:
-    """Joins surrogate pairs that arrived in two pieces, and replaces lone ones, which cannot be stored."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 @dataclass(eq=False)

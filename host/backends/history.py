@@ -10,21 +10,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from retinue.backends import wording
+from retinue.backends.model_text import json_object, well_formed
 from retinue.protocol import Message, ToolCall
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 128
-
-
-def json_object(text: str) -> dict[str, Any] | None:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return None
 
 
 def kept_data(message: Message, provider: str) -> Any:
@@ -72,7 +65,7 @@ def _merged(turn: list[Message]) -> Message:
 
 
 def _tidy_call(call: ToolCall, call_id: str) -> ToolCall:
-    arguments = call.arguments.strip() or "{}"
+    arguments = well_formed(call.arguments).strip() or "{}"
     if json_object(arguments) is None:
         # The model still sees what it wrote, beside the error that it got for it.
         arguments = json.dumps({wording.INVALID_ARGUMENTS_KEY: arguments}, ensure_ascii=False)

@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from retinue.backends.calls import CallAssembler, Draft, uncut, well_formed
+from retinue.backends.calls import CallAssembler, Draft, uncut
+from retinue.backends.model_text import well_formed
 from retinue.backends.remote import Reader
 from retinue.protocol import ProviderData, Reply, Spent
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 from msgspec.structs import replace
 
 from retinue.backends.base import BackendError
-from retinue.backends.calls import well_formed
 from retinue.backends.endpoint import Endpoint
+from retinue.backends.model_text import well_formed
 from retinue.backends.prices import Price
 from retinue.backends.settings import ConfigurationError, Service, resolve
 from retinue.protocol import Reply, Request, Spent
@@ -59,6 +59,9 @@ class RemoteBackend(ABC):
     ) -> None:
         if max_output_tokens is not None and max_output_tokens < 1:
             raise ConfigurationError(f"set max_output_tokens to 1 or more, not {max_output_tokens}")
+        for header, value in (headers or {}).items():
+            if not ((header + value).isascii() and (header + value).isprintable()):
+                raise ConfigurationError(f"set the header {header!r} to one line of ASCII")
         self._max_output_tokens = max_output_tokens
         self._options = _checked(options or {})
         self._endpoint = Endpoint(resolve(self._service, base_url, api_key), headers or {})

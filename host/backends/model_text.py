@@ -1,0 +1,17 @@
+"""Text as models write it, which may be neither valid Unicode nor valid JSON."""
+
+from typing import Any
+
+import msgspec
+
+
+def well_formed(text: str) -> str:
+    """Joins surrogate pairs that arrived in two pieces, and replaces lone ones, which cannot be stored."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None

@@ -1,0 +1,52 @@
+"""The model is tiny, so these assert the form of what it says, never the content."""
+
+import asyncio
+
+import pytest
+
+from retinue.protocol import Message, ToolCall
+
+from support.asking import ask, failure_of
+
+pytestmark = pytest.mark.timeout(300)
+
+STORY = Message("user", "Write a long story about a lighthouse.")
+
+
+async def test_text_streams_with_usage(make_backend):
+    pieces = []
+    reply = await ask(make_backend(16), STORY, tools=(), on_text=pieces.append)
+    assert reply.text == "".join(pieces)
+    assert sum(map(bool, pieces)) > 1
+    assert reply.truncated
+    assert reply.spent.input_tokens > 0
+    assert (reply.spent.output_tokens, reply.spent.cost) == (16, None)
+
+
+async def test_an_untidy_conversation_is_accepted(make_backend):
+    calls = (ToolCall("functions.now:0", "now", "{oops"), ToolCall("", "now", "[]"))
+    reply = await ask(
+        make_backend(4),
+        Message("user", "Hello \ud83d"),
+        Message("assistant", ""),
+        Message("user", "What time is it?"),
+        Message("assistant", "", calls),
+        *(Message("tool", "", tool_call_id=call.id, is_error=True) for call in calls),
+        Message("user", "Never mind."),
+    )
+    assert reply.spent.output_tokens > 0
+
+
+async def test_context_overflow_is_recognised(make_backend):
+    error = await failure_of(make_backend(), Message("user", "word " * 6000))
+    assert error.kind == "overflow"
+
+
+async def test_the_backend_works_on_after_a_cancel(make_backend):
+    backend, heard = make_backend(32), asyncio.Event()
+    asking = asyncio.create_task(ask(backend, STORY, tools=(), on_text=lambda text: text and heard.set()))
+    await heard.wait()
+    asking.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await asking
+    assert (await ask(backend, STORY, tools=())).text
