@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -19,7 +20,7 @@ starts = st.sampled_from(
 )
 prose = st.builds(
     lambda first, more: "\n".join([f"{first} job", *more]),
-    noise,
+    noise.filter(lambda text: not re.match(r"\s*([|>]-?|'\s*'|\"\s*\")?\s*#", text)),  # Only a comment.
     st.lists(st.builds(str.__add__, starts, noise.map("a{}".format)), max_size=4),
 )
 names = st.lists(st.sampled_from(sorted(CLAUDE_CODE_NAMES)), min_size=1, max_size=4)
