@@ -62,6 +62,9 @@ def _read_yaml(header: str) -> list[Field] | None:
             continue
         if ":" in key and lenient.KEY_LINE.match(key):  # `tools:Read, Bash(git: *)`
             return None
+        # YAML ends a line at these marks, which come with pasted text; an editor does not.
+        if written.endswith(("\x85", "\u2028", "\u2029")) and canonical(key) in keys.PROSE:
+            return None
         if canonical(key) in keys.PROSE and not getattr(root, "flow_style", False):
             is_plain = isinstance(value, str) and not node.style
             is_alias = node.start_mark.index < key_node.start_mark.index

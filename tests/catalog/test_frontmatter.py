@@ -21,7 +21,14 @@ both_readers = pytest.mark.parametrize("description", [VALID, BROKEN])
             "@mentions",
             "100% sure",
         ),
-        *('"Quoted" start', "It's `code`: yes", "🌊 潮 issue #12", "> 3 files", "- a dash"),
+        *(
+            '"Quoted" start',
+            "It's `code`: yes",
+            "🌊 潮 issue #12",
+            "> 3 files",
+            "- a dash",
+            "Pasted\u2028note: text",
+        ),
     ],
 )
 @pytest.mark.parametrize("other", ["emoji: 🌊é", "color: a: b"])
