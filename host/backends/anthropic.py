@@ -1,5 +1,7 @@
 """Anthropic's messages, on its own API or any that is compatible."""
 
+import hashlib
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -53,24 +55,33 @@ class Anthropic(RemoteBackend):
     def _choose(self, model: str) -> None:
         super()._choose(ANTHROPIC_ALIASES.get(model.strip().lower(), model))
 
-    def _reader(self, request: Request, on_text: Callable[[str], None]) -> Reader:
-        return EventReader(on_text)
+    def _reader(self, body: _Json, on_text: Callable[[str], None]) -> Reader:
+        return EventReader(
+            on_text, lambda: _Prefix(body.get("tools", [])).digest(body.get("system", []), body["messages"])
+        )
 
     def _body(self, request: Request) -> _Json:
         system: list[_Json] = []
         turns: list[_Json] = []
+        tools = [_tool(tool) for tool in request.tools]
+        prefix = _Prefix(tools)
         for message in tidy(request.messages, _VALID_ID):
             if message.role == "system":
                 system = _text(message.content)
             elif message.role == "assistant":
-                turns.append({"role": "assistant", "content": self._assistant_blocks(message)})
+                kept = kept_data(message, self._provider)
+                # Claude refuses its own thinking once anything before it has changed, as by an elision.
+                usable = kept and (
+                    "claude" not in self.model or kept["after"] == prefix.digest(system, turns)
+                )
+                blocks = _assistant_blocks(message, kept["layout"] if usable else [])
+                turns.append({"role": "assistant", "content": blocks})
             else:
                 if not turns or turns[-1]["role"] != "user":
                     turns.append({"role": "user", "content": []})
                 turns[-1]["content"] += (
                     [_result(message)] if message.role == "tool" else _text(message.content)
                 )
-        tools = [_tool(tool) for tool in request.tools]
         if self._cache:
             # The first mark serves every agent of one type. The one before last is where the previous
             # request wrote, which the provider's short look back would miss after a wide batch of calls.
@@ -93,29 +104,46 @@ class Anthropic(RemoteBackend):
             body["thinking"] = None
         return body
 
-    def _assistant_blocks(self, message: Message) -> list[_Json]:
-        """Text and calls go back between the thinking blocks just as they came."""
-        text = message.content
-        uses = [
-            {"type": "tool_use", "id": call.id, "name": call.name, "input": json_object(call.arguments)}
-            for call in reversed(message.tool_calls)
-        ]
-        layout = kept_data(message, self._provider) or []
-        if sum(entry.get("length", 0) for entry in layout) != len(text):  # The text has been edited since.
-            layout = [entry for entry in layout if entry["type"] in THINKING]
-        blocks: list[_Json] = []
-        for entry in layout:
-            if entry["type"] == "text":
-                blocks += _text(text[: entry["length"]])
-                text = text[entry["length"] :]
-            elif entry["type"] in THINKING:
-                blocks.append(entry)
-            elif uses:
-                blocks.append(uses.pop())
-        blocks += [*_text(text), *reversed(uses)]
-        while blocks[-1]["type"] in THINKING:
-            blocks.pop()
-        return blocks
+
+class _Prefix:
+    """A fingerprint of all that a model had read before a turn. Each turn is hashed once."""
+
+    def __init__(self, tools: list[_Json]) -> None:
+        self._tools = tools
+        self._hash = hashlib.sha256()
+        self._hashed = 0
+
+    def digest(self, system: list[_Json], turns: list[_Json]) -> str:
+        opening = [] if self._hashed else [self._tools, system]
+        for blocks in (*opening, *(turn["content"] for turn in turns[self._hashed :])):
+            unmarked = [{**block, "cache_control": None} for block in blocks]
+            self._hash.update(json.dumps(unmarked, sort_keys=True).encode())
+        self._hashed = len(turns)
+        return self._hash.hexdigest()[:16]
+
+
+def _assistant_blocks(message: Message, layout: list[_Json]) -> list[_Json]:
+    """Text and calls go back between the thinking blocks just as they came."""
+    text = message.content
+    uses = [
+        {"type": "tool_use", "id": call.id, "name": call.name, "input": json_object(call.arguments)}
+        for call in reversed(message.tool_calls)
+    ]
+    if sum(entry.get("length", 0) for entry in layout) != len(text):  # The text has been edited since.
+        layout = [entry for entry in layout if entry["type"] in THINKING]
+    blocks: list[_Json] = []
+    for entry in layout:
+        if entry["type"] == "text":
+            blocks += _text(text[: entry["length"]])
+            text = text[entry["length"] :]
+        elif entry["type"] in THINKING:
+            blocks.append(entry)
+        elif uses:
+            blocks.append(uses.pop())
+    blocks += [*_text(text), *reversed(uses)]
+    while blocks[-1]["type"] in THINKING:
+        blocks.pop()
+    return blocks
 
 
 def _began_unthinking(turns: list[_Json]) -> bool:

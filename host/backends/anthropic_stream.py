@@ -59,8 +59,9 @@ class _Block:
 
 
 class EventReader(Reader):
-    def __init__(self, on_text: Callable[[str], None]) -> None:
+    def __init__(self, on_text: Callable[[str], None], fingerprint: Callable[[], str]) -> None:
         super().__init__(on_text)
+        self._fingerprint = fingerprint
         self._blocks: list[_Block] = []
         self._by_index: dict[int | None, _Block] = {}
         self._usage = _Usage()
@@ -81,7 +82,7 @@ class EventReader(Reader):
         elif parsed.type == "message_delta" and parsed.delta:
             self.stop_reason = parsed.delta.stop_reason or self.stop_reason
         elif parsed.type == "message_stop":
-            self.finished = True
+            self.finished = self.stop_reason != "schema_enforcement_failed"  # That reply is void.
 
     def spent(self) -> Spent:
         usage = self._usage
@@ -114,12 +115,14 @@ class EventReader(Reader):
             elif start.type == "thinking" and (block.signature or not truncated):
                 thinking = "".join(block.pieces)
                 layout.append({"type": start.type, "thinking": thinking, "signature": block.signature})
-        thought = any(entry["type"] in THINKING for entry in layout)
+        kept = None
+        if any(entry["type"] in THINKING for entry in layout):
+            kept = ProviderData(provider, json.dumps({"after": self._fingerprint(), "layout": layout}))
         return Reply(
             "".join(texts),
             tuple(draft.call() for draft in (uncut(drafts) if truncated else drafts)),
             truncated=truncated,
-            provider_data=ProviderData(provider, json.dumps(layout)) if thought else None,
+            provider_data=kept,
         )
 
     def _extend(self, block: _Block, content: _Content) -> None:

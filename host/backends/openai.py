@@ -36,8 +36,9 @@ class OpenAI(RemoteBackend):
             body["tool_choice"] = body["parallel_tool_calls"] = None
         return body
 
-    def _reader(self, request: Request, on_text: Callable[[str], None]) -> Reader:
-        return ChunkReader(on_text, {tool.name for tool in request.tools}, self._max_output_tokens)
+    def _reader(self, body: dict[str, Any], on_text: Callable[[str], None]) -> Reader:
+        tools = {tool["function"]["name"] for tool in body.get("tools", ())}
+        return ChunkReader(on_text, tools, self._max_output_tokens)
 
     def _message(self, message: Message) -> dict[str, Any]:
         sent: dict[str, Any] = {"role": message.role, "content": message.content}

@@ -96,13 +96,14 @@ class RemoteBackend(ABC):
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         await self._price.load()
         body = {key: value for key, value in self._body(request).items() if value is not None}
-        reader = self._reader(request, on_text)
+        reader = self._reader(body, on_text)
         try:
             await self._endpoint.stream(self._path, body, reader.read, lambda: on_text(""))
             if reader.stop_reason in ("refusal", "content_filter"):
                 raise self._endpoint.error(f"declined to answer ({reader.stop_reason})")
             if not reader.finished:
-                raise self._endpoint.error("ended its stream before the answer was finished", "transient")
+                reason = reader.stop_reason or "no finish signal"
+                raise self._endpoint.error(f"ended its stream without a whole answer ({reason})", "transient")
         except BackendError as error:
             error.spent = self._with_cost(reader.spent())
             raise
@@ -116,7 +117,7 @@ class RemoteBackend(ABC):
         """A field whose value is `None` is not sent."""
 
     @abstractmethod
-    def _reader(self, request: Request, on_text: Callable[[str], None]) -> Reader: ...
+    def _reader(self, body: dict[str, Any], on_text: Callable[[str], None]) -> Reader: ...
 
     def _choose(self, model: str) -> None:
         self._model = model = model.strip()

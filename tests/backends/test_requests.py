@@ -95,6 +95,25 @@ async def test_thinking_goes_back_in_order_even_when_a_call_gets_another_id():
     assert server.requests[1].body["messages"][1]["content"] == blocks
 
 
+async def test_claude_gets_back_only_thinking_whose_past_is_unchanged():
+    def thinking_sent():
+        turns = server.requests[-1].body["messages"]
+        return [turn["content"][0]["type"] == "thinking" for turn in turns if turn["role"] == "assistant"]
+
+    with ModelServer(Answer("", [ToolCall("", "now")], thinking="Hm")) as server:
+        backend = server.backend("anthropic", "sonnet")
+        messages = [Message("system", "Be brief."), HELLO]
+        for _ in range(3):
+            messages += stored(await ask(backend, *messages))
+        assert thinking_sent() == [True, True]
+        messages[3] = replace(messages[3], content="(elided)")
+        for _ in range(2):
+            messages += stored(await ask(backend, *messages))
+        assert thinking_sent() == [True, False, False, True]
+        await ask(backend, *messages, tools=())
+        assert thinking_sent() == [False] * 5
+
+
 async def test_reasoning_and_extra_content_go_back():
     chunk = WIRES["openai"].chunk
     extra = {"google": {"thought_signature": "abc"}}
