@@ -16,6 +16,8 @@ from collections.abc import Iterator
 
 _SHOWN_CHARACTERS = 400
 _SNIFFED_BYTES = 8192
+# With no anchor or repetition, a pattern that is nowhere in a file's whole text is in none of its lines.
+_PLAIN = re.compile(r"(?:[^\\^$*+?{]|\\[^AZzB])*")
 
 Row = tuple[str, int, str, int]
 
@@ -27,6 +29,10 @@ def _row(kind: str, number: int, line: str, focus: int = 0) -> Row:
     return kind, number, line[start : start + _SHOWN_CHARACTERS], start + 1
 
 
+def _whole_text(raw: io.BufferedReader) -> str:
+    return raw.read().decode("utf-8-sig", "replace")
+
+
 def _search(path: str, pattern: re.Pattern[str], context: int, largest: int) -> Iterator[Row]:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as raw:
@@ -34,6 +40,9 @@ def _search(path: str, pattern: re.Pattern[str], context: int, largest: int) -> 
                 return
             if raw.seek(0, os.SEEK_END) > largest:
                 yield _row("skipped", 0, "")
+                return
+            raw.seek(0)
+            if _PLAIN.fullmatch(pattern.pattern) and not pattern.search(_whole_text(raw)):
                 return
             raw.seek(0)
             before: deque[tuple[int, str]] = deque(maxlen=context)

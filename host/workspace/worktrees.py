@@ -18,6 +18,7 @@ from retinue.workspace.git import WorktreeError, git
 
 # Inside the git directory, where neither `git status` nor a search of the project looks.
 _FOLDER = "retinue-worktrees"
+_SUBMODULE_MODE = "160000"
 
 
 class Worktree(Value, frozen=True):
@@ -146,14 +147,23 @@ def _unchanged(worktree: Worktree) -> bool:
     # Each option overrides a setting that could hide a change. An ignored file may be the agent's whole work.
     if inside("status", "--porcelain", "--untracked-files=normal", "--ignored", "--ignore-submodules=none"):
         return False
-    for entry in inside("ls-files", "-v", "-z").split("\0"):
-        # Status does not look at files marked assume-unchanged (lower case) or skip-worktree (S).
-        tag, name = entry[:1], entry[2:]
-        if tag.islower() or (tag == "S" and os.path.lexists(os.path.join(worktree.path, name))):
-            return False
+    index = inside("ls-files", "-v", "--stage", "-z").split("\0")[:-1]
+    if any(_escapes_status(worktree, entry) for entry in index):
+        return False
     # A commit that HEAD has since left may be recorded only in this worktree's reflog.
     visited = set(inside("rev-list", "--walk-reflogs", "HEAD", "--").split())
     return not inside("rev-list", "-1", *visited, f"^{worktree.base}", "--")
+
+
+def _escapes_status(worktree: Worktree, index_entry: str) -> bool:
+    """Whether a change could be here without `git status` showing it."""
+    details, name = index_entry.split("\t", 1)
+    tag, mode = details.split()[:2]
+    path = os.path.join(worktree.path, name)
+    if mode == _SUBMODULE_MODE and os.path.isdir(path) and os.listdir(path):  # it began as an empty folder
+        return True
+    assumed_unchanged, skipped = tag.islower(), tag == "S"
+    return assumed_unchanged or (skipped and os.path.lexists(path))
 
 
 def _require_checkout(worktree: Worktree) -> None:

@@ -103,6 +103,15 @@ async def test_any_change_keeps_it(repo, change):
     assert Path(worktree.path, "sub/b.txt").exists() and git(repo, "branch", "--list", worktree.branch)
 
 
+async def test_a_file_in_a_submodules_empty_folder_keeps_it(repo):
+    repository(repo / "library", {"c.txt": "c"})
+    commit(repo, {})
+    assert not await release_worktree(await create_worktree(repo, "idle"))
+    worktree = await create_worktree(repo, "child")
+    put(Path(worktree.root), {"library/new.txt": "work"})
+    assert await release_worktree(worktree)
+
+
 async def test_resuming(repo):
     stored = msgspec.json.encode(await create_worktree(repo, "child"))
     worktree = msgspec.json.decode(stored, type=Worktree)
