@@ -1,4 +1,6 @@
 import asyncio
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -121,3 +123,20 @@ def test_a_policy_serves_one_event_loop_after_another():
 def test_a_rule_that_could_match_nothing_is_refused(rules):
     with pytest.raises(ValueError, match=next(iter(rules))):
         Policy(Recorder(), **rules)
+
+
+@pytest.mark.guarantee("agent.permissions")
+async def test_a_prompt_names_the_asker_and_counts_as_waiting(monkeypatch):
+    steps = []
+
+    @contextmanager
+    def waiting():
+        steps.append("waiting")
+        yield
+        steps.append("working")
+
+    asker = SimpleNamespace(agent_id="reviewer-1", agent_type="reviewer")
+    monkeypatch.setattr("retinue.providers.policy.current_run", lambda: asker)
+    monkeypatch.setattr("retinue.providers.policy.waiting", waiting)
+    await succeeds(Policy(Recorder("bash"), prompt=lambda request: steps.append(request) or "once"), "bash")
+    assert steps == ["waiting", PermissionRequest("bash", "{}", "reviewer-1", "reviewer"), "working"]
