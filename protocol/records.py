@@ -70,6 +70,17 @@ class Granted(Payload, frozen=True, kw_only=True):
     tool: str
 
 
+class SubagentAdmitted(Payload, frozen=True, kw_only=True):
+    """The child has an id, and its async `spawn` has yet to return."""
+
+    TYPE = "subagent-admitted"
+    agent_id: str
+    agent_type: str
+    label: str | None = None
+    call_id: str
+    generation: int = 1
+
+
 class SubagentSpawned(Payload, frozen=True, kw_only=True):
     """`child_path` is relative to this transcript's folder when it lies below it."""
 
@@ -110,6 +121,7 @@ class SubagentReport(Payload, frozen=True, kw_only=True):
     TYPE = "subagent-report"
     agent_id: str
     generation: int = 1
+    call_id: str | None = None
     outcome: str
     text: str
     turn: Deliverable | None = None

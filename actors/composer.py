@@ -1,0 +1,325 @@
+"""The composer: what each tool call is answered with, and when a batch returns.
+
+A call is *unready* until the supervisor or the broker has ruled on it. It is then answered, or it
+*waits* for its child. A batch with no unready call returns when nothing waits, or as a wave of
+interim results when a question is open. It is kept until the host says whether it took the
+results, so that what an abandoned batch carried can go another way.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from retinue.actors import wording
+from retinue.actors.logic import Logic
+from retinue.protocol import messages as m
+
+
+@dataclass(slots=True, eq=False)
+class Child:
+    key: int
+    agent_id: str = ""
+    operation: str | None = None
+    starting_call: "Call | None" = None
+    waiters: "tuple[Call, ...]" = ()
+    verdict: m.Verdict | None = None
+    stopped: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    batch: "OpenBatch"
+    index: int
+    id: str
+    tool: str
+    child: Child
+    background: bool = False
+    parked: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class OpenBatch:
+    id: int
+    verdicts: dict[int, m.Verdict] = field(default_factory=dict)
+    unready: int = 0
+    waiting: dict[int, Call] = field(default_factory=dict)
+    to_park: list[Call] = field(default_factory=list)
+    started: list[Child] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)
+    may_carry: bool = False
+    state: Literal["open", "fetching questions", "done", "abandoned"] = "open"
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    id: int
+    bus: int
+    park_hooks: bool
+    batches: dict[int, OpenBatch] = field(default_factory=dict)
+    running: dict[int, Child] = field(default_factory=dict)
+    by_id: dict[str, Child] = field(default_factory=dict)
+    asking: set[int] = field(default_factory=set)
+    stopped: bool = False
+
+
+class Composer(Logic):
+    address = "composer"
+    purge_goes_to = "supervisor"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scopes: dict[int, Scope] = {}
+
+    def is_empty(self) -> bool:
+        return not self.scopes
+
+    # Scopes. Stops come this way so that none overtakes an admission.
+
+    def on_open_scope(self, message: m.OpenScope) -> None:
+        self.scopes[message.scope] = Scope(message.scope, message.bus, message.pool.park_hooks)
+        self.tell("supervisor", message)
+
+    def on_stop(self, message: m.Stop | m.CloseScope) -> None:
+        if scope := self.scopes.get(message.scope):
+            scope.stopped = True
+            scope.asking.clear()
+        self.tell("supervisor", message)
+
+    def on_pool_message(self, message: m.StopPool | m.ClosePool) -> None:
+        self.tell("supervisor", message)
+
+    def on_scope_closed(self, message: m.ScopeClosed) -> None:
+        scope = self.scopes.pop(message.scope, None)
+        if scope is None:
+            return
+        for batch in scope.batches.values():
+            self.unhold(scope, batch)
+        if scope.bus:
+            self.tell("bus", m.Relay(scope.bus, "host", message))
+        else:
+            self.tell("host", message)
+
+    def on_purge(self, message: m.Purge) -> None:
+        self.scopes.pop(message.scope, None)
+
+    # Batches
+
+    def on_batch(self, message: m.Batch) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope is None:
+            return
+        batch = scope.batches[message.batch] = OpenBatch(message.batch)
+        for index, call in enumerate(message.calls):
+            if isinstance(call, m.Delegate):
+                self.delegate(scope, batch, index, call)
+            elif (child := scope.by_id.get(call.agent_id)) is None:
+                batch.verdicts[index] = m.Verdict(wording.unknown_agent(call.agent_id), True)
+            elif child.verdict is not None:
+                ended = m.Verdict(wording.already_ended(child.agent_id), True)
+                batch.verdicts[index] = child.verdict if isinstance(call, m.Wait) else ended
+            elif isinstance(call, m.Wait):
+                self.wait(scope, Call(batch, index, call.call_id, "task_wait", child))
+            elif isinstance(call, m.Halt):
+                self.stop_child(scope, child)
+                batch.verdicts[index] = m.Verdict(wording.stopping(child.agent_id))
+            else:
+                batch.unready += 1
+                self.tell("broker", m.Offer(scope.id, child.key, batch.id, index, call))
+        self.advance(scope, batch)
+
+    def delegate(self, scope: Scope, batch: OpenBatch, index: int, call: m.Delegate) -> None:
+        child = scope.running[call.child] = Child(call.child)
+        child.starting_call = Call(batch, index, call.call_id, call.tool, child, call.background)
+        batch.started.append(child)
+        batch.unready += 1
+        self.tell("supervisor", call)
+
+    def wait(self, scope: Scope, call: Call) -> None:
+        call.batch.waiting[call.index] = call
+        call.child.waiters += (call,)
+        if scope.park_hooks:
+            call.batch.to_park.append(call)
+
+    def answer(
+        self, scope: Scope, call: Call, verdict: m.Verdict, outcome: m.Ending | Literal["interim"]
+    ) -> None:
+        call.batch.verdicts[call.index] = verdict
+        del call.batch.waiting[call.index]
+        if call.parked:
+            self.tell("host", m.Unparked(scope.id, call.batch.id, call.index, outcome))
+
+    def advance(self, scope: Scope, batch: OpenBatch) -> None:
+        if batch.state != "open":
+            return
+        if batch.to_park and not scope.asking:
+            for call in batch.to_park:
+                if call.index in batch.waiting:
+                    call.parked = True
+                    self.tell(
+                        "host",
+                        m.Parked(scope.id, batch.id, call.index, call.child.agent_id, call.id, call.tool),
+                    )
+            batch.to_park.clear()
+        if batch.unready:
+            return
+        if not batch.waiting:
+            self.finish(scope, batch)
+        elif scope.asking:
+            batch.state, batch.may_carry = "fetching questions", True
+            self.tell("broker", m.Carry(scope.id, batch.id))
+
+    def finish(self, scope: Scope, batch: OpenBatch, carried: tuple[tuple[int, str], ...] = ()) -> None:
+        batch.state = "done"
+        batch.to_park.clear()
+        verdicts = tuple(batch.verdicts[index] for index in range(len(batch.verdicts)))
+        self.tell("host", m.BatchDone(scope.id, batch.id, verdicts, carried))
+        self.announce_if_uncarried(scope)
+
+    def on_taken(self, message: m.Taken) -> None:
+        if scope := self.scopes.get(message.scope):
+            del scope.batches[message.batch]
+
+    def on_abandoned(self, message: m.Abandoned) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope is None:
+            return
+        batch = scope.batches.pop(message.batch)
+        batch.state = "abandoned"
+        for call in batch.waiting.values():
+            _leave(call)
+        for child in batch.started:
+            if child.key in scope.running and not scope.stopped:
+                self.stop_child(scope, child)
+        self.unhold(scope, batch)
+        if batch.may_carry:
+            self.tell("broker", m.Uncarry(scope.id, batch.id))
+        self.announce_if_uncarried(scope)
+
+    def unhold(self, scope: Scope, batch: OpenBatch) -> None:
+        for operation in batch.held:
+            self.tell("bus", m.Unhold(scope.bus, operation))
+
+    def stop_child(self, scope: Scope, child: Child) -> None:
+        child.stopped = True
+        self.tell("supervisor", m.StopChild(scope.id, child.key))
+        scope.asking.discard(child.key)
+
+    # Children
+
+    def on_refused(self, message: m.Refused) -> None:
+        if scope := self.scopes.get(message.scope):
+            self.rule_on_start(scope, scope.running.pop(message.child), m.Verdict(message.text, True))
+
+    def on_admitted(self, message: m.Admitted) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope is None:
+            return
+        child = scope.by_id[message.agent_id] = scope.running[message.child]
+        child.agent_id, child.operation = message.agent_id, message.operation
+        if child.starting_call and not child.starting_call.background:
+            self.rule_on_start(scope, child, None)
+
+    def on_launched(self, message: m.Queued | m.Started) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope and (child := scope.running.get(message.child)):
+            self.rule_on_start(scope, child, m.Verdict(wording.started(child.agent_id, bool(scope.bus))))
+
+    def rule_on_start(self, scope: Scope, child: Child, verdict: m.Verdict | None) -> None:
+        """Make the call that started `child` ready: answered with `verdict`, or else waiting."""
+        call, child.starting_call = child.starting_call, None
+        if call is None or call.batch.state == "abandoned":
+            return
+        call.batch.unready -= 1
+        if verdict is None:
+            self.wait(scope, call)
+        else:
+            call.batch.verdicts[call.index] = verdict
+        self.advance(scope, call.batch)
+
+    def on_ended(self, message: m.Ended) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope is None:
+            return
+        child = scope.running.pop(message.child)
+        child.verdict = message.verdict
+        waiters, child.waiters = child.waiters, ()
+        if child.operation:
+            starter = child.starting_call
+            carriers = (*waiters, starter) if starter and starter.batch.state != "abandoned" else waiters
+            for call in carriers:
+                call.batch.held.append(child.operation)
+            self.tell("bus", m.Settle(scope.bus, child.operation, message.turn, held=bool(carriers)))
+        for call in waiters:
+            self.answer(scope, call, message.verdict, message.ending)
+        scope.asking.discard(child.key)
+        if child.starting_call:
+            self.rule_on_start(scope, child, message.verdict)
+        for call in waiters:
+            self.advance(scope, call.batch)
+
+    # Questions
+
+    def on_question_opened(self, message: m.QuestionOpened) -> None:
+        scope = self.scopes.get(message.scope)
+        child = scope.running.get(message.child) if scope else None
+        if scope and child and not (scope.stopped or child.stopped):
+            scope.asking.add(child.key)
+            for batch in scope.batches.values():
+                self.advance(scope, batch)
+            self.announce_if_uncarried(scope)
+
+    def on_question_closed(self, message: m.QuestionClosed) -> None:
+        if scope := self.scopes.get(message.scope):
+            scope.asking.discard(message.child)
+
+    def on_judged(self, message: m.Judged) -> None:
+        if message.resolved:
+            self.tell("host", message.resolved)
+        scope = self.scopes.get(message.scope)
+        if scope and (batch := scope.batches.get(message.batch)):
+            batch.verdicts[message.index] = message.verdict
+            batch.unready -= 1
+            self.advance(scope, batch)
+
+    def on_carried(self, message: m.Carried) -> None:
+        scope = self.scopes.get(message.scope)
+        batch = scope.batches.get(message.batch) if scope else None
+        if scope is None or batch is None:
+            return
+        batch.state = "open"
+        fresh = [question for question in message.fresh if question.child in scope.asking]
+        known = [question for question in message.known if question.child in scope.asking]
+        if batch.waiting and (fresh or known):
+            self.release_wave(scope, batch, fresh, known)
+            return
+        if fresh:
+            self.tell("broker", m.Uncarry(scope.id, batch.id))
+        self.advance(scope, batch)
+
+    def release_wave(
+        self, scope: Scope, batch: OpenBatch, fresh: list[m.Question], known: list[m.Question]
+    ) -> None:
+        calls = sorted(batch.waiting.values(), key=lambda call: call.index)
+        first_for_child = {call.child.key: call for call in reversed(calls)}
+        in_full: dict[Call, list[m.Question]] = {}
+        for question in fresh:
+            in_full.setdefault(first_for_child.get(question.child, calls[0]), []).append(question)
+        questions = known + fresh
+        for call in calls:
+            own = in_full.get(call, [])
+            tokens = {question.token for question in own}
+            nearest = questions[: wording.LISTED_QUESTIONS + len(own)]
+            others = [question for question in nearest if question.token not in tokens]
+            more = len(questions) - len(own) - len(others)
+            asking = call.child.key in scope.asking
+            text = wording.interim(call.child.agent_id, asking, own, others, more, bool(scope.bus))
+            _leave(call)
+            self.answer(scope, call, m.Verdict(text), "interim")
+        self.finish(scope, batch, tuple((q.token, call.id) for call, own in in_full.items() for q in own))
+
+    def announce_if_uncarried(self, scope: Scope) -> None:
+        if scope.bus and scope.asking and all(batch.state == "done" for batch in scope.batches.values()):
+            self.tell("broker", m.Announce(scope.id))
+
+
+def _leave(call: Call) -> None:
+    call.child.waiters = tuple(waiter for waiter in call.child.waiters if waiter is not call)

@@ -1,0 +1,322 @@
+"""The child supervisor: admission, stop signals, and the one settle.
+
+A child's slot goes through these states:
+
+    opening    admitted, and waiting for the bus to open its operation
+    starting   the host is calling `spawn`                    Started      > running
+    running    it has a run                                   Ended        > draining
+    draining   it has a result, and something is still busy   drain grace  > wedged
+    wedged     listed and cancellable, but holding no slot
+
+`Drained` ends any state. A stop starts the cancel grace of a child with no result; when that runs
+out the host is told to give up, and its `Ended` takes the child straight to wedged.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Literal
+
+from retinue.actors import wording
+from retinue.actors.logic import Logic
+from retinue.protocol import messages as m
+from retinue.protocol.outcomes import LiveAgent, Operation
+
+
+@dataclass(slots=True, eq=False)
+class Pool:
+    rules: m.PoolRules
+    last_number: int = 0
+    live: int = 0
+    slots: dict[int, "Slot"] = field(default_factory=dict)
+    tally: dict[bytes, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    id: int
+    pool: Pool
+    bus: int
+    bus_limit: int
+    tally: dict[bytes, int]
+    unwedged: dict[int, "Slot"] = field(default_factory=dict)
+    stopped: bool = False
+    closing: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    child: int
+    scope: Scope
+    agent_id: str
+    agent_type: str
+    label: str | None
+    background: bool
+    brief: bytes | None
+    state: Literal["opening", "starting", "running", "draining", "wedged"] = "starting"
+    operation: str | None = None
+    session_path: str = ""
+    stopped: bool = False
+    has_asked: bool = False
+
+    @property
+    def has_result(self) -> bool:
+        return self.state in ("draining", "wedged")
+
+
+class ChildSupervisor(Logic):
+    address = "supervisor"
+    purge_goes_to = "broker"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pools: dict[int, Pool] = {}
+        self.scopes: dict[int, Scope] = {}
+        self.slots: dict[int, Slot] = {}
+
+    def is_empty(self) -> bool:
+        return not (self.pools or self.scopes or self.slots)
+
+    # Scopes
+
+    def on_open_scope(self, message: m.OpenScope) -> None:
+        pool = self.pools.setdefault(message.pool.id, Pool(message.pool))
+        pool.last_number = max(pool.last_number, message.last_number)
+        tally = pool.tally if message.pool.tally_for_life else {}
+        self.scopes[message.scope] = Scope(message.scope, pool, message.bus, message.bus_limit, tally)
+
+    def on_close_scope(self, message: m.CloseScope) -> None:
+        if scope := self.scopes.get(message.scope):
+            scope.closing = True
+            self.stop_scope(scope)
+            self.close_if_idle(scope)
+
+    def on_close_pool(self, message: m.ClosePool) -> None:
+        self.pools.pop(message.scope, None)
+
+    def on_purge(self, message: m.Purge) -> None:
+        # Trusts nothing that the failed handler may have left half done, so it counts afresh.
+        failed = self.scopes.pop(message.scope, None)
+        pools = [failed.pool] if failed else []
+        working = set(message.working)
+        for slot in [slot for slot in self.slots.values() if slot.scope.id == message.scope]:
+            slot.scope.closing = False
+            if slot.scope.pool not in pools:
+                pools.append(slot.scope.pool)
+            if slot.child not in working:
+                del self.slots[slot.child]
+            elif slot.state != "wedged":
+                slot.scope.unwedged[slot.child] = slot
+                self.start_draining(slot)
+        for pool in pools:
+            pool.slots = {child: slot for child, slot in self.slots.items() if slot.scope.pool is pool}
+            pool.live = sum(slot.state != "wedged" for slot in pool.slots.values())
+
+    def close_if_idle(self, scope: Scope) -> None:
+        if scope.closing and not scope.unwedged:
+            scope.closing = False
+            del self.scopes[scope.id]
+            self.tell("composer", m.ScopeClosed(scope.id))
+
+    # Admission
+
+    def on_delegate(self, message: m.Delegate) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope is None:
+            return
+        brief = None if message.agent_id else _digest(message.agent_type, message.prompt)
+        if refusal := self.refusal(scope, message.agent_type, brief):
+            self.refuse(scope, message.child, refusal)
+            return
+        pool = scope.pool
+        agent_id = message.agent_id
+        if agent_id is None:
+            pool.last_number += 1
+            agent_id = f"{message.agent_type}-{pool.last_number}"
+        if brief:
+            scope.tally[brief] = scope.tally.get(brief, 0) + 1
+        slot = Slot(
+            message.child, scope, agent_id, message.agent_type, message.label, message.background, brief
+        )
+        self.slots[slot.child] = pool.slots[slot.child] = scope.unwedged[slot.child] = slot
+        pool.live += 1
+        if scope.bus:
+            self.open_operation(slot)
+        else:
+            self.admit(slot)
+
+    def refusal(self, scope: Scope, agent_type: str, brief: bytes | None) -> str | None:
+        rules = scope.pool.rules
+        if scope.stopped:
+            return wording.RUN_STOPPING
+        if brief and scope.tally.get(brief, 0) >= rules.max_identical:
+            return wording.too_many_identical(agent_type, rules.max_identical)
+        if scope.pool.live >= rules.max_live:
+            return wording.too_many_live(scope.pool.live, rules.max_live, bool(scope.unwedged))
+        return None
+
+    def open_operation(self, slot: Slot) -> None:
+        # A foreground child gets one too, outside the limit: a question may release its call early.
+        scope = slot.scope
+        slot.state = "opening"
+        slot.operation = f"{slot.agent_id}#{slot.child}"
+        operation = Operation(slot.operation, "subagent", slot.label or slot.agent_id)
+        limit = scope.bus_limit if slot.background else 0
+        self.tell("bus", m.OpenOperation(scope.bus, slot.child, operation, limit, scope.id))
+
+    def on_operation_opened(self, message: m.OperationOpened) -> None:
+        slot = self.slots.get(message.child)
+        if slot is None:  # its scope has failed, and the purge may have reached the bus first
+            self.tell("bus", m.Settle(message.bus, message.operation, collected=True))
+            return
+        if message.refusal is None:
+            slot.state = "starting"
+            self.admit(slot)
+            return
+        if slot.brief:
+            slot.scope.tally[slot.brief] -= 1
+        self.refuse(slot.scope, slot.child, wording.not_opened(message.refusal))
+        self.remove(slot)
+
+    def admit(self, slot: Slot) -> None:
+        admitted = m.Admitted(slot.scope.id, slot.child, slot.agent_id, slot.operation, slot.stopped)
+        self.tell("composer", admitted)
+        self.tell("host", admitted)
+
+    def refuse(self, scope: Scope, child: int, text: str) -> None:
+        refused = m.Refused(scope.id, child, text)
+        self.tell("composer", refused)
+        self.tell("host", refused)
+
+    # A child's life
+
+    def on_queued(self, message: m.Queued) -> None:
+        self.tell("composer", message)
+
+    def on_started(self, message: m.Started) -> None:
+        if slot := self.slots.get(message.child):
+            slot.session_path = message.session_path
+            if slot.state == "starting":
+                slot.state = "running"
+                if slot.background:
+                    self.tell("composer", message)
+
+    def on_ended(self, message: m.Ended) -> None:
+        slot = self.slots.get(message.child)
+        if slot is None or slot.has_result:
+            return
+        self.tell("composer", message)
+        self.sweep(slot, wording.AGENT_ENDED)
+        if message.drained:
+            self.remove(slot)
+        elif message.ending == "unstoppable":
+            self.wedge(slot)
+        else:
+            self.start_draining(slot)
+
+    def on_drained(self, message: m.Drained) -> None:
+        if slot := self.slots.get(message.child):
+            self.remove(slot)
+
+    def on_grace_over(self, message: m.GraceOver) -> None:
+        slot = self.slots.get(message.child)
+        if slot is None:
+            return
+        if message.grace == "cancel" and not slot.has_result:
+            self.tell("host", m.GiveUp(message.scope, slot.child))
+        elif message.grace == "drain" and slot.state == "draining":
+            self.wedge(slot)
+
+    def start_draining(self, slot: Slot) -> None:
+        slot.state = "draining"
+        self.tell("host", m.StartGrace(slot.scope.id, slot.child, "drain", slot.scope.pool.rules.drain_grace))
+
+    def wedge(self, slot: Slot) -> None:
+        slot.state = "wedged"
+        self.tell("host", m.Wedged(slot.scope.id, slot.child))
+        self.free(slot)
+
+    def remove(self, slot: Slot) -> None:
+        del self.slots[slot.child], slot.scope.pool.slots[slot.child]
+        self.free(slot)
+
+    def free(self, slot: Slot) -> None:
+        if slot.scope.unwedged.pop(slot.child, None):
+            slot.scope.pool.live -= 1
+            self.close_if_idle(slot.scope)
+
+    # Stopping
+
+    def on_stop(self, message: m.Stop) -> None:
+        if scope := self.scopes.get(message.scope):
+            self.stop_scope(scope)
+
+    def on_stop_child(self, message: m.StopChild) -> None:
+        if slot := self.slots.get(message.child):
+            self.stop(slot)
+
+    def on_stop_pool(self, message: m.StopPool) -> None:
+        slots = self.slots_of(message.scope)
+        for slot in slots:
+            self.stop(slot)
+        self.tell("host", m.Count(message.scope, message.ticket, len(slots)))
+
+    def stop_scope(self, scope: Scope) -> None:
+        if not scope.stopped:
+            scope.stopped = True
+            for slot in scope.unwedged.values():
+                self.stop(slot)
+
+    def stop(self, slot: Slot) -> None:
+        again, slot.stopped = slot.stopped, True
+        if slot.state == "opening":
+            return
+        self.tell("host", m.StopChild(slot.scope.id, slot.child))
+        if not again and not slot.has_result:
+            self.sweep(slot, wording.AGENT_STOPPED)
+            grace = slot.scope.pool.rules.cancel_grace
+            self.tell("host", m.StartGrace(slot.scope.id, slot.child, "cancel", grace))
+
+    # Questions pass through here, because only the supervisor knows who is alive.
+
+    def on_ask(self, message: m.Ask) -> None:
+        slot = self.slots.get(message.question.child)
+        if slot is None or slot.has_result or slot.stopped:
+            reason = wording.AGENT_STOPPED if slot and slot.stopped else wording.AGENT_ENDED
+            self.tell("host", m.Resolved(message.scope, message.question.token, "cancel", reason=reason))
+        else:
+            slot.has_asked = True
+            self.tell("broker", m.Ask(message.scope, message.question, slot.scope.bus, slot.operation))
+
+    def sweep(self, slot: Slot, reason: str) -> None:
+        if slot.has_asked:
+            slot.has_asked = False
+            self.tell("broker", m.Sweep(slot.scope.id, slot.child, reason))
+
+    # Snapshots
+
+    def on_list_agents(self, message: m.ListAgents) -> None:
+        agents = tuple(
+            LiveAgent(
+                slot.agent_id,
+                slot.agent_type,
+                slot.label,
+                slot.session_path,
+                starting=slot.state in ("opening", "starting"),
+                draining=slot.has_result,
+                wedged=slot.state == "wedged",
+            )
+            for slot in self.slots_of(message.scope)
+        )
+        self.tell("host", m.Agents(message.scope, message.ticket, agents))
+
+    def on_list_questions(self, message: m.ListQuestions) -> None:
+        scopes = dict.fromkeys(slot.scope.id for slot in self.slots_of(message.scope) if slot.has_asked)
+        self.tell("broker", m.ListQuestions(message.scope, message.ticket, tuple(scopes)))
+
+    def slots_of(self, pool: int) -> list[Slot]:
+        return list(self.pools[pool].slots.values()) if pool in self.pools else []
+
+
+def _digest(agent_type: str, prompt: str) -> bytes:
+    brief = f"{agent_type}\0{prompt.strip()}".encode(errors="surrogatepass")
+    return hashlib.blake2b(brief, digest_size=16).digest()

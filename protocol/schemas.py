@@ -1,0 +1,36 @@
+"""Checking JSON against a JSON Schema. jsonschema is slow to import, so that waits for the first use."""
+
+from itertools import islice
+from typing import Any
+
+from retinue.protocol.text import describe, one_line
+
+_PROBLEMS_NAMED = 5
+
+
+def schema_problem(schema: Any) -> str | None:
+    """Why `schema` is no JSON Schema, if it is none."""
+    import jsonschema
+
+    if not isinstance(schema, dict):
+        return "it is not a JSON object"
+    try:
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+    except jsonschema.SchemaError as error:
+        return one_line(error.message, 200)
+    return None
+
+
+def misfit(value: Any, schema: dict[str, Any]) -> str | None:
+    """How `value` fails to fit `schema`, if it does."""
+    import jsonschema
+    import referencing
+    import referencing.exceptions
+
+    # An empty registry keeps a `$ref` from being fetched over the network.
+    validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+    try:
+        errors = list(islice(validator.iter_errors(value), _PROBLEMS_NAMED))
+    except (referencing.exceptions.Unresolvable, RecursionError) as error:
+        return f"the schema cannot be applied ({one_line(describe(error), 200)})"
+    return "; ".join(f"{error.json_path}: {one_line(error.message, 200)}" for error in errors) or None
