@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 def on_loop(loop: asyncio.AbstractEventLoop | None) -> bool:
     """Whether the caller is running on `loop`."""
-    return asyncio._get_running_loop() is loop
+    return loop is not None and asyncio._get_running_loop() is loop
 
 
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> bool:
@@ -50,7 +50,7 @@ class Future(Generic[T]):
     def get(self, timeout: float | None = None) -> T:
         """Block for the value, or raise `TimeoutError`. Only a done future may be read on its own loop."""
         if not self._done:
-            if self._loop is not None and on_loop(self._loop):
+            if on_loop(self._loop):
                 raise RuntimeError("get() would block the event loop that must resolve it: use await")
             arrived = threading.Event()
 
@@ -87,21 +87,6 @@ class Future(Generic[T]):
                     self._forget(wake)
         return self.get()
 
-    def resolve(self, value: T) -> None:
-        """For whoever made the future. Only the first value counts."""
-        if not self._done:
-            self._value = value
-            self._done = True
-            if self._callbacks:
-                self._notify()
-
-    def fail(self, error: BaseException) -> None:
-        """For whoever made the future."""
-        if not self._done:
-            self._error = error
-            self._done = True
-            self._notify()
-
     def _notify(self) -> None:
         # Popping is atomic, so a callback added while another thread resolves still runs exactly once.
         while self._callbacks:
@@ -119,6 +104,31 @@ class Future(Generic[T]):
             self._callbacks.remove(callback)
 
 
+class Promise(Future[T]):
+    """A future as its maker sees it. Only the first value counts."""
+
+    __slots__ = ()
+
+    def resolve(self, value: T) -> None:
+        if not self._done:
+            self._value = value
+            self._done = True
+            if self._callbacks:
+                self._notify()
+
+    def fail(self, error: BaseException) -> None:
+        if not self._done:
+            self._error = error
+            self._done = True
+            self._notify()
+
+
+def resolved(value: T) -> Future[T]:
+    promise: Promise[T] = Promise(None)
+    promise.resolve(value)
+    return promise
+
+
 def release(waiter: "asyncio.Future[None]") -> None:
-    if not waiter.done():
+    if not (waiter.done() or waiter.get_loop().is_closed()):
         waiter.set_result(None)

@@ -1,0 +1,49 @@
+"""Typed answers: the shape that a child's last message must have."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from retinue.protocol.schemas import misfit, schema_problem
+
+_FENCED = re.compile(r"```[A-Za-z]*\s(.*)```", re.DOTALL)
+
+
+class AnswerFormat:
+    """`output` is a JSON Schema, or a type that msgspec can decode."""
+
+    def __init__(self, output: Any, retries: int) -> None:
+        self.output, self.retries = output, retries
+        if isinstance(output, dict):
+            if problem := schema_problem(output):
+                raise ValueError(f"output is not a valid JSON Schema: {problem}")
+            self.schema = output
+        elif hasattr(output, "model_json_schema"):  # a pydantic model
+            self.schema = output.model_json_schema()
+        else:
+            try:
+                self.schema = msgspec.json.schema(output)
+            except TypeError as error:
+                raise ValueError(f"output must be a JSON Schema or a type that has one: {error}") from None
+
+    @property
+    def instructions(self) -> str:
+        schema = msgspec.json.encode(self.schema).decode()
+        return f"Your last message must be nothing but one JSON value that fits this JSON Schema: {schema}"
+
+    def correction(self, problem: str) -> str:
+        return f"That answer was not accepted: {problem}. Send the whole answer again. {self.instructions}"
+
+    def unwrap(self, text: str) -> str:
+        fenced = _FENCED.fullmatch(text.strip())
+        return (fenced[1] if fenced else text).strip()
+
+    def problem(self, text: str) -> str | None:
+        try:
+            if isinstance(self.output, dict) or hasattr(self.output, "model_json_schema"):
+                return misfit(msgspec.json.decode(self.unwrap(text)), self.schema)
+            msgspec.json.decode(self.unwrap(text), type=self.output)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            return str(error)
+        return None

@@ -1,0 +1,404 @@
+"""`Run`: one pass of an agent over a conversation, from its first step until it has drained.
+
+Members with a leading underscore are for the rest of this package, and are used on the run's loop.
+"""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Protocol
+
+from loguru import logger
+
+from retinue.protocol import AnyEvent, Log, QuestionOutcome, RunEnded, RunResult, RunStarted, Spent, Usage
+from retinue.protocol import messages as m
+from retinue.protocol.records import Payload, RunClosed, RunOpened, SpendAdded
+from retinue.protocol.spend import spent_beyond
+from retinue.protocol.text import describe
+from retinue.runs.budget import Budget, Ledger
+from retinue.runs.bus import CompletionBus
+from retinue.runs.context import CURRENT
+from retinue.runs.countdown import Countdown
+from retinue.runs.gate import Gate
+from retinue.runs.link import Link
+from retinue.runs.stream import Stream
+from retinue.runs.subscription import EventIterator, Feed, Subscription
+from retinue.runtime.future import Future, Promise, call_on, resolved
+from retinue.runtime.system import System
+from retinue.runtime.world import world_of
+from retinue.transcript.session import Session
+
+BUFFER = 65_536
+CANCELLED = RunResult("cancelled")
+_STARTED = RunStarted()
+
+
+class RunScope(Protocol):
+    """This run's use of one pool of children."""
+
+    unheard: dict[str, Any]
+
+    def stop(self) -> None: ...
+    def close(self) -> None: ...
+    def turn_ended(self) -> None: ...
+
+
+class Run:
+    """Made by `AgentLoop.run` or `Run.start`. Every public method may be called from any thread."""
+
+    __slots__ = (
+        "__weakref__", "_answers", "_began", "_bus", "_clock", "_drained", "_failure", "_gate", "_holds",
+        "_ledger", "_leftovers", "_link", "_loop", "_over", "_result", "_scopes", "_session", "_signalled",
+        "_steerable", "_steering", "_stopping", "_stream", "_system", "_task", "_wake",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        body: Callable[["Run"], Awaitable[RunResult]],
+        system: System | None,
+        session: Session | None,
+        bus: CompletionBus | None,
+        budget: Budget | None,
+        gate: Gate | None = None,
+        steering: list[str] | None = None,
+    ) -> None:
+        system = system or (bus._system if bus else None)
+        loop = system.loop if system else asyncio._get_running_loop()
+        if loop is None:
+            raise RuntimeError("no event loop is running here: pass system=, from `with System() as system`")
+        link = CURRENT.get()
+        if not isinstance(link, Link) or link.used:
+            link = None
+        self._loop, self._session, self._bus, self._gate = loop, session, bus, gate
+        self._system: System | None = None
+        self._link: Link | None = None
+        self._result: Promise[RunResult] = Promise(loop)
+        self._drained: Promise[None] = Promise(loop)
+        self._stream = Stream(world_of(loop).new_run_id(), keep_backlog=link is None)
+        self._ledger = Ledger(budget)
+        self._task: asyncio.Task[None] | None = None
+        self._clock: Countdown | None = None
+        self._began = loop.time()
+        self._stopping = self._signalled = self._over = False
+        self._failure: tuple[str, str] | None = None
+        self._holds = 0
+        self._leftovers: tuple[asyncio.Task[Any], ...] = ()
+        self._scopes: tuple[RunScope, ...] = ()
+        self._answers: dict[str, m.Verdict] | None = None  # children's answers by call, until they are stored
+        self._steerable = steering is not None
+        self._steering = steering if steering is not None else []
+        self._wake: Callable[[], None] | None = None
+        if link:
+            self._attach(link)
+        if system:
+            self._join(system)
+        if (system and system._closing) or not call_on(loop, self._begin, body):
+            self._finish(RunResult("failed", reason="shutdown", detail="the system is shutting down"))
+
+    @classmethod
+    def start(
+        cls,
+        function: Callable[..., Awaitable[str | RunResult | None]],
+        *,
+        system: System | None = None,
+        session: Session | None = None,
+        bus: CompletionBus | None = None,
+        budget: Budget | None = None,
+    ) -> "Run":
+        """Run an async function, which takes the run or nothing, and returns text or a `RunResult`."""
+        takes_run = any(
+            parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+            for parameter in inspect.signature(function).parameters.values()
+        )
+
+        async def body(run: Run) -> RunResult:
+            run._record(RunOpened(run_id=run.id))
+            answer = await (function(run) if takes_run else function())
+            if isinstance(answer, RunResult):
+                return answer
+            if answer is None or isinstance(answer, str):
+                return RunResult("completed", answer or "")
+            raise TypeError(f"a run's function must return text or a RunResult, not {type(answer).__name__}")
+
+        return cls(body, system, session, bus, budget)
+
+    @property
+    def id(self) -> str:
+        return self._stream.run_id
+
+    @property
+    def result(self) -> Future[RunResult]:
+        """Resolves when the answer is known. It never raises."""
+        return self._result
+
+    @property
+    def drained(self) -> Future[None]:
+        """Resolves when nothing that the run started is still working, wedged children aside."""
+        return self._drained
+
+    @property
+    def spent(self) -> Spent | None:
+        """So far, descendants included."""
+        return self._ledger.spent
+
+    @property
+    def exhausted(self) -> str | None:
+        """Which cap, of this run or an ancestor, has been reached. No model request should start then."""
+        return self._ledger.exhausted()
+
+    @property
+    def parent(self) -> "Run | None":
+        return self._link.parent if self._link else None
+
+    @property
+    def agent_id(self) -> str | None:
+        return self._link.agent_id if self._link else None
+
+    @property
+    def agent_type(self) -> str | None:
+        return self._link.agent_type if self._link else None
+
+    @property
+    def session(self) -> Session | None:
+        return self._session
+
+    @property
+    def bus(self) -> CompletionBus | None:
+        return self._bus
+
+    def events(self, *, buffer: int = BUFFER) -> AsyncIterator[AnyEvent]:
+        """The events up to the terminal one. A reader more than `buffer` behind is told what it missed."""
+        feed = Feed(buffer)
+        self._add_feed(feed)
+        return EventIterator(feed)
+
+    def subscribe(self, callback: Callable[[AnyEvent], object], *, buffer: int = BUFFER) -> Subscription:
+        """Call a plain function with each event, in order, on another thread."""
+        if inspect.iscoroutinefunction(callback):
+            raise TypeError(
+                "subscribe takes a plain function; in a coroutine, use `async for ... in run.events()`"
+            )
+        feed = Feed(buffer)
+        subscription = Subscription(feed, callback, self._loop)
+        self._add_feed(feed)
+        return subscription
+
+    def emit(self, event: AnyEvent) -> bool:
+        """False once the run is over."""
+        if type(event) is RunEnded:
+            raise ValueError("a run emits its own terminal event")
+        return not self._over and call_on(self._loop, self._publish, event)
+
+    def add_spend(self, spent: Spent) -> bool:
+        """Charge the run and its ancestors. False once the run is over."""
+        return not self._over and call_on(self._loop, self._charge, spent, True)
+
+    def steer(self, message: str) -> bool:
+        """Add a user's message before the next request. False if the run can no longer take one."""
+        if not self._steerable:
+            return False
+        self._steering.append(message)
+        if not self._steerable:  # it closed just now, on its own thread: one of us has the message
+            try:
+                self._steering.remove(message)
+            except ValueError:
+                return True
+            return False
+        call_on(self._loop, self._rouse)
+        return True
+
+    def ask_parent(self, message: str, schema: dict[str, Any] | None = None) -> Future[QuestionOutcome]:
+        """Put a question to the parent's model, as `Subagents.post_question` does."""
+        if self._link is None:
+            return resolved(QuestionOutcome("cancel", reason="this run has no parent"))
+        return self._link.ask(message, schema)
+
+    def cancel(self) -> None:
+        """Stop the run and its descendants. After the result, stop what is still working."""
+        self._stopping = True
+        call_on(self._loop, self._stop)
+
+    # Its place among others
+
+    def _attach(self, link: Link) -> None:
+        self._link, link.run, link.used = link, self, True
+        if parent := link.parent:
+            self._stream.attach(parent._stream, link)
+            self._ledger.parent = parent._ledger
+            self._gate = self._gate or parent._gate
+            if self._ledger.spent:
+                parent._ledger.charge(self._ledger.spent)
+
+    def _detach(self) -> None:
+        self._link = self._stream.parent = self._ledger.parent = None
+
+    def _join(self, system: System) -> None:
+        if self._system is None and not self._drained.done():
+            self._system = system
+            system._own(self)
+
+    def _is_stopped(self) -> bool:
+        """Also true while a stop is still on its way down to this run."""
+        run: Run | None = self
+        while run is not None:
+            if run._stopping or (run._link is not None and run._link.stopped):
+                return True
+            run = run.parent
+        return False
+
+    # Reporting
+
+    def _add_feed(self, feed: Feed) -> None:
+        if self._result.done() or not call_on(self._loop, self._stream.add, feed):
+            self._stream.add(feed)
+
+    def _publish(self, event: AnyEvent) -> None:
+        if not self._over:
+            self._stream.publish(event)
+
+    def _charge(self, spent: Spent, record: bool) -> None:
+        if not self._over:
+            self._ledger.charge(spent)
+            self._stream.publish(Usage(spent))
+            if record and self._session:
+                self._record(SpendAdded(spent=spent))
+
+    def _record(self, payload: Payload) -> None:
+        """A record that cannot be written is logged, and harms nothing."""
+        if self._session:
+            try:
+                self._session._write(payload)
+            except Exception as error:
+                self._log_error(f"A {payload.TYPE} record was not written: {describe(error)}")
+
+    def _log_error(self, message: str) -> None:
+        logger.error("{}", message)
+        self._publish(Log("error", message))
+
+    def _rouse(self) -> None:
+        if self._wake:
+            self._wake()
+
+    # Life
+
+    def _begin(self, body: Callable[["Run"], Awaitable[RunResult]]) -> None:
+        task = self._loop.create_task(self._live(body))
+        task.add_done_callback(self._cancelled_unstarted)
+
+    def _cancelled_unstarted(self, _: object) -> None:
+        self._finish(CANCELLED)
+
+    async def _live(self, body: Callable[["Run"], Awaitable[RunResult]]) -> None:
+        self._task = task = asyncio.current_task()
+        assert task is not None
+        task.remove_done_callback(self._cancelled_unstarted)
+        CURRENT.set(self)
+        self._publish(_STARTED)
+        budget = self._ledger.budget
+        if budget and budget.max_seconds:
+            detail = f"it worked for {budget.max_seconds:g} s, which is the limit"
+            self._clock = Countdown(self._loop, budget.max_seconds, lambda: self._fail("timeout", detail))
+        result = CANCELLED
+        try:
+            if not self._stopping:
+                result = await body(self)
+        except asyncio.CancelledError:
+            pass
+        except (Exception, SystemExit) as error:
+            logger.exception("A run failed")
+            result = RunResult("failed", reason="error", detail=describe(error))
+        finally:
+            self._finish(result)
+
+    def _fail(self, reason: str, detail: str) -> None:
+        if not self._stopping:
+            self._failure = (reason, detail)
+            self.cancel()
+
+    def _stop(self, again: bool = False) -> None:
+        self._stopping = True
+        if self._signalled and not again:
+            return
+        self._signalled = True
+        if not self._over:
+            for scope in self._scopes:
+                scope.stop()
+            self._stop_waiting_on_bus()
+        for task in (self._task, *self._leftovers):
+            if task:
+                task.cancel()
+
+    def _stop_waiting_on_bus(self) -> None:
+        if self._bus and self._bus._used:
+            spare = tuple(operation for scope in self._scopes for operation in scope.unheard)
+            self._bus._system._port.send("bus", m.CloseAll(self._bus._id, spare))
+
+    def _finish(self, result: RunResult) -> None:
+        if self._over:
+            return
+        if self._stream.seq == 0:
+            self._stream.publish(_STARTED)
+        if result.spent and (unreported := spent_beyond(result.spent, self._ledger.spent)) != Spent():
+            self._charge(unreported, record=True)
+        outcome, reason, detail = result.outcome, result.reason, result.detail
+        if outcome == "cancelled" and self._failure:
+            outcome, (reason, detail) = "failed", self._failure
+        spent = self._ledger.spent
+        if self._session:
+            self._record(RunClosed(outcome=outcome, reason=reason, detail=detail, spent=spent))
+        self._over = self._stopping = self._ledger.closed = True
+        self._steerable, self._task, self._answers = False, None, None
+        if self._clock:
+            self._clock.cancel()
+        if not self._signalled and (outcome != "completed" or self._scopes):
+            self._stop_waiting_on_bus()
+        scopes, self._scopes = self._scopes, ()
+        for scope in scopes:
+            scope.close()
+        self._stream.close(RunEnded(outcome, result.text, reason, spent, detail))
+        seconds = self._loop.time() - self._began
+        self._result.resolve(
+            RunResult(outcome, result.text, reason, spent, detail, result.tool_uses, seconds)
+        )
+        self._drain_if_idle()
+
+    # Draining
+
+    def _hold(self) -> None:
+        self._holds += 1
+
+    def _release(self) -> None:
+        self._holds -= 1
+        self._drain_if_idle()
+
+    def _hold_until(self, future: Future[Any]) -> None:
+        self._hold()
+        future.add_done_callback(lambda _: call_on(self._loop, self._release))
+
+    def _hold_task(self, task: "asyncio.Task[Any]") -> None:
+        """The run answers for a task that it no longer waits for."""
+
+        def ended(_: object) -> None:
+            self._leftovers = tuple(other for other in self._leftovers if other is not task)
+            self._release()
+
+        self._hold()
+        self._leftovers += (task,)
+        task.add_done_callback(ended)
+
+    def _drain_if_idle(self) -> None:
+        if self._holds <= 0 and self._result.done():
+            if self._system:
+                self._system._disown(self)
+            self._drained.resolve(None)
+
+    def _shut_down(self) -> None:
+        self.cancel()
+
+    def _abort(self) -> list[str]:
+        busy = not self._drained.done()
+        self._finish(
+            RunResult("cancelled", reason="shutdown", detail="the system shut down before the run ended")
+        )
+        self._drained.resolve(None)
+        return [self.agent_id or self.id] if busy else []

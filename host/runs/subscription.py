@@ -1,0 +1,115 @@
+"""One subscriber's bounded view of a run's events."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+
+from loguru import logger
+
+from retinue.protocol import AnyEvent, Missed, RunEnded
+from retinue.runtime.future import Future, Promise
+from retinue.runtime.world import world_of
+
+
+class Feed:
+    """Filled on the run's loop and emptied from anywhere. When it is full, the oldest event goes."""
+
+    __slots__ = ("__weakref__", "_events", "_last_seq", "cancelled", "wake")
+
+    def __init__(self, buffer: int) -> None:
+        if buffer < 1:
+            raise ValueError(f"buffer must be at least 1, not {buffer!r}")
+        self._events: deque[AnyEvent] = deque(maxlen=buffer)
+        self._last_seq = 0
+        self.cancelled = False
+        self.wake: Callable[[], None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def offer(self, event: AnyEvent) -> None:
+        self._events.append(event)
+        if wake := self.wake:
+            wake()
+
+    def take(self) -> tuple[AnyEvent, ...]:
+        """The next event, with a notice before it if some were dropped."""
+        event = self._events.popleft()
+        missed, self._last_seq = event.seq - self._last_seq - 1, event.seq
+        return (Missed(missed, run_id=event.run_id, seq=event.seq - 1), event) if missed else (event,)
+
+
+class EventIterator:
+    """Subscribed from the moment it is made, and no longer once it is dropped."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._events = _read(feed)
+
+    def __aiter__(self) -> AsyncIterator[AnyEvent]:
+        return self
+
+    async def __anext__(self) -> AnyEvent:
+        return await anext(self._events)
+
+    def __del__(self) -> None:
+        self._feed.cancelled = True
+
+
+async def _read(feed: Feed) -> AsyncIterator[AnyEvent]:
+    while True:
+        if not feed:
+            arrival: Promise[None] = Promise(None)
+            feed.wake = lambda: arrival.resolve(None)  # noqa: B023 (it is cleared before the next turn)
+            if not feed:  # the run's thread may have added one before `wake` was set
+                await arrival
+            feed.wake = None
+            continue
+        for event in feed.take():
+            yield event
+            if type(event) is RunEnded:
+                return
+
+
+class Subscription:
+    """Calls back on a thread that lives only while there are events, so a slow callback delays nobody.
+
+    `done` resolves after the terminal event's callback, or on `cancel`.
+    """
+
+    def __init__(
+        self, feed: Feed, callback: Callable[[AnyEvent], object], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self._feed, self._callback, self._world = feed, callback, world_of(loop)
+        self._working = threading.Lock()  # never waited for: it only says whether a worker is on
+        self._done: Promise[None] = Promise(loop)
+        feed.wake = self._wake
+
+    @property
+    def done(self) -> Future[None]:
+        return self._done
+
+    def cancel(self) -> None:
+        self._feed.cancelled = True
+        self._feed.wake = None
+        self._done.resolve(None)
+
+    def _wake(self) -> None:
+        if self._working.acquire(blocking=False):
+            self._world.start_thread(self._work)
+
+    def _work(self) -> None:
+        feed = self._feed
+        while True:
+            while feed and not feed.cancelled:
+                for event in feed.take():
+                    try:
+                        self._callback(event)
+                    except BaseException:
+                        logger.exception("An event subscriber raised")
+                    if type(event) is RunEnded:
+                        self.cancel()
+            self._working.release()
+            if feed.cancelled or not feed or not self._working.acquire(blocking=False):
+                return

@@ -1,0 +1,199 @@
+"""The host's mailbox: messages to and from the actors, handled on the event loop."""
+
+import asyncio
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from loguru import logger
+
+from retinue.protocol import messages as m
+from retinue.protocol.text import describe
+from retinue.runtime.future import Future, Promise, call_on
+
+T = TypeVar("T")
+
+
+class SystemFailure(RuntimeError):
+    """An actor failed while it had this request."""
+
+
+class Transport(Protocol):
+    """Carries messages to the actors: pykka threads, or the simulator's channels."""
+
+    def start(self, addresses: Iterable[m.Address]) -> None: ...
+    def post(self, receiver: m.Address, messages: list[m.ActorMessage]) -> None: ...
+    def stop(self) -> None: ...
+    def join(self, timeout: float) -> None: ...
+
+
+class Endpoint(Protocol):
+    """The host side of a run scope."""
+
+    def receive(self, message: m.ActorMessage) -> None: ...
+    def depends_on(self, scope: int) -> bool: ...
+    def fail(self, reason: str) -> None: ...
+
+
+@dataclass(slots=True)
+class Ticket:
+    scope: int
+    promise: Promise[Any]
+    convert: Callable[[Any], Any] | None
+    if_closed: Any
+
+    def resolve(self, value: Any) -> None:
+        try:
+            self.promise.resolve(self.convert(value) if self.convert else value)
+        except Exception as refusal:
+            self.promise.fail(refusal)
+
+
+class Port:
+    transport: Transport
+
+    def __init__(self) -> None:
+        self.new_id = itertools.count(1).__next__
+        self.endpoints: dict[int, Endpoint] = {}
+        self.tickets: dict[int, Ticket] = {}
+        self.closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._outbox: dict[m.Address, list[m.ActorMessage]] = defaultdict(list)
+        self._down: list[m.Address] = []
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            raise RuntimeError(
+                "this System has not been started: use `async with System()` or `with System()`"
+            )
+        return self._loop
+
+    def open(self, loop: asyncio.AbstractEventLoop, transport: Transport) -> None:
+        if self._loop is not None:
+            raise RuntimeError("a System can be started only once")
+        self._loop, self.transport = loop, transport
+        transport.start(("composer", "supervisor", "broker", "bus"))
+
+    def close(self) -> None:
+        self.closed = True
+        self._outbox.clear()
+        self.transport.stop()
+        for ticket in list(self.tickets):
+            self._resolve_closed(ticket)
+
+    # Out
+
+    def send(self, receiver: m.Address, message: m.ActorMessage) -> None:
+        """On the loop only. All that one turn of the loop sends a receiver goes in one mailbox put."""
+        if self.closed:
+            return
+        if not self._outbox:
+            self.loop.call_soon(self._flush)
+        self._outbox[receiver].append(message)
+
+    def defer(self, function: Callable[..., object], *args: Any) -> None:
+        """For finalizers, which can run on any thread and in the middle of anything."""
+        if self._loop and not self.closed:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(function, *args)
+
+    def request(
+        self,
+        receiver: m.Address,
+        build: Callable[[int], m.ActorMessage],
+        if_closed: Any,
+        convert: Callable[[Any], T] | None = None,
+    ) -> Future[T]:
+        """From any thread. `build` makes the message for a ticket, and `convert` sees the response."""
+        promise: Promise[T] = Promise(self.loop)
+        ticket = self.new_id()
+        message = build(ticket)
+        self.tickets[ticket] = Ticket(message.scope, promise, convert, if_closed)
+        if self.closed or not call_on(self.loop, self._send_request, receiver, message):
+            self._resolve_closed(ticket)
+        return promise
+
+    def hand_over(self, take: Callable[[Promise[T]], None], if_closed: T) -> Future[T]:
+        """From any thread: `take` gets the promise on the loop, unless the system closes first."""
+        promise: Promise[T] = Promise(self.loop)
+        ticket = self.new_id()
+        self.tickets[ticket] = Ticket(0, promise, None, if_closed)
+
+        def arrive() -> None:
+            if self.tickets.pop(ticket, None):
+                take(promise)
+
+        if self.closed or not call_on(self.loop, arrive):
+            self._resolve_closed(ticket)
+        return promise
+
+    def _send_request(self, receiver: m.Address, message: m.ActorMessage) -> None:
+        self.revive()
+        self.send(receiver, message)
+
+    def _resolve_closed(self, ticket: int) -> None:
+        if waiting := self.tickets.pop(ticket, None):
+            waiting.resolve(waiting.if_closed)
+
+    def _flush(self) -> None:
+        if not self._down:
+            outbox, self._outbox = self._outbox, defaultdict(list)
+            for receiver, messages in outbox.items():
+                self.transport.post(receiver, messages)
+
+    # In
+
+    def deliver(self, messages: Iterable[m.ActorMessage]) -> None:
+        for message in messages:
+            try:
+                if isinstance(message, m.Response):
+                    self._respond(message)
+                elif isinstance(message, m.Fault):
+                    self._fault(message)
+                elif endpoint := self.endpoints.get(message.scope):
+                    endpoint.receive(message)
+            except Exception as error:
+                logger.exception("The host failed on {}", message)
+                self._fail(message.scope, describe(error))
+
+    def _respond(self, response: m.Response) -> None:
+        if ticket := self.tickets.pop(response.ticket, None):
+            ticket.resolve(response.value)
+        elif isinstance(response, m.Deliverables):
+            self.send("bus", m.Restore(response.scope, response.value))
+
+    # Supervision
+
+    def _fault(self, fault: m.Fault) -> None:
+        logger.error("The {} failed on {}\n{}", fault.actor, fault.cause, fault.traceback)
+        if fault.scope:
+            self._fail(fault.scope, f"the {fault.actor} failed with {fault.error}")
+
+    def _fail(self, scope: int | None, reason: str) -> None:
+        """Fail what depends on a scope, or with `None` everything that is under way."""
+        if scope is not None and scope not in self.endpoints:
+            self.send("composer", m.Purge(scope))
+        for endpoint in list(self.endpoints.values()):
+            if scope is None or endpoint.depends_on(scope):
+                endpoint.fail(reason)
+        for key, ticket in list(self.tickets.items()):
+            if ticket.scope and scope in (None, ticket.scope):
+                del self.tickets[key]
+                ticket.promise.fail(SystemFailure(reason))
+
+    def actor_died(self, address: m.Address) -> None:
+        """Its mailbox is lost. It is replaced only when new work comes, so `stop_all()` leaves no thread."""
+        if not self.closed:
+            logger.error("The {}'s thread has stopped", address)
+            self._down.append(address)
+            self._fail(None, f"the {address}'s thread stopped")
+
+    def revive(self) -> None:
+        if self._down and not self.closed:
+            down, self._down = self._down, []
+            self.transport.start(down)
+            self._flush()

@@ -1,0 +1,200 @@
+"""`Session`: the one writer of a transcript."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from loguru import logger
+
+from retinue.protocol import Message
+from retinue.protocol.records import (
+    FORMAT_VERSION,
+    MessageAdded,
+    Payload,
+    Record,
+    SessionOpened,
+    SubagentSpawned,
+)
+from retinue.runtime.world import current_world
+from retinue.transcript.reading import TranscriptError, payloads, read_file, read_lines
+
+_KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OLLAMA_API_KEY")
+_SHORTEST_KEY = 16  # shorter values are placeholders for local servers, and would match ordinary text
+_encode = msgspec.json.Encoder().encode
+
+
+class _Claim:
+    """The right to write a transcript and those of its descendants. It costs one open file for all."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.held = True
+        self.keys = [
+            key.encode() for name in _KEY_VARIABLES if len(key := os.environ.get(name, "")) >= _SHORTEST_KEY
+        ]
+        self._lock: Any = None
+        if path is not None:
+            import filelock
+
+            self._lock = filelock.FileLock(f"{path}.lock", mode=0o600, thread_local=False)
+            try:
+                self._lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise TranscriptError(
+                    f"{path} is in use: another process or Session is writing to it"
+                ) from None
+
+    def release(self) -> None:
+        self.held = False
+        if self._lock is not None:
+            self._lock.release()
+
+
+class Session:
+    """An append-only transcript, made if it is not there. With no `path` it is kept in memory.
+
+    `meta` is stored in a new transcript, and read back from an old one.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, *, meta: Mapping[str, Any] | None = None
+    ) -> None:
+        self._open(None if path is None else Path(path).resolve(), meta, None)
+
+    def _open(self, path: Path | None, meta: Mapping[str, Any] | None, claim: _Claim | None) -> None:
+        self.path = path
+        self.meta: dict[str, Any] = dict(meta or {})
+        self.warnings: list[str] = []
+        self._lines: list[bytes] = []
+        self._children: dict[str, Session] = {}
+        self._last_id = 0
+        self._last_agent_number = 0
+        self._has_history = False
+        self._owns_claim = claim is None
+        try:
+            if path is not None:
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._claim = claim or _Claim(path)
+            try:
+                if path is not None and path.exists():
+                    self._load(path)
+                if not self._last_id:
+                    self._write(SessionOpened(meta=self.meta))
+            except BaseException:
+                self.close()
+                raise
+        except OSError as error:
+            raise TranscriptError(f"cannot open {path}: {error.strerror}") from error
+
+    def _load(self, path: Path) -> None:
+        contents = read_file(path)
+        if contents.torn:
+            self.warnings.append(f"The last line of {path} was cut short, and has been dropped.")
+            logger.warning("{}", self.warnings[-1])
+            os.truncate(path, contents.size)
+        if not contents.ends_in_newline:
+            self._append_line(b"\n")
+        for record, payload in payloads(contents.records):
+            if isinstance(payload, SessionOpened):
+                self.meta = payload.meta
+            self._note(record.type, payload)
+        self._last_id = max((record.id for record in contents.records), default=0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let another writer have it. Reading still works."""
+        if self._owns_claim:
+            self._claim.release()
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> list[Record]:
+        """The records of a transcript, which may be in use."""
+        contents = read_file(Path(path))
+        if contents.torn:
+            logger.warning("The last line of {} is cut short, and is left out.", path)
+        return contents.records
+
+    def records(self) -> list[Record]:
+        return self.read(self.path) if self.path else read_lines(b"".join(self._lines), "the session").records
+
+    def messages(self) -> list[Message]:
+        """The conversation as stored."""
+        return [
+            payload.message for _, payload in payloads(self.records()) if isinstance(payload, MessageAdded)
+        ]
+
+    def child(self, agent_id: str, *, meta: Mapping[str, Any] | None = None) -> "Session":
+        """A child's transcript, in the folder beside this one. It is closed with this one."""
+        if agent_id in self._children:
+            return self._children[agent_id]
+        child = object.__new__(type(self))
+        if self.path is None:
+            child._open(None, meta, self._claim)
+            self._children[agent_id] = child
+        else:
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", agent_id)[-100:]
+            child._open(folder_of(self.path) / f"{name}.jsonl", meta, self._claim)
+        return child
+
+    def append(self, type: str, payload: Any) -> None:
+        """Add a record. `payload` is anything that msgspec can write as JSON."""
+        if not self._claim.held:
+            raise TranscriptError(f"cannot write {self.path or 'the session'}: it has been closed")
+        record = Record(FORMAT_VERSION, self._last_id + 1, round(current_world().now(), 6), type, payload)
+        try:
+            line = _encode(record)
+        except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8
+            line = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
+        for key in self._claim.keys:
+            line = line.replace(key, b"[key removed]")
+        self._append_line(line + b"\n")
+        self._last_id = record.id
+        self._note(type, payload)
+
+    def _write(self, payload: Payload) -> None:
+        self.append(payload.TYPE, payload)
+
+    def _note(self, type: str, payload: Any) -> None:
+        if type in (MessageAdded.TYPE, SubagentSpawned.TYPE):
+            self._has_history = True
+        elif isinstance(payload, Payload) and (agent_id := getattr(payload, "agent_id", None)):
+            self._note_agent(agent_id)
+
+    def _note_agent(self, agent_id: str) -> None:
+        number = agent_id.rpartition("-")[2]
+        if number.isdecimal():
+            self._last_agent_number = max(self._last_agent_number, int(number))
+
+    def _append_line(self, line: bytes) -> None:
+        if self.path is None:
+            self._lines.append(line)
+            return
+        # Opened for each line, so that a thousand children need no thousand open files.
+        try:
+            file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            written = 0
+            try:
+                while written < len(line):
+                    written += os.write(file, line[written:])
+            except OSError:
+                with contextlib.suppress(OSError):  # half a line would spoil the next one
+                    os.ftruncate(file, os.fstat(file).st_size - written)
+                raise
+            finally:
+                os.close(file)
+        except OSError as error:
+            raise TranscriptError(f"cannot write {self.path}: {error.strerror}") from error
+
+
+def folder_of(transcript: Path) -> Path:
+    """Where a transcript's children and over-long results are kept."""
+    return transcript.with_name(f"{transcript.name}.d")

@@ -1,0 +1,31 @@
+"""What a model is told about the work that a crash or a cancel cut short."""
+
+from retinue.actors.wording import AUTOMATED
+from retinue.protocol import Deliverable
+
+OUTCOME_UNKNOWN = (
+    "The run was interrupted while this call may have been running, so its outcome is unknown. "
+    "It has not been repeated: check what it did before you call it again."
+)
+
+
+def interrupted(agent_id: str, has_transcript: bool) -> str:
+    then = (
+        "Its transcript is kept: if you have send_message, use it to let the agent go on. Otherwise delegate"
+        if has_transcript
+        else "Delegate"
+    )
+    return (
+        f"{agent_id} was interrupted before it finished, and may have done part of its work. "
+        f"{then} again what is still needed."
+    )
+
+
+def said_nothing(agent_id: str) -> str:
+    return f"{agent_id} finished but said nothing. Check its work, or delegate again and ask for a report."
+
+
+def earlier_result(agent_id: str, task: str, text: str) -> Deliverable:
+    return Deliverable(
+        "subagent", f"{AUTOMATED} News of your agent {agent_id} ({task}), from before the restart:", text
+    )
