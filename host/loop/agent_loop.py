@@ -1,0 +1,108 @@
+"""`AgentLoop`: a model, its tools and its conversation."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from retinue.backends.base import Backend
+from retinue.loop.conversation import Conversation, check_well_formed
+from retinue.loop.rounds import Rounds
+from retinue.protocol import Message
+from retinue.providers.base import Provider
+from retinue.runs.budget import Budget
+from retinue.runs.bus import CompletionBus
+from retinue.runs.gate import Gate
+from retinue.runs.run import Run
+from retinue.runtime.system import System
+from retinue.transcript.session import Session
+
+DELEGATION_TOOLS = ("task", "task_answer", "task_wait", "task_stop", "agent")
+
+
+class AgentLoop:
+    """Runs a conversation, one run at a time. `backends` are tried in order for each request.
+
+    With a `session` that has history, the first run goes on from it. Times are in seconds.
+    """
+
+    __slots__ = (
+        "__weakref__", "_active", "_backends", "_budget", "_bus", "_concurrent_tools", "_conversation",
+        "_drain_grace", "_exempt", "_gate", "_inbox", "_instructions", "_latest", "_max_identical_calls",
+        "_max_retries", "_max_rounds", "_must_resume", "_park_idle_timeout", "_provider", "_request_timeout",
+        "_stored_grants", "_system", "_tool_timeout",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        *,
+        provider: Provider | None = None,
+        instructions: str = "",
+        system: System | None = None,
+        bus: CompletionBus | None = None,
+        session: Session | None = None,
+        budget: Budget | None = None,
+        concurrent_tools: Sequence[str] = DELEGATION_TOOLS,
+        identical_call_exempt: Sequence[str] = (),
+        max_rounds: int = 100,
+        max_identical_calls: int = 5,
+        max_retries: int = 4,
+        max_requests: int | None = None,
+        request_timeout: float = 120,
+        tool_timeout: float | None = 900,
+        park_idle_timeout: float = 1800,
+        drain_grace: float = 30,
+        overflow_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if hasattr(backends, "complete") or isinstance(backends, str) or not backends:
+            raise ValueError("backends must be a list of at least one backend")
+        if isinstance(concurrent_tools, str) or isinstance(identical_call_exempt, str):
+            raise ValueError("concurrent_tools and identical_call_exempt are lists of names, not one string")
+        for name, value in (
+            ("max_rounds", max_rounds),
+            ("max_identical_calls", max_identical_calls),
+            ("max_requests", max_requests),
+            ("request_timeout", request_timeout),
+            ("tool_timeout", tool_timeout),
+            ("park_idle_timeout", park_idle_timeout),
+            ("drain_grace", drain_grace),
+        ):
+            if value is not None and not value > 0:
+                raise ValueError(f"{name} must be positive, not {value!r}")
+        if max_retries < 0:
+            raise ValueError(f"max_retries must not be negative, not {max_retries!r}")
+        self._backends, self._provider, self._instructions = tuple(backends), provider, instructions
+        self._system, self._bus, self._budget = system, bus, budget
+        self._concurrent_tools, self._exempt = tuple(concurrent_tools), tuple(identical_call_exempt)
+        self._max_rounds, self._max_identical_calls, self._max_retries = (
+            max_rounds,
+            max_identical_calls,
+            max_retries,
+        )
+        self._request_timeout, self._tool_timeout = request_timeout, tool_timeout
+        self._park_idle_timeout, self._drain_grace = park_idle_timeout, drain_grace
+        self._gate = Gate(max_requests) if max_requests else None
+        self._conversation = Conversation(session, Path(overflow_dir).absolute() if overflow_dir else None)
+        self._must_resume = session is not None and session._has_history
+        self._stored_grants: frozenset[str] = frozenset()
+        self._inbox: list[str] = []  # steering messages
+        self._latest: Run | None = None
+        self._active: Run | None = None  # the last run that got its turn
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """The conversation as the model last saw it, without the instructions."""
+        return tuple(self._conversation.messages)
+
+    def run(self, prompt: str | Sequence[Message] | None = None) -> Run:
+        """Start a run, which takes its first step once the last has drained. No prompt means: go on."""
+        if self._latest and not self._latest._stopping:
+            raise RuntimeError("this loop is still running: wait for its result, or steer it")
+        if isinstance(prompt, str):
+            messages: Sequence[Message] = (Message("user", prompt),)
+        else:
+            check_well_formed(messages := tuple(prompt or ()))
+        session = self._conversation.session
+        body = Rounds(self, messages)
+        self._latest = Run(body, self._system, session, self._bus, self._budget, self._gate, self._inbox)
+        return self._latest
