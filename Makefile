@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_BIN := .venv-demo/bin
+PEERS_BIN := .venv-peers/bin
+SOURCES := $(shell find actors host protocol -name '*.py' | sort)
+
+.PHONY: demo test lint test-real test-ray bench install
+
+demo: .venv-demo/ready
+	@$(DEMO_BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-real: install
+	PYTHON=$(abspath $(BIN)/python) bash tests/real/run.sh
+
+test-ray: install
+	PYTHON=$(abspath $(BIN)/python) bash tests/ray_cluster/run.sh
+
+bench: install .venv-peers/ready
+	$(BIN)/python benchmarks/run.py --peer-python $(PEERS_BIN)/python
+
+# mypy and import-linter need a strict editable install. That is a tree of links, one for each
+# file, so it is made again whenever the list of files changes.
+install: $(VENV)/ready
+	@echo $(SOURCES) | cmp -s - $(VENV)/sources && test -d build || { \
+		$(BIN)/python -m pip install -q --no-deps -e . --config-settings editable_mode=strict && \
+		echo $(SOURCES) > $(VENV)/sources; }
+
+$(VENV)/ready: pyproject.toml setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e '.[dev]' --config-settings editable_mode=strict
+	@echo $(SOURCES) > $(VENV)/sources
+	@touch $@
+
+.venv-demo/ready: pyproject.toml setup.cfg
+	$(PYTHON) -m venv .venv-demo
+	$(DEMO_BIN)/python -m pip install -q -e .
+	@touch $@
+
+.venv-peers/ready: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS_BIN)/python -m pip install -q -r $<
+	@touch $@
