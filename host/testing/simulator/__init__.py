@@ -1,0 +1,1 @@
+"""The real actors and host on one thread, in virtual time, with the order of messages chosen."""
