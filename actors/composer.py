@@ -263,7 +263,8 @@ class Composer(Logic):
         child = scope.running.get(message.child) if scope else None
         if scope and child and not (scope.stopped or child.stopped):
             scope.asking.add(child.key)
-            for batch in scope.batches.values():
+            # The asker's own batch goes first, and so gets to carry the question.
+            for batch in (*(call.batch for call in child.waiters), *scope.batches.values()):
                 self.advance(scope, batch)
             self.announce_if_uncarried(scope)
 

@@ -2,6 +2,9 @@
 
 from loguru import logger as _logger
 
+from retinue.agents.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
+from retinue.agents.chat import Chat
+from retinue.agents.host import Host
 from retinue.catalog import Catalog
 from retinue.delegation.ask_parent import ask_parent
 from retinue.delegation.subagents import AgentType, Child, SpawnSpec, Subagents
@@ -19,13 +22,19 @@ from retinue.transcript.session import Session
 from retinue.workspace import Workspace
 
 __all__ = [
+    "AgentCall",
     "AgentLoop",
+    "AgentMessage",
+    "AgentTools",
     "AgentType",
     "Budget",
+    "CallContext",
     "Catalog",
+    "Chat",
     "Child",
     "CompletionBus",
     "Future",
+    "Host",
     "OperationRefused",
     "PermissionRequest",
     "Policy",

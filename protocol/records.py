@@ -94,6 +94,20 @@ class SubagentSpawned(Payload, frozen=True, kw_only=True):
     generation: int = 1
 
 
+class AgentEnrolled(Payload, frozen=True, kw_only=True):
+    """What it takes to continue an agent. The last such record of an id holds."""
+
+    TYPE = "agent"
+    agent_id: str
+    agent_type: str
+    generation: int = 1
+    name: str | None = None
+    label: str | None = None
+    model: str | None = None
+    isolated: bool = False
+    worktree: dict[str, str] | None = None
+
+
 class SubagentQuestion(Payload, frozen=True, kw_only=True):
     TYPE = "subagent-question"
     agent_id: str

@@ -41,7 +41,6 @@ class Delegation(Link):
 
     scope: "Scope"
     context: contextvars.Context
-    key: int
 
     def __init__(
         self,
@@ -58,6 +57,7 @@ class Delegation(Link):
         super().__init__(None, agent_type, label, call_id, answer_format)
         self.tool, self.prompt, self.background = tool, prompt, background
         self.agent_id, self.generation = agent_id, generation
+        self.key = 0  # until it is submitted
         self.operation: str | None = None
         self.verdict: m.Verdict | None = None
         self.ending: m.Ending | None = None

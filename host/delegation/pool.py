@@ -23,12 +23,9 @@ from retinue.runtime.world import world_of
 
 
 class Pool:
-    """The actors forget it once `handle`, the public object in front of it, is dropped."""
-
     def __init__(
         self,
         system: System,
-        handle: object,
         *,
         uses_bus: bool,
         max_live: int = 4,
@@ -63,7 +60,6 @@ class Pool:
         self.scopes: dict[Run | None, Scope] = {}
         self.by_id: dict[str, Delegation] = {}  # the newest generation of each agent that has not drained
         self.stopped_below = 0  # children with a lower key were cancelled, even if they have yet to hear it
-        system._when_dropped(handle, self._close)
 
     async def execute(self, run: Run | None, calls: Sequence[Delegation | Control]) -> list[ToolResult]:
         """One batch. Cancelling the awaiter abandons it."""
@@ -127,7 +123,7 @@ class Pool:
             "supervisor", lambda ticket: m.ListQuestions(self.rules.id, ticket), (), list
         )
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if outside_any_run := self.scopes.get(None):
             outside_any_run.close()
         self.port.send("composer", m.ClosePool(self.rules.id))

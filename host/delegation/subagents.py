@@ -1,32 +1,20 @@
 """`Subagents`: the provider that adds `task`, `task_answer` and `task_wait` to a model's tools."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
 from typing import Any, Literal, Protocol
 
-from retinue.delegation import wording
-from retinue.delegation.arguments import (
-    BadCall,
-    Control,
-    optional_text,
-    read_control,
-    read_object,
-    required_text,
-)
 from retinue.delegation.batch import Hook
 from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
-from retinue.protocol import LiveAgent, Log, PendingQuestion, QuestionOutcome, ToolCall, ToolResult, ToolSpec
-from retinue.providers.base import Provider, execute_safely
+from retinue.delegation.tools import TaskTools
+from retinue.protocol import LiveAgent, PendingQuestion, QuestionOutcome
+from retinue.providers.base import Provider
 from retinue.runs.answer_format import AnswerFormat
-from retinue.runs.context import current_run
 from retinue.runs.run import Run
 from retinue.runtime.future import Future
 from retinue.runtime.system import System
-
-_OWN_TOOLS = ("task", "task_answer", "task_wait")
 
 
 @dataclass(frozen=True)
@@ -83,7 +71,7 @@ class _Task(Delegation):
         return self.host_spawn(SpawnSpec(self.agent_id, self.type, self.prompt, self.label))
 
 
-class Subagents:
+class Subagents(TaskTools):
     """Lets a model delegate. One may serve many runs at once, its own children included.
 
     A sync `spawn` must not block; an async one may wait as long as it likes. The park hooks, sync or
@@ -114,12 +102,9 @@ class Subagents:
             for name, kind in self._types.items()
             if getattr(kind, "output", None) is not None
         }
-        self._inner, self._spawn, self._background = inner, spawn, background
-        if inner is not None and hasattr(inner, "grants"):
-            self.grants = inner.grants
-        self._pool = Pool(
+        self._spawn = spawn
+        pool = Pool(
             system,
-            self,
             uses_bus=background,
             max_live=max_live,
             max_identical_spawns=max_identical_spawns,
@@ -129,29 +114,9 @@ class Subagents:
             on_child_park=on_child_park,
             on_child_unpark=on_child_unpark,
         )
-
-    async def tools_for_llm(self) -> list[ToolSpec]:
-        inner = await self._inner.tools_for_llm() if self._inner else ()
-        return [*(tool for tool in inner if tool.name not in _OWN_TOOLS), *self._declarations]
-
-    async def execute_tool_calls(
-        self, calls: Sequence[ToolCall], *, run: Run | None = None
-    ) -> list[ToolResult]:
-        """`run` is the parent, by default the current run."""
-        run = run or current_run()
-        results: dict[int, ToolResult] = {}
-        if foreign := {index: call for index, call in enumerate(calls) if call.name not in _OWN_TOOLS}:
-            results.update(zip(foreign, await self._execute_foreign(list(foreign.values())), strict=True))
-        own: dict[int, Delegation | Control] = {}
-        for index, call in enumerate(calls):
-            if index not in results:
-                try:
-                    own[index] = self._read_task(call, run) if call.name == "task" else read_control(call)
-                except BadCall as refusal:
-                    results[index] = ToolResult(call.id, str(refusal), True)
-        if own:
-            results.update(zip(own, await self._pool.execute(run, list(own.values())), strict=True))
-        return [results[index] for index in range(len(calls))]
+        system._when_dropped(self, pool.close)
+        descriptions = {name: kind.description for name, kind in self._types.items()}
+        super().__init__(pool, descriptions, background, inner)
 
     def post_question(
         self, agent_id: str, message: str, schema: dict[str, Any] | None = None
@@ -177,28 +142,10 @@ class Subagents:
         """The children that hold a slot: all but the wedged."""
         return self._pool.agents(lambda agents: sum(not agent.wedged for agent in agents))
 
-    @cached_property
-    def _declarations(self) -> tuple[ToolSpec, ...]:
-        task = wording.task_tool(
-            ((kind.name, kind.description) for kind in self._types.values()), self._background
-        )
-        return task, wording.answer_tool(), wording.wait_tool(self._background)
-
-    async def _execute_foreign(self, calls: list[ToolCall]) -> list[ToolResult]:
-        if self._inner:
-            return await execute_safely(self._inner, calls)
-        return [ToolResult(call.id, wording.unknown_tool(call.name), True) for call in calls]
-
-    def _read_task(self, call: ToolCall, run: Run | None) -> Delegation:
-        arguments = read_object(call, ("agent-type", "prompt", "label"))
-        name = arguments.get("agent-type")
-        if not isinstance(name, str) or name not in self._types:
-            raise BadCall(wording.unknown_type("" if name is None else str(name), self._types))
-        prompt, label = required_text(call, arguments, "prompt"), optional_text(call, arguments, "label")
-        background = self._background and run is not None and run._bus is not None
-        if self._background and run and not background:
-            run.emit(Log("error", wording.NO_BUS))
-        task = _Task(call.id, "task", name, prompt, label, background, self._formats.get(name))
+    def _delegation(
+        self, call_id: str, name: str, prompt: str, label: str | None, background: bool
+    ) -> Delegation:
+        task = _Task(call_id, "task", name, prompt, label, background, self._formats.get(name))
         task.host_spawn, task.type = self._spawn, self._types[name]
         return task
 

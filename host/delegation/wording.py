@@ -1,6 +1,6 @@
 """What a model reads of the `task` tools: their declarations, refusals and results."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from retinue.actors.wording import AUTOMATED
@@ -39,14 +39,13 @@ _WAIT_RARELY = (
     " Answers arrive by themselves, so use this only when you can do nothing else without this one."
 )
 _ANSWER = (
-    "Answer the open question of one of your agents. Give `answer`, or `fields` if the question has a schema, "
-    "or `decline` with a `reason`. The agent then goes on, and its result comes separately."
+    "Answer the open question of one of your agents. Give `answer`, or `fields` if the question has a "
+    "schema, or `decline` with a `reason`. The agent then goes on, and its result comes separately."
 )
 _AGENT_ID = {"type": "string", "description": "The id from the agent's earlier result."}
 
 
-def task_tool(types: Iterable[tuple[str, str]], background: bool) -> ToolSpec:
-    described = dict(types)
+def task_tool(described: Mapping[str, str], background: bool) -> ToolSpec:
     listing = "\n".join(f"- {name}: {description}" for name, description in described.items())
     properties = {
         "agent-type": {"type": "string", "enum": list(described), "description": f"Who does it:\n{listing}"},
@@ -54,7 +53,7 @@ def task_tool(types: Iterable[tuple[str, str]], background: bool) -> ToolSpec:
         "label": {"type": "string", "description": "A few words that name the job."},
     }
     description = _TASK + (_IN_BACKGROUND if background else _IN_FOREGROUND)
-    return ToolSpec("task", description, _object(properties, "agent-type", "prompt"))
+    return ToolSpec("task", description, object_schema(properties, "agent-type", "prompt"))
 
 
 def answer_tool() -> ToolSpec:
@@ -65,20 +64,20 @@ def answer_tool() -> ToolSpec:
         "decline": {"type": "boolean", "description": "True to refuse."},
         "reason": {"type": "string", "description": "Why you refuse."},
     }
-    return ToolSpec("task_answer", _ANSWER, _object(properties, "agent-id"))
+    return ToolSpec("task_answer", _ANSWER, object_schema(properties, "agent-id"))
 
 
 def wait_tool(background: bool) -> ToolSpec:
     description = _WAIT + (_WAIT_RARELY if background else "")
-    return ToolSpec("task_wait", description, _object({"agent-id": _AGENT_ID}, "agent-id"))
+    return ToolSpec("task_wait", description, object_schema({"agent-id": _AGENT_ID}, "agent-id"))
 
 
 def stop_tool() -> ToolSpec:
     description = "Stop one of your running agents, and everything that it started."
-    return ToolSpec("task_stop", description, _object({"agent-id": _AGENT_ID}, "agent-id"))
+    return ToolSpec("task_stop", description, object_schema({"agent-id": _AGENT_ID}, "agent-id"))
 
 
-def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
+def object_schema(properties: dict[str, Any], *required: str) -> dict[str, Any]:
     return {
         "type": "object",
         "properties": properties,

@@ -10,7 +10,7 @@ from retinue.loop.overflow import RESULT_LIMIT, Overflow
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.transcript.recovery import AgentKey, Resumption
-from retinue.transcript.session import Session, folder_of
+from retinue.transcript.session import Session, results_folder
 
 
 class Conversation:
@@ -129,7 +129,7 @@ class Conversation:
         return self.overflow.shorten(text)
 
     def _open_overflow(self) -> Overflow:
-        beside = folder_of(self.session.path) if self.session and self.session.path else None
+        beside = results_folder(self.session.path) if self.session and self.session.path else None
         return Overflow(self._overflow_dir or beside)
 
 

@@ -15,7 +15,8 @@ from retinue.loop import wording
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 
 RESULT_LIMIT = 16_384
-_SHOWN = 12_000
+_PAGE = 12_000
+_HEAD, _TAIL = 11_000, 1_000  # a result's last lines often hold its id or its verdict
 
 READ_OVERFLOW = ToolSpec(
     "read_overflow",
@@ -50,7 +51,8 @@ class Overflow:
                 file.write(data)
         except OSError:
             return text
-        return text[:_SHOWN] + wording.excerpt_notice(len(text), _SHOWN, str(path), READ_OVERFLOW.name)
+        notice = wording.excerpt_notice(len(text), _HEAD, _TAIL, str(path), READ_OVERFLOW.name)
+        return text[:_HEAD] + notice + text[-_TAIL:]
 
     def has_files(self) -> bool:
         return self._folder is not None and any(self._folder.glob("result-*.txt"))
@@ -64,7 +66,7 @@ class Overflow:
             text = (self._folder / name).read_bytes().decode()
         except (OSError, ValueError, msgspec.DecodeError) as error:
             return ToolResult(call.id, wording.not_an_overflow_file(str(error)), True)
-        end = min(page.offset + _SHOWN, len(text))
+        end = min(page.offset + _PAGE, len(text))
         return ToolResult(
             call.id, text[page.offset : end] + wording.overflow_page(page.offset, end, len(text))
         )

@@ -17,10 +17,10 @@ def past_deadline(seconds: float) -> str:
     return f"This call passed its {seconds:g} s deadline, so its outcome is unknown. It may still be running."
 
 
-def excerpt_notice(length: int, shown: int, path: str, tool: str) -> str:
+def excerpt_notice(length: int, head: int, tail: int, path: str, tool: str) -> str:
     return (
-        f"\n\n[This is an excerpt: the first {shown} of {length} characters. "
-        f"The whole text is in the file {path} and {tool} can read it.]"
+        f"\n\n[This is an excerpt: the first {head} and the last {tail} of {length} characters. "
+        f"The whole text is in the file {path} and {tool} can read it.]\n\n"
     )
 
 

@@ -196,5 +196,10 @@ class Session:
 
 
 def folder_of(transcript: Path) -> Path:
-    """Where a transcript's children and over-long results are kept."""
+    """Where a transcript's children are kept."""
     return transcript.with_name(f"{transcript.name}.d")
+
+
+def results_folder(transcript: Path) -> Path:
+    """Where its over-long results are kept."""
+    return folder_of(transcript) / "results"
