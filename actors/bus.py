@@ -50,7 +50,7 @@ class Bus:
 
 class CompletionBus(Logic):
     address = "bus"
-    purge_goes_to = None
+    purge_goes_to = "host"
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ class Logic:
     """Each `on_...` method handles the message types that its `message` parameter is annotated with."""
 
     address: ClassVar[Address]
-    purge_goes_to: ClassVar[Address | None]
+    purge_goes_to: ClassVar[Address]
     handlers: ClassVar[dict[type, Callable[[Any, Any], None]]]
 
     def __init_subclass__(cls) -> None:
@@ -39,12 +39,10 @@ class Logic:
         try:
             self.handlers[type(message)](self, message)
         except BaseException as error:  # pykka answers a BaseException by stopping every actor in the process
-            # A purge that fails is reported against no scope, or it would be sent again for ever.
-            scope = 0 if type(message) is Purge else message.scope
-            self.tell(
-                "host", Fault(scope, self.address, _logged(message), describe(error), traceback.format_exc())
-            )
-        if type(message) is Purge and self.purge_goes_to:
+            purge = message if type(message) is Purge else None
+            details = _logged(message), describe(error), traceback.format_exc()
+            self.tell("host", Fault(message.scope, self.address, *details, purge))
+        if type(message) is Purge:
             self.tell(self.purge_goes_to, message)
 
     def tell(self, receiver: Address, message: ActorMessage) -> None:

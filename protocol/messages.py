@@ -88,17 +88,8 @@ class ClosePool(ActorMessage, frozen=True):
     """host > composer > supervisor."""
 
 
-class Fault(ActorMessage, frozen=True):
-    """any actor > host: its handler raised. `cause` is the message, as JSON."""
-
-    actor: Address
-    cause: str
-    error: str
-    traceback: str
-
-
 class Purge(ActorMessage, frozen=True):
-    """host > composer > supervisor > broker > bus: forget a failed scope.
+    """host > composer > supervisor > broker > bus > host: forget a failed scope.
 
     The children in `working` keep their slots. `turns` are operations with the answers they still owe.
     """
@@ -106,6 +97,17 @@ class Purge(ActorMessage, frozen=True):
     bus: int = 0
     working: tuple[int, ...] = ()
     turns: tuple[tuple[str, Deliverable], ...] = ()
+    retried: bool = False
+
+
+class Fault(ActorMessage, frozen=True):
+    """any actor > host: its handler raised. `cause` is the message, as JSON."""
+
+    actor: Address
+    cause: str
+    error: str
+    traceback: str
+    purge: Purge | None = None  # if that was the message
 
 
 # Batches of tool calls

@@ -15,6 +15,7 @@ from retinue.runs.run import Run
 from retinue.runtime.future import release
 
 Hook = Callable[..., Any]
+ParkHooks = tuple[Hook | None, Hook | None]
 
 
 class PendingBatch:

@@ -9,7 +9,7 @@ import msgspec
 from retinue.actors.wording import AGENT_ENDED, AGENT_UNKNOWN
 from retinue.delegation import wording
 from retinue.delegation.arguments import Control
-from retinue.delegation.batch import Hook
+from retinue.delegation.batch import ParkHooks
 from retinue.delegation.child import Delegation
 from retinue.delegation.scope import Scope
 from retinue.protocol import LiveAgent, PendingQuestion, QuestionOutcome, ToolResult
@@ -33,8 +33,7 @@ class Pool:
         identical_spawn_scope: Literal["run", "composer"] = "run",
         cancel_grace: float = 30,
         drain_grace: float = 30,
-        on_child_park: Hook | None = None,
-        on_child_unpark: Hook | None = None,
+        has_park_hooks: bool = False,
     ) -> None:
         for name, limit in (("max_live", max_live), ("max_identical_spawns", max_identical_spawns)):
             if not isinstance(limit, int) or limit < 1:
@@ -47,7 +46,6 @@ class Pool:
                 f'identical_spawn_scope must be "run" or "composer", not {identical_spawn_scope!r}'
             )
         self.system, self.port, self.uses_bus = system, system._port, uses_bus
-        self.on_park, self.on_unpark = on_child_park, on_child_unpark
         self.rules = m.PoolRules(
             self.port.new_id(),
             max_live,
@@ -55,13 +53,15 @@ class Pool:
             identical_spawn_scope == "composer",
             cancel_grace,
             drain_grace,
-            bool(on_child_park or on_child_unpark),
+            has_park_hooks,
         )
         self.scopes: dict[Run | None, Scope] = {}
         self.by_id: dict[str, Delegation] = {}  # the newest generation of each agent that has not drained
         self.stopped_below = 0  # children with a lower key were cancelled, even if they have yet to hear it
 
-    async def execute(self, run: Run | None, calls: Sequence[Delegation | Control]) -> list[ToolResult]:
+    async def execute(
+        self, run: Run | None, calls: Sequence[Delegation | Control], hooks: ParkHooks = (None, None)
+    ) -> list[ToolResult]:
         """One batch. Cancelling the awaiter abandons it."""
         loop = self.port.loop
         refusal = None
@@ -70,7 +70,9 @@ class Pool:
         elif run and run._loop is not loop:
             refusal = wording.WRONG_LOOP
         elif not on_loop(loop):
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.execute(run, calls), loop))
+            return await asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(self.execute(run, calls, hooks), loop)
+            )
         elif run and run._stopping:
             refusal = wording.RUN_OVER
         if refusal:
@@ -81,7 +83,7 @@ class Pool:
         self.port.revive()
         scope = self.scopes.get(run) or self.scopes.setdefault(run, Scope(self, run))
         with no_deadline():
-            verdicts = await scope.submit(calls)
+            verdicts = await scope.submit(calls, hooks)
         return [ToolResult(call.call_id, v.text, v.is_error) for call, v in zip(calls, verdicts, strict=True)]
 
     def post_question(self, asker: str | Delegation, message: str, schema: Any) -> Future[QuestionOutcome]:

@@ -9,7 +9,7 @@ import msgspec
 from retinue.actors.wording import AGENT_ENDED
 from retinue.delegation import wording
 from retinue.delegation.arguments import Control
-from retinue.delegation.batch import PendingBatch
+from retinue.delegation.batch import ParkHooks, PendingBatch
 from retinue.delegation.child import Delegation
 from retinue.delegation.questions import Questions
 from retinue.protocol import Deliverable, RunResult
@@ -54,9 +54,9 @@ class Scope:
 
     # Batches
 
-    async def submit(self, calls: Sequence[Delegation | Control]) -> tuple[m.Verdict, ...]:
+    async def submit(self, calls: Sequence[Delegation | Control], hooks: ParkHooks) -> tuple[m.Verdict, ...]:
         key = self._port.new_id()
-        batch = self._batches[key] = PendingBatch(self.run, calls, self.pool.on_park, self.pool.on_unpark)
+        batch = self._batches[key] = PendingBatch(self.run, calls, *hooks)
         self._port.send("composer", m.Batch(self.id, key, tuple(self._enter(call, batch) for call in calls)))
         try:
             done = await batch.wait()
@@ -181,6 +181,8 @@ class Scope:
             del self.pool.by_id[child.agent_id]
         child.forgotten()
         if not self.children and (self.failed or not self._is_open):
+            if self.failed:
+                self._purge()
             self._closed()
 
     # From its bus and its run
@@ -243,12 +245,15 @@ class Scope:
                 child.stop()
                 child.give_up(RunResult("failed", reason="internal-error", detail=reason), "error")
         self._fail_batches(wording.internal_fault(reason))
-        bus = self.bus._id if self.bus else 0
-        self._port.send("composer", m.Purge(self.id, bus, tuple(self.children), tuple(self.unheard.items())))
+        self._purge()
         if not self.children:
             self._closed()
         elif first_time and self._is_open:
             self._patience = self._port.loop.call_later(self.pool.rules.drain_grace, self._closed)
+
+    def _purge(self) -> None:
+        bus = self.bus._id if self.bus else 0
+        self._port.purge(m.Purge(self.id, bus, tuple(self.children), tuple(self.unheard.items())))
 
     def _shut_down(self) -> None:
         for child in self.children.values():

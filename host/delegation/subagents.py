@@ -102,7 +102,7 @@ class Subagents(TaskTools):
             for name, kind in self._types.items()
             if getattr(kind, "output", None) is not None
         }
-        self._spawn = spawn
+        self._spawn, self._hooks = spawn, (on_child_park, on_child_unpark)
         pool = Pool(
             system,
             uses_bus=background,
@@ -111,8 +111,7 @@ class Subagents(TaskTools):
             identical_spawn_scope=identical_spawn_scope,
             cancel_grace=cancel_grace,
             drain_grace=drain_grace,
-            on_child_park=on_child_park,
-            on_child_unpark=on_child_unpark,
+            has_park_hooks=bool(on_child_park or on_child_unpark),
         )
         system._when_dropped(self, pool.close)
         descriptions = {name: kind.description for name, kind in self._types.items()}

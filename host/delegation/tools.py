@@ -11,6 +11,7 @@ from retinue.delegation.arguments import (
     read_object,
     required_text,
 )
+from retinue.delegation.batch import ParkHooks
 from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
 from retinue.protocol import Log, ToolCall, ToolResult, ToolSpec
@@ -23,6 +24,7 @@ class PoolTools:
     """Its own tools, on top of an inner provider's."""
 
     _names: tuple[str, ...]
+    _hooks: ParkHooks = (None, None)  # not the pool's: a hook may refer to this, which must be free to go
 
     def __init__(self, pool: Pool, background: bool, inner: Provider | None) -> None:
         self._pool, self._background, self._inner = pool, background, inner
@@ -51,7 +53,9 @@ class PoolTools:
                 except BadCall as refusal:
                     results[index] = ToolResult(call.id, str(refusal), True)
         if own:
-            results.update(zip(own, await self._pool.execute(run, list(own.values())), strict=True))
+            results.update(
+                zip(own, await self._pool.execute(run, list(own.values()), self._hooks), strict=True)
+            )
         return [results[index] for index in range(len(calls))]
 
     async def _execute_foreign(self, calls: list[ToolCall]) -> list[ToolResult]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from loguru import logger
+from msgspec.structs import replace
 
 from retinue.protocol import messages as m
 from retinue.protocol.text import describe
@@ -63,6 +64,7 @@ class Port:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: dict[m.Address, list[m.ActorMessage]] = defaultdict(list)
         self._down: list[m.Address] = []
+        self._purges: dict[int, m.Purge] = {}
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -154,6 +156,9 @@ class Port:
                     self._respond(message)
                 elif isinstance(message, m.Fault):
                     self._fault(message)
+                elif isinstance(message, m.Purge):
+                    if self._purges.get(message.scope) == message:
+                        del self._purges[message.scope]
                 elif endpoint := self.endpoints.get(message.scope):
                     endpoint.receive(message)
             except Exception as error:
@@ -170,16 +175,29 @@ class Port:
 
     def _fault(self, fault: m.Fault) -> None:
         logger.error("The {} failed on {}\n{}", fault.actor, fault.cause, fault.traceback)
-        if fault.scope:
-            self._fail(fault.scope, f"the {fault.actor} failed with {fault.error}")
+        reason = f"the {fault.actor} failed with {fault.error}"
+        if fault.purge is None:
+            self._fail(fault.scope, reason)
+        elif not fault.purge.retried:
+            self.send("composer", replace(fault.purge, retried=True))
+        else:  # its operations may stay open, so nobody may go on waiting for them
+            self._fail_tickets(fault.purge.bus, reason)
+
+    def purge(self, purge: m.Purge) -> None:
+        """It is kept until it comes back, since a thread may die while it is on its way."""
+        self._purges[purge.scope] = purge
+        self.send("composer", purge)
 
     def _fail(self, scope: int | None, reason: str) -> None:
         """Fail what depends on a scope, or with `None` everything that is under way."""
         if scope is not None and scope not in self.endpoints:
-            self.send("composer", m.Purge(scope))
+            self.purge(m.Purge(scope))
         for endpoint in list(self.endpoints.values()):
             if scope is None or endpoint.depends_on(scope):
                 endpoint.fail(reason)
+        self._fail_tickets(scope, reason)
+
+    def _fail_tickets(self, scope: int | None, reason: str) -> None:
         for key, ticket in list(self.tickets.items()):
             if ticket.scope and scope in (None, ticket.scope):
                 del self.tickets[key]
@@ -190,6 +208,8 @@ class Port:
         if not self.closed:
             logger.error("The {}'s thread has stopped", address)
             self._down.append(address)
+            for purge in self._purges.values():
+                self.send("composer", purge)
             self._fail(None, f"the {address}'s thread stopped")
 
     def revive(self) -> None:
