@@ -1,0 +1,6 @@
+"""The Model Context Protocol, both ways. The SDK is slow to import, so that waits for the first use."""
+
+from retinue.integrations.mcp.elicitation import Elicitation
+from retinue.integrations.mcp.tools import McpTools
+
+__all__ = ["Elicitation", "McpTools"]

@@ -1,0 +1,81 @@
+"""Reading the `mcpServers` of a `.mcp.json`."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+MAX_BYTES = 4 * 2**20
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^${}]*))?\}")
+_HTTP = ("http", "streamable-http", "streamable_http", "streamablehttp")
+
+
+class ServerConfig(msgspec.Struct, frozen=True):
+    """A server with a `url` is reached over HTTP. Other programs' keys are ignored."""
+
+    type: str = ""
+    command: str = ""
+    args: list[str | int | float] = []
+    env: dict[str, str | int | float | bool] = {}
+    cwd: str = ""
+    url: str = ""
+    headers: dict[str, str] = {}
+    disabled: bool = False
+
+
+def read_servers(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    servers = document.get("mcpServers") if isinstance(document, dict) else None
+    if not isinstance(servers, dict):
+        raise ValueError('it has no "mcpServers" object')
+    return servers
+
+
+def check_server(entry: Any) -> ServerConfig | None:
+    """The entry with its variables filled in, or None if it is disabled."""
+    try:
+        raw = msgspec.convert(entry, ServerConfig)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+    if raw.disabled:
+        return None
+    kind = raw.type.lower() or ("http" if raw.url and not raw.command else "stdio")
+    if kind == "stdio":
+        if not (command := _expand(raw.command)):
+            raise ValueError('it needs a "command", or a "url" for HTTP')
+        return ServerConfig(
+            command=command,
+            args=[_expand(argument) for argument in raw.args],
+            env={name: _expand(value) for name, value in raw.env.items()},
+            cwd=_expand(raw.cwd),
+        )
+    if kind not in _HTTP:
+        raise ValueError(f'its type must be "stdio" or "http" (streamable HTTP), not {raw.type!r}')
+    url = _expand(raw.url)
+    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+        raise ValueError(f'its "url" must be an http:// or https:// address, not {raw.url!r}')
+    return ServerConfig(url=url, headers={name: _expand(value) for name, value in raw.headers.items()})
+
+
+def _expand(value: str | float) -> str:
+    def fill(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        if default is not None:
+            return os.environ.get(name) or default
+        if name not in os.environ:
+            raise ValueError(f"the environment variable {name} is not set, and ${{{name}}} has no default")
+        return os.environ[name]
+
+    return _VARIABLE.sub(fill, value) if isinstance(value, str) else json.dumps(value)

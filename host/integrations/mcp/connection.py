@@ -1,0 +1,223 @@
+"""One connection to one MCP server, on the official SDK."""
+
+import asyncio
+import contextvars
+import os
+import tempfile
+from contextlib import AsyncExitStack
+from typing import Any, TextIO
+
+import httpx2
+import msgspec
+from loguru import logger
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from retinue.integrations.mcp import wording
+from retinue.integrations.mcp.config import ServerConfig
+from retinue.integrations.mcp.elicitation import Answerer, Call, Elicitation
+from retinue.protocol import Log
+from retinue.protocol.text import describe, one_line
+
+MAX_PAGES = 1000
+MAX_QUESTIONS = 100  # in one call
+_STDERR_KEPT = 2**20
+_STDERR_SHOWN = 600
+_CALL: contextvars.ContextVar[Call | None] = contextvars.ContextVar("retinue_mcp_call", default=None)
+
+
+class Connection:
+    """The SDK's client lives in a task of its own, so that its failure cancels none of the callers'."""
+
+    def __init__(self, name: str, config: ServerConfig, answerer: Answerer, start_timeout: float) -> None:
+        self._name, self._config, self._answerer = name, config, answerer
+        self.tools: list[types.Tool] | None = None
+        self.usable = True
+        self._tools_changed = False
+        self._listing = asyncio.Lock()
+        self._calls: list[Call] = []
+        self._turn: asyncio.Lock | None = None
+        self._stderr: TextIO | None = None
+        self._failure: str | None = None
+        self._client: Client | None = None
+        self._settled, self._closing = asyncio.Event(), asyncio.Event()
+        self.task = asyncio.create_task(self._live(start_timeout), context=contextvars.Context())
+
+    async def ready(self) -> Client:
+        await self._settled.wait()
+        if self._client is None:
+            cause = self._failure or "it was closed"
+            raise ConnectionError(f"could not connect to the MCP server {self._name!r}: {cause}")
+        return self._client
+
+    def close(self) -> None:
+        if not self._settled.is_set() and not self._closing.is_set():
+            self.task.cancel()
+            self._settled.set()
+        self.usable = False
+        self._closing.set()
+
+    async def refresh_tools(self, timeout: float) -> None:
+        """A server that cannot say keeps the tools that it had."""
+        async with self._listing:
+            if self._tools_changed and self.usable and self._client:
+                try:
+                    async with asyncio.timeout(timeout):
+                        await self._list_tools(self._client)
+                except Exception as error:
+                    logger.warning("{} did not list its tools: {}", self._name, _cause(error))
+
+    async def call(self, tool: str, arguments: dict[str, Any], timeout: float) -> tuple[str, bool]:
+        """The text, and whether it is an error."""
+        client = await self.ready()
+        deadline = asyncio.timeout(None)
+        call = Call(deadline, timeout, self._turn)
+
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            call.restart_deadline()
+
+        token = _CALL.set(call)
+        try:
+            async with deadline:
+                await call.take_turn()
+                self._calls.append(call)
+                result = await client.call_tool(tool, arguments, progress_callback=on_progress)
+            return _text_of(result), result.is_error
+        except Exception as error:
+            if deadline.expired():
+                return wording.silent(self._name, timeout), True
+            if self.usable and not isinstance(error, ConnectionClosedError | SessionNotFoundError):
+                return wording.failed(self._name, _cause(error)), True
+            self.usable = False
+            return wording.lost(self._name, self._failure or self._explain(_cause(error))), True
+        finally:
+            _CALL.reset(token)
+            call.end()
+            self._calls = [other for other in self._calls if other is not call]
+            if not self.usable and not self._calls:
+                self.close()
+            elif self._stderr and os.fstat(self._stderr.fileno()).st_size > _STDERR_KEPT:
+                self._stderr.truncate(0)
+
+    async def _live(self, start_timeout: float) -> None:
+        deadline = asyncio.timeout(start_timeout)
+        # In a file, a server's chatter stays off the terminal and can still explain its death.
+        with tempfile.TemporaryFile("a+", encoding="utf-8") as self._stderr:
+            try:
+                async with deadline, AsyncExitStack() as stack:
+                    client = await stack.enter_async_context(await self._new_client(stack, self._stderr))
+                    await self._list_tools(client)
+                    deadline.reschedule(None)
+                    # The older protocol does not say which call a question belongs to.
+                    if self._answerer.ask_parent and client.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+                        self._turn = asyncio.Lock()
+                    self._client = client
+                    self._settled.set()
+                    await self._closing.wait()
+            except Exception as error:
+                late = f"it did not answer in {start_timeout:g} s"
+                self._failure = self._explain(late if deadline.expired() else _cause(error))
+            finally:
+                self.usable, self._client, self._stderr = False, None, None
+                self._settled.set()
+
+    async def _new_client(self, stack: AsyncExitStack, stderr: TextIO) -> Client:
+        config, answerer = self._config, self._answerer
+        if config.url:
+            http = httpx2.AsyncClient(headers=config.headers, timeout=httpx2.Timeout(30, read=None))
+            await stack.enter_async_context(http)
+            transport = streamable_http_client(
+                config.url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=64 * 2**20
+            )
+        else:
+            # The SDK adds only PATH, HOME and the like, so no key reaches a server unless it is named.
+            command = StdioServerParameters(
+                command=config.command,
+                args=[str(argument) for argument in config.args],
+                env={name: str(value) for name, value in config.env.items()},
+                cwd=config.cwd or None,
+            )
+            transport = stdio_client(command, errlog=stderr)
+        return Client(
+            transport,
+            cache=None,
+            message_handler=self._on_message,
+            elicitation_callback=self._on_question if answerer.on_elicit or answerer.ask_parent else None,
+            elicitation_capabilities=types.ElicitationCapability(form=types.FormElicitationCapability()),
+            input_required_max_rounds=MAX_QUESTIONS,
+        )
+
+    async def _list_tools(self, client: Client) -> None:
+        self._tools_changed = False
+        if client.server_capabilities.tools is None:
+            self.tools = []
+            return
+        tools: list[types.Tool] = []
+        cursor = None
+        for _ in range(MAX_PAGES):
+            page = await client.list_tools(cursor=cursor)
+            tools += page.tools
+            if not (cursor := page.next_cursor):
+                self.tools = tools
+                return
+        raise ValueError(f"its list of tools has more than {MAX_PAGES} pages")
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._tools_changed = True
+
+    async def _on_question(self, context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
+        assert isinstance(params, types.ElicitRequestFormParams)  # the SDK refuses undeclared modes
+        if (call := _CALL.get()) is not None:
+            suspects = [call]
+        else:
+            suspects = [call for call in self._calls if not call.questions] or self._calls[:]
+        question = Elicitation(self._name, params.message, params.requested_schema)
+        try:
+            outcome = await self._answerer.answer(question, suspects)
+            content = outcome.content if outcome.action == "accept" else None
+            return types.ElicitResult(action=outcome.action, content=content)
+        except Exception as error:
+            message = f"A question from the MCP server {self._name!r} was cancelled: {describe(error)}"
+            logger.error("{}", message)
+            for run in {call.run for call in suspects if call.run}:
+                run.emit(Log("error", message))
+            return types.ElicitResult(action="cancel")
+
+    def _explain(self, cause: str) -> str:
+        if self._stderr is None:
+            return cause
+        file = self._stderr.fileno()
+        os.lseek(file, max(0, os.fstat(file).st_size - _STDERR_SHOWN), os.SEEK_SET)
+        words = one_line(os.read(file, _STDERR_SHOWN).decode(errors="replace"), _STDERR_SHOWN)
+        return f"{cause}; its last output: {words}" if words else cause
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    cause = error.message if isinstance(error, MCPError) else describe(error)
+    if isinstance(error.__cause__, httpx2.RequestError):
+        cause += f": {describe(error.__cause__)}"
+    return one_line(cause, 2000)
+
+
+def _text_of(result: types.CallToolResult) -> str:
+    parts = []
+    for block in result.content:
+        match block:
+            case types.TextContent(text=text):
+                parts.append(text)
+            case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
+                parts.append(text)
+            case types.EmbeddedResource(resource=resource):
+                parts.append(wording.left_out("binary", resource.mime_type))
+            case types.ResourceLink():
+                parts.append(wording.link(block.name, block.uri))
+            case _:
+                parts.append(wording.left_out(block.type, block.mime_type))
+    if result.structured_content is not None and all(block.type != "text" for block in result.content):
+        parts.append(msgspec.json.encode(result.structured_content).decode())
+    return "\n".join(parts) or wording.NO_CONTENT

@@ -1,0 +1,160 @@
+"""`McpTools`: the tools of MCP servers, as a provider."""
+
+import asyncio
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from retinue.backends.loading import load_aside
+from retinue.integrations.mcp import wording
+from retinue.integrations.mcp.config import ServerConfig, check_server, read_servers
+from retinue.integrations.mcp.elicitation import Answerer, OnElicit
+from retinue.integrations.mcp.names import prefix_of, public_names
+from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.providers.together import together
+from retinue.providers.wording import not_json, unknown_tool
+
+if TYPE_CHECKING:
+    from retinue.integrations.mcp.connection import Connection
+
+
+class McpTools:
+    """Connected inside `async with`. `servers` has the form of `mcpServers` in a `.mcp.json`.
+
+    A server's questions go to `on_elicit`, one at a time. With `ask_parent`, those that a child's call
+    caused go to its parent's model instead. `timeout` is for a server's silence during a call, in seconds.
+    """
+
+    def __init__(
+        self,
+        servers: Mapping[str, Mapping[str, Any]],
+        *,
+        on_elicit: OnElicit | None = None,
+        ask_parent: bool = False,
+        timeout: float = 300,
+        start_timeout: float = 60,
+    ) -> None:
+        for option, seconds in (("timeout", timeout), ("start_timeout", start_timeout)):
+            if not seconds > 0:
+                raise ValueError(f"{option} must be positive, not {seconds!r}")
+        self._timeout, self._start_timeout = timeout, start_timeout
+        self._answerer = Answerer(on_elicit, ask_parent)
+        self._servers: dict[str, tuple[str, ServerConfig]] = {}  # by prefix, as are the next three
+        self._connections: dict[str, Connection] = {}
+        self._listings: dict[str, object] = {}
+        self._specs: dict[str, list[ToolSpec]] = {}
+        self._routes: dict[str, tuple[str, str]] = {}
+        self._live: set[Connection] = set()  # also those that were replaced, until they have closed
+        self._open = False
+        for name, entry in servers.items():
+            try:
+                if config := check_server(entry):
+                    if (prefix := prefix_of(name)) in self._servers:
+                        raise ValueError(f"it would share {prefix}* with {self._servers[prefix][0]!r}")
+                    self._servers[prefix] = (name, config)
+            except ValueError as error:
+                raise ValueError(f"the MCP server {name!r}: {error}") from None
+
+    @classmethod
+    def from_config(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        on_elicit: OnElicit | None = None,
+        ask_parent: bool = False,
+        timeout: float = 300,
+        start_timeout: float = 60,
+    ) -> Self:
+        """Read a `.mcp.json`. Nothing starts yet. Raises `OSError`, or `ValueError` naming the fault."""
+        try:
+            return cls(
+                read_servers(path),
+                on_elicit=on_elicit,
+                ask_parent=ask_parent,
+                timeout=timeout,
+                start_timeout=start_timeout,
+            )
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+    async def __aenter__(self) -> Self:
+        """Connect to every server, or raise `ConnectionError` and leave none running."""
+        if self._open:
+            raise RuntimeError("these MCP servers are already connected")
+        self._open = True
+        try:
+            await load_aside(lambda: importlib.import_module("retinue.integrations.mcp.connection"))
+            for connection in [self._connection(prefix) for prefix in self._servers]:
+                await connection.ready()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        self._connections = {}
+        for connection in self._live:
+            connection.close()
+        if self._live:
+            await asyncio.wait([connection.task for connection in self._live])
+
+    async def tools_for_llm(self) -> list[ToolSpec]:
+        if not self._open:
+            raise RuntimeError("McpTools is not connected: use it inside `async with`")
+        for prefix, connection in list(self._connections.items()):
+            await connection.refresh_tools(self._start_timeout)
+            if connection.tools is not None and connection.tools is not self._listings.get(prefix):
+                self._declare(prefix, connection)
+        return [spec for specs in self._specs.values() for spec in specs]
+
+    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        if self._open and any(call.name not in self._routes for call in calls):
+            await self.tools_for_llm()
+        return await together([self._execute(call) for call in calls])
+
+    async def _execute(self, call: ToolCall) -> ToolResult:
+        if not self._open:
+            return ToolResult(call.id, wording.not_run("its MCP server is not connected"), True)
+        if call.name not in self._routes:
+            return ToolResult(call.id, unknown_tool(call.name, self._routes), True)
+        try:
+            arguments = msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
+        except (ValueError, RecursionError) as error:
+            return ToolResult(call.id, wording.not_run(not_json(error)), True)
+        prefix, tool = self._routes[call.name]
+        try:
+            return ToolResult(call.id, *await self._connection(prefix).call(tool, arguments, self._timeout))
+        except ConnectionError as error:
+            return ToolResult(call.id, wording.not_run(str(error)), True)
+
+    def _connection(self, prefix: str) -> "Connection":
+        """A lost connection is replaced when it is next needed."""
+        from retinue.integrations.mcp.connection import Connection
+
+        old = self._connections.get(prefix)
+        if old and old.usable:
+            return old
+        new = Connection(*self._servers[prefix], self._answerer, self._start_timeout)
+        self._connections[prefix] = new
+        self._live.add(new)
+        new.task.add_done_callback(lambda _: self._live.discard(new))
+        return new
+
+    def _declare(self, prefix: str, connection: "Connection") -> None:
+        self._listings[prefix] = connection.tools
+        tools = {tool.name: tool for tool in connection.tools or ()}
+        names = public_names(prefix, tools)
+        self._specs[prefix] = [
+            ToolSpec(
+                names[name],
+                tool.description or tool.title or name,
+                {"type": "object", "properties": {}, **tool.input_schema},
+            )
+            for name, tool in tools.items()
+        ]
+        self._routes = {name: route for name, route in self._routes.items() if route[0] != prefix}
+        self._routes.update((public, (prefix, name)) for name, public in names.items())

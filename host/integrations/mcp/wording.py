@@ -1,0 +1,85 @@
+"""What the MCP client and server say to models and to people."""
+
+from retinue.protocol.text import one_line
+from retinue.providers.policy import PermissionRequest
+
+NO_CONTENT = "The tool returned no content."
+
+
+def left_out(kind: str, media_type: str | None) -> str:
+    return f"[{kind} content ({media_type or 'of unknown type'}) is left out: only text is passed on]"
+
+
+def link(name: str, uri: str) -> str:
+    return f"[resource {name}: {uri}]"
+
+
+def silent(server: str, seconds: float) -> str:
+    return (
+        f"The MCP server '{server}' was silent for {seconds:g} s, so the call was cancelled. "
+        "Its outcome is unknown: check before you repeat it."
+    )
+
+
+def lost(server: str, cause: str) -> str:
+    return (
+        f"The connection to the MCP server '{server}' was lost ({cause}). The outcome of this call is "
+        "unknown: check before you repeat it. The next call connects afresh."
+    )
+
+
+def failed(server: str, cause: str) -> str:
+    return f"The call to the MCP server '{server}' failed: {cause}"
+
+
+def not_run(cause: str) -> str:
+    return f"The tool did not run: {cause}"
+
+
+def question_for_parent(server: str, message: str) -> str:
+    return f"The MCP server '{server}', whose tool I am using, asks: {message}"
+
+
+# The server
+
+INSTRUCTIONS = (
+    "Delegate work with `agent`, and continue an agent with `send_message`. Nothing arrives by itself "
+    "here: collect the answer of an agent that runs in the background with `task_wait`. Answer an "
+    "agent's question with `task_answer`, and stop an agent with `task_stop`."
+)
+EXPIRED = (
+    "This call waited too long for the answer to a permission prompt, and was cancelled. "
+    "What it had done by then stands."
+)
+CANNOT_ELICIT = "the MCP client does not support elicitation"
+TOO_MANY_PROMPTS = "the MCP client takes no more prompts during this call"
+PERMISSION_FORM = {
+    "type": "object",
+    "properties": {
+        "always": {"type": "boolean", "title": "Do not ask about this tool again", "default": False}
+    },
+}
+_ARGUMENTS_SHOWN = 8000
+
+
+def unanswered(seconds: float) -> str:
+    return f"no answer came through the MCP client in {seconds:g} s"
+
+
+def permission_prompt(request: PermissionRequest) -> str:
+    asker = f"The agent {one_line(request.agent_id, 80)}" if request.agent_id else "The caller"
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in request.arguments[:_ARGUMENTS_SHOWN])
+    if (hidden := len(request.arguments) - _ARGUMENTS_SHOWN) > 0:
+        shown += f"\n(and {hidden} more characters that are not shown)"
+    return f"{asker} asks to use {one_line(request.tool, 80)}. Accept to allow it.\n{shown}"
+
+
+def wait_again(agent_id: str) -> str:
+    return (
+        f"STATUS: interim\n{agent_id} is still running, and this call can carry no more permission prompts. "
+        f'Call task_wait with agent-id "{agent_id}" now.'
+    )
+
+
+def working(seconds: float) -> str:
+    return f"Still working after {seconds:.0f} s"
