@@ -1,1 +1,5 @@
 """The `retinue` command."""
+
+from retinue.cli.app import main
+
+__all__ = ["main"]

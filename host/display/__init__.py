@@ -1,1 +1,1 @@
-"""Showing a tree of agents to a person."""
+"""What a person sees of a run: the live tree, its prompts, and the tree and timeline of a past run."""

@@ -1,0 +1,97 @@
+"""From the command's options to a `Host`."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from retinue.agents.host import Host
+from retinue.backends import Anthropic, ConfigurationError, OpenAI, from_spec
+from retinue.catalog import Catalog
+from retinue.cli.options import Options
+from retinue.cli.streams import UsageError, tell
+from retinue.display.text import counted
+from retinue.providers import Policy, Provider, Tools
+from retinue.providers.policy import Prompt
+from retinue.runs.budget import Budget
+
+_LEAST = {"max_live": 1, "max_depth": 0, "max_requests": 1, "max_total_tokens": 1}
+
+
+class Plan:
+    """Options that have been checked, before anything is started or written."""
+
+    def __init__(self, options: Options) -> None:
+        model = options.model or os.environ.get("RETINUE_MODEL", "").strip()
+        if options.background and options.dialect == "agent":
+            raise UsageError("--background is for the task dialect: in the agent dialect each call chooses")
+        dialect = options.dialect or ("task" if options.background else "agent")
+        self.options = options = dataclasses.replace(options, model=model, dialect=dialect)
+        _check_limits(options)
+        self.catalog = load_catalog(options.root, options.agents_dir, options.plugin)
+        try:
+            Policy(Tools(), allow=options.allow or (), deny=options.deny or ())
+        except ValueError as error:
+            raise UsageError(f"--{error}") from None
+        self.backend = load_backend(model, options.base_url)
+
+    def warn(self) -> None:
+        if self.options.max_cost and not self.backend.priced:
+            tell(
+                f"retinue: {self.backend.name} has no known price, so --max-cost counts only the cost that "
+                "its server reports. --max-total-tokens needs no price."
+            )
+        if problems := self.catalog.problems:
+            tell(f"retinue: {counted(len(problems), 'problem')} with agent files: see `retinue agents`")
+
+    def host(self, on_permission: Prompt | None, tools: Provider | None) -> Host:
+        options = self.options
+        limits: dict[str, Any] = {
+            name: value
+            for name in ("max_live", "max_depth", "max_requests")
+            if (value := getattr(options, name)) is not None
+        }
+        return Host(
+            self.backend,
+            root=options.root or ".",
+            catalog=self.catalog,
+            dialect=options.dialect or "agent",
+            background=bool(options.background),
+            tools=tools,
+            allow=options.allow or (),
+            deny=options.deny or (),
+            on_permission=on_permission,
+            budget=Budget(max_total_tokens=options.max_total_tokens, max_cost=options.max_cost),
+            **limits,
+        )
+
+
+def load_backend(model: str, base_url: str | None) -> OpenAI | Anthropic:
+    if not model:
+        raise UsageError(
+            "no model: pass --model or set RETINUE_MODEL, to openai:NAME, anthropic:NAME or ollama:NAME"
+        )
+    try:
+        return from_spec(model, base_url=base_url)
+    except ConfigurationError as error:
+        raise UsageError(str(error)) from None
+
+
+def load_catalog(root: Path | None, folders: list[Path] | None, plugins: list[Path] | None) -> Catalog:
+    if root and not os.path.isdir(root):
+        raise UsageError(f"the root {root} is not a folder: pass another as --root")
+    if not (folders or plugins):
+        return Catalog.default(root or ".")
+    for folder in folders or ():
+        if not os.path.exists(os.path.expanduser(folder)):
+            tell(f"retinue: --agents-dir {folder} does not exist")
+    return Catalog(folders or (), plugins=plugins or ())
+
+
+def _check_limits(options: Options) -> None:
+    for name, least in _LEAST.items():
+        if (count := getattr(options, name)) is not None and count < least:
+            raise UsageError(f"--{name.replace('_', '-')} must be {least} or more, not {count}")
+    if options.max_cost is not None and not 0 < options.max_cost < math.inf:
+        raise UsageError(f"--max-cost must be a positive number of US dollars, not {options.max_cost:g}")

@@ -1,0 +1,95 @@
+"""The options that `run`, `resume` and `serve` share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+AgentsDirs = Annotated[
+    list[Path] | None,
+    Option(
+        "--agents-dir", metavar="DIR", help="Read agent files here, not in the default places. Repeatable."
+    ),
+]
+Plugins = Annotated[
+    list[Path] | None,
+    Option("--plugin", metavar="DIR", help="Read a plugin's agents, not the default places'. Repeatable."),
+]
+Root = Annotated[Path | None, Option(metavar="DIR", help="The project's folder.  [default: .]")]
+Model = Annotated[
+    str | None,
+    Option(metavar="SPEC", help="openai:NAME, anthropic:NAME or ollama:NAME.  [default: $RETINUE_MODEL]"),
+]
+BaseUrl = Annotated[
+    str | None, Option(metavar="URL", help="The model's endpoint, if not the provider's own.")
+]
+Output = Annotated[
+    Literal["text", "json", "stream-json"],
+    Option(help="What goes to stdout: the answer, one JSON object, or each event as a line of JSON."),
+]
+
+
+def _count(help: str) -> Any:
+    return Option(metavar="N", help=help)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """None means that it was not given."""
+
+    model: Model = None
+    base_url: BaseUrl = None
+    root: Root = None
+    agents_dir: AgentsDirs = None
+    plugin: Plugins = None
+    dialect: Annotated[
+        Literal["agent", "task"] | None,
+        Option(help="Which tools the model delegates with.  [default: agent]"),
+    ] = None
+    background: Annotated[
+        bool | None, Option("--background", help="The task dialect, with every child in the background.")
+    ] = None
+    mcp_config: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Start the MCP servers in this .mcp.json, and use their tools."),
+    ] = None
+    allow: Annotated[
+        list[str] | None,
+        Option(metavar="TOOL", help="Run this tool, or prefix*, without asking. Repeatable."),
+    ] = None
+    deny: Annotated[
+        list[str] | None, Option(metavar="TOOL", help="Never run this tool, or prefix*. Repeatable.")
+    ] = None
+    max_live: Annotated[int | None, _count("Children at once, in the whole tree.  [default: 20]")] = None
+    max_depth: Annotated[int | None, _count("Levels of children.  [default: 3]")] = None
+    max_requests: Annotated[int | None, _count("Model requests in flight.")] = None
+    max_total_tokens: Annotated[int | None, _count("Stop when the tree has spent this many tokens.")] = None
+    max_cost: Annotated[
+        float | None, Option(metavar="USD", help="Stop when the tree has spent this many US dollars.")
+    ] = None
+
+
+def with_options(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Shows typer each field of `Options` in place of a command's first parameter, which then gets them."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        shared = [
+            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=field.type)
+            for field in fields(Options)
+            if field.name not in without
+        ]
+
+        @functools.wraps(command, assigned=("__module__", "__name__", "__doc__"))
+        def gather(**given: Any) -> None:
+            command(Options(**{option.name: given.pop(option.name) for option in shared}), **given)
+
+        parameters = [*list(inspect.signature(command).parameters.values())[1:], *shared]
+        gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return gather
+
+    return decorate

@@ -1,0 +1,178 @@
+"""A run's progress on stderr: a live tree on a terminal, and plain lines anywhere else."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator
+from typing import Self, TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from retinue import protocol as p
+from retinue.display import rows, text
+from retinue.display.following import Follower
+from retinue.display.keyboard import in_background
+from retinue.display.tree import DELEGATING_TOOLS, Node
+
+FRAME_SECONDS = 0.125
+_QUIET_START = 10.0
+
+
+class Progress:
+    """Plain lines. Use it with `with`, on the event loop."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.follower = Follower()
+        self._stream = stream
+        self._held: list[str] | None = None  # while a question is on the screen
+        self._announced: set[Node] = set()
+        self._retries: dict[Node, str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.follower.finish()
+        self.close()
+
+    def close(self) -> None:
+        root = self.follower.root
+        if (total := root.total()) or root.children:
+            agents = text.counted(sum(1 for _ in root.walk()), "agent")
+            self.say(f"total: {agents}, {text.figures(root.seconds(self.follower.clock()), total)}")
+
+    async def follow(self, events: AsyncIterator[p.AnyEvent]) -> None:
+        async for event in events:
+            self.take(event)
+
+    def take(self, event: p.AnyEvent) -> None:
+        node, event = self.follower.take(event)
+        if news := self._news(node, event):
+            seconds = self.follower.root.seconds(self.follower.clock())
+            news = f"[{seconds:6.1f}s] {text.line(node.name, 60)}: {news}"
+            if self._held is None:
+                self.say(news)
+            else:
+                self._held.append(news)
+
+    def say(self, message: str, style: str = "") -> None:
+        """Text that stays on the screen."""
+        self._write(text.inert(message) + "\n")
+
+    def show_question(self, question: str | None, typed: str = "") -> None:
+        """The line at which the person types. None takes it away."""
+        if question is None:
+            held, self._held = self._held or [], None
+            for news in ("", *held):
+                self.say(news)
+        else:
+            self._held = self._held or []
+            self._write(f"\r{text.inert(question)} {text.inert(typed)} \b")
+
+    def _write(self, data: str) -> None:
+        with contextlib.suppress(OSError):  # The work goes on when nobody reads about it.
+            self._stream.write(data)
+            self._stream.flush()
+
+    def _news(self, node: Node, event: p.AnyEvent) -> str | None:
+        now = self.follower.clock()
+        match event:
+            case p.AgentChanged(state="starting" | "working") if node not in self._announced:
+                self._announced.add(node)
+                parent = text.line(node.parent.name, 60) if node.parent else ""
+                return f"started by {parent}" + (f": {text.line(node.label)}" if node.label else "")
+            case p.AgentChanged(state="asking"):
+                return f"asks: {text.line(event.text or '')}"
+            case p.AgentChanged(state="wedged" | "done"):
+                self._announced.discard(node)
+                why = f": {text.line(node.activity)}" if node.activity else ""
+                return f"{node.status} ({text.figures(node.seconds(now), node.spent)}){why}"
+            case p.ToolStarted() if event.name not in DELEGATING_TOOLS and event.name != "ask_parent":
+                return text.call_summary(event.name, event.arguments)
+            case p.ToolEnded(is_error=True):
+                return f"{text.line(event.name, 80)} gave an error: {text.line(event.content)}"
+            case p.RequestStarted() if node.activity.startswith("retrying"):
+                # An endpoint that is not there fails the run in seconds, and the run's end says so once.
+                is_early = node.parent is None and node.spent is None and node.seconds(now) < _QUIET_START
+                if not is_early and self._retries.get(node) != node.activity:
+                    self._retries[node] = node.activity
+                    return text.line(node.activity, 500)
+            case p.Log():
+                return f"{event.level}: {text.line(event.message, 500)}"
+            case p.Missed():
+                return f"{event.count} events were not shown"
+        return None
+
+
+class LiveProgress(Progress):
+    """A tree that is drawn again and again, below whatever was said."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__(sys.stderr)
+        self._console = console
+        self._question: Text | None = None
+        self._live = Live(
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            vertical_overflow="crop",
+        )
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        self._tick()
+        return self
+
+    def close(self) -> None:
+        self._timer.cancel()
+        with contextlib.suppress(OSError):  # the terminal may have hung up
+            self._live.update(Group())
+            self._live.stop()
+            if self.follower.root.children or self.follower.root.spent:
+                self._console.print(Group(*self._rows(0)), "", sep="\n")
+
+    def take(self, event: p.AnyEvent) -> None:
+        node, event = self.follower.take(event)
+        if isinstance(event, p.Log):
+            self.say(f"{text.line(node.name, 60)}: {text.line(event.message, 500)}", "yellow")
+
+    def say(self, message: str, style: str = "") -> None:
+        with contextlib.suppress(OSError):
+            self._console.print(Text(text.inert(message), style=style), overflow="fold")
+
+    def show_question(self, question: str | None, typed: str = "") -> None:
+        self._question = None
+        if question is not None:
+            self._question = Text.assemble(
+                (text.inert(question), "bold"), " ", text.inert(typed), (" ", "reverse"), overflow="fold"
+            )
+        self._draw()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._tick)
+        self._draw()
+
+    def _draw(self) -> None:
+        console = self._console
+        asked = [Text(), *self._question.wrap(console, console.width)] if self._question else []
+        # While there is a question, most of the screen is for what it is about.
+        tree = self._rows(console.height * 2 // 3 if asked else 0)
+        with contextlib.suppress(OSError):
+            self._live.update(Group(*[Text(), *tree, *asked][-console.height :]), refresh=True)
+
+    def _rows(self, spare: int) -> list[Text]:
+        width, height = self._console.size
+        return rows.draw(self.follower.root, self.follower.clock(), width=width, height=height - 3 - spare)
+
+
+def for_stderr(*, live: bool = True) -> Progress:
+    stream = sys.stderr
+    if live and stream.isatty() and not in_background(stream.fileno()):
+        console = Console(file=stream, markup=False, emoji=False, highlight=False)
+        if console.is_interactive and os.environ.get("TERM") != "dumb":
+            return LiveProgress(console)
+    return Progress(stream)

@@ -1,0 +1,78 @@
+"""Text from models, files and servers, made safe to show, and figures made short."""
+
+import json
+import re
+
+from retinue.protocol import Spent
+from retinue.protocol.text import excerpt
+
+# C0 and C1 controls but tab and newline, line separators, the bidi controls, and lone surrogates.
+_ACTIVE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_TELLING_ARGUMENTS = ("command", "pattern", "path", "question", "description", "label", "to", "agent-id")
+
+
+def inert(text: str) -> str:
+    """Whatever a terminal would obey is spelled out, as in `\\x1b`."""
+    return _ACTIVE.sub(lambda match: _spelled(match[0]), text.replace("\r\n", "\n"))
+
+
+def revealed(text: str) -> str:
+    """For text that a person approves: invisible characters are spelled out too."""
+    return "".join(char if char.isprintable() or char in "\n\t" else _spelled(char) for char in text)
+
+
+def line(text: str, limit: int = 200) -> str:
+    return excerpt(inert(" ".join(text.strip()[: limit * 8].split())), limit)
+
+
+def call_summary(name: str, arguments: str) -> str:
+    """Such as `grep retry`: the tool, and the argument that says most."""
+    try:
+        fields = json.loads(arguments)
+    except (ValueError, RecursionError):
+        fields = None
+    values = [*map(fields.get, _TELLING_ARGUMENTS), *fields.values()] if isinstance(fields, dict) else []
+    telling = next((value for value in values if isinstance(value, str) and value), "")
+    return f"{line(name, 80)} {line(telling, 120)}".rstrip()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.095:
+        return f"{max(seconds, 0) * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def tokens(spent: Spent | None) -> str:
+    """Empty when nobody reported any, which is not zero."""
+    count = spent.total_tokens if spent else None
+    if count is None:
+        return ""
+    if count < 1000:
+        return str(count)
+    return f"{count / 1e3:.1f}k" if count < 999_950 else f"{count / 1e6:.2f}M"
+
+
+def cost(spent: Spent | None) -> str:
+    if spent is None or spent.cost is None:
+        return ""
+    if 0 < spent.cost < 0.00005:
+        return "<$0.0001"
+    return f"${spent.cost:.4f}" if spent.cost < 1 else f"${spent.cost:.2f}"
+
+
+def figures(seconds: float, spent: Spent | None) -> str:
+    counted = tokens(spent)
+    return ", ".join(filter(None, (duration(seconds), counted and f"{counted} tokens", cost(spent))))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _spelled(char: str) -> str:
+    return char.encode("unicode_escape").decode()
