@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+import msgspec
+
 from retinue.protocol.value import Value
 
 _Figure = TypeVar("_Figure", int, float)
@@ -37,22 +39,16 @@ def add_spent(first: Spent | None, second: Spent | None) -> Spent | None:
     return second if first is None else first if second is None else first + second
 
 
-def spent_beyond(total: Spent, counted: Spent | None) -> Spent:
-    """The part of `total` that `counted` does not cover."""
-    if counted is None:
-        return total
-    return Spent(
-        input_tokens=_excess(total.input_tokens, counted.input_tokens),
-        output_tokens=_excess(total.output_tokens, counted.output_tokens),
-        cache_read_tokens=_excess(total.cache_read_tokens, counted.cache_read_tokens),
-        cache_write_tokens=_excess(total.cache_write_tokens, counted.cache_write_tokens),
-        cost=_excess(total.cost, counted.cost),
-    )
+def spent_beyond(total: Spent, counted: Spent | None) -> Spent | None:
+    """The part of `total` that `counted` does not cover, if there is any."""
+    known = msgspec.structs.asdict(counted or Spent())
+    beyond = {
+        name: figure - (known[name] or 0)
+        for name, figure in msgspec.structs.asdict(total).items()
+        if figure is not None and (known[name] is None or figure > known[name])
+    }
+    return Spent(**beyond) if beyond else None
 
 
 def _sum(first: _Figure | None, second: _Figure | None) -> _Figure | None:
     return second if first is None else first if second is None else first + second
-
-
-def _excess(total: _Figure | None, counted: _Figure | None) -> _Figure | None:
-    return total if total is None or counted is None else max(total, counted) - counted

@@ -192,7 +192,6 @@ class Delegation(Link):
         self._stop_run()
 
     def _stop_run(self) -> None:
-        self.used = True
         if self.run:
             self.run._stop(again=self.wedged)
 
@@ -232,6 +231,7 @@ class Delegation(Link):
         self._conclude(result, "final")
 
     def _conclude(self, result: RunResult, ending: m.Ending) -> None:
+        self.used = True
         self.ending = self.ending or ending
         try:
             work = None if self.scope.pool.port.closed else self.wrap_up(result)

@@ -152,6 +152,8 @@ class Subagents(TaskTools):
 def _by_name(types: Iterable[AgentType]) -> dict[str, AgentType]:
     by_name: dict[str, AgentType] = {}
     for kind in types:
+        if not (hasattr(kind, "name") and hasattr(kind, "description")):
+            raise TypeError(f"types must hold AgentType records, not {kind!r}")
         if not (kind.name or "").strip():
             raise ValueError("an agent type has no name")
         if not (kind.description or "").strip():

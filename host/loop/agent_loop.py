@@ -54,23 +54,31 @@ class AgentLoop:
         drain_grace: float = 30,
         overflow_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if hasattr(backends, "complete") or isinstance(backends, str) or not backends:
-            raise ValueError("backends must be a list of at least one backend")
+        if (
+            not isinstance(backends, list | tuple)
+            or not backends
+            or not all(hasattr(b, "complete") for b in backends)
+        ):
+            raise ValueError("backends must be a list of backends, such as [retinue.backends.from_spec(...)]")
+        if provider is not None and not hasattr(provider, "execute_tool_calls"):
+            raise TypeError("provider must be a provider, such as Tools(*functions)")
+        if session is not None and not isinstance(session, Session):
+            raise TypeError("session must be a Session, such as Session(path)")
         if isinstance(concurrent_tools, str) or isinstance(identical_call_exempt, str):
             raise ValueError("concurrent_tools and identical_call_exempt are lists of names, not one string")
         for name, value in (
             ("max_rounds", max_rounds),
             ("max_identical_calls", max_identical_calls),
-            ("max_requests", max_requests),
+            ("max_requests", 1 if max_requests is None else max_requests),
             ("request_timeout", request_timeout),
-            ("tool_timeout", tool_timeout),
+            ("tool_timeout", 1 if tool_timeout is None else tool_timeout),
             ("park_idle_timeout", park_idle_timeout),
             ("drain_grace", drain_grace),
         ):
-            if value is not None and not value > 0:
+            if value is None or not value > 0:
                 raise ValueError(f"{name} must be positive, not {value!r}")
-        if max_retries < 0:
-            raise ValueError(f"max_retries must not be negative, not {max_retries!r}")
+        if max_retries is None or max_retries < 0:
+            raise ValueError(f"max_retries must be 0 or more, not {max_retries!r}")
         self._backends, self._provider, self._instructions = tuple(backends), provider, instructions
         self._system, self._bus, self._budget = system, bus, budget
         self._concurrent_tools, self._exempt = tuple(concurrent_tools), tuple(identical_call_exempt)

@@ -74,7 +74,7 @@ class Requester:
                 ):
                     raise
                 jitter = world_of(run._loop).random()
-                backoff = min(FIRST_BACKOFF * 2**failures, LONGEST_BACKOFF) * (0.5 + jitter / 2)
+                backoff = min(FIRST_BACKOFF * 2 ** min(failures, 16), LONGEST_BACKOFF) * (0.5 + jitter / 2)
                 pause = backoff if error.retry_after is None else error.retry_after * (1 + jitter / 4)
                 if error.kind == "rate-limit":
                     throttle.refused(pause)

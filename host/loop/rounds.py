@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
+from loguru import logger
 
 from retinue.backends.base import BackendError
 from retinue.loop import wording
@@ -16,6 +17,7 @@ from retinue.loop.tool_round import ToolRound
 from retinue.protocol import Log, Message, Origin, Reply, Request, RunResult, ToolCall
 from retinue.protocol.outcomes import Outcome
 from retinue.protocol.records import Granted, RunOpened
+from retinue.protocol.text import describe
 from retinue.providers.base import matches
 from retinue.runs.context import in_thread, paused
 from retinue.runs.run import Run
@@ -67,6 +69,9 @@ class Rounds:
             reason, detail = "transcript-error", str(error)
         except SystemFailure as error:
             reason, detail = "internal-error", str(error)
+        except Exception as error:
+            logger.exception("A run failed")
+            reason, detail = "error", describe(error)
         finally:
             run._steerable = False
             self._leave_for_next_run()
@@ -76,11 +81,13 @@ class Rounds:
 
     async def _wait_for(self, previous: Run) -> None:
         with paused(self._run._clock):
-            await previous.result
+            result = await previous.result
             if not previous.drained.done():
                 loop = self._run._loop
                 waiter = loop.create_future()
-                timer = loop.call_later(self._agent._drain_grace, release, waiter)
+                timer = loop.call_at(
+                    previous._began + result.seconds + self._agent._drain_grace, release, waiter
+                )
                 previous.drained.add_done_callback(lambda _: release(waiter))
                 try:
                     await waiter

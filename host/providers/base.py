@@ -1,5 +1,6 @@
 """What a tool provider is."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -22,15 +23,17 @@ class Provider(Protocol):
 async def execute_safely(provider: Provider, calls: Sequence[ToolCall]) -> list[ToolResult]:
     """One result for each call, in call order, whatever the provider does."""
     try:
-        results = list(await provider.execute_tool_calls(calls))
-        if len(results) == len(calls) and all(
-            result.call_id == call.id for result, call in zip(results, calls, strict=True)
-        ):
+        given = await provider.execute_tool_calls(calls)
+        results = [each for each in given if isinstance(each, ToolResult) and isinstance(each.content, str)]
+        if [result.call_id for result in results] == [call.id for call in calls]:
             return results
         by_id = {result.call_id: result for result in results}
-    except Exception as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
         return [ToolResult(call.id, f"The tool failed: {describe(error)}", True) for call in calls]
-    missing = "The tool gave no result, so its outcome is unknown."
+    missing = "The tool gave no usable result, so its outcome is unknown."
     return [by_id.get(call.id) or ToolResult(call.id, missing, True) for call in calls]
 
 

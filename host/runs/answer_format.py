@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from retinue.protocol.schemas import misfit, schema_problem
+from retinue.protocol.text import describe, one_line
 
 _FENCED = re.compile(r"```[A-Za-z]*\s(.*)```", re.DOTALL)
 
@@ -41,9 +42,12 @@ class AnswerFormat:
 
     def problem(self, text: str) -> str | None:
         try:
-            if isinstance(self.output, dict) or hasattr(self.output, "model_json_schema"):
+            if isinstance(self.output, dict):
                 return misfit(msgspec.json.decode(self.unwrap(text)), self.schema)
-            msgspec.json.decode(self.unwrap(text), type=self.output)
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            return str(error)
+            if hasattr(self.output, "model_validate_json"):
+                self.output.model_validate_json(self.unwrap(text))
+            else:
+                msgspec.json.decode(self.unwrap(text), type=self.output)
+        except Exception as error:  # the type's own checks may raise anything
+            return one_line(str(error) or describe(error), 2000)
         return None

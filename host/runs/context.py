@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from retinue.protocol import StateChanged
 from retinue.runs.countdown import Countdown
 from retinue.runs.link import Link
+from retinue.runtime.future import call_on
 from retinue.runtime.threads import thread_future
 
 if TYPE_CHECKING:
@@ -29,12 +30,12 @@ def current_run() -> "Run | None":
 @contextmanager
 def paused(countdown: Countdown | None) -> Iterator[None]:
     if countdown:
-        countdown.pause()
+        call_on(countdown.loop, countdown.pause)
     try:
         yield
     finally:
         if countdown:
-            countdown.resume()
+            call_on(countdown.loop, countdown.resume)
 
 
 @contextmanager

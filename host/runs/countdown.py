@@ -5,25 +5,25 @@ from collections.abc import Callable
 
 
 class Countdown:
-    __slots__ = ("_left", "_loop", "_on_expiry", "_pauses", "_timer")
+    __slots__ = ("_left", "_on_expiry", "_pauses", "_timer", "loop")
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, seconds: float, on_expiry: Callable[[], None]
     ) -> None:
-        self._loop, self._left, self._pauses = loop, seconds, 0
+        self.loop, self._left, self._pauses = loop, seconds, 0
         self._on_expiry: Callable[[], None] | None = on_expiry
         self._timer = loop.call_later(seconds, on_expiry)
 
     def pause(self) -> None:
         self._pauses += 1
         if self._pauses == 1:
-            self._left = self._timer.when() - self._loop.time()
+            self._left = self._timer.when() - self.loop.time()
             self._timer.cancel()
 
     def resume(self) -> None:
         self._pauses -= 1
         if not self._pauses and self._on_expiry:
-            self._timer = self._loop.call_later(self._left, self._on_expiry)
+            self._timer = self.loop.call_later(self._left, self._on_expiry)
 
     def cancel(self) -> None:
         self._on_expiry = None

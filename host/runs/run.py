@@ -10,7 +10,17 @@ from typing import Any, Protocol
 
 from loguru import logger
 
-from retinue.protocol import AnyEvent, Log, QuestionOutcome, RunEnded, RunResult, RunStarted, Spent, Usage
+from retinue.protocol import (
+    AnyEvent,
+    Event,
+    Log,
+    QuestionOutcome,
+    RunEnded,
+    RunResult,
+    RunStarted,
+    Spent,
+    Usage,
+)
 from retinue.protocol import messages as m
 from retinue.protocol.records import Payload, RunClosed, RunOpened, SpendAdded
 from retinue.protocol.spend import spent_beyond
@@ -90,6 +100,7 @@ class Run:
         self._wake: Callable[[], None] | None = None
         if link:
             self._attach(link)
+            self._stopping = link.stopped
         if system:
             self._join(system)
         if (system and system._closing) or not call_on(loop, self._begin, body):
@@ -114,11 +125,16 @@ class Run:
         async def body(run: Run) -> RunResult:
             run._record(RunOpened(run_id=run.id))
             answer = await (function(run) if takes_run else function())
-            if isinstance(answer, RunResult):
-                return answer
-            if answer is None or isinstance(answer, str):
-                return RunResult("completed", answer or "")
-            raise TypeError(f"a run's function must return text or a RunResult, not {type(answer).__name__}")
+            result = (
+                answer
+                if isinstance(answer, RunResult)
+                else RunResult("completed", "" if answer is None else answer)
+            )
+            _require(result.text, str, "a run's text")
+            _require(result.spent, Spent | None, "a run's spent")
+            if result.outcome not in ("completed", "failed", "cancelled"):
+                raise ValueError(f"a run's outcome cannot be {result.outcome!r}")
+            return result
 
         return cls(body, system, session, bus, budget)
 
@@ -185,16 +201,19 @@ class Run:
 
     def emit(self, event: AnyEvent) -> bool:
         """False once the run is over."""
+        _require(event, Event, "an event")
         if type(event) is RunEnded:
             raise ValueError("a run emits its own terminal event")
         return not self._over and call_on(self._loop, self._publish, event)
 
     def add_spend(self, spent: Spent) -> bool:
         """Charge the run and its ancestors. False once the run is over."""
+        _require(spent, Spent, "spend")
         return not self._over and call_on(self._loop, self._charge, spent, True)
 
     def steer(self, message: str) -> bool:
         """Add a user's message before the next request. False if the run can no longer take one."""
+        _require(message, str, "a steering message")
         if not self._steerable:
             return False
         self._steering.append(message)
@@ -338,7 +357,7 @@ class Run:
             return
         if self._stream.seq == 0:
             self._stream.publish(_STARTED)
-        if result.spent and (unreported := spent_beyond(result.spent, self._ledger.spent)) != Spent():
+        if result.spent and (unreported := spent_beyond(result.spent, self._ledger.spent)):
             self._charge(unreported, record=True)
         outcome, reason, detail = result.outcome, result.reason, result.detail
         if outcome == "cancelled" and self._failure:
@@ -402,3 +421,8 @@ class Run:
         )
         self._drained.resolve(None)
         return [self.agent_id or self.id] if busy else []
+
+
+def _require(value: object, kind: Any, what: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{what} must be {getattr(kind, '__name__', kind)}, not {type(value).__name__}")

@@ -41,35 +41,38 @@ class Feed:
 
 
 class EventIterator:
-    """Subscribed from the moment it is made, and no longer once it is dropped."""
+    """Subscribed from the moment it is made until it is dropped. A cancelled read loses nothing."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._events = _read(feed)
+        self._taken: deque[AnyEvent] = deque()
+        self._ended = False
 
     def __aiter__(self) -> AsyncIterator[AnyEvent]:
         return self
 
     async def __anext__(self) -> AnyEvent:
-        return await anext(self._events)
+        if self._ended:
+            raise StopAsyncIteration
+        if not self._taken:
+            while not self._feed:
+                await self._arrival()
+            self._taken.extend(self._feed.take())
+        event = self._taken.popleft()
+        self._ended = type(event) is RunEnded
+        return event
+
+    async def _arrival(self) -> None:
+        arrival: Promise[None] = Promise(None)
+        self._feed.wake = lambda: arrival.resolve(None)
+        try:
+            if not self._feed:  # the run's thread may have added one before `wake` was set
+                await arrival
+        finally:
+            self._feed.wake = None
 
     def __del__(self) -> None:
         self._feed.cancelled = True
-
-
-async def _read(feed: Feed) -> AsyncIterator[AnyEvent]:
-    while True:
-        if not feed:
-            arrival: Promise[None] = Promise(None)
-            feed.wake = lambda: arrival.resolve(None)  # noqa: B023 (it is cleared before the next turn)
-            if not feed:  # the run's thread may have added one before `wake` was set
-                await arrival
-            feed.wake = None
-            continue
-        for event in feed.take():
-            yield event
-            if type(event) is RunEnded:
-                return
 
 
 class Subscription:

@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+import threading
+import weakref
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +16,7 @@ from loguru import logger
 from retinue.protocol import Message
 from retinue.protocol.records import (
     FORMAT_VERSION,
+    PAYLOADS,
     MessageAdded,
     Payload,
     Record,
@@ -33,6 +36,7 @@ class _Claim:
 
     def __init__(self, path: Path | None) -> None:
         self.held = True
+        self.writing = threading.RLock()  # an application's own records may come from any thread
         self.keys = [
             key.encode() for name in _KEY_VARIABLES if len(key := os.environ.get(name, "")) >= _SHORTEST_KEY
         ]
@@ -70,7 +74,7 @@ class Session:
         self.meta: dict[str, Any] = dict(meta or {})
         self.warnings: list[str] = []
         self._lines: list[bytes] = []
-        self._children: dict[str, Session] = {}
+        self._children: MutableMapping[str, Session] | None = None
         self._last_id = 0
         self._last_agent_number = 0
         self._has_history = False
@@ -134,30 +138,31 @@ class Session:
 
     def child(self, agent_id: str, *, meta: Mapping[str, Any] | None = None) -> "Session":
         """A child's transcript, in the folder beside this one. It is closed with this one."""
-        if agent_id in self._children:
-            return self._children[agent_id]
-        child = object.__new__(type(self))
-        if self.path is None:
-            child._open(None, meta, self._claim)
-            self._children[agent_id] = child
-        else:
+        if self._children is None:
+            self._children = weakref.WeakValueDictionary() if self.path else {}
+        if (child := self._children.get(agent_id)) is None:
             name = re.sub(r"[^A-Za-z0-9_-]", "_", agent_id)[-100:]
-            child._open(folder_of(self.path) / f"{name}.jsonl", meta, self._claim)
+            child = object.__new__(type(self))
+            child._open(self.path and folder_of(self.path) / f"{name}.jsonl", meta, self._claim)
+            self._children[agent_id] = child
         return child
 
     def append(self, type: str, payload: Any) -> None:
-        """Add a record. `payload` is anything that msgspec can write as JSON."""
-        if not self._claim.held:
-            raise TranscriptError(f"cannot write {self.path or 'the session'}: it has been closed")
-        record = Record(FORMAT_VERSION, self._last_id + 1, round(current_world().now(), 6), type, payload)
-        try:
-            line = _encode(record)
-        except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8
-            line = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
-        for key in self._claim.keys:
-            line = line.replace(key, b"[key removed]")
-        self._append_line(line + b"\n")
-        self._last_id = record.id
+        """Add a record, from any thread. `payload` is anything that msgspec can write as JSON."""
+        if not isinstance(payload, Payload):
+            _check_readable(type, payload)
+        with self._claim.writing:
+            if not self._claim.held:
+                raise TranscriptError(f"cannot write {self.path or 'the session'}: it has been closed")
+            record = Record(FORMAT_VERSION, self._last_id + 1, round(current_world().now(), 6), type, payload)
+            try:
+                line = _encode(record)
+            except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8
+                line = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
+            for key in self._claim.keys:
+                line = line.replace(key, b"[key removed]")
+            self._append_line(line + b"\n")
+            self._last_id = record.id
         self._note(type, payload)
 
     def _write(self, payload: Payload) -> None:
@@ -166,7 +171,7 @@ class Session:
     def _note(self, type: str, payload: Any) -> None:
         if type in (MessageAdded.TYPE, SubagentSpawned.TYPE):
             self._has_history = True
-        elif isinstance(payload, Payload) and (agent_id := getattr(payload, "agent_id", None)):
+        if isinstance(payload, Payload) and (agent_id := getattr(payload, "agent_id", None)):
             self._note_agent(agent_id)
 
     def _note_agent(self, agent_id: str) -> None:
@@ -193,6 +198,19 @@ class Session:
                 os.close(file)
         except OSError as error:
             raise TranscriptError(f"cannot write {self.path}: {error.strerror}") from error
+
+
+def _check_readable(type: str, payload: Any) -> None:
+    """A record that could not be read back would make the whole transcript unreadable."""
+    if not (isinstance(type, str) and type):
+        raise ValueError(f"a record's type must be text, not {type!r}")
+    if type in PAYLOADS:
+        try:
+            msgspec.convert(msgspec.to_builtins(payload), PAYLOADS[type])
+        except msgspec.ValidationError as error:
+            raise ValueError(
+                f"{type!r} is one of Retinue's own record types, and this is none: {error}"
+            ) from None
 
 
 def folder_of(transcript: Path) -> Path:
