@@ -258,7 +258,7 @@ class Delegation(Link):
             return
         assert self.ending is not None
         text = self.word_result(result)
-        outcome = "unknown" if self.ending == "unstoppable" else result.outcome
+        outcome = "unknown" if result.reason in ("unstoppable", "worker-lost") else result.outcome
         turn = self._turn(result, text) if self.operation else None
         origin = Origin(
             kind="subagent",

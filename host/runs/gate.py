@@ -41,3 +41,24 @@ class Gate:
             if not waiter.done():
                 self.inside += 1
                 waiter.set_result(None)
+
+
+class Nested(Gate):
+    """A child's own limit, inside its tree's."""
+
+    __slots__ = ("_own", "_tree")
+
+    def __init__(self, own: Gate, tree: Gate) -> None:
+        self._own, self._tree = own, tree
+
+    async def enter(self) -> None:
+        await self._own.enter()
+        try:
+            await self._tree.enter()
+        except BaseException:
+            self._own.leave()
+            raise
+
+    def leave(self) -> None:
+        self._tree.leave()
+        self._own.leave()

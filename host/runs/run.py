@@ -29,7 +29,7 @@ from retinue.runs.budget import Budget, Ledger
 from retinue.runs.bus import CompletionBus
 from retinue.runs.context import CURRENT
 from retinue.runs.countdown import Countdown
-from retinue.runs.gate import Gate
+from retinue.runs.gate import Gate, Nested
 from retinue.runs.link import Link
 from retinue.runs.stream import Stream
 from retinue.runs.subscription import EventIterator, Feed, Subscription
@@ -244,7 +244,8 @@ class Run:
         if parent := link.parent:
             self._stream.attach(parent._stream, link)
             self._ledger.parent = parent._ledger
-            self._gate = self._gate or parent._gate
+            if parent._gate:
+                self._gate = Nested(self._gate, parent._gate) if self._gate else parent._gate
             if self._ledger.spent:
                 parent._ledger.charge(self._ledger.spent)
 
