@@ -1,0 +1,145 @@
+"""`RayPool`: a `spawn` whose children run on a Ray cluster."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from retinue.delegation.subagents import Child, Spawn, SpawnSpec
+from retinue.integrations.ray import cluster, wording
+from retinue.integrations.ray.placement import Group, room_for
+from retinue.integrations.ray.proxy import Proxy
+from retinue.protocol.text import describe
+from retinue.runs.context import CURRENT
+from retinue.runs.link import Link
+from retinue.runtime.future import Future, on_loop
+from retinue.runtime.threads import thread_future
+
+_KILL_TIMEOUT = 5.0  # a cluster that has gone does not answer
+
+_Needs = frozenset[tuple[str, float]]
+
+
+class RayPool:
+    """Runs children on the workers of a cluster that is already up. Give `pool.spawn` to `Subagents`.
+
+    `build` is what a local `spawn` would be, and is called on a worker. `resources` says, by agent type,
+    what each of its workers reserves. `workers` is the most that are started for each such set of
+    resources; by default, as many as the cluster holds. Use it with `async with` or `with`.
+    """
+
+    def __init__(
+        self,
+        build: Spawn,
+        *,
+        address: str | None = None,
+        workers: int | None = None,
+        resources: Mapping[str, Mapping[str, float]] | None = None,
+        start_timeout: float = 60,
+        shutdown_grace: float = 10,
+    ) -> None:
+        if not callable(build):
+            raise ValueError(f"build must be a function, not {build!r}")
+        if workers is not None and (not isinstance(workers, int) or workers < 1):
+            raise ValueError(f"workers must be a whole number of at least 1, not {workers!r}")
+        for name, seconds in (("start_timeout", start_timeout), ("shutdown_grace", shutdown_grace)):
+            if not seconds > 0:
+                raise ValueError(f"{name} must be positive, not {seconds!r}")
+        self._needs = {name: _read_needs(name, needs) for name, needs in (resources or {}).items()}
+        try:
+            self._build = cluster.pack(build)
+        except Exception as error:
+            raise ValueError(
+                f"build cannot be sent to a worker ({describe(error)}): make clients, locks and "
+                "sessions inside it, and use worker_system() in place of this process's System"
+            ) from error
+        self._address, self._workers = address, workers
+        self._start_timeout, self._grace = start_timeout, shutdown_grace
+        self._groups: dict[_Needs, Group] = {}
+        self._proxies: dict[int, Proxy] = {}
+        self._keys = itertools.count()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_open = False
+
+    async def spawn(self, spec: SpawnSpec) -> Child:
+        """Returns once `build` has, on a worker."""
+        if not self._is_open:
+            raise RuntimeError("this RayPool is not open: use it inside `async with` or `with`")
+        self._loop = self._loop or asyncio.get_running_loop()
+        if not on_loop(self._loop):
+            raise RuntimeError("this RayPool serves another event loop: make one for each System")
+        link = CURRENT.get()
+        order = cluster.pack((spec, link.answer_format if isinstance(link, Link) else None))
+        key = next(self._keys)
+        proxy = Proxy(key, order, self._groups[self._needs.get(spec.type.name, frozenset())])
+        self._proxies[key] = proxy
+        proxy.drained.add_done_callback(lambda _: self._proxies.pop(key))
+        while not proxy.built.done():
+            try:
+                await proxy.built
+            except asyncio.CancelledError:  # only the worker knows whether the child has begun
+                proxy.cancel()
+        if isinstance(built := proxy.built.get(), BaseException):
+            raise built
+        return Child(proxy, built)
+
+    def __enter__(self) -> Self:
+        if self._groups:
+            raise RuntimeError("this RayPool has been opened before: make another")
+        nodes = cluster.connect(self._address)
+        for needs in {frozenset(), *self._needs.values()}:
+            size = self._workers or room_for(dict(needs), nodes)
+            self._groups[needs] = Group(self._build, dict(sorted(needs)), size, self._start_timeout)
+        self._is_open = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if on_loop(self._loop):
+            raise RuntimeError("on its own event loop, a RayPool needs `async with`")
+        self._is_open = False
+        if self._loop and self._loop.is_running():
+            asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        else:
+            for group in self._groups.values():
+                for channel in group.channels:
+                    channel.kill()
+
+    async def __aenter__(self) -> Self:
+        return await thread_future(self.__enter__)
+
+    async def __aexit__(self, *_: object) -> None:
+        self._is_open = False
+        await (self._close() if on_loop(self._loop) else thread_future(self.__exit__))
+
+    async def _close(self) -> None:
+        proxies = list(self._proxies.values())
+        try:
+            for proxy in proxies:
+                proxy.cancel()
+            await _wait_for_all([proxy.drained for proxy in proxies], self._grace)
+        finally:
+            channels = [channel for group in self._groups.values() for channel in group.channels]
+            kills = [channel.close(wording.POOL_CLOSED) for channel in channels]
+        await _wait_for_all(kills, _KILL_TIMEOUT)
+
+
+async def _wait_for_all(futures: Sequence[Future[None]], seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            for future in futures:
+                await future
+
+
+def _read_needs(agent_type: str, needs: Mapping[str, float]) -> _Needs:
+    if not isinstance(needs, Mapping):
+        raise ValueError(f'resources[{agent_type!r}] must be a mapping such as {{"GPU": 1}}, not {needs!r}')
+    for name, amount in needs.items():
+        if name in ("num_cpus", "num_gpus"):
+            raise ValueError(f'resources[{agent_type!r}] has {name!r}: the resources are "CPU" and "GPU"')
+        if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
+            raise ValueError(
+                f"resources[{agent_type!r}][{name!r}] must be a number from 0 up, not {amount!r}"
+            )
+    return frozenset((name, amount) for name, amount in needs.items() if amount)

@@ -1,0 +1,343 @@
+"""Children that run the same here and on a Ray worker, and a parent that drives them.
+
+A child's prompt is JSON that names one of the functions below and its arguments. A test holds a child
+back, or learns what it did, through files: they are all that two processes share.
+"""
+
+import asyncio
+import itertools
+import json
+import os
+import shlex
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from retinue import AgentLoop, AgentType, Child, Run, Subagents, Tools, Workspace, ask_parent, current_run
+from retinue.protocol import Reply, Spent, Subagent, Token, ToolCall
+from retinue.testing import Scripted
+
+PRICE = Spent(input_tokens=7, output_tokens=3, cost=0.1)
+_call_numbers = itertools.count()
+
+
+@dataclass
+class Verdict:
+    score: int
+
+
+TYPES = [
+    AgentType("worker", "Works.", extras={"colour": "blue"}),
+    AgentType("judge", "Scores.", output=Verdict),
+    AgentType("rare", "Needs a resource that few nodes have."),
+]
+
+
+def call(tool, **arguments):
+    kebab = {key.replace("_", "-"): value for key, value in arguments.items()}
+    return ToolCall(f"call-{next(_call_numbers)}", tool, json.dumps(kebab))
+
+
+def task(child, kind="worker", /, **arguments):
+    prompt = json.dumps([child.__name__, arguments], default=str)
+    return call("task", agent_type=kind, prompt=prompt, label=child.__name__)
+
+
+def note(path, text="x"):
+    with open(path, "a") as file:
+        file.write(f"{text}\n")
+
+
+def lines(path):
+    return Path(path).read_text().splitlines() if Path(path).exists() else []
+
+
+async def noted(path, count=1):
+    while len(found := lines(path)) < count:
+        await asyncio.sleep(0.005)
+    return found
+
+
+class Builder:
+    """`get_system` is called where the child is built."""
+
+    def __init__(self, get_system):
+        self.get_system = get_system
+
+    def __call__(self, spec):
+        name, arguments = json.loads(spec.prompt)
+        made = globals()[name](Place(spec, self), **arguments)
+        return Child(made, f"{spec.agent_id}.jsonl") if isinstance(made, Run) else made
+
+
+@dataclass
+class Place:
+    spec: object
+    build: Builder
+
+
+def loop_of(script, *tools, **options):
+    return AgentLoop([Scripted(script)], provider=Tools(*tools), **options).run("Go.")
+
+
+def using(tool, **arguments):
+    """Calls the tool, and answers with what it said."""
+
+    async def script(request):
+        last = request.messages[-1]
+        if last.role == "tool":
+            return Reply(last.content, spent=PRICE)
+        return Reply("Working on it.", (call(tool.__name__, **arguments),), PRICE)
+
+    return loop_of(script, tool)
+
+
+# Children
+
+
+def says(place, text, after=None, started=None):
+    async def script(request):
+        if started:
+            note(started, os.getpid())
+        if after:
+            await noted(after)
+        return Reply(text, spent=PRICE)
+
+    return loop_of(script)
+
+
+def describes_itself(place):
+    async def body(run):
+        spec = place.spec
+        return json.dumps([spec.agent_id, run.agent_id, run.agent_type, spec.label, spec.type.extras])
+
+    return Run.start(body)
+
+
+def locates_itself(place, number):
+    import ray
+
+    return says(place, json.dumps([number, ray.util.get_node_ip_address(), os.getpid()]))
+
+
+def streams(place, count):
+    class Streaming:
+        name = "streaming"
+
+        async def complete(self, request, on_text):
+            for number in range(count):
+                on_text(f"{number} ")
+                if number % 500 == 0:
+                    await asyncio.sleep(0)
+            return Reply("streamed", spent=PRICE)
+
+    return AgentLoop([Streaming()]).run("Go.")
+
+
+def streams_then_waits(place, after):
+    async def body(run):
+        run.emit(Token("so far \udcff"))
+        await noted(after)
+
+    return Run.start(body)
+
+
+def fails(place):
+    async def script(request):
+        raise ValueError("the model broke")
+
+    return loop_of(script)
+
+
+def raises_in_build(place):
+    raise LookupError("no such checkout")
+
+
+def returns_no_child(place):
+    return "a string"
+
+
+async def builds_slowly(place, log):
+    note(log, "building")
+    try:
+        await asyncio.Future()
+    finally:
+        note(log, "cancelled")
+
+
+def asks(place):
+    return using(ask_parent, question="Which branch?")
+
+
+def asks_with_schema(place, log):
+    async def body(run):
+        schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+        outcomes = [
+            run.ask_parent(" "),
+            run.ask_parent("?", {"type": object}),
+            run.ask_parent("How many?", schema),
+        ]
+        for outcome in outcomes:
+            outcome.add_done_callback(lambda done: note(log, done.get().action))
+        return json.dumps((await outcomes[-1]).content)
+
+    return Run.start(body)
+
+
+def asks_and_hangs(place, log):
+    async def body(run):
+        note(log, os.getpid())
+        await run.ask_parent("Anyone there?")
+
+    return Run.start(body)
+
+
+def runs_a_command(place, log):
+    async def script(request):
+        note(log, os.getpid())
+        return [call("bash", command=f"sleep 1000 & echo $! >> {shlex.quote(log)}; wait")]
+
+    return AgentLoop([Scripted(script)], provider=Workspace(Path(log).parent)).run("Go.")
+
+
+def scores(place):
+    async def script(request):
+        corrected = "not accepted" in request.messages[-1].content
+        return '{"score": 4}' if corrected and "score" in request.messages[0].content else "Quite good."
+
+    return loop_of(script)
+
+
+def waits_in_tool(place, log, after=None):
+    async def wait() -> str:
+        """Waits."""
+        note(log, os.getpid())
+        try:
+            await (noted(after) if after else asyncio.Future())
+        except asyncio.CancelledError:
+            note(log, "cancelled")
+            raise
+        return "waited"
+
+    return using(wait)
+
+
+def leaves_work_behind(place, log, after):
+    """Its tool passes its deadline on a thread, so the answer comes before the drain."""
+
+    def write() -> str:
+        """Writes."""
+        while not lines(after):
+            time.sleep(0.005)
+        note(log, "written")
+        return ""
+
+    async def script(request):
+        return "answered" if request.messages[-1].role == "tool" else [call("write")]
+
+    return loop_of(script, write, tool_timeout=0.05)
+
+
+def ignores_stops(place, log, after):
+    async def body():
+        note(log, "started")
+        while not lines(after):
+            try:
+                await noted(after)
+            except asyncio.CancelledError:
+                note(log, "ignored")
+        return "late"
+
+    return Run.start(body)
+
+
+def spends(place, log, rounds=50, **options):
+    """Notes when each request starts and ends."""
+    numbers = itertools.count(1)
+
+    async def idle(number: int) -> str:
+        """Does nothing."""
+        return ""
+
+    async def script(request):
+        note(log, "start")
+        await asyncio.sleep(0.002)  # room for another request to overlap, if one could
+        note(log, "end")
+        number = next(numbers)
+        return Reply("spent", (call("idle", number=number),) if number < rounds else (), PRICE)
+
+    return loop_of(script, idle, **options)
+
+
+def watches_the_cap(place, started):
+    async def body(run):
+        note(started)
+        while not run.exhausted:
+            await asyncio.sleep(0.005)
+        return run.exhausted
+
+    return Run.start(body)
+
+
+def delegates(place, calls):
+    subagents = Subagents(place.build.get_system(), types=TYPES, spawn=place.build)
+
+    async def script(request):
+        if answers := [message.content for message in request.messages if message.role == "tool"]:
+            return Reply("+".join(answers), spent=PRICE)
+        return Reply("", tuple(ToolCall(f"g{n}", "task", each) for n, each in enumerate(calls)), PRICE)
+
+    return AgentLoop([Scripted(script)], provider=subagents).run("Go.")
+
+
+def repeats_steering(place):
+    async def script(request):
+        while len(request.messages) == 1 and not current_run()._steering:
+            await asyncio.sleep(0.005)
+        return request.messages[-1].content
+
+    return loop_of(script)
+
+
+class Parent:
+    """A run that does nothing by itself: the test makes its calls. Use it with `async with`."""
+
+    def __init__(self, system, spawn, *, budget=None, max_requests=None, session=None, **options):
+        self.subagents = Subagents(system, types=TYPES, spawn=spawn, **options)
+        self.events = []
+
+        async def idle() -> str:
+            """Waits."""
+            await asyncio.Future()
+
+        async def script(request):
+            return [call("idle")]
+
+        limits = {"budget": budget, "max_requests": max_requests, "session": session}
+        self.run = AgentLoop([Scripted(script)], provider=Tools(idle), system=system, **limits).run("Go.")
+        self._unread = self.run.events()
+
+    async def __aenter__(self):
+        await self.sees(lambda event: event.type == "tool-started")
+        return self
+
+    async def __aexit__(self, *_):
+        self.run.cancel()
+        await self.run.drained
+
+    def calls(self, *calls):
+        return asyncio.ensure_future(self.subagents.execute_tool_calls(calls, run=self.run))
+
+    async def sees(self, wanted):
+        """Reads on to the next event that is `wanted`."""
+        async for event in self._unread:
+            self.events.append(event)
+            if wanted(event):
+                return event
+        raise AssertionError("the run ended without such an event")
+
+    async def sees_state(self, state):
+        return await self.sees(lambda event: event.type == "agent" and event.state == state)
+
+    def child_events(self):
+        return [event.inner for event in self.events if isinstance(event, Subagent)]
