@@ -23,6 +23,7 @@ class Child:
     waiters: "tuple[Call, ...]" = ()
     verdict: m.Verdict | None = None
     stopped: bool = False
+    asked_early: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -98,6 +99,10 @@ class Composer(Logic):
         else:
             self.tell("host", message)
 
+    def on_drop_scope(self, message: m.DropScope) -> None:
+        self.scopes.pop(message.scope, None)
+        self.tell("supervisor", message)
+
     def on_purge(self, message: m.Purge) -> None:
         self.scopes.pop(message.scope, None)
 
@@ -167,7 +172,9 @@ class Composer(Logic):
             batch.state, batch.may_carry = "fetching questions", True
             self.tell("broker", m.Carry(scope.id, batch.id))
 
-    def finish(self, scope: Scope, batch: OpenBatch, carried: tuple[tuple[int, str], ...] = ()) -> None:
+    def finish(
+        self, scope: Scope, batch: OpenBatch, carried: tuple[tuple[m.Question, str], ...] = ()
+    ) -> None:
         batch.state = "done"
         batch.to_park.clear()
         verdicts = tuple(batch.verdicts[index] for index in range(len(batch.verdicts)))
@@ -217,6 +224,8 @@ class Composer(Logic):
         child.agent_id, child.operation = message.agent_id, message.operation
         if child.starting_call and not child.starting_call.background:
             self.rule_on_start(scope, child, None)
+        if child.asked_early and _may_ask(scope, child.key):
+            self.offer_question(scope, child)
 
     def on_launched(self, message: m.Queued | m.Started) -> None:
         scope = self.scopes.get(message.scope)
@@ -260,17 +269,25 @@ class Composer(Logic):
 
     def on_question_opened(self, message: m.QuestionOpened) -> None:
         scope = self.scopes.get(message.scope)
-        child = scope.running.get(message.child) if scope else None
-        if scope and child and not (scope.stopped or child.stopped):
-            scope.asking.add(child.key)
-            # The asker's own batch goes first, and so gets to carry the question.
-            for batch in (*(call.batch for call in child.waiters), *scope.batches.values()):
-                self.advance(scope, batch)
-            self.announce_if_uncarried(scope)
+        if scope and _may_ask(scope, message.child):
+            child = scope.running[message.child]
+            if child.agent_id:
+                self.offer_question(scope, child)
+            else:  # the question has overtaken its child's admission, so no call waits for it yet
+                child.asked_early = True
+
+    def offer_question(self, scope: Scope, asker: Child) -> None:
+        """The asker's own batch goes first, and so gets to carry the question."""
+        scope.asking.add(asker.key)
+        for batch in (*(call.batch for call in asker.waiters), *scope.batches.values()):
+            self.advance(scope, batch)
+        self.announce_if_uncarried(scope)
 
     def on_question_closed(self, message: m.QuestionClosed) -> None:
         if scope := self.scopes.get(message.scope):
             scope.asking.discard(message.child)
+            if child := scope.running.get(message.child):
+                child.asked_early = False
 
     def on_judged(self, message: m.Judged) -> None:
         if message.resolved:
@@ -287,8 +304,8 @@ class Composer(Logic):
         if scope is None or batch is None:
             return
         batch.state = "open"
-        fresh = [question for question in message.fresh if question.child in scope.asking]
-        known = [question for question in message.known if question.child in scope.asking]
+        fresh = [question for question in message.fresh if _may_ask(scope, question.child)]
+        known = [question for question in message.known if _may_ask(scope, question.child)]
         if batch.waiting and (fresh or known):
             self.release_wave(scope, batch, fresh, known)
             return
@@ -315,11 +332,17 @@ class Composer(Logic):
             text = wording.interim(call.child.agent_id, asking, own, others, more, bool(scope.bus))
             _leave(call)
             self.answer(scope, call, m.Verdict(text), "interim")
-        self.finish(scope, batch, tuple((q.token, call.id) for call, own in in_full.items() for q in own))
+        self.finish(scope, batch, tuple((q, call.id) for call, own in in_full.items() for q in own))
 
     def announce_if_uncarried(self, scope: Scope) -> None:
         if scope.bus and scope.asking and all(batch.state == "done" for batch in scope.batches.values()):
             self.tell("broker", m.Announce(scope.id))
+
+
+def _may_ask(scope: Scope, key: int) -> bool:
+    """If not, its question is about to be swept, and is shown to nobody."""
+    child = scope.running.get(key)
+    return child is not None and not (scope.stopped or child.stopped)
 
 
 def _leave(call: Call) -> None:

@@ -40,7 +40,7 @@ class Logic:
             self.handlers[type(message)](self, message)
         except BaseException as error:  # pykka answers a BaseException by stopping every actor in the process
             purge = message if type(message) is Purge else None
-            details = _logged(message), describe(error), traceback.format_exc()
+            details = encode_message(message), describe(error), traceback.format_exc()
             self.tell("host", Fault(message.scope, self.address, *details, purge))
         if type(message) is Purge:
             self.tell(self.purge_goes_to, message)
@@ -55,10 +55,3 @@ class Logic:
     def is_empty(self) -> bool:
         """Whether no state is left."""
         raise NotImplementedError
-
-
-def _logged(message: ActorMessage) -> str:
-    try:
-        return encode_message(message)
-    except (TypeError, ValueError):
-        return ascii(message)

@@ -90,6 +90,9 @@ class ChildSupervisor(Logic):
             self.stop_scope(scope)
             self.close_if_idle(scope)
 
+    def on_drop_scope(self, message: m.DropScope) -> None:
+        self.scopes.pop(message.scope, None)
+
     def on_close_pool(self, message: m.ClosePool) -> None:
         self.pools.pop(message.scope, None)
 

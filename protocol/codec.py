@@ -1,7 +1,9 @@
 """Actor messages as JSON, to log an exchange and replay it."""
 
 import functools
+import json
 import operator
+from typing import Any
 
 import msgspec
 
@@ -10,16 +12,16 @@ from retinue.protocol.messages import ActorMessage
 
 
 def encode_message(message: ActorMessage) -> str:
-    return msgspec.json.encode(message).decode()
+    # Unlike msgspec's, this encoder takes lone surrogates and infinite graces.
+    return json.dumps(msgspec.to_builtins(message), separators=(",", ":"))
 
 
 def decode_message(text: str) -> ActorMessage:
-    return _decoder().decode(text)
+    message: ActorMessage = msgspec.convert(json.loads(text), _any_message())
+    return message
 
 
 @functools.cache
-def _decoder() -> "msgspec.json.Decoder[ActorMessage]":
-    kinds = [
-        kind for kind in vars(messages).values() if isinstance(kind, type) and issubclass(kind, ActorMessage)
-    ]
-    return msgspec.json.Decoder(functools.reduce(operator.or_, kinds))
+def _any_message() -> Any:
+    kinds = [k for k in vars(messages).values() if isinstance(k, type) and issubclass(k, ActorMessage)]
+    return functools.reduce(operator.or_, kinds)

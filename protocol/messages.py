@@ -84,6 +84,10 @@ class ScopeClosed(ActorMessage, frozen=True):
     """supervisor > composer > (bus) > host, once every child has drained or is wedged."""
 
 
+class DropScope(ActorMessage, frozen=True):
+    """host > composer > supervisor, in place of `CloseScope` when no child is left in any actor."""
+
+
 class ClosePool(ActorMessage, frozen=True):
     """host > composer > supervisor."""
 
@@ -137,7 +141,7 @@ class Halt(Value, frozen=True, tag=True, gc=False):
 
 
 class Respond(Value, frozen=True, tag=True, gc=False):
-    """`text` is prose, JSON or a reason, as `form` says. `seen` is the agent's last question shown, or 0."""
+    """`text` is prose, JSON or a reason, as `form` says. `seen` is the question that it is meant for."""
 
     call_id: str
     agent_id: str
@@ -154,11 +158,11 @@ class Batch(ActorMessage, frozen=True):
 
 
 class BatchDone(ActorMessage, frozen=True):
-    """composer > host. `carried` pairs a question's token with the call that has its full text."""
+    """composer > host. `carried` pairs a question with the call that has its full text."""
 
     batch: int
     verdicts: tuple[Verdict, ...]
-    carried: tuple[tuple[int, str], ...] = ()
+    carried: tuple[tuple[Question, str], ...] = ()
 
 
 class Taken(ActorMessage, frozen=True):

@@ -18,6 +18,8 @@ def schema_problem(schema: Any) -> str | None:
         jsonschema.validators.validator_for(schema).check_schema(schema)
     except jsonschema.SchemaError as error:
         return one_line(error.message, 200)
+    except Exception as error:  # as from a `$schema` that is no text
+        return one_line(describe(error), 200)
     return None
 
 
@@ -25,12 +27,11 @@ def misfit(value: Any, schema: dict[str, Any]) -> str | None:
     """How `value` fails to fit `schema`, if it does."""
     import jsonschema
     import referencing
-    import referencing.exceptions
 
     # An empty registry keeps a `$ref` from being fetched over the network.
     validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
     try:
         errors = list(islice(validator.iter_errors(value), _PROBLEMS_NAMED))
-    except (referencing.exceptions.Unresolvable, RecursionError) as error:
+    except Exception as error:  # an unresolvable `$ref`, or a number too large to divide
         return f"the schema cannot be applied ({one_line(describe(error), 200)})"
     return "; ".join(f"{error.json_path}: {one_line(error.message, 200)}" for error in errors) or None

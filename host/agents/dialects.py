@@ -92,8 +92,8 @@ class AgentDialect:
 
     def _awaits_prose(self, agent_id: str) -> bool:
         child = self._tree.pool.by_id.get(agent_id)
-        asked = child.scope.questions.open.values() if child else ()
-        return any(each.child is child and each.question.schema is None for each in asked)
+        question = child.scope.questions.of(agent_id) if child else None
+        return question is not None and question.schema is None
 
     async def _execute(self, call: Delegation | Control, context: CallContext) -> Outcome:
         (result,) = await self._tree.pool.execute(context.run, [call])

@@ -16,7 +16,8 @@ from retinue.loop.agent_loop import AgentLoop
 from retinue.providers import Filtered, Policy, Provider, ToolRegistry, Tools
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
-from retinue.transcript.session import Session, results_folder
+from retinue.transcript.folders import results_folder
+from retinue.transcript.session import Session
 from retinue.workspace import Workspace
 
 MAX_ROUNDS = 500

@@ -83,6 +83,11 @@ class RemoteBackend(ABC):
         """Whether the price list has this model. A provider may report cost even when it has not."""
         return self._price.known
 
+    @property
+    def _key(self) -> str | None:
+        """For transcripts, which keep it out."""
+        return self._endpoint.settings.key
+
     def with_model(self, name: str) -> Self:
         """Another model, with the same endpoint, options and connections."""
         sibling = copy.copy(self)

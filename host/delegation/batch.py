@@ -73,7 +73,7 @@ class PendingBatch:
                 task.add_done_callback(self._hook_ended)
                 if self._run:
                     self._run._hold()
-        except Exception:
+        except (Exception, asyncio.CancelledError):
             logger.exception("A park hook raised")
 
     def _hook_ended(self, task: "asyncio.Future[Any]") -> None:

@@ -12,6 +12,8 @@ from retinue.protocol.text import excerpt
 from retinue.runs.run import Run
 from retinue.runtime.future import Promise
 
+NO_QUESTION = -1
+
 
 @dataclass(slots=True)
 class Asked:
@@ -26,17 +28,33 @@ class Questions:
     def __init__(self, run: Run | None) -> None:
         self._run = run
         self.open: dict[int, Asked] = {}
-        self.last_seen: dict[str, int] = {}
+        self._by_agent: dict[str, list[m.Question]] = {}
+        self._last_seen: dict[str, int] = {}
 
     def add(self, question: m.Question, child: Delegation, promise: Promise[QuestionOutcome]) -> None:
+        if self.of(child.agent_id) is None:  # a second is going to be refused
+            child.show("asking", text=question.message)
         self.open[question.token] = Asked(question, child, promise)
-        child.show("asking", text=question.message)
+        self._by_agent.setdefault(child.agent_id, []).append(question)
+
+    def of(self, agent_id: str) -> m.Question | None:
+        return self._by_agent[agent_id][0] if agent_id in self._by_agent else None
+
+    def meant(self, agent_id: str) -> int:
+        """The question that an answer given now is for. A repeated answer must not reach the next one."""
+        question = self.of(agent_id)
+        return self._last_seen.get(agent_id) or (question.token if question else NO_QUESTION)
+
+    def carried(self, question: m.Question, call_id: str) -> None:
+        if question.token in self.open:
+            self.shown(question.token, call_id)
+        else:  # it closed while the result was on its way, but the model reads it all the same
+            self._record_question(question, call_id)
 
     def shown(self, token: int, call_id: str | None) -> None:
         if asked := self.open.get(token):
             asked.in_view = True
-            self.last_seen[asked.question.agent_id] = token
-            self._record_question(asked, call_id)
+            self._note_seen(asked, call_id)
 
     def take_ignored(self) -> list[m.Question]:
         ignored = [asked for asked in self.open.values() if asked.in_view]
@@ -48,10 +66,16 @@ class Questions:
         asked = self.open.pop(resolved.token, None)
         if asked is None:
             return
+        agent_id = asked.question.agent_id
+        was_on_show = self.of(agent_id) is asked.question
+        self._by_agent[agent_id].remove(asked.question)
+        if not self._by_agent[agent_id]:
+            del self._by_agent[agent_id]
+        if resolved.call_id is not None:
+            self._note_seen(asked, None)
         if resolved.call_id is not None and self._run:
-            self._record_question(asked, None)
             record = SubagentAnswered(
-                agent_id=asked.question.agent_id,
+                agent_id=agent_id,
                 token=str(resolved.token),
                 call_id=resolved.call_id,
                 action=resolved.action,
@@ -59,8 +83,11 @@ class Questions:
                 reason=resolved.reason and excerpt(resolved.reason, EXCERPT_LIMIT),
             )
             self._run._record(record)
-        if asked.child.ending is None and not any(other.child is asked.child for other in self.open.values()):
-            asked.child.show("working")
+        if was_on_show and asked.child.ending is None:
+            following = self.of(agent_id)
+            asked.child.show(
+                "asking" if following else "working", text=following.message if following else None
+            )
         content = msgspec.json.decode(resolved.content) if resolved.content else None
         asked.promise.resolve(QuestionOutcome(resolved.action, content, resolved.reason))
 
@@ -68,10 +95,14 @@ class Questions:
         for token in list(self.open):
             self.resolve(m.Resolved(0, token, "cancel", reason=reason))
 
-    def _record_question(self, asked: Asked, call_id: str | None) -> None:
-        if self._run and not asked.recorded:
+    def _note_seen(self, asked: Asked, call_id: str | None) -> None:
+        self._last_seen[asked.question.agent_id] = asked.question.token
+        if not asked.recorded:
             asked.recorded = True
-            question = asked.question
+            self._record_question(asked.question, call_id)
+
+    def _record_question(self, question: m.Question, call_id: str | None) -> None:
+        if self._run:
             record = SubagentQuestion(
                 agent_id=question.agent_id,
                 token=str(question.token),

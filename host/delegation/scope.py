@@ -34,6 +34,7 @@ class Scope:
         self._batches: dict[int, PendingBatch] = {}
         self._is_open = True
         self._closing = False
+        self._tidy = self.bus is None  # and every child's call has come back after its slot was freed
         self._patience: asyncio.TimerHandle | None = None
 
         self._port.endpoints[self.id] = self
@@ -68,7 +69,7 @@ class Scope:
 
     def _enter(self, call: Delegation | Control, batch: PendingBatch) -> m.Delegate | Control:
         if isinstance(call, m.Respond):
-            return msgspec.structs.replace(call, seen=self.questions.last_seen.get(call.agent_id, 0))
+            return msgspec.structs.replace(call, seen=self.questions.meant(call.agent_id))
         if not isinstance(call, Delegation):
             return call
         call.key = key = self._port.new_id()
@@ -88,13 +89,14 @@ class Scope:
 
     def _take(self, key: int, batch: PendingBatch, done: m.BatchDone) -> None:
         del self._batches[key]
-        self._port.send("composer", m.Taken(self.id, key))
-        for token, call_id in done.carried:
-            self.questions.shown(token, call_id)
+        self._port.send_unhurried("composer", m.Taken(self.id, key))
+        for question, call_id in done.carried:
+            self.questions.carried(question, call_id)
         answers = self.run._answers if self.run else None
         for call, verdict in zip(batch.calls, done.verdicts, strict=True):
             if isinstance(call, Delegation):
                 call.call_is_open = False
+                self._tidy = self._tidy and verdict.origin is not None
             if answers is not None:
                 if verdict.origin:
                     answers[call.call_id] = verdict
@@ -107,6 +109,7 @@ class Scope:
 
     def _abandon(self, key: int, batch: PendingBatch) -> None:
         del self._batches[key]
+        self._tidy = False
         self._port.send("composer", m.Abandoned(self.id, key))
         for call in batch.calls:
             if isinstance(call, Delegation):
@@ -162,6 +165,7 @@ class Scope:
     def child_ended(self, child: Delegation, turn: Deliverable | None, drained: bool) -> None:
         assert child.verdict and child.ending
         run = self.run
+        self._tidy = self._tidy and drained
         if run and run._stopping:
             turn = None  # a run that is ending closes what is open
         if turn and child.operation:
@@ -206,7 +210,11 @@ class Scope:
         if not (self._closing or self.failed):
             self._closing = True
             self._retire()
-            self._port.send("composer", m.CloseScope(self.id))
+            if self._tidy and not (self.children or self._batches or self.questions.open):
+                self._port.send_unhurried("composer", m.DropScope(self.id))
+                self._closed()
+            else:
+                self._port.send("composer", m.CloseScope(self.id))
 
     def _retire(self) -> None:
         """Further calls of the same run get a new scope."""

@@ -91,6 +91,9 @@ class AgentLoop:
         self._park_idle_timeout, self._drain_grace = park_idle_timeout, drain_grace
         self._gate = Gate(max_requests) if max_requests else None
         self._conversation = Conversation(session, Path(overflow_dir).absolute() if overflow_dir else None)
+        if session:
+            for backend in backends:
+                session._claim.keep_out(getattr(backend, "_key", None))
         self._must_resume = session is not None and session._has_history
         self._stored_grants: frozenset[str] = frozenset()
         self._inbox: list[str] = []  # steering messages

@@ -9,8 +9,9 @@ from retinue.loop import wording
 from retinue.loop.overflow import RESULT_LIMIT, Overflow
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
-from retinue.transcript.recovery import AgentKey, Resumption
-from retinue.transcript.session import Session, results_folder
+from retinue.transcript.folders import results_folder
+from retinue.transcript.recovery import TRUNCATED, AgentKey, Resumption
+from retinue.transcript.session import Session
 
 
 class Conversation:
@@ -62,6 +63,9 @@ class Conversation:
         text = "\n".join(part for part in (turn.head, self._fit(turn.body), turn.tail) if part)
         self.add(Message("user", text, origin=origin))
 
+    def add_cut_off_notice(self) -> None:
+        self.add(Message("user", wording.CUT_OFF, origin=Origin(kind="cut-off")))
+
     def resume(self, resumption: Resumption) -> None:
         self.messages = resumption.history.messages
         self._elide(resumption.history.elided_before)
@@ -72,6 +76,8 @@ class Conversation:
             self.add_result(
                 ToolResult(result.tool_call_id or "", result.content, result.is_error), result.origin
             )
+        if self.messages and self.messages[-1].origin == TRUNCATED:
+            self.add_cut_off_notice()
         for turn, origin in resumption.turns:
             self.add_turn(turn, origin)
         origins = [message.origin for message in resumption.results] + [
@@ -126,7 +132,9 @@ class Conversation:
         if len(text) <= RESULT_LIMIT:
             return text
         self.overflow = self.overflow or self._open_overflow()
-        return self.overflow.shorten(text)
+        data = text.encode(errors="replace")
+        # Before the cut, which could leave half a key that nothing would recognise.
+        return self.overflow.shorten(self.session._claim.without_keys(data) if self.session else data)
 
     def _open_overflow(self) -> Overflow:
         beside = results_folder(self.session.path) if self.session and self.session.path else None

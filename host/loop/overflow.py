@@ -13,6 +13,7 @@ import msgspec
 
 from retinue.loop import wording
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.transcript.folders import make_private_folder
 
 RESULT_LIMIT = 16_384
 _PAGE = 12_000
@@ -40,12 +41,12 @@ class Overflow:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def shorten(self, text: str) -> str:
+    def shorten(self, data: bytes) -> str:
         """If the file cannot be written, the text stays whole: too long is better than lost."""
-        data = text.encode(errors="replace")
+        text = data.decode()
         try:
             self._folder = self._folder or Path(tempfile.mkdtemp(dir=_temporary_folder()))
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(self._folder)
             path = self._folder / f"result-{hashlib.sha256(data).hexdigest()[:16]}.txt"
             with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(data)

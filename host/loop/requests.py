@@ -7,6 +7,7 @@ from retinue.backends.base import Backend, BackendError
 from retinue.loop.throttle import Throttle
 from retinue.protocol import Reply, Request, RequestEnded, RequestStarted, Token
 from retinue.protocol.text import describe
+from retinue.runs.context import paused
 from retinue.runs.run import Run
 from retinue.runtime.world import world_of
 
@@ -61,7 +62,10 @@ class Requester:
         failures = free = 0
         while True:
             successes = throttle.successes
-            await throttle.enter(run._gate)
+            if not throttle.try_enter(run._gate):
+                with paused(run._clock):
+                    await throttle.enter(run._gate)
+            sent_at = run._loop.time()
             try:
                 check_may_go_on(run)
                 reply = await self._attempt(backend, request)
@@ -76,8 +80,8 @@ class Requester:
                 jitter = world_of(run._loop).random()
                 backoff = min(FIRST_BACKOFF * 2 ** min(failures, 16), LONGEST_BACKOFF) * (0.5 + jitter / 2)
                 pause = backoff if error.retry_after is None else error.retry_after * (1 + jitter / 4)
-                if error.kind == "rate-limit":
-                    throttle.refused(pause)
+                if error.kind == "rate-limit" and not throttle.refused(pause, sent_at, self._max_retries):
+                    raise
                 if error.kind == "rate-limit" and throttle.successes > successes and free < FREE_RETRIES:
                     free += 1
                 else:

@@ -9,7 +9,6 @@ import msgspec
 from loguru import logger
 
 from retinue.backends.base import BackendError
-from retinue.loop import wording
 from retinue.loop.overflow import READ_OVERFLOW
 from retinue.loop.parking import park, take_arrivals
 from retinue.loop.requests import LimitReached, Requester, check_may_go_on
@@ -24,7 +23,7 @@ from retinue.runs.run import Run
 from retinue.runtime.future import release
 from retinue.runtime.port import SystemFailure
 from retinue.transcript.reading import TranscriptError
-from retinue.transcript.recovery import recover
+from retinue.transcript.recovery import TRUNCATED, recover
 
 if TYPE_CHECKING:
     from retinue.loop.agent_loop import AgentLoop
@@ -204,8 +203,9 @@ class Rounds:
         calls = tuple(filter(_is_whole, reply.tool_calls)) if reply.truncated else reply.tool_calls
         if calls:
             calls = conversation.with_unique_ids(calls)
+        origin = TRUNCATED if reply.truncated else None
         conversation.add(
-            Message("assistant", reply.text, calls, None, False, reply.provider_data), reply.spent
+            Message("assistant", reply.text, calls, None, False, reply.provider_data, origin), reply.spent
         )
         if reply.text and not reply.text.isspace():
             self._text = reply.text
@@ -224,7 +224,7 @@ class Rounds:
                 "output-cap", f"{MAX_CUT_OFFS} replies in a row were cut off by the output limit"
             )
         if reply.truncated:
-            conversation.add(Message("user", wording.CUT_OFF, origin=Origin(kind="cut-off")))
+            conversation.add_cut_off_notice()
 
     def _limit_reached(self, calls: Sequence[ToolCall]) -> LimitReached | None:
         agent = self._agent

@@ -11,13 +11,22 @@ _SUCCESSES_PER_STEP = 4  # in multiples of the limit: each step up may cost ever
 class Throttle:
     """Lives only while requests to its backend are under way, so a backend needs no state of its own."""
 
-    __slots__ = ("_gate", "_in_flight", "_key", "_loop", "_paused_until", "_users", "successes")
+    __slots__ = (
+        "_gate",
+        "_in_flight",
+        "_key",
+        "_loop",
+        "_paused_until",
+        "_pauses_in_vain",
+        "_users",
+        "successes",
+    )
 
     def __init__(self, loop: asyncio.AbstractEventLoop, key: tuple[int, int]) -> None:
         self._loop, self._key = loop, key
         self._gate = Gate(math.inf)
         self._paused_until = -math.inf
-        self._users = self._in_flight = self.successes = 0
+        self._users = self._pauses_in_vain = self._in_flight = self.successes = 0
 
     @staticmethod
     def join(loop: asyncio.AbstractEventLoop, backend: object) -> "Throttle":
@@ -30,6 +39,14 @@ class Throttle:
         self._users -= 1
         if not self._users:
             del _THROTTLES[self._key]
+
+    def try_enter(self, tree: Gate | None) -> bool:
+        """The usual case, with no limit of either kind."""
+        if tree or self._gate.limit != math.inf:
+            return False
+        self._gate.inside += 1
+        self._in_flight += 1
+        return True
 
     async def enter(self, tree: Gate | None) -> None:
         """The tree's place is taken last, and given back if a 429 came meanwhile: it is held only to send."""
@@ -56,12 +73,20 @@ class Throttle:
 
     def succeeded(self) -> None:
         self.successes += 1
+        self._pauses_in_vain = 0
         self._gate.limit += 1 / (self._gate.limit * _SUCCESSES_PER_STEP)
 
-    def refused(self, pause: float) -> None:
-        """Called while the refused request still counts as in flight."""
+    def refused(self, pause: float, sent_at: float, max_retries: int) -> bool:
+        """Called while the request still counts as in flight. False once the backend has refused everyone
+        after so many pauses that waiting in turn, however many are waiting, would be for nothing.
+        """
         self._gate.limit = max(1, min(self._gate.limit, self._in_flight - 1))
+        if sent_at >= self._paused_until:
+            self._pauses_in_vain += 1
+        if self._pauses_in_vain > max_retries:
+            return False
         self._paused_until = max(self._paused_until, self._loop.time() + pause)
+        return True
 
 
 _THROTTLES: dict[tuple[int, int], Throttle] = {}

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import msgspec
+
 from retinue.protocol import Deliverable, Operation
 from retinue.protocol import messages as m
 from retinue.runtime.future import Future
@@ -33,6 +35,7 @@ class CompletionBus:
 
     def open(self, id: str, kind: str, label: str = "") -> Future[None]:
         """Promise work. The future raises `OperationRefused` for a duplicate id or a full bus."""
+        _require_text(id=id, kind=kind, label=label)
         operation = Operation(id, kind, label)
         return self._request(
             lambda ticket: m.OpenOperation(self._id, ticket, operation, self._limit),
@@ -47,13 +50,14 @@ class CompletionBus:
 
         With `collected` the answer has gone another way: nothing is queued, and what was is withdrawn.
         """
-        return self._request(
-            lambda ticket: m.Settle(self._id, id, deliverable, collected, ticket=ticket), False
-        )
+        _require_text(id=id)
+        turn = None if deliverable is None else _checked(deliverable)
+        return self._request(lambda ticket: m.Settle(self._id, id, turn, collected, ticket=ticket), False)
 
     def push(self, deliverable: Deliverable) -> Future[bool]:
         """Queue news that no run waits for. False if it has no kind or no text."""
-        return self._request(lambda ticket: m.Push(self._id, deliverable, ticket=ticket), False)
+        turn = _checked(deliverable)
+        return self._request(lambda ticket: m.Push(self._id, turn, ticket=ticket), False)
 
     def drain(self) -> Future[tuple[Deliverable, ...]]:
         """Empty the queue, in order of arrival."""
@@ -98,6 +102,24 @@ class CompletionBus:
             for listener in self._listeners:
                 listener.drained(deliverable)
         return deliverables
+
+
+def _require_text(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, str):
+            raise TypeError(f"{name} must be text, not {type(value).__name__}")
+
+
+def _checked(turn: Deliverable) -> Deliverable:
+    """On the caller's side, where a mistake stops no children. `extras` may be given as a mapping."""
+    if not isinstance(turn, Deliverable):
+        raise TypeError(f"deliverable must be a Deliverable, not {type(turn).__name__}")
+    _require_text(kind=turn.kind, head=turn.head, body=turn.body, tail=turn.tail)
+    try:
+        extras = msgspec.convert(list(dict(turn.extras).items()), tuple[tuple[str, str], ...])
+    except (TypeError, ValueError, msgspec.ValidationError):
+        raise TypeError("extras must be a mapping of text to text, or pairs of text") from None
+    return msgspec.structs.replace(turn, extras=extras)
 
 
 def _raise_if(refusal: str | None) -> None:

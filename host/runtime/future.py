@@ -96,7 +96,7 @@ class Future(Generic[T]):
                 return
             try:
                 callback(self)
-            except Exception:
+            except (Exception, asyncio.CancelledError):
                 logger.exception("A future's callback raised")
 
     def _forget(self, callback: "Callable[[Future[T]], object]") -> None:

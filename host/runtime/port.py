@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -16,6 +16,9 @@ from retinue.protocol.text import describe
 from retinue.runtime.future import Future, Promise, call_on
 
 T = TypeVar("T")
+
+LINGER = 0.05
+SLICE = 16
 
 
 class SystemFailure(RuntimeError):
@@ -63,6 +66,9 @@ class Port:
         self.closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: dict[m.Address, list[m.ActorMessage]] = defaultdict(list)
+        self._inbox: deque[m.ActorMessage] = deque()
+        self._flush_is_due = False
+        self._linger: asyncio.TimerHandle | None = None
         self._down: list[m.Address] = []
         self._purges: dict[int, m.Purge] = {}
 
@@ -83,6 +89,8 @@ class Port:
     def close(self) -> None:
         self.closed = True
         self._outbox.clear()
+        if self._linger:
+            self._linger.cancel()
         self.transport.stop()
         for ticket in list(self.tickets):
             self._resolve_closed(ticket)
@@ -93,9 +101,22 @@ class Port:
         """On the loop only. All that one turn of the loop sends a receiver goes in one mailbox put."""
         if self.closed:
             return
-        if not self._outbox:
-            self.loop.call_soon(self._flush)
         self._outbox[receiver].append(message)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self.loop.call_soon(self._flush)
+
+    def send_unhurried(self, receiver: m.Address, message: m.ActorMessage) -> None:
+        """For a message that only frees memory: it waits a moment for another, to share its wake-up."""
+        if self.closed:
+            return
+        self._outbox[receiver].append(message)
+        if self._linger is None and not self._flush_is_due:
+            self._linger = self.loop.call_later(LINGER, self._stop_lingering)
+
+    def _stop_lingering(self) -> None:
+        self._linger = None
+        self._flush()
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         """For finalizers, which can run on any thread and in the middle of anything."""
@@ -142,6 +163,7 @@ class Port:
             waiting.resolve(waiting.if_closed)
 
     def _flush(self) -> None:
+        self._flush_is_due = False
         if not self._down:
             outbox, self._outbox = self._outbox, defaultdict(list)
             for receiver, messages in outbox.items():
@@ -150,20 +172,35 @@ class Port:
     # In
 
     def deliver(self, messages: Iterable[m.ActorMessage]) -> None:
-        for message in messages:
-            try:
-                if isinstance(message, m.Response):
-                    self._respond(message)
-                elif isinstance(message, m.Fault):
-                    self._fault(message)
-                elif isinstance(message, m.Purge):
-                    if self._purges.get(message.scope) == message:
-                        del self._purges[message.scope]
-                elif endpoint := self.endpoints.get(message.scope):
-                    endpoint.receive(message)
-            except Exception as error:
-                logger.exception("The host failed on {}", message)
-                self._fail(message.scope, describe(error))
+        idle = not self._inbox
+        self._inbox.extend(messages)
+        if idle:
+            self._handle_some()
+
+    def _handle_some(self) -> None:
+        """A wide fan-out starts in slices. The loop stays responsive, and quick children never pile up."""
+        inbox = self._inbox
+        try:
+            for _ in range(min(SLICE, len(inbox))):
+                self._handle(inbox.popleft())
+        finally:
+            if inbox:
+                self.loop.call_soon(self._handle_some)
+
+    def _handle(self, message: m.ActorMessage) -> None:
+        try:
+            if isinstance(message, m.Response):
+                self._respond(message)
+            elif isinstance(message, m.Fault):
+                self._fault(message)
+            elif isinstance(message, m.Purge):
+                if self._purges.get(message.scope) == message:
+                    del self._purges[message.scope]
+            elif endpoint := self.endpoints.get(message.scope):
+                endpoint.receive(message)
+        except Exception as error:
+            logger.exception("The host failed on {}", message)
+            self._fail(message.scope, describe(error))
 
     def _respond(self, response: m.Response) -> None:
         if ticket := self.tickets.pop(response.ticket, None):

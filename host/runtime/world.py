@@ -5,6 +5,7 @@ The simulator's event loop has a `world` of its own, which makes all of it repea
 
 import asyncio
 import contextvars
+import os
 import random
 import threading
 import time
@@ -13,7 +14,7 @@ from collections.abc import Callable
 
 class World:
     def __init__(self) -> None:
-        self._random = random.SystemRandom()
+        self._random = random.Random()
 
     def now(self) -> float:
         """Seconds since the epoch."""
@@ -32,6 +33,8 @@ class World:
 
 
 _REAL = World()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_REAL._random.seed)
 
 
 def world_of(loop: asyncio.AbstractEventLoop | None) -> World:

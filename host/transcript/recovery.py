@@ -16,6 +16,7 @@ from retinue.transcript.reading import TranscriptError, child_file, payloads, re
 from retinue.transcript.session import Session
 
 AgentKey = tuple[str, int]  # id and generation
+TRUNCATED = Origin(kind="truncated")  # marks a reply that the output cap ended: it is no final answer
 
 
 @dataclass(slots=True)
@@ -217,7 +218,11 @@ def _final_answer(history: History) -> str | None:
         finished = history.last_run_end.outcome == "completed"
     else:
         has_spoken = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
-        finished = has_spoken and not any(child.run == history.runs for child in history.undelivered())
+        finished = (
+            has_spoken
+            and messages[-1].origin != TRUNCATED
+            and not any(child.run == history.runs for child in history.undelivered())
+        )
     if not finished:
         return None
     return next((m.content for m in reversed(messages) if m.role == "assistant" and m.content.strip()), "")

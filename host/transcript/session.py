@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import threading
 import weakref
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
@@ -24,38 +23,11 @@ from retinue.protocol.records import (
     SubagentSpawned,
 )
 from retinue.runtime.world import current_world
+from retinue.transcript.claim import Claim
+from retinue.transcript.folders import folder_of, make_private_folder
 from retinue.transcript.reading import TranscriptError, payloads, read_file, read_lines
 
-_KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OLLAMA_API_KEY")
-_SHORTEST_KEY = 16  # shorter values are placeholders for local servers, and would match ordinary text
 _encode = msgspec.json.Encoder().encode
-
-
-class _Claim:
-    """The right to write a transcript and those of its descendants. It costs one open file for all."""
-
-    def __init__(self, path: Path | None) -> None:
-        self.held = True
-        self.writing = threading.RLock()  # an application's own records may come from any thread
-        self.keys = [
-            key.encode() for name in _KEY_VARIABLES if len(key := os.environ.get(name, "")) >= _SHORTEST_KEY
-        ]
-        self._lock: Any = None
-        if path is not None:
-            import filelock
-
-            self._lock = filelock.FileLock(f"{path}.lock", mode=0o600, thread_local=False)
-            try:
-                self._lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise TranscriptError(
-                    f"{path} is in use: another process or Session is writing to it"
-                ) from None
-
-    def release(self) -> None:
-        self.held = False
-        if self._lock is not None:
-            self._lock.release()
 
 
 class Session:
@@ -69,7 +41,7 @@ class Session:
     ) -> None:
         self._open(None if path is None else Path(path).resolve(), meta, None)
 
-    def _open(self, path: Path | None, meta: Mapping[str, Any] | None, claim: _Claim | None) -> None:
+    def _open(self, path: Path | None, meta: Mapping[str, Any] | None, claim: Claim | None) -> None:
         self.path = path
         self.meta: dict[str, Any] = dict(meta or {})
         self.warnings: list[str] = []
@@ -81,11 +53,15 @@ class Session:
         self._owns_claim = claim is None
         try:
             if path is not None:
-                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._claim = claim or _Claim(path)
+                make_private_folder(path.parent)
+            self._claim = claim or Claim(path)
             try:
                 if path is not None and path.exists():
                     self._load(path)
+                if path is not None and self._owns_claim:
+                    # A child's file may outlive its parent's record of it. No new child may inherit it.
+                    for file in folder_of(path).rglob("*.jsonl"):
+                        self._note_agent(file.stem)
                 if not self._last_id:
                     self._write(SessionOpened(meta=self.meta))
             except BaseException:
@@ -159,9 +135,7 @@ class Session:
                 line = _encode(record)
             except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8
                 line = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
-            for key in self._claim.keys:
-                line = line.replace(key, b"[key removed]")
-            self._append_line(line + b"\n")
+            self._append_line(self._claim.without_keys(line) + b"\n")
             self._last_id = record.id
         self._note(type, payload)
 
@@ -211,13 +185,3 @@ def _check_readable(type: str, payload: Any) -> None:
             raise ValueError(
                 f"{type!r} is one of Retinue's own record types, and this is none: {error}"
             ) from None
-
-
-def folder_of(transcript: Path) -> Path:
-    """Where a transcript's children are kept."""
-    return transcript.with_name(f"{transcript.name}.d")
-
-
-def results_folder(transcript: Path) -> Path:
-    """Where its over-long results are kept."""
-    return folder_of(transcript) / "results"
