@@ -51,6 +51,7 @@ EXPIRED = (
     "This call waited too long for the answer to a permission prompt, and was cancelled. "
     "What it had done by then stands."
 )
+CANCELLED = "The call was cancelled. What it had done by then stands."
 CANNOT_ELICIT = "the MCP client does not support elicitation"
 TOO_MANY_PROMPTS = "the MCP client takes no more prompts during this call"
 PERMISSION_FORM = {
@@ -83,3 +84,7 @@ def wait_again(agent_id: str) -> str:
 
 def working(seconds: float) -> str:
     return f"Still working after {seconds:.0f} s"
+
+
+def progress(agent_id: str, doing: str) -> str:
+    return one_line(f"{agent_id}: {doing}", 200)

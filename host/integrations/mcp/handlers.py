@@ -1,0 +1,161 @@
+"""A provider behind the official SDK's server."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+from mcp import types
+from mcp.server import ServerRequestContext
+from mcp.server.session import ServerSession
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from retinue.integrations.mcp import wording
+from retinue.integrations.mcp.job import Job
+from retinue.integrations.mcp.prompts import DESK, Desk
+from retinue.providers.base import Provider
+from retinue.providers.policy import Answer
+
+HEARTBEAT = 15.0  # clients give up on a call that shows no progress, commonly after 60 s
+MAX_PROMPTS = 10  # the official clients give up on a call that needs input more often
+_GRACE = 5.0
+_NEVER_CARRY = ("task_stop", "task_answer")  # they return at once, and no prompt should hold them up
+_KEY = "permission"
+
+
+class Handlers:
+    def __init__(self, provider: Provider, prompt_timeout: float) -> None:
+        self._provider = provider
+        self._desk = Desk(prompt_timeout)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._asking: dict[str, Job] = {}  # by request state: the client is to come back with an answer
+        self._handed_on: dict[str, Job] = {}  # by agent id: the client is to come back with `task_wait`
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, _: object) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            for state in list(self._asking):
+                self._expire(state)
+            self._handed_on.clear()
+            for task in self._tasks:
+                task.cancel()
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=_GRACE)
+
+    async def list_tools(self, context: object, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(
+            tools=[
+                types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters)
+                for spec in await self._provider.tools_for_llm()
+            ]
+        )
+
+    async def call_tool(
+        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        self._meet(context.session)
+        job = self._start(params) if params.request_state is None else self._resume(params)
+        if job is None:
+            return _result(wording.EXPIRED, True)
+        self._desk.carriers.add(job.changed)
+        try:
+            return await self._attend(job, context.session)
+        except BaseException:
+            job.task.cancel()
+            raise
+        finally:
+            self._desk.carriers.discard(job.changed)
+
+    def _meet(self, session: ServerSession) -> None:
+        modes = session.client_capabilities.elicitation if session.client_capabilities else None
+        self._desk.can_elicit = modes is not None and (modes.form is not None or modes.url is None)
+        is_modern = session.protocol_version in MODERN_PROTOCOL_VERSIONS
+        self._desk.ask_directly = None if is_modern else partial(_elicit, session)
+
+    def _start(self, params: types.CallToolRequestParams) -> Job:
+        arguments = params.arguments or {}
+        if params.name == "task_wait" and (job := self._handed_on.pop(str(arguments.get("agent-id")), None)):
+            job.prompts = 0
+            return job
+        token = DESK.set(self._desk)
+        job = Job(self._provider, params.name, arguments)
+        DESK.reset(token)
+        self._tasks.add(job.task)
+        job.task.add_done_callback(self._tasks.discard)
+        return job
+
+    def _resume(self, params: types.CallToolRequestParams) -> Job | None:
+        if (job := self._asking.pop(params.request_state or "", None)) is not None:
+            assert job.expiry and job.answer
+            job.expiry.cancel()
+            if not job.answer.done():
+                job.answer.set_result(_answer_in((params.input_responses or {}).get(_KEY)))
+        return job
+
+    async def _attend(
+        self, job: Job, session: ServerSession
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        while True:
+            job.changed.clear()
+            while job.news:
+                job.reports += 1
+                await session.report_progress(job.reports, message=job.news.popleft())
+            if job.task.done():
+                if job.task.cancelled():
+                    return _result(wording.CANCELLED, True)
+                [result] = job.task.result()
+                return _result(result.content, result.is_error)
+            if self._desk.queue and job.tool not in _NEVER_CARRY:
+                if job.prompts < MAX_PROMPTS:
+                    return self._carry_prompt(job)
+                if job.agent_id and await self._offers_task_wait():
+                    self._handed_on[job.agent_id] = job
+                    return _result(wording.wait_again(job.agent_id), False)
+                if self._desk.queue and not (answer := self._desk.queue.pop(0)[1]).done():
+                    answer.set_exception(RuntimeError(wording.TOO_MANY_PROMPTS))
+                continue
+            try:
+                async with asyncio.timeout(HEARTBEAT):
+                    await job.changed.wait()
+            except TimeoutError:
+                job.news.append(wording.working(asyncio.get_running_loop().time() - job.began))
+
+    def _carry_prompt(self, job: Job) -> types.InputRequiredResult:
+        message, job.answer = self._desk.queue.pop(0)
+        job.prompts += 1
+        state = uuid.uuid4().hex
+        self._asking[state] = job
+        # No request is in flight now, so a client that gives up has no way to say so.
+        job.expiry = asyncio.get_running_loop().call_later(self._desk.timeout, self._expire, state)
+        form = types.ElicitRequestFormParams(message=message, requested_schema=wording.PERMISSION_FORM)
+        return types.InputRequiredResult(
+            input_requests={_KEY: types.ElicitRequest(params=form)}, request_state=state
+        )
+
+    def _expire(self, state: str) -> None:
+        job = self._asking.pop(state)
+        assert job.expiry
+        job.expiry.cancel()
+        job.task.cancel()
+
+    async def _offers_task_wait(self) -> bool:
+        return any(spec.name == "task_wait" for spec in await self._provider.tools_for_llm())
+
+
+async def _elicit(session: ServerSession, message: str) -> Answer:
+    return _answer_in(await session.elicit_form(message, wording.PERMISSION_FORM))
+
+
+def _answer_in(response: object) -> Answer:
+    if not isinstance(response, types.ElicitResult) or response.action != "accept":
+        return "deny"
+    return "always" if (response.content or {}).get("always") is True else "once"
+
+
+def _result(text: str, is_error: bool) -> types.CallToolResult:
+    text = text.encode(errors="replace").decode()  # a lone surrogate cannot be sent
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)

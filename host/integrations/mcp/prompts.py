@@ -1,0 +1,52 @@
+"""Permission prompts on their way to an MCP client."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+
+from retinue.integrations.mcp import wording
+from retinue.providers.policy import Answer, PermissionRequest
+
+Prompt = tuple[str, asyncio.Future[Answer]]
+
+
+class Desk:
+    """One client's prompts. The newer protocol lets a server ask only in reply to a call, so they queue."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.can_elicit = False
+        self.ask_directly: Callable[[str], Awaitable[Answer]] | None = None
+        self.queue: list[Prompt] = []
+        self.carriers: set[asyncio.Event] = set()  # one for each call in flight
+
+    async def ask(self, request: PermissionRequest) -> Answer:
+        if not self.can_elicit:
+            raise RuntimeError(wording.CANNOT_ELICIT)
+        message = wording.permission_prompt(request)
+        try:
+            async with asyncio.timeout(self.timeout):
+                return await (self.ask_directly or self._ask_through_a_call)(message)
+        except TimeoutError:
+            raise TimeoutError(wording.unanswered(self.timeout)) from None
+
+    async def _ask_through_a_call(self, message: str) -> Answer:
+        prompt: Prompt = (message, asyncio.get_running_loop().create_future())
+        self.queue.append(prompt)
+        for carrier in self.carriers:
+            carrier.set()
+        try:
+            return await prompt[1]
+        finally:
+            if prompt in self.queue:
+                self.queue.remove(prompt)
+
+
+DESK: ContextVar[Desk] = ContextVar("retinue_mcp_desk")
+
+
+async def ask_client(request: PermissionRequest) -> Answer:
+    """A `prompt` for a `Policy` behind `mcp_server`: it asks the person at the MCP client."""
+    if (desk := DESK.get(None)) is None:
+        raise RuntimeError("this work was not started by an MCP client")
+    return await desk.ask(request)

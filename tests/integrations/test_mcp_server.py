@@ -1,0 +1,189 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from mcp import Client, StdioServerParameters, stdio_client, types
+
+from retinue import AgentTools, Catalog, Policy, Tools
+from retinue.integrations.mcp import ask_client, handlers, mcp_server
+from retinue.protocol import ToolCall
+
+from support import mcp_served_host
+
+both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
+ACCEPT = types.ElicitResult(action="accept", content={})
+AGENT = {"agent-id": "general-purpose-1"}
+
+
+def served(root, mode="auto", person=None):
+    command = StdioServerParameters(command=sys.executable, args=[mcp_served_host.__file__, str(root)])
+    return Client(stdio_client(command, errlog=sys.stderr), mode=mode, elicitation_callback=person)
+
+
+async def call(client, tool, arguments, **options):
+    result = await client.call_tool(tool, arguments, **options)
+    return ("ERROR " if result.is_error else "") + result.content[0].text
+
+
+def task(prompt, **more):
+    return {"description": "a job", "prompt": prompt, **more}
+
+
+class Person:
+    def __init__(self, *answers):
+        self.answers, self.prompts, self.asked = list(answers), [], asyncio.Event()
+
+    async def __call__(self, context, params):
+        self.prompts.append(params.message)
+        self.asked.set()
+        return self.answers.pop(0)
+
+
+@both_protocols
+async def test_a_client_delegates_continues_and_answers(tmp_path, mode):
+    progress = []
+
+    async def on_progress(count, total, message):
+        progress.append(message)
+
+    async with served(tmp_path, mode) as client:
+        names = {tool.name for tool in (await client.list_tools()).tools}
+        assert names == {"agent", "send_message", "task_wait", "task_answer", "task_stop"}
+        assert "task_wait" in client.instructions
+        assert "heard hello" in await call(client, "agent", task("hello"), progress_callback=on_progress)
+        await call(client, "send_message", {"to": AGENT["agent-id"], "message": "again"})
+        assert "again" in await call(client, "task_wait", AGENT)
+        assert "Which branch?" in await call(client, "agent", task("ask"))
+        await call(client, "task_answer", {"agent-id": "general-purpose-2", "answer": "the main one"})
+        assert "the main one" in await call(client, "task_wait", {"agent-id": "general-purpose-2"})
+        assert (await call(client, "agent", {"prompt": 3})).startswith("ERROR")
+        assert (await call(client, "bash", {})).startswith("ERROR")
+        refusal = await call(client, "agent", task("write 1"))
+    assert "general-purpose-1: waiting for scripted" in progress
+    assert "does not support elicitation" in refusal
+    assert not (tmp_path / "0.txt").exists()
+
+
+@both_protocols
+async def test_a_cancelled_call_and_task_stop_each_stop_their_agent(tmp_path, mode):
+    working = asyncio.Event()
+
+    async def on_progress(count, total, message):
+        working.set()
+
+    async with served(tmp_path, mode) as client:
+        hanging = asyncio.create_task(call(client, "agent", task("hang"), progress_callback=on_progress))
+        await working.wait()
+        hanging.cancel()
+        assert (await call(client, "task_wait", AGENT)).startswith("ERROR")
+        assert "task_wait" in await call(client, "agent", task("hang", run_in_background=True))
+        await call(client, "task_stop", {"agent-id": "general-purpose-2"})
+        assert (await call(client, "task_wait", {"agent-id": "general-purpose-2"})).startswith("ERROR")
+
+
+@both_protocols
+async def test_permission_prompts_become_elicitations(tmp_path, mode):
+    always = types.ElicitResult(action="accept", content={"always": True})
+    person = Person(ACCEPT, types.ElicitResult(action="decline"), types.ElicitResult(action="cancel"), always)
+    async with served(tmp_path, mode, person) as client:
+        await call(client, "agent", task("write 6"))
+    assert sorted(path.stem for path in tmp_path.glob("*.txt")) == ["0", "3", "4", "5"]
+    assert len(person.prompts) == 4
+    assert all(word in person.prompts[0] for word in ("general-purpose-1", "write_file", "0.txt"))
+
+
+@both_protocols
+async def test_a_background_agent_s_prompt_is_not_lost(tmp_path, mode):
+    person = Person(ACCEPT)
+    async with served(tmp_path, mode, person) as client:
+        await call(client, "agent", task("write 1", run_in_background=True))
+        if mode == "legacy":
+            await person.asked.wait()  # with no call in flight
+        await call(client, "task_wait", AGENT)
+    assert len(person.prompts) == 1
+    assert (tmp_path / "0.txt").exists()
+
+
+async def test_an_agent_may_ask_more_often_than_one_call_can_carry(tmp_path):
+    person = Person(*[ACCEPT] * 23)
+    async with served(tmp_path, person=person) as client:
+        assert "task_wait" in await call(client, "agent", task("write 23"))
+        assert "STATUS: interim" in await call(client, "task_wait", AGENT)
+        assert "22.txt" in await call(client, "task_wait", AGENT)
+    assert len(list(tmp_path.glob("*.txt"))) == 23
+
+
+@pytest.mark.parametrize("how", ["close", "interrupt"])
+def test_the_server_ends_with_its_input_or_on_an_interrupt(tmp_path, how):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(
+        [sys.executable, mcp_served_host.__file__, tmp_path],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **pipes,
+    ) as server:
+        os.write(server.stdin.fileno(), b'not json\n{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        assert server.stdout.readline()
+        if how == "close":
+            server.stdin.close()
+        else:
+            server.send_signal(signal.SIGINT)
+        assert server.wait(20) == (0 if how == "close" else -signal.SIGINT)
+
+
+@both_protocols
+async def test_agent_tools_are_served_with_a_heartbeat(tmp_path, mode, monkeypatch):
+    monkeypatch.setattr(handlers, "HEARTBEAT", 0.01)
+    beat = asyncio.Event()
+
+    async def on_spawn(agent, call, context):
+        await beat.wait()
+        return f"{agent.name} did {call.prompt}", False
+
+    async def on_progress(count, total, message):
+        beat.set()
+
+    async with Client(mcp_server(AgentTools(Catalog.default(tmp_path), on_spawn)), mode=mode) as client:
+        answer = await call(client, "agent", task("it", subagent_type="Plan"), progress_callback=on_progress)
+    assert answer == "Plan did it"
+
+
+def deploying(times, outcomes):
+    async def deploy() -> str:
+        """Deploy."""
+        return "deployed"
+
+    async def release() -> str:
+        """Deploy, with permission."""
+        try:
+            for _ in range(times):
+                [result] = await guarded.execute_tool_calls([ToolCall("1", "deploy")])
+                outcomes.put_nowait(result.content)
+            await (asyncio.sleep(0) if times > 1 else asyncio.Event().wait())
+        finally:
+            outcomes.put_nowait("ended")
+        return "released"
+
+    guarded = Policy(Tools(deploy), prompt=ask_client)
+    return Tools(release)
+
+
+async def test_without_task_wait_the_eleventh_prompt_of_a_call_is_denied():
+    outcomes = asyncio.Queue()
+    async with Client(mcp_server(deploying(11, outcomes)), elicitation_callback=Person(*[ACCEPT] * 10)) as c:
+        assert await call(c, "release", {}) == "released"
+    assert [outcomes.get_nowait() for _ in range(10)] == ["deployed"] * 10
+    assert "no more prompts" in outcomes.get_nowait()
+
+
+async def test_a_client_that_never_comes_back_with_the_answer_ends_the_work():
+    outcomes = asyncio.Queue()
+    server = mcp_server(deploying(1, outcomes), prompt_timeout=0.05)
+    async with Client(server, elicitation_callback=Person()) as client:
+        asked = await client.session.call_tool("release", {}, allow_input_required=True)
+        while (outcome := await outcomes.get()) != "ended":
+            assert "Permission denied" in outcome
+        late = {"request_state": asked.request_state, "input_responses": {"permission": ACCEPT}}
+        assert "waited too long" in await call(client, "release", {}, **late)
