@@ -265,6 +265,11 @@ class Composer(Logic):
         for call in waiters:
             self.advance(scope, call.batch)
 
+    def on_drained(self, message: m.Drained) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope and message.child not in scope.running:  # so it cannot overtake the child's end
+            self.tell("supervisor", message)
+
     # Questions
 
     def on_question_opened(self, message: m.QuestionOpened) -> None:

@@ -244,7 +244,7 @@ class Ended(ChildMessage, frozen=True):
 
 
 class Drained(ChildMessage, frozen=True):
-    """host > supervisor."""
+    """host > supervisor, and again by way of the composer, so that no later admission overtakes it."""
 
 
 class Wedged(ChildMessage, frozen=True):

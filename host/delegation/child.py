@@ -293,7 +293,8 @@ class Delegation(Link):
     def _check_drained(self, _: object = None) -> None:
         if self.verdict and self.key in self.scope.children and not self._is_busy():
             self.show("done")
-            self.scope.send(m.Drained(self.scope.id, self.key))
+            for road in ("supervisor", "composer"):
+                self.scope.pool.port.send(road, m.Drained(self.scope.id, self.key))
             self._forget()
 
     def _forget(self) -> None:

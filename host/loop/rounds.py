@@ -235,7 +235,7 @@ class Rounds:
             name for name in {c.name for c in calls} if matches(name, (*_ALWAYS_EXEMPT, *agent._exempt))
         }
         if counted := [(call.name, call.arguments) for call in calls if call.name not in exempt]:
-            self._repeats = self._repeats + 1 if counted == self._last_calls else 1
+            self._repeats = self._repeats + 1 if _same_calls(counted, self._last_calls) else 1
             self._last_calls = counted
             if self._repeats > agent._max_identical_calls:
                 detail = (
@@ -243,6 +243,17 @@ class Rounds:
                 )
                 return LimitReached("repeated-calls", detail)
         return None
+
+
+def _same_calls(first: Sequence[tuple[str, str]], second: Sequence[tuple[str, str]]) -> bool:
+    """Whatever the spacing and the order of keys."""
+    try:
+        return len(first) == len(second) and all(
+            name == other_name and (text == other or msgspec.json.decode(text) == msgspec.json.decode(other))
+            for (name, text), (other_name, other) in zip(first, second, strict=True)
+        )
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return False
 
 
 def _is_whole(call: ToolCall) -> bool:

@@ -17,7 +17,6 @@ from retinue.protocol import (
     QuestionOutcome,
     RunEnded,
     RunResult,
-    RunStarted,
     Spent,
     Usage,
 )
@@ -31,7 +30,7 @@ from retinue.runs.context import CURRENT
 from retinue.runs.countdown import Countdown
 from retinue.runs.gate import Gate, Nested
 from retinue.runs.link import Link
-from retinue.runs.stream import Stream
+from retinue.runs.stream import STARTED, Stream
 from retinue.runs.subscription import EventIterator, Feed, Subscription
 from retinue.runtime.future import Future, Promise, call_on, resolved
 from retinue.runtime.system import System
@@ -40,7 +39,6 @@ from retinue.transcript.session import Session
 
 BUFFER = 65_536
 CANCELLED = RunResult("cancelled")
-_STARTED = RunStarted()
 
 
 class RunScope(Protocol):
@@ -313,7 +311,8 @@ class Run:
         assert task is not None
         task.remove_done_callback(self._cancelled_unstarted)
         CURRENT.set(self)
-        self._publish(_STARTED)
+        if not self._stream.seq:
+            self._stream.publish(STARTED)
         budget = self._ledger.budget
         if budget and budget.max_seconds:
             detail = f"it worked for {budget.max_seconds:g} s, which is the limit"
@@ -356,8 +355,6 @@ class Run:
     def _finish(self, result: RunResult) -> None:
         if self._over:
             return
-        if self._stream.seq == 0:
-            self._stream.publish(_STARTED)
         if result.spent and (unreported := spent_beyond(result.spent, self._ledger.spent)):
             self._charge(unreported, record=True)
         outcome, reason, detail = result.outcome, result.reason, result.detail

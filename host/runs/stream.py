@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from retinue.protocol import AnyEvent, Subagent
+from retinue.protocol import AnyEvent, RunStarted, Subagent
 from retinue.runs.link import Link
 from retinue.runs.subscription import Feed
 
 BACKLOG = 1024
+STARTED = RunStarted()
 
 
 class Stream:
@@ -27,6 +28,8 @@ class Stream:
         self.on_event: Callable[[], None] | None = None
 
     def publish(self, event: AnyEvent) -> AnyEvent:
+        if not self.seq and event is not STARTED:
+            self.publish(STARTED)
         self.seq += 1
         first = event = replace(event, run_id=self.run_id, seq=self.seq)
         stream = self
