@@ -1,0 +1,173 @@
+"""`Host` as an application uses it: options, conversations and models."""
+
+import asyncio
+import tempfile
+import threading
+
+import pytest
+
+from retinue import Catalog, Host, Session, TranscriptError
+
+from support.harness import everywhere
+from support.model_server import ModelServer
+from support.projects import Cast, Pause, agent, background, play, project, send, stop, tool
+from support.tool_calls import git, repository
+
+
+async def test_a_project_runs_a_foreground_a_background_and_an_isolated_agent_continues_one_and_stops_one(
+    tmp_path,
+):
+    project(tmp_path, reader="tools: Read", watcher="", fixer="isolation: worktree")
+    root = repository(tmp_path, {"notes.txt": "a tpyo\n"})
+    watching = Pause()
+    cast = Cast(
+        [agent("read", "reader"), background("watch", "watcher"), agent("fix", "fixer")],
+        watching.after([send("reader-1", "Which word?"), stop("watcher-2")]),
+        read=[
+            tool("read_file", path="notes.txt"),
+            "One mistake.",
+            lambda request: request.messages[3].content.split()[-1],
+        ],
+        watch=[watching],
+        fix=[tool("edit_file", path="notes.txt", old_string="tpyo", new_string="typo"), "Fixed."],
+    )
+    await play(cast, root, allow=["edit_file"])
+
+    read, watch, fix = (result.content for result in cast.results()[:3])
+    assert (
+        read.startswith("One mistake.") and watch.startswith("STATUS: started") and fix.startswith("Fixed.")
+    )
+    ends = {each["task-id"]: each for each in cast.notifications()}
+    assert (ends["reader-1"]["result"], ends["watcher-2"]["status"]) == ("tpyo", "killed")
+    [fixed] = root.glob(".git/retinue-worktrees/*/notes.txt")
+    assert fixed.read_text() == "a typo\n" and git(root, "status", "--porcelain") == ""
+
+
+def test_it_serves_a_program_with_no_event_loop_and_leaves_no_thread(tmp_path):
+    cast = Cast(agent("a"), "First.", "Second.")
+    before = set(threading.enumerate())
+    with Host(cast, root=tmp_path) as host, host.conversation() as chat:
+        assert [chat.run(prompt).result.get(10).text for prompt in ("go", "more")] == ["First.", "Second."]
+    assert not {thread.name for thread in set(threading.enumerate()) - before} & {
+        "retinue-loop",
+        "retinue-bus",
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dialect": "tasks"}, "dialect"),
+        ({"max_live": 0}, "max_live"),
+        ({"max_depth": -1}, "max_depth"),
+        ({"max_requests": 0}, "max_requests"),
+        ({"root": "no/such/folder"}, "no/such/folder"),
+        ({"model": []}, "model"),
+        ({"model": None}, "model"),
+        ({"allow": ["Bash(git:*)"]}, "allow"),
+        ({"tools": [len]}, "tools"),
+        ({"budget": 1000}, "budget"),
+    ],
+)
+def test_nonsense_is_refused_when_it_is_built(tmp_path, options, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        Host(**{"model": Cast(), "root": tmp_path, **options})
+
+
+async def test_use_outside_its_block_says_so(tmp_path):
+    host = Host(Cast(), root=tmp_path)
+    with pytest.raises(RuntimeError, match="with"):
+        host.run("go")
+    async with host:
+        async with host.conversation() as chat:
+            pass
+        with pytest.raises(RuntimeError, match="closed"):
+            chat.run("go")
+    with pytest.raises(RuntimeError, match="closed"):
+        host.run("go")
+
+
+@everywhere
+async def test_conversations_share_no_history_slots_or_agents(system, tmp_path):
+    busy = Pause()
+    cast = Cast(
+        agent("a", name="ada"), a=[busy], other=[busy.after(send("ada")), agent("b"), busy.releasing()]
+    )
+    async with Host(cast, root=tmp_path, system=system, max_live=1) as host:
+        await asyncio.gather(host.run("go").result, host.run("other").result)
+    assert [result.is_error for result in cast.results("other")] == [True, False]
+
+
+@everywhere
+async def test_leaving_a_conversation_stops_its_tree_and_frees_its_transcript(system, tmp_path):
+    busy, path = Pause(), tmp_path / "session.jsonl"
+    async with Host(Cast(background("a"), a=[busy]), root=tmp_path, system=system) as host:
+        async with host.conversation(session=path) as chat:
+            run = chat.run("go")
+            await busy.reached.wait()
+            with pytest.raises(TranscriptError, match="in use"):
+                host.conversation(session=path)
+        assert run.drained.done() and run.result.get().outcome == "cancelled"
+        Session(path).close()
+
+
+async def test_a_session_can_be_used_again_as_soon_as_its_run_has_a_result(tmp_path):
+    async with Host(Cast(agent("a"), "First.", "Second."), root=tmp_path) as host:
+        await host.run("go", session=tmp_path / "session.jsonl").result
+        assert (await host.run("more", session=tmp_path / "session.jsonl").result).text == "Second."
+
+
+async def test_with_no_session_nothing_is_left_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    await play(Cast(agent("a"), a=["word " * 5000]), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@everywhere
+async def test_an_empty_catalog_leaves_the_workspace_tools_alone(system, tmp_path):
+    cast = Cast()
+    await play(cast, tmp_path, system, catalog=Catalog([], builtins=False))
+    assert "read_file" in cast.tools() and "agent" not in cast.tools()
+
+
+def delegating(seen):
+    """A prompt such as "small > plain" delegates to the agent `small`, with the prompt "plain"."""
+    kind, _, rest = seen.prompt.partition(" > ")
+    kind, _, model = kind.partition("@")
+    if seen.results or kind == "end":
+        return "done"
+    return [agent(rest, kind, model=model or None)]
+
+
+@pytest.mark.guarantee("catalog.model")
+@pytest.mark.parametrize("wire", ["openai", "anthropic"])
+@pytest.mark.parametrize(
+    ("chain", "models"),
+    [
+        ("plain > end", ["big", "big"]),
+        ("large > end", ["big", "big"]),
+        ("small > plain > end", ["big", "tiny", "tiny"]),
+        ("plain@haiku > end", ["big", "tiny"]),
+        ("small@opus > end", ["big", "big"]),
+    ],
+)
+async def test_each_agent_runs_on_its_own_model_or_its_callers(tmp_path, monkeypatch, wire, chain, models):
+    project(tmp_path, plain="", small="model: Haiku", large="model: opus")
+    monkeypatch.setenv(f"{wire.upper()}_API_KEY", "test-key")
+    with ModelServer(delegating) as server:
+        # Both routes name the loopback server, so that no fault in Host can send a request elsewhere.
+        monkeypatch.setenv(f"{wire.upper()}_BASE_URL", server.base_url(wire))
+        options = {"base_url": server.base_url(wire), "agent_models": {"haiku": f"{wire}:tiny"}}
+        await play(f"{wire}:big", tmp_path, prompt=chain, **options)
+    assert list({seen.prompt: seen.model for seen in server.requests}.values()) == models
+    assert not server.rejected
+
+
+@pytest.mark.guarantee("catalog.model")
+async def test_a_resumed_agent_keeps_the_model_that_its_call_chose(tmp_path, monkeypatch):
+    cast = Cast(agent("a", model="haiku"), send("general-purpose-1"))
+    with ModelServer() as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        await play(cast, tmp_path, agent_models={"haiku": "openai:tiny"})
+    assert [seen.model for seen in server.requests] == ["tiny", "tiny"]
