@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from retinue.cli.options import Options, Output, with_options
+from retinue.cli.options import AgentsDirs, BaseUrl, Model, Options, Output, Plugins, Root, with_options
 
 app = typer.Typer(
     help="Run an LLM agent that delegates to child agents.",
@@ -106,3 +106,51 @@ def resume(
 
     with _errors_as_one_line():
         sys.exit(running.resume(options, session, prompt, output))
+
+
+@app.command()
+def agents(
+    as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
+    root: Root = None,
+    agents_dir: AgentsDirs = None,
+    plugin: Plugins = None,
+    model: Model = None,
+    base_url: BaseUrl = None,
+) -> None:
+    """List the agents, and any problems with their files.
+
+    Which model an agent gets depends on the parent's, so this takes --model too. It needs no key.
+    """
+    from retinue.cli import inspecting
+
+    options = Options(root=root, agents_dir=agents_dir, plugin=plugin, model=model, base_url=base_url)
+    with _errors_as_one_line():
+        inspecting.agents(options, as_json)
+
+
+@app.command()
+def show(
+    session: Transcript,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline page there instead.")] = None,
+) -> None:
+    """Print a session's tree, with status, time and cost."""
+    from retinue.cli import inspecting
+
+    with _errors_as_one_line():
+        inspecting.show(session, html)
+
+
+@app.command()
+@with_options(without=("dialect", "background"))
+def serve(
+    options: Options,
+    session: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The transcript.  [default: a new one in ~/.retinue/sessions]"),
+    ] = None,
+) -> None:
+    """Offer the agents as an MCP server, over stdio."""
+    from retinue.cli import serving
+
+    with _errors_as_one_line():
+        sys.exit(serving.serve(options, session))

@@ -1,10 +1,12 @@
 """From the command's options to a `Host`."""
 
+import contextlib
 import dataclasses
 import math
 import os
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from retinue.agents.host import Host
 from retinue.backends import Anthropic, ConfigurationError, OpenAI, from_spec
@@ -15,6 +17,9 @@ from retinue.display.text import counted
 from retinue.providers import Policy, Provider, Tools
 from retinue.providers.policy import Prompt
 from retinue.runs.budget import Budget
+
+if TYPE_CHECKING:
+    from retinue.integrations.mcp.elicitation import OnElicit
 
 _LEAST = {"max_live": 1, "max_depth": 0, "max_requests": 1, "max_total_tokens": 1}
 
@@ -34,7 +39,7 @@ class Plan:
             Policy(Tools(), allow=options.allow or (), deny=options.deny or ())
         except ValueError as error:
             raise UsageError(f"--{error}") from None
-        self.backend = load_backend(model, options.base_url)
+        self.backend = _load_backend(model, options.base_url)
 
     def warn(self) -> None:
         if self.options.max_cost and not self.backend.priced:
@@ -67,7 +72,25 @@ class Plan:
         )
 
 
-def load_backend(model: str, base_url: str | None) -> OpenAI | Anthropic:
+@contextlib.asynccontextmanager
+async def mcp_tools(config: Path | None, on_elicit: "OnElicit | None") -> AsyncIterator[Provider | None]:
+    """The servers that the user named, for as long as the block lasts."""
+    if config is None:
+        yield None
+        return
+    from retinue.integrations.mcp import McpTools
+
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            tools = await stack.enter_async_context(McpTools.from_config(config, on_elicit=on_elicit))
+        except (ValueError, ConnectionError) as error:
+            raise UsageError(f"--mcp-config: {error}") from None
+        except OSError as error:
+            raise UsageError(f"--mcp-config: cannot read {config}: {error.strerror}") from None
+        yield tools
+
+
+def _load_backend(model: str, base_url: str | None) -> OpenAI | Anthropic:
     if not model:
         raise UsageError(
             "no model: pass --model or set RETINUE_MODEL, to openai:NAME, anthropic:NAME or ollama:NAME"

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from retinue.cli import sessions, streams
-from retinue.cli.hosting import Plan
+from retinue.cli.hosting import Plan, mcp_tools
 from retinue.cli.options import Options
 from retinue.cli.signals import Interrupts
 from retinue.cli.streams import UsageError, tell
@@ -62,7 +62,10 @@ class _Job:
         shown = progress.for_stderr(live=not (self._output == "stream-json" and sys.stdout.isatty()))
         person = Person(shown) if keyboard.has_person() else None
         async with contextlib.AsyncExitStack() as stack:
-            host = self._plan.host(person.permit if person else None, None)
+            tools = await stack.enter_async_context(
+                mcp_tools(self._plan.options.mcp_config, person.fill_in if person else None)
+            )
+            host = self._plan.host(person.permit if person else None, tools)
             meta = sessions.to_meta(self._plan.options)
             session = stack.enter_context(Session(self._path or sessions.new_path(), meta=meta))
             if self._path is None:

@@ -51,9 +51,13 @@ def new_path() -> Path:
     return folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.jsonl"
 
 
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file" if path.exists() else f"there is no transcript at {path}")
+
+
 def read(path: Path) -> list[Record]:
-    if path.exists() and not path.is_file():
-        raise UsageError(f"{path} is not a file, so it cannot be a transcript")
+    require_file(path)
     return read_file(path).records
 
 

@@ -26,10 +26,11 @@ def tell(message: str) -> None:
 def write(text: str) -> None:
     """A line or more on stdout: inert on a terminal, and as it is, in UTF-8, anywhere else."""
     text = text if text.endswith("\n") else f"{text}\n"
-    on_terminal = sys.stdout.isatty()
-    data = (
-        inert(text).encode(sys.stdout.encoding, "replace") if on_terminal else text.encode(errors="replace")
-    )
+    write_exactly(inert(text) if sys.stdout.isatty() else text)
+
+
+def write_exactly(text: str) -> None:
+    data = text.encode(sys.stdout.encoding if sys.stdout.isatty() else "utf-8", "replace")
     # Past Python's buffer, whose lock a writer that is stuck on a full pipe would hold at exit.
     rest = memoryview(data)
     while rest:

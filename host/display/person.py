@@ -3,21 +3,18 @@
 import asyncio
 import json
 from collections.abc import Mapping
-from typing import Literal, TypeVar
+from typing import Any, Literal
 
-from retinue.display import keyboard, text
+from retinue.display import forms, keyboard, text
 from retinue.display.progress import Progress
 from retinue.display.tree import ROOT
+from retinue.protocol import QuestionOutcome
 from retinue.providers import PermissionRequest
 
-T = TypeVar("T")
 Permission = Literal["once", "always", "deny"]
 
-_PERMISSIONS: dict[str, Permission] = {
-    **dict.fromkeys(("y", "yes"), "once"),
-    **dict.fromkeys(("a", "always"), "always"),
-    **dict.fromkeys(("", "n", "no"), "deny"),
-}
+_YES_OR_NO: dict[str, Permission] = {"y": "once", "yes": "once", "": "deny", "n": "deny", "no": "deny"}
+_PERMISSIONS: dict[str, Permission] = {**_YES_OR_NO, "a": "always", "always": "always"}
 _VERDICTS = {"once": "Allowed once", "always": "Allowed for the rest of the session", "deny": "Denied"}
 
 
@@ -35,28 +32,73 @@ class Person:
             self._progress.say(f"\n{asker} wants to use {tool}:", "bold yellow")
             self._progress.say("\n".join(shown))
             question = f"Allow {asker} to use {tool}{size}? [y]es, [a]lways, [N]o:"
-            answer = await self._choose(question, _PERMISSIONS) or "deny"
+            try:
+                answer = await self._choose(question, _PERMISSIONS)
+            except EOFError:
+                answer = "deny"
             self._progress.say(f"{_VERDICTS[answer]}.", "dim")
         return answer
 
-    async def _choose(self, question: str, choices: Mapping[str, T]) -> T | None:
-        while (typed := await self._read(question)) is not None:
-            if (choice := typed.strip().lower()) in choices:
-                return choices[choice]
-        return None
+    async def fill_in(self, form: forms.Form) -> QuestionOutcome:
+        """An MCP server's form, a field at a time."""
+        server, schema = text.line(form.server, 60), form.schema
+        caller = f", called by {text.line(form.agent_id, 60)}," if form.agent_id else ""
+        async with self._turn:
+            self._progress.say(f"\nThe MCP server {server}{caller} asks:", "bold yellow")
+            self._progress.say("\n".join(_quoted(form.message)))
+            verb = "Answer" if schema.get("properties") else "Agree with"
+            try:
+                if await self._choose(f"{verb} {server}? [y]es, [N]o:", _YES_OR_NO) == "deny":
+                    self._progress.say("Declined.", "dim")
+                    return QuestionOutcome("decline")
+                content = {}
+                for name, field in schema.get("properties", {}).items():
+                    if (
+                        value := await self._field(name, field, name in schema.get("required", ()))
+                    ) is not None:
+                        content[name] = value
+            except EOFError:
+                self._progress.say("Cancelled.", "dim")
+                return QuestionOutcome("cancel")
+            self._progress.say("Sent.", "dim")
+        return QuestionOutcome("accept", content)
 
-    async def _read(self, question: str) -> str | None:
+    async def _field(self, name: str, field: Mapping[str, Any], required: bool) -> Any:
+        if description := field.get("description"):
+            self._progress.say("\n".join(_quoted(str(description))))
+        question = forms.question(name, field, required)
+        while True:
+            typed = (await self._read(question)).strip()
+            if not typed and ("default" in field or not required):
+                return field.get("default")
+            try:
+                if typed:
+                    return forms.value(typed, field)
+                self._progress.say("This one is required. Ctrl-D cancels the form.", "red")
+            except ValueError as error:
+                self._progress.say(f"Not accepted: {text.line(str(error))}", "red")
+
+    async def _choose(self, question: str, choices: Mapping[str, Permission]) -> Permission:
+        while (typed := (await self._read(question)).strip().lower()) not in choices:
+            pass
+        return choices[typed]
+
+    async def _read(self, question: str) -> str:
         try:
-            return await keyboard.read_line(lambda typed: self._progress.show_question(question, typed))
+            typed = await keyboard.read_line(lambda typed: self._progress.show_question(question, typed))
         except asyncio.CancelledError:
             self._progress.say("\nWithdrawn: the agent no longer waits for an answer.", "dim")
             raise
         finally:
             self._progress.show_question(None)
+        self._progress.keep_answer(question, typed or "")
+        if typed is None:
+            raise EOFError
+        return typed
 
 
 def _arguments(arguments: str) -> list[str]:
-    """All of them: what is left out cannot be judged. A margin keeps their lines from posing as ours."""
+    """All of them: what is left out cannot be judged."""
     try:
         fields = json.loads(arguments)
         pairs = [
@@ -65,8 +107,10 @@ def _arguments(arguments: str) -> list[str]:
         ]
     except (ValueError, RecursionError, AttributeError):
         pairs = [arguments]
-    lines = []
-    for pair in pairs or ["(no arguments)"]:
-        first, *rest = text.revealed(pair).split("\n")
-        lines += [f"  │ {first}", *(f"  │     {line}" for line in rest)]
-    return lines
+    return [line for pair in pairs or ["(no arguments)"] for line in _quoted(pair, "    ")]
+
+
+def _quoted(words: str, indent: str = "") -> list[str]:
+    """The margin keeps these lines from posing as ours."""
+    first, *rest = text.revealed(words).split("\n")
+    return [f"  │ {first}", *(f"  │ {indent}{line}" for line in rest)]

@@ -72,6 +72,9 @@ class Progress:
             self._held = self._held or []
             self._write(f"\r{text.inert(question)} {text.inert(typed)} \b")
 
+    def keep_answer(self, question: str, typed: str) -> None:
+        """Leave an answered question on the screen. Plain lines stay there anyway."""
+
     def _write(self, data: str) -> None:
         with contextlib.suppress(OSError):  # The work goes on when nobody reads about it.
             self._stream.write(data)
@@ -151,6 +154,9 @@ class LiveProgress(Progress):
                 (text.inert(question), "bold"), " ", text.inert(typed), (" ", "reverse"), overflow="fold"
             )
         self._draw()
+
+    def keep_answer(self, question: str, typed: str) -> None:
+        self.say(f"{question} {typed}")
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._tick)

@@ -13,10 +13,11 @@ DELEGATING_TOOLS = frozenset({"agent", "task", "task_wait"})
 
 @dataclass(slots=True)
 class Span:
-    """One run of an agent. `end` is None while it goes on."""
+    """One run of an agent. It has no `end` while it goes on. If it `crashed`, that is its last record."""
 
     start: float
     end: float | None = None
+    crashed: bool = False
 
 
 @dataclass(slots=True)

@@ -1,0 +1,65 @@
+"""`retinue agents` and `retinue show`, which only read."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from retinue.backends import Anthropic, ConfigurationError
+from retinue.cli import sessions, streams
+from retinue.cli.hosting import load_catalog
+from retinue.cli.options import Options
+from retinue.display import catalog_table, rows, timeline
+from retinue.display.recorded import read_recording
+
+_WIDTH_IN_A_PIPE = 240
+
+
+def agents(options: Options, as_json: bool) -> None:
+    catalog = load_catalog(options.root, options.agents_dir, options.plugin)
+    report = catalog.report(anthropic=_is_on_anthropic(options))
+    if as_json:
+        streams.write_json(report, indent=2)
+    else:
+        _print(catalog_table.draw(report))
+
+
+def show(path: Path, page: Path | None) -> None:
+    sessions.require_file(path)
+    recording = read_recording(path)
+    if page is None:
+        _print([*rows.draw(recording.root, recording.now, width=_width()), *map(Text, recording.notes)])
+        return
+    if page.suffix == ".jsonl" or (page.exists() and page.samefile(path)):
+        raise streams.UsageError(f"--html would write over a transcript, {page}: name another file")
+    # As private as the transcript, whose prompts and answers it holds.
+    with open(page, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(timeline.page(recording, path.name))
+    streams.tell(f"Wrote {page}")
+
+
+def _is_on_anthropic(options: Options) -> bool:
+    """Reading the catalog needs no key, so none is asked for."""
+    provider, _, name = (options.model or os.environ.get("RETINUE_MODEL", "")).partition(":")
+    if provider.strip().lower() != "anthropic":
+        return False
+    try:
+        return Anthropic(name, base_url=options.base_url, api_key="unused").first_party
+    except ConfigurationError as error:
+        raise streams.UsageError(str(error)) from None
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
+
+
+def _print(parts: Iterable[RenderableType]) -> None:
+    console = Console(width=_width(), markup=False, emoji=False, highlight=False)
+    with console.capture() as capture:
+        for part in parts:
+            console.print(part, soft_wrap=isinstance(part, Text))  # a path stays whole, to be copied
+    streams.write_exactly("".join(f"{row.rstrip()}\n" for row in capture.get().splitlines()))
