@@ -1,5 +1,6 @@
 """The words in which the actors answer a model: what happened, and what to do next."""
 
+import html
 from collections.abc import Sequence
 
 from retinue.protocol.messages import Question
@@ -99,13 +100,15 @@ def interim(
 
 def question_turn(question: Question) -> Deliverable:
     head = f"{AUTOMATED} Your agent {question.agent_id} asks, and waits for your answer:"
-    return Deliverable("question", head, question.message, _how_to_answer(question), _extras(question))
+    return Deliverable(
+        "question", head, _framed(question, question.message), _how_to_answer(question), _extras(question)
+    )
 
 
 def reminder_turn(question: Question) -> Deliverable:
     head = f"{AUTOMATED} You ended your turn with a question still open:"
     tail = f"{_how_to_answer(question)} If you end your turn again, it goes on without an answer."
-    return Deliverable("reminder", head, _line(question), tail, _extras(question))
+    return Deliverable("reminder", head, _framed(question, _line(question)), tail, _extras(question))
 
 
 def no_open_question(agent_id: str, asking: Sequence[str]) -> str:
@@ -141,6 +144,10 @@ def _how_to_answer(question: Question) -> str:
     return (
         f'Call task_answer with agent-id "{question.agent_id}" and {form}, or with `decline` and a `reason`.'
     )
+
+
+def _framed(question: Question, text: str) -> str:
+    return html.escape(text, quote=False) if question.escape else text
 
 
 def _line(question: Question) -> str:

@@ -44,7 +44,7 @@ class Verdict(Value, frozen=True, gc=False):
 
 
 class Question(Value, frozen=True, gc=False):
-    """`schema` is JSON text."""
+    """`schema` is JSON text. `escape` is for a dialect with markup, which the text must not pass for."""
 
     token: int
     child: int
@@ -52,6 +52,7 @@ class Question(Value, frozen=True, gc=False):
     message: str
     schema: str | None
     asked_at: float
+    escape: bool = False
 
 
 # Scopes

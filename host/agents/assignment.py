@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from loguru import logger
 
 from retinue.agents import wording
 from retinue.backends import Backend
 from retinue.catalog import Agent, CatalogError
 from retinue.delegation.child import Delegation
 from retinue.delegation.subagents import Child
-from retinue.protocol import Log, RunResult
+from retinue.protocol import Deliverable, Log, RunResult
 from retinue.protocol.records import AgentEnrolled
 from retinue.runtime.future import Future, Promise
 from retinue.workspace import Worktree, WorktreeError, create_worktree, release_worktree, reopen_worktree
@@ -91,6 +92,8 @@ class Assignment(Delegation):
 
     def _start(self, backends: Sequence[Backend], prompt: str, root: Path) -> Child:
         member = self.caller.child(self.agent, self.agent_id, backends, root)
+        if self.generation > 1 and not member.session._has_history:
+            raise LookupError(wording.no_history(self.agent_id))
         run = member.new_loop().run(prompt)
         for message in self._unread:
             run.steer(wording.from_parent(message))
@@ -112,6 +115,11 @@ class Assignment(Delegation):
             worktree
         ):
             self._kept = None
+        elif self.parent and self.parent._stopping:  # no result will name it, so the next run is told
+            news = wording.orphaned_worktree(self.agent_id, worktree)
+            logger.warning("{}", news)
+            if bus := self.scope.bus:
+                bus.push(Deliverable("worktree", news))
 
     async def _within_grace(self, future: Future[None]) -> bool:
         try:

@@ -15,6 +15,7 @@ from retinue.agents.chat import Chat
 from retinue.agents.member import Member, Tree
 from retinue.agents.models import Model, Models
 from retinue.catalog import Catalog, CatalogError, project_memory
+from retinue.catalog.tools import our_name
 from retinue.delegation.pool import Pool
 from retinue.protocol import Message
 from retinue.providers import Policy, Provider, Tools
@@ -69,18 +70,25 @@ class Host:
         self._root = Path(root).resolve()
         if not self._root.is_dir():
             raise ValueError(f"the root {os.fspath(root)} is not a folder")
-        deny = deny if isinstance(deny, str) else tuple(deny)
-        self._policy = Policy(Tools(), allow=allow, deny=deny, prompt=on_permission)
+        if tools is not None and not hasattr(tools, "tools_for_llm"):
+            raise TypeError("tools must be a provider: wrap functions in Tools(...)")
+        for name, given in (("budget", budget), ("child_budget", child_budget)):
+            if not isinstance(given, Budget | None):
+                raise TypeError(f"{name} must be a Budget, such as Budget(max_total_tokens=100_000)")
+        self._policy = Policy(
+            Tools(), allow=_with_our_names(allow), deny=_with_our_names(deny), prompt=on_permission
+        )
         self._models = Models(model, base_url, agent_models)
         self._catalog = Catalog.default(self._root) if catalog is None else catalog
         self._system, self._owns_system = system or System(), system is None
         self._dialect, self._uses_bus = dialect, dialect == "agent" or background
         self._instructions = wording.PARENT if instructions is None else instructions
         self._tools, self._budget, self._child_budget = tools, budget, child_budget
-        may_delegate = self._catalog.agents and not {"agent", "task"}.intersection(deny)
+        may_delegate = self._catalog.agents and "deny" not in map(self._policy._verdict, ("agent", "task"))
         self._max_live, self._max_depth = max_live, max_depth if may_delegate else 0
         self._gate = Gate(max_requests) if max_requests else None
         self._chats: dict[Chat, None] = {}
+        self._draining: dict[Session | Path, Chat] = {}  # of `run`, by session
         self._closed = False
 
     @property
@@ -95,13 +103,23 @@ class Host:
         self, prompt: str | Sequence[Message] | None = None, *, session: SessionLike | None = None
     ) -> Run:
         """A conversation of one run. Its transcript is closed once the run has drained."""
-        chat = self.conversation(session=session)
+        key = session if session is None or isinstance(session, Session) else Path(session).resolve()
+        chat = (key and self._draining.get(key)) or self.conversation(session=session)
+
+        def release_if_drained(_: object = None) -> None:
+            if not chat._undrained:
+                if key:
+                    self._draining.pop(key, None)
+                chat._release()
+
+        if key:
+            self._draining[key] = chat
         try:
             run = chat.run(prompt)
         except BaseException:
-            chat._release()
+            release_if_drained()
             raise
-        run.drained.add_done_callback(lambda _: chat._release())
+        run.drained.add_done_callback(release_if_drained)
         return run
 
     def conversation(self, *, session: SessionLike | None = None) -> Chat:
@@ -178,3 +196,9 @@ class Host:
             for chat in chats:
                 chat._release()
             await self._models.aclose()
+
+
+def _with_our_names(rules: Iterable[str]) -> list[str]:
+    """A rule spelled as in an agent file, such as `Bash`, must not silently match nothing."""
+    written = [rules] if isinstance(rules, str) else list(rules)
+    return written + [name for rule in written if isinstance(rule, str) and (name := our_name(rule))]

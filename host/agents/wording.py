@@ -132,6 +132,14 @@ def still_working(agent_id: str) -> str:
     return f"the last run of {agent_id} has not stopped yet"
 
 
+def no_history(agent_id: str) -> str:
+    return f"the transcript of {agent_id} is gone or empty, so it needs its whole brief from a new call"
+
+
+def orphaned_worktree(agent_id: str, worktree: Worktree) -> str:
+    return f"{AUTOMATED} {agent_id} was stopped with an earlier run. {worktree_kept(worktree)}"
+
+
 def unknown_recipient(to: str) -> str:
     return (
         f"You have no agent with the id or name {one_line(to, 80)!r}. "

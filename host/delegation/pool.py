@@ -105,7 +105,9 @@ class Pool:
                 promise.resolve(_cancel(AGENT_ENDED if child else AGENT_UNKNOWN))
                 return
             now = world_of(self.port.loop).now()
-            question = m.Question(self.port.new_id(), child.key, child.agent_id, message, schema_text, now)
+            question = m.Question(
+                self.port.new_id(), child.key, child.agent_id, message, schema_text, now, child.tool != "task"
+            )
             child.scope.questions.add(question, child, promise)
             child.scope.send(m.Ask(child.scope.id, question))
 

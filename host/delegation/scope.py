@@ -70,6 +70,8 @@ class Scope:
     def _enter(self, call: Delegation | Control, batch: PendingBatch) -> m.Delegate | Control:
         if isinstance(call, m.Respond):
             return msgspec.structs.replace(call, seen=self.questions.meant(call.agent_id))
+        if isinstance(call, m.Halt) and (child := self.pool.by_id.get(call.agent_id)) and child.scope is self:
+            child.mark_stopped()
         if not isinstance(call, Delegation):
             return call
         call.key = key = self._port.new_id()

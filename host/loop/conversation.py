@@ -146,6 +146,10 @@ def check_well_formed(messages: Sequence[Message]) -> None:
     for index, message in enumerate(messages):
         if not isinstance(message, Message):
             raise TypeError(f"item {index} of the prompt is a {type(message).__name__}, not a Message")
+        try:
+            msgspec.convert(msgspec.to_builtins(message), Message)
+        except msgspec.ValidationError as error:
+            raise TypeError(f"message {index} of the prompt is not valid: {error}") from None
         if message.role == "tool":
             if message.tool_call_id not in owed:
                 raise ValueError(

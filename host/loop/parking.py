@@ -7,6 +7,7 @@ from retinue.protocol import Deliverable, StateChanged
 from retinue.protocol import messages as m
 from retinue.runs.bus import CompletionBus
 from retinue.runs.context import paused
+from retinue.runs.countdown import timer_at
 from retinue.runs.run import Run
 from retinue.runtime.future import Future, release
 
@@ -44,14 +45,14 @@ async def park(run: Run, bus: CompletionBus, idle_timeout: float) -> bool:
     def check_idle() -> None:
         nonlocal timer, idle
         if last_sign + idle_timeout > timer.when():
-            timer = loop.call_at(last_sign + idle_timeout, check_idle)
+            timer = timer_at(loop, last_sign + idle_timeout, check_idle)
         else:
             idle = True
             release(waiter)
 
     news = bus.wait()
     news.add_done_callback(lambda _: release(waiter))
-    timer = loop.call_at(last_sign + idle_timeout, check_idle)
+    timer = timer_at(loop, last_sign + idle_timeout, check_idle)
     run._publish(StateChanged("waiting"))
     run._wake, stream.on_event = lambda: release(waiter), note_activity
     try:

@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from retinue.backends.base import Backend, BackendError
 from retinue.loop.throttle import Throttle
 from retinue.protocol import Reply, Request, RequestEnded, RequestStarted, Token
 from retinue.protocol.text import describe
 from retinue.runs.context import paused
+from retinue.runs.countdown import timer_at
 from retinue.runs.run import Run
 from retinue.runtime.world import world_of
 
@@ -77,11 +80,12 @@ class Requester:
                     or (error.retry_after or 0) > LONGEST_RETRY_AFTER
                 ):
                     raise
-                jitter = world_of(run._loop).random()
-                backoff = min(FIRST_BACKOFF * 2 ** min(failures, 16), LONGEST_BACKOFF) * (0.5 + jitter / 2)
-                pause = backoff if error.retry_after is None else error.retry_after * (1 + jitter / 4)
-                if error.kind == "rate-limit" and not throttle.refused(pause, sent_at, self._max_retries):
-                    raise
+                pause = _pause(run, error, failures)
+                if error.kind == "rate-limit":
+                    throttle.refused(sent_at)
+                    if throttle.is_hopeless(self._max_retries):
+                        raise
+                    throttle.pause(_pause(run, error, throttle.pauses_in_vain - 1))
                 if error.kind == "rate-limit" and throttle.successes > successes and free < FREE_RETRIES:
                     free += 1
                 else:
@@ -96,7 +100,7 @@ class Requester:
         run = self._run
         self._spoke = self._silent = False
         self._heard_at = run._loop.time()
-        self._timer = run._loop.call_at(self._heard_at + self._timeout, self._check_silence)
+        self._timer = timer_at(run._loop, self._heard_at + self._timeout, self._check_silence)
         run._publish(RequestStarted(backend.name))
         try:
             reply = await backend.complete(request, self._hear)
@@ -112,6 +116,8 @@ class Requester:
         except Exception as failure:
             error = BackendError(f"{backend.name} failed with {describe(failure)}")
         else:
+            if reply.text is None:  # as OpenAI's SDK has it beside tool calls
+                reply = replace(reply, text="")
             if reply.spent:
                 run._charge(reply.spent, record=False)  # it is stored with the message
             run._publish(_SUCCEEDED)
@@ -133,7 +139,14 @@ class Requester:
     def _check_silence(self) -> None:
         run, due = self._run, self._heard_at + self._timeout
         if due > self._timer.when():
-            self._timer = run._loop.call_at(due, self._check_silence)
+            self._timer = timer_at(run._loop, due, self._check_silence)
         elif run._task:
             self._silent = True
             run._task.cancel()
+
+
+def _pause(run: Run, error: BackendError, failures: int) -> float:
+    jitter = world_of(run._loop).random()
+    if error.retry_after is not None:
+        return error.retry_after * (1 + jitter / 4)
+    return min(FIRST_BACKOFF * 2.0 ** min(failures, 16), LONGEST_BACKOFF) * (1 + jitter) / 2

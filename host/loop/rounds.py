@@ -19,6 +19,7 @@ from retinue.protocol.records import Granted, RunOpened
 from retinue.protocol.text import describe
 from retinue.providers.base import matches
 from retinue.runs.context import in_thread, paused
+from retinue.runs.countdown import timer_at
 from retinue.runs.run import Run
 from retinue.runtime.future import release
 from retinue.runtime.port import SystemFailure
@@ -84,8 +85,8 @@ class Rounds:
             if not previous.drained.done():
                 loop = self._run._loop
                 waiter = loop.create_future()
-                timer = loop.call_at(
-                    previous._began + result.seconds + self._agent._drain_grace, release, waiter
+                timer = timer_at(
+                    loop, previous._began + result.seconds + self._agent._drain_grace, lambda: release(waiter)
                 )
                 previous.drained.add_done_callback(lambda _: release(waiter))
                 try:

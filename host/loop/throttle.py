@@ -6,6 +6,7 @@ import math
 from retinue.runs.gate import Gate
 
 _SUCCESSES_PER_STEP = 4  # in multiples of the limit: each step up may cost everyone another pause
+_PATIENCE = 120.0  # seconds: it must outlast a quota by the minute
 
 
 class Throttle:
@@ -17,16 +18,17 @@ class Throttle:
         "_key",
         "_loop",
         "_paused_until",
-        "_pauses_in_vain",
+        "_refusing_since",
         "_users",
+        "pauses_in_vain",
         "successes",
     )
 
     def __init__(self, loop: asyncio.AbstractEventLoop, key: tuple[int, int]) -> None:
         self._loop, self._key = loop, key
         self._gate = Gate(math.inf)
-        self._paused_until = -math.inf
-        self._users = self._pauses_in_vain = self._in_flight = self.successes = 0
+        self._paused_until = self._refusing_since = -math.inf
+        self._users = self.pauses_in_vain = self._in_flight = self.successes = 0
 
     @staticmethod
     def join(loop: asyncio.AbstractEventLoop, backend: object) -> "Throttle":
@@ -73,20 +75,23 @@ class Throttle:
 
     def succeeded(self) -> None:
         self.successes += 1
-        self._pauses_in_vain = 0
+        self.pauses_in_vain = 0
         self._gate.limit += 1 / (self._gate.limit * _SUCCESSES_PER_STEP)
 
-    def refused(self, pause: float, sent_at: float, max_retries: int) -> bool:
-        """Called while the request still counts as in flight. False once the backend has refused everyone
-        after so many pauses that waiting in turn, however many are waiting, would be for nothing.
-        """
+    def refused(self, sent_at: float) -> None:
+        """Called while the request still counts as in flight."""
         self._gate.limit = max(1, min(self._gate.limit, self._in_flight - 1))
-        if sent_at >= self._paused_until:
-            self._pauses_in_vain += 1
-        if self._pauses_in_vain > max_retries:
-            return False
-        self._paused_until = max(self._paused_until, self._loop.time() + pause)
-        return True
+        if not self.pauses_in_vain:
+            self._refusing_since = sent_at
+        if sent_at >= self._paused_until or not self.pauses_in_vain:
+            self.pauses_in_vain += 1
+
+    def is_hopeless(self, max_retries: int) -> bool:
+        """If so, many waiters taking their tries in turn, each with a pause, would only add hours."""
+        return self.pauses_in_vain > max_retries and self._loop.time() - self._refusing_since > _PATIENCE
+
+    def pause(self, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, self._loop.time() + seconds)
 
 
 _THROTTLES: dict[tuple[int, int], Throttle] = {}

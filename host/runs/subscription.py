@@ -1,6 +1,8 @@
 """One subscriber's bounded view of a run's events."""
 
 import asyncio
+import contextlib
+import queue
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -10,6 +12,8 @@ from loguru import logger
 from retinue.protocol import AnyEvent, Missed, RunEnded
 from retinue.runtime.future import Future, Promise
 from retinue.runtime.world import world_of
+
+_NAP = 0.5
 
 
 class Feed:
@@ -86,6 +90,8 @@ class Subscription:
     ) -> None:
         self._feed, self._callback, self._world = feed, callback, world_of(loop)
         self._working = threading.Lock()  # never waited for: it only says whether a worker is on
+        self._napping = False
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._done: Promise[None] = Promise(loop)
         feed.wake = self._wake
 
@@ -96,11 +102,24 @@ class Subscription:
     def cancel(self) -> None:
         self._feed.cancelled = True
         self._feed.wake = None
+        self._bell.put(None)
         self._done.resolve(None)
 
     def _wake(self) -> None:
         if self._working.acquire(blocking=False):
             self._world.start_thread(self._work)
+        elif self._napping:
+            self._napping = False
+            self._bell.put(None)
+
+    def _nap(self) -> None:
+        """Starting a thread holds up the event loop, so a worker waits a little for the next event."""
+        if asyncio._get_running_loop() is None:  # the simulator runs workers on its loop
+            self._napping = True
+            if not (self._feed or self._feed.cancelled):
+                with contextlib.suppress(queue.Empty):
+                    self._bell.get(timeout=_NAP)
+            self._napping = False
 
     def _work(self) -> None:
         feed = self._feed
@@ -113,6 +132,9 @@ class Subscription:
                         logger.exception("An event subscriber raised")
                     if type(event) is RunEnded:
                         self.cancel()
+            self._nap()
+            if feed and not feed.cancelled:
+                continue
             self._working.release()
             if feed.cancelled or not feed or not self._working.acquire(blocking=False):
                 return

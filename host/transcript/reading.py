@@ -62,7 +62,7 @@ def payloads(records: Iterable[Record]) -> Iterator[tuple[Record, Payload]]:
     for record in records:
         if kind := PAYLOADS.get(record.type):
             try:
-                yield record, msgspec.convert(record.payload, kind)
+                yield record, msgspec.convert(record.payload, kind, strict=False)
             except msgspec.ValidationError as error:
                 raise TranscriptError(f"record {record.id} is not a valid {record.type!r}: {error}") from None
 

@@ -31,7 +31,7 @@ class Delegated:
     call_id: str | None = None
     path: Path | None = None
     report: r.SubagentReport | None = None
-    settled: bool = False
+    settled: r.SubagentSettled | None = None
 
 
 @dataclass(slots=True)
@@ -109,7 +109,7 @@ def _fold_child(history: History, child: Delegated, payload: r.Payload, path: Pa
         case r.SubagentReport():
             child.report, child.call_id = payload, child.call_id or payload.call_id
         case r.SubagentSettled():
-            child.settled = True
+            child.settled = payload
             history.charge(payload.spent)
 
 
@@ -122,6 +122,8 @@ def recover(session: Session) -> Resumption:
         session._note_agent(child.agent_id)
         _note_descendants(session, child.path, seen)
         if child.settled:
+            if child.report is None and child.settled.outcome == "completed":
+                child.report = _report_from_settle(child, child.settled)
             continue
         if child.report is None:
             child.report = _report_from_own_transcript(child)
@@ -196,6 +198,15 @@ def _report_from_own_transcript(child: Delegated) -> r.SubagentReport:
         outcome=outcome,
         text=text,
         spent=spent,
+    )
+
+
+def _report_from_settle(child: Delegated, settled: r.SubagentSettled) -> r.SubagentReport:
+    """A nearly full disk can take the short record and refuse the long one."""
+    own = _own_history(child)
+    text = (own and _final_answer(own)) or settled.result
+    return r.SubagentReport(
+        agent_id=child.agent_id, generation=child.generation, outcome="completed", text=text
     )
 
 

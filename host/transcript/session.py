@@ -125,7 +125,7 @@ class Session:
 
     def append(self, type: str, payload: Any) -> None:
         """Add a record, from any thread. `payload` is anything that msgspec can write as JSON."""
-        if not isinstance(payload, Payload):
+        if isinstance(payload, MessageAdded) or not isinstance(payload, Payload):
             _check_readable(type, payload)
         with self._claim.writing:
             if not self._claim.held:
@@ -180,7 +180,7 @@ def _check_readable(type: str, payload: Any) -> None:
         raise ValueError(f"a record's type must be text, not {type!r}")
     if type in PAYLOADS:
         try:
-            msgspec.convert(msgspec.to_builtins(payload), PAYLOADS[type])
+            msgspec.convert(msgspec.to_builtins(payload), PAYLOADS[type], strict=False)
         except msgspec.ValidationError as error:
             raise ValueError(
                 f"{type!r} is one of Retinue's own record types, and this is none: {error}"
