@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from retinue import Catalog, Host, Session, TranscriptError
+from retinue.backends import Anthropic
 
 from support.harness import everywhere
 from support.model_server import ModelServer
@@ -171,3 +172,15 @@ async def test_a_resumed_agent_keeps_the_model_that_its_call_chose(tmp_path, mon
             monkeypatch.setenv(name, value)
         await play(cast, tmp_path, agent_models={"haiku": "openai:tiny"})
     assert [seen.model for seen in server.requests] == ["tiny", "tiny"]
+
+
+@pytest.mark.guarantee("catalog.model")
+async def test_an_alias_holds_on_anthropics_own_api(tmp_path):
+    class OwnApi(Anthropic):
+        first_party = True
+
+    with ModelServer(delegating) as server:
+        backend = OwnApi("opus", base_url=server.base_url("anthropic"), api_key="test-key")
+        await play(backend, project(tmp_path, small="model: haiku"), prompt="small > end")
+        await backend.aclose()
+    assert [seen.model.split("-")[1] for seen in server.requests] == ["opus", "haiku", "opus"]
