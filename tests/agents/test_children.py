@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from retinue import Host, Tools
+from retinue import Host, Session, Tools
 from retinue.protocol import Reply, Spent
+from retinue.testing import simulate
 
 from support.harness import answer, call, events_of, everywhere, of_type, task, virtual_time, wait
 from support.projects import Cast, Pause, agent, background, play, project, stop, tool
@@ -82,17 +83,20 @@ async def test_a_question_releases_every_agent_call_and_the_ends_arrive_as_notif
 
 @pytest.mark.guarantee("provider.batch")
 @pytest.mark.parametrize("order", [1, -1], ids=["answer first", "agent first"])
-@everywhere
-async def test_an_agent_call_beside_the_answer_that_was_owed_waits_for_its_result(system, tmp_path, order):
-    cast = Cast(
-        agent("a"),
-        [answer("general-purpose-1", "Blue."), agent("b", id="second")][::order],
-        a=[call("ask_parent", question="Which colour?")],
-        b=[tool("list_files"), "From b."],
-    )
-    await play(cast, tmp_path, system)
-    [result] = [result for result in cast.results() if result.tool_call_id == "second"]
-    assert result.content.startswith("From b.")
+def test_an_agent_call_beside_the_answer_that_was_owed_waits_for_its_result(tmp_path, order):
+    async def scenario(system):
+        cast = Cast(
+            agent("a"),
+            [answer("general-purpose-1", "Blue."), agent("b", id="second")][::order],
+            a=[call("ask_parent", question="Which colour?")],
+            b=[call("nothing"), "From b."],
+        )
+        await play(cast, tmp_path, system, session=Session())
+        [result] = [result for result in cast.results() if result.tool_call_id == "second"]
+        assert result.content.startswith("From b.")
+
+    for seed in range(150):  # the two calls go down as separate batches, and few orders split them
+        simulate(scenario, seed=seed)
 
 
 @pytest.mark.guarantee("agent.child")
