@@ -1,6 +1,9 @@
 """Scripted models and the simulator."""
 
 from retinue.testing.scripted import Scripted
-from retinue.testing.simulator.simulation import Violation, settle, simulate
+from retinue.testing.simulator.exploration import Exploration, explore
+from retinue.testing.simulator.loop import any_moment, settle
+from retinue.testing.simulator.simulation import simulate
+from retinue.testing.simulator.trace import Trace, Violation
 
-__all__ = ["Scripted", "Violation", "settle", "simulate"]
+__all__ = ["Exploration", "Scripted", "Trace", "Violation", "any_moment", "explore", "settle", "simulate"]

@@ -1,17 +1,29 @@
 """An event loop that is stepped by hand, in virtual time."""
 
 import asyncio
-import contextvars
 import heapq
 import itertools
 import random
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any, TypeVarTuple
 
 from retinue.runtime.world import World
 
+Ts = TypeVarTuple("Ts")
+
 _EPOCH = 1_700_000_000.0
+
+
+@dataclass(slots=True, eq=False)
+class Moment:
+    """Something from outside that may happen at any step. `due` is the step that a seed chose for it."""
+
+    name: str
+    waiter: "asyncio.Future[None]"
+    due: int | None = None
 
 
 class VirtualWorld(World):
@@ -43,6 +55,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.ready: deque[asyncio.Handle] = deque()
         self.tasks: list[asyncio.Task[Any]] = []
         self.errors: list[dict[str, Any]] = []
+        self.moments: list[Moment] = []
+        self.settling: list[asyncio.Future[None]] = []
         self._now = 0.0
         self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
         self._order = itertools.count()
@@ -53,7 +67,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def is_running(self) -> bool:
         return asyncio._get_running_loop() is self
 
-    def call_soon(self, callback: Any, *args: Any, context: contextvars.Context | None = None) -> Any:
+    def call_soon(
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> asyncio.Handle:
         if self.is_closed():
             raise RuntimeError("Event loop is closed")
         handle = asyncio.Handle(callback, args, self, context)
@@ -63,8 +79,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
     call_soon_threadsafe = call_soon
 
     def call_at(
-        self, when: float, callback: Any, *args: Any, context: contextvars.Context | None = None
-    ) -> Any:
+        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> asyncio.TimerHandle:
         timer = asyncio.TimerHandle(when, callback, args, self, context)
         if when != float("inf"):
             heapq.heappush(self._timers, (when, next(self._order), timer))
@@ -76,7 +92,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.tasks.append(task)
         return task
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Callable[[*Ts], Any], *args: *Ts) -> Any:
         future = self.create_future()
 
         def work() -> None:
@@ -100,11 +116,45 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def fire_timer(self) -> None:
         """Move the clock to the earliest timer, and queue its callback."""
+        self.next_timer()  # drops the cancelled ones
         when, _, timer = heapq.heappop(self._timers)
         self._now = max(self._now, when)
         self.ready.append(timer)
 
+    def run_next(self) -> None:
+        handle = self.ready.popleft()
+        if not handle.cancelled():
+            handle._run()
+
+    def open_moments(self) -> list[Moment]:
+        self.moments = [moment for moment in self.moments if not moment.waiter.done()]
+        return self.moments
+
     def discard(self) -> None:
         self.ready.clear()
         self._timers.clear()
+        asyncio._set_running_loop(None)
         self.close()
+
+
+async def any_moment(name: str = "a moment comes") -> None:
+    """In a scenario: return at some later step, before the clock moves on. `name` appears in the trace."""
+    loop = _virtual_loop("any_moment")
+    moment = Moment(name, loop.create_future())
+    loop.moments.append(moment)
+    await moment.waiter
+
+
+async def settle() -> None:
+    """In a scenario: return once nothing is left to run or deliver. The clock stays where it is."""
+    loop = _virtual_loop("settle")
+    waiter = loop.create_future()
+    loop.settling.append(waiter)
+    await waiter
+
+
+def _virtual_loop(caller: str) -> VirtualLoop:
+    loop = asyncio.get_running_loop()
+    if not isinstance(loop, VirtualLoop):
+        raise RuntimeError(f"{caller}() works only in a scenario that simulate() or explore() is running")
+    return loop

@@ -1,66 +1,58 @@
 """The simulator's transport: one first-in, first-out channel for each sender and receiver."""
 
-import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from retinue.actors import four_actors
+from retinue.actors.logic import Logic
 from retinue.protocol.messages import ActorMessage, Address
-from retinue.runtime.port import Port, Transport
-from retinue.runtime.system import System
 
 Channel = tuple[Address, Address]
+Post = Sequence[ActorMessage]
+DEATH_NOTICE: Post = ()
 
 
 class Network:
-    def __init__(self, port: Port) -> None:
-        self.port = port
+    """A channel holds posts, as a mailbox does. With `singly`, each message is a post of its own."""
+
+    def __init__(self, singly: bool = False) -> None:
         self.actors = {logic.address: logic for logic in four_actors()}
-        self.channels: dict[Channel, deque[ActorMessage]] = {}
-        self._alive: set[Address] = {"host"}
+        self.channels: dict[Channel, deque[Post]] = {}
+        self.alive: set[Address] = {"host"}
+        self._singly = singly
 
     def start(self, addresses: Iterable[Address]) -> None:
-        self._alive.update(addresses)
+        self.alive.update(addresses)
 
     def post(self, receiver: Address, messages: list[ActorMessage]) -> None:
         self._send("host", receiver, messages)
 
     def stop(self) -> None:
-        self._alive.clear()
+        self.alive.clear()
         self.channels.clear()
 
     def join(self, timeout: float) -> None:
         pass
 
-    def deliver(self, channel: Channel) -> None:
+    def take(self, channel: Channel) -> Post:
         queue = self.channels[channel]
-        message = queue.popleft()
+        post = queue.popleft()
         if not queue:
             del self.channels[channel]
-        receiver = channel[1]
-        if receiver == "host":
-            self.port.loop.call_soon(self.port.deliver, (message,))
-            return
-        logic = self.actors[receiver]
-        logic.receive(message)
-        for to, messages in logic.take_outbox().items():
-            self._send(receiver, to, messages)
+        return post
+
+    def send_outbox(self, logic: Logic) -> None:
+        for receiver, messages in logic.take_outbox().items():
+            self._send(logic.address, receiver, messages)
+
+    def kill(self, address: Address) -> None:
+        """As when its thread dies: its mailbox is lost, and the host hears of it after all that it sent."""
+        self.alive.remove(address)
+        for channel in [channel for channel in self.channels if channel[1] == address]:
+            del self.channels[channel]
+        self.channels.setdefault((address, "host"), deque()).append(DEATH_NOTICE)
 
     def _send(self, sender: Address, receiver: Address, messages: list[ActorMessage]) -> None:
-        if receiver in self._alive:
-            self.channels.setdefault((sender, receiver), deque()).extend(messages)
-
-
-class SimulatedSystem(System):
-    def __init__(self, *, shutdown_grace: float = 10.0) -> None:
-        super().__init__(shutdown_grace=shutdown_grace)
-        self._network = Network(self._port)
-        self._dropped: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
-
-    def _connect(self, loop: asyncio.AbstractEventLoop) -> Transport:
-        return self._network
-
-    def _when_dropped(self, handle: object, function: Callable[..., object], *args: Any) -> None:
-        """Kept for the end, so that the garbage collector has no say in a trace."""
-        self._dropped.append((function, args))
+        if receiver in self.alive:
+            posts = [(message,) for message in messages] if self._singly else [messages]
+            self.channels.setdefault((sender, receiver), deque()).extend(posts)

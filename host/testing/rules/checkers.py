@@ -1,0 +1,203 @@
+"""The checkers, each under the name of its rule. One returns what is wrong, or nothing.
+
+A checker sees a message or an event before the facts have learned of it. A scope is *at rest* when
+nothing is left to run or deliver, and *at its end* when the scenario has ended and all has drained.
+A scope that has failed is past these rules: its host side ends it without the actors.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from retinue.protocol import AnyEvent, RequestStarted, Subagent
+from retinue.protocol import messages as m
+from retinue.testing.rules.facts import Facts, RunFacts, ScopeFacts, operation_in
+
+Checker = TypeVar("Checker", bound=Callable[..., str | None])
+
+AT_REST, AT_END, ANY_EVENT = "at rest", "at the end", "any event"
+CHECKERS: dict[Any, list[tuple[str, Callable[..., str | None]]]] = defaultdict(list)
+
+
+def checks(rule: str, *occasions: object) -> Callable[[Checker], Checker]:
+    def register(checker: Checker) -> Checker:
+        for occasion in occasions:
+            CHECKERS[occasion].append((rule, checker))
+        return checker
+
+    return register
+
+
+# Every call is answered once
+
+
+@checks("provider.batch", m.BatchDone)
+def one_result_for_each_call(facts: Facts, done: m.BatchDone) -> str | None:
+    batch = facts.scopes[done.scope].open_batches.get(done.batch)
+    if batch and batch.done:
+        return f"batch {done.batch} was answered twice"
+    if batch and len(done.verdicts) != len(batch.call_ids):
+        return f"batch {done.batch} has {len(batch.call_ids)} calls, and got {len(done.verdicts)} results"
+    return None
+
+
+# Slots and ends
+
+
+@checks("guard.max-live", m.Admitted)
+def never_over_max_live(facts: Facts, admitted: m.Admitted) -> str | None:
+    pool = facts.scopes[admitted.scope].pool
+    if len(facts.slots[pool.id]) < pool.max_live:
+        return None
+    holders = ", ".join(facts.children[child].agent_id for child in sorted(facts.slots[pool.id]))
+    return f"{admitted.agent_id} was admitted beside {holders}, and max_live is {pool.max_live}"
+
+
+@checks("life.slot", m.Ended, m.Drained)
+def slot_is_held_until_drained(facts: Facts, message: m.Ended | m.Drained) -> str | None:
+    child = facts.children[message.child]
+    gives_up_slot = isinstance(message, m.Drained) or message.drained
+    if gives_up_slot and child.run and (not child.run._over or child.run._holds > 0):
+        return f"{child.agent_id} gave up its slot while it was still working"
+    return None
+
+
+@checks("life.settle-once", m.Ended)
+def ends_at_most_once(facts: Facts, ended: m.Ended) -> str | None:
+    child = facts.children[ended.child]
+    return f"the end of {child.agent_id} was reported twice" if child.end else None
+
+
+@checks("life.settle-once", AT_END)
+def ends_at_least_once(facts: Facts, scope: ScopeFacts) -> str | None:
+    return next((f"the end of {child.agent_id} was never reported" for child in scope.unended.values()), None)
+
+
+# Stop means stop
+
+
+@checks("cancel.cascade", AT_REST)
+def stop_reaches_every_child(facts: Facts, scope: ScopeFacts) -> str | None:
+    for child in scope.unended.values() if scope.stopped else ():
+        if not child.told_to_stop:
+            return f"{child.agent_id} was not stopped with its parent"
+    return None
+
+
+@checks("cancel.window", AT_REST)
+def a_stop_takes_effect(facts: Facts, scope: ScopeFacts) -> str | None:
+    for child in scope.unended.values():
+        if (child.halted or child.told_to_stop) and child.run and not child.run._stopping:
+            return f"{child.agent_id} was to be stopped, and its run was never cancelled"
+    return None
+
+
+@checks("cancel.cascade", RequestStarted)
+def no_request_in_a_stopped_run(facts: Facts, run: RunFacts, event: RequestStarted) -> str | None:
+    above = run.run.parent
+    while above:
+        if above._stopping:
+            return f"{run.run.agent_id} began a model request after {above.id}, above it, had stopped"
+        above = above.parent
+    return None
+
+
+# Questions
+
+
+@checks("question.swept", AT_REST)
+def no_question_outlives_its_child(facts: Facts, scope: ScopeFacts) -> str | None:
+    for question in scope.open_questions.values():
+        if question.child.end or question.child.told_to_stop:
+            return f"{question.child.agent_id} has ended or been stopped, and its question is still open"
+    return None
+
+
+@checks("question.blunt", AT_REST)
+def nobody_waits_while_owing_an_answer(facts: Facts, scope: ScopeFacts) -> str | None:
+    if scope.open_questions and any(batch.done is None for batch in scope.open_batches.values()):
+        asker = next(iter(scope.open_questions.values())).child
+        return f"a call is parked while {asker.agent_id} waits for an answer"
+    return None
+
+
+@checks("question.answer", m.BatchDone)
+def interim_needs_an_open_question(facts: Facts, done: m.BatchDone) -> str | None:
+    batch = facts.scopes[done.scope].open_batches.get(done.batch)
+    interim = any(not v.origin and v.text.startswith("STATUS: interim") for v in done.verdicts)
+    if batch and interim and not batch.questions:
+        return f"batch {done.batch} came back interim, though it left no question unanswered"
+    return None
+
+
+@checks("question.once", m.Taken, m.Deliverables)
+def shown_in_full_once(facts: Facts, message: m.Taken | m.Deliverables) -> str | None:
+    if isinstance(message, m.Taken):
+        done = facts.scopes[message.scope].open_batches[message.batch].done
+        shown = [facts.questions[question.token] for question, _ in done.carried] if done else []
+    else:
+        shown = [q for turn in message.value if turn.kind == "question" and (q := facts.question_in(turn))]
+    for question in shown:
+        if question.shown or shown.count(question) > 1:
+            return f"the question of {question.child.agent_id} was shown in full twice"
+    return None
+
+
+@checks("background.question", m.Deliverables)
+def no_turn_for_a_closed_question(facts: Facts, drained: m.Deliverables) -> str | None:
+    answered = set(facts.said) if drained.value else set()
+    for turn in drained.value:
+        answered.add(operation_in(turn) or "")
+        question = facts.question_in(turn)
+        if question is None or question.child.scope.failed:
+            continue
+        if question.resolved_at and question.resolved_at <= facts.drains[drained.ticket]:
+            return f"the question of {question.child.agent_id} was drained after it had been closed"
+        if question.child.operation in answered:
+            return f"the question of {question.child.agent_id} was drained after its answer"
+    return None
+
+
+# Answers
+
+
+@checks("background.said-once", m.Deliverables)
+def no_turn_repeats_an_answer(facts: Facts, drained: m.Deliverables) -> str | None:
+    operations = [operation for turn in drained.value if (operation := operation_in(turn))]
+    for operation in operations:
+        if operation in facts.said or operations.count(operation) > 1:
+            first = facts.said.get(operation, "a turn")
+            return f"the answer of {operation} was drained as a turn, after {first} had carried it"
+    return None
+
+
+# Events
+
+
+@checks("event.stream", ANY_EVENT)
+def gapless_and_nothing_after_the_terminal(facts: Facts, run: RunFacts, event: AnyEvent) -> str | None:
+    if run.ended:
+        return f"{run.run.id} has a {event.type} event after its terminal one"
+    if event.run_id != run.run.id or (run.seq is not None and event.seq != run.seq + 1):
+        return f"event {run.seq} of {run.run.id} is followed by event {event.seq} of {event.run_id}"
+    return None
+
+
+@checks("event.bound", Subagent)
+def events_land_on_the_spawning_run(facts: Facts, run: RunFacts, event: Subagent) -> str | None:
+    if (run.run, event.call_id) in facts.starting_calls:
+        return None
+    return f"an event of {event.agent_id} landed on {run.run.id}, which did not start it"
+
+
+# Supervision
+
+
+@checks("system.supervision", m.Purge)
+def a_fault_fails_only_its_own_scope(facts: Facts, purge: m.Purge) -> str | None:
+    scope = facts.scopes.get(purge.scope)
+    if scope is None or facts.deaths or facts.host_errors:
+        return None
+    if any(fault.scope in (scope.id, scope.pool.id, scope.bus) for fault in facts.faults):
+        return None
+    return f"scope {scope.id} was failed for a fault that was not its own"

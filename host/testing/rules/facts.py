@@ -1,0 +1,196 @@
+"""What has crossed the host's port so far, kept apart from the host's own bookkeeping."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from retinue.protocol import Deliverable
+from retinue.protocol import messages as m
+from retinue.runs.run import Run
+from retinue.runtime.future import Future
+from retinue.runtime.port import Port
+
+
+@dataclass(slots=True, eq=False)
+class ScopeFacts:
+    id: int
+    run: Run | None
+    pool: m.PoolRules
+    bus: int
+    stopped: bool = False
+    failed: bool = False
+    unended: dict[int, "ChildFacts"] = field(default_factory=dict)
+    open_batches: dict[int, "BatchFacts"] = field(default_factory=dict)
+    open_questions: dict[int, "QuestionFacts"] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class ChildFacts:
+    scope: ScopeFacts
+    agent_id: str = ""
+    operation: str | None = None
+    run: Run | None = None
+    halted: bool = False  # its parent's model was told that it will stop
+    told_to_stop: bool = False
+    end: m.Ended | None = None
+
+
+@dataclass(slots=True, eq=False)
+class BatchFacts:
+    call_ids: list[str]
+    questions: set[int]  # open at some time during the batch, and not answered by it
+    halts: dict[int, ChildFacts] = field(default_factory=dict)  # by the index of the call
+    done: m.BatchDone | None = None
+
+
+@dataclass(slots=True, eq=False)
+class QuestionFacts:
+    child: ChildFacts
+    outcome: Future[Any]
+    shown: bool = False
+    resolved_at: int | None = None
+
+
+@dataclass(slots=True, eq=False)
+class RunFacts:
+    run: Run
+    seq: int | None = None
+    ended: bool = False
+
+
+class Facts:
+    def __init__(self, port: Port) -> None:
+        self.port = port
+        self.count = 0  # of messages, as a clock
+        self.scopes: dict[int, ScopeFacts] = {}
+        self.children: dict[int, ChildFacts] = {}
+        self.questions: dict[int, QuestionFacts] = {}
+        self.runs: dict[Run, RunFacts] = {}
+        self.slots: dict[int, set[int]] = defaultdict(set)  # pool: children
+        self.open_pools: dict[int, None] = {}
+        self.starting_calls: set[tuple[Run | None, str]] = set()
+        self.drains: dict[int, int] = {}  # ticket: when it was sent
+        self.said: dict[str, Literal["a call", "a turn"]] = {}  # by operation
+        self.faults: list[m.Fault] = []
+        self.deaths: list[m.Address] = []
+        self.host_errors: list[str] = []
+
+    def learn(self, message: m.ActorMessage) -> None:
+        self.count += 1
+        if isinstance(message, m.OpenScope):
+            run = self._host_scope(message).run
+            self.scopes[message.scope] = ScopeFacts(message.scope, run, message.pool, message.bus)
+            self.open_pools[message.pool.id] = None
+        elif isinstance(message, m.ClosePool):
+            self.open_pools.pop(message.scope, None)
+        elif isinstance(message, m.Fault):
+            self.faults.append(message)
+        elif (scope := self.scopes.get(message.scope)) is None:
+            self._learn_of_bus(message)
+        elif isinstance(message, m.ChildMessage):
+            self._learn_of_child(scope, self.children[message.child], message)
+        else:
+            self._learn_of_scope(scope, message)
+
+    def _learn_of_scope(self, scope: ScopeFacts, message: m.ActorMessage) -> None:
+        match message:
+            case m.Batch():
+                call_ids = [call.call_id for call in message.calls]
+                opened = scope.open_batches[message.batch] = BatchFacts(call_ids, set(scope.open_questions))
+                for index, call in enumerate(message.calls):
+                    if isinstance(call, m.Delegate):
+                        self.children[call.child] = ChildFacts(scope)
+                        self.starting_calls.add((scope.run, call.call_id))
+                    elif isinstance(call, m.Halt):
+                        named = (each for each in scope.unended.values() if each.agent_id == call.agent_id)
+                        opened.halts.update((index, child) for child in named)
+            case m.BatchDone():
+                if batch := scope.open_batches.get(message.batch):
+                    batch.done = message
+                    for index, child in batch.halts.items():
+                        child.halted |= not message.verdicts[index].is_error
+            case m.Taken():
+                if done := scope.open_batches.pop(message.batch).done:
+                    self._learn_of_results(done)
+            case m.Abandoned():
+                del scope.open_batches[message.batch]
+            case m.Ask():
+                token = message.question.token
+                outcome = self._host_scope(message).questions.open[token].promise
+                question = QuestionFacts(self.children[message.question.child], outcome)
+                self.questions[token] = scope.open_questions[token] = question
+                for batch in scope.open_batches.values():
+                    batch.questions.add(token)
+            case m.Resolved():
+                self.questions[message.token].resolved_at = self.count
+                scope.open_questions.pop(message.token, None)
+                for batch in scope.open_batches.values():
+                    if message.call_id in batch.call_ids:
+                        batch.questions.discard(message.token)
+            case m.Stop() | m.CloseScope() | m.DropScope():
+                scope.stopped = True
+            case m.Purge():
+                scope.failed = True
+                slots = self.slots[scope.pool.id]
+                slots -= {child for child in slots if self.children[child].scope is scope}
+
+    def _learn_of_results(self, done: m.BatchDone) -> None:
+        for question, _ in done.carried:
+            self.questions[question.token].shown = True
+        for verdict in done.verdicts:
+            if verdict.origin and verdict.origin.operation and not is_stand_in(verdict.text):
+                self.said[verdict.origin.operation] = "a call"
+
+    def _learn_of_child(self, scope: ScopeFacts, child: ChildFacts, message: m.ChildMessage) -> None:
+        slots = self.slots[scope.pool.id]
+        match message:
+            case m.Admitted():
+                child.agent_id, child.operation = message.agent_id, message.operation
+                child.told_to_stop = message.stopped
+                scope.unended[message.child] = child
+                if not scope.failed:
+                    slots.add(message.child)
+            case m.Started():
+                child.run = self._host_scope(message).children[message.child].run
+            case m.StopChild():
+                child.told_to_stop = True
+            case m.Ended():
+                child.end = message
+                scope.unended.pop(message.child, None)
+                if message.drained:
+                    slots.discard(message.child)
+            case m.Drained() | m.Wedged():
+                slots.discard(message.child)
+
+    def _learn_of_bus(self, message: m.ActorMessage) -> None:
+        match message:
+            case m.Drain():
+                self.drains[message.ticket] = self.count
+            case m.Deliverables():
+                for turn in message.value:
+                    if question := self.question_in(turn):
+                        question.shown = question.shown or turn.kind == "question"
+                    elif operation := operation_in(turn):
+                        self.said[operation] = "a turn"
+            case m.Restore():
+                for turn in message.deliverables:
+                    self.said.pop(operation_in(turn) or "", None)
+
+    def question_in(self, turn: Deliverable) -> QuestionFacts | None:
+        token = dict(turn.extras).get("token", "")
+        is_ours = turn.kind in ("question", "reminder") and token.isdecimal()
+        return self.questions.get(int(token)) if is_ours else None
+
+    def _host_scope(self, message: m.ActorMessage) -> Any:
+        return self.port.endpoints[message.scope]
+
+
+def operation_in(turn: Deliverable) -> str | None:
+    """The operation whose answer a turn is."""
+    is_answer = turn.kind == "subagent" and not is_stand_in(turn.body)
+    return dict(turn.extras).get("operation") if is_answer else None
+
+
+def is_stand_in(text: str) -> bool:
+    """Whether it reports a child that was given up on, whose real answer may yet follow."""
+    return "its outcome is unknown" in text or "(internal-error" in text

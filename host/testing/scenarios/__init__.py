@@ -1,0 +1,1 @@
+"""The scenarios that `retinue simulate` runs: generated ones, and small ones to explore in full."""

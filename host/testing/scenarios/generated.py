@@ -1,0 +1,271 @@
+"""A scenario for each seed: a shape, a few faults, and agents that improvise."""
+
+import asyncio
+import contextlib
+import functools
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from retinue.agents.host import Host
+from retinue.catalog import Catalog
+from retinue.delegation.subagents import Child, SpawnSpec, Subagents
+from retinue.loop.agent_loop import AgentLoop
+from retinue.protocol import Deliverable, ToolCall, ToolResult, ToolSpec
+from retinue.runs.budget import Budget
+from retinue.runs.bus import CompletionBus
+from retinue.runs.run import Run
+from retinue.runtime.port import SystemFailure
+from retinue.runtime.system import System
+from retinue.testing.scenarios.improviser import GRACE, Improviser
+from retinue.testing.scenarios.stage import CountingSession, Stage
+from retinue.testing.simulator.loop import any_moment
+from retinue.testing.simulator.sabotage import HANDLER_FAULTS, Harm, Sabotage
+from retinue.testing.simulator.simulation import Simulation
+from retinue.testing.simulator.trace import Trace
+
+# Each is switched on or off for a whole scenario, so that some scenarios have none and some many.
+FAULTS = {
+    "cancel": 0.45,
+    "spawn fails": 0.15,
+    "spawn stalls": 0.25,
+    "will not stop": 0.25,
+    "never drains": 0.25,
+    "transcript refuses": 0.1,
+    "hook raises": 0.15,
+    "misuse": 0.2,
+    "model fails": 0.1,
+    "batch abandoned": 0.15,
+    "budget runs out": 0.1,
+    "shutdown": 0.04,
+    "handler raises": 0.15,
+    "thread dies": 0.06,
+}
+_MAX_STEPS = 200_000
+
+
+def generated(seed: int, trace: Trace | None = None) -> Simulation[None]:
+    """The scenario of this seed under the ordering of this seed, ready to `run`."""
+    choose = random.Random(f"scenario {seed}")
+    faults = [fault for fault, chance in FAULTS.items() if choose.random() < chance]
+    harms: list[Harm] = []
+    if "handler raises" in faults:
+        harms += choose.choices(HANDLER_FAULTS, k=choose.choice((1, 1, 2)))
+    if "thread dies" in faults:
+        harms.insert(choose.randint(0, len(harms)), "dies")
+    sabotage = Sabotage(random.Random(f"sabotage {seed}"), harms) if harms else None
+    kind = AgentScenario if choose.random() < 0.2 else TaskScenario
+
+    async def scenario(system: System) -> None:
+        stage = Stage(system, sabotaged=sabotage is not None)
+        stage.note(f"the {kind.dialect} dialect; faults: {', '.join(faults) or 'none'}")
+        await kind(stage, Improviser(stage, choose, frozenset(faults), kind.dialect)).play()
+
+    return Simulation(scenario, seed, choose.choice((0, 0, 1, GRACE)), trace, sabotage, _MAX_STEPS)
+
+
+class GeneratedScenario:
+    dialect: str
+
+    def __init__(self, stage: Stage, cast: Improviser) -> None:
+        self.stage, self.cast, self.choose = stage, cast, cast.choose
+        self._meddlers: list[asyncio.Task[None]] = []
+
+    async def play(self) -> None:
+        if self.cast.happens("shutdown", 1):
+            self._meddle("the system is left", self.stage.system.__aexit__)
+        await self._converse()
+        await asyncio.gather(*self._meddlers)
+        await self.stage.finish()
+
+    async def _converse(self) -> None:
+        raise NotImplementedError
+
+    async def _successive_runs(self, start: Callable[[str], Run]) -> None:
+        for _ in range(self.choose.choice((1, 1, 2, 3))):
+            run = start("go on")
+            if self.cast.happens("cancel", 0.6):
+                self._meddle(f"{run.id} is cancelled", run.cancel)
+            if self.choose.random() < 0.1:
+                self._meddle(f"{run.id} is steered", functools.partial(run.steer, "one more thing"))
+            await (run.result if self.choose.random() < 0.6 else run.drained)
+
+    def _meddle(self, what: str, action: Callable[[], object]) -> None:
+        """Do something from outside, at any step."""
+
+        async def meddle() -> None:
+            if self.choose.random() < 0.25:
+                await asyncio.sleep(self.choose.choice((1, GRACE / 2, GRACE)))
+            await any_moment(what)
+            if isinstance(done := action(), Awaitable):
+                with contextlib.suppress(SystemFailure):
+                    await done
+
+        self._meddlers.append(asyncio.create_task(meddle()))
+
+    def _budget(self) -> Budget | None:
+        if not self.cast.happens("budget runs out", 0.6):
+            return None
+        return self.choose.choice(
+            (Budget(max_total_tokens=self.choose.randint(1, 6)), Budget(max_seconds=GRACE))
+        )
+
+
+class TaskScenario(GeneratedScenario):
+    """`Subagents` and `AgentLoop`, put together as an application would."""
+
+    dialect = "task"
+
+    async def _converse(self) -> None:
+        choose = self.choose
+        self._background = choose.random() < 0.55
+        self._shared = self._new_subagents() if choose.random() < 0.6 else None
+        loops = [self._new_loop() for _ in range(choose.choice((1, 1, 1, 1, 2)))]
+        await asyncio.gather(*(self._successive_runs(loop.run) for loop in loops))
+
+    def _new_subagents(self) -> Subagents:
+        choose = self.choose
+        subagents = self.stage.subagents(
+            self._spawn,
+            self._after_hook,
+            inner=self.cast,
+            background=self._background and choose.random() < 0.9,
+            max_live=choose.choice((1, 2, 3, 4, 4)),
+            max_identical_spawns=choose.choice((1, 3, 3)),
+            identical_spawn_scope=choose.choice(("run", "composer")),
+        )
+        if self.cast.happens("cancel", 0.3):
+            self._meddle("cancel_children is called", subagents.cancel_children)
+        if choose.random() < 0.1:
+            self._meddle(
+                "a snapshot is taken", choose.choice((subagents.live_agents, subagents.pending_questions))
+            )
+        return subagents
+
+    def _new_loop(self) -> AgentLoop:
+        cast, choose = self.cast, self.choose
+        bus = None
+        if self._background and choose.random() < 0.9:
+            bus = CompletionBus(self.stage.system, max_outstanding=choose.choice((1, 16, 16)))
+            if choose.random() < 0.1:
+                news = functools.partial(bus.push, Deliverable("news", "Something happened."))
+                self._meddle("the host uses a bus", choose.choice((news, bus.operations)))
+        session = CountingSession()
+        session.refuses = lambda: cast.happens("transcript refuses", 0.1)
+        subagents = self._shared or self._new_subagents()
+        return self.stage.loop(
+            cast.script,
+            session,
+            provider=Impatient(subagents, cast) if cast.happens("batch abandoned", 0.8) else subagents,
+            bus=bus,
+            budget=self._budget(),
+            tool_timeout=GRACE / 2 if cast.happens("never drains", 0.7) else None,
+            **({"concurrent_tools": ()} if choose.random() < 0.1 else {}),
+        )
+
+    def _spawn(self, spec: SpawnSpec) -> Any:
+        stalls = self.cast.happens("spawn stalls", 0.6)
+        return self._spawn_slowly(spec, stalls) if stalls or self.choose.random() < 0.2 else self._build(spec)
+
+    async def _spawn_slowly(self, spec: SpawnSpec, stalls: bool) -> Any:
+        if stalls:
+            await (self.cast.resist() if self.choose.random() < 0.5 else asyncio.sleep(GRACE))
+        await any_moment(f"the spawn of {spec.agent_id} goes on")
+        child = self._build(spec)
+        if stalls:
+            await any_moment(f"the spawn of {spec.agent_id} returns")
+        return child
+
+    def _build(self, spec: SpawnSpec) -> Any:
+        cast = self.cast
+        if cast.happens("spawn fails", 0.25):
+            raise RuntimeError("on purpose")
+        if self.choose.random() < 0.25 or cast.happens("will not stop", 0.5):
+            run = Run.start(cast.foreign, system=self.stage.system)
+        else:
+            run = self._new_loop().run(spec.prompt)
+        if cast.happens("cancel", 0.1):
+            self._meddle(f"{spec.agent_id} is cancelled", run.cancel)
+        return "not a child" if cast.happens("spawn fails", 0.15) else Child(run)
+
+    def _after_hook(self) -> Awaitable[None] | None:
+        if self.cast.happens("hook raises", 0.4):
+            raise RuntimeError("on purpose")
+        return self._slow_hook() if self.cast.happens("hook raises", 0.5) else None
+
+    async def _slow_hook(self) -> None:
+        await any_moment("an async hook raises")
+        raise RuntimeError("on purpose")
+
+
+class Impatient:
+    """A provider that may give up on a batch at any step, while the run goes on."""
+
+    def __init__(self, inner: Subagents, cast: Improviser) -> None:
+        self._inner, self._cast = inner, cast
+
+    async def tools_for_llm(self) -> list[ToolSpec]:
+        return await self._inner.tools_for_llm()
+
+    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        if self._cast.choose.random() < 0.4:
+            return await self._inner.execute_tool_calls(calls)
+
+        async def give_up() -> None:
+            await any_moment(f"the batch of {calls[0].id} is given up")
+            patience.reschedule(0)
+
+        giving_up = asyncio.create_task(give_up())
+        try:
+            async with asyncio.timeout(None) as patience:
+                return await self._inner.execute_tool_calls(calls)
+        except TimeoutError:
+            return [ToolResult(call.id, "Given up.", True) for call in calls]
+        finally:
+            giving_up.cancel()
+
+
+class AgentScenario(GeneratedScenario):
+    """A `Host`, whose agents are also continued with `send_message` and stopped with `task_stop`."""
+
+    dialect = "agent"
+
+    async def _converse(self) -> None:
+        host = Host(
+            self.stage.model(self.cast.script),
+            root=Path(__file__).parent,
+            catalog=_built_in_agents(),
+            system=self.stage.system,
+            tools=self.cast,
+            allow=("ask", "work"),
+            budget=self._budget(),
+            child_budget=self._budget(),
+            max_live=self.choose.choice((1, 2, 4, 20)),
+            max_requests=self.choose.choice((None, None, 1, 2)),
+        )
+        async with host, host.conversation(session=CountingSession()) as chat:
+            await self._successive_runs(chat.run)
+            await self.stage.all_drained()
+        self._check_messages()
+
+    def _check_messages(self) -> None:
+        """A message that was accepted is read once, unless its recipient came to a bad end."""
+        stage, facts = self.stage, self.stage.facts
+        sessions = dict.fromkeys(run.session for run in facts.runs if run.session)
+        messages = (
+            [message for session in sessions for message in session.messages()] if self.cast.sent else []
+        )
+        ends = [(child.agent_id, child.end) for child in facts.children.values()]
+        for result in messages:
+            if result.tool_call_id in self.cast.sent:
+                recipient, text = self.cast.sent[result.tool_call_id]
+                reads = sum(text in message.content for message in messages)
+                ended_well = all(end and not end.verdict.is_error for name, end in ends if name == recipient)
+                if reads > 1 or (reads == 0 and ended_well and not result.is_error):
+                    stage.report("agent.send", f"{text} was read {reads} times")
+
+
+@functools.cache
+def _built_in_agents() -> Catalog:
+    return Catalog()

@@ -1,0 +1,199 @@
+"""Agents whose every move is drawn from a seed."""
+
+import asyncio
+import contextlib
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from retinue.protocol import Message, ToolCall, ToolResult, ToolSpec
+from retinue.runs.context import current_run
+from retinue.runs.run import Run
+from retinue.testing.scenarios.stage import Stage
+from retinue.testing.simulator.loop import any_moment
+
+MAX_DEPTH = 3
+GRACE = 30.0
+SCHEMA = {"type": "object", "properties": {"way": {"type": "string"}}, "required": ["way"]}
+
+_AGENT_ID = re.compile(r"\b(?:worker|general-purpose)-\d+")
+_ASKER = re.compile(r"(?:^- |Your agent |^)((?:worker|general-purpose)-\d+)(?::| asks)", re.MULTILINE)
+_DELAYS = (1.0, GRACE / 2, GRACE, GRACE, GRACE + 1)  # some end just as a grace does
+
+
+@dataclass(slots=True)
+class Mind:
+    """What one run's model remembers."""
+
+    moves_left: int
+    read: int = 0
+    children: list[str] = field(default_factory=list)
+    askers: list[str] = field(default_factory=list)
+
+
+class Improviser:
+    """The model and the tools of every agent in a scenario. `faults` names what may go wrong in it."""
+
+    def __init__(self, stage: Stage, choose: random.Random, faults: frozenset[str], dialect: str) -> None:
+        self.stage, self.choose, self._faults = stage, choose, faults
+        self.sent: dict[str, tuple[str, str]] = {}  # a call of `send_message`: its recipient and its text
+        self._dialect = dialect
+        self._children_left = choose.choice((1, 2, 2, 3, 4, 6))
+        self._curiosity = choose.choice((0.0, 0.4, 0.8))
+        self._minds: dict[Run, Mind] = {}
+
+    def happens(self, fault: str, chance: float) -> bool:
+        return fault in self._faults and self.choose.random() < chance
+
+    async def pause(self, name: str) -> None:
+        """Not at all, until some later step, or for a while."""
+        draw = self.choose.random()
+        if draw > 0.8:
+            await asyncio.sleep(self.choose.choice(_DELAYS))
+        if 0.35 < draw < 0.9:
+            await any_moment(name)
+
+    async def resist(self) -> None:
+        """Go on for up to three graces, whatever cancels come."""
+        loop = asyncio.get_running_loop()
+        until = loop.time() + GRACE * self.choose.choice((0.5, 1, 1, 2, 3))
+        while loop.time() < until:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(until - loop.time())
+
+    # As a model
+
+    async def script(self, run: Run, messages: Sequence[Message]) -> str | list[ToolCall]:
+        choose, depth = self.choose, depth_of(run)
+        if run not in self._minds:
+            self._minds[run] = Mind(choose.randint(1, 4) if depth == 0 else choose.choice((0, 1, 1, 2, 3)))
+        mind = self._minds[run]
+        self._read(mind, messages)
+        await self.pause(f"the model of {run.agent_id or run.id} replies")
+        if depth and self.happens("model fails", 0.15):
+            raise RuntimeError("on purpose")
+        calls = self._answers(mind)
+        if mind.moves_left > 0:
+            mind.moves_left -= 1
+            for _ in range(choose.choice((1, 1, 2, 3))):
+                calls += self._move(mind, depth)
+            choose.shuffle(calls)
+        return calls or f"answer {self.stage.number()}"
+
+    def _read(self, mind: Mind, messages: Sequence[Message]) -> None:
+        for message in messages[mind.read :]:
+            if message.role in ("user", "tool") and not message.content.startswith("{"):
+                mind.children += _AGENT_ID.findall(message.content)
+                mind.askers += _ASKER.findall(message.content)
+        mind.read = len(messages)
+
+    def _answers(self, mind: Mind) -> list[ToolCall]:
+        stage, choose, calls = self.stage, self.choose, []
+        askers, mind.askers = dict.fromkeys(mind.askers), []
+        for asker in askers:
+            draw = choose.random()
+            if draw < 0.2:
+                continue
+            if draw < 0.3:
+                calls.append(stage.call("task_answer", {"agent-id": asker, "decline": True, "reason": "no"}))
+            elif draw < 0.45 and self._dialect == "agent":
+                calls.append(self._send(asker))
+            elif draw < 0.45:
+                calls.append(
+                    stage.call("task_answer", {"agent-id": asker, "fields": {"way": f"for {asker}"}})
+                )
+            else:
+                calls.append(stage.answer(asker))
+            if choose.random() < 0.6:
+                calls.insert(choose.randint(0, len(calls)), stage.wait(asker))
+        return calls
+
+    def _move(self, mind: Mind, depth: int) -> list[ToolCall]:
+        stage, choose = self.stage, self.choose
+        if self.happens("misuse", 0.2):
+            return [self._misuse(mind)]
+        if depth and choose.random() < self._curiosity:
+            return [stage.call("ask", {"n": stage.number()})]
+        if mind.children and choose.random() < 0.6:
+            child = choose.choice(mind.children)
+            draw = choose.random() if self._dialect == "agent" else 1
+            if draw < 0.45:
+                return [self._send(child)]
+            return [stage.call("task_stop", {"agent-id": child}) if draw < 0.75 else stage.wait(child)]
+        if self._children_left > 0 and depth < MAX_DEPTH and (depth == 0 or choose.random() < 0.8):
+            self._children_left -= 1
+            return [self._start()]
+        return [stage.call("work", {"n": stage.number()})] if choose.random() < 0.4 else []
+
+    def _start(self) -> ToolCall:
+        prompt = f"job {self.choose.randrange(3)}"
+        if self._dialect == "task":
+            return self.stage.task(prompt)
+        background = self.choose.random() < 0.6
+        return self.stage.call(
+            "agent", {"description": "job", "prompt": prompt, "run_in_background": background}
+        )
+
+    def _send(self, agent_id: str) -> ToolCall:
+        text = f"[message {self.stage.number()} for {agent_id}]"
+        call = self.stage.call("send_message", {"to": agent_id, "message": text})
+        self.sent[call.id] = agent_id, text
+        return call
+
+    def _misuse(self, mind: Mind) -> ToolCall:
+        stage = self.stage
+        kind = "worker" if self._dialect == "task" else "general-purpose"
+        someone = self.choose.choice([*mind.children, f"{kind}-1", f"{kind}-2"])
+        mistakes: tuple[Callable[[], ToolCall], ...] = (
+            lambda: stage.wait(someone),
+            lambda: stage.answer(someone),
+            lambda: stage.call("task_answer", {"agent-id": someone, "fields": {"way": 1}}),
+            lambda: stage.call("task_answer", {"agent-id": someone}),
+            lambda: stage.call(self._dialect, {"prompt": "cut off", "in the": "middle"}),
+            lambda: ToolCall("", self._dialect, '{"prompt": '),
+            lambda: stage.call("no_such_tool", {}),
+        )
+        return self.choose.choice(mistakes)()
+
+    # As a provider
+
+    async def tools_for_llm(self) -> list[ToolSpec]:
+        return [ToolSpec("ask", "Ask the parent.", {}), ToolSpec("work", "Do some work.", {})]
+
+    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        run = current_run()
+        assert run is not None
+        return [
+            ToolResult(call.id, await (self.ask(run) if call.name == "ask" else self.work(run)))
+            for call in calls
+        ]
+
+    async def ask(self, run: Run) -> str:
+        return await self.stage.ask(run, SCHEMA if self.choose.random() < 0.15 else None)
+
+    async def work(self, run: Run) -> str:
+        if self.happens("never drains", 0.6):
+            await self.resist()
+        await self.pause(f"a tool of {run.agent_id or run.id} ends")
+        return "worked"
+
+    # As another framework's agent
+
+    async def foreign(self, run: Run) -> str:
+        """It may ask twice at once, or not wait for the answer, or not stop."""
+        self.stage.spend(run)
+        asked = [
+            asyncio.ensure_future(self.ask(run)) for _ in range(2) if self.choose.random() < self._curiosity
+        ]
+        if self.happens("will not stop", 0.7):
+            await self.resist()
+        if asked and self.choose.random() < 0.6:
+            await asyncio.wait(asked)
+        await self.pause(f"{run.agent_id} ends")
+        self.stage.spend(run)
+        return f"answer {self.stage.number()}"
+
+
+def depth_of(run: Run) -> int:
+    return depth_of(run.parent) + 1 if run.parent else 0

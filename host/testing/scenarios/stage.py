@@ -1,0 +1,236 @@
+"""What the built-in scenarios are made of: models, transcripts and hooks that check what they are shown."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from retinue.delegation.subagents import AgentType, Spawn, Subagents
+from retinue.loop.agent_loop import AgentLoop
+from retinue.protocol import Message, Reply, Request, Spent, ToolCall
+from retinue.protocol.records import SubagentSettled
+from retinue.runs.bus import CompletionBus
+from retinue.runs.context import current_run
+from retinue.runs.run import Run
+from retinue.runtime.system import System
+from retinue.testing.rules.conversations import long_question, problems_in
+from retinue.testing.scripted import Scripted
+from retinue.testing.simulator.loop import settle
+from retinue.testing.simulator.system import SimulatedSystem
+from retinue.transcript.reading import TranscriptError
+from retinue.transcript.session import Session
+
+Script = Callable[[Run, Sequence[Message]], Awaitable[str | list[ToolCall]]]
+
+_TYPES = (AgentType("worker", "Does a job."),)
+_PATIENCE = 30.0
+_ONE_TOKEN = Spent(output_tokens=1)
+
+
+class CountingSession(Session):
+    """In memory. It counts the settle records offered to it, and refuses a write when `refuses()`."""
+
+    refuses: Callable[[], bool] = staticmethod(bool)
+
+    def _open(self, *args: Any) -> None:
+        self.settled: Counter[str | None] = Counter()  # by the starting call
+        super()._open(*args)
+
+    def append(self, type: str, payload: Any) -> None:
+        if isinstance(payload, SubagentSettled):
+            self.settled[payload.call_id] += 1
+        if self.refuses():
+            raise TranscriptError("cannot write the session: the disk is full")
+        super().append(type, payload)
+
+
+class Stage:
+    """`sabotaged` says whether faults may be injected into the actors."""
+
+    def __init__(self, system: System, sabotaged: bool = False) -> None:
+        assert isinstance(system, SimulatedSystem)
+        self.system, self.facts, self.report = system, system._watch.facts, system._watch.report
+        self.note, self.number = system._note, itertools.count(1).__next__
+        self.histories: dict[Session, Callable[[], Sequence[Message]]] = {}
+        self._sabotaged = sabotaged
+        self._tokens: Counter[Run] = Counter()
+        self._parked: Counter[tuple[str, str, str]] = Counter()
+
+    # Parts
+
+    def call(self, name: str, arguments: dict[str, Any]) -> ToolCall:
+        return ToolCall(f"c{self.number()}", name, msgspec.json.encode(arguments).decode())
+
+    def task(self, prompt: str) -> ToolCall:
+        return self.call("task", {"agent-type": "worker", "prompt": prompt})
+
+    def wait(self, agent_id: str) -> ToolCall:
+        return self.call("task_wait", {"agent-id": agent_id})
+
+    def answer(self, agent_id: str) -> ToolCall:
+        return self.call("task_answer", {"agent-id": agent_id, "answer": f"for {agent_id}"})
+
+    def model(self, script: Script) -> Scripted:
+        """Each reply costs one token."""
+
+        async def reply(request: Request) -> Reply:
+            run = current_run()
+            assert run is not None
+            self._check_request(run, request.messages)
+            said = await script(run, request.messages)
+            self._count_token(run)
+            return (
+                Reply(said, spent=_ONE_TOKEN) if isinstance(said, str) else Reply("", tuple(said), _ONE_TOKEN)
+            )
+
+        return Scripted(reply)
+
+    def loop(self, script: Script, session: CountingSession | None = None, **options: Any) -> AgentLoop:
+        session = session or CountingSession()
+        loop = AgentLoop([self.model(script)], system=self.system, session=session, **options)
+        self.histories[session] = lambda: loop.messages
+        return loop
+
+    def subagents(self, spawn: Spawn, after_hook: Callable[[], Any] = bool, **options: Any) -> Subagents:
+        def on_park(agent_id: str, call_id: str, tool: str) -> Any:
+            self._parked[agent_id, call_id, tool] += 1
+            return after_hook()
+
+        def on_unpark(agent_id: str, call_id: str, tool: str, outcome: str) -> Any:
+            self._parked[agent_id, call_id, tool] -= 1
+            if self._parked[agent_id, call_id, tool]:
+                self.report("question.park-hooks", f"{call_id} was not parked exactly once when it unparked")
+            return after_hook()
+
+        hooks = {"on_child_park": on_park, "on_child_unpark": on_unpark}
+        return Subagents(self.system, types=_TYPES, spawn=spawn, **{**hooks, **options})
+
+    def spend(self, run: Run) -> None:
+        if run.add_spend(_ONE_TOKEN):
+            self._count_token(run)
+
+    async def ask(self, run: Run, schema: dict[str, Any] | None = None) -> str:
+        outcome = await run.ask_parent(long_question(self.number()), schema)
+        content = str(outcome.content)
+        if outcome.action == "accept" and f"for {run.agent_id}" not in content:
+            self.report("question.refusal", f"{run.agent_id} got {content}, which nobody wrote for it")
+        return content
+
+    # Checks
+
+    async def all_drained(self) -> None:
+        """Wedged children included, and those that a stubborn `spawn` has yet to build."""
+        while True:
+            await settle()
+            if undrained := [run for run in self.facts.runs if not run.drained.done()]:
+                await undrained[-1].drained
+            elif self.system._has_stragglers():
+                await asyncio.sleep(_PATIENCE)
+            else:
+                return
+
+    async def finish(self) -> None:
+        await self.all_drained()
+        self._check_for_errors()
+        for run in self.facts.runs:
+            self._check_spend(run)
+        for key in +self._parked:
+            self.report("question.park-hooks", f"{key[1]} parked on {key[0]}, and never unparked")
+        conversations = {session: read() for session, read in self.histories.items()}
+        for messages in conversations.values():
+            for problem in problems_in(messages):
+                self.report(*problem)
+        self._check_records()
+        if not self.system._closing:
+            await self._check_buses([message for each in conversations.values() for message in each])
+
+    def _count_token(self, run: Run | None) -> None:
+        while run and not run._over:
+            self._tokens[run] += 1
+            run = run.parent
+
+    def _check_spend(self, run: Run) -> None:
+        billed = run.spent.total_tokens if run.spent else 0
+        if billed != self._tokens[run]:
+            self.report("spend.subtree", f"{run.id} was billed {billed} tokens for {self._tokens[run]} spent")
+
+    def _check_request(self, run: Run, messages: Sequence[Message]) -> None:
+        self._check_spend(run)
+        session = run.session
+        assert isinstance(session, CountingSession)
+        self.histories.setdefault(session, session.messages)
+        for message in messages:
+            if (
+                message.origin
+                and message.origin.kind == "subagent"
+                and not session.settled[message.origin.call_id]
+            ):
+                self.report(
+                    "life.settle-once", f"a model saw the end of {message.origin.agent_id} unrecorded"
+                )
+
+    def _check_records(self) -> None:
+        for child in self.facts.children.values():
+            session = child.scope.run.session if child.scope.run else None
+            origin = child.end.verdict.origin if child.end else None
+            if (
+                origin
+                and isinstance(session, CountingSession)
+                and (count := session.settled[origin.call_id]) != 1
+            ):
+                self.report(
+                    "life.settle-once", f"the end of {child.agent_id} has {count} records", child.scope.id
+                )
+
+    async def _check_buses(self, messages: list[Message]) -> None:
+        """Every answer that was owed has been shown, or is queued for a next run. Nothing else is open."""
+        heard = {
+            message.origin.operation
+            for message in messages
+            if message.origin and message.origin.kind == "subagent"
+        }
+        buses: dict[CompletionBus, None] = {
+            run.bus: None for run in self.facts.runs if run.bus and run.bus._used
+        }
+        outcomes = await asyncio.gather(*(_emptied(bus) for bus in buses), return_exceptions=True)
+        if self.facts.deaths or any(fault.scope in [bus._id for bus in buses] for fault in self.facts.faults):
+            return  # a queue may have gone with the mailbox or the handler that had it
+        for bus, outcome in zip(buses, outcomes, strict=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            heard |= outcome[0]
+            if not outcome[1]:
+                self.report("background.closed", "every run has drained, and an operation is open", bus._id)
+        for child in self.facts.children.values():
+            if child.end and child.end.turn and child.operation not in heard:
+                self.report(
+                    "background.said-once", f"the answer of {child.agent_id} was lost", child.scope.id
+                )
+
+    def _check_for_errors(self) -> None:
+        facts = self.facts
+        injected = {fault.scope for fault in facts.faults if "InjectedFault" in fault.error}
+        related = injected | {s.id for s in facts.scopes.values() if injected & {s.bus, s.pool.id}}
+        for fault in facts.faults:
+            if not (self._sabotaged and (facts.deaths or fault.scope in related)):
+                self.report(
+                    "system.supervision", f"the {fault.actor} raised:\n{fault.traceback}", fault.scope
+                )
+        errors: list[Any] = [*facts.host_errors, *self.system.loop.errors]  # type: ignore[attr-defined]
+        for error in errors:
+            self.report("system.supervision", f"the host raised: {error}")
+        for run in facts.runs:
+            result = run.result.get()
+            if result.reason == "park-idle":
+                self.report("system.no-deadlock", f"{run.id} waited in vain: {result.detail}")
+            elif result.reason in ("error", "model-error") and "on purpose" not in str(result.detail):
+                self.report("system.supervision", f"{run.id} failed: {result.detail}")
+
+
+async def _emptied(bus: CompletionBus) -> tuple[set[str | None], bool]:
+    """The operations whose answers were queued, and whether the bus is quiet without them."""
+    turns, quiet = bus.drain(), bus.quiet()
+    return {dict(turn.extras).get("operation") for turn in await turns}, await quiet

@@ -1,0 +1,94 @@
+"""A scenario on its own event loop and system, which a seed or the explorer moves on step by step."""
+
+import asyncio
+import contextlib
+import gc
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from retinue.actors.logic import Logic
+from retinue.runtime.future import release
+from retinue.runtime.port import Transport
+from retinue.runtime.system import System
+from retinue.testing.rules.watch import Breach
+from retinue.testing.simulator.loop import Moment, VirtualLoop
+from retinue.testing.simulator.system import SimulatedSystem
+from retinue.testing.simulator.trace import Trace
+
+T = TypeVar("T")
+Scenario = Callable[[System], Awaitable[T]]
+
+_CLEANUP_ROUNDS = 10
+_CLEANUP_STEPS = 1_000_000
+
+
+class HostSide(Generic[T]):
+    def __init__(self, scenario: Scenario[T], transport: Transport, trace: Trace, seed: int) -> None:
+        self.loop = VirtualLoop(seed)
+        self.system = SimulatedSystem(transport, trace)
+        self.port, self.watch = self.system._port, self.system._watch
+        self.task: asyncio.Task[T] = self.loop.create_task(self._main(scenario))
+
+    async def _main(self, scenario: Scenario[T]) -> T:
+        async with self.system:
+            result = await scenario(self.system)
+            await self.system._wind_down()
+            return result
+
+    def timer_within(self, seconds: float) -> bool:
+        when = self.loop.next_timer()
+        return when is not None and when <= self.loop.time() + seconds
+
+    def let_happen(self, moment: Moment) -> None:
+        self.loop.moments.remove(moment)
+        self.system._note(moment.name)
+        release(moment.waiter)
+
+    def rest(self) -> None:
+        """Nothing is left to run or deliver: wake whoever waits for that, or else move the clock."""
+        loop = self.loop
+        self.watch.at_rest()
+        if loop.settling:
+            release(loop.settling.pop(0))
+        elif loop.next_timer() is not None:
+            loop.fire_timer()
+        else:
+            self.watch.report("system.no-deadlock", "deadlock: the scenario waits, and nothing can wake it")
+
+    def close(self) -> None:
+        """Let what is left run its `finally` blocks here, and not whenever it is collected."""
+        loop = self.loop
+        if self.port._loop:
+            self.system._abort()
+        for _ in range(_CLEANUP_ROUNDS):
+            unfinished = [task for task in loop.tasks if not task.done()]
+            if not unfinished:
+                break
+            for task in unfinished:
+                task.cancel()
+            for _ in range(_CLEANUP_STEPS):
+                if not loop.ready:
+                    break
+                loop.run_next()
+        loop.discard()
+
+
+def leftovers(actors: Iterable[Logic]) -> Breach | None:
+    holders = [logic.address for logic in actors if not logic.is_empty()]
+    detail = f"all work has ended, and state is left in the {' and the '.join(holders)}"
+    return Breach("system.no-leftovers", detail) if holders else None
+
+
+@contextlib.contextmanager
+def running(loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
+    """With the cycle collector off, since a finalizer could otherwise run at any step."""
+    outer: Any = asyncio._get_running_loop()
+    collecting = gc.isenabled()
+    asyncio._set_running_loop(loop)
+    gc.disable()
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(outer)
+        if collecting:
+            gc.enable()

@@ -1,0 +1,138 @@
+"""The host as a tree: a node for each sequence of inputs that it has been given."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from retinue.protocol.messages import ActorMessage, Address
+from retinue.testing.rules.watch import Breach
+from retinue.testing.simulator.host_side import HostSide, Scenario
+from retinue.testing.simulator.trace import Step, Trace
+
+Post = tuple[ActorMessage, ...]
+Input = Literal["rest", "timer"] | int  # a number is one of the open moments
+
+_STEPS_FOR_ONE_INPUT = 100_000
+
+
+@dataclass(slots=True, eq=False)
+class HostNode:
+    """The host after `cause`, once it has nothing left to run. `posts` are what it sent meanwhile."""
+
+    parent: "HostNode | None"
+    cause: Input | Post | None
+    posts: tuple[tuple[Address, Post], ...]
+    notes: list[Step]
+    time: float
+    own_moves: list[Input]
+    may_rest: bool
+    done: bool
+    wound_down: bool
+    breach: Breach | None
+    error: BaseException | None
+    after: dict[object, "HostNode"] = field(default_factory=dict)
+
+
+class _Outbox:
+    def __init__(self) -> None:
+        self.posts: list[tuple[Address, Post]] = []
+
+    def start(self, addresses: Iterable[Address]) -> None:
+        pass
+
+    def post(self, receiver: Address, messages: list[ActorMessage]) -> None:
+        self.posts.append((receiver, tuple(messages)))
+
+    def stop(self) -> None:
+        pass
+
+    def join(self, timeout: float) -> None:
+        pass
+
+
+class HostTree:
+    """One host is alive at a time. To go on from any other node, a new one is brought there."""
+
+    def __init__(self, scenario: Scenario[Any], latency: float) -> None:
+        self.replays = 0
+        self._scenario, self._latency = scenario, latency
+        self._host: HostSide[Any] | None = None
+        self._at: HostNode | None = None
+
+    def start(self) -> HostNode:
+        return self._grow(None, None)
+
+    def after(self, node: HostNode, move: Input) -> HostNode:
+        return node.after.get(move) or node.after.setdefault(move, self._grow(node, move))
+
+    def after_post(self, node: HostNode, number: int, post: Post) -> HostNode:
+        return node.after.get((number,)) or node.after.setdefault((number,), self._grow(node, post))
+
+    def close(self) -> None:
+        if self._host:
+            self._host.close()
+            self._host = None
+
+    def _grow(self, parent: HostNode | None, cause: Input | Post | None) -> HostNode:
+        if parent is not None and parent is not self._at:
+            self._replay(parent)
+        host = self._give(cause)
+        moments: list[Input] = list(range(len(host.loop.open_moments())))
+        timer: list[Input] = ["timer"] if host.timer_within(self._latency) else []
+        done = host.task.done()
+        self._at = HostNode(
+            parent,
+            cause,
+            tuple(self._outbox.posts),
+            list(self._trace._steps),
+            host.loop.time(),
+            own_moves=moments + timer,
+            may_rest=not (moments or host.timer_within(0) or (timer and not host.loop.settling)),
+            done=done,
+            wound_down=host.system._wound_down,
+            breach=host.watch.breach,
+            error=host.task.exception() if done else None,
+        )
+        return self._at
+
+    def _replay(self, node: HostNode | None) -> None:
+        history = []
+        while node is not None:
+            history.append(node)
+            node = node.parent
+        for earlier in reversed(history):
+            self._give(earlier.cause)
+            if tuple(self._outbox.posts) != earlier.posts:
+                raise RuntimeError(
+                    "the scenario did something else when it was run again with the same inputs: "
+                    "it must keep no state between runs, and use no real clock or random source"
+                )
+
+    def _give(self, cause: Input | Post | None) -> HostSide[Any]:
+        host = self._begin() if cause is None or self._host is None else self._host
+        loop = host.loop
+        self._outbox.posts.clear()
+        self._trace._steps.clear()
+        if isinstance(cause, tuple):
+            loop.call_soon(host.port.deliver, cause)
+        elif isinstance(cause, int):
+            host.let_happen(loop.open_moments()[cause])
+        elif cause == "rest":
+            host.rest()
+        elif cause == "timer":
+            loop.fire_timer()
+        for _ in range(_STEPS_FOR_ONE_INPUT):
+            if not loop.ready:
+                return host
+            loop.run_next()
+        host.watch.report("system.no-deadlock", "the host keeps running without waiting for anything")
+        return host
+
+    def _begin(self) -> HostSide[Any]:
+        self.close()
+        self.replays += 1
+        self._outbox, self._trace = _Outbox(), Trace()
+        self._host = HostSide(self._scenario, self._outbox, self._trace, 0)
+        asyncio._set_running_loop(self._host.loop)
+        return self._host
