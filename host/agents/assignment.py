@@ -14,8 +14,10 @@ from retinue.catalog import Agent, CatalogError
 from retinue.delegation.child import Delegation
 from retinue.delegation.subagents import Child
 from retinue.protocol import Deliverable, Log, RunResult
-from retinue.protocol.records import AgentEnrolled
+from retinue.protocol.records import AgentEnrolled, SubagentSpawned
 from retinue.runtime.future import Future, Promise
+from retinue.transcript.reading import payloads
+from retinue.transcript.wording import worktree_kept
 from retinue.workspace import Worktree, WorktreeError, create_worktree, release_worktree, reopen_worktree
 
 if TYPE_CHECKING:
@@ -65,11 +67,7 @@ class Assignment(Delegation):
         if isolated and not any((folder / ".git").exists() for folder in (caller.root, *caller.root.parents)):
             raise WorktreeError(wording.no_repository(caller.root))
         backends = tree.models.for_agent(tree.catalog, agent, self.terms.model, caller.backends)
-        prompt = self.prompt
-        if self.generation > 1:
-            prompt = wording.from_parent(prompt)
-        elif skills := tree.catalog.load_skills(agent):
-            prompt = wording.with_skills(skills, prompt)
+        prompt = wording.from_parent(self.prompt) if self.generation > 1 else self._briefing(self.prompt)
         if agent.warning and self.parent:
             self.parent.emit(Log("warning", agent.warning))
         self._enrol(agent_id=self.agent_id, isolated=isolated)
@@ -93,11 +91,24 @@ class Assignment(Delegation):
     def _start(self, backends: Sequence[Backend], prompt: str, root: Path) -> Child:
         member = self.caller.child(self.agent, self.agent_id, backends, root)
         if self.generation > 1 and not member.session._has_history:
-            raise LookupError(wording.no_history(self.agent_id))
+            brief = None if member.session._is_new else self._first_brief()
+            if brief is None:
+                raise LookupError(wording.no_history(self.agent_id))
+            prompt = f"{self._briefing(brief)}\n\n{prompt}"  # it was stopped before its first step
         run = member.new_loop().run(prompt)
         for message in self._unread:
             run.steer(wording.from_parent(message))
         return Child(run, member.session.path or "")
+
+    def _briefing(self, prompt: str) -> str:
+        skills = self.caller.tree.catalog.load_skills(self.agent)
+        return wording.with_skills(skills, prompt) if skills else prompt
+
+    def _first_brief(self) -> str | None:
+        for _, payload in payloads(self.caller.session.records()):
+            if isinstance(payload, SubagentSpawned) and payload.agent_id == self.agent_id:
+                return payload.prompt if payload.generation == 1 else None
+        return None
 
     def _enrol(self, **changes: Any) -> None:
         self.terms = msgspec.structs.replace(self.terms, **changes)
@@ -132,7 +143,7 @@ class Assignment(Delegation):
     def word_result(self, result: RunResult) -> str:
         text = super().word_result(result)
         if self.tool == "task":
-            return f"{text}\n\n{wording.worktree_kept(self._kept)}" if self._kept else text
+            return f"{text}\n\n{worktree_kept(self._kept.path, self._kept.branch)}" if self._kept else text
         if self.run is None and not self._kept:
             return text
         return wording.report(text, None if self.agent.one_shot else self.agent_id, result, self._kept)

@@ -10,6 +10,7 @@ from retinue.catalog import DEFAULT_AGENT, Agent, Catalog, Skill
 from retinue.delegation.wording import object_schema
 from retinue.protocol import RunResult, ToolSpec
 from retinue.protocol.text import one_line
+from retinue.transcript.wording import worktree_kept
 from retinue.workspace import Worktree
 
 MODELS = ("sonnet", "opus", "haiku")
@@ -137,7 +138,8 @@ def no_history(agent_id: str) -> str:
 
 
 def orphaned_worktree(agent_id: str, worktree: Worktree) -> str:
-    return f"{AUTOMATED} {agent_id} was stopped with an earlier run. {worktree_kept(worktree)}"
+    kept = worktree_kept(worktree.path, worktree.branch)
+    return f"{AUTOMATED} {agent_id} was stopped with an earlier run. {kept}"
 
 
 def unknown_recipient(to: str) -> str:
@@ -159,14 +161,10 @@ def delivered(agent_id: str) -> str:
     return f"{agent_id} is still running, and reads your message before its next step."
 
 
-def worktree_kept(worktree: Worktree) -> str:
-    return f"Its worktree is kept at {worktree.path} on the branch {worktree.branch}"
-
-
 def report(text: str, agent_id: str | None, result: RunResult, kept: Worktree | None) -> str:
     lines = [f"agentId: {agent_id} (send_message continues it)"] if agent_id else []
     if kept:
-        lines.append(worktree_kept(kept))
+        lines.append(worktree_kept(kept.path, kept.branch))
     return "\n".join([text, "", *lines, _usage(result)])
 
 

@@ -31,6 +31,7 @@ class Delegated:
     call_id: str | None = None
     path: Path | None = None
     report: r.SubagentReport | None = None
+    terms: r.AgentEnrolled | None = None
     settled: r.SubagentSettled | None = None
 
 
@@ -92,7 +93,13 @@ def fold(records: list[r.Record], path: Path | None) -> History:
                 history.last_run_end = payload
                 if payload.outcome == "completed":
                     history.unfinished_spent = None
-            case r.SubagentAdmitted() | r.SubagentSpawned() | r.SubagentReport() | r.SubagentSettled():
+            case (
+                r.AgentEnrolled()
+                | r.SubagentAdmitted()
+                | r.SubagentSpawned()
+                | r.SubagentReport()
+                | r.SubagentSettled()
+            ):
                 key = (payload.agent_id, payload.generation)
                 child = history.children.setdefault(key, Delegated(*key, record.ts, history.runs))
                 _fold_child(history, child, payload, path)
@@ -101,6 +108,8 @@ def fold(records: list[r.Record], path: Path | None) -> History:
 
 def _fold_child(history: History, child: Delegated, payload: r.Payload, path: Path | None) -> None:
     match payload:
+        case r.AgentEnrolled():
+            child.terms = payload
         case r.SubagentAdmitted():
             child.call_id, child.task = payload.call_id, one_line(payload.label or child.task, 80)
         case r.SubagentSpawned():
@@ -145,13 +154,15 @@ def recover(session: Session) -> Resumption:
             failed = report.outcome != "completed"
             answers[child.call_id] = Message("tool", report.text, (), child.call_id, failed, origin=origin)
         else:
-            turns.append(
-                (report.turn or wording.earlier_result(child.agent_id, child.task, report.text), origin)
-            )
+            turns.append((report.turn or _turn(child, report), origin))
     results = [
         answers.get(call) or Message("tool", wording.OUTCOME_UNKNOWN, (), call, True) for call in open_calls
     ]
     return Resumption(history, records, results, turns)
+
+
+def _turn(child: Delegated, report: r.SubagentReport) -> Deliverable:
+    return wording.earlier_result(child.agent_id, child.task, report.text, escape=child.terms is not None)
 
 
 def _is_old_news(history: History, child: Delegated) -> bool:
@@ -190,6 +201,9 @@ def _report_from_own_transcript(child: Delegated) -> r.SubagentReport:
         outcome, text = "unknown", wording.interrupted(child.agent_id, child.path is not None)
     else:
         outcome, text = "completed", answer or wording.said_nothing(child.agent_id)
+    worktree = child.terms.worktree if child.terms else None
+    if worktree and Path(worktree["path"]).is_dir():
+        text += "\n\n" + wording.worktree_kept(worktree["path"], worktree["branch"])
     spent = _spent_so_far(own, {child.path}) if own else None
     return r.SubagentReport(
         agent_id=child.agent_id,

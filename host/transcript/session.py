@@ -62,7 +62,8 @@ class Session:
                     # A child's file may outlive its parent's record of it. No new child may inherit it.
                     for file in folder_of(path).rglob("*.jsonl"):
                         self._note_agent(file.stem)
-                if not self._last_id:
+                self._is_new = not self._last_id
+                if self._is_new:
                     self._write(SessionOpened(meta=self.meta))
             except BaseException:
                 self.close()

@@ -1,5 +1,7 @@
 """What a model is told about the work that a crash or a cancel cut short."""
 
+import html
+
 from retinue.actors.wording import AUTOMATED
 from retinue.protocol import Deliverable
 
@@ -25,7 +27,11 @@ def said_nothing(agent_id: str) -> str:
     return f"{agent_id} finished but said nothing. Check its work, or delegate again and ask for a report."
 
 
-def earlier_result(agent_id: str, task: str, text: str) -> Deliverable:
-    return Deliverable(
-        "subagent", f"{AUTOMATED} News of your agent {agent_id} ({task}), from before the restart:", text
-    )
+def worktree_kept(path: str, branch: str) -> str:
+    return f"Its worktree is kept at {path} on the branch {branch}"
+
+
+def earlier_result(agent_id: str, task: str, text: str, escape: bool) -> Deliverable:
+    """`escape` is for a parent that also reads markup, which the child's text must not pass for."""
+    head = f"{AUTOMATED} News of your agent {agent_id} ({task}), from before the restart:"
+    return Deliverable("subagent", head, html.escape(text, quote=False) if escape else text)
