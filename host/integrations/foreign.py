@@ -1,0 +1,135 @@
+"""What the adapters share: another framework's agent, reported as a run."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from retinue.backends.loading import load_aside
+from retinue.loop.requests import LimitReached, check_may_go_on
+from retinue.protocol import RequestEnded, RequestStarted, RunResult, Spent, Token, ToolEnded, ToolStarted
+from retinue.protocol.spend import spent_beyond
+from retinue.protocol.text import describe
+from retinue.runs.run import Run
+
+
+class Reporter:
+    """Called from a framework's hooks, on any thread."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._text = ""
+        self._requests = self._tool_uses = 0
+        self._tools: dict[str, str] = {}
+        self._limit: LimitReached | None = None
+        self._counted: Spent | None = None
+
+    async def see_through(self, send: Callable[[str], Awaitable[str]], prompt: str) -> RunResult:
+        """`send` gives the agent a message and returns its answer. A later message continues the talk."""
+        try:
+            self._text = await self._converse(send, prompt)
+            result = RunResult("completed")
+        except asyncio.CancelledError:
+            result = RunResult("cancelled")
+        except Exception as error:
+            limit = self._limit  # a framework may have wrapped it in an error of its own
+            reason, detail = (limit.reason, str(limit)) if limit else ("error", describe(error))
+            result = RunResult("failed", reason=reason, detail=detail)
+        cause = result.detail or "cancelled"
+        for _ in range(self._requests):
+            self.request_failed(cause)
+        for call_id in list(self._tools):
+            self.tool_ended(call_id, cause, is_error=True)
+        return msgspec.structs.replace(result, text=self._text, tool_uses=self._tool_uses)
+
+    async def _converse(self, send: Callable[[str], Awaitable[str]], prompt: str) -> str:
+        form = self._run._link.answer_format if self._run._link else None
+        if form is None:
+            return await send(prompt)
+        answer = await send(f"{prompt}\n\n{form.instructions}")
+        for _ in range(form.retries):
+            if not (problem := form.problem(answer)):
+                break
+            self._counted = None
+            answer = await send(form.correction(problem))
+        return answer
+
+    def request_started(self, model: str) -> None:
+        """Raises if the run was stopped, or a cap in its tree has been reached."""
+        try:
+            check_may_go_on(self._run)
+        except LimitReached as limit:
+            self._limit = limit
+            raise
+        self._requests += 1
+        self._run.emit(RequestStarted(model))
+
+    def request_ended(self, text: str, spent: Spent) -> None:
+        if text:
+            self._text = text
+            self._run.emit(Token(text))
+        self._charge(spent)
+        self._requests -= 1
+        self._run.emit(RequestEnded())
+
+    def request_failed(self, cause: str) -> None:
+        self._requests -= 1
+        self._run.emit(RequestEnded(cause))
+
+    def catch_up(self, total: Spent) -> None:
+        """`total` is the framework's own count, which also covers the agents that its tools ran."""
+        if self._counted is None:
+            self._counted = total
+        elif unreported := spent_beyond(total, self._counted):
+            self._charge(unreported)
+
+    def tool_started(self, call_id: str, name: str, arguments: str) -> None:
+        self._tools[call_id] = name
+        self._tool_uses += 1
+        self._run.emit(ToolStarted(call_id, name, arguments))
+
+    def tool_ended(self, call_id: str, output: object, is_error: bool = False) -> None:
+        if (name := self._tools.pop(call_id, None)) is not None:
+            self._run.emit(ToolEnded(call_id, name, as_text(output), is_error))
+
+    def _charge(self, spent: Spent) -> None:
+        if spent.total_tokens:  # the frameworks count zero where a provider reported nothing
+            self._run.add_spend(spent)
+            self._counted = self._counted and self._counted + spent
+
+
+def as_text(output: object) -> str:
+    """A structured answer becomes JSON."""
+    if output is None or isinstance(output, str):
+        return output or ""
+    try:
+        return msgspec.json.encode(output, enc_hook=_plain).decode()
+    except (TypeError, ValueError, RecursionError):
+        return str(output)
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+
+
+async def load_prices() -> None:
+    """Reading the list takes most of a second, which must not hold up the event loop."""
+    await load_aside(lambda: priced(Spent(input_tokens=1), "gpt-4o", "openai"))
+
+
+def priced(spent: Spent, model: str, provider: str) -> Spent:
+    """With the list price, if the provider lists the model."""
+    from genai_prices import Usage, calc_price
+
+    try:
+        usage = Usage(
+            input_tokens=spent.input_tokens,
+            output_tokens=spent.output_tokens,
+            cache_read_tokens=spent.cache_read_tokens,
+            cache_write_tokens=spent.cache_write_tokens,
+        )
+        cost = float(calc_price(usage, model, provider_id=provider).total_price)
+    except (LookupError, ValueError):
+        return spent
+    return msgspec.structs.replace(spent, cost=cost)

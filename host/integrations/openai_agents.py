@@ -1,0 +1,81 @@
+"""An agent of the OpenAI Agents SDK as a child."""
+
+from typing import Any
+
+from retinue.integrations.extras import needs_extra
+from retinue.integrations.foreign import Reporter, as_text, load_prices, priced
+from retinue.protocol import RunResult, Spent
+from retinue.runs.budget import Budget
+from retinue.runs.run import Run
+
+with needs_extra("openai-agents"):
+    from agents import Agent, ItemHelpers, ModelResponse, RunContextWrapper, RunHooks, Runner, Tool, Usage
+    from agents.models import get_default_model
+
+__all__ = ["start"]
+
+
+def start(agent: Agent[Any], prompt: str, *, budget: Budget | None = None, **options: Any) -> Run:
+    """Start the agent as a run, for a `Child` or as a root. `options` go to `Runner.run`."""
+    if "hooks" in options:
+        raise TypeError("the run's hooks are taken: set yours on the agent, as Agent(hooks=...)")
+    config = options.get("run_config")
+    model = config.get("model") if isinstance(config, dict) else getattr(config, "model", None)
+    keeps_history = any(options.get(key) for key in ("session", "conversation_id"))
+
+    async def body(run: Run) -> RunResult:
+        reporter = Reporter(run)
+        history: list[Any] = []
+        speaker = agent
+
+        async def send(message: str) -> str:
+            nonlocal history, speaker
+            await load_prices()
+            items: list[Any] = [*history, {"role": "user", "content": message}]
+            result = await Runner.run(speaker, items, hooks=_Reporting(reporter, model), **options)
+            reporter.catch_up(_spent(result.context_wrapper.usage))
+            history, speaker = [] if keeps_history else result.to_input_list(), result.last_agent
+            return as_text(result.final_output)
+
+        return await reporter.see_through(send, prompt)
+
+    return Run.start(body, budget=budget)
+
+
+class _Reporting(RunHooks[Any]):
+    def __init__(self, reporter: Reporter, model: object) -> None:
+        self._reporter, self._model = reporter, model
+
+    async def on_llm_start(
+        self, context: RunContextWrapper[Any], agent: Agent[Any], system_prompt: str | None, input_items: Any
+    ) -> None:
+        self._reporter.catch_up(_spent(context.usage))
+        self._reporter.request_started(self._model_name(agent))
+
+    async def on_llm_end(
+        self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse
+    ) -> None:
+        text = "".join(ItemHelpers.extract_text(item) or "" for item in response.output)
+        self._reporter.request_ended(text, priced(_spent(response.usage), self._model_name(agent), "openai"))
+
+    async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
+        call_id = getattr(context, "tool_call_id", tool.name)  # only function tools have the two
+        self._reporter.tool_started(call_id, tool.name, getattr(context, "tool_arguments", "{}"))
+
+    async def on_tool_end(
+        self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
+    ) -> None:
+        self._reporter.tool_ended(getattr(context, "tool_call_id", tool.name), result)
+
+    def _model_name(self, agent: Agent[Any]) -> str:
+        model = self._model or agent.model or get_default_model()
+        return model if isinstance(model, str) else str(getattr(model, "model", type(model).__name__))
+
+
+def _spent(usage: Usage) -> Spent:
+    return Spent(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.input_tokens_details.cached_tokens or None,
+        cache_write_tokens=usage.input_tokens_details.cache_write_tokens or None,
+    )

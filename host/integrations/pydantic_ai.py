@@ -1,0 +1,184 @@
+"""A Pydantic AI agent as a child or as a parent."""
+
+import asyncio
+from decimal import Decimal
+from typing import Any, Self
+
+import msgspec
+
+from retinue.integrations.extras import needs_extra
+from retinue.integrations.foreign import Reporter, as_text, load_prices, priced
+from retinue.protocol import RunResult, Spent, ToolCall, ToolResult
+from retinue.protocol.spend import spent_beyond
+from retinue.protocol.text import describe
+from retinue.providers.base import Provider, execute_safely
+from retinue.runs.budget import Budget
+from retinue.runs.context import CURRENT, current_run
+from retinue.runs.run import Run
+
+with needs_extra("pydantic-ai"):
+    from pydantic_ai import ModelResponse, RunContext, ToolCallPart, ToolDefinition
+    from pydantic_ai.agent import AbstractAgent
+    from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.exceptions import ToolFailed
+    from pydantic_ai.models import ModelRequestContext
+    from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+    from pydantic_ai.usage import RequestUsage, RunUsage
+    from pydantic_core import SchemaValidator, core_schema
+
+__all__ = ["ProviderToolset", "start"]
+
+_ANY_OBJECT = SchemaValidator(core_schema.dict_schema())  # the provider checks the rest
+
+
+def start(
+    agent: AbstractAgent[Any, Any], prompt: str, *, budget: Budget | None = None, **options: Any
+) -> Run:
+    """Start the agent as a run, for a `Child` or as a root. `options` go to `agent.run`."""
+
+    async def body(run: Run) -> RunResult:
+        reporter = Reporter(run)
+        options["capabilities"] = [*(options.get("capabilities") or ()), _Reporting(reporter)]
+
+        async def send(message: str) -> str:
+            await load_prices()
+            result = await agent.run(message, **{"infer_name": False, **options})
+            reporter.catch_up(_spent(result.usage))
+            options["message_history"] = result.all_messages()
+            return as_text(result.output)
+
+        return await reporter.see_through(send, prompt)
+
+    return Run.start(body, budget=budget)
+
+
+class _Reporting(AbstractCapability[Any]):
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> ModelResponse:
+        model = request_context.model
+        self._reporter.catch_up(_spent(ctx.usage))
+        self._reporter.request_started(f"{model.system}:{model.model_name}")
+        try:
+            response: ModelResponse = await handler(request_context)
+        except Exception as error:
+            self._reporter.request_failed(describe(error))
+            raise
+        spent = _spent(response.usage)
+        if spent.cost is None:
+            spent = priced(spent, response.model_name or model.model_name, model.system)
+        self._reporter.request_ended(response.text or "", spent)
+        return response
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        self._reporter.tool_started(call.tool_call_id, call.tool_name, call.args_as_json_str())
+        try:
+            output = await handler(args)
+        except Exception as error:
+            self._reporter.tool_ended(call.tool_call_id, describe(error), is_error=True)
+            raise
+        self._reporter.tool_ended(call.tool_call_id, output)
+        return output
+
+
+class ProviderToolset(AbstractToolset[Any]):
+    """A provider, such as `Subagents`, as a toolset.
+
+    The children belong to the current run. With none, they belong to the agent's own run: they stop
+    when it ends, and their spend is added to its usage.
+    """
+
+    def __init__(self, provider: Provider, *, id: str | None = None) -> None:
+        self._provider, self._id = provider, id
+        self._usage: RunUsage | None = None
+        self._own_run: Run | None = None
+        self._billed: Spent | None = None
+        self._gathering: tuple[list[ToolCall], asyncio.Task[list[ToolResult]]] | None = None
+
+    @property
+    def id(self) -> str | None:
+        return self._id
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        fresh = type(self)(self._provider, id=self._id)
+        fresh._usage = ctx.usage
+        return fresh
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._own_run:
+            self._own_run.cancel()
+            self._bill()
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        return {
+            spec.name: ToolsetTool(
+                toolset=self,
+                tool_def=ToolDefinition(
+                    name=spec.name, description=spec.description, parameters_json_schema=spec.parameters
+                ),
+                max_retries=ctx.max_retries,
+                args_validator=_ANY_OBJECT,
+            )
+            for spec in await self._provider.tools_for_llm()
+        }
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> str:
+        if self._gathering is None:
+            calls: list[ToolCall] = []
+            self._gathering = calls, asyncio.create_task(self._execute(calls))
+        calls, batch = self._gathering
+        place = len(calls)
+        calls.append(ToolCall(ctx.tool_call_id or name, name, msgspec.json.encode(tool_args).decode()))
+        try:
+            result = (await batch)[place]
+        finally:
+            if self._gathering and self._gathering[1] is batch:  # it was cancelled before it began
+                self._gathering = None
+        self._bill()
+        if result.is_error:
+            raise ToolFailed(result.content)
+        return result.content
+
+    async def _execute(self, calls: list[ToolCall]) -> list[ToolResult]:
+        """Pydantic AI starts a turn's calls as a task each. They go down as the one batch that they are."""
+        await asyncio.sleep(0)
+        self._gathering = None
+        if current_run() is None:
+            self._own_run = self._own_run or Run.start(_until_cancelled)
+            CURRENT.set(self._own_run)
+        return await execute_safely(self._provider, calls)
+
+    def _bill(self) -> None:
+        total = self._own_run.spent if self._own_run else None
+        if total and self._usage is not None and (new := spent_beyond(total, self._billed)):
+            self._billed = total
+            self._usage.incr(
+                RunUsage(
+                    input_tokens=new.input_tokens or 0,
+                    output_tokens=new.output_tokens or 0,
+                    cache_read_tokens=new.cache_read_tokens or 0,
+                    cache_write_tokens=new.cache_write_tokens or 0,
+                    cost=None if new.cost is None else Decimal(str(new.cost)),
+                )
+            )
+
+
+async def _until_cancelled() -> None:
+    await asyncio.Event().wait()
+
+
+def _spent(usage: RequestUsage | RunUsage) -> Spent:
+    return Spent(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cache_read_tokens or None,
+        cache_write_tokens=usage.cache_write_tokens or None,
+        cost=None if usage.cost is None else float(usage.cost),
+    )

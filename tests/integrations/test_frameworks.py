@@ -1,0 +1,258 @@
+"""Each framework's agent as a child, on the real package with its own fake model.
+
+A script is `async (texts) -> str | None`: it sees what the user said, and None calls the tool `look`.
+"""
+
+import asyncio
+import importlib
+import json
+import sys
+import threading
+
+import agents
+import agents.testing
+import pydantic
+import pydantic_ai
+import pytest
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.types import interrupt
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.usage import RequestUsage
+
+from retinue import AgentLoop, AgentType, Budget, Child, Subagents, System
+from retinue.integrations import langgraph, openai_agents
+from retinue.integrations import pydantic_ai as pydantic_adapter
+from retinue.protocol import Subagent, ToolCall
+from retinue.testing import Scripted
+
+TOKENS = {"input_tokens": 7, "output_tokens": 3}
+
+
+async def look() -> str:
+    """Look around."""
+    return "a tree"
+
+
+def pydantic_agent(script, tools=(look,)):
+    async def model(messages, info):
+        text = await script([p.content for m in messages for p in m.parts if p.part_kind == "user-prompt"])
+        part = pydantic_ai.ToolCallPart("look", {}) if text is None else pydantic_ai.TextPart(text)
+        return pydantic_ai.ModelResponse([part], usage=RequestUsage(**TOKENS))
+
+    return pydantic_ai.Agent(FunctionModel(model), tools=tools)
+
+
+def openai_agent(script, tools=None):
+    async def respond(call):
+        text = await script([item["content"] for item in call.input if item.get("role") == "user"])
+        if text is None:
+            item = agents.testing.function_call(
+                "look", {"input": "x"} if tools else {}, call_id=f"c{len(call.input)}"
+            )
+        else:
+            item = agents.testing.assistant_message(text)
+        return agents.testing.ModelStep(output=[item], usage=agents.Usage(requests=1, **TOKENS))
+
+    model = agents.testing.ScriptedModel([agents.testing.ModelStep.respond(respond)] * 9)
+    model.model = "gpt-4o"
+    return agents.Agent("worker", model=model, tools=tools or [agents.function_tool(look)])
+
+
+def graph_of(script):
+    class Model(GenericFakeChatModel):
+        async def _agenerate(self, messages, **_):
+            text = await script([message.content for message in messages if message.type == "human"])
+            calls = [{"name": "look", "args": {}, "id": f"c{len(messages)}"}] if text is None else []
+            reply = AIMessage(text or "", tool_calls=calls, usage_metadata={**TOKENS, "total_tokens": 10})
+            return ChatResult(generations=[ChatGeneration(message=reply)])
+
+        def _get_ls_params(self, **_):
+            return {"ls_provider": "openai", "ls_model_name": "gpt-4o"}
+
+    async def think(state):
+        return {"messages": [await Model(messages=iter(())).ainvoke(state["messages"])]}
+
+    graph = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode([look]))
+    graph.add_edge(START, "think").add_conditional_edges("think", tools_condition).add_edge("tools", "think")
+    return graph.compile()
+
+
+STARTERS = {
+    "pydantic-ai": lambda script, prompt: pydantic_adapter.start(pydantic_agent(script), prompt),
+    "openai-agents": lambda script, prompt: openai_agents.start(openai_agent(script), prompt),
+    "langgraph": lambda script, prompt: langgraph.start(graph_of(script), prompt),
+}
+each_framework = pytest.mark.parametrize("start", STARTERS.values(), ids=STARTERS)
+
+
+def delegate(system, start, script, *, budget=None, output=None):
+    async def parent(request):
+        if request.messages[-1].role == "tool":
+            return request.messages[-1].content
+        return [ToolCall("1", "task", json.dumps({"agent-type": "guest", "prompt": "Go"}))]
+
+    subagents = Subagents(
+        system,
+        types=[AgentType("guest", "A guest.", output=output)],
+        spawn=lambda spec: Child(start(script, spec.prompt)),
+    )
+    return AgentLoop([Scripted(parent)], provider=subagents, budget=budget).run("Delegate")
+
+
+def replies(*texts):
+    left = list(texts)
+
+    async def script(heard):
+        script.heard = heard
+        return left.pop(0)
+
+    return script
+
+
+async def child_events(run):
+    return [event.inner async for event in run.events() if isinstance(event, Subagent)]
+
+
+@each_framework
+async def test_text_usage_and_events_are_carried_over(start):
+    script = replies(None, "I saw a tree")
+    async with System() as system:
+        run = delegate(system, start, script)
+        events, result = await child_events(run), await run.result
+    assert (result.text, script.heard) == ("I saw a tree", ["Go"])
+    assert (result.spent.input_tokens, result.spent.output_tokens) == (14, 6)
+    assert " ".join(event.type for event in events) == (
+        "run-started request-started usage request-ended tool-started tool-ended "
+        "request-started token usage request-ended run-ended"
+    )
+    assert (events[5].name, events[5].content) == ("look", "a tree")
+
+
+@each_framework
+async def test_the_tree_s_cap_stops_the_next_request(start):
+    async with System() as system:
+        run = delegate(system, start, replies(*[None] * 9), budget=Budget(max_total_tokens=25))
+        events, result = await child_events(run), await run.result
+    assert events[-1].reason == result.reason == "budget-exhausted"
+    assert result.spent.total_tokens == 30
+
+
+@each_framework
+async def test_a_cancel_reaches_the_model_request(start):
+    asked, stopped = asyncio.Event(), asyncio.Event()
+
+    async def script(heard):
+        asked.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    async with System() as system:
+        run = delegate(system, start, script)
+        await asked.wait()
+        run.cancel()
+        await run.drained
+        assert stopped.is_set()
+
+
+@each_framework
+async def test_a_failure_is_an_error_result_with_its_spend(start):
+    async with System() as system:
+        run = delegate(system, start, replies(None))
+        events, result = await child_events(run), await run.result
+    assert "pop from empty list" in result.text
+    assert [event.error is None for event in events if event.type == "request-ended"] == [True, False]
+    assert result.spent.total_tokens == 10
+
+
+@each_framework
+async def test_a_typed_answer_is_asked_for_and_corrected(start):
+    script = replies("three", "3")
+    async with System() as system:
+        result = await delegate(system, start, script, output=int).result
+    assert (result.text, result.spent.total_tokens) == ("3", 20)
+    assert "JSON Schema" in script.heard[0]
+    assert "not accepted" in script.heard[1]
+
+
+@pytest.mark.parametrize("framework", ["openai-agents", "langgraph"])
+async def test_a_listed_model_is_priced(framework):
+    result = await STARTERS[framework](replies("done"), "Go").result
+    assert result.spent.cost == pytest.approx((7 * 2.5 + 3 * 10) / 1e6)
+
+
+async def test_agents_that_run_inside_tools_are_counted():
+    async def look(context: pydantic_ai.RunContext) -> str:
+        return (await pydantic_agent(replies("inner")).run("x", usage=context.usage)).output
+
+    inner = openai_agent(replies("inner")).as_tool("look", "Look.")
+    for run in (
+        pydantic_adapter.start(pydantic_agent(replies(None, "done"), [look]), "Go"),
+        openai_agents.start(openai_agent(replies(None, "done"), [inner]), "Go"),
+    ):
+        assert (await run.result).spent.total_tokens == 30
+
+
+async def test_structured_output_becomes_json():
+    class Verdict(pydantic.BaseModel):
+        ok: bool
+
+    agent = pydantic_ai.Agent(TestModel(custom_output_args={"ok": True}), output_type=Verdict)
+    assert (await pydantic_adapter.start(agent, "Go").result).text == '{"ok":true}'
+
+
+def one_node(node, state=dict):
+    return StateGraph(state).add_node("only", node).add_edge(START, "only").compile()
+
+
+async def test_a_graph_with_a_state_of_its_own_and_one_that_interrupts():
+    graph = one_node(lambda state: {"loud": state["quiet"].upper()})
+    mapped = langgraph.start(
+        graph, "go", to_input=lambda text: {"quiet": text}, to_answer=lambda s: s["loud"]
+    )
+    assert (await mapped.result).text == "GO"
+    assert "to_answer" in (await langgraph.start(one_node(lambda state: {}), "go").result).detail
+    stopped = await langgraph.start(one_node(lambda state: interrupt("Sure?"), MessagesState), "go").result
+    assert stopped.outcome == "failed" and "Sure?" in stopped.detail
+
+
+async def test_a_sync_node_starts_no_request_after_a_cancel():
+    entered, cancelled, left = threading.Event(), threading.Event(), threading.Event()
+    unsaid = iter(["never"])
+
+    def node(state):
+        entered.set()
+        cancelled.wait()
+        try:
+            GenericFakeChatModel(messages=unsaid).invoke("x")
+        finally:
+            left.set()
+
+    run = langgraph.start(one_node(node, MessagesState), "go")
+    await asyncio.to_thread(entered.wait)
+    run.cancel()
+    cancelled.set()
+    await asyncio.to_thread(left.wait)
+    assert list(unsaid) == ["never"]
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "extra"),
+    [
+        ("pydantic_ai", "pydantic_ai", "pydantic-ai"),
+        ("openai_agents", "agents", "openai-agents"),
+        ("langgraph", "langgraph.pregel", "langgraph"),
+        ("otel", "opentelemetry", "otel"),
+    ],
+)
+def test_a_missing_package_names_its_extra(monkeypatch, module, package, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"retinue.integrations.{module}", raising=False)
+    with pytest.raises(ImportError, match=rf"retinue\[{extra}\]"):
+        importlib.import_module(f"retinue.integrations.{module}")
