@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from retinue import AgentLoop, AgentType, Child, Run, Subagents, System, current_run
+from retinue import AgentLoop, AgentType, Child, Host, Run, Subagents, System, current_run
 from retinue.integrations.mcp import McpTools
 from retinue.protocol import QuestionOutcome, StateChanged, ToolCall
 from retinue.testing import Scripted
@@ -248,3 +248,47 @@ async def test_children_that_share_a_server_each_ask_their_parent(any_server):
                 left.remove(subject)
         for n in range(1, 5):
             assert await parent("task_wait", **{"agent-id": f"w-{n}"}) == f"w-{n} red"
+
+
+async def test_a_question_that_any_of_several_runs_may_have_caused_names_none():
+    askers = []
+
+    async def person(question):
+        askers.append(current_run())
+        return QuestionOutcome("accept", {"colour": "red"})
+
+    async with McpTools({"s": stdio("old")}, on_elicit=person) as tools:
+        bystander = Run.start(lambda: call(tools, "hang"))
+        await ask(tools, "hanging", count=1)
+        assert (await ask(tools, "ask", message="Which?"))["content"] == {"colour": "red"}
+        bystander.cancel()
+    assert askers == [None]
+
+
+async def test_a_tool_that_a_server_adds_is_listed():
+    async with McpTools({"s": stdio("old")}) as tools:
+        await ask(tools, "echo", add="fresh")
+        assert "mcp__s__fresh" in [spec.name for spec in await tools.tools_for_llm()]
+
+
+async def test_an_agent_file_selects_a_server_s_tools(tmp_path):
+    folder = tmp_path / ".retinue" / "agents"
+    folder.mkdir(parents=True)
+    (folder / "user.md").write_text("---\ndescription: Uses it.\ntools: mcp__a, mcp__a_b__echo\n---\nGo.")
+    offered = set()
+
+    async def model(request):
+        if request.messages[-1].role == "tool":
+            return request.messages[-1].content
+        if "lead" in request.messages[-1].content:
+            return [ToolCall("1", "agent", '{"description": "d", "prompt": "p", "subagent_type": "user"}')]
+        offered.update(tool.name for tool in request.tools)
+        return [ToolCall("2", "mcp__a_b__echo", '{"word": "marco"}')]
+
+    async with (
+        McpTools({"a": stdio(), "a__b": stdio()}) as tools,
+        Host(Scripted(model), root=tmp_path, tools=tools, allow=["mcp__*"]) as host,
+    ):
+        assert "marco" in (await host.run("lead").result).text
+    assert {name for name in offered if name.startswith("mcp__a_b")} == {"mcp__a_b__echo"}
+    assert sum(name.startswith("mcp__a__") for name in offered) == 10

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from retinue.integrations.mcp import ask_client, handlers, mcp_server
 from retinue.protocol import ToolCall
 
 from support import mcp_served_host
+from support.model_server import ModelServer, Stall
 
 both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
 ACCEPT = types.ElicitResult(action="accept", content={})
@@ -187,3 +189,31 @@ async def test_a_client_that_never_comes_back_with_the_answer_ends_the_work():
             assert "Permission denied" in outcome
         late = {"request_state": asked.request_state, "input_responses": {"permission": ACCEPT}}
         assert "waited too long" in await call(client, "release", {}, **late)
+
+
+@both_protocols
+async def test_the_serve_command_with_several_agents_that_ask_at_once(tmp_path, mode):
+    def model(seen):
+        if seen.prompt.endswith("hang"):
+            return Stall("")
+        arguments = json.dumps({"path": f"{seen.prompt.split()[-1]}.txt", "content": "x"})
+        return "written" if seen.results else [ToolCall("w", "write_file", arguments)]
+
+    person = Person(*[ACCEPT] * 5)
+    with ModelServer(model) as server:
+        command = StdioServerParameters(
+            command=sys.executable,
+            args=["-m", "retinue", "serve", "--model", "openai:test", "--session", "s.jsonl"],
+            env=server.env,
+            cwd=tmp_path,
+        )
+        async with Client(
+            stdio_client(command, sys.stderr), mode=mode, elicitation_callback=person
+        ) as client:
+            await call(client, "agent", task("hang", run_in_background=True))
+            answers = await asyncio.gather(*(call(client, "agent", task(f"file {n}")) for n in range(5)))
+    assert all(answer.startswith("written") for answer in answers)
+    assert len(person.prompts) == len(list(tmp_path.glob("*.txt"))) == 5
+    records = [json.loads(line) for line in (tmp_path / "s.jsonl").read_text().splitlines()]
+    outcomes = [record["payload"]["outcome"] for record in records if record["type"] == "run-closed"]
+    assert outcomes == ["completed"]  # it left in order, although an agent was still running

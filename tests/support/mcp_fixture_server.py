@@ -40,6 +40,9 @@ async def call_tool(context, params):
             headers = dict(context.request.headers) if TRANSPORT == "http" else {}
             answer = {"pid": os.getpid(), "env": dict(os.environ), "headers": headers}
             answer["protocol"] = context.session.protocol_version
+        case "echo" if "add" in arguments:
+            NAMES.append(arguments["add"])
+            await context.session.send_tool_list_changed()
         case "die":
             print("out of cheese", file=sys.stderr, flush=True)
             os._exit(1)
