@@ -107,3 +107,15 @@ async def test_a_cancel_is_never_taken_for_silence_and_ends_the_back_off(system,
     result = await run.result
     assert (result.outcome, len(model.requests)) == ("cancelled", 1)
     assert result.seconds == pytest.approx(at, abs=0.05)
+
+
+@virtual_time
+async def test_a_cancel_in_the_moment_of_a_timeout_is_not_retried(system):
+    async def silent(request):
+        try:
+            await forever()
+        finally:
+            run.cancel()
+
+    run = AgentLoop([Model(silent)], max_retries=0).run("go")
+    assert (await run.result).outcome == "cancelled"

@@ -333,3 +333,14 @@ async def test_a_message_for_a_run_that_is_then_cancelled_goes_to_the_next(syste
     await run.result
     await loop.run("next").result
     assert contents(model.seen("user")).count("also this") == 1
+
+
+@guarantee("loop.steer")
+@virtual_time
+async def test_a_message_sent_during_the_last_request_does_not_wait_for_the_bus(system):
+    bus = CompletionBus(system)
+    await bus.open("build", "job", "A long build")
+    model = Model(lambda _: run.steer("also this") and "one")
+    run = AgentLoop([model], bus=bus).run("go")
+    await asyncio.sleep(1)
+    assert contents(model.seen("user")) == ["go", "also this"]

@@ -198,7 +198,8 @@ async def test_wrappers_nest_and_survive_json(system):
 async def test_a_straggler_leaves_no_trace_on_the_next_run(system):
     async def let_it_finish(request):
         straggler = children["a"].run
-        straggler.emit(Log("info", "late"))
+        for _ in range(1100):  # enough to push the terminal event out of a backlog
+            straggler.emit(Log("info", "late"))
         straggler.add_spend(Spent(input_tokens=50))
         children.release("a")
         await straggler.drained

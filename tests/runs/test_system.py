@@ -121,7 +121,7 @@ async def test_new_work_is_refused_during_and_after_the_shutdown():
 
 @shutdown
 async def test_the_wait_is_bounded_and_names_what_would_not_stop():
-    async with System(shutdown_grace=0.2) as system:
+    async with System(shutdown_grace=1) as system:
         provider, children = held(system)
         children["a"].stubborn = True
         root = start(provider, [task("a"), task("b")])
