@@ -30,7 +30,8 @@ from support import ray_children as child
 async def main():
     async with System() as system, RayPool(child.Builder(worker_system)) as pool:
         async with child.Parent(system, pool.spawn) as parent:
-            await parent.calls(child.task(child.runs_a_command, log=sys.argv[1]))
+            command = "setsid sleep 1000 & echo $! >> log; wait"
+            await parent.calls(child.task(child.runs_a_command, log=sys.argv[1], command=command))
 
 asyncio.run(main())
 """
@@ -209,6 +210,16 @@ async def test_leaving_the_pool_stops_its_children_and_ends_its_workers(make_poo
             [late] = await parent.calls(task(child.says, text="never"))
     assert "was cancelled" in stopped.content and is_unknown(killed) and "not open" in late.content
     await ended(pid)
+
+
+def test_a_pool_outlives_an_event_loop(make_pool):
+    async def delegate(text):
+        async with System() as system, Parent(system, pool.spawn) as parent:
+            [result] = await parent.calls(task(child.says, text=text))
+        return result.content
+
+    with make_pool() as pool:
+        assert [asyncio.run(delegate(text)) for text in "ab"] == ["a", "b"]
 
 
 async def test_children_stop_when_the_parents_process_dies(tmp_path):

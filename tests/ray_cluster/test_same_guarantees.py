@@ -67,6 +67,12 @@ async def test_a_bad_build_is_named_and_frees_the_slot(system, spawn, build, fau
         assert after.content == "next"
 
 
+async def test_a_child_can_run_a_command(system, spawn, log):
+    async with Parent(system, spawn) as parent:
+        [result] = await parent.calls(task(child.runs_a_command, log=log, command="echo oops; exit 37"))
+    assert "oops" in result.content and "37" in result.content
+
+
 async def test_a_typed_answer_is_asked_for_and_corrected(system, spawn):
     async with Parent(system, spawn) as parent:
         [result] = await parent.calls(task(child.scores, "judge"))
@@ -126,10 +132,10 @@ async def test_no_request_starts_anywhere_once_the_cap_is_reached(system, spawn,
     below = [task(child.spends, log=log).arguments]
     calls = [task(child.spends, log=log, rounds=50 + n) for n in range(3)]
     async with Parent(system, spawn, budget=Budget(max_total_tokens=120), max_requests=1) as parent:
-        results = await parent.calls(*calls, task(child.delegates, calls=below))
+        results = await parent.calls(*calls, task(child.delegates, calls=below, log=log))
         assert parent.run.spent.total_tokens == 120
     assert all(result.is_error and "budget-exhausted" in result.content for result in results)
-    assert lines(log).count("start") == 11  # and one by the child that delegates
+    assert lines(log).count("start") == 12
 
 
 @guarantee("spend.live")
@@ -278,7 +284,6 @@ async def test_steering_reaches_the_child(system, spawn):
     async with Parent(system, remembering) as parent:
         results = parent.calls(task(child.repeats_steering))
         await parent.sees(lambda event: event.type == "subagent" and event.inner.type == "request-started")
-        await parent.subagents.live_agents()  # a turn of the system's loop, in which `spawn` returns
         assert spawned[0].run.steer("Use the other branch.")
         [result] = await results
     assert result.content == "Use the other branch."

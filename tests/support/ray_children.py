@@ -8,7 +8,6 @@ import asyncio
 import itertools
 import json
 import os
-import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -192,10 +191,12 @@ def asks_and_hangs(place, log):
     return Run.start(body)
 
 
-def runs_a_command(place, log):
+def runs_a_command(place, log, command):
     async def script(request):
+        if request.messages[-1].role == "tool":
+            return request.messages[-1].content
         note(log, os.getpid())
-        return [call("bash", command=f"sleep 1000 & echo $! >> {shlex.quote(log)}; wait")]
+        return [call("bash", command=command)]
 
     return AgentLoop([Scripted(script)], provider=Workspace(Path(log).parent)).run("Go.")
 
@@ -279,10 +280,11 @@ def watches_the_cap(place, started):
     return Run.start(body)
 
 
-def delegates(place, calls):
+def delegates(place, calls, log=os.devnull):
     subagents = Subagents(place.build.get_system(), types=TYPES, spawn=place.build)
 
     async def script(request):
+        note(log, "start")
         if answers := [message.content for message in request.messages if message.role == "tool"]:
             return Reply("+".join(answers), spent=PRICE)
         return Reply("", tuple(ToolCall(f"g{n}", "task", each) for n, each in enumerate(calls)), PRICE)

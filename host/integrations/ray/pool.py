@@ -9,6 +9,7 @@ from typing import Self
 
 from retinue.delegation.subagents import Child, Spawn, SpawnSpec
 from retinue.integrations.ray import cluster, wording
+from retinue.integrations.ray.channel import Channel
 from retinue.integrations.ray.placement import Group, room_for
 from retinue.integrations.ray.proxy import Proxy
 from retinue.protocol.text import describe
@@ -67,7 +68,8 @@ class RayPool:
         """Returns once `build` has, on a worker."""
         if not self._is_open:
             raise RuntimeError("this RayPool is not open: use it inside `async with` or `with`")
-        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is None or (self._loop.is_closed() and not self._channels()):
+            self._loop = asyncio.get_running_loop()
         if not on_loop(self._loop):
             raise RuntimeError("this RayPool serves another event loop: make one for each System")
         link = CURRENT.get()
@@ -102,9 +104,8 @@ class RayPool:
         if self._loop and self._loop.is_running():
             asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         else:
-            for group in self._groups.values():
-                for channel in group.channels:
-                    channel.kill()
+            for channel in self._channels():
+                channel.kill()
 
     async def __aenter__(self) -> Self:
         return await thread_future(self.__enter__)
@@ -120,9 +121,11 @@ class RayPool:
                 proxy.cancel()
             await _wait_for_all([proxy.drained for proxy in proxies], self._grace)
         finally:
-            channels = [channel for group in self._groups.values() for channel in group.channels]
-            kills = [channel.close(wording.POOL_CLOSED) for channel in channels]
+            kills = [channel.close(wording.POOL_CLOSED) for channel in self._channels()]
         await _wait_for_all(kills, _KILL_TIMEOUT)
+
+    def _channels(self) -> list[Channel]:
+        return [channel for group in self._groups.values() for channel in group.channels]
 
 
 async def _wait_for_all(futures: Sequence[Future[None]], seconds: float) -> None:

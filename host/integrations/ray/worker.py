@@ -2,7 +2,7 @@
 
 import pickle
 
-from retinue.integrations.ray import wire
+from retinue.integrations.ray import sweeper, wire
 from retinue.integrations.ray.guest import Guest
 from retinue.runtime.system import System
 
@@ -20,6 +20,7 @@ class Worker:
     async def open(self, build: bytes) -> None:
         global _system
         self._build = pickle.loads(build)
+        sweeper.watch_this_process()
         self._outbox = wire.Outbox()
         self._guests: dict[int, Guest] = {}
         _system = await System().__aenter__()  # it lasts as long as the process
