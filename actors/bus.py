@@ -43,6 +43,11 @@ class Bus:
             self.queue = {self.new_key() if old == key else old: turn for old, turn in self.queue.items()}
         self.queue[key] = deliverable
 
+    def collect(self, operation: str) -> None:
+        self.close(operation)
+        self.queue.pop(("answer", operation), None)
+        self.held.pop(operation, None)
+
     def unhold(self, operation: str) -> None:
         if held := self.held.pop(operation, None):
             self.queue_answer(operation, held[1])
@@ -99,8 +104,7 @@ class CompletionBus(Logic):
         bus = self.find(message.scope)
         opened = bus.close(message.operation)
         if message.collected:
-            bus.queue.pop(("answer", message.operation), None)
-            bus.held.pop(message.operation, None)
+            bus.collect(message.operation)
         elif opened and message.deliverable and _is_worth_a_turn(message.deliverable):
             if message.held:
                 bus.held[message.operation] = (opened.owner, message.deliverable)
@@ -126,6 +130,8 @@ class CompletionBus(Logic):
 
     def on_purge(self, message: m.Purge) -> None:
         bus = self.find(message.bus)
+        for operation in message.collected:
+            bus.collect(operation)
         for operation, turn in message.turns:
             if bus.close(operation):
                 bus.queue_answer(operation, turn)

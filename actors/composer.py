@@ -213,6 +213,7 @@ class Composer(Logic):
     # Children
 
     def on_refused(self, message: m.Refused) -> None:
+        self.tell("host", message)
         if scope := self.scopes.get(message.scope):
             self.rule_on_start(scope, scope.running.pop(message.child), m.Verdict(message.text, True))
 

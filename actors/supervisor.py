@@ -186,9 +186,7 @@ class ChildSupervisor(Logic):
         self.tell("host", admitted)
 
     def refuse(self, scope: Scope, child: int, text: str) -> None:
-        refused = m.Refused(scope.id, child, text)
-        self.tell("composer", refused)
-        self.tell("host", refused)
+        self.tell("composer", m.Refused(scope.id, child, text))
 
     # A child's life
 

@@ -96,12 +96,14 @@ class ClosePool(ActorMessage, frozen=True):
 class Purge(ActorMessage, frozen=True):
     """host > composer > supervisor > broker > bus > host: forget a failed scope.
 
-    The children in `working` keep their slots. `turns` are operations with the answers they still owe.
+    The children in `working` keep their slots. `turns` are operations with the answers they still owe,
+    and `collected` those whose answers calls have carried.
     """
 
     bus: int = 0
     working: tuple[int, ...] = ()
     turns: tuple[tuple[str, Deliverable], ...] = ()
+    collected: tuple[str, ...] = ()
     retried: bool = False
 
 
@@ -204,7 +206,7 @@ class ChildMessage(ActorMessage, frozen=True):
 
 
 class Refused(ChildMessage, frozen=True):
-    """supervisor > composer and host."""
+    """supervisor > composer > host."""
 
     text: str
 

@@ -48,7 +48,8 @@ class Assignment(Delegation):
 
     def tell(self, message: str) -> bool:
         """False if this generation will not read it."""
-        if self.ending or (self.key and (self.stopped or (self.parent and self.parent._stopping))):
+        admitted = self.key and self.scope.pool.by_id.get(self.agent_id) is self
+        if not admitted or self.ending or self.stopped or (self.parent and self.parent._stopping):
             return False
         if self.run:
             return self.run.steer(wording.from_parent(message))

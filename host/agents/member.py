@@ -1,5 +1,6 @@
 """One agent's place in a host's tree, from which its tools and its loop follow."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,8 +60,8 @@ class Member:
     def new_loop(self) -> AgentLoop:
         tree, agent, pool = self.tree, self.agent, self.tree.pool
         memory = tree.memory if agent is None or agent.memory else ""
-        # The pool's limit is the one that users set, so the bus must not be the tighter.
-        bus = CompletionBus(pool.system, max_outstanding=pool.rules.max_live) if pool.uses_bus else None
+        # The pool's limit is the one that users set, so the bus has none of its own.
+        bus = CompletionBus(pool.system, max_outstanding=sys.maxsize) if pool.uses_bus else None
         return AgentLoop(
             self.backends,
             provider=self._provider(),

@@ -130,7 +130,7 @@ class Pool:
     def close(self) -> None:
         if outside_any_run := self.scopes.get(None):
             outside_any_run.close()
-        self.port.send_unhurried("composer", m.ClosePool(self.rules.id))
+        self.port.forget("composer", m.ClosePool(self.rules.id))
 
 
 def _cancel(reason: str) -> QuestionOutcome:

@@ -32,6 +32,7 @@ class Scope:
         self.unheard: dict[str, Deliverable] = {}  # answers on their way to the model, by operation
         self.failed = False
         self._batches: dict[int, PendingBatch] = {}
+        self._collected: list[str] = []
         self._is_open = True
         self._closing = False
         self._tidy = self.bus is None  # and every child's call has come back after its slot was freed
@@ -107,6 +108,7 @@ class Scope:
             if self.bus and verdict.origin and (operation := verdict.origin.operation):
                 # Sent from here, so that it reaches the bus before the caller's next drain.
                 self.unheard.pop(operation, None)
+                self._collected.append(operation)
                 self._port.send("bus", m.Settle(self.bus._id, operation, collected=True))
 
     def _abandon(self, key: int, batch: PendingBatch) -> None:
@@ -213,7 +215,7 @@ class Scope:
             self._closing = True
             self._retire()
             if self._tidy and not (self.children or self._batches or self.questions.open):
-                self._port.send_unhurried("composer", m.DropScope(self.id))
+                self._port.forget("composer", m.DropScope(self.id))
                 self._closed()
             else:
                 self._port.send("composer", m.CloseScope(self.id))
@@ -263,7 +265,8 @@ class Scope:
 
     def _purge(self) -> None:
         bus = self.bus._id if self.bus else 0
-        self._port.purge(m.Purge(self.id, bus, tuple(self.children), tuple(self.unheard.items())))
+        turns = tuple(self.unheard.items())
+        self._port.purge(m.Purge(self.id, bus, tuple(self.children), turns, tuple(self._collected)))
 
     def _shut_down(self) -> None:
         for child in self.children.values():

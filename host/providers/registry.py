@@ -46,6 +46,7 @@ class ToolRegistry:
                 results[place] = ToolResult(call.id, wording.tool_failed(call.name, listing_failure), True)
             else:
                 results[place] = ToolResult(call.id, wording.unknown_tool(call.name, self._owners), True)
+        shares = dict(sorted(shares.items()))  # they start in the providers' order
         batches = [
             execute_safely(self._providers[owner], [calls[place] for place in places])
             for owner, places in shares.items()

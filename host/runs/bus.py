@@ -16,6 +16,10 @@ class OperationRefused(Exception):
 
 
 class BusListener(Protocol):
+    """A run scope that delegates on this bus."""
+
+    unheard: dict[str, Deliverable]
+
     def drained(self, deliverable: Deliverable) -> None: ...
 
 
@@ -95,7 +99,7 @@ class CompletionBus:
     def _use(self) -> None:
         if not self._used:
             self._used = True
-            self._system._when_dropped(self, self._system._port.send, "bus", m.Clear(self._id))
+            self._system._when_dropped(self, self._system._port.forget, "bus", m.Clear(self._id))
 
     def _tell_listeners(self, deliverables: tuple[Deliverable, ...]) -> tuple[Deliverable, ...]:
         for deliverable in deliverables:

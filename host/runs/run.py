@@ -44,8 +44,6 @@ CANCELLED = RunResult("cancelled")
 class RunScope(Protocol):
     """This run's use of one pool of children."""
 
-    unheard: dict[str, Any]
-
     def stop(self) -> None: ...
     def close(self) -> None: ...
     def turn_ended(self) -> None: ...
@@ -349,7 +347,7 @@ class Run:
 
     def _stop_waiting_on_bus(self) -> None:
         if self._bus and self._bus._used:
-            spare = tuple(operation for scope in self._scopes for operation in scope.unheard)
+            spare = tuple(operation for scope in self._bus._listeners for operation in scope.unheard)
             self._bus._system._port.send("bus", m.CloseAll(self._bus._id, spare))
 
     def _finish(self, result: RunResult) -> None:

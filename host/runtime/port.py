@@ -67,6 +67,7 @@ class Port:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: dict[m.Address, list[m.ActorMessage]] = defaultdict(list)
         self._inbox: deque[m.ActorMessage] = deque()
+        self._last_words: deque[tuple[m.Address, m.ActorMessage]] = deque(maxlen=1024)
         self._flush_is_due = False
         self._linger: asyncio.TimerHandle | None = None
         self._down: list[m.Address] = []
@@ -113,6 +114,11 @@ class Port:
         self._outbox[receiver].append(message)
         if self._linger is None and not self._flush_is_due:
             self._linger = self.loop.call_later(LINGER, self._stop_lingering)
+
+    def forget(self, receiver: m.Address, message: m.ActorMessage) -> None:
+        """The last word on a scope. Nothing answers it, so the latest are kept to say again after a fault."""
+        self._last_words.append((receiver, message))
+        self.send_unhurried(receiver, message)
 
     def _stop_lingering(self) -> None:
         self._linger = None
@@ -229,6 +235,11 @@ class Port:
         """Fail what depends on a scope, or with `None` everything that is under way."""
         if scope is not None and scope not in self.endpoints:
             self.purge(m.Purge(scope))
+        for receiver, message in list(self._last_words):
+            if scope in (None, message.scope):
+                self.send(receiver, message)
+                if scope is not None:  # once, since it may be what the handler fails on
+                    self._last_words.remove((receiver, message))
         for endpoint in list(self.endpoints.values()):
             if scope is None or endpoint.depends_on(scope):
                 endpoint.fail(reason)

@@ -239,7 +239,7 @@ def _read(path: Path | None) -> History | None:
 
 def _final_answer(history: History) -> str | None:
     messages = history.messages[history.last_run_from :]
-    if history.last_run_end:
+    if history.last_run_end and history.last_run_end.outcome != "cancelled":
         finished = history.last_run_end.outcome == "completed"
     else:
         has_spoken = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
