@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import shutil
 
 import pytest
 
@@ -48,8 +49,13 @@ def length(live, tmp_path_factory):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_killed_process_is_resumed(tmp_path, live, length, mode, seed):
     """Every second one is killed twice more, while it resumes."""
-    session, draw = tmp_path / "session.jsonl", random.Random(f"{mode} {seed}").random
-    assert live(session, mode, 1 + int(0.9 * length[mode] * (seed + draw()) / POINTS)) is None
+    session, draw = tmp_path / "run" / "session.jsonl", random.Random(f"{mode} {seed}").random
+    point = length[mode] * (seed + draw()) / POINTS
+    session.parent.mkdir()
+    while live(session, mode, 1 + int(point)):  # the threads' timing made this run a shorter one
+        point *= 0.95
+        shutil.rmtree(session.parent)
+        session.parent.mkdir()
     crashes = [Snapshot.of(session)]
     for _ in range(2 * (seed % 2)):
         live(session, mode, 1 + int(0.6 * length[mode] * draw()))
