@@ -58,7 +58,7 @@ def generated(seed: int, trace: Trace | None = None) -> Simulation[None]:
     kind = AgentScenario if choose.random() < 0.2 else TaskScenario
 
     async def scenario(system: System) -> None:
-        stage = Stage(system, sabotaged=sabotage is not None)
+        stage = Stage(system)
         stage.note(f"the {kind.dialect} dialect; faults: {', '.join(faults) or 'none'}")
         await kind(stage, Improviser(stage, choose, frozenset(faults), kind.dialect)).play()
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from retinue.delegation.subagents import Child, Spawn, SpawnSpec
 from retinue.protocol import Message, ToolCall
@@ -13,7 +14,7 @@ from retinue.runtime.system import System
 from retinue.testing.scenarios.stage import Script, Stage
 from retinue.testing.simulator.loop import any_moment, settle
 
-_NO_HOOKS = {"on_child_park": None, "on_child_unpark": None}
+_NO_HOOKS: dict[str, Any] = {"on_child_park": None, "on_child_unpark": None}
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def _cancel_against_a_life(background: bool) -> Callable[[System], Awaitable[Non
         stage = Stage(system)
 
         async def child(run: Run) -> str:
-            run._hold_task(asyncio.create_task(any_moment("the child's last tool ends")))
+            if not background:  # draining does not involve the bus, and would multiply the states
+                run._hold_task(asyncio.create_task(any_moment("the child's last tool ends")))
             await any_moment("the child ends")
             stage.spend(run)
             return "answer"

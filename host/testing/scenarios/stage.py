@@ -48,14 +48,11 @@ class CountingSession(Session):
 
 
 class Stage:
-    """`sabotaged` says whether faults may be injected into the actors."""
-
-    def __init__(self, system: System, sabotaged: bool = False) -> None:
+    def __init__(self, system: System) -> None:
         assert isinstance(system, SimulatedSystem)
         self.system, self.facts, self.report = system, system._watch.facts, system._watch.report
         self.note, self.number = system._note, itertools.count(1).__next__
         self.histories: dict[Session, Callable[[], Sequence[Message]]] = {}
-        self._sabotaged = sabotaged
         self._tokens: Counter[Run] = Counter()
         self._parked: Counter[tuple[str, str, str]] = Counter()
 
@@ -215,7 +212,7 @@ class Stage:
         injected = {fault.scope for fault in facts.faults if "InjectedFault" in fault.error}
         related = injected | {s.id for s in facts.scopes.values() if injected & {s.bus, s.pool.id}}
         for fault in facts.faults:
-            if not (self._sabotaged and (facts.deaths or fault.scope in related)):
+            if not (facts.deaths or fault.scope in related):
                 self.report(
                     "system.supervision", f"the {fault.actor} raised:\n{fault.traceback}", fault.scope
                 )

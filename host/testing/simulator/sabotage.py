@@ -19,7 +19,6 @@ class Sabotage:
     """Does each of `harms` once. A common kind of message is hardly likelier to be hit than a rare one."""
 
     def __init__(self, choose: random.Random, harms: list[Harm]) -> None:
-        self.done: list[tuple[Address, type, Harm]] = []
         self._choose, self._harms = choose, harms
         self._seen: Counter[tuple[Address, type]] = Counter()
         self._chance = choose.choice((0.02, 0.05, 0.1))
@@ -30,7 +29,6 @@ class Sabotage:
         self._seen[address, type(message)] += 1
         if self._choose.random() * self._seen[address, type(message)] >= self._chance:
             return None
-        self.done.append((address, type(message), self._harms[0]))
         return self._harms.pop(0)
 
 

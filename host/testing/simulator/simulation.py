@@ -38,7 +38,7 @@ class Simulation(Generic[T]):
         if not latency >= 0:
             raise ValueError(f"latency must not be negative, not {latency!r}")
         self.trace = Trace() if trace is None else trace
-        self._seed, self._latency, self._sabotage, self._max_steps = seed, latency, sabotage, max_steps
+        self._seed, self._latency, self.sabotage, self._max_steps = seed, latency, sabotage, max_steps
         self._choose = random.Random(f"order {seed}")
         self.network = Network(singly=self._choose.random() < 0.5)
         self.host = HostSide(scenario, self.network, self.trace, seed)
@@ -116,7 +116,7 @@ class Simulation(Generic[T]):
         logic = network.actors[receiver]
         for message in post:
             self.trace._add(loop.time(), sender, receiver, message)
-            harm = self._sabotage.harm_for(receiver, message) if self._sabotage else None
+            harm = self.sabotage.harm_for(receiver, message) if self.sabotage else None
             if harm is None:
                 logic.receive(message)
                 continue
