@@ -24,10 +24,13 @@ Transcript = Annotated[Path, Argument(metavar="SESSION", help="A transcript that
 
 
 def main() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, as by `>&-`
+            setattr(sys, name, open(os.devnull, "r+", encoding="utf-8"))  # noqa: SIM115
     try:
         app(prog_name="retinue")
     finally:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
+        for stream in (sys.stdout, sys.stderr):
             try:
                 stream.flush()
             except OSError:  # Python would try again as it exits, and change the exit code.

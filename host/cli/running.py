@@ -70,15 +70,18 @@ class _Job:
             session = stack.enter_context(Session(self._path or sessions.new_path(), meta=meta))
             if self._path is None:
                 tell(f"Session: {session.path}")
+            stack.callback(sessions.tell_of_worktrees, session)
             await stack.enter_async_context(host)
             run = host.run(self._prompt, session=session)
             await self._watch(run, shown)
+        if stragglers := host.system.stragglers:
+            tell(f"retinue: these would not stop: {text.line(', '.join(stragglers))}")
         return self._report(await run.result, str(session.path))
 
     async def _watch(self, run: Run, shown: progress.Progress) -> None:
         def stop() -> None:
             run.cancel()
-            shown.say("Stopping. Interrupt again to stop waiting for that.", "yellow")
+            shown.say("Stopping the agents. Interrupt again to cut the wait short.", "yellow")
 
         def write_event(event: AnyEvent) -> None:
             try:

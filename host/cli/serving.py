@@ -23,6 +23,8 @@ def serve(options: Options, path: Path | None) -> int:
                 except RuntimeError as error:
                     streams.tell(f"retinue: {error}")
                     return streams.FAILED
+                finally:
+                    sessions.tell_of_worktrees(session)
         return streams.COMPLETED
 
     return Interrupts().run(main)

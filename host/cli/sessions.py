@@ -1,5 +1,6 @@
 """Where the command keeps a transcript, and what it remembers there for `resume`."""
 
+import contextlib
 import dataclasses
 import ipaddress
 import os
@@ -12,9 +13,11 @@ from urllib.parse import urlsplit
 import msgspec
 
 from retinue.cli.options import Options
-from retinue.cli.streams import UsageError
+from retinue.cli.streams import UsageError, tell
+from retinue.display.recorded import read_recording, worktree_notes
 from retinue.protocol.records import MessageAdded, Record, SessionOpened, SubagentSpawned
-from retinue.transcript.reading import payloads, read_file
+from retinue.transcript.reading import TranscriptError, payloads, read_file
+from retinue.transcript.session import Session
 
 
 class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=True):
@@ -63,6 +66,13 @@ def read(path: Path) -> list[Record]:
 
 def has_history(records: list[Record]) -> bool:
     return any(record.type in (MessageAdded.TYPE, SubagentSpawned.TYPE) for record in records)
+
+
+def tell_of_worktrees(session: Session) -> None:
+    """After an interrupt no model is left to mention them."""
+    with contextlib.suppress(TranscriptError):
+        for note in worktree_notes(read_recording(session.path).root) if session.path else ():
+            tell(note)
 
 
 def to_meta(options: Options) -> dict[str, Any]:

@@ -49,8 +49,12 @@ def _model(agent: Entry) -> str:
 
 
 def _tools(agent: Entry) -> str:
-    tools = "all" if agent["tools"] == "*" else ", ".join(agent["tools"]) or "none"
-    return f"{tools} except {', '.join(agent['disallowed'])}" if agent["disallowed"] else tools
+    granted, denied = agent["tools"], agent["disallowed"]
+    if granted != "*":  # a name in both lists is simply not there
+        denied = [name for name in denied if name not in granted]
+        granted = [name for name in granted if name not in agent["disallowed"]]
+    tools = "all" if granted == "*" else ", ".join(granted) or "none"
+    return f"{tools} except {', '.join(denied)}" if granted and denied else tools
 
 
 def _notes(agent: Entry) -> Iterator[str]:

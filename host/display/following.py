@@ -42,9 +42,10 @@ class Follower:
                 self._calls.get(node, {}).pop(event.call_id, None)
                 self._show_calls(node)
             case p.StateChanged() if node.state in ("working", "waiting"):
-                node.state = event.state
-                if not self._calls.get(node):
-                    node.activity = ""
+                self._show_calls(node)
+                if event.state == "waiting":
+                    node.state = "waiting"
+                    node.activity = self._awaited(node)
             case p.AgentChanged():
                 node = self._child(node, event)
                 self._change(node, event)
@@ -90,6 +91,17 @@ class Follower:
             self._end(node, outcome)
         node.state = event.state
 
+    def _awaited(self, node: Node) -> str:
+        """Inside a tool call an agent waits for an answer, and outside one for its bus."""
+        calls = self._calls.get(node, {}).values()
+        if not calls:
+            return "for its agents"
+        return (
+            "for its parent"
+            if any(call.name == "ask_parent" for call in calls)
+            else f"for you: {node.activity}"
+        )
+
     def _do(self, node: Node, activity: str) -> None:
         if node.state in ("working", "waiting"):
             node.state, node.activity = "working", activity
@@ -102,5 +114,5 @@ class Follower:
         call = next(reversed(calls.values()))
         more = f" (+{len(calls) - 1} more)" if len(calls) > 1 else ""
         self._do(node, text.call_summary(call.name, call.arguments) + more)
-        if node.state == "working" and call.name in DELEGATING_TOOLS:
+        if node.state == "working" and any(each.name in DELEGATING_TOOLS for each in calls.values()):
             node.state, node.activity = "waiting", "for its agents"

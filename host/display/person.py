@@ -5,6 +5,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from rich.cells import chop_cells
+from rich.console import Console
+
 from retinue.display import forms, keyboard, text
 from retinue.display.progress import Progress
 from retinue.display.tree import ROOT
@@ -15,6 +18,7 @@ Permission = Literal["once", "always", "deny"]
 
 _YES_OR_NO: dict[str, Permission] = {"y": "once", "yes": "once", "": "deny", "n": "deny", "no": "deny"}
 _PERMISSIONS: dict[str, Permission] = {**_YES_OR_NO, "a": "always", "always": "always"}
+_MARGIN = "  │ "
 _VERDICTS = {"once": "Allowed once", "always": "Allowed for the rest of the session", "deny": "Denied"}
 
 
@@ -111,6 +115,8 @@ def _arguments(arguments: str) -> list[str]:
 
 
 def _quoted(words: str, indent: str = "") -> list[str]:
-    """The margin keeps these lines from posing as ours."""
-    first, *rest = text.revealed(words).split("\n")
-    return [f"  │ {first}", *(f"  │ {indent}{line}" for line in rest)]
+    """The margin keeps these lines from posing as ours, so they are wrapped here and not by the terminal."""
+    width = max(Console(stderr=True).width - len(_MARGIN + indent) - 1, 10)
+    lines = text.revealed(words).expandtabs(4).split("\n")
+    first, *rest = (row for line in lines for row in chop_cells(line, width) or [""])
+    return [_MARGIN + first, *(_MARGIN + indent + row for row in rest)]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import sys
 from collections.abc import AsyncIterator
 from typing import Self, TextIO
@@ -16,6 +15,7 @@ from retinue.display import rows, text
 from retinue.display.following import Follower
 from retinue.display.keyboard import in_background
 from retinue.display.tree import DELEGATING_TOOLS, Node
+from retinue.providers.wording import nobody_to_ask
 
 FRAME_SECONDS = 0.125
 _QUIET_START = 10.0
@@ -32,6 +32,7 @@ class Progress:
         self._retries: dict[Node, str] = {}
 
     def __enter__(self) -> Self:
+        self.follower = Follower()  # the clock starts now
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -50,7 +51,7 @@ class Progress:
 
     def take(self, event: p.AnyEvent) -> None:
         node, event = self.follower.take(event)
-        if news := self._news(node, event):
+        if (news := self._news(node, event)) is not None:
             seconds = self.follower.root.seconds(self.follower.clock())
             news = f"[{seconds:6.1f}s] {text.line(node.name, 60)}: {news}"
             if self._held is None:
@@ -96,6 +97,8 @@ class Progress:
             case p.ToolStarted() if event.name not in DELEGATING_TOOLS and event.name != "ask_parent":
                 return text.call_summary(event.name, event.arguments)
             case p.ToolEnded(is_error=True):
+                if advice := _advice(event):
+                    return advice
                 return f"{text.line(event.name, 80)} gave an error: {text.line(event.content)}"
             case p.RequestStarted() if node.activity.startswith("retrying"):
                 # An endpoint that is not there fails the run in seconds, and the run's end says so once.
@@ -126,6 +129,7 @@ class LiveProgress(Progress):
         )
 
     def __enter__(self) -> Self:
+        super().__enter__()
         self._live.start()
         self._tick()
         return self
@@ -136,12 +140,14 @@ class LiveProgress(Progress):
             self._live.update(Group())
             self._live.stop()
             if self.follower.root.children or self.follower.root.spent:
-                self._console.print(Group(*self._rows(0)), "", sep="\n")
+                self._console.print(Group(Text(), *self._rows(0), Text()))
 
     def take(self, event: p.AnyEvent) -> None:
         node, event = self.follower.take(event)
         if isinstance(event, p.Log):
             self.say(f"{text.line(node.name, 60)}: {text.line(event.message, 500)}", "yellow")
+        elif isinstance(event, p.ToolEnded) and (advice := _advice(event)):
+            self.say(f"{text.line(node.name, 60)}: {advice}", "yellow")
 
     def say(self, message: str, style: str = "") -> None:
         with contextlib.suppress(OSError):
@@ -153,10 +159,14 @@ class LiveProgress(Progress):
             self._question = Text.assemble(
                 (text.inert(question), "bold"), " ", text.inert(typed), (" ", "reverse"), overflow="fold"
             )
-        self._draw()
+        if self._live.is_started:
+            self._draw()
+        else:  # an MCP server may ask as it starts
+            super().show_question(question, typed)
 
     def keep_answer(self, question: str, typed: str) -> None:
-        self.say(f"{question} {typed}")
+        if self._live.is_started:
+            self.say(f"{question} {typed}")
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._tick)
@@ -175,10 +185,17 @@ class LiveProgress(Progress):
         return rows.draw(self.follower.root, self.follower.clock(), width=width, height=height - 3 - spare)
 
 
+def _advice(event: p.ToolEnded) -> str | None:
+    if event.is_error and event.content == nobody_to_ask(event.name):
+        tool = text.line(event.name, 80)
+        return f"{tool} was denied, as there is no terminal to ask at. --allow {tool} lets it run."
+    return None
+
+
 def for_stderr(*, live: bool = True) -> Progress:
     stream = sys.stderr
     if live and stream.isatty() and not in_background(stream.fileno()):
         console = Console(file=stream, markup=False, emoji=False, highlight=False)
-        if console.is_interactive and os.environ.get("TERM") != "dumb":
+        if console.is_interactive:
             return LiveProgress(console)
     return Progress(stream)

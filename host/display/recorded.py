@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,9 @@ from retinue.transcript.reading import TranscriptError, child_file, payloads, re
 Entries = list[tuple[r.Record, r.Payload]]
 # A resume writes what the crashed run owed just before it opens its own run.
 _RECOVERY_SECONDS = 1.0
+_SHORTEST_REQUEST = 0.05  # a shorter gap before the end is the run closing its books
+# A batch's results are stored together, so the first of them stands for the whole wait.
+_BATCHED_WITH_WAITS = DELEGATING_TOOLS | {"task_answer", "task_stop"}
 
 
 @dataclass(slots=True)
@@ -67,7 +71,18 @@ def read_recording(path: Path) -> Recording:
             f"No transcript could be read for {text.counted(missing, 'agent')}: "
             "each row has what the parent recorded, descendants' spend included."
         )
-    return Recording(root, time.time(), notes)
+    return Recording(root, time.time(), [*notes, *worktree_notes(root)])
+
+
+def worktree_notes(root: Node) -> list[str]:
+    """A line for each worktree that is still on disk."""
+    return [
+        text.line(
+            f"{node.name} has a worktree at {folder}, on the branch {node.worktree.get('branch')}", 4096
+        )
+        for node in root.walk()
+        if os.path.isdir(folder := node.worktree.get("path", ""))
+    ]
 
 
 def _read_child(path: Path) -> Entries:
@@ -141,7 +156,7 @@ class _Reader:
             call = next(iter(self._calls.values()), None)
             if call is None and self._last_role != "assistant":
                 node.activity = "thinking"
-            elif call is None or call.name in DELEGATING_TOOLS:
+            elif call is None or call.name in _BATCHED_WITH_WAITS:
                 node.state, node.activity = "waiting", "for its agents"
             else:
                 node.activity = text.call_summary(call.name, call.arguments)
@@ -162,6 +177,8 @@ class _Reader:
                 node.spans[-1].crashed = False
                 node.outcome = payload.outcome
                 node.activity = (payload.detail or payload.reason or "") if node.outcome == "failed" else ""
+                if self._last_role in ("user", "tool") and at - self._since > _SHORTEST_REQUEST:
+                    node.steps.append(Step("model", self._since, at, "model request, with no reply"))
             case r.MessageAdded():
                 node.spent = add_spent(node.spent, payload.spent)
                 self._message(payload.message, at)
@@ -175,6 +192,8 @@ class _Reader:
                 if isinstance(payload, r.SubagentSpawned):
                     child.prompts.append(payload.prompt)
                     said.path = child_file(self._path, payload.child_path)
+            case r.AgentEnrolled() if payload.worktree:
+                self._child(payload.agent_id)[0].worktree = payload.worktree
             case r.SubagentReport() | r.SubagentSettled():
                 self._settle(payload, at)
             case r.SubagentQuestion():
@@ -204,10 +223,12 @@ class _Reader:
             node.result = message.content if message.content.strip() else node.result
             step = Step("model", self._since, at, "model request")
         elif call := self._calls.pop(message.tool_call_id or "", None):
-            waits = call.name in DELEGATING_TOOLS or call.name == "ask_parent"
-            step = Step(
-                "wait" if waits else "tool", self._since, at, text.call_summary(call.name, call.arguments)
-            )
+            if call.name == "ask_parent":
+                step = Step("wait", self._since, at, "waiting for its parent")
+            elif call.name in _BATCHED_WITH_WAITS:
+                step = Step("wait", self._since, at, "waiting for its agents")
+            else:
+                step = Step("tool", self._since, at, text.call_summary(call.name, call.arguments))
         elif message.origin:
             step = Step("wait", self._since, at, "waiting for its agents")
         elif message.role == "user" and node.parent is None:

@@ -89,8 +89,7 @@ def _spend(node: Node) -> tuple[str, str]:
 
 
 def _doing(node: Node) -> str:
-    label, activity = text.line(node.label, 32 if node.activity else 120), text.line(node.activity)
-    return " · ".join(filter(None, (activity, label) if node.running else (label, activity)))
+    return " · ".join(filter(None, (text.line(node.activity), text.line(node.label, 120))))
 
 
 def _align(table: list[list[str]], width: int) -> list[Text]:

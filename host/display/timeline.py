@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from retinue.display import text
 from retinue.display.recorded import Recording
 from retinue.display.timeline_style import STYLE
-from retinue.display.tree import Exchange, Node
+from retinue.display.tree import Exchange, Node, Step
 from retinue.protocol.text import excerpt
 
 LONGEST_TEXT = 20_000
@@ -18,6 +18,7 @@ _TONES = {"done": "good", "failed": "bad", "interrupted": "warn", "cancelled": "
 _LEGEND = {"model": "model request", "tool": "tool", "wait": "waiting for another agent"}
 _ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
 _TICKS = 7
+_WIDE_ENOUGH_TO_NAME = 0.07
 
 
 class _Axis:
@@ -96,11 +97,11 @@ def page(recording: Recording, name: str) -> str:
 <body>
 <header>
 <p class="source">Retinue · {_line(name)}{_began(root)}</p>
-<h1>{_line(root.label or name, 160)}</h1>
+<h1>{_line(root.label or name, 240)}</h1>
 <p class="facts">{_status(root)}{"".join(f"<span>{html.escape(fact)}</span>" for fact in facts if fact)}</p>
 {"".join(f'<p class="note">{_line(note, 500)}</p>' for note in recording.notes)}
 </header>
-<main>
+<main class="{"counted" if total else "uncounted"}">
 {_scale(axis)}
 {"".join(lanes)}
 </main>
@@ -126,11 +127,7 @@ def _lane(node: Node, depth: int, axis: _Axis, exchanges: list[tuple[int, Exchan
     marks = [f'<i class="rule" style="left:{at:.3%}"></i>' for at, _ in axis.ticks()]
     marks += [f'<i class="rule gap" style="left:{at:.3%}"></i>' for at, _ in axis.pauses()]
     marks += [f'<i class="run" style="{axis.place(span.start, span.end)}"></i>' for span in node.spans]
-    marks += [
-        f'<i class="{step.kind}" style="{axis.place(step.start, step.end)}" '
-        f'title="{_line(step.what)} ({text.duration(step.end - step.start)})"></i>'
-        for step in node.steps
-    ]
+    marks += [_bar(step, axis) for step in node.steps]
     marks += [
         f'<b class="mark" style="left:{axis.seconds(each.asked_at) / axis.length:.3%}" '
         f'title="{_line(each.question)}">{number}</b>'
@@ -148,6 +145,13 @@ def _lane(node: Node, depth: int, axis: _Axis, exchanges: list[tuple[int, Exchan
 {_section("Answer" if node.status == "done" else "Last text", node.result)}</div></details>
 {"".join(_exchange(number, each, node) for number, each in exchanges)}</div>
 """
+
+
+def _bar(step: Step, axis: _Axis) -> str:
+    seconds = step.end - step.start
+    words = _line(step.what) if step.kind == "tool" and seconds > axis.length * _WIDE_ENOUGH_TO_NAME else ""
+    title = f"{_line(step.what)} ({text.duration(seconds)})"
+    return f'<i class="{step.kind}" style="{axis.place(step.start, step.end)}" title="{title}">{words}</i>'
 
 
 def _exchange(number: int, exchange: Exchange, asker: Node) -> str:

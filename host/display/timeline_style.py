@@ -18,7 +18,7 @@ body {
   font: 14px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
 }
 p { margin: 0; }
-h1 { margin: .2rem 0 .35rem; font-size: 1.25rem; line-height: 1.3; font-weight: 600; }
+h1 { margin: .2rem 0 .35rem; font-size: 1.1rem; line-height: 1.3; font-weight: 600; }
 h2 { margin: .8rem 0 .3rem; font-size: .8rem; font-weight: 600; color: var(--soft); }
 pre {
   margin: 0; padding: .6rem .8rem; max-height: 28rem; overflow: auto; white-space: pre-wrap;
@@ -35,6 +35,8 @@ main { margin: .9rem 0 .6rem; }
   font-variant-numeric: tabular-nums;
 }
 .row > :nth-child(n+3) { text-align: right; font-size: .8rem; }
+.uncounted .row { grid-template-columns: var(--who) 1fr 4rem; }
+.uncounted .row > :nth-child(n+4) { display: none; }
 .scale { position: sticky; top: 0; z-index: 3; height: 1.6rem; background: var(--page); }
 .scale, .lane { border-bottom: 1px solid var(--line); }
 summary { min-height: 2.9rem; cursor: pointer; list-style: none; }
@@ -51,8 +53,11 @@ summary:hover { background: var(--shade); }
 .tick, .pause { bottom: .1rem; transform: translateX(-50%); white-space: nowrap; }
 .pause { background: var(--page); padding: 0 .3rem; cursor: help; }
 .run { background: var(--run); }
-.model { background: var(--model); }
-.tool { background: var(--tool); z-index: 1; }
+.model { background: var(--model); z-index: 1; }
+.tool {
+  background: var(--tool); color: #2b1d00; font: 10.5px/16px ui-monospace, monospace; text-indent: 6px;
+  overflow: hidden; white-space: nowrap; text-overflow: ellipsis;
+}
 .wait { background: repeating-linear-gradient(135deg, var(--wait) 0 2px, var(--run) 2px 6px); }
 .mark {
   display: inline-block; flex: none; min-width: 18px; height: 18px; padding: 0 3px; border-radius: 9px;
@@ -68,7 +73,7 @@ summary:hover { background: var(--shade); }
 .hint { margin-left: auto; }
 @media (max-width: 46rem) {
   body { padding: 1rem; }
-  .row { grid-template-columns: 8rem 1fr 3.4rem; }
+  .row, .uncounted .row { grid-template-columns: 8rem 1fr 3.4rem; }
   .row > :nth-child(n+4), .tick:nth-child(even) { display: none; }
   .more, .exchange { padding-left: 0; }
 }

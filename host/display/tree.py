@@ -57,6 +57,7 @@ class Node:
     # Only a transcript fills these in.
     prompts: list[str] = field(default_factory=list)
     result: str = ""
+    worktree: dict[str, str] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     exchanges: list[Exchange] = field(default_factory=list)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import stat
@@ -32,7 +33,7 @@ def is_child(seen):
     return "You read files." in seen.system
 
 
-def test_a_delegation_answers_on_stdout_and_can_be_resumed_and_shown(project):
+def test_a_delegation_answers_on_stdout_and_can_be_resumed(project):
     def model(seen):
         if is_child(seen):
             if not seen.results:
@@ -57,7 +58,7 @@ def test_a_delegation_answers_on_stdout_and_can_be_resumed_and_shown(project):
     assert "no known price" in first.stderr.splitlines()[0]
     assert f"Session: {session}" in first.stderr
     assert "reader-1: read_file note.txt" in first.stderr
-    assert "reader-1: write_file gave an error" in first.stderr
+    assert "reader-1: write_file was denied" in first.stderr and "--allow write_file" in first.stderr
     assert "reader-1: done" in first.stderr and "total: 2 agents" in first.stderr
     assert not set(first.stderr) & set("\x1b\x07\u202e\r")
     assert sorted(project.rglob("*")) == before
@@ -136,6 +137,30 @@ def test_a_signal_stops_the_tree_and_leaves_a_transcript_that_resumes(project, t
         if number == signal.SIGINT:
             assert retinue("resume", session, server=server).stdout == "3 were stopped; True\n"
     assert not server.rejected
+
+
+def test_an_interrupt_names_the_worktree_that_it_leaves(project):
+    def model(seen):
+        if not is_child(seen):
+            return [
+                call("agent", subagent_type="reader", description="d", prompt="Edit", isolation="worktree")
+            ]
+        return Stall() if seen.results else [call("write_file", path="new.txt", content="unsaved work")]
+
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-C", project]
+    for step in (["init"], ["add", "."], ["commit", "-m", "Start"]):
+        subprocess.run([*git, *step], check=True, capture_output=True)
+    with (
+        ModelServer(model) as server,
+        started("run", "Go", *MODEL, "--allow", "write_file", server=server, cwd=project) as process,
+    ):
+        server.wait_for(lambda: server.count == 3, timeout=50)
+        process.send_signal(signal.SIGINT)
+        err = process.communicate(timeout=30)[1].decode()
+
+    kept = re.search(r"reader-1 has a worktree at (.+), on the branch", err)
+    assert kept and Path(kept[1], "new.txt").read_text() == "unsaved work", err
+    assert not subprocess.run([*git, "status", "--porcelain"], check=True, capture_output=True).stdout
 
 
 def test_a_failed_run_exits_1_and_says_why_in_a_line(project):

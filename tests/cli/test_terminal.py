@@ -1,0 +1,104 @@
+"""The command on a pseudo-terminal: the live tree, prompts, and Ctrl-C."""
+
+import asyncio
+import json
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from support.command import MODEL, Terminal, call
+from support.model_server import ModelServer
+
+HOSTILE = "\x1b]0;title\x07\x1b[2J[blink]x\u202e"
+FORM_SERVER = Path(__file__).parents[1] / "support/mcp_fixture_server.py"
+
+
+@pytest.mark.guarantee("agent.permissions")
+def test_children_ask_one_at_a_time_inside_the_live_tree(tmp_path):
+    typed_ahead = threading.Event()
+
+    async def model(seen):
+        if seen.prompt == "Go":
+            if seen.results:
+                return f"Finished {HOSTILE}"
+            await asyncio.to_thread(typed_ahead.wait, 50)
+            return [
+                call("agent", description=HOSTILE, prompt=name)
+                for name in ("a.txt", "b.txt", "c.txt", "d.txt")
+            ]
+        return "Tried." if seen.results else [call("write_file", path=seen.prompt, content=HOSTILE)]
+
+    with ModelServer(model) as server, Terminal("run", "Go", *MODEL, server=server, cwd=tmp_path) as terminal:
+        terminal.expect(r"main +working .*thinking")
+        terminal.type("always\n")
+        terminal.expect("always")
+        typed_ahead.set()
+        asked = []
+        for keys, verdict in (
+            ("\n", "Denied"),
+            ("x\x7fY\n", "Allowed once"),
+            ("a\n", "Allowed for the rest"),
+        ):
+            asker, path = terminal.expect(
+                r"(general-purpose-\d) wants to use write_file:[\s\S]*?│ path: (\S+)"
+            ).groups()
+            terminal.expect(rf"Allow {asker} to use write_file\?")
+            asked.append(path)
+            terminal.type(keys)
+            terminal.expect(verdict)
+        assert terminal.wait() == 0
+        assert terminal.echoes
+
+    assert terminal.text.count("wants to use") == 3
+    assert {file.name for file in tmp_path.iterdir()} == {"a.txt", "b.txt", "c.txt", "d.txt"} - {asked[0]}
+    assert "for you: write_file" in terminal.text and "5 agents" in terminal.text
+    assert not set(terminal.text) & set("\x1b\x07\u202e")
+    assert terminal.text.rstrip().endswith(r"Finished \x1b]0;title\x07\x1b[2J[blink]x\u202e")
+
+
+@pytest.mark.parametrize("term", ["xterm-256color", "dumb"])
+def test_ctrl_c_withdraws_a_prompt_and_restores_the_terminal(tmp_path, term):
+    with (
+        ModelServer([call("bash", command="touch ran")]) as server,
+        Terminal("run", "Go", *MODEL, server=server, cwd=tmp_path, term=term) as terminal,
+    ):
+        terminal.expect(r"Allow main to use bash\?")
+        assert not terminal.echoes
+        terminal.type("\x03")
+        assert terminal.wait() == 130
+        assert terminal.echoes
+
+    assert "Withdrawn" in terminal.text and "Traceback" not in terminal.text
+    assert terminal.raw.count("\x1b[?25l") == terminal.raw.count("\x1b[?25h")
+    assert ("\x1b" in terminal.raw) == (term != "dumb")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_mcp_servers_form_goes_to_the_person(tmp_path):
+    config = tmp_path / "servers.json"
+    config.write_text(
+        json.dumps(
+            {"mcpServers": {"inn": {"command": sys.executable, "args": [str(FORM_SERVER), "stdio", "new"]}}}
+        )
+    )
+    options = [*MODEL, "--mcp-config", config, "--allow", "mcp__inn__*"]
+
+    with (
+        ModelServer(
+            lambda seen: (
+                seen.results[0] if seen.results else [call("mcp__inn__ask", message=f"Which? {HOSTILE}")]
+            )
+        ) as server,
+        Terminal("run", "Go", *options, server=server, cwd=tmp_path) as terminal,
+    ):
+        terminal.expect(r"The MCP server inn asks:[\s\S]*│ Which\? \\x1b[\s\S]*Answer inn\?")
+        terminal.type("y\n")
+        terminal.expect(r"colour: ")
+        terminal.type("\n")
+        terminal.expect(r"is required[\s\S]*colour: ")
+        terminal.type("grün\n")
+        assert terminal.wait() == 0
+
+    assert json.loads(terminal.text.splitlines()[-1]) == {"action": "accept", "content": {"colour": "grün"}}
