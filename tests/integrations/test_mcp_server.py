@@ -215,5 +215,5 @@ async def test_the_serve_command_with_several_agents_that_ask_at_once(tmp_path, 
     assert all(answer.startswith("written") for answer in answers)
     assert len(person.prompts) == len(list(tmp_path.glob("*.txt"))) == 5
     records = [json.loads(line) for line in (tmp_path / "s.jsonl").read_text().splitlines()]
-    outcomes = [record["payload"]["outcome"] for record in records if record["type"] == "run-closed"]
+    outcomes = [record["payload"]["outcome"] for record in records if record["type"] == "run-ended"]
     assert outcomes == ["completed"]  # it left in order, although an agent was still running
