@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from retinue.cli.options import AgentsDirs, BaseUrl, Model, Options, Output, Plugins, Root, with_options
+from retinue.cli.simulate import simulate
 
 app = typer.Typer(
     help="Run an LLM agent that delegates to child agents.",
@@ -157,3 +158,6 @@ def serve(
 
     with _errors_as_one_line():
         sys.exit(serving.serve(options, session))
+
+
+app.command()(simulate)

@@ -73,7 +73,7 @@ summary:hover { background: var(--shade); }
 .hint { margin-left: auto; }
 @media (max-width: 46rem) {
   body { padding: 1rem; }
-  .row, .uncounted .row { grid-template-columns: 8rem 1fr 3.4rem; }
+  .row, .uncounted .row { grid-template-columns: min(12rem, 38%) 1fr 3.4rem; }
   .row > :nth-child(n+4), .tick:nth-child(even) { display: none; }
   .more, .exchange { padding-left: 0; }
 }

@@ -71,6 +71,11 @@ def test_version_and_unknown_options(retinue):
     assert retinue("run", "Go", "--dialect", "french")[0] == 2
 
 
+def test_simulate_is_a_command(retinue):
+    code, out, _ = retinue("simulate", "--seed", 3)
+    assert code == 0 and "Seed 3" in out
+
+
 def test_a_session_in_use_is_refused(retinue):
     with Session("s.jsonl"):
         code, _, err = retinue("run", "Go", *LOCAL, "--session", "s.jsonl")
