@@ -1,11 +1,10 @@
 """Retinue lets an LLM agent delegate to child agents."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from loguru import logger as _logger
 
-from retinue.agents.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
-from retinue.agents.chat import Chat
-from retinue.agents.host import Host
-from retinue.catalog import Catalog
 from retinue.delegation.ask_parent import ask_parent
 from retinue.delegation.subagents import AgentType, Child, SpawnSpec, Subagents
 from retinue.loop.agent_loop import AgentLoop
@@ -19,7 +18,13 @@ from retinue.runtime.port import SystemFailure
 from retinue.runtime.system import System
 from retinue.transcript.reading import TranscriptError
 from retinue.transcript.session import Session
-from retinue.workspace import Workspace
+
+if TYPE_CHECKING:
+    from retinue.agents.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
+    from retinue.agents.chat import Chat
+    from retinue.agents.host import Host
+    from retinue.catalog import Catalog
+    from retinue.workspace import Workspace
 
 __all__ = [
     "AgentCall",
@@ -56,3 +61,22 @@ __all__ = [
 ]
 
 _logger.disable("retinue")
+
+# A program that brings its own agents and tools never pays for importing these.
+_ON_FIRST_USE = {
+    **dict.fromkeys(("AgentCall", "AgentMessage", "AgentTools", "CallContext"), "retinue.agents.agent_tools"),
+    "Catalog": "retinue.catalog",
+    "Chat": "retinue.agents.chat",
+    "Host": "retinue.agents.host",
+    "Workspace": "retinue.workspace",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'retinue' has no attribute {name!r}")
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
