@@ -1,0 +1,34 @@
+"""The checkers can fail: each planted fault is caught, under the right rule."""
+
+import pytest
+
+from retinue.testing import Violation
+from retinue.testing.rules.checkers import CHECKERS
+from retinue.testing.scenarios.generated import generated
+
+from support.planted import PLANTED
+
+SEEDS = range(3000)
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_caught_by_generated_scenarios(name, monkeypatch):
+    plant, rule = PLANTED[name]
+    with monkeypatch.context() as patch:
+        plant(patch)
+        seed = next((seed for seed in SEEDS if broken_rule(seed) == rule), None)
+    assert seed is not None, f"no seed broke {rule}"
+    assert broken_rule(seed) is None
+
+
+def test_every_rule_with_a_checker_has_a_planted_fault():
+    checked = {rule for checkers in CHECKERS.values() for rule, _ in checkers}
+    assert checked <= {rule for _, rule in PLANTED.values()}
+
+
+def broken_rule(seed):
+    try:
+        generated(seed).run()
+    except Violation as violation:
+        return violation.rule
+    return None

@@ -1,0 +1,162 @@
+"""Bugs that generated scenarios found, each reduced to a scenario of its own."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from retinue import Catalog, Child, CompletionBus, Host, Run
+from retinue.protocol import messages as m
+from retinue.testing import any_moment, explore, settle, simulate
+from retinue.testing.scenarios.stage import CountingSession, Stage
+from retinue.testing.simulator.simulation import Simulation
+
+from support.aimed import Aimed
+
+SEEDS = range(60)
+
+
+async def answers():
+    return "answer"
+
+
+def one_child(stage, child, *, background, then_wait=False, **options):
+    """A loop whose model starts one child."""
+    turns = [[stage.task("job")], *([[stage.wait("worker-1")]] if then_wait else [])]
+
+    async def script(run, messages):
+        return turns.pop(0) if turns else "done"
+
+    def spawn(spec):
+        return Child(Run.start(child, system=stage.system))
+
+    subagents = stage.subagents(spawn, background=background, **options)
+    return stage.loop(script, provider=subagents, bus=CompletionBus(stage.system) if background else None)
+
+
+def sabotaged(scenario, sabotage, seeds=SEEDS):
+    """Runs every seed, and requires that the harm was done in some."""
+    hits = 0
+    for seed in seeds:
+        aimed = sabotage()
+        Simulation(scenario, seed, sabotage=aimed).run()
+        hits += aimed.hit
+    assert hits
+
+
+def test_a_second_cancelled_run_does_not_drop_the_first_runs_answer():
+    async def scenario(system):
+        stage, may_end = Stage(system), asyncio.Event()
+
+        async def child():
+            await may_end.wait()
+            return "answer"
+
+        loop = one_child(stage, child, background=True)
+        first = loop.run("go")
+        await settle()
+        may_end.set()
+        await any_moment("both runs are cancelled")
+        first.cancel()
+        loop.run("again").cancel()
+        await stage.finish()
+
+    assert explore(scenario).finished
+
+
+def test_a_message_is_not_swallowed_by_a_continuation_that_was_refused(tmp_path):
+    async def scenario(system):
+        stage = Stage(system)
+
+        def start(prompt, background):
+            return stage.call(
+                "agent", {"description": "job", "prompt": prompt, "run_in_background": background}
+            )
+
+        def send():
+            return stage.call("send_message", {"to": "general-purpose-1", "message": "more"})
+
+        turns = [[start("quick", False)], [start("slow", True)], [send(), send()]]
+
+        async def script(run, messages):
+            if run.parent and messages[-1].content == "slow":
+                await asyncio.sleep(10)
+            return turns.pop(0) if turns and not run.parent else "done"
+
+        host = Host(stage.model(script), root=tmp_path, catalog=Catalog(), system=system, max_live=1)
+        async with host, host.conversation(session=CountingSession()) as chat:
+            await chat.run("go").drained
+            return [message.is_error for message in chat.messages if message.role == "tool"]
+
+    for seed in SEEDS:
+        assert simulate(scenario, seed=seed) == [False, False, True, True]
+
+
+def test_an_answer_is_not_said_twice_when_its_withdrawal_dies_with_the_bus():
+    async def scenario(system):
+        stage = Stage(system)
+
+        async def child():
+            await asyncio.sleep(1)
+            return "answer"
+
+        one_child(stage, child, background=True, then_wait=True).run("go")
+        await stage.finish()
+
+    sabotaged(scenario, lambda: Aimed("bus", m.Settle, "dies", when=lambda settle: settle.collected))
+
+
+def test_an_answer_is_not_said_twice_when_the_bus_dies_during_a_purge():
+    async def scenario(system):
+        stage = Stage(system)
+        one_child(stage, asyncio.Event().wait, background=True).run("go")
+        await stage.finish()
+
+    def fault_then_death():
+        fault = Aimed("supervisor", m.Started, "raises at once")
+        return Aimed("bus", m.Settle, "dies", fault, when=lambda settle: settle.collected)
+
+    sabotaged(scenario, fault_then_death, range(150))
+
+
+@pytest.mark.parametrize("kind", [m.ClosePool, m.DropScope])
+@pytest.mark.parametrize("harms", [["raises at once"], ["dies"], ["raises at once", "dies"]], ids=", ".join)
+def test_the_last_word_on_a_scope_is_said_again_if_it_is_lost(kind, harms):
+    async def scenario(system):
+        stage = Stage(system)
+        one_child(stage, answers, background=False).run("go")
+        await stage.finish()
+
+    def sabotage():
+        first = Aimed("composer", kind, harms[0])
+        return Aimed("composer", kind, harms[1], first, when=lambda _: first.hit) if harms[1:] else first
+
+    sabotaged(scenario, sabotage, range(5))
+
+
+def test_a_wedged_childs_slot_goes_though_its_drained_dies_with_the_supervisor():
+    async def scenario(system):
+        stage = Stage(system)
+
+        async def child():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+            await asyncio.sleep(100)
+
+        run = one_child(stage, child, background=False).run("go")
+        await settle()
+        run.cancel()
+        await stage.finish()
+
+    sabotaged(scenario, lambda: Aimed("supervisor", m.Drained, "dies"), range(5))
+
+
+def test_a_cancelled_question_is_not_put_back_for_the_next_run():
+    async def scenario(system):
+        stage = Stage(system)
+        loop = one_child(stage, stage.ask, background=True)
+        await loop.run("go").result
+        loop.run("again")
+        await stage.finish()
+
+    sabotaged(scenario, lambda: Aimed("bus", m.Push, "raises at its end"), range(200))

@@ -1,0 +1,272 @@
+"""Faults planted in the production code, each with the rule that must catch it."""
+
+import asyncio
+
+from msgspec.structs import replace
+
+from retinue.actors.broker import QuestionBroker
+from retinue.actors.bus import CompletionBus
+from retinue.actors.composer import Composer
+from retinue.actors.supervisor import ChildSupervisor
+from retinue.agents.assignment import Assignment
+from retinue.delegation.batch import PendingBatch
+from retinue.delegation.child import Delegation
+from retinue.delegation.scope import Scope
+from retinue.loop.tool_round import ToolRound
+from retinue.protocol import Log
+from retinue.protocol import messages as m
+from retinue.runs.budget import Ledger
+from retinue.runs.run import Run
+from retinue.runs.stream import Stream
+from retinue.runtime.port import Port
+
+PLANTED = {}
+
+
+def caught_by(rule):
+    def register(plant):
+        PLANTED[plant.__name__] = plant, rule
+        return plant
+
+    return register
+
+
+def around(patch, owner, name, wrapper):
+    """`wrapper(real, self, ...)` takes the place of a method."""
+    real = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **named: wrapper(real, *args, **named))
+
+
+def around_handler(patch, actor, kind, wrapper):
+    real = actor.handlers[kind]
+    patch.setitem(actor.handlers, kind, lambda self, message: wrapper(real, self, message))
+
+
+def nothing(*_):
+    pass
+
+
+@caught_by("question.swept")
+def no_sweep(patch):
+    patch.setattr(ChildSupervisor, "sweep", nothing)
+
+
+@caught_by("background.said-once")
+def unconfirmed_withdrawal(patch):
+    """The composer withdraws the turn, and the host drains without waiting for that."""
+
+    def send(real, port, receiver, message):
+        if not (isinstance(message, m.Settle) and message.collected):
+            real(port, receiver, message)
+
+    def finish(real, composer, scope, batch, *more):
+        real(composer, scope, batch, *more)
+        for verdict in batch.verdicts.values():
+            if verdict.origin and verdict.origin.operation:
+                composer.tell("bus", m.Settle(scope.bus, verdict.origin.operation, collected=True))
+
+    around(patch, Port, "send", send)
+    around(patch, Composer, "finish", finish)
+
+
+@caught_by("guard.max-live")
+def slot_freed_at_result(patch):
+    around(patch, ChildSupervisor, "start_draining", lambda real, it, slot: (real(it, slot), it.free(slot)))
+
+
+@caught_by("life.slot")
+def drained_reported_at_result(patch):
+    patch.setattr(Delegation, "_is_busy", lambda child: child._task is not None)
+
+
+@caught_by("provider.batch")
+def batch_returns_with_a_call_unready(patch):
+    def advance(real, composer, scope, batch):
+        if batch.unready and len(batch.verdicts) == 1 and 0 in batch.verdicts:
+            composer.finish(scope, batch)
+        real(composer, scope, batch)
+
+    around(patch, Composer, "advance", advance)
+
+
+@caught_by("loop.well-formed")
+def calls_that_never_ran_get_no_result(patch):
+    patch.setattr(ToolRound, "refuse", nothing)
+
+
+@caught_by("life.settle-once")
+def end_recorded_twice(patch):
+    around(patch, Delegation, "_record_end", lambda real, *args: (real(*args), real(*args)))
+
+
+@caught_by("life.settle-once")
+def end_recorded_late(patch):
+    around(patch, Delegation, "_record_end", lambda *call: asyncio.get_running_loop().call_later(0.01, *call))
+
+
+@caught_by("spend.subtree")
+def billed_again_at_settle(patch):
+    def record_end(real, child, *args):
+        if child.run and child.run.spent:
+            child.parent._ledger.charge(child.run.spent)
+        real(child, *args)
+
+    around(patch, Delegation, "_record_end", record_end)
+
+
+@caught_by("spend.subtree")
+def parent_billed_late(patch):
+    def charge(real, ledger, spent):
+        parent, ledger.parent = ledger.parent, None
+        real(ledger, spent)
+        ledger.parent = parent
+        if parent:
+            asyncio.get_running_loop().call_later(0.01, parent.charge, spent)
+
+    around(patch, Ledger, "charge", charge)
+
+
+@caught_by("cancel.cascade")
+def stop_does_not_cascade(patch):
+    patch.setattr(ChildSupervisor, "stop_scope", nothing)
+
+
+@caught_by("cancel.cascade")
+def request_starts_while_a_stop_is_on_its_way(patch):
+    patch.setattr(Run, "_is_stopped", lambda run: run._stopping)
+
+
+@caught_by("cancel.window")
+def task_stop_does_nothing(patch):
+    patch.setattr(Composer, "stop_child", nothing)
+
+
+@caught_by("system.no-deadlock")
+def stop_overtakes_admission(patch):
+    def send(real, port, receiver, message):
+        real(port, "supervisor" if isinstance(message, m.Stop | m.CloseScope) else receiver, message)
+
+    around(patch, Port, "send", send)
+
+
+@caught_by("question.swept")
+def question_bypasses_the_supervisor(patch):
+    def send(real, port, receiver, message):
+        real(port, "broker" if isinstance(message, m.Ask) else receiver, message)
+
+    def sweep(supervisor, slot, reason):
+        supervisor.tell("broker", m.Sweep(slot.scope.id, slot.child, reason))
+
+    around(patch, Port, "send", send)
+    patch.setattr(ChildSupervisor, "sweep", sweep)
+
+
+@caught_by("question.blunt")
+def question_releases_no_parked_call(patch):
+    patch.setattr(Composer, "offer_question", lambda composer, scope, asker: scope.asking.add(asker.key))
+
+
+@caught_by("question.answer")
+def wait_is_ruled_on_before_its_batchs_answer(patch):
+    def wait(real, composer, scope, call):
+        if scope.asking and call.tool == "task_wait":
+            call.batch.verdicts[call.index] = m.Verdict("STATUS: interim")
+        else:
+            real(composer, scope, call)
+
+    around(patch, Composer, "wait", wait)
+
+
+@caught_by("question.once")
+def carrier_is_forgotten(patch):
+    def on_carry(real, broker, message):
+        real(broker, message)
+        broker.on_uncarry(message)
+
+    around_handler(patch, QuestionBroker, m.Carry, on_carry)
+
+
+@caught_by("question.refusal")
+def answer_goes_to_the_wrong_child(patch):
+    def on_offer(real, broker, message):
+        real(
+            broker,
+            replace(
+                message,
+                child=next(iter(broker.open_in(message.scope)), message.child),
+                response=replace(message.response, seen=0),
+            ),
+        )
+
+    around_handler(patch, QuestionBroker, m.Offer, on_offer)
+
+
+@caught_by("question.wait")
+def collected_answer_is_reworded(patch):
+    def on_ended(real, composer, message):
+        child = composer.scopes[message.scope].running[message.child]
+        real(composer, message)
+        child.verdict = replace(message.verdict, text="It has ended.")
+
+    around_handler(patch, Composer, m.Ended, on_ended)
+
+
+@caught_by("background.question")
+def question_turn_outlives_its_question(patch):
+    around_handler(patch, CompletionBus, m.Push, lambda real, bus, push: real(bus, replace(push, about=None)))
+
+
+@caught_by("background.said-once")
+def turn_is_dropped(patch):
+    around_handler(
+        patch, CompletionBus, m.Settle, lambda real, bus, it: real(bus, replace(it, deliverable=None))
+    )
+
+
+@caught_by("background.closed")
+def cancelled_run_leaves_its_operations_open(patch):
+    patch.setattr(Run, "_stop_waiting_on_bus", nothing)
+    around_handler(
+        patch,
+        CompletionBus,
+        m.Settle,
+        lambda real, bus, it: (it.deliverable or it.collected) and real(bus, it),
+    )
+
+
+@caught_by("question.park-hooks")
+def abandoned_batch_never_unparks(patch):
+    patch.setattr(PendingBatch, "unpark_all", nothing)
+
+
+@caught_by("event.stream")
+def event_after_the_terminal(patch):
+    def close(stream, terminal):
+        stream.last = stream.publish(terminal)
+        stream.publish(Log("info", "one more"))
+
+    patch.setattr(Stream, "close", close)
+
+
+@caught_by("event.bound")
+def events_go_to_the_pools_newest_run(patch):
+    def attach(real, run, link):
+        real(run, link)
+        run._stream.parent = next(reversed(link.scope.pool.scopes), link.parent)._stream
+
+    around(patch, Run, "_attach", attach)
+
+
+@caught_by("agent.send")
+def message_to_a_running_agent_is_dropped(patch):
+    patch.setattr(Assignment, "tell", lambda assignment, message: not assignment.ending)
+
+
+@caught_by("system.no-leftovers")
+def pool_is_never_forgotten(patch):
+    patch.setitem(ChildSupervisor.handlers, m.ClosePool, nothing)
+
+
+@caught_by("system.supervision")
+def fault_fails_every_scope(patch):
+    patch.setattr(Scope, "depends_on", lambda scope, failed: True)
