@@ -160,3 +160,52 @@ def test_a_cancelled_question_is_not_put_back_for_the_next_run():
         await stage.finish()
 
     sabotaged(scenario, lambda: Aimed("bus", m.Push, "raises at its end"), range(200))
+
+
+def test_a_question_goes_though_its_sweep_dies_with_the_broker_after_the_scope_closed():
+    async def scenario(system):
+        stage = Stage(system)
+        one_child(stage, stage.ask, background=False).run("go")
+        await stage.finish()
+
+    sabotaged(scenario, lambda: Aimed("broker", m.Sweep, "dies"), range(150))
+
+
+def test_a_second_fault_does_not_displace_the_purge_that_names_the_bus():
+    async def scenario(system):
+        stage = Stage(system)
+        one_child(stage, answers, background=True).run("go")
+        await stage.finish()
+
+    def two_faults_then_death():
+        first = Aimed("composer", m.OpenScope, "raises at its end")
+        second = Aimed("composer", m.Batch, "raises at its end", first)
+        return Aimed("bus", m.Purge, "dies", second)
+
+    sabotaged(scenario, two_faults_then_death, range(150))
+
+
+def test_a_message_taken_as_an_answer_is_not_sent_again_when_its_scope_fails(tmp_path):
+    async def scenario(system):
+        stage = Stage(system)
+        turns = [
+            [stage.call("agent", {"description": "job", "prompt": "job"})],
+            [stage.call("send_message", {"to": "general-purpose-1", "message": "to the left"})],
+        ]
+        outcomes = []
+
+        async def script(run, messages):
+            if run.parent and messages[-1].content == "job":
+                run.ask_parent("Which way?").add_done_callback(
+                    lambda asked: outcomes.append(asked.get().action)
+                )
+                await asyncio.sleep(10)
+            return turns.pop(0) if turns and not run.parent else "done"
+
+        host = Host(stage.model(script), root=tmp_path, catalog=Catalog(), system=system)
+        async with host, host.conversation(session=CountingSession()) as chat:
+            await chat.run("go").drained
+            history = chat.session.child("general-purpose-1").messages()
+        assert outcomes.count("accept") + sum("to the left" in message.content for message in history) <= 1
+
+    sabotaged(scenario, lambda: Aimed("broker", m.Offer, "raises at its end"), range(150))

@@ -39,7 +39,7 @@ class WatchedPort(Port):
 
     def _fail(self, scope: int | None, reason: str) -> None:
         facts = self.watch.facts
-        if scope is not None and not any(fault.error in reason for fault in facts.faults):
+        if scope is not None and not self.closed and not any(fault.error in reason for fault in facts.faults):
             facts.host_errors.append(reason)
         super()._fail(scope, reason)
 
