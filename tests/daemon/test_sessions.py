@@ -275,3 +275,23 @@ async def test_a_child_that_was_stopped_just_after_its_last_word_has_finished(tm
     childs.write_text(childs.read_text().replace('"completed"', '"cancelled"'))
     async with Host(Scripted(model), root=tmp_path) as host:
         assert (await host.run(session=path).result).text.startswith("The answer.")
+
+
+@pytest.mark.guarantee("transcript.recovery")
+async def test_a_stopped_child_whose_report_did_not_fit_on_the_disk_is_still_reported(tmp_path):
+    async def model(request):
+        if is_child(request):
+            run.cancel()
+            await asyncio.Event().wait()
+        if len(request.messages) == 2:
+            return [delegate("Work.", run_in_background=True)]
+        return "\n".join(message.content for message in request.messages)
+
+    path = tmp_path / "s.jsonl"
+    async with Host(Scripted(model), root=tmp_path) as host:
+        run = host.run("Go.", session=path)
+        await run.drained
+        lines = path.read_text().splitlines(keepends=True)
+        spawned = 1 + next(index for index, line in enumerate(lines) if "subagent-spawned" in line)
+        path.write_text("".join(lines[:spawned] + [line for line in lines if "subagent-settled" in line]))
+        assert "general-purpose-1 was cancelled" in (await host.run(session=path).result).text
