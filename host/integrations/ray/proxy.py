@@ -12,7 +12,8 @@ from retinue.integrations.ray.channel import Channel
 from retinue.integrations.ray.placement import Group, NoWorker
 from retinue.protocol import AnyEvent, Log, RequestEnded, RequestStarted, RunResult, Token
 from retinue.protocol.text import one_line
-from retinue.runs.run import CANCELLED, Run
+from retinue.runs.life import CANCELLED
+from retinue.runs.run import Run
 from retinue.runtime.future import Promise
 
 
