@@ -209,3 +209,17 @@ def test_a_message_taken_as_an_answer_is_not_sent_again_when_its_scope_fails(tmp
         assert outcomes.count("accept") + sum("to the left" in message.content for message in history) <= 1
 
     sabotaged(scenario, lambda: Aimed("broker", m.Offer, "raises at its end"), range(150))
+
+
+def test_an_answer_in_a_dead_supervisors_mailbox_goes_to_the_next_run():
+    async def scenario(system):
+        stage = Stage(system)
+
+        async def child():
+            await asyncio.sleep(1)
+            return "answer"
+
+        one_child(stage, child, background=True).run("go")
+        await stage.finish()
+
+    sabotaged(scenario, lambda: Aimed("supervisor", m.Ended, "dies"), range(20))

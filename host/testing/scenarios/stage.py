@@ -1,6 +1,7 @@
 """What the built-in scenarios are made of: models, transcripts and hooks that check what they are shown."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,6 +16,7 @@ from retinue.protocol.records import SubagentSettled
 from retinue.runs.bus import CompletionBus
 from retinue.runs.context import current_run
 from retinue.runs.run import Run
+from retinue.runtime.port import SystemFailure
 from retinue.runtime.system import System
 from retinue.testing.rules.conversations import long_question, problems_in
 from retinue.testing.scripted import Scripted
@@ -192,15 +194,16 @@ class Stage:
         buses: dict[CompletionBus, None] = {
             run.bus: None for run in self.facts.runs if run.bus and run.bus._used
         }
-        outcomes = await asyncio.gather(*(_emptied(bus) for bus in buses), return_exceptions=True)
-        if self.facts.deaths or any(fault.scope in [bus._id for bus in buses] for fault in self.facts.faults):
-            return  # a queue may have gone with the mailbox or the handler that had it
-        for bus, outcome in zip(buses, outcomes, strict=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
-            heard |= outcome[0]
-            if not outcome[1]:
-                self.report("background.closed", "every run has drained, and an operation is open", bus._id)
+        for bus in buses:
+            with contextlib.suppress(SystemFailure):  # an injected fault can hit these requests too
+                heard |= {dict(turn.extras).get("operation") for turn in await bus.drain()}
+                await settle()
+                if await bus.operations():
+                    self.report(
+                        "background.closed", "every run has drained, and an operation is open", bus._id
+                    )
+        if "bus" in self.facts.deaths or any(fault.actor == "bus" for fault in self.facts.faults):
+            return  # turns may have gone with the drain that the bus was handling
         for child in self.facts.children.values():
             if child.end and child.end.turn and child.operation not in heard:
                 self.report(
@@ -225,9 +228,3 @@ class Stage:
                 self.report("system.no-deadlock", f"{run.id} waited in vain: {result.detail}")
             elif result.reason in ("error", "model-error") and "on purpose" not in str(result.detail):
                 self.report("system.supervision", f"{run.id} failed: {result.detail}")
-
-
-async def _emptied(bus: CompletionBus) -> tuple[set[str | None], bool]:
-    """The operations whose answers were queued, and whether the bus is quiet without them."""
-    turns, quiet = bus.drain(), bus.quiet()
-    return {dict(turn.extras).get("operation") for turn in await turns}, await quiet
