@@ -130,8 +130,6 @@ class CompletionBus(Logic):
 
     def on_purge(self, message: m.Purge) -> None:
         bus = self.find(message.bus)
-        for operation in message.collected:
-            bus.collect(operation)
         for operation, turn in message.turns:
             if bus.close(operation):
                 bus.queue_answer(operation, turn)
@@ -166,7 +164,9 @@ class CompletionBus(Logic):
 
     def on_restore(self, message: m.Restore) -> None:
         bus = self.find(message.scope)
-        bus.queue = {bus.new_key(): deliverable for deliverable in message.deliverables} | bus.queue
+        # A question ends with the run that was to see it.
+        kept = [turn for turn in message.deliverables if turn.kind not in ("question", "reminder")]
+        bus.queue = {bus.new_key(): turn for turn in kept} | bus.queue
         self.changed(message.scope, bus)
 
     # Queries

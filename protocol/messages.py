@@ -96,14 +96,12 @@ class ClosePool(ActorMessage, frozen=True):
 class Purge(ActorMessage, frozen=True):
     """host > composer > supervisor > broker > bus > host: forget a failed scope.
 
-    The children in `working` keep their slots. `turns` are operations with the answers they still owe,
-    and `collected` those whose answers calls have carried.
+    The children in `working` keep their slots. `turns` are operations with the answers they still owe.
     """
 
     bus: int = 0
     working: tuple[int, ...] = ()
     turns: tuple[tuple[str, Deliverable], ...] = ()
-    collected: tuple[str, ...] = ()
     retried: bool = False
 
 

@@ -11,10 +11,12 @@ from retinue.catalog import Agent
 from retinue.delegation.arguments import Control
 from retinue.delegation.child import Delegation
 from retinue.delegation.tools import ControlTools, TaskTools
+from retinue.protocol import QuestionOutcome
 from retinue.protocol import messages as m
 from retinue.protocol.records import AgentEnrolled, SubagentSettled
 from retinue.providers import Provider, ToolRegistry
 from retinue.runs.context import in_thread
+from retinue.runtime.future import Future
 from retinue.transcript.session import Session
 
 if TYPE_CHECKING:
@@ -73,11 +75,10 @@ class AgentDialect:
             return wording.definition_gone(agent_id, terms.agent_type), True
         if agent.one_shot:
             return wording.one_shot(agent_id), True
-        if self._awaits_prose(agent_id):
-            answered = await self._execute(
-                m.Respond(context.call_id, agent_id, "answer", message.message), context
-            )
-            if not answered[1]:
+        if outcome := self._prose_question(agent_id):
+            respond = m.Respond(context.call_id, agent_id, "answer", message.message)
+            answered = await self._execute(respond, context)
+            if outcome.done() and outcome.get().action == "accept":
                 return answered
         if current := live.get(agent_id):
             if current.tell(message.message):
@@ -91,10 +92,12 @@ class AgentDialect:
         )
         return await self._execute(live[agent_id], context)
 
-    def _awaits_prose(self, agent_id: str) -> bool:
+    def _prose_question(self, agent_id: str) -> Future[QuestionOutcome] | None:
         child = self._tree.pool.by_id.get(agent_id)
         question = child.scope.questions.of(agent_id) if child else None
-        return question is not None and question.schema is None
+        if child is None or question is None or question.schema is not None:
+            return None
+        return child.scope.questions.open[question.token].promise
 
     async def _execute(self, call: Delegation | Control, context: CallContext) -> Outcome:
         (result,) = await self._tree.pool.execute(context.run, [call])

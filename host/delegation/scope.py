@@ -32,7 +32,6 @@ class Scope:
         self.unheard: dict[str, Deliverable] = {}  # answers on their way to the model, by operation
         self.failed = False
         self._batches: dict[int, PendingBatch] = {}
-        self._collected: list[str] = []
         self._is_open = True
         self._closing = False
         self._tidy = self.bus is None  # and every child's call has come back after its slot was freed
@@ -108,8 +107,9 @@ class Scope:
             if self.bus and verdict.origin and (operation := verdict.origin.operation):
                 # Sent from here, so that it reaches the bus before the caller's next drain.
                 self.unheard.pop(operation, None)
-                self._collected.append(operation)
-                self._port.send("bus", m.Settle(self.bus._id, operation, collected=True))
+                collected = m.Settle(self.bus._id, operation, collected=True)
+                self._port.send("bus", collected)
+                self._port.keep_to_repeat("bus", collected)
 
     def _abandon(self, key: int, batch: PendingBatch) -> None:
         del self._batches[key]
@@ -215,7 +215,7 @@ class Scope:
             self._closing = True
             self._retire()
             if self._tidy and not (self.children or self._batches or self.questions.open):
-                self._port.forget("composer", m.DropScope(self.id))
+                self._port.send_unhurried("composer", m.DropScope(self.id))
                 self._closed()
             else:
                 self._port.send("composer", m.CloseScope(self.id))
@@ -228,8 +228,8 @@ class Scope:
     def _closed(self) -> None:
         if self._patience:
             self._patience.cancel()
-        if not self.children:
-            self._port.endpoints.pop(self.id, None)
+        if not self.children and self._port.endpoints.pop(self.id, None):
+            self._port.keep_to_repeat("composer", m.Purge(self.id, self.bus._id if self.bus else 0))
             self.pool.system._disown(self)
         if self._is_open:
             self._is_open = False
@@ -266,7 +266,7 @@ class Scope:
     def _purge(self) -> None:
         bus = self.bus._id if self.bus else 0
         turns = tuple(self.unheard.items())
-        self._port.purge(m.Purge(self.id, bus, tuple(self.children), turns, tuple(self._collected)))
+        self._port.purge(m.Purge(self.id, bus, tuple(self.children), turns))
 
     def _shut_down(self) -> None:
         for child in self.children.values():

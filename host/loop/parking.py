@@ -1,6 +1,7 @@
 """A run's side of its completion bus: taking what has arrived, and waiting for what has not."""
 
 import asyncio
+import contextlib
 
 from retinue.loop.requests import LimitReached
 from retinue.protocol import Deliverable, StateChanged
@@ -10,6 +11,7 @@ from retinue.runs.context import paused
 from retinue.runs.countdown import timer_at
 from retinue.runs.run import Run
 from retinue.runtime.future import Future, release
+from retinue.runtime.port import SystemFailure
 
 
 async def take_arrivals(run: Run, bus: CompletionBus) -> tuple[Deliverable, ...]:
@@ -23,9 +25,9 @@ async def take_arrivals(run: Run, bus: CompletionBus) -> tuple[Deliverable, ...]
 
 
 def _put_back(bus: CompletionBus, arrivals: Future[tuple[Deliverable, ...]]) -> None:
-    """They belong to the conversation's next run, except for questions, which end with this one."""
-    if kept := tuple(turn for turn in arrivals.get() if turn.kind not in ("question", "reminder")):
-        bus._system._port.send("bus", m.Restore(bus._id, kept))
+    """They belong to the conversation's next run."""
+    with contextlib.suppress(SystemFailure):  # then the port puts them back, if they come at all
+        bus._system._port.send("bus", m.Restore(bus._id, arrivals.get()))
 
 
 async def park(run: Run, bus: CompletionBus, idle_timeout: float) -> bool:

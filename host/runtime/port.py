@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 LINGER = 0.05
 SLICE = 16
+LAST_WORDS = 4096
 
 
 class SystemFailure(RuntimeError):
@@ -56,6 +57,13 @@ class Ticket:
             self.promise.fail(refusal)
 
 
+@dataclass(slots=True)
+class LastWord:
+    receiver: m.Address
+    message: m.ActorMessage
+    repeated: bool = False
+
+
 class Port:
     transport: Transport
 
@@ -67,7 +75,7 @@ class Port:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: dict[m.Address, list[m.ActorMessage]] = defaultdict(list)
         self._inbox: deque[m.ActorMessage] = deque()
-        self._last_words: deque[tuple[m.Address, m.ActorMessage]] = deque(maxlen=1024)
+        self._last_words: deque[LastWord] = deque(maxlen=LAST_WORDS)
         self._flush_is_due = False
         self._linger: asyncio.TimerHandle | None = None
         self._down: list[m.Address] = []
@@ -116,9 +124,13 @@ class Port:
             self._linger = self.loop.call_later(LINGER, self._stop_lingering)
 
     def forget(self, receiver: m.Address, message: m.ActorMessage) -> None:
-        """The last word on a scope. Nothing answers it, so the latest are kept to say again after a fault."""
-        self._last_words.append((receiver, message))
+        """Tell an actor to drop what it has of a pool or a bus."""
+        self.keep_to_repeat(receiver, message)
         self.send_unhurried(receiver, message)
+
+    def keep_to_repeat(self, receiver: m.Address, message: m.ActorMessage) -> None:
+        """For a last word, whose loss nobody would notice. The latest are said again after a fault."""
+        self._last_words.append(LastWord(receiver, message))
 
     def _stop_lingering(self) -> None:
         self._linger = None
@@ -233,13 +245,13 @@ class Port:
 
     def _fail(self, scope: int | None, reason: str) -> None:
         """Fail what depends on a scope, or with `None` everything that is under way."""
-        if scope is not None and scope not in self.endpoints:
+        if scope is not None and scope not in self.endpoints and scope not in self._purges:
             self.purge(m.Purge(scope))
-        for receiver, message in list(self._last_words):
-            if scope in (None, message.scope):
-                self.send(receiver, message)
-                if scope is not None:  # once, since it may be what the handler fails on
-                    self._last_words.remove((receiver, message))
+        for word in self._last_words:
+            # Once for a fault, since it may be what the handler fails on.
+            if scope is None or (scope == word.message.scope and not word.repeated):
+                word.repeated = word.repeated or scope is not None
+                self.send(word.receiver, word.message)
         for endpoint in list(self.endpoints.values()):
             if scope is None or endpoint.depends_on(scope):
                 endpoint.fail(reason)

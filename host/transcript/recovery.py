@@ -131,7 +131,7 @@ def recover(session: Session) -> Resumption:
         session._note_agent(child.agent_id)
         _note_descendants(session, child.path, seen)
         if child.settled:
-            if child.report is None and child.settled.outcome == "completed":
+            if child.report is None:
                 child.report = _report_from_settle(child, child.settled)
             continue
         if child.report is None:
@@ -217,10 +217,10 @@ def _report_from_own_transcript(child: Delegated) -> r.SubagentReport:
 
 def _report_from_settle(child: Delegated, settled: r.SubagentSettled) -> r.SubagentReport:
     """A nearly full disk can take the short record and refuse the long one."""
-    own = _own_history(child)
+    own = _own_history(child) if settled.outcome == "completed" else None
     text = (own and _final_answer(own)) or settled.result
     return r.SubagentReport(
-        agent_id=child.agent_id, generation=child.generation, outcome="completed", text=text
+        agent_id=child.agent_id, generation=child.generation, outcome=settled.outcome, text=text
     )
 
 
