@@ -215,7 +215,7 @@ class Scope:
             self._closing = True
             self._retire()
             if self._tidy and not (self.children or self._batches or self.questions.open):
-                self._port.send_unhurried("composer", m.DropScope(self.id))
+                self._port.forget("composer", m.DropScope(self.id))
                 self._closed()
             else:
                 self._port.send("composer", m.CloseScope(self.id))
@@ -228,7 +228,8 @@ class Scope:
     def _closed(self) -> None:
         if self._patience:
             self._patience.cancel()
-        if not self.children and self._port.endpoints.pop(self.id, None):
+        if not self.children and self.id in self._port.endpoints:
+            del self._port.endpoints[self.id]
             self._port.keep_to_repeat("composer", m.Purge(self.id, self.bus._id if self.bus else 0))
             self.pool.system._disown(self)
         if self._is_open:
@@ -257,6 +258,9 @@ class Scope:
                 child.stop()
                 child.give_up(RunResult("failed", reason="internal-error", detail=reason), "error")
         self._fail_batches(wording.internal_fault(reason))
+        if self.bus:  # also on the road that a drain or a cancel takes, which is shorter than the purge's
+            for operation, turn in self.unheard.items():
+                self._port.send("bus", m.Settle(self.bus._id, operation, turn))
         self._purge()
         if not self.children:
             self._closed()

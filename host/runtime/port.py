@@ -124,7 +124,7 @@ class Port:
             self._linger = self.loop.call_later(LINGER, self._stop_lingering)
 
     def forget(self, receiver: m.Address, message: m.ActorMessage) -> None:
-        """Tell an actor to drop what it has of a pool or a bus."""
+        """Tell an actor to drop what it has of a scope."""
         self.keep_to_repeat(receiver, message)
         self.send_unhurried(receiver, message)
 
