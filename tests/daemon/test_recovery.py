@@ -104,6 +104,23 @@ async def test_the_transcripts_of_a_tree_can_be_cut_anywhere(tmp_path, agents, m
         check_recovery(session, mode, [crash], result.text, result.spent.total_tokens if result.spent else 0)
 
 
+async def test_a_resumed_run_can_be_cut_anywhere(tmp_path, agents):
+    """The grandchild has finished, and its parent, which has not heard that, is being continued."""
+    catalog, whole = Catalog([agents], builtins=False), restore(tmp_path / "whole", [])
+    await resume(whole, catalog, "agent")
+    lines = lines_in_order_of_writing(whole)
+    first_life = 1 + next(count for count, (_, line) in enumerate(lines) if b"ANSWER[leaf]" in line)
+    resumed = restore(tmp_path / "resumed", lines[:first_life])
+    await resume(resumed, catalog, "agent")
+    lines = lines_in_order_of_writing(resumed)
+    assert len(lines) > first_life + 15
+    for count in range(first_life, len(lines)):
+        session = restore(tmp_path / f"before-line-{count}", lines[:count])
+        crash = Snapshot.of(session)
+        result = await resume(session, catalog, "agent")
+        check_recovery(session, "agent", [crash], result.text, result.spent.total_tokens)
+
+
 @pytest.mark.parametrize("mode", MODES)
 async def test_a_parents_transcript_can_be_cut_while_its_childrens_are_whole(tmp_path, agents, mode):
     """As after a power cut. A new child must not inherit the file of one that its parent has forgotten."""
