@@ -72,6 +72,7 @@ class Resumption:
 
 def fold(records: list[r.Record], path: Path | None) -> History:
     history = History()
+    files: dict[str, Path | None] = {}
     for record, payload in payloads(records):
         match payload:
             case r.MessageAdded(message=message):
@@ -102,7 +103,9 @@ def fold(records: list[r.Record], path: Path | None) -> History:
             ):
                 key = (payload.agent_id, payload.generation)
                 child = history.children.setdefault(key, Delegated(*key, record.ts, history.runs))
+                child.path = child.path or files.get(child.agent_id)  # all generations share one file
                 _fold_child(history, child, payload, path)
+                files[child.agent_id] = child.path
     return history
 
 
