@@ -27,7 +27,7 @@ if [ "${1:-}" = -- ]; then
     shift
     [ $# -gt 0 ] || fail "give a command after --"
 else
-    set -- "$PYTHON" -m pytest tests/ray_cluster "$@"
+    set -- "$PYTHON" -m pytest tests/ray_cluster --maxfail=3 "$@"  # a failure may cost a whole timeout
 fi
 
 scratch=$(mktemp -d /tmp/retinue-ray.XXXXXX)  # short, because Ray keeps its sockets there
