@@ -23,14 +23,14 @@ HANDLERS = [
 
 
 class Fault:
-    """Raises once, for the first message of its kind."""
+    """Raises once, for the first message of its kind about a scope that is made from now on."""
 
-    def __init__(self, monkeypatch, actor, kind, when, error=RuntimeError):
+    def __init__(self, monkeypatch, system, actor, kind, when, error=RuntimeError):
         self.message = None
-        handler = actor.handlers[kind]
+        handler, first_scope = actor.handlers[kind], system._port.new_id()
 
         def faulty(logic, message):
-            if self.message is not None:
+            if self.message is not None or message.scope < first_scope:
                 return handler(logic, message)
             self.message = message
             if when == "after":
@@ -103,8 +103,7 @@ async def test_a_fault_in_a_handler_fails_its_own_scope_only(monkeypatch, log, a
     async with asyncio.timeout(PATIENCE), System() as system:
         bystander = Bystander(system)
         await bystander.asked.wait()
-        await bystander.cast.subagents.pending_questions()  # its last messages have been handled
-        fault = Fault(monkeypatch, actor, kind, when, error)
+        fault = Fault(monkeypatch, system, actor, kind, when, error)
         await tell_until_it_fails(system, fault)
         await bystander.check_unharmed()
     assert system.stragglers == ()
@@ -123,9 +122,8 @@ async def test_a_second_fault_while_clearing_up_leaves_nobody_waiting(monkeypatc
     async with asyncio.timeout(PATIENCE), System() as system:
         bystander = Bystander(system)
         await bystander.asked.wait()
-        await bystander.cast.subagents.pending_questions()
-        Fault(monkeypatch, ACTORS["composer"], m.Taken, "before")
-        second = Fault(monkeypatch, actor, m.Purge, when)
+        Fault(monkeypatch, system, ACTORS["composer"], m.Taken, "before")
+        second = Fault(monkeypatch, system, actor, m.Purge, when)
         cast = Cast(system, background=True)
         loop = AgentLoop([Scripted(model)], provider=cast.subagents, bus=CompletionBus(system))
         await cast.keep(loop.run("Go.")).result
@@ -145,7 +143,7 @@ async def test_a_run_that_shares_the_pool_is_unharmed(monkeypatch, kind):
         cast = Cast(system, background=False, grace=30)
         run = cast.start(neighbour)
         await cast.began.wait()
-        fault = Fault(monkeypatch, ACTORS["composer"], kind, "before")
+        fault = Fault(monkeypatch, system, ACTORS["composer"], kind, "before")
         await STORIES[0][0](cast)
         await cast.runs[2].drained
         assert fault.message

@@ -260,7 +260,8 @@ async def test_an_interrupted_agents_worktree_is_named_and_it_goes_on_there(tmp_
 
 
 @pytest.mark.guarantee("transcript.recovery")
-async def test_a_child_that_was_stopped_just_after_its_last_word_has_finished(tmp_path):
+@pytest.mark.parametrize("settled", [False, True])
+async def test_a_child_that_was_stopped_just_after_its_last_word_has_finished(tmp_path, settled):
     async def model(request):
         if is_child(request):
             return "The answer."
@@ -270,7 +271,11 @@ async def test_a_child_that_was_stopped_just_after_its_last_word_has_finished(tm
     async with Host(Scripted(model), root=tmp_path) as host:
         await host.run("Go.", session=path).result
     lines = path.read_text().splitlines(keepends=True)
-    path.write_text("".join(itertools.takewhile(lambda line: "The answer." not in line, lines)))
+    kept = list(itertools.takewhile(lambda line: "The answer." not in line, lines))
+    if settled:
+        settle = next(line for line in lines if "subagent-settled" in line)
+        kept.append(settle.replace('"completed"', '"cancelled"').replace("The answer.", "An excerpt."))
+    path.write_text("".join(kept))
     (childs,) = tmp_path.glob("s.jsonl.d/*.jsonl")
     childs.write_text(childs.read_text().replace('"completed"', '"cancelled"'))
     async with Host(Scripted(model), root=tmp_path) as host:
