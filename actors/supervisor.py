@@ -259,7 +259,8 @@ class ChildSupervisor(Logic):
         slots = self.slots_of(message.scope)
         for slot in slots:
             self.stop(slot)
-        self.tell("host", m.Count(message.scope, message.ticket, len(slots)))
+        asked = {*message.known, *(slot.child for slot in slots)}
+        self.tell("host", m.Count(message.scope, message.ticket, len(asked)))
 
     def stop_scope(self, scope: Scope) -> None:
         if not scope.stopped:

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from retinue.catalog import Catalog
+from retinue import Catalog
 
 ROUNDS = 5
 SENTENCE = "Reviews a change for mistakes and says how to mend each one. "

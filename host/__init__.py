@@ -13,6 +13,7 @@ from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus, OperationRefused
 from retinue.runs.context import current_run, waiting
 from retinue.runs.run import Run
+from retinue.runs.subscription import Subscription
 from retinue.runtime.future import Future
 from retinue.runtime.port import SystemFailure
 from retinue.runtime.system import System
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
     from retinue.agents.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
     from retinue.agents.chat import Chat
     from retinue.agents.host import Host
-    from retinue.catalog import Catalog
+    from retinue.catalog import Agent, Catalog, CatalogError
     from retinue.workspace import Workspace
 
 __all__ = [
+    "Agent",
     "AgentCall",
     "AgentLoop",
     "AgentMessage",
@@ -35,6 +37,7 @@ __all__ = [
     "Budget",
     "CallContext",
     "Catalog",
+    "CatalogError",
     "Chat",
     "Child",
     "CompletionBus",
@@ -48,6 +51,7 @@ __all__ = [
     "Session",
     "SpawnSpec",
     "Subagents",
+    "Subscription",
     "System",
     "SystemFailure",
     "ToolError",
@@ -65,7 +69,7 @@ _logger.disable("retinue")
 # A program that brings its own agents and tools never pays for importing these.
 _ON_FIRST_USE = {
     **dict.fromkeys(("AgentCall", "AgentMessage", "AgentTools", "CallContext"), "retinue.agents.agent_tools"),
-    "Catalog": "retinue.catalog",
+    **dict.fromkeys(("Agent", "Catalog", "CatalogError"), "retinue.catalog"),
     "Chat": "retinue.agents.chat",
     "Host": "retinue.agents.host",
     "Workspace": "retinue.workspace",

@@ -72,9 +72,10 @@ class Stop(ActorMessage, frozen=True):
 
 
 class StopPool(ActorMessage, frozen=True):
-    """host > composer > supervisor."""
+    """host > composer > supervisor. `known` children count as asked, even if their end arrives first."""
 
     ticket: int
+    known: tuple[int, ...] = ()
 
 
 class CloseScope(ActorMessage, frozen=True):

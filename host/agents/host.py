@@ -76,7 +76,7 @@ class Host:
             if not isinstance(given, Budget | None):
                 raise TypeError(f"{name} must be a Budget, such as Budget(max_total_tokens=100_000)")
         self._policy = Policy(
-            Tools(), allow=_with_our_names(allow), deny=_with_our_names(deny), prompt=on_permission
+            Tools(), allow=_with_our_names(allow), deny=_with_our_names(deny), on_permission=on_permission
         )
         self._models = Models(model, base_url, agent_models)
         self._catalog = Catalog.default(self._root) if catalog is None else catalog

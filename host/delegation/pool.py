@@ -114,8 +114,9 @@ class Pool:
         return self.port.hand_over(post, _cancel("the system has shut down"))
 
     def cancel_children(self) -> Future[int]:
+        known = tuple(child.key for child in list(self.by_id.values()))
         self.stopped_below = self.port.new_id()
-        return self.port.request("composer", lambda ticket: m.StopPool(self.rules.id, ticket), 0)
+        return self.port.request("composer", lambda ticket: m.StopPool(self.rules.id, ticket, known), 0)
 
     def agents(self, convert: Callable[[tuple[LiveAgent, ...]], Any]) -> Future[Any]:
         return self.port.request(

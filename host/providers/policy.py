@@ -62,15 +62,15 @@ class Policy:
         deny: Iterable[str] = (),
         ask: Iterable[str] = (),
         default: Verdict | None = None,
-        prompt: Prompt | None = None,
+        on_permission: Prompt | None = None,
     ) -> None:
         if default not in (None, "allow", "ask", "deny"):
             raise ValueError(f"default must be 'allow', 'ask' or 'deny', not {default!r}.")
-        if prompt is not None and not callable(prompt):
-            raise TypeError(f"prompt must be a function, not {prompt!r}.")
+        if on_permission is not None and not callable(on_permission):
+            raise TypeError(f"on_permission must be a function, not {on_permission!r}.")
         self._allow, self._deny, self._ask = _rules("allow", allow), _rules("deny", deny), _rules("ask", ask)
         self._default = default
-        self._prompt = prompt
+        self._prompt = on_permission
         self._queue = _PromptQueue()
         self._wrap(inner, set())
 

@@ -49,7 +49,7 @@ class RunScope(Protocol):
 
 
 class Life:
-    """`Run` is its only subclass, and adds the public members."""
+    """Every instance is a `Run`, which adds the public members."""
 
     __slots__ = (
         "__weakref__", "_answers", "_began", "_bus", "_clock", "_drained", "_failure", "_gate", "_holds",

@@ -220,11 +220,10 @@ def _report_from_own_transcript(child: Delegated) -> r.SubagentReport:
 
 def _report_from_settle(child: Delegated, settled: r.SubagentSettled) -> r.SubagentReport:
     """A nearly full disk can take the short record and refuse the long one."""
-    own = _own_history(child) if settled.outcome == "completed" else None
-    text = (own and _final_answer(own)) or settled.result
-    return r.SubagentReport(
-        agent_id=child.agent_id, generation=child.generation, outcome=settled.outcome, text=text
-    )
+    own = _own_history(child) if settled.outcome in ("completed", "cancelled") else None
+    answer = own and _final_answer(own)
+    outcome, text = ("completed", answer) if answer else (settled.outcome, settled.result)
+    return r.SubagentReport(agent_id=child.agent_id, generation=child.generation, outcome=outcome, text=text)
 
 
 def _own_history(child: Delegated) -> History | None:

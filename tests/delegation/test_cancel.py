@@ -246,3 +246,19 @@ async def test_a_cancelled_parent_drains_once_the_grace_is_over(system):
     await run.drained
     assert now() - stopped == pytest.approx(5, abs=0.5)
     children.release("a")
+
+
+@guarantee("cancel.children")
+@virtual_time
+async def test_a_child_that_ends_at_the_word_of_a_cancel_is_still_counted(system):
+    async def child():
+        await told.wait()
+
+    told = asyncio.Event()
+    provider = subagents(system, lambda spec: Child(Run.start(child)))
+    run = start(provider, [task("a"), task("b")])
+    await asyncio.sleep(1)
+    asked = provider.cancel_children()
+    told.set()
+    assert await asked == 2
+    await run.drained

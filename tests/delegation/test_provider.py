@@ -39,7 +39,7 @@ def asking(inner, asked, verdict="once"):
         asked.append(request.tool)
         return verdict
 
-    return Policy(inner, default="ask", prompt=prompt)
+    return Policy(inner, default="ask", on_permission=prompt)
 
 
 @guarantee("provider.pair")

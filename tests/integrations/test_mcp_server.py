@@ -168,7 +168,7 @@ def deploying(times, outcomes):
             outcomes.put_nowait("ended")
         return "released"
 
-    guarded = Policy(Tools(deploy), prompt=ask_client)
+    guarded = Policy(Tools(deploy), on_permission=ask_client)
     return Tools(release)
 
 

@@ -140,7 +140,7 @@ async def test_waiting_for_a_person_is_not_counted(system, works_for, expected):
             await asyncio.sleep(3600)
         return await asyncio.sleep(works_for, "ran")
 
-    provider = Policy(Tools(deploy), prompt=person)
+    provider = Policy(Tools(deploy), on_permission=person)
     run = start(provider, call("deploy"), last_result, tool_timeout=10, budget=Budget(max_seconds=15))
     assert expected in (await run.result).text
 

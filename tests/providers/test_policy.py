@@ -40,7 +40,7 @@ async def settle():
 )
 async def test_rules_decide_what_runs_and_it_goes_down_as_one_batch(rules, ran, asked):
     inner, prompts = Recorder(*TOOLS), []
-    policy = Policy(inner, prompt=lambda request: prompts.append(request.tool) or "deny", **rules)
+    policy = Policy(inner, on_permission=lambda request: prompts.append(request.tool) or "deny", **rules)
     results = await policy.execute_tool_calls(calls_to(*TOOLS))
     assert inner.batches == ([ran] if ran else [])
     assert [result.is_error for result in results] == [tool not in (ran or ()) for tool in TOOLS]
@@ -67,7 +67,7 @@ async def test_a_denied_tool_is_hidden_and_no_grant_opens_it():
     ],
 )
 async def test_answers(answer, runs, grants):
-    policy = Policy(Recorder("bash"), prompt=lambda request: answer)
+    policy = Policy(Recorder("bash"), on_permission=lambda request: answer)
     assert (await call(policy, "bash")).is_error is not runs
     assert policy.grants == grants
 
@@ -75,17 +75,17 @@ async def test_answers(answer, runs, grants):
 @pytest.mark.guarantee("agent.permissions")
 @pytest.mark.parametrize("prompt", [None, lambda request: 1 / 0])
 async def test_with_nobody_to_ask_a_call_is_denied_with_advice(prompt):
-    assert "--allow bash" in await fails(Policy(Recorder("bash"), prompt=prompt), "bash")
+    assert "--allow bash" in await fails(Policy(Recorder("bash"), on_permission=prompt), "bash")
 
 
 async def test_nobody_is_asked_about_a_tool_that_does_not_exist():
-    assert "no tool named" in await fails(Policy(Recorder("bash"), prompt=Person().prompt), "shell")
+    assert "no tool named" in await fails(Policy(Recorder("bash"), on_permission=Person().prompt), "shell")
 
 
 @pytest.mark.guarantee("agent.permissions")
 async def test_prompts_go_one_at_a_time_and_always_answers_those_waiting():
     person = Person()
-    parent = Policy(Recorder("bash"), prompt=person.prompt)
+    parent = Policy(Recorder("bash"), on_permission=person.prompt)
     child = parent.over(Recorder("bash", label="child"))
     both = asyncio.gather(succeeds(parent, "bash", command="ls"), succeeds(child, "bash"))
     assert await person.asked.get() == PermissionRequest("bash", '{"command": "ls"}')
@@ -97,7 +97,7 @@ async def test_prompts_go_one_at_a_time_and_always_answers_those_waiting():
 
 async def test_conversations_share_the_queue_but_not_grants_and_a_cancel_frees_it():
     person = Person()
-    rules = Policy(Recorder(), prompt=person.prompt)
+    rules = Policy(Recorder(), on_permission=person.prompt)
     one, two = (rules.over(Recorder("bash"), share_grants=False) for _ in range(2))
     first, second = (asyncio.create_task(call(policy, "bash")) for policy in (one, two))
     await settle()
@@ -109,7 +109,7 @@ async def test_conversations_share_the_queue_but_not_grants_and_a_cancel_frees_i
 
 
 def test_a_policy_serves_one_event_loop_after_another():
-    policy = Policy(Recorder("bash"), prompt=lambda request: asyncio.sleep(0, "once"))
+    policy = Policy(Recorder("bash"), on_permission=lambda request: asyncio.sleep(0, "once"))
 
     async def contend():
         return await asyncio.gather(succeeds(policy, "bash"), succeeds(policy, "bash"))
@@ -138,5 +138,7 @@ async def test_a_prompt_names_the_asker_and_counts_as_waiting(monkeypatch):
     asker = SimpleNamespace(agent_id="reviewer-1", agent_type="reviewer")
     monkeypatch.setattr("retinue.providers.policy.current_run", lambda: asker)
     monkeypatch.setattr("retinue.providers.policy.waiting", waiting)
-    await succeeds(Policy(Recorder("bash"), prompt=lambda request: steps.append(request) or "once"), "bash")
+    await succeeds(
+        Policy(Recorder("bash"), on_permission=lambda request: steps.append(request) or "once"), "bash"
+    )
     assert steps == ["waiting", PermissionRequest("bash", "{}", "reviewer-1", "reviewer"), "working"]
