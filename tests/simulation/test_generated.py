@@ -1,6 +1,5 @@
 """Fixed seeds, what they cover, and faults injected into every handler."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -23,7 +22,7 @@ SEEDS_FOR_EACH_HANDLER = 2
 pytestmark = pytest.mark.timeout(300)
 
 
-@functools.cache
+@pytest.fixture(scope="module")
 def survey():
     """Runs the fixed seeds, and gives the seeds in which each handler ran and each thing happened."""
     seen = defaultdict(list)
@@ -68,13 +67,13 @@ def things_in(simulation):
         *(f"injected: it {harm}" for harm in (*HANDLER_FAULTS, "dies")),
     ],
 )
-def test_the_fixed_seeds_break_no_rule_and_cover(thing):
-    assert survey()[thing]
+def test_the_fixed_seeds_break_no_rule_and_cover(thing, survey):
+    assert survey[thing]
 
 
 @pytest.mark.parametrize(("actor", "kind"), HANDLERS, ids=[f"{a}-{kind.__name__}" for a, kind in HANDLERS])
-def test_a_fault_or_a_death_in_any_handler_breaks_no_rule(actor, kind):
-    seeds = survey()[actor, kind][:SEEDS_FOR_EACH_HANDLER]
+def test_a_fault_or_a_death_in_any_handler_breaks_no_rule(actor, kind, survey):
+    seeds = survey[actor, kind][:SEEDS_FOR_EACH_HANDLER]
     assert seeds, "no generated scenario reaches this handler"
     for seed in seeds:
         for harm in (*HANDLER_FAULTS, "dies"):
