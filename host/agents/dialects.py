@@ -45,7 +45,7 @@ class AgentDialect:
     def provider(self, has_bus: bool) -> Provider:
         agent_tools = AgentTools(self._tree.catalog, self._spawn, self._send, notifies=has_bus)
         # In this order, so that a turn's answers are in before its `agent` calls can park.
-        return ToolRegistry(ControlTools(self._tree.pool, has_bus, None), agent_tools)
+        return ToolRegistry(ControlTools(self._tree.pool, has_bus), agent_tools)
 
     async def _spawn(self, agent: Agent, call: AgentCall, context: CallContext) -> Outcome:
         terms = AgentEnrolled(

@@ -150,7 +150,7 @@ class Delegation(Link):
         if (
             not isinstance(run, Run)
             or not hasattr(made, "session_path")
-            or not isinstance(path or "", str | os.PathLike)
+            or not isinstance(path or "", (str, os.PathLike))
         ):
             self._spawn_failed(
                 f"spawn returned {type(made).__name__}, not a Child with a `run` and a `session_path`"

@@ -132,7 +132,7 @@ class Scope:
         if isinstance(message, m.ChildMessage):
             if child := self.children.get(message.child):
                 self._command(child, message)
-        elif isinstance(message, m.BatchDone | m.Parked | m.Unparked):
+        elif isinstance(message, (m.BatchDone, m.Parked, m.Unparked)):
             if batch := self._batches.get(message.batch):
                 match message:
                     case m.BatchDone():

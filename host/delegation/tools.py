@@ -26,14 +26,13 @@ class PoolTools:
     _names: tuple[str, ...]
     _hooks: ParkHooks = (None, None)  # not the pool's: a hook may refer to this, which must be free to go
 
-    def __init__(self, pool: Pool, background: bool, inner: Provider | None) -> None:
-        self._pool, self._background, self._inner = pool, background, inner
-        self._declarations: Sequence[ToolSpec] = ()
+    def __init__(self, pool: Pool, declarations: Sequence[ToolSpec], inner: Provider | None) -> None:
+        self._pool, self._inner = pool, inner
+        self._declarations = declarations
         if inner is not None and hasattr(inner, "grants"):
             self.grants = inner.grants
 
     async def tools_for_llm(self) -> list[ToolSpec]:
-        self._declarations = self._declarations or self._declare()
         inner = await self._inner.tools_for_llm() if self._inner else ()
         return [*(tool for tool in inner if tool.name not in self._names), *self._declarations]
 
@@ -63,9 +62,6 @@ class PoolTools:
             return await execute_safely(self._inner, calls)
         return [ToolResult(call.id, wording.unknown_tool(call.name), True) for call in calls]
 
-    def _declare(self) -> Sequence[ToolSpec]:
-        raise NotImplementedError
-
     def _read(self, call: ToolCall, run: Run | None) -> Delegation | Control:
         return read_control(call)
 
@@ -75,8 +71,10 @@ class ControlTools(PoolTools):
 
     _names = ("task_answer", "task_wait", "task_stop")
 
-    def _declare(self) -> Sequence[ToolSpec]:
-        return wording.answer_tool(), wording.wait_tool(self._background), wording.stop_tool()
+    def __init__(self, pool: Pool, background: bool) -> None:
+        super().__init__(
+            pool, (wording.answer_tool(), wording.wait_tool(background), wording.stop_tool()), None
+        )
 
 
 class TaskTools(PoolTools):
@@ -87,17 +85,14 @@ class TaskTools(PoolTools):
     def __init__(
         self, pool: Pool, descriptions: Mapping[str, str], background: bool, inner: Provider | None
     ) -> None:
-        super().__init__(pool, background, inner)
-        self._descriptions = descriptions
+        task = wording.task_tool(descriptions, background)
+        super().__init__(pool, (task, wording.answer_tool(), wording.wait_tool(background)), inner)
+        self._descriptions, self._background = descriptions, background
 
     def _delegation(
         self, call_id: str, name: str, prompt: str, label: str | None, background: bool
     ) -> Delegation:
         raise NotImplementedError
-
-    def _declare(self) -> Sequence[ToolSpec]:
-        task = wording.task_tool(self._descriptions, self._background)
-        return task, wording.answer_tool(), wording.wait_tool(self._background)
 
     def _read(self, call: ToolCall, run: Run | None) -> Delegation | Control:
         if call.name != "task":

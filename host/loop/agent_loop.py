@@ -6,6 +6,7 @@ from pathlib import Path
 
 from retinue.backends.base import Backend
 from retinue.loop.conversation import Conversation, check_well_formed
+from retinue.loop.limits import shared_limits
 from retinue.loop.rounds import Rounds
 from retinue.protocol import Message
 from retinue.providers.base import Provider
@@ -17,6 +18,7 @@ from retinue.runtime.system import System
 from retinue.transcript.session import Session
 
 DELEGATION_TOOLS = ("task", "task_answer", "task_wait", "task_stop", "agent")
+_NOT_BACKENDS = "backends must be a list of backends, such as [retinue.backends.from_spec(...)]"
 
 
 class AgentLoop:
@@ -27,9 +29,8 @@ class AgentLoop:
 
     __slots__ = (
         "__weakref__", "_active", "_backends", "_budget", "_bus", "_concurrent_tools", "_conversation",
-        "_drain_grace", "_exempt", "_gate", "_inbox", "_instructions", "_latest", "_max_identical_calls",
-        "_max_retries", "_max_rounds", "_must_resume", "_park_idle_timeout", "_provider", "_request_timeout",
-        "_stored_grants", "_system", "_tool_timeout",
+        "_exempt", "_gate", "_inbox", "_instructions", "_latest", "_limits", "_must_resume", "_provider",
+        "_stored_grants", "_system",
     )  # fmt: skip
 
     def __init__(
@@ -54,48 +55,37 @@ class AgentLoop:
         drain_grace: float = 30,
         overflow_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if (
-            not isinstance(backends, list | tuple)
-            or not backends
-            or not all(hasattr(b, "complete") for b in backends)
-        ):
-            raise ValueError("backends must be a list of backends, such as [retinue.backends.from_spec(...)]")
+        if not isinstance(backends, (list, tuple)) or not backends:
+            raise ValueError(_NOT_BACKENDS)
+        for backend in backends:
+            if not hasattr(backend, "complete"):
+                raise ValueError(_NOT_BACKENDS)
         if provider is not None and not hasattr(provider, "execute_tool_calls"):
             raise TypeError("provider must be a provider, such as Tools(*functions)")
         if session is not None and not isinstance(session, Session):
             raise TypeError("session must be a Session, such as Session(path)")
         if isinstance(concurrent_tools, str) or isinstance(identical_call_exempt, str):
             raise ValueError("concurrent_tools and identical_call_exempt are lists of names, not one string")
-        for name, value in (
-            ("max_rounds", max_rounds),
-            ("max_identical_calls", max_identical_calls),
-            ("max_requests", 1 if max_requests is None else max_requests),
-            ("request_timeout", request_timeout),
-            ("tool_timeout", 1 if tool_timeout is None else tool_timeout),
-            ("park_idle_timeout", park_idle_timeout),
-            ("drain_grace", drain_grace),
-        ):
-            if value is None or not value > 0:
-                raise ValueError(f"{name} must be positive, not {value!r}")
-        if max_retries is None or max_retries < 0:
-            raise ValueError(f"max_retries must be 0 or more, not {max_retries!r}")
-        self._backends, self._provider, self._instructions = tuple(backends), provider, instructions
-        self._system, self._bus, self._budget = system, bus, budget
-        self._concurrent_tools, self._exempt = tuple(concurrent_tools), tuple(identical_call_exempt)
-        self._max_rounds, self._max_identical_calls, self._max_retries = (
+        self._limits = shared_limits(
             max_rounds,
             max_identical_calls,
             max_retries,
+            max_requests,
+            request_timeout,
+            tool_timeout,
+            park_idle_timeout,
+            drain_grace,
         )
-        self._request_timeout, self._tool_timeout = request_timeout, tool_timeout
-        self._park_idle_timeout, self._drain_grace = park_idle_timeout, drain_grace
+        self._backends, self._provider, self._instructions = tuple(backends), provider, instructions
+        self._system, self._bus, self._budget = system, bus, budget
+        self._concurrent_tools, self._exempt = tuple(concurrent_tools), tuple(identical_call_exempt)
         self._gate = Gate(max_requests) if max_requests else None
         self._conversation = Conversation(session, Path(overflow_dir).absolute() if overflow_dir else None)
         if session:
             for backend in backends:
                 session._claim.keep_out(getattr(backend, "_key", None))
         self._must_resume = session is not None and session._has_history
-        self._stored_grants: frozenset[str] = frozenset()
+        self._stored_grants: tuple[str, ...] = ()
         self._inbox: list[str] = []  # steering messages
         self._latest: Run | None = None
         self._active: Run | None = None  # the last run that got its turn
@@ -107,7 +97,7 @@ class AgentLoop:
 
     def run(self, prompt: str | Sequence[Message] | None = None) -> Run:
         """Start a run, which takes its first step once the last has drained. No prompt means: go on."""
-        if self._latest and not self._latest._stopping:
+        if (latest := self._latest) and not latest._stopping:
             raise RuntimeError("this loop is still running: wait for its result, or steer it")
         if isinstance(prompt, str):
             messages: Sequence[Message] = (Message("user", prompt),)
@@ -115,5 +105,15 @@ class AgentLoop:
             check_well_formed(messages := tuple(prompt or ()))
         session = self._conversation.session
         body = Rounds(self, messages)
-        self._latest = Run(body, self._system, session, self._bus, self._budget, self._gate, self._inbox)
-        return self._latest
+        run = self._latest = Run(
+            body, self._system, session, self._bus, self._budget, self._gate, self._inbox
+        )
+        if run._link is None:  # a root run has a backlog of events, which an idle loop should not keep
+            run._drained.add_done_callback(self._let_go)
+        return run
+
+    def _let_go(self, drained: object) -> None:
+        if self._active and self._active._drained is drained:
+            self._active = None
+        if self._latest and self._latest._drained is drained:
+            self._latest = None

@@ -1,6 +1,6 @@
 """The messages that a loop's successive runs share, and their transcript."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import msgspec
@@ -30,7 +30,7 @@ class Conversation:
         self._unsaved: list[r.Payload] = []
         self._call_ids: set[str] | None = None
         self._elided_before = 0
-        self._recovered: frozenset[AgentKey] = frozenset()
+        self._recovered: Container[AgentKey] = ()
 
     def note(self, payload: r.Payload) -> None:
         if self.session:

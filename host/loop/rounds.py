@@ -86,7 +86,9 @@ class Rounds:
                 loop = self._run._loop
                 waiter = loop.create_future()
                 timer = timer_at(
-                    loop, previous._began + result.seconds + self._agent._drain_grace, lambda: release(waiter)
+                    loop,
+                    previous._began + result.seconds + self._agent._limits.drain_grace,
+                    lambda: release(waiter),
                 )
                 previous.drained.add_done_callback(lambda _: release(waiter))
                 try:
@@ -105,7 +107,7 @@ class Rounds:
         history = resumption.history
         if (grants := getattr(agent._provider, "grants", None)) is not None:
             grants.update(history.grants)
-            agent._stored_grants = frozenset(history.grants)
+            agent._stored_grants = tuple(history.grants)
         # A continued child's earlier spend is on its parent's ledger already.
         if history.unfinished_spent and run._link is None:
             run._ledger.charge(history.unfinished_spent)
@@ -145,7 +147,9 @@ class Rounds:
                     conversation.save()
             elif not self._text:
                 self._text = messages[-1].content
-            if run._steering or (bus and bus._used and not await park(run, bus, agent._park_idle_timeout)):
+            if run._steering or (
+                bus and bus._used and not await park(run, bus, agent._limits.park_idle_timeout)
+            ):
                 continue
             if self._may_end():
                 return
@@ -172,8 +176,8 @@ class Rounds:
 
     def _note_grants(self) -> None:
         agent = self._agent
-        if new := set(getattr(agent._provider, "grants", ())) - agent._stored_grants:
-            agent._stored_grants |= new
+        if new := set(getattr(agent._provider, "grants", ())).difference(agent._stored_grants):
+            agent._stored_grants += tuple(new)
             for tool in sorted(new):
                 self._conversation.note(Granted(tool=tool))
 
@@ -187,7 +191,7 @@ class Rounds:
         if run._link and run._link.answer_format:
             instructions = f"{instructions}\n\n{run._link.answer_format.instructions}".lstrip()
         preamble = (Message("system", instructions),) if instructions else ()
-        requester = Requester(run, agent._request_timeout, agent._max_retries)
+        requester = Requester(run, agent._limits.request_timeout, agent._limits.max_retries)
         while True:
             try:
                 return await requester.ask(
@@ -211,7 +215,7 @@ class Rounds:
         if reply.text and not reply.text.isspace():
             self._text = reply.text
         if calls:
-            tool_round = ToolRound(self._run, conversation, agent._provider, agent._tool_timeout)
+            tool_round = ToolRound(self._run, conversation, agent._provider, agent._limits.tool_timeout)
             if limit := self._limit_reached(calls):
                 tool_round.refuse(calls)
                 raise limit
@@ -230,15 +234,15 @@ class Rounds:
     def _limit_reached(self, calls: Sequence[ToolCall]) -> LimitReached | None:
         agent = self._agent
         self._tool_rounds += 1
-        if self._tool_rounds > agent._max_rounds:
-            return LimitReached("max-rounds", f"it used its {agent._max_rounds} rounds of tool calls")
+        if self._tool_rounds > agent._limits.max_rounds:
+            return LimitReached("max-rounds", f"it used its {agent._limits.max_rounds} rounds of tool calls")
         exempt = {
             name for name in {c.name for c in calls} if matches(name, (*_ALWAYS_EXEMPT, *agent._exempt))
         }
         if counted := [(call.name, call.arguments) for call in calls if call.name not in exempt]:
             self._repeats = self._repeats + 1 if _same_calls(counted, self._last_calls) else 1
             self._last_calls = counted
-            if self._repeats > agent._max_identical_calls:
+            if self._repeats > agent._limits.max_identical_calls:
                 detail = (
                     f"it called {counted[0][0]} with the same arguments in {self._repeats} rounds in a row"
                 )

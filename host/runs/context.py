@@ -1,14 +1,13 @@
 """What the code inside a run can know and do without being handed the run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
 from retinue.protocol import StateChanged
 from retinue.runs.countdown import Countdown
 from retinue.runs.link import Link
-from retinue.runtime.future import call_on
 from retinue.runtime.threads import thread_future
 
 if TYPE_CHECKING:
@@ -19,6 +18,7 @@ T = TypeVar("T")
 # Inside `spawn` this holds the link to the parent, which the first run made there takes.
 CURRENT: "ContextVar[Run | Link | None]" = ContextVar("retinue_run", default=None)
 TOOL_DEADLINE: ContextVar[Countdown | None] = ContextVar("retinue_tool_deadline", default=None)
+_NOTHING_TO_PAUSE = nullcontext()
 
 
 def current_run() -> "Run | None":
@@ -27,22 +27,13 @@ def current_run() -> "Run | None":
     return current.parent if isinstance(current, Link) else current
 
 
-@contextmanager
-def paused(countdown: Countdown | None) -> Iterator[None]:
-    if countdown:
-        call_on(countdown.loop, countdown.pause)
-    try:
-        yield
-    finally:
-        if countdown:
-            call_on(countdown.loop, countdown.resume)
+def paused(countdown: Countdown | None) -> AbstractContextManager[None]:
+    return countdown or _NOTHING_TO_PAUSE
 
 
-@contextmanager
-def no_deadline() -> Iterator[None]:
+def no_deadline() -> AbstractContextManager[None]:
     """Stops the deadline of the tool call in progress."""
-    with paused(TOOL_DEADLINE.get()):
-        yield
+    return paused(TOOL_DEADLINE.get())
 
 
 @contextmanager

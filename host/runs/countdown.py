@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from contextvars import Context
 
+from retinue.runtime.future import call_on
+
 
 def timer_at(
     loop: asyncio.AbstractEventLoop, when: float, callback: Callable[[], object]
@@ -13,26 +15,48 @@ def timer_at(
 
 
 class Countdown:
-    __slots__ = ("_left", "_on_expiry", "_pauses", "_timer", "loop")
+    """It stands still inside `with countdown:`, which any thread may enter."""
+
+    __slots__ = ("_due", "_loop", "_on_expiry", "_paused_at", "_pauses", "_timer")
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, seconds: float, on_expiry: Callable[[], None]
     ) -> None:
-        self.loop, self._left, self._pauses = loop, seconds, 0
+        self._loop, self._due = loop, loop.time() + seconds
         self._on_expiry: Callable[[], None] | None = on_expiry
-        self._timer = timer_at(loop, loop.time() + seconds, on_expiry)
+        self._pauses, self._paused_at = 0, 0.0
+        self._timer: asyncio.TimerHandle | None = timer_at(loop, self._due, self._check)
 
-    def pause(self) -> None:
-        self._pauses += 1
-        if self._pauses == 1:
-            self._left = self._timer.when() - self.loop.time()
-            self._timer.cancel()
+    def __enter__(self) -> None:
+        call_on(self._loop, self._pause)
 
-    def resume(self) -> None:
-        self._pauses -= 1
-        if not self._pauses and self._on_expiry:
-            self._timer = timer_at(self.loop, self.loop.time() + self._left, self._on_expiry)
+    def __exit__(self, *_: object) -> None:
+        call_on(self._loop, self._resume)
 
     def cancel(self) -> None:
-        self._on_expiry = None
-        self._timer.cancel()
+        if self._timer:
+            self._timer.cancel()
+        self._on_expiry = self._timer = None
+
+    def _pause(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1:
+            self._paused_at = self._loop.time()
+
+    def _resume(self) -> None:
+        self._pauses -= 1
+        if not self._pauses:
+            self._due += self._loop.time() - self._paused_at
+            if self._on_expiry and self._timer is None:
+                self._timer = timer_at(self._loop, self._due, self._check)
+
+    def _check(self) -> None:
+        """A pause leaves the timer alone, so it may fire early."""
+        fired, self._timer = self._timer, None
+        if self._pauses or fired is None or self._on_expiry is None:
+            return
+        if fired.when() < self._due:
+            self._timer = timer_at(self._loop, self._due, self._check)
+        else:
+            self._on_expiry()
+            self.cancel()

@@ -21,7 +21,7 @@ class Scripted:
         reply = await self._function(request)
         if isinstance(reply, str):
             reply = Reply(reply)
-        elif isinstance(reply, list | tuple) and all(isinstance(call, ToolCall) for call in reply):
+        elif isinstance(reply, (list, tuple)) and all(isinstance(call, ToolCall) for call in reply):
             reply = Reply("", tuple(reply))
         elif not isinstance(reply, Reply):
             raise TypeError(f"a script must return text, a list of ToolCall or a Reply, not {reply!r}")
