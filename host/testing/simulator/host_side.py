@@ -83,12 +83,17 @@ def leftovers(actors: Iterable[Logic]) -> Breach | None:
 def running(loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
     """With the cycle collector off, since a finalizer could otherwise run at any step."""
     outer: Any = asyncio._get_running_loop()
+    caller = asyncio.current_task() if outer else None
     collecting = gc.isenabled()
+    if caller:  # from Python 3.14 a thread has one current task, whatever the loop
+        asyncio._leave_task(outer, caller)
     asyncio._set_running_loop(loop)
     gc.disable()
     try:
         yield
     finally:
         asyncio._set_running_loop(outer)
+        if caller:
+            asyncio._enter_task(outer, caller)
         if collecting:
             gc.enable()
