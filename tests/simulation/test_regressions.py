@@ -223,3 +223,18 @@ def test_an_answer_in_a_dead_supervisors_mailbox_goes_to_the_next_run():
         await stage.finish()
 
     sabotaged(scenario, lambda: Aimed("supervisor", m.Ended, "dies"), range(20))
+
+
+def test_an_answer_that_a_call_carried_is_not_put_back_after_its_withdrawal_failed():
+    async def scenario(system):
+        stage = Stage(system)
+        loop = one_child(stage, asyncio.Event().wait, background=True)
+        await loop.run("go").result
+        loop.run("again")
+        await stage.finish()
+
+    def two_faults():
+        first = Aimed("supervisor", m.Started, "raises at once")
+        return Aimed("bus", m.Settle, "raises at once", first, when=lambda settle: settle.collected)
+
+    sabotaged(scenario, two_faults, range(100))

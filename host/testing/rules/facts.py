@@ -105,7 +105,8 @@ class Facts:
                         named = (each for each in scope.unended.values() if each.agent_id == call.agent_id)
                         opened.halts.update((index, child) for child in named)
             case m.BatchDone():
-                if batch := scope.open_batches.get(message.batch):
+                # A failed scope has answered its own batches.
+                if (batch := scope.open_batches.get(message.batch)) and not scope.failed:
                     batch.done = message
                     for index, child in batch.halts.items():
                         child.halted |= not message.verdicts[index].is_error
