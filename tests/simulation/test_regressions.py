@@ -238,3 +238,18 @@ def test_an_answer_that_a_call_carried_is_not_put_back_after_its_withdrawal_fail
         return Aimed("bus", m.Settle, "raises at once", first, when=lambda settle: settle.collected)
 
     sabotaged(scenario, two_faults, range(100))
+
+
+def test_an_operation_opened_after_its_scopes_purge_closes_though_the_bus_fails_on_that():
+    async def scenario(system):
+        stage = Stage(system)
+        loop = one_child(stage, answers, background=True)
+        await loop.run("go").result
+        loop.run("again")
+        await stage.finish()
+
+    def two_faults():
+        first = Aimed("composer", m.Batch, "raises at its end")
+        return Aimed("bus", m.Settle, "raises at once", first)
+
+    sabotaged(scenario, two_faults, range(300))
