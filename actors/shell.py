@@ -17,8 +17,6 @@ Post = Callable[[Address, list[ActorMessage]], None]
 class Shell(pykka.ThreadingActor):
     """A mailbox item is a list of messages, since waking a thread costs more than handling one."""
 
-    use_daemon_thread = True
-
     def __init__(self, logic: Logic, post: Post, on_exit: Callable[[Address], None]) -> None:
         super().__init__()
         self._logic, self._post, self._on_exit = logic, post, on_exit

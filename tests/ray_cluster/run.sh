@@ -19,8 +19,12 @@ fail() { echo "test-ray: $*" >&2; exit 1; }
 isolate=(unshare -n -p -f --kill-child --mount-proc)
 if ! "${isolate[@]}" true 2>/dev/null; then
     isolate+=(--map-root-user)  # for a user who is not root
-    refusal=$("${isolate[@]}" true 2>&1) ||
-        fail "no loopback-only network namespace can be made here, so Ray was not started ($refusal)"
+    if ! refusal=$("${isolate[@]}" true 2>&1); then
+        echo "test-ray: SKIPPED. No loopback-only network namespace can be made here," \
+            "so Ray was not started ($refusal)" >&2
+        [ "${1:-}" != -- ]  # the tests are skipped, but a command that did not run has failed
+        exit
+    fi
 fi
 
 if [ "${1:-}" = -- ]; then
