@@ -224,7 +224,10 @@ class Port:
         if ticket := self.tickets.pop(response.ticket, None):
             ticket.resolve(response.value)
         elif isinstance(response, m.Deliverables):
-            self.send("bus", m.Restore(response.scope, response.value))
+            # Its request failed. If that was over a lost withdrawal, it holds what a call has said.
+            said = {word.message.operation for word in self._last_words if isinstance(word.message, m.Settle)}
+            unsaid = tuple(turn for turn in response.value if dict(turn.extras).get("operation") not in said)
+            self.send("bus", m.Restore(response.scope, unsaid))
 
     # Supervision
 
@@ -249,7 +252,8 @@ class Port:
             self.purge(m.Purge(scope))
         for word in self._last_words:
             # Once for a fault, since it may be what the handler fails on.
-            if scope is None or (scope == word.message.scope and not word.repeated):
+            about = (word.message.scope, getattr(word.message, "bus", 0))
+            if scope is None or (scope in about and not word.repeated):
                 word.repeated = word.repeated or scope is not None
                 self.send(word.receiver, word.message)
         for endpoint in list(self.endpoints.values()):
