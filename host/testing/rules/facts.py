@@ -175,7 +175,8 @@ class Facts:
                         self.said[operation] = "a turn"
             case m.Restore():
                 for turn in message.deliverables:
-                    self.said.pop(operation_in(turn) or "", None)
+                    if (operation := operation_in(turn)) and self.said.get(operation) == "a turn":
+                        del self.said[operation]
 
     def question_in(self, turn: Deliverable) -> QuestionFacts | None:
         token = dict(turn.extras).get("token", "")

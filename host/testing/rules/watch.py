@@ -32,6 +32,8 @@ class Watch:
         self.breach = self.breach or Breach(rule, detail, scope)
 
     def see(self, message: m.ActorMessage) -> None:
+        if isinstance(message, m.Deliverables) and message.ticket not in self.facts.port.tickets:
+            return  # its drain has failed, so nobody is shown these
         scope = self.facts.scopes.get(message.scope)
         if not (scope and scope.failed):
             self._check(type(message), message.scope, message)

@@ -21,6 +21,7 @@ class Sabotage:
     def __init__(self, choose: random.Random, harms: list[Harm]) -> None:
         self._choose, self._harms = choose, harms
         self._seen: Counter[tuple[Address, type]] = Counter()
+        self._raised_on: list[ActorMessage] = []
         self._chance = choose.choice((0.02, 0.05, 0.1))
 
     def harm_for(self, address: Address, message: ActorMessage) -> Harm | None:
@@ -29,6 +30,10 @@ class Sabotage:
         self._seen[address, type(message)] += 1
         if self._choose.random() * self._seen[address, type(message)] >= self._chance:
             return None
+        if self._harms[0] != "dies":
+            if message in self._raised_on:  # the host repeats a message once, lest it do so for ever
+                return None
+            self._raised_on.append(message)
         return self._harms.pop(0)
 
 
