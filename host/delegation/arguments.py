@@ -10,6 +10,7 @@ from retinue.protocol import ToolCall
 from retinue.protocol import messages as m
 
 Control = m.Wait | m.Halt | m.Respond
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class BadCall(Exception):
@@ -19,7 +20,7 @@ class BadCall(Exception):
 def read_object(call: ToolCall, allowed: Collection[str]) -> dict[str, Any]:
     """Unknown keys are refused first. `reason` is let through, since some hosts add it to every call."""
     try:
-        arguments = msgspec.json.decode(call.arguments or "{}", type=dict)
+        arguments = _decode_object(call.arguments or "{}")
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
         raise BadCall(wording.not_an_object(call.name, str(error))) from None
     if unknown := [key for key in arguments if key not in allowed and key != "reason"]:

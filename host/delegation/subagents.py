@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
+import msgspec
+
 from retinue.delegation.batch import Hook
 from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
@@ -33,8 +35,7 @@ class AgentType:
     output_retries: int = 2
 
 
-@dataclass(frozen=True, slots=True)
-class SpawnSpec:
+class SpawnSpec(msgspec.Struct, frozen=True):
     """What `spawn` is asked to build."""
 
     agent_id: str
@@ -43,8 +44,7 @@ class SpawnSpec:
     label: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Child:
+class Child(msgspec.Struct, frozen=True):
     """What `spawn` returns: a started run, and where its transcript is, if it has one."""
 
     run: Run

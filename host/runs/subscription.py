@@ -19,29 +19,37 @@ _NAP = 0.5
 class Feed:
     """Filled on the run's loop and emptied from anywhere. When it is full, the oldest event goes."""
 
-    __slots__ = ("__weakref__", "_events", "_last_seq", "cancelled", "wake")
+    __slots__ = ("__weakref__", "_after_gap", "_events", "_last_seq", "cancelled", "wake")
 
     def __init__(self, buffer: int) -> None:
         if buffer < 1:
             raise ValueError(f"buffer must be at least 1, not {buffer!r}")
         self._events: deque[AnyEvent] = deque(maxlen=buffer)
         self._last_seq = 0
+        self._after_gap: AnyEvent | None = None
         self.cancelled = False
         self.wake: Callable[[], None] | None = None
-
-    def __len__(self) -> int:
-        return len(self._events)
 
     def offer(self, event: AnyEvent) -> None:
         self._events.append(event)
         if wake := self.wake:
             wake()
 
-    def take(self) -> tuple[AnyEvent, ...]:
-        """The next event, with a notice before it if some were dropped."""
-        event = self._events.popleft()
-        missed, self._last_seq = event.seq - self._last_seq - 1, event.seq
-        return (Missed(missed, run_id=event.run_id, seq=event.seq - 1), event) if missed else (event,)
+    def take(self) -> AnyEvent | None:
+        """The next event, or before it a notice of those that were dropped."""
+        event, self._after_gap = self._after_gap, None
+        if event is None:
+            if not self._events:
+                return None
+            event = self._events.popleft()
+            missed, self._last_seq = event.seq - self._last_seq - 1, event.seq
+            if missed:
+                self._after_gap = event
+                return Missed(missed, run_id=event.run_id, seq=event.seq - 1)
+        return event
+
+    def is_empty(self) -> bool:
+        return not self._events and self._after_gap is None
 
 
 class EventIterator:
@@ -49,7 +57,6 @@ class EventIterator:
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._taken: deque[AnyEvent] = deque()
         self._ended = False
 
     def __aiter__(self) -> AsyncIterator[AnyEvent]:
@@ -58,11 +65,8 @@ class EventIterator:
     async def __anext__(self) -> AnyEvent:
         if self._ended:
             raise StopAsyncIteration
-        if not self._taken:
-            while not self._feed:
-                await self._arrival()
-            self._taken.extend(self._feed.take())
-        event = self._taken.popleft()
+        while (event := self._feed.take()) is None:
+            await self._arrival()
         self._ended = type(event) is RunEnded
         return event
 
@@ -70,7 +74,7 @@ class EventIterator:
         arrival: Promise[None] = Promise(None)
         self._feed.wake = lambda: arrival.resolve(None)
         try:
-            if not self._feed:  # the run's thread may have added one before `wake` was set
+            if self._feed.is_empty():  # the run's thread may have added one before `wake` was set
                 await arrival
         finally:
             self._feed.wake = None
@@ -116,7 +120,7 @@ class Subscription:
         """Starting a thread holds up the event loop, so a worker waits a little for the next event."""
         if asyncio._get_running_loop() is None:  # the simulator runs workers on its loop
             self._napping = True
-            if not (self._feed or self._feed.cancelled):
+            if self._feed.is_empty() and not self._feed.cancelled:
                 with contextlib.suppress(queue.Empty):
                     self._bell.get(timeout=_NAP)
             self._napping = False
@@ -124,17 +128,16 @@ class Subscription:
     def _work(self) -> None:
         feed = self._feed
         while True:
-            while feed and not feed.cancelled:
-                for event in feed.take():
-                    try:
-                        self._callback(event)
-                    except BaseException:
-                        logger.exception("An event subscriber raised")
-                    if type(event) is RunEnded:
-                        self.cancel()
+            while not feed.cancelled and (event := feed.take()) is not None:
+                try:
+                    self._callback(event)
+                except BaseException:
+                    logger.exception("An event subscriber raised")
+                if type(event) is RunEnded:
+                    self.cancel()
             self._nap()
-            if feed and not feed.cancelled:
+            if not (feed.is_empty() or feed.cancelled):
                 continue
             self._working.release()
-            if feed.cancelled or not feed or not self._working.acquire(blocking=False):
+            if feed.cancelled or feed.is_empty() or not self._working.acquire(blocking=False):
                 return

@@ -18,7 +18,7 @@ from retinue.runtime.future import Future, Promise, call_on
 T = TypeVar("T")
 
 LINGER = 0.05
-SLICE = 16
+SLICE = 64
 LAST_WORDS = 4096
 
 
