@@ -191,10 +191,16 @@ async def start_up(system):
         output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         return time.perf_counter() - began, output
 
-    code = "import time; t = time.perf_counter(); import retinue; print(time.perf_counter() - t)"
-    imports = [float(timed(sys.executable, "-c", code)[1]) for _ in range(10)][1:]
+    def importing(statement):
+        code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+        return statistics.median([float(timed(sys.executable, "-c", code)[1]) for _ in range(10)][1:])
+
     helps = [timed(Path(sys.executable).with_name("retinue"), "--help")[0] for _ in range(10)][1:]
-    return {"import_s": statistics.median(imports), "help_s": statistics.median(helps)}
+    return {
+        "import_s": importing("import retinue"),
+        "import_everything_s": importing("from retinue import *"),
+        "help_s": statistics.median(helps),
+    }
 
 
 CASES = {

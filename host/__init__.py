@@ -5,26 +5,25 @@ from typing import TYPE_CHECKING
 
 from loguru import logger as _logger
 
-from retinue.delegation.ask_parent import ask_parent
-from retinue.delegation.subagents import AgentType, Child, SpawnSpec, Subagents
-from retinue.loop.agent_loop import AgentLoop
-from retinue.providers import PermissionRequest, Policy, Provider, ToolError, ToolRegistry, Tools
-from retinue.runs.budget import Budget
-from retinue.runs.bus import CompletionBus, OperationRefused
-from retinue.runs.context import current_run, waiting
-from retinue.runs.run import Run
-from retinue.runs.subscription import Subscription
-from retinue.runtime.future import Future
-from retinue.runtime.port import SystemFailure
-from retinue.runtime.system import System
-from retinue.transcript.reading import TranscriptError
-from retinue.transcript.session import Session
-
 if TYPE_CHECKING:
     from retinue.agents.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
     from retinue.agents.chat import Chat
     from retinue.agents.host import Host
     from retinue.catalog import Agent, Catalog, CatalogError
+    from retinue.delegation.ask_parent import ask_parent
+    from retinue.delegation.subagents import AgentType, Child, SpawnSpec, Subagents
+    from retinue.loop.agent_loop import AgentLoop
+    from retinue.providers import PermissionRequest, Policy, Provider, ToolError, ToolRegistry, Tools
+    from retinue.runs.budget import Budget
+    from retinue.runs.bus import CompletionBus, OperationRefused
+    from retinue.runs.context import current_run, waiting
+    from retinue.runs.run import Run
+    from retinue.runs.subscription import Subscription
+    from retinue.runtime.future import Future
+    from retinue.runtime.port import SystemFailure
+    from retinue.runtime.system import System
+    from retinue.transcript.reading import TranscriptError
+    from retinue.transcript.session import Session
     from retinue.workspace import Workspace
 
 __all__ = [
@@ -64,23 +63,39 @@ __all__ = [
     "waiting",
 ]
 
-_logger.disable("retinue")
-
-# A program that brings its own agents and tools never pays for importing these.
-_ON_FIRST_USE = {
-    **dict.fromkeys(("AgentCall", "AgentMessage", "AgentTools", "CallContext"), "retinue.agents.agent_tools"),
-    **dict.fromkeys(("Agent", "Catalog", "CatalogError"), "retinue.catalog"),
-    "Chat": "retinue.agents.chat",
-    "Host": "retinue.agents.host",
-    "Workspace": "retinue.workspace",
+# Each is imported on first use, so that a program, or `retinue --help`, pays only for what it needs.
+_MODULES = {
+    "agents.agent_tools": ("AgentCall", "AgentMessage", "AgentTools", "CallContext"),
+    "agents.chat": ("Chat",),
+    "agents.host": ("Host",),
+    "catalog": ("Agent", "Catalog", "CatalogError"),
+    "delegation.ask_parent": ("ask_parent",),
+    "delegation.subagents": ("AgentType", "Child", "SpawnSpec", "Subagents"),
+    "loop.agent_loop": ("AgentLoop",),
+    "providers": ("PermissionRequest", "Policy", "Provider", "ToolError", "ToolRegistry", "Tools"),
+    "runs.budget": ("Budget",),
+    "runs.bus": ("CompletionBus", "OperationRefused"),
+    "runs.context": ("current_run", "waiting"),
+    "runs.run": ("Run",),
+    "runs.subscription": ("Subscription",),
+    "runtime.future": ("Future",),
+    "runtime.port": ("SystemFailure",),
+    "runtime.system": ("System",),
+    "transcript.reading": ("TranscriptError",),
+    "transcript.session": ("Session",),
+    "workspace": ("Workspace",),
 }
+
+_logger.disable("retinue")
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
-        if name not in _ON_FIRST_USE:
-            raise AttributeError(f"module 'retinue' has no attribute {name!r}")
-        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"retinue.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'retinue' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
