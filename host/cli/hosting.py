@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from retinue.agents.host import Host
 from retinue.backends import Anthropic, ConfigurationError, OpenAI, from_spec
 from retinue.catalog import Catalog
+from retinue.catalog.models import ALIASES
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
 from retinue.display.text import counted
@@ -42,13 +43,22 @@ class Plan:
         self.backend = _load_backend(model, options.base_url)
 
     def warn(self) -> None:
-        if self.options.max_cost and not self.backend.priced:
-            tell(
-                f"retinue: {self.backend.name} has no known price, so --max-cost counts only the cost that "
-                "its server reports. --max-total-tokens needs no price."
-            )
+        if self.options.max_cost:
+            for name in dict.fromkeys(each.name for each in self._usable_backends() if not each.priced):
+                tell(
+                    f"retinue: {name} has no known price, so --max-cost counts only the cost that "
+                    "its server reports. --max-total-tokens needs no price."
+                )
         if problems := self.catalog.problems:
             tell(f"retinue: {counted(len(problems), 'problem')} with agent files: see `retinue agents`")
+
+    def _usable_backends(self) -> list[OpenAI | Anthropic]:
+        """On Anthropic's own API, a call or an agent's file may choose another model."""
+        if not (isinstance(self.backend, Anthropic) and self.backend.first_party):
+            return [self.backend]
+        declared = (self.catalog.resolve_model(agent, anthropic=True).model for agent in self.catalog.agents)
+        names = [*ALIASES, *(spec.partition(":")[2] for spec in declared if spec)]
+        return [self.backend, *map(self.backend.with_model, dict.fromkeys(names))]
 
     def host(self, on_permission: Prompt | None, tools: Provider | None) -> Host:
         options = self.options
