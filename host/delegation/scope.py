@@ -119,6 +119,8 @@ class Scope:
             if isinstance(call, Delegation):
                 call.call_is_open = False
                 call.mark_stopped()
+                if self.run and self.run._answers:  # whatever result the call gets now is not the child's
+                    self.run._answers.pop(call.call_id, None)
         batch.unpark_all()
 
     def _fail_batches(self, text: str) -> None:

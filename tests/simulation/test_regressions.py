@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from retinue import Catalog, Child, CompletionBus, Host, Run
+from retinue.protocol import ToolResult
 from retinue.protocol import messages as m
 from retinue.testing import any_moment, explore, settle, simulate
 from retinue.testing.scenarios.stage import CountingSession, Stage
@@ -253,3 +254,32 @@ def test_an_operation_opened_after_its_scopes_purge_closes_though_the_bus_fails_
         return Aimed("bus", m.Settle, "raises at once", first)
 
     sabotaged(scenario, two_faults, range(300))
+
+
+def test_a_wrappers_own_result_for_an_abandoned_call_does_not_pass_for_the_childs_answer():
+    class Impatient:
+        def __init__(self, inner):
+            self.tools_for_llm, self._inner = inner.tools_for_llm, inner
+
+        async def execute_tool_calls(self, calls):
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(self._inner.execute_tool_calls(calls), 1)
+            return [ToolResult(call.id, "Too slow.", True) for call in calls]
+
+    async def scenario(system):
+        stage = Stage(system)
+        turns = [[stage.task("quick"), stage.task("slow")]]
+
+        async def script(run, messages):
+            return turns.pop(0) if turns else "done"
+
+        def spawn(spec):
+            return Child(Run.start(answers if spec.prompt == "quick" else asyncio.Event().wait))
+
+        loop = stage.loop(script, provider=Impatient(stage.subagents(spawn)))
+        await loop.run("go").drained
+        # With an origin, a resume would take the answer as delivered.
+        results = [(each.content, each.origin) for each in loop.messages if each.role == "tool"]
+        assert results == [("Too slow.", None)] * 2
+
+    simulate(scenario)
