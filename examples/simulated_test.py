@@ -50,3 +50,7 @@ def test_some_orderings(seed):
 
 def test_every_ordering():
     assert explore(a_cancel_leaves_no_lock_behind).finished
+
+
+if __name__ == "__main__":
+    raise SystemExit(pytest.main([__file__, "-q", "-p", "no:cacheprovider"]))

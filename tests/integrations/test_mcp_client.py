@@ -179,9 +179,7 @@ async def test_a_server_that_will_not_start_is_named_and_none_is_left(server, se
     before = set(psutil.Process().children())
     with pytest.raises(ConnectionError, match=f"'bad'.*{cause}"):
         await McpTools({"bad": server, "good": stdio()}, start_timeout=seconds).__aenter__()
-    # One that has been killed may not have been reaped yet.
-    _, alive = psutil.wait_procs(set(psutil.Process().children()) - before, timeout=0)
-    assert alive == []
+    assert set(psutil.Process().children()) <= before
 
 
 async def test_the_person_is_asked_in_the_calling_run_and_off_its_clock(any_server):

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextvars
+import math
 import os
 import tempfile
 from contextlib import AsyncExitStack
 from typing import Any, TextIO
 
+import anyio
 import httpx2
 import msgspec
 from loguru import logger
@@ -43,6 +45,8 @@ class Connection:
         self._failure: str | None = None
         self._client: Client | None = None
         self._settled, self._closing = asyncio.Event(), asyncio.Event()
+        # Not `task.cancel()`: that would break into the SDK's shutdown, and leave the server running.
+        self._starting = anyio.CancelScope(deadline=anyio.current_time() + start_timeout)
         self.task = asyncio.create_task(self._live(start_timeout), context=contextvars.Context())
 
     async def ready(self) -> Client:
@@ -54,7 +58,7 @@ class Connection:
 
     def close(self) -> None:
         if not self._settled.is_set() and not self._closing.is_set():
-            self.task.cancel()
+            self._starting.cancel()
             self._settled.set()
         self.usable = False
         self._closing.set()
@@ -102,26 +106,30 @@ class Connection:
                 self._stderr.truncate(0)
 
     async def _live(self, start_timeout: float) -> None:
-        deadline = asyncio.timeout(start_timeout)
         # In a file, a server's chatter stays off the terminal and can still explain its death.
         with tempfile.TemporaryFile("a+", encoding="utf-8") as self._stderr:
             try:
-                async with deadline, AsyncExitStack() as stack:
-                    client = await stack.enter_async_context(await self._new_client(stack, self._stderr))
-                    await self._list_tools(client)
-                    deadline.reschedule(None)
-                    # The older protocol does not say which call a question belongs to.
-                    if self._answerer.ask_parent and client.protocol_version not in MODERN_PROTOCOL_VERSIONS:
-                        self._turn = asyncio.Lock()
-                    self._client = client
-                    self._settled.set()
-                    await self._closing.wait()
+                with self._starting:
+                    await self._connect_until_closed(self._stderr)
+                if self._starting.cancelled_caught and not self._closing.is_set():
+                    self._failure = self._explain(f"it did not answer in {start_timeout:g} s")
             except Exception as error:
-                late = f"it did not answer in {start_timeout:g} s"
-                self._failure = self._explain(late if deadline.expired() else _cause(error))
+                self._failure = self._explain(_cause(error))
             finally:
                 self.usable, self._client, self._stderr = False, None, None
                 self._settled.set()
+
+    async def _connect_until_closed(self, stderr: TextIO) -> None:
+        async with AsyncExitStack() as stack:
+            client = await stack.enter_async_context(await self._new_client(stack, stderr))
+            await self._list_tools(client)
+            self._starting.deadline = math.inf
+            # The older protocol does not say which call a question belongs to.
+            if self._answerer.ask_parent and client.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+                self._turn = asyncio.Lock()
+            self._client = client
+            self._settled.set()
+            await self._closing.wait()
 
     async def _new_client(self, stack: AsyncExitStack, stderr: TextIO) -> Client:
         config, answerer = self._config, self._answerer
