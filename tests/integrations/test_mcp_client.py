@@ -179,7 +179,9 @@ async def test_a_server_that_will_not_start_is_named_and_none_is_left(server, se
     before = set(psutil.Process().children())
     with pytest.raises(ConnectionError, match=f"'bad'.*{cause}"):
         await McpTools({"bad": server, "good": stdio()}, start_timeout=seconds).__aenter__()
-    assert set(psutil.Process().children()) <= before
+    # One that asyncio killed in mid-spawn may not have been reaped yet.
+    _, alive = psutil.wait_procs(set(psutil.Process().children()) - before, timeout=1)
+    assert alive == []
 
 
 async def test_the_person_is_asked_in_the_calling_run_and_off_its_clock(any_server):
