@@ -1,6 +1,6 @@
 """A Pydantic AI parent delegates to agents of three frameworks at once. Every model is a fake.
 
-Needs: pip install 'retinue[pydantic-ai,openai-agents,langgraph]'
+Needs, in a clone: pip install '.[pydantic-ai,openai-agents,langgraph]'
 """
 
 import asyncio

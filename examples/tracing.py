@@ -1,6 +1,6 @@
 """A delegation as OpenTelemetry spans, kept in memory and printed as a tree.
 
-Needs: pip install 'retinue[otel]' opentelemetry-sdk
+Needs, in a clone: pip install '.[otel]' opentelemetry-sdk
 """
 
 import asyncio
