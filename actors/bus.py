@@ -43,8 +43,7 @@ class Bus:
             self.queue = {self.new_key() if old == key else old: turn for old, turn in self.queue.items()}
         self.queue[key] = deliverable
 
-    def collect(self, operation: str) -> None:
-        self.close(operation)
+    def withdraw_answer(self, operation: str) -> None:
         self.queue.pop(("answer", operation), None)
         self.held.pop(operation, None)
 
@@ -104,7 +103,7 @@ class CompletionBus(Logic):
         bus = self.find(message.scope)
         opened = bus.close(message.operation)
         if message.collected:
-            bus.collect(message.operation)
+            bus.withdraw_answer(message.operation)
         elif opened and message.deliverable and _is_worth_a_turn(message.deliverable):
             if message.held:
                 bus.held[message.operation] = (opened.owner, message.deliverable)

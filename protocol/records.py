@@ -154,4 +154,5 @@ class SubagentSettled(Payload, frozen=True, kw_only=True):
     generation: int = 1
 
 
+HISTORY_TYPES = (MessageAdded.TYPE, SubagentSpawned.TYPE)  # a transcript with one of these is resumed
 PAYLOADS: dict[str, type[Payload]] = {kind.TYPE: kind for kind in Payload.__subclasses__()}

@@ -15,7 +15,7 @@ import msgspec
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
 from retinue.display.recorded import read_recording, worktree_notes
-from retinue.protocol.records import MessageAdded, Record, SessionOpened, SubagentSpawned
+from retinue.protocol.records import HISTORY_TYPES, Record, SessionOpened
 from retinue.transcript.reading import TranscriptError, payloads, read_file
 from retinue.transcript.session import Session
 
@@ -65,7 +65,7 @@ def read(path: Path) -> list[Record]:
 
 
 def has_history(records: list[Record]) -> bool:
-    return any(record.type in (MessageAdded.TYPE, SubagentSpawned.TYPE) for record in records)
+    return any(record.type in HISTORY_TYPES for record in records)
 
 
 def tell_of_worktrees(session: Session) -> None:

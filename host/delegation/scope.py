@@ -27,6 +27,7 @@ class Scope:
         self.pool, self.run, self._port = pool, run, pool.port
         self.id = pool.port.new_id()
         self.bus = run._bus if run and pool.uses_bus else None
+        self._bus_id = self.bus._id if self.bus else 0
         self.children: dict[int, Delegation] = {}
         self.questions = Questions(run)
         self.unheard: dict[str, Deliverable] = {}  # answers on their way to the model, by operation
@@ -46,9 +47,9 @@ class Scope:
         if self.bus:
             self.bus._use()
             self.bus._listeners.append(self)
-        bus, limit = (self.bus._id, self.bus._limit) if self.bus else (0, 0)
+        limit = self.bus._limit if self.bus else 0
         last_number = run._session._last_agent_number if run and run._session else 0
-        self._port.send("composer", m.OpenScope(self.id, pool.rules, bus, limit, last_number))
+        self._port.send("composer", m.OpenScope(self.id, pool.rules, self._bus_id, limit, last_number))
 
     def send(self, message: m.ActorMessage) -> None:
         self._port.send("supervisor", message)
@@ -107,7 +108,7 @@ class Scope:
             if self.bus and verdict.origin and (operation := verdict.origin.operation):
                 # Sent from here, so that it reaches the bus before the caller's next drain.
                 self.unheard.pop(operation, None)
-                collected = m.Settle(self.bus._id, operation, collected=True)
+                collected = m.Settle(self._bus_id, operation, collected=True)
                 self._port.send("bus", collected)
                 self._port.keep_to_repeat("bus", collected)
 
@@ -183,7 +184,7 @@ class Scope:
 
     def push_late(self, turn: Deliverable) -> None:
         if self.bus and self.run and not self.run._stopping:
-            self._port.send("bus", m.Push(self.bus._id, turn))
+            self._port.send("bus", m.Push(self._bus_id, turn))
 
     def forget(self, child: Delegation) -> None:
         del self.children[child.key]
@@ -232,7 +233,7 @@ class Scope:
             self._patience.cancel()
         if not self.children and self.id in self._port.endpoints:
             del self._port.endpoints[self.id]
-            self._port.keep_to_repeat("composer", m.Purge(self.id, self.bus._id if self.bus else 0))
+            self._port.keep_to_repeat("composer", m.Purge(self.id, self._bus_id))
             self.pool.system._disown(self)
         if self._is_open:
             self._is_open = False
@@ -244,7 +245,7 @@ class Scope:
     # Faults and shutdown
 
     def depends_on(self, scope: int) -> bool:
-        return scope in (self.id, self.pool.rules.id, self.bus._id if self.bus else None)
+        return scope in (self.id, self.pool.rules.id, self._bus_id)
 
     def fail(self, reason: str) -> None:
         """End everything from this side, relying on no actor."""
@@ -262,7 +263,7 @@ class Scope:
         self._fail_batches(wording.internal_fault(reason))
         if self.bus:  # also on the road that a drain or a cancel takes, which is shorter than the purge's
             for operation, turn in self.unheard.items():
-                self._port.send("bus", m.Settle(self.bus._id, operation, turn))
+                self._port.send("bus", m.Settle(self._bus_id, operation, turn))
         self._purge()
         if not self.children:
             self._closed()
@@ -270,9 +271,8 @@ class Scope:
             self._patience = self._port.loop.call_later(self.pool.rules.drain_grace, self._closed)
 
     def _purge(self) -> None:
-        bus = self.bus._id if self.bus else 0
         turns = tuple(self.unheard.items())
-        self._port.purge(m.Purge(self.id, bus, tuple(self.children), turns))
+        self._port.purge(m.Purge(self.id, self._bus_id, tuple(self.children), turns))
 
     def _shut_down(self) -> None:
         for child in self.children.values():

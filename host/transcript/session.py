@@ -15,12 +15,12 @@ from loguru import logger
 from retinue.protocol import Message
 from retinue.protocol.records import (
     FORMAT_VERSION,
+    HISTORY_TYPES,
     PAYLOADS,
     MessageAdded,
     Payload,
     Record,
     SessionOpened,
-    SubagentSpawned,
 )
 from retinue.runtime.world import current_world
 from retinue.transcript.claim import Claim
@@ -144,7 +144,7 @@ class Session:
         self.append(payload.TYPE, payload)
 
     def _note(self, type: str, payload: Any) -> None:
-        if type in (MessageAdded.TYPE, SubagentSpawned.TYPE):
+        if type in HISTORY_TYPES:
             self._has_history = True
         if isinstance(payload, Payload) and (agent_id := getattr(payload, "agent_id", None)):
             self._note_agent(agent_id)
