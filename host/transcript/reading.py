@@ -50,11 +50,15 @@ def read_lines(data: bytes, name: str) -> Contents:
     return Contents(records, len(data), torn=False, ends_in_newline=not records or data.endswith(b"\n"))
 
 
-def read_file(path: Path) -> Contents:
+def read_bytes(path: Path) -> bytes:
     try:
-        return read_lines(path.read_bytes(), str(path))
+        return path.read_bytes()
     except OSError as error:
         raise TranscriptError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_file(path: Path) -> Contents:
+    return read_lines(read_bytes(path), str(path))
 
 
 def payloads(records: Iterable[Record]) -> Iterator[tuple[Record, Payload]]:

@@ -25,7 +25,7 @@ from retinue.protocol.records import (
 from retinue.runtime.world import current_world
 from retinue.transcript.claim import Claim
 from retinue.transcript.folders import folder_of, make_private_folder
-from retinue.transcript.reading import TranscriptError, payloads, read_file, read_lines
+from retinue.transcript.reading import TranscriptError, payloads, read_bytes, read_file, read_lines
 
 _encode = msgspec.json.Encoder().encode
 
@@ -99,13 +99,12 @@ class Session:
     @staticmethod
     def read(path: str | os.PathLike[str]) -> list[Record]:
         """The records of a transcript, which may be in use."""
-        contents = read_file(Path(path))
-        if contents.torn:
-            logger.warning("The last line of {} is cut short, and is left out.", path)
-        return contents.records
+        return _whole_records(read_bytes(Path(path)), os.fspath(path))
 
     def records(self) -> list[Record]:
-        return self.read(self.path) if self.path else read_lines(b"".join(self._lines), "the session").records
+        with self._claim.writing:  # or a reader on another thread could see half of a line being written
+            data = read_bytes(self.path) if self.path else b"".join(self._lines)
+        return _whole_records(data, str(self.path or "the session"))
 
     def messages(self) -> list[Message]:
         """The conversation as stored."""
@@ -173,6 +172,13 @@ class Session:
                 os.close(file)
         except OSError as error:
             raise TranscriptError(f"cannot write {self.path}: {error.strerror}") from error
+
+
+def _whole_records(data: bytes, name: str) -> list[Record]:
+    contents = read_lines(data, name)
+    if contents.torn:
+        logger.warning("The last line of {} is cut short, and is left out.", name)
+    return contents.records
 
 
 def _check_readable(type: str, payload: Any) -> None:
