@@ -4,13 +4,13 @@ import io
 import unicodedata
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from retinue import protocol as p
 from retinue.display import forms, rows, text
-from retinue.display.following import Follower
+from retinue.display.following import DELEGATING_TOOLS, Follower
 from retinue.display.progress import Progress
 
 BIDI = "\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
@@ -96,6 +96,7 @@ def test_of_a_hundred_children_those_that_need_attention_are_shown(width, height
 
 @given(NASTY)
 def test_nothing_that_a_model_says_is_obeyed(said):
+    assume(said not in DELEGATING_TOOLS)  # their calls get no line of their own
     stream = io.StringIO()
     progress = Progress(stream)
     for event in (
