@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING
 from loguru import logger as _logger
 
 if TYPE_CHECKING:
-    from retinue.agents.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
-    from retinue.agents.chat import Chat
-    from retinue.agents.host import Host
+    from retinue.agent_loop.loop import AgentLoop
     from retinue.catalog import Agent, Catalog, CatalogError
     from retinue.delegation.ask_parent import ask_parent
     from retinue.delegation.subagents import AgentType, Child, SpawnSpec, Subagents
-    from retinue.loop.agent_loop import AgentLoop
-    from retinue.providers import PermissionRequest, Policy, Provider, ToolError, ToolRegistry, Tools
+    from retinue.hosting.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
+    from retinue.hosting.chat import Chat
+    from retinue.hosting.host import Host
     from retinue.runs.budget import Budget
     from retinue.runs.bus import CompletionBus, OperationRefused
     from retinue.runs.context import current_run, waiting
     from retinue.runs.run import Run
     from retinue.runs.subscription import Subscription
-    from retinue.runtime.future import Future
-    from retinue.runtime.port import SystemFailure
-    from retinue.runtime.system import System
+    from retinue.system.future import Future
+    from retinue.system.port import SystemFailure
+    from retinue.system.system import System
+    from retinue.tools import PermissionRequest, Policy, Provider, ToolError, ToolRegistry, Tools
     from retinue.transcript.reading import TranscriptError
     from retinue.transcript.session import Session
     from retinue.workspace import Workspace
@@ -65,22 +65,22 @@ __all__ = [
 
 # Each is imported on first use, so that a program, or `retinue --help`, pays only for what it needs.
 _MODULES = {
-    "agents.agent_tools": ("AgentCall", "AgentMessage", "AgentTools", "CallContext"),
-    "agents.chat": ("Chat",),
-    "agents.host": ("Host",),
+    "hosting.agent_tools": ("AgentCall", "AgentMessage", "AgentTools", "CallContext"),
+    "hosting.chat": ("Chat",),
+    "hosting.host": ("Host",),
     "catalog": ("Agent", "Catalog", "CatalogError"),
     "delegation.ask_parent": ("ask_parent",),
     "delegation.subagents": ("AgentType", "Child", "SpawnSpec", "Subagents"),
-    "loop.agent_loop": ("AgentLoop",),
-    "providers": ("PermissionRequest", "Policy", "Provider", "ToolError", "ToolRegistry", "Tools"),
+    "agent_loop.loop": ("AgentLoop",),
+    "tools": ("PermissionRequest", "Policy", "Provider", "ToolError", "ToolRegistry", "Tools"),
     "runs.budget": ("Budget",),
     "runs.bus": ("CompletionBus", "OperationRefused"),
     "runs.context": ("current_run", "waiting"),
     "runs.run": ("Run",),
     "runs.subscription": ("Subscription",),
-    "runtime.future": ("Future",),
-    "runtime.port": ("SystemFailure",),
-    "runtime.system": ("System",),
+    "system.future": ("Future",),
+    "system.port": ("SystemFailure",),
+    "system.system": ("System",),
     "transcript.reading": ("TranscriptError",),
     "transcript.session": ("Session",),
     "workspace": ("Workspace",),

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.catalog import frontmatter, keys, lists, tools, wording
+from retinue.catalog import frontmatter, keys, lists, tool_names, wording
 from retinue.catalog.files import CatalogError, printable_path, read_text
 from retinue.catalog.keys import Data, canonical
 
@@ -41,7 +41,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
 
     def allows(self, tool_name: str) -> bool:
         """Whether this agent may have one of its caller's tools."""
-        return tools.permits(tool_name, self.tools, self.disallowed + self.unknown_denials)
+        return tool_names.permits(tool_name, self.tools, self.disallowed + self.unknown_denials)
 
     @property
     def warning(self) -> str | None:
@@ -73,7 +73,9 @@ def read_agent(file: Path, *, source: str, prefix: str = "") -> Agent:
         raise CatalogError(f"the name is longer than the limit of {MAX_NAME_LENGTH} characters")
 
     grants = [value for value in values.get("tools", ()) if not lists.is_blank(value)]
-    tool_lists = tools.read_lists(grants or values.get("allowedtools", ()), values.get("disallowedtools", ()))
+    tool_lists = tool_names.read_lists(
+        grants or values.get("allowedtools", ()), values.get("disallowedtools", ())
+    )
     briefed = [
         value
         for briefing in values.get("briefing", ())

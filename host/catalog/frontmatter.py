@@ -6,7 +6,7 @@ import textwrap
 from retinue.catalog import keys, lenient, strict
 from retinue.catalog.files import CatalogError
 from retinue.catalog.keys import Data, Field, canonical
-from retinue.catalog.tools import looks_like_a_list
+from retinue.catalog.tool_names import looks_like_a_list
 
 _PREAMBLE = re.compile(r"(?:[^\S\n]*+\n|\ufeff|[ \t]*+(?><!--.*?-->))*+", re.DOTALL)
 _OPENING = re.compile(r"([ \t]*+)-{3,}+(?:ya?ml)?[^\S\n]*+\n")

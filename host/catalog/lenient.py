@@ -11,7 +11,7 @@ import textwrap
 from retinue.catalog import keys, strict
 from retinue.catalog.files import CatalogError
 from retinue.catalog.keys import Data, Field, canonical
-from retinue.catalog.tools import looks_like_a_list, our_name
+from retinue.catalog.tool_names import looks_like_a_list, our_name
 
 MAX_FIELDS = 1_000
 

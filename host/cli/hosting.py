@@ -8,16 +8,16 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from retinue.agents.host import Host
 from retinue.backends import Anthropic, ConfigurationError, OpenAI, from_spec
 from retinue.catalog import Catalog
 from retinue.catalog.models import ALIASES
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
 from retinue.display.text import counted
-from retinue.providers import Policy, Provider, Tools
-from retinue.providers.policy import Prompt
+from retinue.hosting.host import Host
 from retinue.runs.budget import Budget
+from retinue.tools import Policy, Provider, Tools
+from retinue.tools.policy import Prompt
 
 if TYPE_CHECKING:
     from retinue.integrations.mcp.elicitation import OnElicit

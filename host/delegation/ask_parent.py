@@ -1,8 +1,8 @@
 """The tool with which a child asks its parent."""
 
 from retinue.delegation import wording
-from retinue.providers.tools import ToolError
 from retinue.runs.context import current_run, waiting
+from retinue.tools.functions import ToolError
 
 
 async def ask_parent(question: str) -> str:

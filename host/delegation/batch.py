@@ -12,7 +12,7 @@ from retinue.delegation.arguments import Control
 from retinue.delegation.child import Delegation
 from retinue.protocol import messages as m
 from retinue.runs.run import Run
-from retinue.runtime.future import release
+from retinue.system.future import release
 
 Hook = Callable[..., Any]
 ParkHooks = tuple[Hook | None, Hook | None]

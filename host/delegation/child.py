@@ -20,7 +20,7 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.context import CURRENT
 from retinue.runs.link import Link
 from retinue.runs.run import Run
-from retinue.runtime.future import Future
+from retinue.system.future import Future
 
 if TYPE_CHECKING:
     from retinue.delegation.scope import Scope

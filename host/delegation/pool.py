@@ -17,9 +17,9 @@ from retinue.protocol import messages as m
 from retinue.protocol.schemas import schema_problem
 from retinue.runs.context import no_deadline
 from retinue.runs.run import Run
-from retinue.runtime.future import Future, Promise, on_loop, resolved
-from retinue.runtime.system import System
-from retinue.runtime.world import world_of
+from retinue.system.future import Future, Promise, on_loop, resolved
+from retinue.system.system import System
+from retinue.system.world import world_of
 
 
 class Pool:

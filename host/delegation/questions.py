@@ -10,7 +10,7 @@ from retinue.protocol import messages as m
 from retinue.protocol.records import EXCERPT_LIMIT, SubagentAnswered, SubagentQuestion
 from retinue.protocol.text import excerpt
 from retinue.runs.run import Run
-from retinue.runtime.future import Promise
+from retinue.system.future import Promise
 
 NO_QUESTION = -1
 

@@ -10,13 +10,13 @@ import msgspec
 from retinue.delegation.batch import Hook
 from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
-from retinue.delegation.tools import TaskTools
+from retinue.delegation.task_tools import TaskTools
 from retinue.protocol import LiveAgent, PendingQuestion, QuestionOutcome
-from retinue.providers.base import Provider
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.run import Run
-from retinue.runtime.future import Future
-from retinue.runtime.system import System
+from retinue.system.future import Future
+from retinue.system.system import System
+from retinue.tools.base import Provider
 
 
 @dataclass(frozen=True)

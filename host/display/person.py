@@ -12,7 +12,7 @@ from retinue.display import forms, keyboard, text
 from retinue.display.progress import Progress
 from retinue.display.tree import ROOT
 from retinue.protocol import QuestionOutcome
-from retinue.providers import PermissionRequest
+from retinue.tools import PermissionRequest
 
 Permission = Literal["once", "always", "deny"]
 

@@ -15,7 +15,7 @@ from retinue.display import rows, text
 from retinue.display.following import Follower
 from retinue.display.keyboard import in_background
 from retinue.display.tree import DELEGATING_TOOLS, Node
-from retinue.providers.wording import nobody_to_ask
+from retinue.tools.wording import nobody_to_ask
 
 FRAME_SECONDS = 0.125
 _QUIET_START = 10.0

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from retinue.agent_loop.requests import LimitReached, check_may_go_on
 from retinue.backends.loading import load_aside
-from retinue.loop.requests import LimitReached, check_may_go_on
 from retinue.protocol import RequestEnded, RequestStarted, RunResult, Spent, Token, ToolEnded, ToolStarted
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe

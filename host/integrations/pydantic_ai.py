@@ -11,10 +11,10 @@ from retinue.integrations.foreign import Reporter, as_text, load_prices, priced
 from retinue.protocol import RunResult, Spent, ToolCall, ToolResult
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
-from retinue.providers.base import Provider, execute_safely
 from retinue.runs.budget import Budget
 from retinue.runs.context import CURRENT, current_run
 from retinue.runs.run import Run
+from retinue.tools.base import Provider, execute_safely
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import ModelResponse, RunContext, ToolCallPart, ToolDefinition

@@ -7,8 +7,8 @@ import msgspec
 
 from retinue.protocol import Deliverable, Operation
 from retinue.protocol import messages as m
-from retinue.runtime.future import Future
-from retinue.runtime.system import System
+from retinue.system.future import Future
+from retinue.system.system import System
 
 
 class OperationRefused(Exception):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from retinue.protocol import StateChanged
 from retinue.runs.countdown import Countdown
 from retinue.runs.link import Link
-from retinue.runtime.threads import thread_future
+from retinue.system.threads import thread_future
 
 if TYPE_CHECKING:
     from retinue.runs.run import Run

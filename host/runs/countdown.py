@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextvars import Context
 
-from retinue.runtime.future import call_on
+from retinue.system.future import call_on
 
 
 def timer_at(

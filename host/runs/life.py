@@ -29,9 +29,9 @@ from retinue.runs.gate import Gate, Nested
 from retinue.runs.link import Link
 from retinue.runs.stream import STARTED, Stream
 from retinue.runs.subscription import Feed
-from retinue.runtime.future import Future, Promise, call_on
-from retinue.runtime.system import System
-from retinue.runtime.world import world_of
+from retinue.system.future import Future, Promise, call_on
+from retinue.system.system import System
+from retinue.system.world import world_of
 from retinue.transcript.session import Session
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from retinue.protocol import QuestionOutcome
 from retinue.runs.answer_format import AnswerFormat
-from retinue.runtime.future import Future
+from retinue.system.future import Future
 
 if TYPE_CHECKING:
     from retinue.runs.run import Run

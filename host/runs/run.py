@@ -17,8 +17,8 @@ from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
 from retinue.runs.life import Life
 from retinue.runs.subscription import EventIterator, Feed, Subscription
-from retinue.runtime.future import Future, call_on, resolved
-from retinue.runtime.system import System
+from retinue.system.future import Future, call_on, resolved
+from retinue.system.system import System
 from retinue.transcript.session import Session
 
 BUFFER = 65_536

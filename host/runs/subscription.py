@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from loguru import logger
 
 from retinue.protocol import AnyEvent, Missed, RunEnded
-from retinue.runtime.future import Future, Promise
-from retinue.runtime.world import world_of
+from retinue.system.future import Future, Promise
+from retinue.system.world import world_of
 
 _NAP = 0.5
 

@@ -22,7 +22,7 @@ from retinue.protocol.records import (
     Record,
     SessionOpened,
 )
-from retinue.runtime.world import current_world
+from retinue.system.world import current_world
 from retinue.transcript.claim import Claim
 from retinue.transcript.folders import folder_of, make_private_folder
 from retinue.transcript.reading import TranscriptError, payloads, read_bytes, read_file, read_lines

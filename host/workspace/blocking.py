@@ -6,7 +6,7 @@ from contextlib import suppress
 from threading import Event
 from typing import TypeVar
 
-from retinue.runtime.threads import thread_future
+from retinue.system.threads import thread_future
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import re
 from fnmatch import fnmatchcase
 
-from retinue.providers import ToolError
+from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")

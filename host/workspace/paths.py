@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from retinue.providers import ToolError
+from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 
 _SNIFFED_BYTES = 8192

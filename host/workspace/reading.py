@@ -5,7 +5,7 @@ import time
 from threading import Event
 from typing import TextIO
 
-from retinue.providers import ToolError
+from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.blocking import check
 from retinue.workspace.paths import Bounds, explained, open_text_file

@@ -12,7 +12,7 @@ from threading import BoundedSemaphore, Event
 from typing import NamedTuple
 
 from retinue.protocol.text import excerpt
-from retinue.providers import ToolError
+from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.blocking import check
 from retinue.workspace.globs import Glob, is_literal, split_fixed

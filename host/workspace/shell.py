@@ -2,7 +2,7 @@
 
 from threading import Event
 
-from retinue.providers import ToolError
+from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.processes import run_process
 

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from contextlib import suppress
 from pathlib import Path
 
-from retinue.providers import ToolError
+from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.paths import Bounds, explained, open_text_file, require_regular
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from retinue.catalog import Catalog
-from retinue.catalog.tools import entries, our_name
+from retinue.catalog.tool_names import entries, our_name
 
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "expected.json").read_text(encoding="utf-8"))

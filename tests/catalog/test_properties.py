@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from retinue.catalog import Catalog, frontmatter, lenient
-from retinue.catalog.tools import CLAUDE_CODE_NAMES
+from retinue.catalog.tool_names import CLAUDE_CODE_NAMES
 
 from support.agent_files import agent_of
 

@@ -35,5 +35,5 @@ def test_importing_loads_no_heavy_dependency():
     loaded = subprocess.run(
         [sys.executable, "-c", code], check=True, capture_output=True, text=True
     ).stdout.split()
-    assert "retinue.agents.host" in loaded
+    assert "retinue.hosting.host" in loaded
     assert heavy.isdisjoint(loaded)

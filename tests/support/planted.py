@@ -8,17 +8,17 @@ from retinue.actors.broker import QuestionBroker
 from retinue.actors.bus import CompletionBus
 from retinue.actors.composer import Composer
 from retinue.actors.supervisor import ChildSupervisor
-from retinue.agents.assignment import Assignment
+from retinue.agent_loop.tool_round import ToolRound
 from retinue.delegation.batch import PendingBatch
 from retinue.delegation.child import Delegation
 from retinue.delegation.scope import Scope
-from retinue.loop.tool_round import ToolRound
+from retinue.hosting.assignment import Assignment
 from retinue.protocol import Log
 from retinue.protocol import messages as m
 from retinue.runs.budget import Ledger
 from retinue.runs.run import Run
 from retinue.runs.stream import Stream
-from retinue.runtime.port import Port
+from retinue.system.port import Port
 
 PLANTED = {}
 

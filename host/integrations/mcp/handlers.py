@@ -15,8 +15,8 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.job import Job
 from retinue.integrations.mcp.prompts import DESK, Desk
-from retinue.providers.base import Provider
-from retinue.providers.policy import Answer
+from retinue.tools.base import Provider
+from retinue.tools.policy import Answer
 
 HEARTBEAT = 15.0  # clients give up on a call that shows no progress, commonly after 60 s
 MAX_PROMPTS = 10  # the official clients give up on a call that needs input more often

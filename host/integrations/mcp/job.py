@@ -9,10 +9,10 @@ import msgspec
 
 from retinue.integrations.mcp import wording
 from retinue.protocol import AgentChanged, AnyEvent, RequestStarted, Subagent, ToolCall, ToolStarted
-from retinue.providers.base import Provider, execute_safely
-from retinue.providers.policy import Answer
 from retinue.runs.context import current_run
 from retinue.runs.subscription import Feed
+from retinue.tools.base import Provider, execute_safely
+from retinue.tools.policy import Answer
 
 
 class Job(Feed):

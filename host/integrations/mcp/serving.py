@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
-from retinue.agents.host import Host, SessionLike
+from retinue.hosting.host import Host, SessionLike
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.prompts import ask_client
-from retinue.providers.base import Provider
-from retinue.providers.policy import Prompt
 from retinue.runs.context import current_run
 from retinue.runs.run import Run
-from retinue.runtime.threads import thread_future
+from retinue.system.threads import thread_future
+from retinue.tools.base import Provider
+from retinue.tools.policy import Prompt
 
 if TYPE_CHECKING:
     from mcp.server import Server

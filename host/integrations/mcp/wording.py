@@ -1,7 +1,7 @@
 """What the MCP client and server say to models and to people."""
 
 from retinue.protocol.text import one_line
-from retinue.providers.policy import PermissionRequest
+from retinue.tools.policy import PermissionRequest
 
 NO_CONTENT = "The tool returned no content."
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from loguru import logger
 
 from retinue.integrations.ray import cluster, wire
-from retinue.runtime.future import Future, Promise
-from retinue.runtime.threads import thread_future
+from retinue.system.future import Future, Promise
+from retinue.system.threads import thread_future
 
 
 class Tenant(Protocol):

@@ -22,7 +22,7 @@ from retinue.runs.gate import Gate
 from retinue.runs.link import Link
 from retinue.runs.run import Run
 from retinue.runs.subscription import Feed
-from retinue.runtime.future import Future, Promise, call_on, resolved
+from retinue.system.future import Future, Promise, call_on, resolved
 
 TOKEN_LINGER = 0.02
 _OVER = QuestionOutcome("cancel", reason=AGENT_ENDED)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from retinue.integrations.ray import wording
 from retinue.integrations.ray.channel import Channel
-from retinue.runtime.future import release
+from retinue.system.future import release
 
 PATIENCE = 5.0  # how long children wait for a new worker while a busier one is ready
 START_ATTEMPTS = 3

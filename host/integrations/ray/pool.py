@@ -15,8 +15,8 @@ from retinue.integrations.ray.proxy import Proxy
 from retinue.protocol.text import describe
 from retinue.runs.context import CURRENT
 from retinue.runs.link import Link
-from retinue.runtime.future import Future, on_loop
-from retinue.runtime.threads import thread_future
+from retinue.system.future import Future, on_loop
+from retinue.system.threads import thread_future
 
 _KILL_TIMEOUT = 5.0  # a cluster that has gone does not answer
 

@@ -14,7 +14,7 @@ from retinue.protocol import AnyEvent, Log, RequestEnded, RequestStarted, RunRes
 from retinue.protocol.text import one_line
 from retinue.runs.life import CANCELLED
 from retinue.runs.run import Run
-from retinue.runtime.future import Promise
+from retinue.system.future import Promise
 
 
 class BuildFailed(Exception):

@@ -4,7 +4,7 @@ import pickle
 
 from retinue.integrations.ray import sweeper, wire
 from retinue.integrations.ray.guest import Guest
-from retinue.runtime.system import System
+from retinue.system.system import System
 
 _system: System | None = None
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from retinue.protocol import Deliverable
 from retinue.protocol import messages as m
 from retinue.runs.run import Run
-from retinue.runtime.future import Future
-from retinue.runtime.port import Port
+from retinue.system.future import Future
+from retinue.system.port import Port
 
 
 @dataclass(slots=True, eq=False)

@@ -7,7 +7,7 @@ from retinue.protocol import AnyEvent, RunEnded
 from retinue.protocol import messages as m
 from retinue.runs.run import Run
 from retinue.runs.subscription import Feed
-from retinue.runtime.port import Port
+from retinue.system.port import Port
 from retinue.testing.rules.checkers import ANY_EVENT, AT_END, AT_REST, CHECKERS
 from retinue.testing.rules.facts import Facts, RunFacts
 

@@ -8,16 +8,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from retinue.agents.host import Host
+from retinue.agent_loop.loop import AgentLoop
 from retinue.catalog import Catalog
 from retinue.delegation.subagents import Child, SpawnSpec, Subagents
-from retinue.loop.agent_loop import AgentLoop
+from retinue.hosting.host import Host
 from retinue.protocol import Deliverable, ToolCall, ToolResult, ToolSpec
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
 from retinue.runs.run import Run
-from retinue.runtime.port import SystemFailure
-from retinue.runtime.system import System
+from retinue.system.port import SystemFailure
+from retinue.system.system import System
 from retinue.testing.scenarios.improviser import GRACE, Improviser
 from retinue.testing.scenarios.stage import CountingSession, Stage
 from retinue.testing.simulator.loop import any_moment

@@ -10,7 +10,7 @@ from retinue.delegation.subagents import Child, Spawn, SpawnSpec
 from retinue.protocol import Message, ToolCall
 from retinue.runs.bus import CompletionBus
 from retinue.runs.run import Run
-from retinue.runtime.system import System
+from retinue.system.system import System
 from retinue.testing.scenarios.stage import Script, Stage
 from retinue.testing.simulator.loop import any_moment, settle
 

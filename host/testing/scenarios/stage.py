@@ -9,15 +9,15 @@ from typing import Any
 
 import msgspec
 
+from retinue.agent_loop.loop import AgentLoop
 from retinue.delegation.subagents import AgentType, Spawn, Subagents
-from retinue.loop.agent_loop import AgentLoop
 from retinue.protocol import Message, Reply, Request, Spent, ToolCall
 from retinue.protocol.records import SubagentSettled
 from retinue.runs.bus import CompletionBus
 from retinue.runs.context import current_run
 from retinue.runs.run import Run
-from retinue.runtime.port import SystemFailure
-from retinue.runtime.system import System
+from retinue.system.port import SystemFailure
+from retinue.system.system import System
 from retinue.testing.rules.conversations import long_question, problems_in
 from retinue.testing.scripted import Scripted
 from retinue.testing.simulator.loop import settle

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from retinue.actors.logic import Logic
-from retinue.runtime.future import release
-from retinue.runtime.port import Transport
-from retinue.runtime.system import System
+from retinue.system.future import release
+from retinue.system.port import Transport
+from retinue.system.system import System
 from retinue.testing.rules.watch import Breach
 from retinue.testing.simulator.loop import Moment, VirtualLoop
 from retinue.testing.simulator.system import SimulatedSystem

@@ -10,7 +10,7 @@ from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeVarTuple
 
-from retinue.runtime.world import World
+from retinue.system.world import World
 
 Ts = TypeVarTuple("Ts")
 

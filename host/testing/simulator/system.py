@@ -6,8 +6,8 @@ from typing import Any
 
 from retinue.protocol.messages import ActorMessage, Address, ClosePool
 from retinue.runs.run import Run
-from retinue.runtime.port import Port, Transport
-from retinue.runtime.system import System, Work
+from retinue.system.port import Port, Transport
+from retinue.system.system import System, Work
 from retinue.testing.rules.watch import Watch
 from retinue.testing.simulator.loop import settle
 from retinue.testing.simulator.trace import Trace

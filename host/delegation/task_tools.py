@@ -15,9 +15,9 @@ from retinue.delegation.batch import ParkHooks
 from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
 from retinue.protocol import Log, ToolCall, ToolResult, ToolSpec
-from retinue.providers.base import Provider, execute_safely
 from retinue.runs.context import current_run
 from retinue.runs.run import Run
+from retinue.tools.base import Provider, execute_safely
 
 
 class PoolTools:

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from loguru import logger
 
-from retinue.agents import wording
 from retinue.backends import Backend
 from retinue.catalog import Agent, CatalogError
 from retinue.delegation.child import Delegation
 from retinue.delegation.subagents import Child
+from retinue.hosting import wording
 from retinue.protocol import Deliverable, Log, RunResult
 from retinue.protocol.records import AgentEnrolled, SubagentSpawned
-from retinue.runtime.future import Future, Promise
+from retinue.system.future import Future, Promise
 from retinue.transcript.reading import payloads
 from retinue.transcript.wording import worktree_kept
 from retinue.workspace import Worktree, WorktreeError, create_worktree, release_worktree, reopen_worktree
 
 if TYPE_CHECKING:
-    from retinue.agents.member import Member
+    from retinue.hosting.member import Member
 
 
 class Assignment(Delegation):

@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 
-from retinue.loop.requests import LimitReached
+from retinue.agent_loop.requests import LimitReached
 from retinue.protocol import Deliverable, StateChanged
 from retinue.protocol import messages as m
 from retinue.runs.bus import CompletionBus
 from retinue.runs.context import paused
 from retinue.runs.countdown import timer_at
 from retinue.runs.run import Run
-from retinue.runtime.future import Future, release
-from retinue.runtime.port import SystemFailure
+from retinue.system.future import Future, release
+from retinue.system.port import SystemFailure
 
 
 async def take_arrivals(run: Run, bus: CompletionBus) -> tuple[Deliverable, ...]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
-from retinue.providers import Tools
+from retinue.tools import Tools
 from retinue.workspace import reading, searching, shell, writing
 from retinue.workspace.blocking import stoppable
 from retinue.workspace.paths import Bounds

@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from retinue.agents import wording
 from retinue.catalog import DEFAULT_AGENT, Agent, Catalog
 from retinue.delegation.arguments import BadCall, optional_text, read_object, required_text
 from retinue.delegation.wording import bad_value, unknown_tool
+from retinue.hosting import wording
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
-from retinue.providers.together import together
 from retinue.runs.context import current_run, in_thread, no_deadline
 from retinue.runs.run import Run
+from retinue.tools.together import together
 
 _AGENT_KEYS = ("description", "prompt", "subagent_type", "model", "run_in_background", "name", "isolation")
 

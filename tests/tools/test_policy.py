@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from retinue.providers import PermissionRequest, Policy
+from retinue.tools import PermissionRequest, Policy
 
 from support.tool_calls import Recorder, call, calls_to, fails, names_of, succeeds
 
@@ -136,8 +136,8 @@ async def test_a_prompt_names_the_asker_and_counts_as_waiting(monkeypatch):
         steps.append("working")
 
     asker = SimpleNamespace(agent_id="reviewer-1", agent_type="reviewer")
-    monkeypatch.setattr("retinue.providers.policy.current_run", lambda: asker)
-    monkeypatch.setattr("retinue.providers.policy.waiting", waiting)
+    monkeypatch.setattr("retinue.tools.policy.current_run", lambda: asker)
+    monkeypatch.setattr("retinue.tools.policy.waiting", waiting)
     await succeeds(
         Policy(Recorder("bash"), on_permission=lambda request: steps.append(request) or "once"), "bash"
     )

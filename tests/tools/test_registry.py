@@ -1,6 +1,6 @@
 import pytest
 
-from retinue.providers import Filtered, Policy, ToolRegistry
+from retinue.tools import Filtered, Policy, ToolRegistry
 
 from support.tool_calls import Recorder, calls_to, fails, names_of, succeeds
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from retinue.loop import wording
-from retinue.loop.overflow import RESULT_LIMIT, Overflow
+from retinue.agent_loop import wording
+from retinue.agent_loop.overflow import RESULT_LIMIT, Overflow
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.transcript.folders import results_folder

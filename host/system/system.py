@@ -10,8 +10,8 @@ from loguru import logger
 
 from retinue.actors import four_actors
 from retinue.actors.shell import Threads
-from retinue.runtime.future import Future, Promise, call_on, on_loop, release
-from retinue.runtime.port import Port, Transport
+from retinue.system.future import Future, Promise, call_on, on_loop, release
+from retinue.system.port import Port, Transport
 
 _CENTURY = 100 * 365 * 86400
 _JOIN_TIMEOUT = 2.0

@@ -10,10 +10,10 @@ from typing import Literal
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
 from retinue.protocol.value import Value
-from retinue.providers import wording
-from retinue.providers.base import Provider
-from retinue.providers.registry import JointGrants, execute_unrefused
 from retinue.runs.context import current_run, in_thread, waiting
+from retinue.tools import wording
+from retinue.tools.base import Provider
+from retinue.tools.registry import JointGrants, execute_unrefused
 
 Verdict = Literal["allow", "ask", "deny"]
 Answer = Literal["once", "always", "deny"] | bool

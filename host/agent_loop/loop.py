@@ -4,17 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from retinue.agent_loop.conversation import Conversation, check_well_formed
+from retinue.agent_loop.limits import shared_limits
+from retinue.agent_loop.rounds import Rounds
 from retinue.backends.base import Backend
-from retinue.loop.conversation import Conversation, check_well_formed
-from retinue.loop.limits import shared_limits
-from retinue.loop.rounds import Rounds
 from retinue.protocol import Message
-from retinue.providers.base import Provider
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
 from retinue.runs.gate import Gate
 from retinue.runs.run import Run
-from retinue.runtime.system import System
+from retinue.system.system import System
+from retinue.tools.base import Provider
 from retinue.transcript.session import Session
 
 DELEGATION_TOOLS = ("task", "task_answer", "task_wait", "task_stop", "agent")

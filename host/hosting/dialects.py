@@ -4,23 +4,23 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from retinue.agents import wording
-from retinue.agents.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext, Outcome
-from retinue.agents.assignment import Assignment
 from retinue.catalog import Agent
 from retinue.delegation.arguments import Control
 from retinue.delegation.child import Delegation
-from retinue.delegation.tools import ControlTools, TaskTools
+from retinue.delegation.task_tools import ControlTools, TaskTools
+from retinue.hosting import wording
+from retinue.hosting.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext, Outcome
+from retinue.hosting.assignment import Assignment
 from retinue.protocol import QuestionOutcome
 from retinue.protocol import messages as m
 from retinue.protocol.records import AgentEnrolled, SubagentSettled
-from retinue.providers import Provider, ToolRegistry
 from retinue.runs.context import in_thread
-from retinue.runtime.future import Future
+from retinue.system.future import Future
+from retinue.tools import Provider, ToolRegistry
 from retinue.transcript.session import Session
 
 if TYPE_CHECKING:
-    from retinue.agents.member import Member
+    from retinue.hosting.member import Member
 
 
 class TaskDialect(TaskTools):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from retinue.protocol import messages as m
 from retinue.protocol.text import describe
-from retinue.runtime.future import Future, Promise, call_on
+from retinue.system.future import Future, Promise, call_on
 
 T = TypeVar("T")
 

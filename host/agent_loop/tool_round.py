@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from retinue.loop import wording
-from retinue.loop.conversation import Conversation
-from retinue.loop.overflow import READ_OVERFLOW
-from retinue.loop.requests import check_may_go_on
+from retinue.agent_loop import wording
+from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.overflow import READ_OVERFLOW
+from retinue.agent_loop.requests import check_may_go_on
 from retinue.protocol import ToolCall, ToolEnded, ToolResult, ToolStarted
-from retinue.providers.base import Provider, execute_safely, matches
 from retinue.runs.context import TOOL_DEADLINE
 from retinue.runs.countdown import Countdown
 from retinue.runs.run import Run
-from retinue.runtime.future import release
+from retinue.system.future import release
+from retinue.tools.base import Provider, execute_safely, matches
 
 
 class ToolRound:

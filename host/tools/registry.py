@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, MutableSet, Sequence
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
-from retinue.providers import wording
-from retinue.providers.base import Provider, execute_safely
-from retinue.providers.together import together
+from retinue.tools import wording
+from retinue.tools.base import Provider, execute_safely
+from retinue.tools.together import together
 
 
 class ToolRegistry:

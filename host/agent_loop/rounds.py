@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING
 import msgspec
 from loguru import logger
 
+from retinue.agent_loop.overflow import READ_OVERFLOW
+from retinue.agent_loop.parking import park, take_arrivals
+from retinue.agent_loop.requests import LimitReached, Requester, check_may_go_on
+from retinue.agent_loop.tool_round import ToolRound
 from retinue.backends.base import BackendError
-from retinue.loop.overflow import READ_OVERFLOW
-from retinue.loop.parking import park, take_arrivals
-from retinue.loop.requests import LimitReached, Requester, check_may_go_on
-from retinue.loop.tool_round import ToolRound
 from retinue.protocol import Log, Message, Origin, Reply, Request, RunResult, ToolCall
 from retinue.protocol.outcomes import Outcome
 from retinue.protocol.records import Granted, RunOpened
 from retinue.protocol.text import describe
-from retinue.providers.base import matches
 from retinue.runs.context import in_thread, paused
 from retinue.runs.countdown import timer_at
 from retinue.runs.run import Run
-from retinue.runtime.future import release
-from retinue.runtime.port import SystemFailure
+from retinue.system.future import release
+from retinue.system.port import SystemFailure
+from retinue.tools.base import matches
 from retinue.transcript.reading import TranscriptError
 from retinue.transcript.recovery import TRUNCATED, recover
 
 if TYPE_CHECKING:
-    from retinue.loop.agent_loop import AgentLoop
+    from retinue.agent_loop.loop import AgentLoop
 
 MAX_CUT_OFFS = 3
 _ALWAYS_EXEMPT = ("task_wait", "task_answer")

@@ -14,8 +14,8 @@ from retinue.integrations.mcp.config import ServerConfig, check_server, read_ser
 from retinue.integrations.mcp.elicitation import Answerer, OnElicit
 from retinue.integrations.mcp.names import prefix_of, public_names
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
-from retinue.providers.together import together
-from retinue.providers.wording import not_json, unknown_tool
+from retinue.tools.together import together
+from retinue.tools.wording import not_json, unknown_tool
 
 if TYPE_CHECKING:
     from retinue.integrations.mcp.connection import Connection

@@ -10,10 +10,10 @@ import msgspec
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
-from retinue.providers import wording
-from retinue.providers.signature import Signature, signature_of
-from retinue.providers.together import together
 from retinue.runs.context import in_thread
+from retinue.tools import wording
+from retinue.tools.signature import Signature, signature_of
+from retinue.tools.together import together
 
 
 class ToolError(Exception):

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from retinue.runtime.future import Future, Promise
-from retinue.runtime.world import world_of
+from retinue.system.future import Future, Promise
+from retinue.system.world import world_of
 
 T = TypeVar("T")
 

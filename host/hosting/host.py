@@ -10,20 +10,20 @@ from typing import Literal, Self
 
 from loguru import logger
 
-from retinue.agents import wording
-from retinue.agents.chat import Chat
-from retinue.agents.member import Member, Tree
-from retinue.agents.models import Model, Models
 from retinue.catalog import Catalog, CatalogError, project_memory
-from retinue.catalog.tools import our_name
+from retinue.catalog.tool_names import our_name
 from retinue.delegation.pool import Pool
+from retinue.hosting import wording
+from retinue.hosting.chat import Chat
+from retinue.hosting.member import Member, Tree
+from retinue.hosting.models import Model, Models
 from retinue.protocol import Message
-from retinue.providers import Policy, Provider, Tools
-from retinue.providers.policy import Prompt
 from retinue.runs.budget import Budget
 from retinue.runs.gate import Gate
 from retinue.runs.run import Run
-from retinue.runtime.system import System
+from retinue.system.system import System
+from retinue.tools import Policy, Provider, Tools
+from retinue.tools.policy import Prompt
 from retinue.transcript.session import Session
 
 SessionLike = Session | str | os.PathLike[str]

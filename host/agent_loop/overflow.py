@@ -11,7 +11,7 @@ from typing import Annotated
 
 import msgspec
 
-from retinue.loop import wording
+from retinue.agent_loop import wording
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.transcript.folders import make_private_folder
 

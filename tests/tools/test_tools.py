@@ -15,7 +15,7 @@ import msgspec
 import pytest
 
 from retinue.protocol import ToolCall
-from retinue.providers import ToolError, Tools
+from retinue.tools import ToolError, Tools
 
 from support.tool_calls import calls_to, fails, succeeds
 

@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
 
-from retinue.agents.dialects import AgentDialect
-from retinue.agents.member import Member
+from retinue.hosting.dialects import AgentDialect
+from retinue.hosting.member import Member
 from retinue.protocol import Message, RunResult
-from retinue.providers import Provider
 from retinue.runs.gate import Gate
 from retinue.runs.run import Run
+from retinue.tools import Provider
 from retinue.transcript.session import Session
 
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from retinue.agent_loop.throttle import Throttle
 from retinue.backends.base import Backend, BackendError
-from retinue.loop.throttle import Throttle
 from retinue.protocol import Reply, Request, RequestEnded, RequestStarted, Token
 from retinue.protocol.text import describe
 from retinue.runs.context import paused
 from retinue.runs.countdown import timer_at
 from retinue.runs.run import Run
-from retinue.runtime.world import world_of
+from retinue.system.world import world_of
 
 FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 30.0

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from retinue.agents import wording
-from retinue.agents.assignment import Assignment
-from retinue.agents.dialects import AgentDialect, TaskDialect
-from retinue.agents.models import Models
+from retinue.agent_loop.loop import AgentLoop
 from retinue.backends import Backend
 from retinue.catalog import Agent, Catalog
 from retinue.delegation.ask_parent import ask_parent
 from retinue.delegation.pool import Pool
-from retinue.loop.agent_loop import AgentLoop
-from retinue.providers import Filtered, Policy, Provider, ToolRegistry, Tools
+from retinue.hosting import wording
+from retinue.hosting.assignment import Assignment
+from retinue.hosting.dialects import AgentDialect, TaskDialect
+from retinue.hosting.models import Models
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
+from retinue.tools import Filtered, Policy, Provider, ToolRegistry, Tools
 from retinue.transcript.folders import results_folder
 from retinue.transcript.session import Session
 from retinue.workspace import Workspace
