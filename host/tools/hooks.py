@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from retinue.protocol import Request, RunResult, ToolCall, ToolResult
 from retinue.runs.run import Run
 
 _T = TypeVar("_T")
-_Given = _T | None | Awaitable[_T | None]
+_Given: TypeAlias = Awaitable[_T | None] | _T | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,12 +8,9 @@ from pathlib import Path
 import msgspec
 
 from retinue.protocol.records import FORMAT_VERSION, PAYLOADS, Payload, Record
+from retinue.stores.base import TranscriptError as TranscriptError
 
 _LINE_START = b'{"v":'
-
-
-class TranscriptError(Exception):
-    """A transcript cannot be opened, read or written. The message says why."""
 
 
 class _Versioned(msgspec.Struct):
