@@ -1,1 +1,6 @@
 """Where conversations are kept."""
+
+from retinue.stores.base import Batch, Claim, ClaimLost, InUse, Line, Store, Stored, StoreUnreachable
+from retinue.stores.files import FileStore
+
+__all__ = ["Batch", "Claim", "ClaimLost", "FileStore", "InUse", "Line", "Store", "StoreUnreachable", "Stored"]

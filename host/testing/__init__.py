@@ -1,9 +1,20 @@
-"""Scripted models and the simulator."""
+"""Scripted models, the simulator, and the tests that a store must pass."""
 
+from retinue.testing.conformance import StoreConformance
 from retinue.testing.scripted import Scripted
 from retinue.testing.simulator.exploration import Exploration, explore
 from retinue.testing.simulator.loop import any_moment, settle
 from retinue.testing.simulator.simulation import simulate
 from retinue.testing.simulator.trace import Trace, Violation
 
-__all__ = ["Exploration", "Scripted", "Trace", "Violation", "any_moment", "explore", "settle", "simulate"]
+__all__ = [
+    "Exploration",
+    "Scripted",
+    "StoreConformance",
+    "Trace",
+    "Violation",
+    "any_moment",
+    "explore",
+    "settle",
+    "simulate",
+]

@@ -17,6 +17,7 @@ MODULES = [
     "retinue",
     "retinue.protocol",
     "retinue.backends",
+    "retinue.stores",
     "retinue.testing",
     *(f"retinue.integrations.{each.name}" for each in pkgutil.iter_modules(retinue.integrations.__path__)),
 ]

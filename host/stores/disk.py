@@ -1,0 +1,137 @@
+"""Private files, their locks, and waiting out a lack of file descriptors."""
+
+import errno
+import fcntl
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from retinue.stores.base import StoreUnreachable, TranscriptError
+from retinue.stores.forks import forget_at_fork
+
+T = TypeVar("T")
+
+DESCRIPTOR_WAIT_SECONDS = 10.0
+_NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
+_PAUSE_SECONDS = 0.01
+
+
+def patiently(opens: Callable[..., T], *arguments: object) -> T:
+    deadline = time.monotonic() + DESCRIPTOR_WAIT_SECONDS
+    while True:
+        try:
+            return opens(*arguments)
+        except OSError as error:
+            if error.errno not in _NO_DESCRIPTOR or time.monotonic() > deadline:
+                raise
+        time.sleep(_PAUSE_SECONDS)
+
+
+def failure(verb: str, path: object, error: OSError) -> TranscriptError:
+    kind = StoreUnreachable if error.errno in _NO_DESCRIPTOR else TranscriptError
+    return kind(f"cannot {verb} {path}: {error.strerror}")
+
+
+def open_private(path: str, flags: int) -> int:
+    return patiently(os.open, path, flags, 0o600)
+
+
+def read_whole(path: str) -> bytes | None:
+    try:
+        with open(path, "rb", buffering=0, opener=open_private) as file:
+            return file.readall()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_at(file: int, data: bytes, offset: int) -> None:
+    written = os.pwrite(file, data, offset)
+    while written < len(data):
+        written += os.pwrite(file, memoryview(data)[written:], offset + written)
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return
+
+
+def make_private_folder(folder: str, *, sync: bool = False) -> None:
+    """`os.makedirs` would give the mode to the last folder only."""
+    if not os.path.isdir(folder):
+        make_private_folder(os.path.dirname(folder), sync=sync)
+        try:
+            os.mkdir(folder, 0o700)
+        except FileExistsError:
+            if not os.path.isdir(folder):
+                raise
+        if sync:
+            sync_paths([os.path.dirname(folder)])
+
+
+def sync_file(file: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's cache
+        fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(file)
+
+
+def sync_paths(paths: Iterable[str]) -> None:
+    for path in paths:
+        try:
+            file = open_private(path, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        try:
+            sync_file(file)
+        finally:
+            os.close(file)
+
+
+def is_locked(path: str) -> bool:
+    """Looking leaves no file behind."""
+    try:
+        file = open_private(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_UN)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(file)
+    return False
+
+
+class FileLock:
+    """An exclusive `flock`, which ends with its process. Raises `BlockingIOError` if another has it."""
+
+    def __init__(self, path: str) -> None:
+        for _ in range(100):
+            self.file = open_private(path, os.O_RDWR | os.O_CREAT)
+            self._close = weakref.finalize(self, os.close, self.file)
+            self._close.atexit = False
+            try:
+                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(self.file).st_nlink:  # or its last holder has just deleted it
+                    forget_at_fork(self)
+                    return
+            except BlockingIOError:
+                if is_locked(path):
+                    self._close()
+                    raise
+            self._close()
+            time.sleep(_PAUSE_SECONDS)  # someone was only looking
+        raise BlockingIOError
+
+    def release(self) -> None:
+        if self._close.alive:
+            fcntl.flock(self.file, fcntl.LOCK_UN)  # a child between fork and exec has the file open too
+            self._close()
+
+    def forget_parent(self) -> None:
+        self._close()

@@ -1,0 +1,54 @@
+"""Which ids, log names and blob keys every store takes."""
+
+import re
+from urllib.parse import quote, unquote
+
+from retinue.stores.base import EVENTS, TranscriptError
+
+ID_BYTES = 200
+
+_UNSAFE = re.compile(r"^\.|[%/\\\x00-\x1f\x7f\ud800-\udfff]")
+_LOG = re.compile(r"[\w-]{1,200}(/[\w-]{1,200})*", re.ASCII)
+_KEY = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
+
+
+def escape(conversation: str) -> str:
+    """The id as text that a file name or a database column can hold."""
+    name = _escaped(conversation)
+    if not 0 < len(name.encode()) <= ID_BYTES:
+        raise TranscriptError(
+            f"a conversation's id must be 1 to {ID_BYTES} bytes long, and {conversation[:40]!r} "
+            f"takes {len(name.encode())}"
+        )
+    return name
+
+
+def unescape(name: str) -> str | None:
+    """None if no id is written so."""
+    try:
+        conversation = unquote(name, errors="surrogatepass")
+        return conversation if escape(conversation) == name else None
+    except (UnicodeError, TranscriptError):
+        return None
+
+
+def _escaped(text: str) -> str:
+    return _UNSAFE.sub(lambda found: quote(found[0], "", errors="surrogatepass").replace(".", "%2E"), text)
+
+
+def is_log(log: str) -> bool:
+    return log in ("", EVENTS) or bool(_LOG.fullmatch(log))
+
+
+def is_key(key: str) -> bool:
+    return bool(_KEY.fullmatch(key))
+
+
+def check_log(log: str) -> None:
+    if not is_log(log):
+        raise TranscriptError(f"{log[:80]!r} is not the name of a log")
+
+
+def check_key(key: str) -> None:
+    if not is_key(key):
+        raise TranscriptError(f"{key[:80]!r} is not the key of a blob")
