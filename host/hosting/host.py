@@ -11,7 +11,6 @@ from typing import Literal, Self
 from loguru import logger
 
 from retinue.catalog import Catalog, CatalogError, project_memory
-from retinue.catalog.tool_names import our_name
 from retinue.delegation.pool import Pool
 from retinue.hosting import wording
 from retinue.hosting.chat import Chat
@@ -24,6 +23,7 @@ from retinue.runs.run import Run
 from retinue.system.system import System
 from retinue.tools import Policy, Provider, Tools
 from retinue.tools.policy import Prompt
+from retinue.tools.rules import Rules
 from retinue.transcript.session import Session
 
 SessionLike = Session | str | os.PathLike[str]
@@ -75,16 +75,15 @@ class Host:
         for name, given in (("budget", budget), ("child_budget", child_budget)):
             if not isinstance(given, Budget | None):
                 raise TypeError(f"{name} must be a Budget, such as Budget(max_total_tokens=100_000)")
-        self._policy = Policy(
-            Tools(), allow=_with_our_names(allow), deny=_with_our_names(deny), on_permission=on_permission
-        )
+        deny = [deny] if isinstance(deny, str) else list(deny)
+        self._policy = Policy(Tools(), allow=allow, deny=deny, on_permission=on_permission, root=self._root)
         self._models = Models(model, base_url, agent_models)
         self._catalog = Catalog.default(self._root) if catalog is None else catalog
         self._system, self._owns_system = system or System(), system is None
         self._dialect, self._uses_bus = dialect, dialect == "agent" or background
         self._instructions = wording.PARENT if instructions is None else instructions
         self._tools, self._budget, self._child_budget = tools, budget, child_budget
-        may_delegate = self._catalog.agents and "deny" not in map(self._policy._verdict, ("agent", "task"))
+        may_delegate = self._catalog.agents and not any(map(Rules(deny=deny).hides, ("agent", "task")))
         self._max_live, self._max_depth = max_live, max_depth if may_delegate else 0
         self._gate = Gate(max_requests) if max_requests else None
         self._chats: dict[Chat, None] = {}
@@ -196,9 +195,3 @@ class Host:
             for chat in chats:
                 chat._release()
             await self._models.aclose()
-
-
-def _with_our_names(rules: Iterable[str]) -> list[str]:
-    """A rule spelled as in an agent file, such as `Bash`, must not silently match nothing."""
-    written = [rules] if isinstance(rules, str) else list(rules)
-    return written + [name for rule in written if isinstance(rule, str) and (name := our_name(rule))]

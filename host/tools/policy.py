@@ -5,6 +5,7 @@ import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, MutableSet, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
@@ -14,23 +15,22 @@ from retinue.runs.context import current_run, in_thread, waiting
 from retinue.tools import wording
 from retinue.tools.base import Provider
 from retinue.tools.registry import JointGrants, execute_unrefused
+from retinue.tools.rules import Folder, Judgement, Rules, Verdict
 
-Verdict = Literal["allow", "ask", "deny"]
 Answer = Literal["once", "always", "deny"] | bool
-
-READING = frozenset({"read_file", "list_files", "glob", "grep"})
-DELEGATING = frozenset(
-    {"task", "task_answer", "task_wait", "task_stop", "agent", "send_message", "ask_parent"}
-)
 
 
 class PermissionRequest(Value, frozen=True):
-    """`arguments` is JSON text, as the model wrote it. The root run has no agent id or type."""
+    """`arguments` is JSON text, as the model wrote it. The root run has no agent id or type.
+
+    `rules` are what the answer "always" would grant. With none, it counts as "once".
+    """
 
     tool: str
     arguments: str
     agent_id: str | None = None
     agent_type: str | None = None
+    rules: tuple[str, ...] = ()
 
 
 Prompt = Callable[[PermissionRequest], Answer | Awaitable[Answer]]
@@ -48,10 +48,9 @@ class _PromptQueue:
 
 
 class Policy:
-    """Lets calls through to `inner` by rules, each a tool's name or a `prefix*`.
+    """Lets calls through to `inner` by rules, such as `bash`, `mcp__*` or `Bash(git diff:*)`.
 
-    `deny` beats everything. Between `allow` and `ask` the more specific rule wins, and `ask` wins a tie.
-    A tool that no rule names gets `default`; without one, reading and delegating run and the rest ask.
+    Paths in rules start at `root`: by default that of `inner` if it is a `Workspace`, or the current folder.
     """
 
     def __init__(
@@ -63,13 +62,12 @@ class Policy:
         ask: Iterable[str] = (),
         default: Verdict | None = None,
         on_permission: Prompt | None = None,
+        root: Folder | None = None,
     ) -> None:
-        if default not in (None, "allow", "ask", "deny"):
-            raise ValueError(f"default must be 'allow', 'ask' or 'deny', not {default!r}.")
         if on_permission is not None and not callable(on_permission):
             raise TypeError(f"on_permission must be a function, not {on_permission!r}.")
-        self._allow, self._deny, self._ask = _rules("allow", allow), _rules("deny", deny), _rules("ask", ask)
-        self._default = default
+        self._rules = Rules(allow, deny, ask, default)
+        self._root = None if root is None else Path(root)
         self._prompt = on_permission
         self._queue = _PromptQueue()
         self._wrap(inner, set())
@@ -90,24 +88,25 @@ class Policy:
         self.grants: MutableSet[str] = granted if below is granted else JointGrants([granted, below])
 
     async def tools_for_llm(self) -> list[ToolSpec]:
-        return [spec for spec in await self._inner.tools_for_llm() if self._verdict(spec.name) != "deny"]
+        return [spec for spec in await self._inner.tools_for_llm() if not self._rules.hides(spec.name)]
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        return await execute_unrefused(self._inner, calls, [await self._refusal(call) for call in calls])
+        refusals = [await self._refusal(call) for call in calls]
+        with self._rules.in_force():
+            return await execute_unrefused(self._inner, calls, refusals)
 
-    def _verdict(self, tool: str) -> Verdict:
-        if _specificity(tool, self._deny):
-            return "deny"
-        allowing, asking = _specificity(tool, self._allow), _specificity(tool, self._ask)
-        if allowing or asking:
-            return "allow" if allowing > asking else "ask"
-        return self._default or ("allow" if tool in READING or tool in DELEGATING else "ask")
+    def _judge(self, call: ToolCall) -> Judgement:
+        root = self._root or getattr(self._inner, "root", None)
+        return self._rules.judge(
+            call, grants=self._granted, root=root if isinstance(root, str | Path) else "."
+        )
 
     async def _refusal(self, call: ToolCall) -> str | None:
-        verdict = self._verdict(call.name)
+        verdict = self._judge(call).verdict
         if verdict == "deny":
-            return wording.denied_by_rule(call.name)
-        if verdict == "allow" or call.name in self._granted:
+            hidden = self._rules.hides(call.name)
+            return wording.denied_by_rule(call.name if hidden else f"this call to {call.name}")
+        if verdict == "allow":
             return None
         try:
             known = [spec.name for spec in await self.tools_for_llm()]
@@ -121,15 +120,15 @@ class Policy:
 
     async def _permitted(self, call: ToolCall, prompt: Prompt) -> bool:
         run = current_run()
-        asker = (run.agent_id, run.agent_type) if run is not None else ()
-        request = PermissionRequest(call.name, call.arguments, *asker)
+        asker = (run.agent_id, run.agent_type) if run is not None else (None, None)
         with waiting():
             async with self._queue.turn():
-                if call.name in self._granted:
-                    return True
-                answer = await _answer(prompt, request)
+                verdict, rules = self._judge(call)  # an earlier prompt may have granted it meanwhile
+                if verdict != "ask":
+                    return verdict == "allow"
+                answer = await _answer(prompt, PermissionRequest(call.name, call.arguments, *asker, rules))
                 if answer == "always":
-                    self._granted.add(call.name)
+                    self._granted.update(rules)
         return answer in ("once", "always", True)
 
 
@@ -141,23 +140,3 @@ async def _answer(prompt: Prompt, request: PermissionRequest) -> Answer:
     if not isinstance(answer, bool) and answer not in ("once", "always", "deny"):
         raise ValueError(f"the prompt answered {answer!r}, not 'once', 'always' or 'deny'")
     return answer
-
-
-def _rules(option: str, rules: Iterable[str]) -> tuple[str, ...]:
-    listed = (rules,) if isinstance(rules, str) else tuple(rules)
-    for rule in listed:
-        # A rule that can match nothing would silently leave open what it was meant to close.
-        if not isinstance(rule, str) or not rule or "*" in rule[:-1] or any(c in rule for c in " ,()"):
-            raise ValueError(f"{option} takes tool names and prefixes such as 'mcp__*', not {rule!r}.")
-    return listed
-
-
-def _specificity(tool: str, rules: Iterable[str]) -> int:
-    """Zero if no rule matches. A longer prefix scores more, and the whole name most."""
-    best = 0
-    for rule in rules:
-        if rule == tool:
-            return len(tool) + 2
-        if rule.endswith("*") and tool.startswith(rule[:-1]):
-            best = max(best, len(rule))
-    return best

@@ -42,7 +42,7 @@ def retinue(monkeypatch, capfd, tmp_path):
         (["run", "Go", *LOCAL, "--root", "absent"], "--root"),
         (["run", "Go", *LOCAL, "--max-live", "0"], "--max-live"),
         (["run", "Go", *LOCAL, "--max-cost", "nan"], "--max-cost"),
-        (["run", "Go", *LOCAL, "--deny", "Bash(rm:*)"], "--deny"),
+        (["run", "Go", *LOCAL, "--deny", "Bash(rm"], "--deny"),
         (["run", "Go", *LOCAL, "--dialect", "agent", "--background"], "task dialect"),
         (["run", "Go", *LOCAL, "--mcp-config", "absent.json"], "absent.json"),
         (["run", "Go", *LOCAL, "--mcp-config", "notes.txt"], "not valid JSON"),

@@ -87,8 +87,8 @@ async def test_prompts_go_one_at_a_time_and_always_answers_those_waiting():
     person = Person()
     parent = Policy(Recorder("bash"), on_permission=person.prompt)
     child = parent.over(Recorder("bash", label="child"))
-    both = asyncio.gather(succeeds(parent, "bash", command="ls"), succeeds(child, "bash"))
-    assert await person.asked.get() == PermissionRequest("bash", '{"command": "ls"}')
+    both = asyncio.gather(succeeds(parent, "bash", command="ls"), succeeds(child, "bash", command="ls -l"))
+    assert await person.asked.get() == PermissionRequest("bash", '{"command": "ls"}', rules=("Bash(ls:*)",))
     await settle()
     person.answers.put_nowait("always")
     assert await both == ["ran", "child"]
@@ -118,7 +118,7 @@ def test_a_policy_serves_one_event_loop_after_another():
 
 
 @pytest.mark.parametrize(
-    "rules", [{"deny": ["*_file"]}, {"deny": ["a,b"]}, {"ask": [""]}, {"default": "yes"}]
+    "rules", [{"deny": ["*_file"]}, {"deny": ["a b"]}, {"ask": [""]}, {"default": "yes"}]
 )
 def test_a_rule_that_could_match_nothing_is_refused(rules):
     with pytest.raises(ValueError, match=next(iter(rules))):
@@ -141,4 +141,8 @@ async def test_a_prompt_names_the_asker_and_counts_as_waiting(monkeypatch):
     await succeeds(
         Policy(Recorder("bash"), on_permission=lambda request: steps.append(request) or "once"), "bash"
     )
-    assert steps == ["waiting", PermissionRequest("bash", "{}", "reviewer-1", "reviewer"), "working"]
+    assert steps == [
+        "waiting",
+        PermissionRequest("bash", "{}", "reviewer-1", "reviewer", ("bash",)),
+        "working",
+    ]

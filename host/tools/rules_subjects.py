@@ -1,0 +1,191 @@
+"""What a call is about, as far as a rule can name it: a command, a path, a domain, an agent or a skill."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from retinue.protocol import ToolCall
+from retinue.tools import shell_commands
+from retinue.tools.rules_paths import path_allowed, path_restricted
+from retinue.tools.rules_syntax import EDITING, READING, SPAWNING, Rule
+
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+_WILDCARD = re.compile(r"(?<!\\)\*")
+_WRAPPERS = re.compile(
+    r"\w+=.*|env|sudo|doas|time|timeout|nice|nohup|stdbuf|setsid|xargs|command|builtin|exec|eval|(ba|da|z)?sh",
+    re.DOTALL,
+)
+_WRAPPED_WORDS = 12
+# "Always" grants these with any further arguments, and every other command only as it stands.
+_EVERYDAY = re.compile(
+    r"(git (diff|log|show|status|blame|add)|(cargo|go) (build|test)|npm test|pytest|ls)(?= |\Z)"
+)
+
+
+class Subject:
+    """This one is for a call whose arguments say nothing that a rule could name."""
+
+    understood = False
+
+    def __init__(self, tool: str) -> None:
+        self._tool = tool
+
+    def restricted_by(self, rules: Sequence[Rule]) -> bool:
+        return False
+
+    def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
+        """The narrow rules that the call needs beyond these. With none, these allow it."""
+        return (self._tool,)
+
+
+def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
+    tool = call.name
+    try:
+        given = _decode(call.arguments or "{}")
+        if tool == "bash":
+            return _Command(_text(given["command"]))
+        if tool in READING or tool in EDITING:
+            return _File(tool, _text(given.get("path", ".")), os.path.realpath(root))
+        if tool == "web_fetch":
+            return _Domain(domain_of(_text(given["url"])))
+        if tool in SPAWNING:
+            named = given.get("subagent_type" if tool == "agent" else "agent-type") or ""
+            return _Name(tool, _text(named).strip() or "general-purpose")
+        if tool == "skill":
+            return _Name(tool, _text(given.get("name") or given["skill"]).strip())
+    except (ValueError, KeyError, RecursionError):
+        pass
+    return Subject(tool)
+
+
+def domain_of(url: str) -> str:
+    """In lower case and ASCII. Raises `ValueError` if there is none."""
+    host = (urlsplit(url.strip()).hostname or "").rstrip(".").encode("idna").decode()
+    if not re.fullmatch(r"[\w.:-]+", host):
+        raise ValueError("it names no host")
+    return host
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("not text")
+    return value
+
+
+def _fits(pattern: str, text: str) -> bool:
+    """`*` stands for any text, and `\\*` for a star."""
+    parts = (re.sub(r"[*?\[]", r"[\g<0>]", part.replace("\\*", "*")) for part in _WILDCARD.split(pattern))
+    return fnmatchcase(text, "*".join(parts))
+
+
+def _arguments(rules: Sequence[Rule]) -> Iterator[str]:
+    return (rule.argument for rule in rules if rule.argument)
+
+
+class _Command(Subject):
+    def __init__(self, line: str) -> None:
+        self._line = line.strip(" \t\n")
+        self._script = shell_commands.parse(line)
+        self.understood = self._script.parsed
+
+    def restricted_by(self, rules: Sequence[Rule]) -> bool:
+        if not rules:
+            return False
+        forms = {self._line, *(form for words in self._script.commands for form in _forms(words))}
+        return any(_command_fits(pattern, form) for pattern in _arguments(rules) for form in forms)
+
+    def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
+        patterns, whole = list(_arguments(rules)), self._line.replace("*", "\\*")
+        if whole in patterns:
+            return ()
+        if not self._script.plain:
+            return (f"Bash({whole})",)
+        needed = []
+        for words in self._script.commands:
+            text = " ".join(words)
+            # `Bash(npm*)` is about a program, not about `npm_config=1 rm x`.
+            usable = [each for each in patterns if "=" not in words[0] or "=" in each.partition(" ")[0]]
+            if not any(_command_fits(pattern, text) for pattern in usable):
+                everyday = _EVERYDAY.match(text)
+                needed.append(f"{everyday[0]}:*" if everyday else text.replace("*", "\\*"))
+        return tuple(f"Bash({each})" for each in dict.fromkeys(needed))
+
+
+def _command_fits(pattern: str, text: str) -> bool:
+    if pattern.endswith((":*", " *")):
+        return _fits(pattern[:-2], text) or _fits(f"{pattern[:-2]} *", text)
+    return _fits(pattern, text)
+
+
+def _forms(words: list[str], depth: int = 0) -> Iterator[str]:
+    """A command as written, and without the quotes, folder and wrappers that would hide it from a rule."""
+    yield " ".join(words)
+    bare = [re.sub(r"""[\\'"]""", "", word).strip() for word in words]
+    wraps = bool(bare and _WRAPPERS.fullmatch(bare[0] if "=" in bare[0] else os.path.basename(bare[0])))
+    for start, word in enumerate(bare[: _WRAPPED_WORDS if wraps else 1]):
+        yield " ".join([os.path.basename(word), *bare[start + 1 :]])
+        if start and " " in word and depth < 2:  # as in `bash -c "cd x; rm y"`
+            for inner in shell_commands.parse(word).commands:
+                yield from _forms(inner, depth + 1)
+
+
+class _File(Subject):
+    understood = True
+
+    def __init__(self, tool: str, path: str, root: str) -> None:
+        self._tool, self._root = tool, root
+        self._named = os.path.normpath(os.path.join(root, path))
+        self._real = os.path.realpath(os.path.join(root, path))
+
+    def restricted_by(self, rules: Sequence[Rule]) -> bool:
+        return any(path_restricted(r, path, self._root) for r in rules for path in (self._named, self._real))
+
+    def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
+        return () if any(path_allowed(rule, self._real, self._root) for rule in rules) else (self._tool,)
+
+
+class _Domain(Subject):
+    understood = True
+
+    def __init__(self, domain: str) -> None:
+        self._domain = domain
+
+    def restricted_by(self, rules: Sequence[Rule]) -> bool:
+        return any(_fits(pattern, self._domain) for pattern in _arguments(rules))
+
+    def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
+        shown = f"[{self._domain}]" if ":" in self._domain else self._domain
+        return () if self.restricted_by(rules) else (f"WebFetch(domain:{shown})",)
+
+
+class _Name(Subject):
+    understood = True
+
+    def __init__(self, tool: str, name: str) -> None:
+        self._tool, self._name = tool, name
+
+    def restricted_by(self, rules: Sequence[Rule]) -> bool:
+        """A plugin's agent answers to its name with or without the plugin's, however it is spelled."""
+        plugin, _, name = _loosely(self._name).rpartition(":")
+        for listed in self._listed(rules):
+            of_plugin, _, pattern = _loosely(listed).rpartition(":")
+            if _fits(pattern, name) and (_fits(of_plugin or "*", plugin) or (not plugin and pattern != "*")):
+                return True
+        return False
+
+    def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
+        allowed = any(_fits(listed.lower(), self._name.lower()) for listed in self._listed(rules))
+        return () if allowed else (self._tool,)
+
+    @staticmethod
+    def _listed(rules: Sequence[Rule]) -> Iterator[str]:
+        return (each.strip() for argument in _arguments(rules) for each in argument.split(","))
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold())

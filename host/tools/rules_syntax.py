@@ -1,0 +1,105 @@
+"""How a rule is written: `Tool`, `prefix*` or `Tool(argument)`, under Claude Code's names or ours."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+CLAUDE_CODE_NAMES = {
+    "Read": "read_file",
+    "Write": "write_file",
+    "Edit": "edit_file",
+    "MultiEdit": "edit_file",
+    "Bash": "bash",
+    "Glob": "glob",
+    "Grep": "grep",
+    "LS": "list_files",
+    "WebFetch": "web_fetch",
+    "WebSearch": "web_search",
+    "TodoWrite": "todo_write",
+    "Skill": "skill",
+    "Task": "agent",
+    "Agent": "agent",
+    "SendMessage": "send_message",
+    "AskUserQuestion": "ask_user",
+    "ExitPlanMode": "exit_plan_mode",
+}
+READING = ("read_file", "list_files", "glob", "grep")
+EDITING = ("edit_file", "write_file")
+SPAWNING = ("agent", "task")
+
+_ANY_CASE = {name.lower(): ours for name, ours in CLAUDE_CODE_NAMES.items()} | {
+    ours: ours for ours in CLAUDE_CODE_NAMES.values()
+}
+_WITH_ARGUMENTS = frozenset({*READING, *EDITING, *SPAWNING, "bash", "web_fetch", "skill"})
+_RULE = re.compile(r"([^\s,()*]+\*?|\*)(?:\((.*)\))?", re.DOTALL)
+_DOMAIN = re.compile(r"domain:\s*((?:[\w*-]{1,63}\.)*[\w*-]{1,63}\.?|\[[\da-fA-F:]{2,39}\])")
+
+
+class Rule(NamedTuple):
+    """`tools` are names and prefixes. `root` and `project` are the folders that a path starts from."""
+
+    written: str
+    tools: tuple[str, ...]
+    argument: str | None = None
+    root: Path | None = None
+    project: Path | None = None
+
+    def specificity(self, tool: str) -> int:
+        """Zero if the rule is not about this tool. A longer prefix scores more, and the whole name most."""
+        if tool in self.tools:
+            return len(tool) + 2
+        return max((len(t) for t in self.tools if t.endswith("*") and tool.startswith(t[:-1])), default=0)
+
+
+def split_rules(text: str) -> list[str]:
+    """Splits at the commas outside parentheses."""
+    parts, start, depth = [], 0, 0
+    for mark in re.finditer(r"[(),]", text):
+        depth += {"(": 1, ")": -1, ",": 0}[mark[0]]
+        if mark[0] == "," and depth == 0:
+            parts.append(text[start : mark.start()].strip())
+            start = mark.end()
+    return [*parts, text[start:].strip()]
+
+
+def read_rules(option: str, given: Iterable[str]) -> list[Rule]:
+    rules = []
+    for text in [given] if isinstance(given, str) else given:
+        for written in split_rules(text) if isinstance(text, str) else [text]:
+            # A rule that can match nothing would silently leave open what it was meant to close.
+            if not isinstance(written, str) or not (rule := read_rule(written, option in ("deny", "ask"))):
+                raise ValueError(
+                    f"{option} takes rules such as 'bash', 'mcp__*', 'Bash(git diff:*)', 'Edit(src/**)', "
+                    f"'WebFetch(domain:example.com)' and 'Agent(reviewer)', not {written!r}."
+                )
+            rules.append(rule)
+    return rules
+
+
+def read_rule(written: str, restricts: bool = False) -> Rule | None:
+    if not (match := _RULE.fullmatch(written)):
+        return None
+    name, argument = match[1], match[2] and match[2].strip()
+    ours = _ANY_CASE.get(name.lower(), name)
+    if argument is None or argument == "*":
+        tools = [name, *(SPAWNING if ours == "agent" and name not in SPAWNING else [ours])]
+        if name.startswith("mcp__") and name.count("__") == 1 and not name.endswith("*"):
+            tools.append(f"{name}__*")
+        return Rule(written, tuple(tools))
+    if not argument or ours not in _WITH_ARGUMENTS:
+        return None
+    if ours == "web_fetch":
+        if not (domain := _DOMAIN.fullmatch(argument)):
+            return None
+        argument = domain[1].strip("[].").lower().encode("idna").decode()
+    return Rule(written, _family(ours, restricts), argument)
+
+
+def _family(tool: str, restricts: bool) -> tuple[str, ...]:
+    """The tools that a rule with an argument is about."""
+    if tool == "read_file":
+        return READING + EDITING if restricts else READING  # an edit can tell what a file holds
+    if tool == "edit_file" or (tool == "write_file" and restricts):
+        return EDITING
+    return SPAWNING if tool in SPAWNING else (tool,)
