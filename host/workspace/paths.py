@@ -2,12 +2,13 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from retinue.tools import ToolError
+from retinue.tools.rules import IN_FORCE
 from retinue.workspace import limits, wording
 
 _SNIFFED_BYTES = 8192
@@ -18,23 +19,38 @@ class Bounds(NamedTuple):
 
     root: Path
     readable: tuple[str, ...]
+    hidden: Callable[[Path], bool] | None = None
 
     def for_reading(self, path: str) -> Path:
         real = self._resolve(path)
         if not self.may_read(real):
             raise ToolError(wording.outside(path, str(self.root)))
+        self._refuse_hidden(path, real, reading=True)
         return real
 
+    def hides(self, path: Path, *, reading: bool = False) -> bool:
+        if any(rules.denies_path(path, self.root) for rules in IN_FORCE.get()):
+            return True
+        return bool(self.hidden and self.hidden(path)) and not (reading and self._opened(path))
+
+    def shows(self, entry: os.DirEntry[str], *, reading: bool = False) -> bool:
+        """Whether a listing may have it, or with `reading` a search of text, which asks nobody."""
+        guards = IN_FORCE.get()
+        if not (guards or self.hidden):
+            return True
+        paths = [Path(entry), Path(os.path.realpath(entry))] if entry.is_symlink() else [Path(entry)]
+        if reading and any(rules.asks_path(path, self.root) for rules in guards for path in paths):
+            return False
+        return not any(self.hides(path, reading=reading) for path in paths)
+
     def may_read(self, real: Path) -> bool:
-        # Resolved at each use, since these folders may not have existed before.
-        return real.is_relative_to(self.root) or any(
-            real.is_relative_to(os.path.realpath(folder)) for folder in self.readable
-        )
+        return real.is_relative_to(self.root) or self._opened(real)
 
     def for_listing(self, path: str) -> Path:
         real = self._resolve(path)
         if not real.is_relative_to(self.root):
             raise ToolError(wording.outside(path, str(self.root)))
+        self._refuse_hidden(path, real, reading=False)
         return real
 
     def for_writing(self, path: str) -> Path:
@@ -45,6 +61,18 @@ class Bounds(NamedTuple):
 
     def shown(self, path: str) -> str:
         return path.removeprefix(os.path.join(self.root, ""))
+
+    def _opened(self, path: Path) -> bool:
+        # Resolved at each use, since these folders may not have existed before.
+        return any(
+            path.is_relative_to(folder) or path.is_relative_to(os.path.realpath(folder))
+            for folder in self.readable
+        )
+
+    def _refuse_hidden(self, path: str, real: Path, *, reading: bool) -> None:
+        named = Path(os.path.normpath(self.root / path))
+        if any(self.hides(each, reading=reading) for each in {named, real}):
+            raise ToolError(wording.hidden(path))
 
     def _resolve(self, path: str) -> Path:
         if len(path) > limits.PATH_CHARACTERS or "\0" in path:

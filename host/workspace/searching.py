@@ -5,8 +5,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import islice
 from threading import BoundedSemaphore, Event
 from typing import NamedTuple
@@ -14,15 +13,14 @@ from typing import NamedTuple
 from retinue.protocol.text import excerpt
 from retinue.tools import ToolError
 from retinue.workspace import limits, wording
-from retinue.workspace.blocking import check
 from retinue.workspace.globs import Glob, is_literal, split_fixed
 from retinue.workspace.paths import Bounds, explained, require_regular
 from retinue.workspace.processes import run_process
+from retinue.workspace.turns import turn
 from retinue.workspace.walking import OutOfTime, sorted_entries, walk
 
 _WORKER = os.path.join(os.path.dirname(__file__), "grep_worker.py")
 _ROWS = 1000
-_SLOTS = BoundedSemaphore(limits.SEARCHES_AT_ONCE)
 
 
 class Query(NamedTuple):
@@ -35,34 +33,37 @@ class Query(NamedTuple):
 
 def list_folder(bounds: Bounds, path: str, offset: int) -> str:
     with explained(path):
-        entries = sorted_entries(bounds.for_listing(path))
+        entries = list(filter(bounds.shows, sorted_entries(bounds.for_listing(path))))
     names = (_one_row(entry.name) + ("/" if os.path.isdir(entry) else "") for entry in entries[offset:])
     return _page(names, offset, wording.EMPTY_FOLDER)
 
 
-def find_files(bounds: Bounds, pattern: str, path: str, offset: int, stop: Event) -> str:
+def find_files(
+    bounds: Bounds, pattern: str, path: str, offset: int, share: BoundedSemaphore, stop: Event
+) -> str:
     fixed, wild = split_fixed(pattern)
     base = os.path.join(path, fixed)
     start, glob = bounds.for_listing(base), Glob.parse(wild or "*")
-    with explained(base), _search_slot(stop) as deadline:
+    with explained(base), turn(share, stop) as deadline:
         if fixed and not start.is_dir() and bounds.for_listing(path).is_dir():
             return wording.NO_FILES
-        if is_literal(wild) and os.path.isfile(
-            start / wild
-        ):  # named in full, so it counts even if git ignores it
+        # A file that is named in full counts even if git ignores it.
+        if is_literal(wild) and os.path.isfile(start / wild):
             bounds.for_listing(str(start / wild))
             return _page([_one_row(bounds.shown(str(start / wild)))][offset:], offset, wording.NO_FILES)
         found = islice(walk(bounds, start, glob, deadline, stop), offset, None)
         return _page((_one_row(bounds.shown(file)) for file in found), offset, wording.NO_FILES)
 
 
-def find_text(bounds: Bounds, query: Query, path: str, glob: str, stop: Event) -> str:
+def find_text(
+    bounds: Bounds, query: Query, path: str, glob: str, share: BoundedSemaphore, stop: Event
+) -> str:
     start = bounds.for_reading(path)
     wanted = Glob.parse(glob if "/" in glob else f"**/{glob or '*'}")
-    with explained(path), _search_slot(stop) as deadline:
+    with explained(path), turn(share, stop) as deadline:
         if start.is_dir():
             try:
-                files = list(walk(bounds, start, wanted, deadline, stop))
+                files = list(walk(bounds, start, wanted, deadline, stop, reading=True))
             except OutOfTime:
                 raise ToolError(wording.SEARCH_TIMED_OUT) from None
         else:
@@ -118,17 +119,6 @@ def _match(
     if code:
         raise ToolError(wording.search_failed(errors.decode(errors="replace")[-300:] or f"exit code {code}"))
     return [json.loads(line) for line in output.split(b"\n")[:-1]], code is not None
-
-
-@contextmanager
-def _search_slot(stop: Event) -> Iterator[float]:
-    """Waits for a turn to search, and gives the time by which the search must end."""
-    while not _SLOTS.acquire(timeout=0.1):
-        check(stop)
-    try:
-        yield time.monotonic() + limits.SEARCH_SECONDS
-    finally:
-        _SLOTS.release()
 
 
 def _one_row(name: str) -> str:

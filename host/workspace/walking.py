@@ -23,8 +23,10 @@ def sorted_entries(folder: str | Path) -> list[os.DirEntry[str]]:
         return sorted((entry for entry in entries if entry.name != ".git"), key=lambda entry: entry.name)
 
 
-def walk(bounds: Bounds, start: Path, pattern: Glob, deadline: float, stop: Event) -> Iterator[str]:
-    """Regular files in name order, less what git ignores. Links to folders are not followed."""
+def walk(
+    bounds: Bounds, start: Path, pattern: Glob, deadline: float, stop: Event, *, reading: bool = False
+) -> Iterator[str]:
+    """Regular files in name order, less what is hidden or git ignores. Links to folders are not followed."""
     in_repository = any(os.path.lexists(folder / ".git") for folder in (start, *start.parents))
     ignored = _ignored(str(start), stop) if in_repository else set()
     pending = [(entry, pattern) for entry in reversed(sorted_entries(start))]
@@ -37,9 +39,9 @@ def walk(bounds: Bounds, start: Path, pattern: Glob, deadline: float, stop: Even
             continue
         here = above.enter(entry.name)
         if not entry.is_dir(follow_symlinks=False):
-            if here.matched and _is_readable_file(bounds, entry):
+            if here.matched and _is_readable_file(bounds, entry) and bounds.shows(entry, reading=reading):
                 yield entry.path
-        elif here.goes_deeper:
+        elif here.goes_deeper and not bounds.hides(Path(entry), reading=reading):
             if os.path.lexists(os.path.join(entry.path, ".git")):  # it has ignore rules of its own
                 ignored |= _ignored(entry.path, stop)
             with suppress(OSError):

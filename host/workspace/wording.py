@@ -1,4 +1,4 @@
-"""What the workspace tools say to a model. Their descriptions are the docstrings in tools.py."""
+"""What the workspace tools say to a model. Their descriptions are the docstrings in workspace.py."""
 
 from retinue.protocol.text import excerpt, one_line
 from retinue.workspace import limits
@@ -26,6 +26,13 @@ def _named(path: str) -> str:
 
 def outside(path: str, root: str) -> str:
     return f"{_named(path)} is outside the workspace. Use a path inside {_named(root)}."
+
+
+def hidden(path: str) -> str:
+    return (
+        f"Permission denied: {_named(path)} is kept from the file tools. "
+        "Do not try to reach it another way. Go on without it, or report what you could not do."
+    )
 
 
 def os_refusal(path: str, error: OSError) -> str:

@@ -13,6 +13,7 @@ from retinue.tools import Tools
 from retinue.workspace import reading, searching, shell, writing
 from retinue.workspace.blocking import stoppable
 from retinue.workspace.paths import Bounds
+from retinue.workspace.turns import share_of
 
 File = Annotated[str, Meta(description="The file's path, from the workspace's root.")]
 Folder = Annotated[str, Meta(description="The folder's path, from the workspace's root.")]
@@ -22,7 +23,8 @@ Skip = Annotated[int, Meta(ge=0, description="How many result lines to skip, to 
 class Workspace:
     """A provider of file and shell tools. The file tools are confined to `root`; `bash` only starts there.
 
-    `readable` names further folders, which need not exist yet, for `read_file` and `grep`.
+    `readable` names further folders, which need not exist yet, for `read_file` and `grep`. Outside those,
+    no file tool shows or touches an absolute path for which `hidden` is true, or a link to it.
     """
 
     def __init__(
@@ -31,12 +33,13 @@ class Workspace:
         *,
         read_only: bool = False,
         readable: Iterable[str | os.PathLike[str]] = (),
+        hidden: Callable[[Path], bool] | None = None,
     ) -> None:
         self.root = Path(os.path.realpath(root))
         if not self.root.is_dir():
             raise ValueError(f"The workspace's root, {os.fspath(root)}, is not a folder.")
         folders = [readable] if isinstance(readable, str | os.PathLike) else readable
-        tools = _Tools(Bounds(self.root, tuple(os.path.abspath(folder) for folder in folders)))
+        tools = _Tools(Bounds(self.root, tuple(os.path.abspath(folder) for folder in folders), hidden))
         functions: list[Callable[..., Any]] = [tools.read_file, tools.list_files, tools.glob, tools.grep]
         if not read_only:
             functions += [tools.write_file, tools.edit_file, tools.bash]
@@ -81,7 +84,9 @@ class _Tools:
 
         Skips what git ignores, unless the path or the start of the pattern names it.
         """
-        return await stoppable(partial(searching.find_files, self._bounds, pattern, path, offset))
+        return await stoppable(
+            partial(searching.find_files, self._bounds, pattern, path, offset, share_of(self))
+        )
 
     async def grep(
         self,
@@ -98,7 +103,7 @@ class _Tools:
         Skips binary files, and what git ignores unless the path names it.
         """
         query = searching.Query(pattern, ignore_case, context, files_only, offset)
-        return await stoppable(partial(searching.find_text, self._bounds, query, path, glob))
+        return await stoppable(partial(searching.find_text, self._bounds, query, path, glob, share_of(self)))
 
     async def write_file(self, path: File, content: str) -> str:
         """Create a file, with any folders it needs, or replace all of one. For a change, use edit_file."""

@@ -1,0 +1,40 @@
+"""The files that no file tool may touch: transcripts, stores, and settings that grant permissions."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+_BY_NAME = re.compile(r"/\.retinue/(?:sessions|trusted)/|/\.(?:retinue|claude)/settings(?:\.local)?\.json/")
+_BESIDE_TRANSCRIPT = re.compile(r"\.(?:d|lock|writer)(?=/|\Z)", re.IGNORECASE)
+_FIRST_RECORD = re.compile(rb'\{"v":\d+,"id":1,"ts":')
+
+
+def private_paths(*paths: str | os.PathLike[str]) -> Callable[[Path], bool]:
+    """For `Workspace(hidden=...)`. `paths` are further files and folders, which need not exist yet."""
+    given = tuple(
+        f"{os.path.realpath(path)}{suffix}/".lower()
+        for path in paths
+        for suffix in ("", ".d", ".lock", ".writer")
+    )
+
+    def is_private(path: Path) -> bool:
+        name = os.fspath(path)
+        folded = f"{name}/".lower()  # some file systems ignore letter case
+        if folded.startswith(given) or _BY_NAME.search(folded):
+            return True
+        owners = (name[: suffix.start()] for suffix in _BESIDE_TRANSCRIPT.finditer(name))
+        return _is_transcript(name) or any(map(_is_transcript, owners))
+
+    return is_private
+
+
+def _is_transcript(name: str) -> bool:
+    """By its first bytes, since it may have any name."""
+    if not os.path.isfile(name):
+        return False
+    try:
+        with open(os.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            return bool(_FIRST_RECORD.match(file.read(32)))
+    except OSError:
+        return False
