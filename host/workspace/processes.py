@@ -13,6 +13,7 @@ from threading import Event
 from typing import IO
 
 from retinue.workspace.blocking import POLL_SECONDS, check
+from retinue.workspace.ties import ends_with_us
 
 Sink = Callable[[bytes], object]
 
@@ -60,16 +61,17 @@ def run_process(
 ) -> int | None:
     """The exit code, or None at the timeout. Without `errors`, stderr goes to `output`.
 
-    However this ends, the process and its whole session have ended.
+    However this ends, the process and its whole session have ended. On Linux, they also end if we are killed.
     """
     check(stop)
     deadline = time.monotonic() + timeout
     environment = {name: value for name, value in os.environ.items() if not _withheld(name)}
     with (
+        ends_with_us() as tie,
         subprocess.Popen(
             command,
             cwd=cwd,
-            env=environment | {"PWD": cwd},
+            env=environment | tie.environment | {"PWD": cwd},
             stdin=stdin or subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE if errors else subprocess.STDOUT,
@@ -78,6 +80,7 @@ def run_process(
         selectors.PollSelector() as pipes,
     ):
         try:
+            tie.include_session(process.pid)
             for pipe, sink in ((process.stdout, output), (process.stderr, errors)):
                 if pipe is not None:
                     pipes.register(pipe, selectors.EVENT_READ, sink)

@@ -1,0 +1,77 @@
+import contextlib
+import sys
+
+import psutil
+import pytest
+
+from support.stores import eventually, program
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the watchdog reads /proc")
+
+BASH = """
+    import threading
+    from retinue.workspace.processes import run_process
+    def bash(script):
+        show = lambda data: print(data.decode(), end="")
+        run_process(["bash", "-c", script], cwd="/", timeout=50, stop=threading.Event(), output=show)
+"""
+
+
+@pytest.fixture
+def started():
+    """Reads a process id that the program prints."""
+    processes = []
+
+    def read(host):
+        processes.append(psutil.Process(int(host.stdout.readline())))
+        return processes[-1]
+
+    yield read
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.guarantee("store.no-orphans")
+@pytest.mark.parametrize(
+    "script",
+    [
+        "(sleep 50 & echo $!); sleep 50",
+        "trap '' TERM; sleep 50 & echo $!; wait",
+        "setsid sh -c 'echo $$; exec sleep 50' & wait",
+        "exec env -i sh -c 'sleep 50 & echo $!; wait'",
+    ],
+    ids=["orphan", "deaf", "own-session", "no-environment"],
+)
+def test_a_commands_processes_end_when_we_are_killed(started, script):
+    with program(BASH + "    bash(sys.argv[1])", script) as host:
+        grandchild = started(host)
+        assert not ended(grandchild)
+    eventually(lambda: ended(grandchild))
+
+
+def test_only_what_is_still_tied_is_ended_and_a_forked_child_does_not_delay_it(started):
+    code = """
+        import subprocess
+        from retinue.workspace.ties import ends_with_us
+        def start(tie):
+            return subprocess.Popen(["sleep", "50"], env=os.environ | tie.environment).pid
+        with ends_with_us() as tie:
+            print(start(tie))
+        with ends_with_us() as tie:
+            if forked := os.fork():
+                print(forked, start(tie), sep="\\n")
+            sys.stdin.read()
+    """
+    with program(code) as host:
+        untied, forked, tied = started(host), started(host), started(host)
+        host.kill()
+        eventually(lambda: ended(tied))
+        assert not ended(untied) and not ended(forked)
