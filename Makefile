@@ -5,7 +5,7 @@ DEMO_BIN := .venv-demo/bin
 PEERS_BIN := .venv-peers/bin
 SOURCES := $(shell find actors host protocol -name '*.py' | sort)
 
-.PHONY: demo test lint test-real test-ray bench install
+.PHONY: demo test lint test-real test-ray test-postgres bench install
 
 demo: .venv-demo/ready
 	@$(DEMO_BIN)/python examples/demo.py
@@ -24,6 +24,9 @@ test-real: install
 
 test-ray: install
 	PYTHON=$(abspath $(BIN)/python) bash tests/ray_cluster/run.sh
+
+test-postgres: install
+	$(BIN)/python -m pytest -m postgres
 
 bench: install .venv-peers/ready
 	$(BIN)/python benchmarks/run.py --peer-python $(PEERS_BIN)/python

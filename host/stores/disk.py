@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from retinue.stores.base import StoreUnreachable, TranscriptError
-from retinue.stores.forks import forget_at_fork
+from retinue.stores.forks import in_forked_child
 
 T = TypeVar("T")
 
@@ -118,7 +118,7 @@ class FileLock:
             try:
                 fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if os.fstat(self.file).st_nlink:  # or its last holder has just deleted it
-                    forget_at_fork(self)
+                    in_forked_child(self, FileLock._forget_parent)
                     return
             except BlockingIOError:
                 if is_locked(path):
@@ -133,5 +133,5 @@ class FileLock:
             fcntl.flock(self.file, fcntl.LOCK_UN)  # a child between fork and exec has the file open too
             self._close()
 
-    def forget_parent(self) -> None:
+    def _forget_parent(self) -> None:
         self._close()

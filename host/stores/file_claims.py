@@ -10,6 +10,7 @@ Release 0.1 knows only `TOP.lock`, so the claim on a single file keeps that lock
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable
 
 from retinue.stores import disk, journal
@@ -67,13 +68,20 @@ _parsed = functools.lru_cache(maxsize=1)(journal.parse)
 class FileClaim:
     """`path` is the conversation's root log, which is `top` unless it is a descendant's."""
 
-    def __init__(self, conversation: str, path: str, top: str, release: Callable[["FileClaim"], None]):
+    def __init__(
+        self,
+        conversation: str,
+        path: str,
+        top: str,
+        quiet: "threading.Lock",
+        release: Callable[["FileClaim"], None],
+    ):
         self.conversation, self.path, self.top = conversation, path, top
         self.name = os.fsencode(os.path.basename(top))
         self.held = True
         self.unfinished: bool | None = None
         self.unsynced: set[str] = set()
-        self._release = release
+        self._quiet, self._release = quiet, release
         self._below_top = path.removeprefix(top)
         self._ends: dict[str, tuple[str, int, int]] = {}  # a log's suffix, size and last number
 
@@ -86,7 +94,9 @@ class FileClaim:
 
     def mend(self, log: str) -> str | None:
         self.check_held()
-        if self._mend(log).was_torn:
+        with self._quiet:  # or a line that is being written would be taken for a torn one
+            end = self._mend(log)
+        if end.was_torn:
             return f"The last line of {self.path}{log_suffix(log)} was cut short, and has been dropped."
         return None
 

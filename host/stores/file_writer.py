@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from retinue.stores import disk, journal
 from retinue.stores.base import Batch, TranscriptError
 from retinue.stores.file_claims import FileClaim, leave_note, lock_tree, noted_unfinished
-from retinue.stores.forks import forget_at_fork
+from retinue.stores.forks import in_forked_child
 from retinue.stores.journal import Frame, Journal
 from retinue.stores.layout import WRITER
 
@@ -46,9 +46,9 @@ class FileWriter:
         self._unsynced_folders: set[str] = set()
         self._lock = threading.Lock()
         self.quiet = threading.Lock()  # held while a batch is half written
-        forget_at_fork(self)
+        in_forked_child(self, FileWriter._forget_parent)
 
-    def forget_parent(self) -> None:
+    def _forget_parent(self) -> None:
         for claim in self._groups:
             claim.held = False
         self._groups, self._newest = {}, None
@@ -60,7 +60,7 @@ class FileWriter:
 
     def claim(self, conversation: str, path: str, top: str) -> FileClaim:
         disk.make_private_folder(os.path.dirname(path), sync=self._sync)
-        claim = FileClaim(conversation, path, top, self._release)
+        claim = FileClaim(conversation, path, top, self.quiet, self._release)
         with contextlib.ExitStack() as afterwards:
             lock = lock_tree(top, path)
             afterwards.callback(lock.release)

@@ -2,23 +2,22 @@
 
 import os
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_actions: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
-class Inherited(Protocol):
-    def forget_parent(self) -> None: ...
-
-
-_inherited: weakref.WeakSet[Inherited] = weakref.WeakSet()
-
-
-def forget_at_fork(thing: Inherited) -> None:
-    _inherited.add(thing)
+def in_forked_child(owner: T, action: Callable[[T], None]) -> None:
+    """Runs `action(owner)` in each child forked while `owner` exists."""
+    _actions[owner] = action
 
 
 def _after_fork() -> None:
-    for thing in list(_inherited):
-        thing.forget_parent()
+    for owner, action in list(_actions.items()):
+        action(owner)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -136,7 +136,7 @@ def mend_end(path: str) -> End:
         number = _head(before[1]).id
     else:
         number = 0 if any(each.startswith(line[: len(each)]) for each in _LINE_STARTS) else None
-    if number is None:
+    if number is None or b"\r" in line:  # with CR alone for line ends, a whole file looks like one line
         return End(size, None)
     os.truncate(path, start)
     return End(start, number, was_torn=True)

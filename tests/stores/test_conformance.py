@@ -1,6 +1,6 @@
 import pytest
 
-from retinue.stores import FileStore
+from retinue.stores import FileStore, PostgresStore
 from retinue.stores.memory import MemoryStore
 from retinue.testing import StoreConformance
 
@@ -17,3 +17,49 @@ class TestFiles(StoreConformance):
 
     def make_store(self):
         return FileStore(self.folder, sync=self.sync)
+
+
+@pytest.mark.postgres
+class TestPostgres(StoreConformance):
+    @pytest.fixture(autouse=True)
+    def _options(self, dsn):
+        self.dsn = dsn
+
+    def make_store(self):
+        return PostgresStore(self.dsn)
+
+
+class Unfenced(MemoryStore):
+    def append(self, batches):
+        return [None for _ in super().append(batches)]
+
+
+class Unlocked(MemoryStore):
+    def _check_free(self, conversation):
+        pass
+
+
+class OffByOne(MemoryStore):
+    def read(self, conversation, log, after=0):
+        return super().read(conversation, log, after - 1)
+
+
+class Hoarding(MemoryStore):
+    def delete(self, conversation):
+        self._check_free(conversation)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "test"),
+    [
+        (Unfenced, "test_a_lost_claim_stores_nothing_and_fails_no_other"),
+        (Unlocked, "test_a_conversation_has_one_writer"),
+        (OffByOne, "test_a_log_is_read_from_any_place_and_backwards"),
+        (Hoarding, "test_a_deleted_conversation_starts_afresh"),
+    ],
+)
+def test_the_suite_finds_a_planted_fault(faulty, test):
+    suite = StoreConformance()
+    suite.make_store = faulty
+    with pytest.raises(AssertionError, match="expected"):
+        getattr(suite, test)()
