@@ -1,6 +1,7 @@
 """The `git` command."""
 
 import os
+from pathlib import Path
 from threading import Event
 
 from retinue.protocol.text import one_line
@@ -41,3 +42,23 @@ def git(
         cause = one_line(errors.decode(errors="replace"), 500) or f"exit code {code}"
         raise WorktreeError(f"git {arguments[0]} failed: {cause}")
     return os.fsdecode(bytes(output)).removesuffix("\n")
+
+
+def current_branch(root: str | os.PathLike[str]) -> str | None:
+    """Read from git's files, with no process. None outside a repository and on a detached HEAD."""
+    folder = Path(os.path.abspath(root))
+    try:
+        entry = next(above / ".git" for above in (folder, *folder.parents) if (above / ".git").exists())
+        if entry.is_file():  # a worktree or a submodule
+            entry = entry.parent / _first_line(entry).removeprefix("gitdir: ")
+        head = _first_line(entry / "HEAD")
+    except (StopIteration, OSError, ValueError):
+        return None
+    branch = head.removeprefix("ref: refs/heads/")
+    # A repository that keeps its refs in a reftable has only the placeholder `.invalid` here.
+    return None if branch in (head, ".invalid") else branch
+
+
+def _first_line(file: Path) -> str:
+    with file.open(encoding="utf-8", errors="replace") as lines:
+        return lines.readline(limits.PATH_CHARACTERS).strip()

@@ -1,49 +1,50 @@
-"""A git worktree for one agent, removed only on proof that nothing in it changed."""
+"""A git worktree for one agent, removed only on proof that nothing in it changed.
+
+It is planned first and made afterwards, so that a caller can record it in between. While a checkout is
+being made or removed, a mark beside it says that it holds no work, so after a crash it can be cleared away.
+"""
 
 import asyncio
+import hashlib
 import os
 import re
 import secrets
 import shutil
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from threading import Event
 
-from retinue.protocol.value import Value
-from retinue.workspace import limits
-from retinue.workspace.blocking import check, stoppable
+from retinue.workspace.blocking import stoppable
+from retinue.workspace.checkout import (
+    Worktree,
+    branch_tip,
+    exclusive,
+    git_inside,
+    git_shared,
+    require_checkout,
+)
 from retinue.workspace.git import WorktreeError, git
+from retinue.workspace.handoff import unchanged
 
-# Inside the git directory, where neither `git status` nor a search of the project looks.
-_FOLDER = "retinue-worktrees"
-_SUBMODULE_MODE = "160000"
-
-
-class Worktree(Value, frozen=True):
-    """`path` is the checkout, and `root` the caller's folder within it.
-
-    `base` is the commit that `branch` began at. `repository` is the git directory that all checkouts share.
-    """
-
-    path: str
-    root: str
-    branch: str
-    base: str
-    repository: str
-
+# Test runners skip whatever is under `.git`, and elsewhere in the project would find each test twice.
+_HOME = "~/.retinue/worktrees"
 
 Undo = list[Callable[[], object]]
 
 
+async def plan_worktree(caller_root: str | os.PathLike[str], name: str) -> Worktree:
+    """Where a new worktree at the caller's HEAD will be. Makes nothing. `name` is only a hint."""
+    return await stoppable(partial(_plan, os.path.abspath(caller_root), name))
+
+
 async def create_worktree(caller_root: str | os.PathLike[str], name: str) -> Worktree:
-    """A new worktree and branch at the caller's HEAD. `name` is any text, and only a hint."""
-    return await _all_or_nothing(partial(_create, os.path.abspath(caller_root), name))
+    return await reopen_worktree(await plan_worktree(caller_root, name))
 
 
 async def reopen_worktree(worktree: Worktree) -> Worktree:
-    """Leaves a kept worktree as it is. Makes a removed one again, from its branch or else its base."""
+    """Leaves a whole one as it is. Makes a planned, removed or half-made one, from its branch or base."""
     return await _all_or_nothing(partial(_reopen, worktree))
 
 
@@ -69,7 +70,7 @@ async def _all_or_nothing(make: Callable[[Undo, Event], Worktree]) -> Worktree:
         raise
 
 
-def _create(caller: str, name: str, undo: Undo, stop: Event) -> Worktree:
+def _plan(caller: str, name: str, stop: Event) -> Worktree:
     try:
         top = git(caller, "rev-parse", "--show-toplevel", stop=stop)
     except WorktreeError as error:
@@ -80,19 +81,24 @@ def _create(caller: str, name: str, undo: Undo, stop: Event) -> Worktree:
     if not base:
         raise WorktreeError(f"A worktree needs a commit to start from, and {top} has no commit yet.")
     repository = os.path.realpath(os.path.join(top, git(top, "rev-parse", "--git-common-dir", stop=stop)))
-    slug = re.sub(r"[^a-z0-9]+", "-", name[:200].lower())[:40].strip("-") or "agent"
-    unique = f"{slug}-{secrets.token_hex(4)}"
-    path = os.path.join(repository, _FOLDER, unique)
+    project = _slug(os.path.basename(repository.removesuffix("/.git")))
+    digest = hashlib.sha256(os.fsencode(repository)).hexdigest()[:8]
+    unique = f"{_slug(name)}-{secrets.token_hex(4)}"
+    path = os.path.realpath(os.path.join(os.path.expanduser(_HOME), f"{project}-{digest}", unique))
     root = os.path.normpath(os.path.join(path, git(caller, "rev-parse", "--show-prefix", stop=stop)))
     # No slash in the branch, which a user's own branch named `retinue` would block.
-    worktree = Worktree(path, root, f"retinue-{unique}", base, repository)
-    _check_out(worktree, undo, stop)
-    return worktree
+    return Worktree(path, root, f"retinue-{unique}", base, repository)
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name[:200].lower())[:40].strip("-") or "agent"
 
 
 def _reopen(worktree: Worktree, undo: Undo, stop: Event) -> Worktree:
+    if _mark(worktree).exists():
+        _discard(worktree)
     if os.path.lexists(worktree.path):
-        _require_checkout(worktree)
+        require_checkout(worktree)
         _make_root(worktree)
     else:
         _unregister(worktree)
@@ -101,15 +107,34 @@ def _reopen(worktree: Worktree, undo: Undo, stop: Event) -> Worktree:
 
 
 def _check_out(worktree: Worktree, undo: Undo, stop: Event) -> None:
+    _prepare_folder(worktree)
+    undo.append(partial(_mark(worktree).unlink, missing_ok=True))
+    _mark(worktree).touch()
     # Only the checkout can be stopped. It is the one long step, and it touches nothing shared.
-    with _exclusive(worktree, stop):
-        if not _branch_tip(worktree):
+    with exclusive(worktree, stop):
+        if not branch_tip(worktree):
             undo.append(partial(_delete_branch, worktree))
-            _git(worktree, "branch", "--no-track", worktree.branch, worktree.base)
+            git_shared(worktree, "branch", "--no-track", worktree.branch, worktree.base)
         undo.append(partial(_discard, worktree))
-        _git(worktree, "worktree", "add", "--quiet", "--no-checkout", worktree.path, worktree.branch)
-    _git_inside(worktree, "reset", "--quiet", "--hard", "--no-recurse-submodules", stop=stop)
+        git_shared(worktree, "worktree", "add", "--quiet", "--no-checkout", worktree.path, worktree.branch)
+    git_inside(worktree, "reset", "--quiet", "--hard", "--no-recurse-submodules", stop=stop)
     _make_root(worktree)
+    _mark(worktree).unlink()
+
+
+def _prepare_folder(worktree: Worktree) -> None:
+    folder = Path(worktree.path).parent
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")  # the home folder may itself be in a repository
+    # Node looks for packages in each folder above, and an install in the worktree still makes its own.
+    packages = Path(worktree.repository).parent / "node_modules"
+    if packages.is_dir():
+        with suppress(FileExistsError):
+            (folder / packages.name).symlink_to(packages)
+
+
+def _mark(worktree: Worktree) -> Path:
+    return Path(f"{worktree.path}.incomplete")
 
 
 def _make_root(worktree: Worktree) -> None:
@@ -121,106 +146,52 @@ def _make_root(worktree: Worktree) -> None:
 
 def _release(worktree: Worktree) -> bool:
     try:
-        if _branch_tip(worktree) not in ("", worktree.base):
+        if _mark(worktree).exists():
+            _discard(worktree)
+        if branch_tip(worktree) not in ("", worktree.base):
             return True
         if not os.path.lexists(worktree.path):
             _unregister(worktree)
-        elif _unchanged(worktree):
-            with _exclusive(worktree):
-                _git(worktree, "worktree", "remove", worktree.path)
+        elif unchanged(worktree):
+            _remove(worktree)
         else:
             return True
     except (WorktreeError, OSError):
         return True
-    with suppress(
-        WorktreeError, OSError
-    ):  # the checkout is gone, and a branch left at the base holds no work
+    # The checkout is gone, and a branch left at the base holds no work.
+    with suppress(WorktreeError, OSError):
         _delete_branch(worktree)
     return False
 
 
-def _unchanged(worktree: Worktree) -> bool:
-    _require_checkout(worktree)
-    inside = partial(_git_inside, worktree)
-    if inside("rev-parse", "HEAD") != worktree.base:
-        return False
-    # Each option overrides a setting that could hide a change. An ignored file may be the agent's whole work.
-    if inside("status", "--porcelain", "--untracked-files=normal", "--ignored", "--ignore-submodules=none"):
-        return False
-    index = inside("ls-files", "-v", "--stage", "-z").split("\0")[:-1]
-    if any(_escapes_status(worktree, entry) for entry in index):
-        return False
-    # A commit that HEAD has since left may be recorded only in this worktree's reflog.
-    visited = set(inside("rev-list", "--walk-reflogs", "HEAD", "--").split())
-    return not inside("rev-list", "-1", *visited, f"^{worktree.base}", "--")
-
-
-def _escapes_status(worktree: Worktree, index_entry: str) -> bool:
-    """Whether a change could be here without `git status` showing it."""
-    details, name = index_entry.split("\t", 1)
-    tag, mode = details.split()[:2]
-    path = os.path.join(worktree.path, name)
-    if mode == _SUBMODULE_MODE and os.path.isdir(path) and os.listdir(path):  # it began as an empty folder
-        return True
-    assumed_unchanged, skipped = tag.islower(), tag == "S"
-    return assumed_unchanged or (skipped and os.path.lexists(path))
-
-
-def _require_checkout(worktree: Worktree) -> None:
-    if not os.path.isfile(os.path.join(worktree.path, ".git")):
-        raise WorktreeError(f"{worktree.path} exists but is no longer a git worktree.")
-    _git_inside(worktree, "rev-parse", "HEAD")
+def _remove(worktree: Worktree) -> None:
+    with exclusive(worktree):
+        _mark(worktree).touch()
+        try:
+            git_shared(worktree, "worktree", "remove", worktree.path)
+        finally:
+            _mark(worktree).unlink()
 
 
 def _discard(worktree: Worktree) -> None:
+    """By hand, since git will not remove what it did not finish making, and a killed git leaves locks."""
     shutil.rmtree(worktree.path, ignore_errors=True)
-    _unregister(worktree)
+    with exclusive(worktree):
+        shutil.rmtree(Path(worktree.repository, "worktrees", Path(worktree.path).name), ignore_errors=True)
+        Path(worktree.repository, "refs/heads", f"{worktree.branch}.lock").unlink(missing_ok=True)
+    if os.path.lexists(worktree.path):
+        raise WorktreeError(f"{worktree.path} is half made, and cannot be removed.")
+    _mark(worktree).unlink(missing_ok=True)
 
 
 def _unregister(worktree: Worktree) -> None:
     """Makes git forget a worktree whose folder is gone. `prune` would also forget the user's own."""
-    with _exclusive(worktree):
-        if f"worktree {worktree.path}\n" in _git(worktree, "worktree", "list", "--porcelain"):
-            _git(worktree, "worktree", "remove", worktree.path)
+    with exclusive(worktree):
+        if f"worktree {worktree.path}\n" in git_shared(worktree, "worktree", "list", "--porcelain"):
+            git_shared(worktree, "worktree", "remove", worktree.path)
 
 
 def _delete_branch(worktree: Worktree) -> None:
-    with _exclusive(worktree):
-        if _branch_tip(worktree):  # git deletes it only if it is still at the base
-            _git(worktree, "update-ref", "-d", f"refs/heads/{worktree.branch}", worktree.base)
-
-
-def _branch_tip(worktree: Worktree) -> str:
-    return _git(worktree, "for-each-ref", "--format=%(objectname)", f"refs/heads/{worktree.branch}")
-
-
-def _git(worktree: Worktree, *arguments: str) -> str:
-    return git(worktree.repository, *arguments, options=("--git-dir", worktree.repository))
-
-
-def _git_inside(worktree: Worktree, *arguments: str, stop: Event | None = None) -> str:
-    """Both places are spelled out, so that no setting can turn a reset on the user's own files."""
-    places = ("--git-dir", os.path.join(worktree.path, ".git"), "--work-tree", worktree.path)
-    return git(worktree.path, *arguments, options=places, stop=stop)
-
-
-@contextmanager
-def _exclusive(worktree: Worktree, stop: Event | None = None) -> Iterator[None]:
-    """Git fails when it reads a worktree's entry that another git is halfway through writing."""
-    from filelock import FileLock, Timeout
-
-    if not os.path.isdir(worktree.repository):
-        raise WorktreeError(f"The repository at {worktree.repository} is gone.")
-    lock = FileLock(os.path.join(worktree.repository, f"{_FOLDER}.lock"))
-    deadline = time.monotonic() + limits.GIT_SECONDS
-    while not lock.is_locked:
-        if stop is not None:
-            check(stop)
-        if time.monotonic() > deadline:
-            raise WorktreeError(f"Another process holds {lock.lock_file}.")
-        with suppress(Timeout):
-            lock.acquire(timeout=0.1, poll_interval=0.01)
-    try:
-        yield
-    finally:
-        lock.release()
+    with exclusive(worktree):
+        if branch_tip(worktree):  # git deletes it only if it is still at the base
+            git_shared(worktree, "update-ref", "-d", f"refs/heads/{worktree.branch}", worktree.base)

@@ -29,7 +29,7 @@ def repo(tmp_path):
 def assert_no_trace(repo):
     assert git(repo, "branch", "--list", "retinue*") == ""
     assert len(git(repo, "worktree", "list").splitlines()) == 1
-    assert not list(repo.glob(".git/retinue-worktrees/*"))
+    assert not list(Path.home().glob(".retinue/worktrees/*/[!.]*"))
     assert git(repo, "status", "--porcelain", "--ignored") == ""
 
 
@@ -131,7 +131,7 @@ async def test_resuming(repo):
 @pytest.mark.parametrize("name", ["../../up", "--force", "a b\n@{1}.lock", "", "名前", "x" * 1000])
 async def test_any_name_is_safe(repo, name):
     worktree = await create_worktree(repo, name)
-    assert Path(worktree.path).parent == repo / ".git/retinue-worktrees"
+    assert Path(worktree.path).parents[1] == Path.home() / ".retinue/worktrees"
     assert git(worktree.path, "branch", "--show-current") == worktree.branch
 
 
