@@ -1,11 +1,11 @@
-"""Agent files: finding them and reading them."""
+"""A project's set-up for agents: agent files, plugins, skills, commands and notes."""
 
 from retinue.catalog.agent import Agent
 from retinue.catalog.builtins import DEFAULT_AGENT
 from retinue.catalog.catalog import Catalog, Problem, Shadowed
 from retinue.catalog.files import CatalogError
-from retinue.catalog.memory import project_memory
 from retinue.catalog.models import ModelChoice
+from retinue.catalog.notes import project_memory
 from retinue.catalog.skills import Skill
 
 __all__ = [

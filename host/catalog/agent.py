@@ -10,6 +10,9 @@ import msgspec
 from retinue.catalog import frontmatter, keys, lists, tool_names, wording
 from retinue.catalog.files import CatalogError, printable_path, read_text
 from retinue.catalog.keys import Data, canonical
+from retinue.catalog.places import in_project
+from retinue.catalog.plugins import Plugin
+from retinue.catalog.setup import Setup, read_setup
 
 MAX_NAME_LENGTH = 256
 
@@ -38,20 +41,36 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     builtin: bool = False
     one_shot: bool = False
     memory: bool = True
+    setup: Setup = Setup()
 
     def allows(self, tool_name: str) -> bool:
-        """Whether this agent may have one of its caller's tools."""
+        """Whether this agent may have one of its caller's tools, whatever the arguments."""
         return tool_names.permits(tool_name, self.tools, self.disallowed + self.unknown_denials)
 
     @property
     def warning(self) -> str | None:
         """What to say on spawning an agent whose tool list held only unknown names."""
-        if self.tools == () and self.unknown_tools:
+        if self.tools == () and self.unknown_tools and not self.setup.only:
             return wording.no_known_tools(self.name, self.unknown_tools)
         return None
 
 
-def read_agent(file: Path, *, source: str, prefix: str = "") -> Agent:
+def offers(agent: Agent, tool_name: str) -> bool:
+    """As `Agent.allows`, for a caller that also enforces `setup.only` and `setup.never` on each call."""
+    setup = agent.setup
+    limited = tuple(filter(None, map(tool_names.tool_of, setup.only)))
+    denied = setup.denied_whole if setup.never else agent.disallowed + agent.unknown_denials
+    return tool_names.permits(tool_name, None if agent.tools is None else agent.tools + limited, denied)
+
+
+def needs_trust(agent: Agent, root: Path) -> bool:
+    """Whether the agent's file is the project's, also if it was reached as a plugin or a named folder."""
+    if agent.file is None or agent.source == "user":
+        return False
+    return agent.source == "project" or in_project(agent.file, root)
+
+
+def read_agent(file: Path, *, source: str, plugin: Plugin | None, bind: Mapping[str, str]) -> Agent:
     fields, body = frontmatter.read(read_text(file))
     values: dict[str, list[Data]] = {}
     kept: dict[str, Data] = {}
@@ -74,7 +93,7 @@ def read_agent(file: Path, *, source: str, prefix: str = "") -> Agent:
 
     grants = [value for value in values.get("tools", ()) if not lists.is_blank(value)]
     tool_lists = tool_names.read_lists(
-        grants or values.get("allowedtools", ()), values.get("disallowedtools", ())
+        grants or values.get("allowedtools", ()), values.get("disallowedtools", ()), bind
     )
     briefed = [
         value
@@ -88,19 +107,25 @@ def read_agent(file: Path, *, source: str, prefix: str = "") -> Agent:
     )
     turns = re.fullmatch(r"0*([1-9][0-9]{0,8})(?:\.0+)?", text("maxturns"))
     background = lists.flag(text("background"))
-    isolation = text("isolation")
+    # A list or a map stays as it was written, so that it is refused like any unknown value.
+    odd = [value for value in values.get("isolation", ()) if not isinstance(value, str)]
+    isolation = msgspec.json.encode(odd[0]).decode() if odd else text("isolation")
+    setup = read_setup(values, tool_lists, plugin.folder if plugin else None)
 
     had_no_effect = {
         "allowedtools": bool(grants),
         "briefing": not briefed,
         "maxturns": turns is None,
         "background": background is None,
+        "effort": setup.effort is None,
+        "memory": setup.memory is None,
     }
+    known = keys.USED | keys.SETUP
     return Agent(
-        name=prefix + name,
+        name=f"{plugin.name}:{name}" if plugin else name,
         description=description,
         source=source,
-        body=body,
+        body=plugin.fill_in(body) if plugin else body,
         file=file,
         dir=file.parent,
         frontmatter=kept,
@@ -113,5 +138,6 @@ def read_agent(file: Path, *, source: str, prefix: str = "") -> Agent:
         skills=tuple(dict.fromkeys(skills)),
         max_turns=int(turns[1]) if turns else None,
         background=bool(background),
-        ignored_keys=tuple(k for k in kept if had_no_effect.get(canonical(k), canonical(k) not in keys.USED)),
+        ignored_keys=tuple(k for k in kept if had_no_effect.get(canonical(k), canonical(k) not in known)),
+        setup=setup,
     )

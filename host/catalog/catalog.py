@@ -9,12 +9,12 @@ import msgspec
 
 from retinue.catalog.agent import Agent, read_agent
 from retinue.catalog.builtins import BUILTINS
-from retinue.catalog.files import CatalogError, markdown_files, printable_path
+from retinue.catalog.commands import expand_command
+from retinue.catalog.files import CatalogError, StrPath, absolute, markdown_files, printable_path
 from retinue.catalog.models import ModelChoice, choose_model
-from retinue.catalog.plugins import read_plugin
-from retinue.catalog.skills import Skill, load_skill
-
-StrPath = str | os.PathLike[str]
+from retinue.catalog.places import project_folders, user_folders
+from retinue.catalog.plugins import Plugin, PluginLike, read_plugins
+from retinue.catalog.skills import Shelf, Skill, list_skills, load_skill
 
 
 class Shadowed(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,19 +34,22 @@ class Problem(msgspec.Struct, frozen=True, kw_only=True):
 class Catalog:
     """Reads its roots, then its plugins, then the built-ins, once, when it is made.
 
-    A root is a `(label, path)` pair, or a path, which is then its own label. No file can make this
-    raise: what cannot be read is listed in `problems`.
+    A root is a `(label, path)` pair, or a path, which is then its own label. A plugin is a folder, or a
+    `(name, paths)` pair of agent folders and files. `bind` makes a tool's name in the files also mean another
+    tool. No file can make this raise: what cannot be read is listed in `problems`.
     """
 
     def __init__(
         self,
         roots: Iterable[StrPath | tuple[str, StrPath]] = (),
         *,
-        plugins: Iterable[StrPath] = (),
+        plugins: Iterable[PluginLike] = (),
         builtins: bool = True,
+        bind: Mapping[str, str] | None = None,
     ) -> None:
         if isinstance(roots, str | os.PathLike) or isinstance(plugins, str | os.PathLike):
             raise TypeError("roots and plugins are lists of paths; put a single path in a list")
+        self._bind = dict(bind or {})
         self._by_name: dict[str, Agent] = {}
         self._shadowed: list[Shadowed] = []
         self._problems: list[Problem] = []
@@ -55,13 +58,17 @@ class Catalog:
         labelled = [
             root if isinstance(root, tuple | list) else (printable_path(Path(root)), root) for root in roots
         ]
-        self._roots = [_absolute(path) for _, path in labelled]
-        for (label, _), root in zip(labelled, self._roots, strict=True):
+        self._shelves: list[Shelf] = []
+        for label, path in labelled:
+            root = absolute(path)
             self._read(root, source=label)
-        self._plugins = [found for path in plugins if (found := read_plugin(_absolute(path), self._complain))]
-        for plugin in self._plugins:
-            for path in plugin.agent_paths:
-                self._read(path, source=plugin.source, prefix=f"{plugin.name}:")
+            self._shelves.append(Shelf((root.parent / "skills",), (root.parent / "commands",)))
+        for plugin in dict.fromkeys(
+            found for given in plugins for found in read_plugins(given, self._complain)
+        ):
+            for path in plugin.agents:
+                self._read(path, source=plugin.source, plugin=plugin)
+            self._shelves.append(Shelf(plugin.skills, plugin.commands, plugin))
         for agent in BUILTINS if builtins else ():
             self._add(agent)
 
@@ -70,16 +77,21 @@ class Catalog:
         self.problems: tuple[Problem, ...] = tuple(dict.fromkeys(self._problems))
 
     @classmethod
-    def default(cls, project_root: StrPath = ".", *, plugins: Iterable[StrPath] = ()) -> Self:
-        """The project's agents, then the user's, then the built-ins."""
-        project = Path(project_root)
+    def default(
+        cls,
+        project_root: StrPath = ".",
+        *,
+        plugins: Iterable[PluginLike] = (),
+        bind: Mapping[str, str] | None = None,
+    ) -> Self:
+        """The project's agents, up to its repository's top, then the user's, the plugins' and built-ins."""
         roots = [
-            ("project", project / ".retinue/agents"),
-            ("project", project / ".claude/agents"),
-            ("user", Path("~/.retinue/agents")),
-            ("user", Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude") / "agents"),
+            ("project", folder / name / "agents")
+            for folder in project_folders(absolute(project_root))
+            for name in (".retinue", ".claude")
         ]
-        return cls(roots, plugins=plugins)
+        roots += [("user", folder / "agents") for folder in user_folders()]
+        return cls(roots, plugins=plugins, bind=bind)
 
     def find(self, name: str) -> Agent | None:
         return self._by_name.get(name)
@@ -97,7 +109,18 @@ class Catalog:
 
     def load_skills(self, agent: Agent) -> tuple[Skill, ...]:
         """Reads the agent's skills from disk. Raises `CatalogError` for one that is unknown or unreadable."""
-        return tuple(load_skill(name, agent, self._roots, self._plugins) for name in agent.skills)
+        return tuple(load_skill(name, agent, self._shelves) for name in agent.skills)
+
+    def list_skills(self) -> tuple[Skill, ...]:
+        """Reads from disk the skills that a model may choose. One that is unreadable is logged."""
+        return list_skills(self._shelves)
+
+    def expand(self, prompt: str) -> str:
+        """What `/name arguments` stands for, or else the prompt as it is.
+
+        Raises `CatalogError` for a command that is ambiguous or unreadable.
+        """
+        return expand_command(prompt, self._shelves)
 
     def report(
         self, *, anthropic: bool = False, agent_models: Mapping[str, str] | None = None
@@ -117,15 +140,15 @@ class Catalog:
             ],
         }
 
-    def _read(self, root: Path, *, source: str, prefix: str = "") -> None:
+    def _read(self, root: Path, *, source: str, plugin: Plugin | None = None) -> None:
         for file in markdown_files(root, self._complain):
             # Roots may overlap, as when the project is the home folder. A file does not shadow itself.
-            identity = (prefix, os.path.join(os.path.realpath(file.parent), file.name))
+            identity = (plugin.name if plugin else "", os.path.join(os.path.realpath(file.parent), file.name))
             if identity in self._files_read:
                 continue
             self._files_read.add(identity)
             try:
-                self._add(read_agent(file, source=source, prefix=prefix))
+                self._add(read_agent(file, source=source, plugin=plugin, bind=self._bind))
             except CatalogError as error:
                 self._complain(file, str(error))
 
@@ -140,23 +163,20 @@ class Catalog:
         self._problems.append(Problem(file=file, reason=reason))
 
 
-def _absolute(path: StrPath) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
 def _file(path: Path | None) -> str | None:
     return None if path is None else printable_path(path)
 
 
 def _describe(agent: Agent, choice: ModelChoice) -> dict[str, Any]:
     model = {"inherit": True, "reason": choice.reason} if choice.inherit else {"model": choice.model}
+    denied = [tool for tool in agent.disallowed if not agent.setup.never or tool in agent.setup.denied_whole]
     return {
         "name": agent.name,
         "description": agent.description,
         "source": agent.source,
         "file": _file(agent.file),
-        "tools": "*" if agent.tools is None else list(agent.tools),
-        "disallowed": list(agent.disallowed),
+        "tools": "*" if agent.tools is None else [*agent.tools, *agent.setup.only],
+        "disallowed": [*denied, *agent.setup.never],
         "model": {"declared": choice.declared, **model},
         "skills": list(agent.skills),
         "isolation": agent.isolation,

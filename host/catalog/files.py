@@ -11,7 +11,9 @@ MAX_FILE_BYTES = 1024 * 1024
 MAX_FOLDER_DEPTH = 32
 MAX_FOLDER_ENTRIES = 100_000
 
+StrPath = str | os.PathLike[str]
 OnProblem = Callable[[Path, str], None]
+MayRead = Callable[[Path], bool]
 
 
 class CatalogError(ValueError):
@@ -33,6 +35,22 @@ def read_text(path: Path) -> str:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise CatalogError(f"not UTF-8 (at byte {error.start}); save it as UTF-8") from error
+
+
+def read_named(path: Path) -> str:
+    """As `read_text`, with the file's name in the error."""
+    try:
+        return read_text(path)
+    except CatalogError as error:
+        raise CatalogError(f"{printable_path(path)}: {error}") from error
+
+
+def absolute(path: StrPath) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
 def entry_named(folder: Path, name: str) -> Path | None:
@@ -65,14 +83,14 @@ def markdown_files(root: Path, on_problem: OnProblem) -> Iterator[Path]:
     pending: list[tuple[Path, tuple[Path, ...]]] = [(root, ())]
     while pending:
         folder, above = pending.pop()
-        real = Path(os.path.realpath(folder))
+        real = real_path(folder)
         if any(ancestor.is_relative_to(real) for ancestor in above):
             on_problem(folder, "symlink loop: it leads back to a folder that holds it")
         elif len(above) > MAX_FOLDER_DEPTH:
             on_problem(folder, f"folders are nested deeper than the limit of {MAX_FOLDER_DEPTH}")
         elif real not in seen:
             seen.add(real)
-            files, folders, count = _list(folder, on_problem)
+            files, folders, count = list_folder(folder, on_problem)
             entries_left -= count
             if entries_left < 0:
                 on_problem(root, f"holds more than {MAX_FOLDER_ENTRIES:,} entries; the rest were not read")
@@ -81,7 +99,8 @@ def markdown_files(root: Path, on_problem: OnProblem) -> Iterator[Path]:
             pending.extend((child, (*above, real)) for child in reversed(folders))
 
 
-def _list(folder: Path, on_problem: OnProblem) -> tuple[list[Path], list[Path], int]:
+def list_folder(folder: Path, on_problem: OnProblem) -> tuple[list[Path], list[Path], int]:
+    """Its Markdown files, its folders, and how many entries it has."""
     try:
         with os.scandir(folder) as listing:
             entries = sorted((e for e in listing if not e.name.startswith(".")), key=lambda e: e.name)

@@ -29,6 +29,17 @@ def read(text: str) -> tuple[list[Field], str]:
     return fields, body
 
 
+def read_optional(text: str) -> tuple[dict[str, Data], str]:
+    """For a skill, a command or a rule, which needs no frontmatter. The keys are canonical."""
+    try:
+        header, body = split(text)
+    except CatalogError:
+        return {}, text.strip()
+    header = textwrap.dedent(header)
+    fields = _read_yaml(header) or lenient.read(header)
+    return {canonical(key): value for key, value in reversed(fields)}, body
+
+
 def split(text: str) -> tuple[str, str]:
     preamble = _PREAMBLE.match(text)
     opening = _OPENING.match(text, preamble.end() if preamble else 0)

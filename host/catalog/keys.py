@@ -10,15 +10,13 @@ PROSE = frozenset({"name", "description"})
 ONE_WORD = frozenset({"model", "isolation", "maxturns", "background"})
 RESTRICTIONS = frozenset({"tools", "allowedtools", "disallowedtools"})
 USED = PROSE | ONE_WORD | RESTRICTIONS | {"skills", "briefing"}
+SETUP = frozenset({"permissionmode", "permission", "hooks", "mcpservers", "effort", "memory"})
 
-# Not used here, but common enough that a line starting with one is a field, not more description.
-COMMON = frozenset(
-    {
-        *("author", "capabilities", "category", "color", "colour", "effort", "emoji", "hooks", "icon"),
-        *("initialprompt", "license", "mcpservers", "memory", "metadata", "mode", "permission"),
-        *("permissionmode", "permissions", "priority", "tags", "temperature", "type", "version"),
-    }
-)
+# Common enough that a line starting with one in lower case is a field, not more description.
+COMMON = SETUP | {
+    *("author", "capabilities", "category", "color", "colour", "emoji", "icon", "initialprompt", "license"),
+    *("metadata", "mode", "permissions", "priority", "tags", "temperature", "type", "version"),
+}
 
 
 def canonical(key: str) -> str:

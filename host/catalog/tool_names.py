@@ -1,43 +1,26 @@
 """Tool lists. A doubtful entry grants nothing in `tools`, and denies all it may mean in `disallowedTools`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import NamedTuple
 
 from retinue.catalog import lists
 from retinue.catalog.files import CatalogError
 from retinue.catalog.keys import Data
+from retinue.tools.rules_syntax import CLAUDE_CODE_NAMES, SPAWNING
 
 MAX_ENTRIES = 5_000
 
-CLAUDE_CODE_NAMES = {
-    "Read": "read_file",
-    "Write": "write_file",
-    "Edit": "edit_file",
-    "MultiEdit": "edit_file",
-    "Bash": "bash",
-    "Glob": "glob",
-    "Grep": "grep",
-    "LS": "list_files",
-    "WebFetch": "web_fetch",
-    "WebSearch": "web_search",
-    "TodoWrite": "todo_write",
-    "Skill": "skill",
-    "Task": "agent",
-    "Agent": "agent",
-    "SendMessage": "send_message",
-    "AskUserQuestion": "ask_user",
-    "ExitPlanMode": "exit_plan_mode",
-}
-_SPAWNING = frozenset({"agent", "task"})
-_DELEGATION = _SPAWNING | {"task_wait", "task_stop", "task_answer", "send_message"}
+_DELEGATION = {*SPAWNING, "task_wait", "task_stop", "task_answer", "send_message"}
 _OURS = {*CLAUDE_CODE_NAMES.values(), *_DELEGATION, "multi_edit", "ask_parent"}
 _ANY_CASE = {name: name for name in sorted(_OURS)} | {k.lower(): v for k, v in CLAUDE_CODE_NAMES.items()}
 
 _MCP = re.compile(r"mcp__[\w.*-]+")
 _WORD = re.compile(r"[\w*][\w.*-]*")
 _ARGUMENTS = re.compile(r"(?<=[\w*])\([^()]*\)")
+_RULE = re.compile(r"(?P<tool>\w+)\(\s*+(?P<argument>.+)\)")
 # No word of a sentence looks like `NotebookEdit`, `run_tests` or `Bash(git:*)`.
 _IDENTIFIER = re.compile(r"[A-Z][a-z]+[A-Z]\w*|[^\W_]+_[\w*-]+|\w+\(.*\)")
 _NEGATION = re.compile(
@@ -50,12 +33,26 @@ class ToolLists(NamedTuple):
     denied: tuple[str, ...]
     unknown: tuple[str, ...]
     unknown_denials: tuple[str, ...]
+    # Entries with arguments, such as `Bash(git diff:*)`. Above, each grants nothing or denies its whole tool.
+    only: tuple[str, ...]
+    never: tuple[str, ...]
+    denied_whole: tuple[str, ...]
 
 
 def our_name(written: str) -> str | None:
     if written in _OURS or _MCP.fullmatch(written):
         return written
     return _ANY_CASE.get(written.lower())
+
+
+def tool_of(rule: str) -> str | None:
+    """Our name for the tool in an entry with arguments."""
+    parts = _RULE.fullmatch(rule)
+    if parts is None:
+        return None
+    # `Bash(a) and Edit(b)` is not one rule.
+    depths = [0, *accumulate((char == "(") - (char == ")") for char in parts["argument"])]
+    return our_name(parts["tool"]) if min(depths) == depths[-1] == 0 else None
 
 
 def looks_like_a_list(text: str) -> bool:
@@ -75,9 +72,17 @@ def entries(value: Data) -> list[str]:
     return found
 
 
-def read_lists(grants: Sequence[Data], denials: Sequence[Data]) -> ToolLists:
-    """Each sequence has one value for each time that its key is written. All of them bind."""
-    allowed: list[str] | None = None
+def read_lists(grants: Sequence[Data], denials: Sequence[Data], bind: Mapping[str, str]) -> ToolLists:
+    """Each sequence has one value for each time that its key is written. All of them bind.
+
+    `bind` gives, for a name in a file, a further tool that the name grants and denies.
+    """
+    bound = {our_name(name) or name.lower(): tool for name, tool in bind.items()}
+
+    def with_bound(names: list[str], others: list[str]) -> list[str]:
+        return names + [bound[name] for name in (*names, *map(str.lower, others)) if name in bound]
+
+    granted: list[str] | None = None
     unknown: list[str] = []
     refusals = [entry for value in denials if not lists.is_blank(value) for entry in entries(value)]
     for value in grants:
@@ -85,20 +90,34 @@ def read_lists(grants: Sequence[Data], denials: Sequence[Data]) -> ToolLists:
         unknown += strangers
         refusals += excluded
         if names is not None:
-            allowed = names if allowed is None else [*filter(set(names).__contains__, allowed)]
+            names = [*with_bound(names, strangers), *filter(tool_of, strangers)]
+            granted = names if granted is None else [*filter(set(names).__contains__, granted)]
+    allowed = None if granted is None else _unique(name for name in granted if not tool_of(name))
+    whole = {None, *(allowed or ())}
+    only = [rule for rule in granted or () if tool_of(rule) not in whole]
 
     denied: list[str] = []
+    denied_whole: list[str] = []
     unknown_denials: list[str] = []
+    never: list[str] = []
     for entry in _unique(refusals):
         names, strangers = _read_denial(entry)
-        denied += names
+        denied += with_bound(names, strangers)
         unknown_denials += strangers
         unknown += strangers if names else [entry]
+        if tool := tool_of(entry):
+            never.append(entry)
+            denied_whole += [bound[tool]] if tool in bound else []  # its arguments are not the rule's
+        else:
+            denied_whole += with_bound(names, strangers) + strangers
     return ToolLists(
-        None if allowed is None else _unique(allowed),
+        allowed,
         _unique(denied),
-        _unique(unknown),
+        _unique(entry for entry in unknown if not tool_of(entry) and entry.lower() not in bound),
         _unique(unknown_denials),
+        _unique(only),
+        _unique(never),
+        _unique(denied_whole),
     )
 
 
@@ -110,7 +129,7 @@ def _read_grant(value: Data) -> tuple[list[str] | None, list[str], list[str]]:
     if isinstance(value, dict) and value and None not in map(lists.flag, value.values()):
         excluded = [name for name, switch in value.items() if not lists.flag(switch)]
         value = [name for name, switch in value.items() if lists.flag(switch)] or "*"
-    written = entries(value)
+    written = ["*" if entry.lower() == "all" else entry for entry in entries(value)]
     unknown: list[str] = []
     for index, entry in enumerate(written):
         # The commas of "all except Write, Edit" must not grant Edit.
@@ -149,7 +168,7 @@ def permits(tool: str, allowed: Sequence[str] | None, denied: Sequence[str]) -> 
 
 
 def _covers(entry: str, tool: str) -> bool:
-    if entry in _SPAWNING:
+    if entry in SPAWNING:
         return tool in _DELEGATION
     if entry == "edit_file":
         return tool in ("edit_file", "multi_edit")

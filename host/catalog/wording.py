@@ -65,5 +65,97 @@ def unknown_skill(agent: str, skill: str) -> str:
     )
 
 
-def unreadable_skill(agent: str, file: str, reason: str) -> str:
-    return f"Agent {agent!r} needs the skill in {file}: {reason}"
+def unreadable_skill(agent: str, cause: str) -> str:
+    return f"Agent {agent!r} needs the skill in {cause}"
+
+
+def had_no_tools(agent: str) -> str:
+    return (
+        f"Note: {agent} had no tools, because its file allows none that exist here. It could check nothing."
+    )
+
+
+# Listings
+
+
+def all_tools(but: Sequence[str]) -> str:
+    return f" (Tools: All tools except {one_line(', '.join(but), 300)})" if but else " (Tools: *)"
+
+
+def some_tools(tools: Sequence[str], but: Sequence[str]) -> str:
+    listed = ", ".join(tools) + (f"; never {', '.join(but)}" if tools and but else "")
+    return f" (Tools: {one_line(listed, 300) or 'none'})"
+
+
+def names_only(names: Sequence[str], left_out: int) -> str:
+    more = f", and {left_out} more" if left_out else ""
+    return f"{', '.join(names)}{more}.\nTo search them all, give a few keywords in place of a name."
+
+
+# Skills and commands
+
+SKILL_FILE = "A file of the skill's own to read instead, by its path from the skill's folder."
+SKILL_OFFSET = "The character to start at, for a later page."
+NOT_THE_SKILLS = "it is hidden, or not in the skill's folder"
+READING_DENIED = "a rule denies reading it"
+RUN_COMMANDS = (
+    "The commands marked as `output of` above have not been run. Run them first, and use what they print. "
+    "If you may not run one, go on without it."
+)
+READ_FILES = "Where an @ above names a file, read that file first."
+
+
+def skill_tool(listing: str) -> str:
+    return f"Get the instructions of a skill. If one fits your job, get it first and follow it.\n{listing}"
+
+
+def no_such_skill(name: str, others: str) -> str:
+    return f"No single skill is called {one_line(name, 80)!r}. Choose from:\n{others}"
+
+
+def skill_folder(folder: str) -> str:
+    return f"This skill's own files are in {folder}. The skill tool reads one if you give it `file`."
+
+
+def unreadable_skill_file(file: str, cause: str) -> str:
+    return f"{one_line(file, 200)}: {cause}"
+
+
+def more_from(offset: int) -> str:
+    return f"[There is more: call again with offset={offset}.]"
+
+
+def output_of(command: str | None) -> str:
+    """With no command, the opening of a block of them."""
+    return f"[output of `{command}`]" if command else "[output of this script]\n```sh"
+
+
+def with_arguments(text: str, arguments: str) -> str:
+    return f"{text}\n\nARGUMENTS: {arguments}"
+
+
+def todos(still_open: Sequence[tuple[str, str]], total: int) -> str:
+    lines = [f"- {status}: {one_line(content, 200)}" for status, content in still_open]
+    return "\n".join([f"{total - len(still_open)} of {total} done.", *lines])
+
+
+# Notes and memory
+
+REMEMBERED = "Saved."
+
+
+def imported(file: str) -> str:
+    return f"The text of {file}:\n\n"
+
+
+def only_for(patterns: str) -> str:
+    return f"The next rule holds only for files that match {patterns}:\n\n"
+
+
+def agent_memory(index: str, text: str, *, is_cut: bool) -> str:
+    head = (
+        f"You have a memory that outlasts this job: {index}, which the remember tool writes. "
+        "Note there briefly what will help you next time, and correct what is wrong."
+    )
+    tail = "\n\nThat is only its start. Read it all, and replace it with a shorter text." if is_cut else ""
+    return f"{head} It says:\n\n{text}{tail}" if text else f"{head} It is empty so far."

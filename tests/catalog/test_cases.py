@@ -59,4 +59,6 @@ def test_case_reads_as_expected(case, saved_as, tmp_path, monkeypatch):
     else:
         assert entries(agent.frontmatter.get("Tools", agent.frontmatter.get("tools"))) == written
         assert list(agent.tools) == [our_name(entry) for entry in written if our_name(entry)]
-        assert list(agent.unknown_tools) == [entry for entry in written if not our_name(entry)]
+        others = [entry for entry in written if not our_name(entry)]
+        assert list(agent.unknown_tools) == [entry for entry in others if "(" not in entry]
+        assert list(agent.setup.only) == [entry for entry in others if "(" in entry]

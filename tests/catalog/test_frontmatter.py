@@ -55,7 +55,7 @@ def test_no_description_is_a_problem(tmp_path, header):
 @both_readers
 def test_every_key_is_kept_and_unused_ones_are_listed(tmp_path, description):
     agent = agent_of(tmp_path, f"{description}\ncolor: blue\ntools: Read\nodd: [a]\nhooks:\n  tools: Bash")
-    assert agent.ignored_keys == ("color", "odd", "hooks")
+    assert agent.ignored_keys == ("color", "odd")
     assert (agent.frontmatter["odd"], agent.frontmatter["hooks"]) == (["a"], {"tools": "Bash"})
     assert agent.tools == ("read_file",)
 

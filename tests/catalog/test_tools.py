@@ -71,9 +71,9 @@ def test_names_map_in_order_without_repeats(agent):
 
 
 def test_unknown_names_are_listed_and_warned_of(agent):
-    bare = agent("tools: Bash(git:*), Abacus\ndisallowedTools: NotebookEdit, Write(*.py)")
+    bare = agent("tools: Loom(git:*), Abacus\ndisallowedTools: NotebookEdit, Write(*.py)")
     assert (bare.tools, bare.disallowed) == ((), ("write_file",))
-    assert bare.unknown_tools == ("Bash(git:*)", "Abacus", "NotebookEdit")
-    assert "Bash(git:*), Abacus" in bare.warning
+    assert bare.unknown_tools == ("Loom(git:*)", "Abacus", "NotebookEdit")
+    assert "Loom(git:*), Abacus" in bare.warning
     assert agent("tools: Read, Abacus").warning is None
     assert agent("tools: []").warning is None

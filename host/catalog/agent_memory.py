@@ -1,0 +1,52 @@
+"""The folder in which an agent with a `memory:` field keeps what it learns."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from retinue.catalog import wording
+from retinue.catalog.agent import Agent, needs_trust
+from retinue.catalog.files import CatalogError, printable_path, read_named, real_path
+from retinue.catalog.places import claude_folder, project_folders
+
+MAX_LINES, MAX_CHARACTERS = 200, 25_000
+
+
+class AgentMemory(NamedTuple):
+    """`text` belongs in the agent's instructions, and `remember` among its tools. `folder` may not exist."""
+
+    folder: Path
+    text: str
+    remember: Callable[..., str]
+
+
+def agent_memory(agent: Agent, root: Path, *, trusted: bool) -> AgentMemory | None:
+    """None if it has none, or is an untrusted project's. Raises `CatalogError` if it cannot be read."""
+    scope = agent.setup.memory
+    if scope is None or (not trusted and needs_trust(agent, root)):
+        return None
+    name = re.sub(r"[^\w-]", "-", agent.name)[:60]
+    home = claude_folder() if scope == "user" else project_folders(real_path(root))[-1] / ".claude"
+    index = home / ("agent-memory-local" if scope == "local" else "agent-memory") / name / "MEMORY.md"
+
+    def refuse_links() -> None:
+        if scope != "user" and real_path(index) != index:
+            raise CatalogError(f"{printable_path(index)}: a project's memory must not be behind a link")
+
+    def remember(text: Annotated[str, Meta(max_length=MAX_CHARACTERS)], replace: bool = False) -> str:
+        """Add a short note to your memory, for later jobs. With `replace`, the text becomes all of it."""
+        refuse_links()
+        index.parent.mkdir(parents=True, exist_ok=True)
+        with index.open("w" if replace else "a", encoding="utf-8") as file:
+            file.write(f"\n{text.strip()}\n" if file.tell() else f"{text.strip()}\n")
+        return wording.REMEMBERED
+
+    refuse_links()
+    whole = read_named(index).strip() if os.path.lexists(index) else ""
+    shown = "\n".join(whole.split("\n")[:MAX_LINES])[:MAX_CHARACTERS]
+    text = wording.agent_memory(printable_path(index), shown, is_cut=shown != whole)
+    return AgentMemory(index.parent, text, remember)

@@ -1,0 +1,74 @@
+"""Agents or skills, listed for a model within a size. What a list leaves out can be searched for."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from retinue.catalog import wording
+from retinue.catalog.agent import Agent, offers
+from retinue.catalog.tool_names import tool_of
+from retinue.protocol.text import one_line
+
+# In characters.
+ROOT_SIZE, CHILD_SIZE, SEARCH_SIZE = 36_000, 4_000, 3_000
+_SHORTEST, _LONGEST = 60, 1_000
+_MOST_MATCHES = 15
+
+
+def real_tools(agent: Agent, available: Iterable[str]) -> list[str]:
+    """Those of the tools on offer to a child that this agent will have."""
+    return [tool for tool in available if offers(agent, tool)]
+
+
+def list_agents(agents: Sequence[Agent], available: Sequence[str], size: int) -> str:
+    """`available` names the tools that a child has unless its file narrows them."""
+    # Built-ins go first where not all fit, since a catalog has them last.
+    crowded = len(agents) * _SHORTEST * 2 > size
+    ordered = sorted(agents, key=lambda agent: crowded and not agent.builtin)
+    tools = {agent.name: _tools(agent, available) for agent in ordered}
+    return listing({agent.name: agent.description for agent in ordered}, size, tools)
+
+
+def find_agents(agents: Sequence[Agent], words: str) -> str:
+    """The reply to a name that no agent has."""
+    return search({agent.name: agent.description for agent in agents}, words)
+
+
+def listing(described: Mapping[str, str], size: int, tools: Mapping[str, str] | None = None) -> str:
+    """At most `size` characters: first descriptions are cut, then left out, and then names are."""
+    heads = {name: (f"- {name}: ", tools[name] if tools else "") for name in described}
+    room = size - sum(len(head) + len(tail) + 1 for head, tail in heads.values())
+    share = min(_LONGEST, room // max(1, len(described)))
+    if share >= _SHORTEST:
+        return "\n".join(
+            head + one_line(described[name], share) + tail for name, (head, tail) in heads.items()
+        )
+
+    names: list[str] = []
+    room = size - len(wording.names_only([], len(described)))
+    for name in described:
+        room -= len(name) + len(", ")
+        if room < 0:
+            break
+        names.append(name)
+    return wording.names_only(names, len(described) - len(names))
+
+
+def search(described: Mapping[str, str], words: str) -> str:
+    """The entries that best fit some words, or else a list of them all."""
+    wanted = set(re.findall(r"[^\W_]{2,}", words[:200].lower()))
+
+    def score(name: str) -> int:
+        in_name, in_description = name.lower(), described[name].lower()
+        return sum(3 * (word in in_name) + (word in in_description) for word in wanted)
+
+    best = sorted(filter(score, described), key=lambda name: (-score(name), len(name)))[:_MOST_MATCHES]
+    few = len(described) <= _MOST_MATCHES
+    return listing(described if few or not best else {name: described[name] for name in best}, SEARCH_SIZE)
+
+
+def _tools(agent: Agent, available: Sequence[str]) -> str:
+    has = real_tools(agent, available)
+    if has and agent.tools is None:
+        return wording.all_tools([*(tool for tool in available if tool not in has), *agent.setup.never])
+    limits = {tool: [rule for rule in agent.setup.only if tool_of(rule) == tool] for tool in has}
+    return wording.some_tools([entry for tool in has for entry in limits[tool] or [tool]], agent.setup.never)

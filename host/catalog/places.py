@@ -1,0 +1,34 @@
+"""The folders in which a project and its user keep their set-up."""
+
+import os
+from pathlib import Path
+
+from retinue.catalog.files import absolute, real_path
+
+
+def project_folders(root: Path) -> list[Path]:
+    """`root`, then each folder above it up to the top of its repository. Outside one, only `root`."""
+    home = absolute("~")
+    folders: list[Path] = []
+    for folder in (root, *root.parents):
+        # A home folder that is kept in git does not make everything under it one project.
+        if folders and folder in (home, real_path(home)):
+            break
+        folders.append(folder)
+        if os.path.lexists(folder / ".git"):
+            return folders
+    return [root]
+
+
+def in_project(path: Path, root: Path) -> bool:
+    """Whether `path` is in the project of `root`, as it is written or through any link on its way."""
+    top = real_path(project_folders(absolute(root))[-1])
+    return any(real_path(step).is_relative_to(top) for step in (path, *path.parents))
+
+
+def claude_folder() -> Path:
+    return absolute(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude")
+
+
+def user_folders() -> tuple[Path, Path]:
+    return absolute("~/.retinue"), claude_folder()
