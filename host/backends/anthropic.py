@@ -1,22 +1,21 @@
 """Anthropic's messages, on its own API or any that is compatible."""
 
+import copy
 import hashlib
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from retinue.backends import wording
 from retinue.backends.aliases import ANTHROPIC_ALIASES
 from retinue.backends.anthropic_stream import THINKING, EventReader
-from retinue.backends.history import kept_data, tidy
+from retinue.backends.encoding import Json, encode
+from retinue.backends.history import kept_data
 from retinue.backends.model_text import json_object
-from retinue.backends.remote import Reader, RemoteBackend
+from retinue.backends.remote import Exchange, RemoteBackend
 from retinue.backends.settings import ANTHROPIC
-from retinue.protocol import Message, Request, ToolSpec
+from retinue.protocol import Message, Request
 
-_Json = dict[str, Any]
-
-_VALID_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _DEFAULT_OUTPUT_TOKENS = 32_000
 
 
@@ -24,7 +23,6 @@ class Anthropic(RemoteBackend):
     """`options` are further fields of the request, such as `thinking`; `None` leaves a field out."""
 
     _service = ANTHROPIC
-    _path = "/v1/messages"
 
     def __init__(
         self,
@@ -36,6 +34,8 @@ class Anthropic(RemoteBackend):
         options: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         cache: bool = True,
+        price: Sequence[float] | None = None,
+        max_connections: int | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -44,6 +44,8 @@ class Anthropic(RemoteBackend):
             max_output_tokens=max_output_tokens,
             options=options,
             headers=headers,
+            price=price,
+            max_connections=max_connections,
         )
         self._cache = cache
 
@@ -55,74 +57,105 @@ class Anthropic(RemoteBackend):
     def _choose(self, model: str) -> None:
         super()._choose(ANTHROPIC_ALIASES.get(model.strip().lower(), model))
 
-    def _reader(self, body: _Json, on_text: Callable[[str], None]) -> Reader:
-        return EventReader(
-            on_text, lambda: _Prefix(body.get("tools", [])).digest(body.get("system", []), body["messages"])
-        )
-
-    def _body(self, request: Request) -> _Json:
-        system: list[_Json] = []
-        turns: list[_Json] = []
-        tools = [_tool(tool) for tool in request.tools]
-        prefix = _Prefix(tools)
-        for message in tidy(request.messages, _VALID_ID):
-            if message.role == "system":
-                system = _text(message.content)
-            elif message.role == "assistant":
-                kept = kept_data(message, self._provider)
-                # Claude refuses its own thinking once anything before it has changed, as by an elision.
-                usable = kept and (
-                    "claude" not in self.model or kept["after"] == prefix.digest(system, turns)
-                )
-                blocks = _assistant_blocks(message, kept["layout"] if usable else [])
-                turns.append({"role": "assistant", "content": blocks})
-            else:
-                if not turns or turns[-1]["role"] != "user":
-                    turns.append({"role": "user", "content": []})
-                turns[-1]["content"] += (
-                    [_result(message)] if message.role == "tool" else _text(message.content)
-                )
-        if self._cache:
-            # The first mark serves every agent of one type. The one before last is where the previous
-            # request wrote, which the provider's short look back would miss after a wide batch of calls.
-            recent = [turn["content"] for turn in turns[-3:] if turn["role"] == "user"]
-            for blocks in filter(None, (system or tools, *recent)):
-                blocks[-1]["cache_control"] = {"type": "ephemeral"}
-        body: _Json = {
-            "model": self.model,
-            "system": system or None,
-            "messages": turns,
-            "tools": tools or None,
-            "max_tokens": self._max_output_tokens,
-            "stream": True,
-            **self._options,
-        }
-        if not tools:
-            body["tool_choice"] = None
-        thinking = body.get("thinking")
-        if isinstance(thinking, dict) and thinking.get("type") == "enabled" and _began_unthinking(turns):
-            body["thinking"] = None
-        return body
+    def _exchange(self, request: Request) -> Exchange:
+        tools: list[Json] = [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+            for tool in self._declarations.of(request.tools)
+        ]
+        declared = encode(tools) if tools else b""
+        with self._encodings.of(
+            request.messages, (self.model, declared), lambda: _Turns(self._provider, self.model, declared)
+        ) as conversation:
+            writer = conversation.writer.fork()
+            turns, system = writer.items(conversation.recent), _text(writer.system)
+            if self._cache:
+                # The first mark serves every agent of one type. The one before last is where the previous
+                # request wrote, which the provider's short look back would miss after a wide batch of calls.
+                recent = [turn["content"] for turn in turns[-3:] if turn["role"] == "user"]
+                for blocks in filter(None, (system or tools, *recent)):
+                    blocks[-1]["cache_control"] = {"type": "ephemeral"}
+            fields: Json = {
+                "model": self.model,
+                "system": system or None,
+                "tools": tools or None,
+                "max_tokens": self._max_output_tokens,
+                "stream": True,
+                **self._options,
+            }
+            if not tools:
+                fields["tool_choice"] = None
+            thinking = fields.get("thinking")
+            if isinstance(thinking, dict) and thinking.get("type") == "enabled" and writer.began_unthinking:
+                fields["thinking"] = None
+            body = conversation.body(fields, "messages", turns)
+        return Exchange("/v1/messages", body, EventReader(writer.fingerprint, fields["max_tokens"]))
 
 
-class _Prefix:
-    """A fingerprint of all that a model had read before a turn. Each turn is hashed once."""
+class _Turns:
+    """Writes a conversation's turns, and keeps what later ones depend on."""
 
-    def __init__(self, tools: list[_Json]) -> None:
-        self._tools = tools
-        self._hash = hashlib.sha256()
-        self._hashed = 0
+    valid_id = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
-    def digest(self, system: list[_Json], turns: list[_Json]) -> str:
-        opening = [] if self._hashed else [self._tools, system]
-        for blocks in (*opening, *(turn["content"] for turn in turns[self._hashed :])):
-            unmarked = [{**block, "cache_control": None} for block in blocks]
-            self._hash.update(json.dumps(unmarked, sort_keys=True).encode())
-        self._hashed = len(turns)
+    def __init__(self, provider: str, model: str, tools: bytes) -> None:
+        self.system = ""
+        self._provider, self._binds_thinking, self._has_tools = provider, "claude" in model, bool(tools)
+        self._hash = hashlib.sha256(tools)
+        self._round_opening: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that the model has read so far."""
         return self._hash.hexdigest()[:16]
 
+    @property
+    def began_unthinking(self) -> bool:
+        """Whether a round of tool use is under way that began without thinking, as after a fallback.
 
-def _assistant_blocks(message: Message, layout: list[_Json]) -> list[_Json]:
+        A fixed thinking budget cannot be switched on in the middle of one.
+        """
+        return self._round_opening is not None and self._round_opening not in THINKING
+
+    def fork(self) -> "_Turns":
+        other = copy.copy(self)
+        self._hash = self._hash.copy()  # The other takes the one that they shared.
+        return other
+
+    def items(self, messages: Sequence[Message]) -> list[Json]:
+        turns: list[Json] = []
+        for message in messages:
+            if message.role == "system":
+                self.system = message.content
+                self._hash.update(encode(message.content))
+                continue
+            blocks = self._blocks(message)
+            self._hash.update(encode(blocks))
+            if message.role == "assistant":
+                self._round_opening = self._round_opening or blocks[0]["type"]
+                turns.append({"role": "assistant", "content": blocks})
+            elif turns and turns[-1]["role"] == "user":
+                turns[-1]["content"] += blocks
+            else:
+                turns.append({"role": "user", "content": blocks})
+                if blocks[0]["type"] != "tool_result":
+                    self._round_opening = None
+        return turns
+
+    def _blocks(self, message: Message) -> list[Json]:
+        # A request that declares no tools may hold no calls or results, so those go as text.
+        if message.role == "tool":
+            return [_result(message)] if self._has_tools else _text(wording.past_result(message.content))
+        if message.role != "assistant":
+            return _text(message.content)
+        if message.tool_calls and not self._has_tools:
+            calls = [wording.past_call(call.name, call.arguments) for call in message.tool_calls]
+            return _text(message.content) + _text("\n".join(calls))
+        kept = kept_data(message, self._provider)
+        # Claude refuses its own thinking once anything before it has changed, as by an elision.
+        usable = kept and (not self._binds_thinking or kept["after"] == self.fingerprint)
+        return _assistant_blocks(message, kept["layout"] if usable else [])
+
+
+def _assistant_blocks(message: Message, layout: list[Json]) -> list[Json]:
     """Text and calls go back between the thinking blocks just as they came."""
     text = message.content
     uses = [
@@ -131,7 +164,7 @@ def _assistant_blocks(message: Message, layout: list[_Json]) -> list[_Json]:
     ]
     if sum(entry.get("length", 0) for entry in layout) != len(text):  # The text has been edited since.
         layout = [entry for entry in layout if entry["type"] in THINKING]
-    blocks: list[_Json] = []
+    blocks: list[Json] = []
     for entry in layout:
         if entry["type"] == "text":
             blocks += _text(text[: entry["length"]])
@@ -146,30 +179,10 @@ def _assistant_blocks(message: Message, layout: list[_Json]) -> list[_Json]:
     return blocks
 
 
-def _began_unthinking(turns: list[_Json]) -> bool:
-    """Whether a round of tool use is under way that began without thinking, as after a fallback.
-
-    A fixed thinking budget cannot be switched on in the middle of one.
-    """
-    opening = None
-    for turn in reversed(turns):
-        first = turn["content"][0]["type"]
-        if turn["role"] == "assistant":
-            opening = first
-        elif first != "tool_result":
-            break
-    return opening is not None and opening not in THINKING
-
-
-def _text(text: str) -> list[_Json]:
+def _text(text: str) -> list[Json]:
     return [{"type": "text", "text": text}] if text.strip() else []
 
 
-def _result(message: Message) -> _Json:
-    block: _Json = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": message.content}
+def _result(message: Message) -> Json:
+    block: Json = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": message.content}
     return {**block, "is_error": True} if message.is_error else block
-
-
-def _tool(tool: ToolSpec) -> _Json:
-    schema = {"type": "object", **tool.parameters}
-    return {"name": tool.name, "description": tool.description, "input_schema": schema}

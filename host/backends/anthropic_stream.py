@@ -1,7 +1,7 @@
 """A reply from the events of Anthropic's message stream."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,8 @@ import msgspec
 
 from retinue.backends.calls import Draft, uncut
 from retinue.backends.model_text import well_formed
-from retinue.backends.remote import Reader
+from retinue.backends.reader import PART_SIZE, Reader, reported_cost
+from retinue.backends.sse import Reported, Unreadable
 from retinue.protocol import ProviderData, Reply, Spent
 
 THINKING = ("thinking", "redacted_thinking")
@@ -27,7 +28,7 @@ class _Message(msgspec.Struct):
     usage: _Usage | None = None
 
 
-class _Content(msgspec.Struct):
+class _Content(msgspec.Struct, gc=False):
     """The start of a block, or a delta."""
 
     type: str = ""
@@ -42,13 +43,17 @@ class _Content(msgspec.Struct):
     stop_reason: str | None = None
 
 
-class _Event(msgspec.Struct):
+class _Event(msgspec.Struct, gc=False):
     type: str = ""
     index: int | None = None
     message: _Message | None = None
     content_block: _Content | None = None
     delta: _Content | None = None
     usage: _Usage | None = None
+    error: Any = None
+
+
+_DECODER = msgspec.json.Decoder(_Event, strict=False)
 
 
 @dataclass
@@ -58,31 +63,15 @@ class _Block:
     signature: str = ""
 
 
-class EventReader(Reader):
-    def __init__(self, on_text: Callable[[str], None], fingerprint: Callable[[], str]) -> None:
-        super().__init__(on_text)
-        self._fingerprint = fingerprint
+class EventReader(Reader[_Event]):
+    """`fingerprint` stands for all that the model has read, and is kept with its thinking."""
+
+    def __init__(self, fingerprint: str, cap: int | None) -> None:
+        super().__init__(_DECODER)
+        self._fingerprint, self._cap = fingerprint, cap
         self._blocks: list[_Block] = []
         self._by_index: dict[int | None, _Block] = {}
         self._usage = _Usage()
-
-    def read(self, event: Any) -> None:
-        parsed = msgspec.convert(event, _Event, strict=False)
-        if usage := parsed.message.usage if parsed.message else parsed.usage:
-            # Each figure is a running total, and an event may give only some of them.
-            self._usage = msgspec.structs.replace(self._usage, **msgspec.to_builtins(usage))
-        if parsed.type == "content_block_start" and parsed.content_block:
-            block = self._by_index[parsed.index] = self._by_index[None] = _Block(parsed.content_block)
-            self._blocks.append(block)
-            self._extend(block, parsed.content_block)
-        elif parsed.type == "content_block_delta" and parsed.delta:
-            if parsed.index not in self._by_index:
-                raise msgspec.ValidationError(f"a delta for block {parsed.index}, which never started")
-            self._extend(self._by_index[parsed.index], parsed.delta)
-        elif parsed.type == "message_delta" and parsed.delta:
-            self.stop_reason = parsed.delta.stop_reason or self.stop_reason
-        elif parsed.type == "message_stop":
-            self.finished = self.stop_reason != "schema_enforcement_failed"  # That reply is void.
 
     def spent(self) -> Spent:
         usage = self._usage
@@ -92,11 +81,13 @@ class EventReader(Reader):
             output_tokens=usage.output_tokens,
             cache_read_tokens=usage.cache_read_input_tokens,
             cache_write_tokens=usage.cache_creation_input_tokens,
-            cost=float(usage.cost) if isinstance(usage.cost, int | float) else None,
+            cost=reported_cost(usage.cost),
         )
 
-    def reply(self, provider: str) -> Reply:
-        truncated = self.stop_reason in ("max_tokens", "model_context_window_exceeded")
+    def reply(self, provider: str, *, capped: bool) -> Reply:
+        ends_in_call = bool(self._blocks) and self._blocks[-1].start.type == "tool_use"
+        at_cap = self._cap is not None and (self._usage.output_tokens or 0) >= self._cap
+        truncated = capped or (ends_in_call and at_cap)
         texts: list[str] = []
         drafts: list[Draft] = []
         # Thinking is kept whole. Text and calls are in the message already, so only their places are.
@@ -117,17 +108,47 @@ class EventReader(Reader):
                 layout.append({"type": start.type, "thinking": thinking, "signature": block.signature})
         kept = None
         if any(entry["type"] in THINKING for entry in layout):
-            kept = ProviderData(provider, json.dumps({"after": self._fingerprint(), "layout": layout}))
+            kept = ProviderData(provider, json.dumps({"after": self._fingerprint, "layout": layout}))
         return Reply(
             "".join(texts),
-            tuple(draft.call() for draft in (uncut(drafts) if truncated else drafts)),
+            tuple(draft.call() for draft in (uncut(drafts) if truncated and ends_in_call else drafts)),
             truncated=truncated,
             provider_data=kept,
         )
 
-    def _extend(self, block: _Block, content: _Content) -> None:
-        block.signature += content.signature or ""
-        if piece := content.text or content.thinking or content.partial_json:
-            block.pieces.append(piece)
-            if block.start.type == "text":
-                self._say(piece)
+    def _read(self, events: Iterable[_Event]) -> str:
+        said: list[str] = []
+        for event in events:
+            if event.type == "content_block_delta" and (content := event.delta):
+                block = self._by_index.get(event.index)
+                if block is None:
+                    raise Unreadable(f"sent an unreadable event: block {event.index} never started")
+            elif content := event.content_block:
+                block = self._by_index[event.index] = self._by_index[None] = _Block(content)
+                self._blocks.append(block)
+                self.size += PART_SIZE + len(content.data or "") + len(str(content.input or ""))
+            else:
+                self._read_about_message(event)
+                if self.ended:
+                    break
+                continue
+            if piece := content.text or content.thinking or content.partial_json:
+                block.pieces.append(piece)
+                self.size += len(piece)
+                if block.start.type == "text":
+                    said.append(piece)
+            if content.signature:
+                block.signature += content.signature
+                self.size += len(content.signature)
+        return "".join(said)
+
+    def _read_about_message(self, event: _Event) -> None:
+        if usage := event.message.usage if event.message else event.usage:
+            # Each figure is a running total, and an event may give only some of them.
+            self._usage = msgspec.structs.replace(self._usage, **msgspec.to_builtins(usage))
+        if event.error:
+            raise Reported(event.error)
+        if event.delta:
+            self.stop_reason = event.delta.stop_reason or self.stop_reason
+        elif event.type == "message_stop":
+            self.stop_reason, self.ended = self.stop_reason or "no reason", True

@@ -22,6 +22,7 @@ class BackendError(Exception):
 
     `transient` and `rate-limit` are retried, `overflow` makes the loop shorten the conversation,
     and `permanent` goes on to the next backend. `spent` is what the attempt cost all the same.
+    `window` is the limit in tokens that an overflow names, if it does.
     """
 
     def __init__(
@@ -31,8 +32,10 @@ class BackendError(Exception):
         kind: Literal["transient", "rate-limit", "overflow", "permanent"] = "permanent",
         retry_after: float | None = None,
         spent: Spent | None = None,
+        window: int | None = None,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
         self.spent = spent
+        self.window = window

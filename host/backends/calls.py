@@ -29,8 +29,8 @@ class Draft:
 
 
 def uncut(drafts: Sequence[Draft]) -> list[Draft]:
-    """What the output cap left whole. A last call with no arguments may have been about to get some."""
-    return [draft for draft in drafts if draft.complete or not (draft.arguments or draft is drafts[-1])]
+    """The calls that were complete before the cap. Valid JSON in the last may be a parser's repair."""
+    return [draft for draft in drafts[:-1] if draft.complete or not draft.arguments]
 
 
 class CallAssembler:

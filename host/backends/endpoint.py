@@ -1,74 +1,77 @@
 """One provider's server, reached through its SDK: connections, one streamed request, and its errors."""
 
 import asyncio
-import importlib
-import json
 from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any
-
-import msgspec
+from typing import TYPE_CHECKING, Any
 
 from retinue.backends import failures
 from retinue.backends.base import BackendError
 from retinue.backends.loading import load_aside
+from retinue.backends.reader import LONGEST_REPLY, Reader
 from retinue.backends.settings import Settings
+from retinue.backends.slots import Slots
+from retinue.backends.sse import Reported, StreamFault, TooLarge
 from retinue.protocol.text import describe, one_line
 
+if TYPE_CHECKING:
+    from httpx2 import Response
+
+    from retinue.backends.client import Client
+
 CONNECT_SECONDS = 10.0
-IDLE_CONNECTIONS = 100
+USAGE_SECONDS = 2.0  # the wait for usage, which may follow the finish signal
+END_SECONDS = 0.1  # the wait for the end of the body, without which the connection cannot be used again
+KEEP_ALIVE_SECONDS = 1800.0
+LOCAL_KEEP_ALIVE_SECONDS = 6 * 3600.0
 _LONGEST_MESSAGE = 500
-# Both SDKs insist on a key, and would otherwise look for one that was meant for another server.
-_NO_KEY = "none"
 
 
 @dataclass
 class _Connections:
     """Sockets belong to the event loop that opened them, so each loop has a client of its own."""
 
+    slots: Slots
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
-    client: Any = None
+    client: "Client | None" = None
     lifetime: AsyncGenerator[None, None] | None = None
 
 
 class Endpoint:
-    def __init__(self, settings: Settings, headers: Mapping[str, str]) -> None:
+    def __init__(self, settings: Settings, headers: Mapping[str, str], max_connections: int) -> None:
         self.settings = settings
+        self._max_connections = max_connections
         self._headers = dict(headers)
         self._connections: dict[asyncio.AbstractEventLoop, _Connections] = {}
 
+    async def take_slot(self, on_text: Callable[[str], None]) -> Slots:
+        """The caller gives it back."""
+        slots = self._of_this_loop().slots
+        await slots.take(on_text)
+        return slots
+
     async def stream(
-        self, path: str, body: dict[str, Any], on_event: Callable[[Any], None], on_bytes: Callable[[], None]
+        self, path: str, body: bytes, reader: Reader[Any], on_text: Callable[[str], None]
     ) -> None:
-        """Gives `on_event` each event as plain JSON, which costs far less than the SDKs' typed objects."""
-        client = await self._client()
-        import httpx2
-
-        from retinue.backends.watched import WatchedStream
-
-        sdk = importlib.import_module(self.settings.service.sdk)
-        content = json.dumps(body, ensure_ascii=False).encode(errors="replace")  # Lone surrogates.
-        stream = None
+        client = self._of_this_loop().client or await self._open()
         try:
-            stream = await client.post(
-                path, cast_to=object, content=content, stream=True, stream_cls=sdk.AsyncStream[object]
-            )
-            async with stream:
-                response = stream.response
-                if (kind := response.headers.get("content-type", "")).startswith("text/html"):
-                    raise self.error(f"sent {kind}, not a model's answer: check {self.settings.url_source}")
-                response.stream = WatchedStream(response.stream, on_bytes)
-                async for event in stream:
-                    on_event(event)
-        except (sdk.APIConnectionError, httpx2.HTTPError) as error:
-            raise self._disconnected(error.__cause__ or error, began=stream is not None) from None
-        except sdk.APIError as error:
-            if stream is None and isinstance(error, sdk.APIStatusError):
-                raise self._refused(error.status_code, error.body, error.response.headers) from None
-            reason = failures.explanation(error.body)
-            raise self.error(f"failed mid-answer: {reason}", failures.classify(None, error.body)) from None
-        except (json.JSONDecodeError, UnicodeDecodeError, msgspec.ValidationError) as error:
-            raise self.error(f"sent an unreadable event: {error}", "transient") from None
+            response = await client.post(path, body)
+        except client.refused as error:
+            raise self._refused(error.status_code, error.body, error.response.headers) from None
+        except client.disconnected as error:
+            advice = f"{self.settings.service.unreachable_advice}, or set {self.settings.url_source}"
+            cause = describe(error.__cause__ or error)
+            raise self.error(f"cannot be reached ({cause}): {advice}", "transient") from None
+        try:
+            if (kind := response.headers.get("content-type", "")).startswith("text/html"):
+                raise self.error(f"sent {kind}, not a model's answer: check {self.settings.url_source}")
+            await self._read(response, reader, on_text)
+        except (StreamFault, TimeoutError, *client.disconnected) as fault:
+            if reader.stop_reason is None or reader.size > LONGEST_REPLY:
+                raise self._broken(fault) from None
+        finally:
+            await response.aclose()
 
     async def aclose(self) -> None:
         connections = self._connections.pop(asyncio.get_running_loop(), None)
@@ -79,7 +82,33 @@ class Endpoint:
         self, what: str, kind: failures.Kind = "permanent", retry_after: float | None = None
     ) -> BackendError:
         message = self.settings.redact(f"{self.settings.shown_url} {what}", *self._headers.values())
-        return BackendError(one_line(message, _LONGEST_MESSAGE), kind=kind, retry_after=retry_after)
+        window = failures.window(what) if kind == "overflow" else None
+        return BackendError(
+            one_line(message, _LONGEST_MESSAGE), kind=kind, retry_after=retry_after, window=window
+        )
+
+    async def _read(self, response: "Response", reader: Reader[Any], on_text: Callable[[str], None]) -> None:
+        """Raises `TimeoutError` if the server holds the connection open after its finish signal."""
+        now = asyncio.get_running_loop().time
+        patience = LOCAL_KEEP_ALIVE_SECONDS if self.settings.loopback else KEEP_ALIVE_SECONDS
+        grew_at = now()
+        async with asyncio.timeout(None) as grace, aclosing(response.aiter_bytes()) as reads:
+            async for data in reads:
+                if reader.ended:
+                    continue
+                size = reader.size
+                on_text(reader.feed(data))
+                if grew := reader.size > size:
+                    grew_at = now()
+                if reader.ended:
+                    grace.reschedule(now() + END_SECONDS)
+                elif reader.stop_reason is not None:
+                    if grew or grace.when() is None:
+                        grace.reschedule(now() + USAGE_SECONDS)
+                elif now() - grew_at > patience:
+                    raise self.error(f"sent nothing but keep-alives for {patience:g} s", "transient")
+        if not reader.ended and (text := reader.finish()):
+            on_text(text)
 
     def _refused(self, status: int, body: object, headers: Mapping[str, str]) -> BackendError:
         if status == 401:  # The body may quote a part of the key.
@@ -91,20 +120,26 @@ class Endpoint:
             failures.retry_after(headers),
         )
 
-    def _disconnected(self, cause: BaseException, *, began: bool) -> BackendError:
-        if began:
-            return self.error(f"broke off its answer ({describe(cause)})", "transient")
-        advice = f"{self.settings.service.unreachable_advice}, or set {self.settings.url_source}"
-        return self.error(f"cannot be reached ({describe(cause)}): {advice}", "transient")
+    def _broken(self, fault: BaseException) -> BackendError:
+        if isinstance(fault, Reported):
+            reason = failures.explanation(fault.body)
+            return self.error(f"failed mid-answer: {reason}", failures.classify(None, fault.body))
+        if isinstance(fault, StreamFault):
+            return self.error(str(fault), "permanent" if isinstance(fault, TooLarge) else "transient")
+        return self.error(f"broke off its answer ({describe(fault.__cause__ or fault)})", "transient")
 
-    async def _client(self) -> Any:
+    def _of_this_loop(self) -> _Connections:
         loop = asyncio.get_running_loop()
         connections = self._connections.get(loop)
         if connections is None:
             for other in list(self._connections):
                 if other.is_closed():
                     self._connections.pop(other, None)
-            connections = self._connections[loop] = _Connections()
+            connections = self._connections[loop] = _Connections(Slots(self._max_connections))
+        return connections
+
+    async def _open(self) -> "Client":
+        connections = self._of_this_loop()
         async with connections.opening:
             if connections.client is None:
                 connections.client = await load_aside(self._new_client)
@@ -112,25 +147,13 @@ class Endpoint:
                 await anext(connections.lifetime)
         return connections.client
 
-    def _new_client(self) -> Any:
-        import httpx2
+    def _new_client(self) -> "Client":
+        from retinue.backends.client import Client
 
-        settings = self.settings
-        sdk = importlib.import_module(settings.service.sdk)
-        client = sdk.AsyncOpenAI if settings.service.sdk == "openai" else sdk.AsyncAnthropic
-        credential = "auth_token" if settings.key_variable == "ANTHROPIC_AUTH_TOKEN" else "api_key"
-        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=IDLE_CONNECTIONS)
-        return client(
-            base_url=settings.url,
-            max_retries=0,
-            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
-            default_headers=self._headers,
-            http_client=sdk.DefaultAsyncHttpxClient(limits=limits),
-            **{credential: settings.key or _NO_KEY},
-        )
+        return Client(self.settings, self._headers, self._max_connections, CONNECT_SECONDS)
 
 
-async def _close_with_loop(client: Any) -> AsyncGenerator[None, None]:
+async def _close_with_loop(client: "Client") -> AsyncGenerator[None, None]:
     """`asyncio.run` closes suspended generators as it ends: the last moment to close that loop's sockets."""
     try:
         yield

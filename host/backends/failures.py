@@ -1,5 +1,6 @@
 """What a provider's error means for the next attempt."""
 
+import contextlib
 import json
 import math
 import re
@@ -21,10 +22,23 @@ _OVERFLOW = re.compile(
             r"prompt too long",  # Ollama
             r"(exceeds?|exceeded|longer than) .{0,40}context (length|window|size)",
             r"input token count .{0,40}exceeds the maximum",  # Gemini
+            r"reduce the length of the messages",  # Groq
+            r"maximum prompt length",  # xAI
+            r"input is too long|input tokens exceeded|too many input tokens",  # Bedrock
+            r"maximum allowed input length|exceeded model token limit",  # OpenRouter, Kimi
+            r"token count of \d+ exceeds the limit|context_window_exceeded",  # Copilot, Z.AI
         )
     ),
     re.IGNORECASE,
 )
+_WINDOW = re.compile(
+    r"(?:context (?:length|window|size|limit)|(?:maximum|allowed) (?:model|prompt|input) length"
+    r"|tokens allowed|token limit|limit of)"
+    r"(?: is only| is| of|:)? \(?(\d[\d,]{2,10})(?![\d,]| \+)"
+    r"|> (\d{3,9})\b|(\d{3,9}) maximum context",
+    re.IGNORECASE,
+)
+_POLICY = re.compile(r'"code": "(invalid_prompt|\w*_policy\w*|content_filter|data_residency_mismatch)"')
 # By code, not by wording: some providers speak of a quota when they mean a limit for each minute.
 _NO_QUOTA = re.compile(r"insufficient_quota|billing_hard_limit_reached|billing_error|spend_limit_reached")
 _RATE_LIMIT = re.compile(r'rate_limit|"code": "?429')
@@ -34,13 +48,20 @@ _SEARCHED_CHARACTERS = 4096
 def classify(status: int | None, body: object) -> Kind:
     """`status` is `None` for an error inside a stream that began well."""
     text = json.dumps(body, default=str)[:_SEARCHED_CHARACTERS]
-    if _NO_QUOTA.search(text):
+    status = status or _status_within(body)
+    if _NO_QUOTA.search(text) or _POLICY.search(text):
         return "permanent"
     if status == 413 or _OVERFLOW.search(text):
         return "overflow"
     if status == 429 or (status is None and _RATE_LIMIT.search(text)):
         return "rate-limit"
     return "transient" if status is None or status in (408, 409) or status >= 500 else "permanent"
+
+
+def window(body: object) -> int | None:
+    """The limit in tokens that an overflow error names."""
+    found = _WINDOW.search(explanation(body)[:_SEARCHED_CHARACTERS])
+    return int(next(filter(None, found.groups())).replace(",", "")) if found else None
 
 
 def explanation(body: object) -> str:
@@ -50,8 +71,24 @@ def explanation(body: object) -> str:
     if isinstance(body, dict):
         for key in ("error", "message", "detail"):
             if body.get(key):
-                return explanation(body[key])
+                return explanation(body[key]) + _upstream(body.get("metadata"))
     return str(body or "no reason given")
+
+
+def _upstream(metadata: object) -> str:
+    """OpenRouter says only "Provider returned error", and keeps the cause beside that."""
+    if not isinstance(metadata, dict) or not (raw := metadata.get("raw")):
+        return ""
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        raw = json.loads(raw)
+    return f" ({metadata.get('provider_name') or 'upstream'}: {explanation(raw)})"
+
+
+def _status_within(body: object) -> int | None:
+    """A gateway that has already answered 200 gives the status as the error's code."""
+    error = body.get("error", body) if isinstance(body, dict) else None
+    code = error.get("code") if isinstance(error, dict) else None
+    return code if isinstance(code, int) and 400 <= code < 600 else None
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

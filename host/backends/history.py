@@ -6,7 +6,6 @@ that a provider has cached. Calls and results are not paired up here: the loop s
 
 import json
 import re
-from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,24 +27,52 @@ def kept_data(message: Message, provider: str) -> Any:
 
 def tidy(messages: Iterable[Message], valid_id: re.Pattern[str]) -> list[Message]:
     """At most one system message, first. Then the user speaks first and last, and nobody twice running."""
-    ids = _CallIds(valid_id)
-    turns: list[list[Message]] = []
-    for message in messages:
-        blank = not message.content.strip()
+    tidier = Tidier(valid_id)
+    tidier.extend(messages)
+    return tidier.rest()
+
+
+class Tidier:
+    """`tidy`, for a conversation that grows."""
+
+    def __init__(self, valid_id: re.Pattern[str]) -> None:
+        self._ids = _CallIds(valid_id)
+        self._turns: list[list[Message]] = []
+
+    def extend(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            self._add(message)
+
+    def take_settled(self) -> list[Message]:
+        """The turns up to the model's last but one. Later ones may still be merged, or marked for a cache."""
+        spoken = [place for place, turn in enumerate(self._turns) if turn[-1].role == "assistant"]
+        count = spoken[-2] + 1 if len(spoken) > 1 else 0
+        settled, self._turns = self._turns[:count], self._turns[count:]
+        return [_merged(turn) for turn in settled]
+
+    def rest(self) -> list[Message]:
+        rest = [_merged(turn) for turn in self._turns]
+        if not rest or rest[-1].role in ("system", "assistant"):
+            rest.append(Message("user", wording.CONTINUE))
+        return rest
+
+    def _add(self, message: Message) -> None:
+        turns = self._turns
+        blank = not message.content or message.content.isspace()
         previous = turns[-1][-1] if turns else None
         opening = previous is None or previous.role == "system"
         if message.role == "tool":
             content = wording.EMPTY_RESULT if blank else message.content
-            turns.append([replace(message, content=content, tool_call_id=ids.of_result(message))])
-            continue
+            turns.append([replace(message, content=content, tool_call_id=self._ids.of_result(message))])
+            return
         if blank and not message.tool_calls:
             if message.role != "user":
-                continue
+                return
             message = replace(message, content=wording.EMPTY_MESSAGE)
         if message.role == "system" and not opening:
             message = replace(message, role="user")
         if message.tool_calls:
-            calls = tuple(_tidy_call(call, ids.of_call(call)) for call in message.tool_calls)
+            calls = tuple(_tidy_call(call, self._ids.of_call(call)) for call in message.tool_calls)
             message = replace(message, tool_calls=calls)
         if message.role == "assistant" and opening:
             turns.append([Message("user", wording.EMPTY_MESSAGE)])
@@ -53,9 +80,6 @@ def tidy(messages: Iterable[Message], valid_id: re.Pattern[str]) -> list[Message
             turns[-1].append(message)
         else:
             turns.append([message])
-    if not turns or turns[-1][-1].role in ("system", "assistant"):
-        turns.append([Message("user", wording.CONTINUE)])
-    return [_merged(turn) for turn in turns]
 
 
 def _merged(turn: list[Message]) -> Message:
@@ -79,7 +103,7 @@ class _CallIds:
     def __init__(self, valid: re.Pattern[str]) -> None:
         self._valid = valid
         self._used: set[str] = set()
-        self._unanswered: defaultdict[str, deque[str]] = defaultdict(deque)
+        self._unanswered: dict[str, list[str]] = {}
         self._made = 0
 
     def of_call(self, call: ToolCall) -> str:
@@ -88,9 +112,12 @@ class _CallIds:
             self._made += 1
             sent = f"call{self._made:05}"
         self._used.add(sent)
-        self._unanswered[call.id].append(sent)
+        self._unanswered.setdefault(call.id, []).append(sent)
         return sent
 
     def of_result(self, result: Message) -> str | None:
-        waiting = self._unanswered.get(result.tool_call_id or "")
-        return waiting.popleft() if waiting else result.tool_call_id
+        given = result.tool_call_id or ""
+        sent, *others = self._unanswered.pop(given, [given])
+        if others:
+            self._unanswered[given] = others
+        return sent or None

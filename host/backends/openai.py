@@ -1,74 +1,85 @@
-"""Chat completions, on OpenAI's API or any that is compatible."""
+"""OpenAI's two protocols, on its own API or any that is compatible."""
 
-import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
-from retinue.backends.history import kept_data, tidy
+from retinue.backends import openai_chat, responses
 from retinue.backends.openai_stream import ChunkReader
-from retinue.backends.remote import Reader, RemoteBackend
-from retinue.backends.settings import OLLAMA, OPENAI
-from retinue.protocol import Message, Request, ToolSpec
-
-# Wide on purpose: some models read meaning in ids of their own, such as `functions.grep:0`.
-_VALID_ID = re.compile(r"[!-~]{1,40}")
+from retinue.backends.remote import Exchange, RemoteBackend
+from retinue.backends.responses_stream import ResponseReader
+from retinue.backends.settings import OLLAMA, OPENAI, ConfigurationError
+from retinue.protocol import Request
 
 
 class OpenAI(RemoteBackend):
-    """`options` are further fields of the request, such as `temperature`; `None` leaves a field out."""
+    """`options` are further fields of the request, such as `temperature`; `None` leaves a field out.
+
+    `api` is by default `"responses"` on OpenAI's own host, and `"chat"` on any other.
+    """
 
     _service = OPENAI
-    _path = "/chat/completions"
 
-    def _body(self, request: Request) -> dict[str, Any]:
-        # OpenAI's reasoning models refuse the old name, and many other servers ignore the new one.
-        new_name = self._endpoint.settings.host.endswith((".openai.com", ".azure.com"))
-        body = {
-            "model": self.model,
-            "messages": [self._message(message) for message in tidy(request.messages, _VALID_ID)],
-            "tools": [_tool(tool) for tool in request.tools] or None,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            "max_completion_tokens" if new_name else "max_tokens": self._max_output_tokens,
-            **self._options,
-        }
-        if not request.tools:
-            body["tool_choice"] = body["parallel_tool_calls"] = None
-        return body
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        max_output_tokens: int | None = None,
+        options: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        price: Sequence[float] | None = None,
+        max_connections: int | None = None,
+        api: Literal["responses", "chat"] | None = None,
+    ) -> None:
+        if api not in (None, "responses", "chat"):
+            raise ConfigurationError(f'set api to "responses" or "chat", not {api!r}')
+        super().__init__(
+            model,
+            base_url=base_url,
+            api_key=api_key,
+            max_output_tokens=max_output_tokens,
+            options=options,
+            headers=headers,
+            price=price,
+            max_connections=max_connections,
+        )
+        self._api = api
+        by_default = self._endpoint.settings.first_party and responses.can_take(self._options)
+        self._uses_responses = api == "responses" or (api is None and by_default)
+        if self._uses_responses:
+            self._options = responses.translated(self._options)
+            self._provider = f"responses@{self._endpoint.settings.host}"
 
-    def _reader(self, body: dict[str, Any], on_text: Callable[[str], None]) -> Reader:
-        tools = {tool["function"]["name"] for tool in body.get("tools", ())}
-        return ChunkReader(on_text, tools, self._max_output_tokens)
+    @property
+    def name(self) -> str:
+        return f"openai-{self._api}:{self.model}" if self._api else super().name
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        sent: dict[str, Any] = {"role": message.role, "content": message.content}
-        if message.role == "tool":
-            sent["tool_call_id"] = message.tool_call_id
-        kept = kept_data(message, self._provider) or {}
-        sent.update(kept.get("message", {}))
-        if message.tool_calls:
-            sent["content"] = message.content or None
-            sent["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                    **kept.get("calls", {}).get(str(position), {}),
-                }
-                for position, call in enumerate(message.tool_calls)
-            ]
-        return sent
+    def _exchange(self, request: Request) -> Exchange:
+        return self._responses(request) if self._uses_responses else self._chat(request)
+
+    def _chat(self, request: Request) -> Exchange:
+        host = self._endpoint.settings.host
+        tools = self._declarations.of(request.tools, openai_chat.MAX_TOOLS)
+        fields = openai_chat.fields(self.model, host, tools, self._max_output_tokens, self._options)
+        with self._encodings.of(
+            request.messages, self.model, lambda: openai_chat.Messages(self._provider, self.model, host)
+        ) as conversation:
+            body = conversation.body(fields, "messages", conversation.writer.items(conversation.recent))
+        cap = fields.get("max_completion_tokens") or fields.get("max_tokens")
+        return Exchange("/chat/completions", body, ChunkReader({tool.name for tool in tools}, cap))
+
+    def _responses(self, request: Request) -> Exchange:
+        tools = self._declarations.of(request.tools)
+        fields = responses.fields(self.model, tools, self._max_output_tokens, self._options)
+        with self._encodings.of(
+            request.messages, self.model, lambda: responses.Items(self._provider, self.model)
+        ) as conversation:
+            body = conversation.body(fields, "input", conversation.writer.items(conversation.recent))
+        return Exchange("/responses", body, ResponseReader(self.model, fields["max_output_tokens"]))
 
 
 class Ollama(OpenAI):
     """The same protocol, with Ollama's address and variables, and no prices."""
 
     _service = OLLAMA
-
-
-def _tool(tool: ToolSpec) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {}, **tool.parameters}
-    return {
-        "type": "function",
-        "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
-    }

@@ -2,34 +2,36 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import msgspec
 
 from retinue.backends.calls import CallAssembler, Draft, uncut
+from retinue.backends.finish import meaning
 from retinue.backends.model_text import well_formed
-from retinue.backends.remote import Reader
+from retinue.backends.reader import PART_SIZE, Reader, reported_cost
+from retinue.backends.sse import Reported
 from retinue.protocol import ProviderData, Reply, Spent
 
 
-class _Function(msgspec.Struct):
+class _Function(msgspec.Struct, gc=False):
     name: str | None = None
     arguments: Any = None
 
 
-class _CallFragment(msgspec.Struct):
+class _CallFragment(msgspec.Struct, gc=False):
     index: int | None = None
     id: str | int | None = None
     function: _Function | None = None
     extra_content: Any = None
 
 
-class _Part(msgspec.Struct):
+class _Part(msgspec.Struct, gc=False):
     text: str | None = None
 
 
-class _Delta(msgspec.Struct):
+class _Delta(msgspec.Struct, gc=False):
     content: str | list[_Part] | None = None
     refusal: str | None = None
     tool_calls: list[_CallFragment] | None = None
@@ -39,32 +41,41 @@ class _Delta(msgspec.Struct):
     extra_content: Any = None
 
 
-class _Choice(msgspec.Struct):
+class _Choice(msgspec.Struct, gc=False):
     index: int | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
+    native_finish_reason: str | None = None
+    error: Any = None
 
 
-class _InputDetails(msgspec.Struct):
+class _InputDetails(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None
     prompt_tokens_details: _InputDetails | None = None
     cost: Any = None
 
 
-class _Chunk(msgspec.Struct):
+class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    error: Any = None
 
 
-class ChunkReader(Reader):
-    def __init__(self, on_text: Callable[[str], None], tools: Collection[str], cap: int | None) -> None:
-        super().__init__(on_text)
+_LABELS = ("type", "format", "index")
+_DECODER = msgspec.json.Decoder(_Chunk, strict=False)
+
+
+class ChunkReader(Reader[_Chunk]):
+    def __init__(self, tools: Collection[str], cap: int | None) -> None:
+        super().__init__(_DECODER)
         self._cap = cap
         self._text: list[str] = []
         self._calls = CallAssembler(tools)
@@ -73,34 +84,25 @@ class ChunkReader(Reader):
         self._details: list[list[dict[str, Any]]] = []
         self._extra_content: Any = None
 
-    def read(self, event: Any) -> None:
-        chunk = msgspec.convert(event, _Chunk, strict=False)
-        self._usage = chunk.usage or self._usage
-        for choice in chunk.choices or ():
-            if choice.index:
-                continue
-            if choice.delta is not None:
-                self._read_delta(choice.delta)
-            if choice.finish_reason:
-                self.stop_reason = choice.finish_reason
-                self.finished = choice.finish_reason not in ("error", "abort")
-
     def spent(self) -> Spent:
         usage = self._usage
         details = usage.prompt_tokens_details or _InputDetails()
+        output = usage.completion_tokens
+        if usage.total_tokens and usage.prompt_tokens is not None:
+            # Gemini and xAI count thinking only in the total, and charge for it as output.
+            output = max(output or 0, usage.total_tokens - usage.prompt_tokens)
         return Spent(
             input_tokens=usage.prompt_tokens,
-            output_tokens=usage.completion_tokens,
-            cache_read_tokens=details.cached_tokens,
+            output_tokens=output,
+            cache_read_tokens=usage.prompt_cache_hit_tokens or details.cached_tokens,
             cache_write_tokens=details.cache_write_tokens,
-            cost=float(usage.cost) if isinstance(usage.cost, int | float) else None,
+            cost=reported_cost(usage.cost),
         )
 
-    def reply(self, provider: str) -> Reply:
+    def reply(self, provider: str, *, capped: bool) -> Reply:
         drafts = self._calls.drafts
         # Some servers say `tool_calls` whenever there are any, even if the cap ended the last.
-        at_cap = self._cap is not None and (self._usage.completion_tokens or 0) >= self._cap
-        truncated = self.stop_reason == "length" or (at_cap and bool(drafts) and not drafts[-1].complete)
+        truncated = capped or (bool(drafts) and self._at_cap())
         if truncated:
             drafts = uncut(drafts)
         return Reply(
@@ -110,28 +112,76 @@ class ChunkReader(Reader):
             provider_data=self._kept(provider, drafts),
         )
 
-    def _read_delta(self, delta: _Delta) -> None:
-        content = delta.content
-        if isinstance(content, list):
-            content = "".join(part.text or "" for part in content)
-        if text := content or delta.refusal:
-            self._text.append(text)
-            self._say(text)
+    def _at_cap(self) -> bool:
+        """Thinking that is counted apart may or may not be under the cap, so with it only a hit counts."""
+        if self._cap is None:
+            return False
+        return (self._usage.completion_tokens or 0) >= self._cap or self.spent().output_tokens == self._cap
+
+    def _read(self, events: Iterable[_Chunk]) -> str:
+        pieces: list[str] = []
+        try:
+            for chunk in events:
+                if chunk.usage:
+                    self._usage = chunk.usage
+                if chunk.error:
+                    raise Reported(chunk.error)
+                for choice in chunk.choices or ():
+                    if choice.index:
+                        continue
+                    if delta := choice.delta:
+                        if content := delta.content or delta.refusal:
+                            pieces.append(
+                                content if isinstance(content, str) else self._joined_parts(content)
+                            )
+                        if (
+                            delta.tool_calls
+                            or delta.reasoning_content is not None
+                            or delta.reasoning
+                            or delta.reasoning_details
+                            or delta.extra_content
+                        ):
+                            self._read_beside_text(delta)
+                    if choice.finish_reason or choice.error:
+                        self._read_finish(choice)
+        finally:  # A fault after the finish signal does not void what came before it.
+            if text := "".join(pieces):
+                self._text.append(text)
+                self.size += len(text)
+        return text
+
+    def _joined_parts(self, parts: list[_Part]) -> str:
+        """Mistral's thinking comes as parts without text, which are progress all the same."""
+        self.size += 1
+        return "".join(part.text or "" for part in parts)
+
+    def _read_finish(self, choice: _Choice) -> None:
+        if choice.error:
+            raise Reported(choice.error)
+        # OpenRouter says `stop` for a reason that it does not know, and passes the provider's own on.
+        native = choice.native_finish_reason
+        reason = native if native and meaning(native) not in ("whole", "unknown") else choice.finish_reason
+        if self.stop_reason is None or meaning(self.stop_reason) in ("whole", "unknown"):
+            self.stop_reason = reason
+
+    def _read_beside_text(self, delta: _Delta) -> None:
         for fragment in delta.tool_calls or ():
             function = fragment.function or _Function()
             arguments = "" if function.arguments is None else function.arguments
-            self._calls.add(
-                fragment.index,
-                str(fragment.id or ""),
-                function.name or "",
-                arguments if isinstance(arguments, str) else json.dumps(arguments),
-                fragment.extra_content,
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments)
+            call_id, name = str(fragment.id or ""), function.name or ""
+            self._calls.add(fragment.index, call_id, name, arguments, fragment.extra_content)
+            self.size += (
+                len(arguments) + len(name) + (PART_SIZE if call_id or name or fragment.extra_content else 0)
             )
+        self.size += len(delta.reasoning_content or "") + len(delta.reasoning or "")
         if delta.reasoning_content is not None:
             self._reasoning["reasoning_content"].append(delta.reasoning_content)
         if delta.reasoning:
             self._reasoning["reasoning"].append(delta.reasoning)
         for detail in delta.reasoning_details or ():
+            self.size += 1 + sum(len(str(value)) for key, value in detail.items() if key not in _LABELS)
             if self._details and _continues(self._details[-1][-1], detail):
                 self._details[-1].append(detail)
             else:

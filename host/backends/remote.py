@@ -3,49 +3,36 @@
 import copy
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec.structs import replace
 
 from retinue.backends.base import BackendError
+from retinue.backends.declarations import Declarations
+from retinue.backends.encoding import Encodings
 from retinue.backends.endpoint import Endpoint
-from retinue.backends.model_text import well_formed
-from retinue.backends.prices import Price
+from retinue.backends.finish import meaning
+from retinue.backends.prices import Price, Rates
+from retinue.backends.reader import Reader
 from retinue.backends.settings import ConfigurationError, Service, resolve
+from retinue.backends.slots import default_connections
 from retinue.protocol import Reply, Request, Spent
 
-_NOT_OPTIONS = ("model", "messages", "system", "tools", "stream")
+_NOT_OPTIONS = ("model", "messages", "input", "system", "tools", "stream")
+_NOTHING_SPENT = Spent()
 
 
-class Reader(ABC):
-    """Gathers the events of one stream into a reply."""
+class Exchange(NamedTuple):
+    """One request, and what reads its answer."""
 
-    def __init__(self, on_text: Callable[[str], None]) -> None:
-        self.finished = False
-        self.stop_reason: str | None = None
-        self._on_text = on_text
-        self._half_character = ""
-
-    @abstractmethod
-    def read(self, event: Any) -> None: ...
-
-    @abstractmethod
-    def spent(self) -> Spent | None: ...
-
-    @abstractmethod
-    def reply(self, provider: str) -> Reply: ...
-
-    def _say(self, piece: str) -> None:
-        piece, self._half_character = self._half_character + piece, ""
-        if "\ud800" <= piece[-1:] <= "\udbff":
-            piece, self._half_character = piece[:-1], piece[-1]
-        self._on_text(well_formed(piece))
+    path: str
+    body: bytes
+    reader: Reader[Any]
 
 
 class RemoteBackend(ABC):
     _service: ClassVar[Service]
-    _path: ClassVar[str]
 
     def __init__(
         self,
@@ -56,7 +43,11 @@ class RemoteBackend(ABC):
         max_output_tokens: int | None = None,
         options: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
+        price: Sequence[float] | None = None,
+        max_connections: int | None = None,
     ) -> None:
+        if max_connections is not None and max_connections < 1:
+            raise ConfigurationError(f"set max_connections to 1 or more, not {max_connections}")
         if max_output_tokens is not None and max_output_tokens < 1:
             raise ConfigurationError(f"set max_output_tokens to 1 or more, not {max_output_tokens}")
         for header, value in (headers or {}).items():
@@ -64,11 +55,16 @@ class RemoteBackend(ABC):
                 raise ConfigurationError(f"set the header {header!r} to one line of ASCII")
         self._max_output_tokens = max_output_tokens
         self._options = _checked(options or {})
-        self._endpoint = Endpoint(resolve(self._service, base_url, api_key), headers or {})
+        settings = resolve(self._service, base_url, api_key)
+        self._endpoint = Endpoint(settings, headers or {}, max_connections or default_connections())
+        self._declarations = Declarations(settings.shown_url, strict=settings.first_party)
+        self._encodings = Encodings()
         # One server cannot verify what another signed, even when they speak the same protocol.
-        self._provider = f"{self._service.prefix}@{self._endpoint.settings.host}"
+        self._provider = f"{self._service.prefix}@{settings.host}"
         self._prices: dict[str, Price] = {}
         self._choose(model)
+        if price is not None:
+            self._price.given = Rates.given(price)
 
     @property
     def name(self) -> str:
@@ -80,13 +76,30 @@ class RemoteBackend(ABC):
 
     @property
     def priced(self) -> bool:
-        """Whether the price list has this model. A provider may report cost even when it has not."""
+        """Whether this model has a given or listed price. A provider may report cost even without."""
         return self._price.known
 
     @property
-    def _key(self) -> str | None:
-        """For transcripts, which keep it out."""
+    def context_window(self) -> int | None:
+        """In tokens, if the price list has it. That is read at the first request."""
+        return self._price.context_window
+
+    @property
+    def local(self) -> bool:
+        """Whether the server is on this machine, where it may be slow and serve one request at a time."""
+        return self._endpoint.settings.loopback
+
+    @property
+    def native_calls(self) -> bool:
+        """Whether a tool call always comes as one, and never as text."""
+        return self._endpoint.settings.first_party
+
+    @property
+    def secret(self) -> str | None:
+        """The key, for transcripts to keep out."""
         return self._endpoint.settings.key
+
+    _key = secret
 
     def with_model(self, name: str) -> Self:
         """Another model, with the same endpoint, options and connections."""
@@ -100,29 +113,37 @@ class RemoteBackend(ABC):
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         await self._price.load()
-        body = {key: value for key, value in self._body(request).items() if value is not None}
-        reader = self._reader(body, on_text)
+        slots = await self._endpoint.take_slot(on_text)
         try:
-            await self._endpoint.stream(self._path, body, reader.read, lambda: on_text(""))
-            if reader.stop_reason in ("refusal", "content_filter"):
-                raise self._endpoint.error(f"declined to answer ({reader.stop_reason})")
-            if not reader.finished:
-                reason = reader.stop_reason or "no finish signal"
-                raise self._endpoint.error(f"ended its stream without a whole answer ({reason})", "transient")
-        except BackendError as error:
-            error.spent = self._with_cost(reader.spent())
-            raise
-        return replace(reader.reply(self._provider), spent=self._with_cost(reader.spent()))
+            path, body, reader = self._exchange(request)
+            try:
+                await self._endpoint.stream(path, body, reader, on_text)
+                return replace(self._finished_reply(reader), spent=self._with_cost(reader.spent()))
+            except BackendError as error:
+                error.spent = self._with_cost(reader.spent())
+                raise
+        finally:
+            slots.give_back()
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self._endpoint.settings.shown_url}>"
 
     @abstractmethod
-    def _body(self, request: Request) -> dict[str, Any]:
-        """A field whose value is `None` is not sent."""
+    def _exchange(self, request: Request) -> Exchange: ...
 
-    @abstractmethod
-    def _reader(self, body: dict[str, Any], on_text: Callable[[str], None]) -> Reader: ...
+    def _finished_reply(self, reader: Reader[Any]) -> Reply:
+        reason = reader.stop_reason
+        finish = "transient" if reason is None else meaning(reason)
+        if finish == "declined":
+            raise self._endpoint.error(f"declined to answer ({reason})")
+        if finish == "overflow":
+            raise self._endpoint.error(f"filled the model's context window ({reason})", "overflow")
+        if finish != "transient":
+            reply = reader.reply(self._provider, capped=finish == "truncated")
+            if finish != "unknown" or reply.text.strip() or reply.tool_calls:
+                return reply
+        what = f"ended its stream without a whole answer ({reason or 'no finish signal'})"
+        raise self._endpoint.error(what, "transient")
 
     def _choose(self, model: str) -> None:
         self._model = model = model.strip()
@@ -131,7 +152,7 @@ class RemoteBackend(ABC):
         self._price = self._prices.setdefault(model, Price(self._endpoint.settings, model))
 
     def _with_cost(self, spent: Spent | None) -> Spent | None:
-        if spent is None or spent == Spent():
+        if spent is None or spent == _NOTHING_SPENT:
             return None
         return spent if spent.cost is not None else replace(spent, cost=self._price.cost(spent))
 

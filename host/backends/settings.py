@@ -1,7 +1,9 @@
 """Where a provider is, and the key that it takes."""
 
+import ipaddress
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 from urllib.parse import unquote, urlsplit
 
@@ -59,7 +61,7 @@ class Settings:
     url_source: str
     """What a person changes to get another URL."""
 
-    @property
+    @cached_property
     def host(self) -> str:
         return urlsplit(self.url).hostname or ""
 
@@ -69,9 +71,20 @@ class Settings:
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
-    @property
+    @cached_property
     def first_party(self) -> bool:
-        return self.host == urlsplit(self.service.default_url).hostname
+        """The provider's own API, in any of its regions."""
+        return self.service.hosted and f".{self.host}".endswith(
+            f".{urlsplit(self.service.default_url).hostname}"
+        )
+
+    @cached_property
+    def loopback(self) -> bool:
+        try:
+            address = ipaddress.ip_address(self.host)
+        except ValueError:
+            return f".{self.host}".endswith(".localhost")
+        return address.is_loopback or address.is_unspecified
 
     def redact(self, text: str, *more_secrets: str) -> str:
         for secret in (self.key or "", unquote(urlsplit(self.url).password or ""), *more_secrets):
@@ -101,17 +114,23 @@ def resolve(service: Service, base_url: str | None, api_key: str | None) -> Sett
         raise ConfigurationError(f"the API key has characters that no key has: set {key_variable} again")
     settings = Settings(
         service=service,
-        url=url.rstrip("/"),
+        url=_without_route(url),
         key=key or None,
         key_variable=key_variable,
         url_source=url_source,
     )
-    if service.hosted and settings.first_party and not key:
+    if settings.first_party and not key:
         raise ConfigurationError(
             f"no API key for {service.prefix}: set {key_variable}, "
             f"or set {service.url_variable} to a server that needs none"
         )
     return settings
+
+
+def _without_route(url: str) -> str:
+    """Azure's portal shows the whole address of a request."""
+    base, mark, query = url.partition("?")
+    return base.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses") + mark + query
 
 
 def _is_http_url(url: str) -> bool:

@@ -1,23 +1,38 @@
 """A backend from the text that names it on a command line."""
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
 from retinue.backends.anthropic import Anthropic
 from retinue.backends.openai import Ollama, OpenAI
 from retinue.backends.settings import ConfigurationError
 from retinue.protocol.text import excerpt
 
-_BACKENDS: dict[str, type[OpenAI] | type[Anthropic]] = {
+_BACKENDS: dict[str, Callable[..., OpenAI | Anthropic]] = {
     "openai": OpenAI,
+    "openai-responses": partial(OpenAI, api="responses"),
+    "openai-chat": partial(OpenAI, api="chat"),
     "anthropic": Anthropic,
     "ollama": Ollama,
 }
 
 
-def from_spec(spec: str, *, base_url: str | None = None) -> OpenAI | Anthropic:
-    """`openai:NAME`, `anthropic:NAME` or `ollama:NAME`. Raises `ConfigurationError`."""
+def from_spec(
+    spec: str,
+    *,
+    base_url: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    price: Sequence[float] | None = None,
+) -> OpenAI | Anthropic:
+    """Such as `openai:NAME`. Raises `ConfigurationError`.
+
+    `options` are further fields of each request. `price` is US dollars for a million tokens of input and
+    of output, and optionally of cache reads and cache writes.
+    """
     prefix, _, model = spec.partition(":")
     backend = _BACKENDS.get(prefix.strip().lower())
     if backend is None or not model.strip():
-        raise ConfigurationError(
-            f"{excerpt(spec, 80)!r} names no model: set it to openai:NAME, anthropic:NAME or ollama:NAME"
-        )
-    return backend(model, base_url=base_url)
+        known = ", ".join(f"{each}:NAME" for each in _BACKENDS)
+        raise ConfigurationError(f"{excerpt(spec, 80)!r} names no model: set it to one of {known}")
+    return backend(model, base_url=base_url, options=options, price=price)

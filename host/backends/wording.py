@@ -5,3 +5,11 @@ EMPTY_MESSAGE = "(no message)"
 CONTINUE = "Continue."
 UNNAMED_TOOL = "unnamed"
 INVALID_ARGUMENTS_KEY = "invalid_arguments"
+
+
+def past_call(name: str, arguments: str) -> str:
+    return f"(I called {name} with {arguments})"
+
+
+def past_result(content: str) -> str:
+    return f"<tool_result>\n{content}\n</tool_result>"

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from support.asking import ask, both_wires
+from support.asking import all_wires, ask
 from support.model_server import ModelServer, Stall
 
 
@@ -12,7 +12,7 @@ async def never(seen):
     await asyncio.Event().wait()
 
 
-@both_wires
+@all_wires
 async def test_siblings_share_one_kept_connection_until_it_is_closed(wire):
     with ModelServer() as server:
         backend = server.backend(wire, "large")
@@ -24,10 +24,11 @@ async def test_siblings_share_one_kept_connection_until_it_is_closed(wire):
         await ask(sibling)
         assert server.connections == 2
     assert [seen.model for seen in server.requests] == ["large", "small", "large", "small"]
-    assert (backend.name, sibling.name) == (f"{wire}:large", f"{wire}:small")
+    prefix = "openai-responses" if wire == "responses" else wire
+    assert (backend.name, sibling.name) == (f"{prefix}:large", f"{prefix}:small")
 
 
-@both_wires
+@all_wires
 def test_a_backend_outlives_its_event_loop_and_leaks_no_socket(wire):
     gc.collect()
     with ModelServer("Hi") as server, warnings.catch_warnings(record=True) as caught:
@@ -39,7 +40,7 @@ def test_a_backend_outlives_its_event_loop_and_leaks_no_socket(wire):
     assert [str(each.message) for each in caught if each.category is ResourceWarning] == []
 
 
-@both_wires
+@all_wires
 @pytest.mark.parametrize("stalled", [never, Stall("So far")], ids=["before the headers", "mid-answer"])
 async def test_cancelling_hangs_up(wire, stalled):
     heard = asyncio.Event()
@@ -54,7 +55,7 @@ async def test_cancelling_hangs_up(wire, stalled):
         await server.until(lambda: server.active == 0)
 
 
-@both_wires
+@all_wires
 async def test_hundreds_of_requests_are_in_flight_at_once(wire):
     width = 300
     everyone = asyncio.Barrier(width)
@@ -64,7 +65,7 @@ async def test_hundreds_of_requests_are_in_flight_at_once(wire):
         return "Here"
 
     with ModelServer(handler) as server:
-        backend = server.backend(wire)
+        backend = server.backend(wire, max_connections=width)
         replies = await asyncio.gather(*(ask(backend) for _ in range(width)))
     assert server.peak == width
     assert {reply.text for reply in replies} == {"Here"}

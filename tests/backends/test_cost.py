@@ -3,11 +3,11 @@ from genai_prices import Usage, calc_price
 
 from retinue.backends import OpenAI, from_spec
 
-from support.asking import ask, both_wires
+from support.asking import all_wires, ask
 from support.model_server import Answer, ModelServer, Raw
 from support.model_wire import WIRES
 
-LISTED = {"openai": "gpt-5", "anthropic": "claude-haiku-4-5"}
+LISTED = {"openai": "gpt-5", "responses": "gpt-5", "anthropic": "claude-haiku-4-5"}
 
 
 async def spent_on(answer, wire, model):
@@ -19,7 +19,7 @@ def list_price(model, **usage):
     return pytest.approx(float(calc_price(Usage(**usage), model).total_price))
 
 
-@both_wires
+@all_wires
 async def test_a_listed_model_is_priced_with_its_cache_discount(wire):
     spent = await spent_on(Answer("Hi", input_tokens=1000, cached_tokens=800), wire, LISTED[wire])
     assert spent.cost == list_price(LISTED[wire], input_tokens=1000, cache_read_tokens=800, output_tokens=5)
@@ -34,14 +34,14 @@ async def test_cache_writes_count_as_input():
     assert spent.cost == list_price(model, input_tokens=100, cache_write_tokens=90, output_tokens=5)
 
 
-@both_wires
+@all_wires
 @pytest.mark.parametrize("cost", [0, 0.25])
 async def test_the_providers_own_cost_wins(wire, cost):
     assert (await spent_on(Answer("Hi", cost=cost), wire, LISTED[wire])).cost == cost
 
 
 @pytest.mark.guarantee("spend.unknown")
-@both_wires
+@all_wires
 async def test_what_nobody_reported_is_unknown(wire):
     assert await spent_on(Answer("Hi", input_tokens=None), wire, LISTED[wire]) is None
     spent = await spent_on(Answer("Hi"), wire, "home-made")

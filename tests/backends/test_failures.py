@@ -7,7 +7,7 @@ import pytest
 
 from retinue.backends import from_spec
 
-from support.asking import both_wires, failure_of
+from support.asking import all_wires, failure_of
 from support.model_server import Failure, ModelServer, Raw
 
 KEY = "sk-made-up-0123456789"
@@ -20,7 +20,7 @@ async def failure_for(reply, wire="openai", **options):
     return error
 
 
-@both_wires
+@all_wires
 @pytest.mark.parametrize(
     ("status", "kind"),
     [
@@ -53,7 +53,7 @@ async def test_retry_after(headers, seconds):
     assert (await failure_for(Failure(429, headers=headers))).retry_after == seconds
 
 
-@both_wires
+@all_wires
 async def test_retry_after_a_date(wire):
     date = formatdate(time.time() + 3600, usegmt=True)
     error = await failure_for(Failure(503, headers={"Retry-After": date}), wire)
@@ -66,7 +66,7 @@ async def test_an_exhausted_quota_is_permanent_but_a_quota_for_each_minute_is_no
     assert (await failure_for(Failure(429, message, "RESOURCE_EXHAUSTED"))).kind == "rate-limit"
 
 
-@both_wires
+@all_wires
 @pytest.mark.parametrize(
     "failure",
     [
@@ -83,7 +83,7 @@ async def test_context_overflow(wire, failure):
     assert (await failure_for(failure, wire)).kind == "overflow"
 
 
-@both_wires
+@all_wires
 @pytest.mark.parametrize(
     ("code", "kind"),
     [
@@ -98,7 +98,7 @@ async def test_an_error_inside_a_stream(wire, code, kind):
     assert "Sorry" in str(error)
 
 
-@both_wires
+@all_wires
 async def test_a_web_page_is_not_a_model(wire):
     page = {"body": b"<html>" + b"x" * 9000, "headers": {"content-type": "text/html"}}
     wrong_url = await failure_for(Failure(200, **page), wire)
@@ -109,12 +109,13 @@ async def test_a_web_page_is_not_a_model(wire):
     assert len(str(gateway)) <= 500
 
 
-@both_wires
+@all_wires
 @pytest.mark.parametrize("status", [400, 401])
 async def test_errors_hold_no_key(wire, status):
     error = await failure_for(Failure(status, f"Bad key {KEY}"), wire, api_key=KEY)
     assert KEY not in "".join(traceback.format_exception(error))
-    assert (f"set {wire.upper()}_API_KEY" in str(error)) == (status == 401)
+    variable = "ANTHROPIC_API_KEY" if wire == "anthropic" else "OPENAI_API_KEY"
+    assert (f"set {variable}" in str(error)) == (status == 401)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from retinue.protocol import Message, ToolCall
 
-from support.asking import HELLO, ask, both_wires, failure_of, stored
+from support.asking import HELLO, all_wires, ask, both_wires, failure_of, stored
 from support.model_server import Answer, ModelServer, Raw, in_turn
 from support.model_wire import WIRES
 
@@ -34,7 +34,7 @@ def conversations(draw):
     return messages
 
 
-@both_wires
+@all_wires
 def test_any_stored_conversation_is_accepted_and_loses_nothing(wire):
     def words(messages):
         return "".join(message.content for message in messages).count("words")
@@ -134,8 +134,8 @@ async def test_reasoning_and_extra_content_go_back():
     assert sent["tool_calls"][0]["extra_content"] == extra
 
 
-@both_wires
-@pytest.mark.parametrize("second", ["openai", "anthropic"])
+@all_wires
+@pytest.mark.parametrize("second", ["openai", "responses", "anthropic"])
 async def test_thinking_goes_only_to_the_provider_that_wrote_it(wire, second):
     with ModelServer(Answer("", [CALL], thinking="private")) as server:
         await ask(server.backend(second), HELLO, *stored(await ask(server.backend(wire))))

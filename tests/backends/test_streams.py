@@ -4,7 +4,7 @@ import pytest
 
 from retinue.protocol import Spent, ToolCall
 
-from support.asking import ask, both_wires, failure_of
+from support.asking import all_wires, ask, failure_of
 from support.model_server import Answer, CutOff, ModelServer, Raw
 from support.model_wire import WIRES
 
@@ -21,13 +21,13 @@ def calling(parts, finish="tool_calls"):
     return Raw([*(chunk({"tool_calls": [each]}) for each in parts), chunk({}, finish)])
 
 
-@both_wires
+@all_wires
 async def test_text_calls_and_usage_arrive(wire):
     calls = (ToolCall("one", READ, A), ToolCall("two", READ, B))
     pieces = []
     with ModelServer(Answer("I will look.", calls, "Hm.", input_tokens=100, cached_tokens=60)) as server:
         reply = await ask(server.backend(wire), on_text=pieces.append)
-    assert [piece for piece in pieces if piece] == ["I ", "will ", "look."]
+    assert "".join(pieces) == "I will look."
     assert (reply.text, reply.tool_calls, reply.truncated) == ("I will look.", calls, False)
     assert reply.spent == Spent(input_tokens=100, output_tokens=5, cache_read_tokens=60)
     assert server.requests[0].tools == [READ, "now"]
@@ -62,7 +62,7 @@ async def test_calls_are_assembled_despite(quirk):
 
 
 @pytest.mark.guarantee("loop.streams")
-@both_wires
+@all_wires
 async def test_no_arguments_are_an_empty_object(wire):
     with ModelServer([ToolCall("1", "now", ""), ToolCall("2", "now", "")]) as server:
         reply = await ask(server.backend(wire))
@@ -70,14 +70,14 @@ async def test_no_arguments_are_an_empty_object(wire):
 
 
 @pytest.mark.guarantee("loop.streams")
-@both_wires
-@pytest.mark.parametrize(("last", "kept"), [('{"path": "b', 2), ("", 2), (B, 3)])
-async def test_the_output_cap_drops_only_the_call_that_it_cut(wire, last, kept):
+@all_wires
+@pytest.mark.parametrize("last", ['{"path": "b', "", B])
+async def test_the_output_cap_drops_only_the_call_that_it_cut(wire, last):
     calls = [ToolCall("1", READ, A), ToolCall("2", "now", ""), ToolCall("3", READ, last)]
     with ModelServer(Answer("Reading.", calls, truncated=True)) as server:
         reply = await ask(server.backend(wire))
     assert (reply.text, reply.truncated) == ("Reading.", True)
-    assert [call.id for call in reply.tool_calls] == ["1", "2", "3"][:kept]
+    assert [call.id for call in reply.tool_calls] == ["1", "2"]
 
 
 @pytest.mark.guarantee("loop.streams")
@@ -90,18 +90,18 @@ async def test_a_cut_that_the_server_does_not_admit_shows_in_the_usage():
     assert (miswritten.tool_calls, miswritten.truncated) == ((broken,), False)
 
 
-@both_wires
+@all_wires
 @pytest.mark.parametrize("clean", [True, False])
 async def test_a_stream_without_its_finish_is_transient(wire, clean):
     with ModelServer(CutOff("Half an ans", clean=clean)) as server:
         error = await failure_of(server.backend(wire))
     assert error.kind == "transient"
     assert server.count == 1
-    assert (error.spent and error.spent.input_tokens) == {"openai": None, "anthropic": 10}[wire]
+    assert (error.spent and error.spent.input_tokens) == (10 if wire == "anthropic" else None)
 
 
-@both_wires
-@pytest.mark.parametrize("data", [b"{not json", b"[1]", b'{"usage": "lots"}', b"\xff"])
+@all_wires
+@pytest.mark.parametrize("data", [b"{not json", b"[1]", b'{"usage": "lots", "response": 1}', b"\xff"])
 async def test_an_unreadable_event_is_transient(wire, data):
     with ModelServer(Raw([b"event: message_delta\ndata: " + data + b"\n\n"])) as server:
         error = await failure_of(server.backend(wire))

@@ -6,6 +6,7 @@ from retinue.backends import BackendError
 from retinue.protocol import Message, Request, ToolSpec
 
 both_wires = pytest.mark.parametrize("wire", ["openai", "anthropic"])
+all_wires = pytest.mark.parametrize("wire", ["openai", "responses", "anthropic"])
 
 TOOLS = (
     ToolSpec("read_file", "Reads a file.", {"type": "object", "properties": {"path": {"type": "string"}}}),

@@ -1,4 +1,4 @@
-"""A loopback model server that speaks OpenAI's chat completions and Anthropic's messages.
+"""A loopback model server that speaks chat completions, the Responses API and Anthropic's messages.
 
     def handler(seen):                       # or `async def`; it runs on the server's own event loop
         if seen.last.role == "tool":
@@ -6,7 +6,7 @@
         return [ToolCall("call_1", "read_file", '{"path": "a"}')]
 
     with ModelServer(handler) as server:
-        backend = server.backend("openai")   # or "anthropic"
+        backend = server.backend("openai")   # or "responses", or "anthropic"
         subprocess.run([...], env={**os.environ, **server.env})
     assert not server.rejected
 
@@ -35,6 +35,7 @@ import inspect
 import json
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 
 from retinue.protocol import Message
 
@@ -42,13 +43,13 @@ from support.model_wire import WIRES, Answer, Malformed
 
 __all__ = ["Answer", "CutOff", "Failure", "ModelServer", "Raw", "Seen", "Stall", "in_turn"]
 
-PATHS = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
-STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+PATHS = {"/v1/chat/completions": "openai", "/v1/responses": "responses", "/v1/messages": "anthropic"}
+STREAM_HEAD = b"HTTP/1.1 %d OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
 @dataclass
 class Seen:
-    """One request. `messages` reads the same on both wires; `body` is the JSON as it was sent."""
+    """One request. `messages` reads the same on every wire; `body` is the JSON as it was sent."""
 
     wire: str
     model: str
@@ -56,6 +57,7 @@ class Seen:
     tools: list[str]
     body: dict
     headers: dict[str, str]
+    path: str = ""
 
     @property
     def last(self):
@@ -101,10 +103,16 @@ class CutOff:
 
 @dataclass
 class Raw:
-    """Each event is a dict, or bytes that are sent as they are. With `stall`, the body never ends."""
+    """Each event is a dict, or bytes that are sent as they are.
+
+    Then the body ends. With `stall` it stays open, with `drop` it breaks off, and `repeat` is sent for ever.
+    """
 
     events: list
     stall: bool = False
+    drop: bool = False
+    repeat: dict | bytes = b""
+    status: int = 200
 
 
 def in_turn(*replies):
@@ -139,7 +147,7 @@ class ModelServer:
             raise self._errors[0]
 
     def base_url(self, wire):
-        return f"{self.url}/v1" if wire == "openai" else self.url
+        return self.url if wire == "anthropic" else f"{self.url}/v1"
 
     @property
     def env(self):
@@ -154,7 +162,7 @@ class ModelServer:
     def backend(self, wire="openai", model="test-model", **options):
         from retinue.backends import Anthropic, OpenAI
 
-        kind = {"openai": OpenAI, "anthropic": Anthropic}[wire]
+        kind = {"openai": OpenAI, "responses": partial(OpenAI, api="responses"), "anthropic": Anthropic}[wire]
         return kind(model, **{"base_url": self.base_url(wire), "api_key": "test-key", **options})
 
     def wait_for(self, predicate, timeout=30):
@@ -176,14 +184,14 @@ class ModelServer:
         await asyncio.sleep(0)  # An aborted transport closes its socket on the next turn.
 
     async def _answer(self, transport, path, headers, payload):
-        name = PATHS.get(path.partition("?")[0])
+        name = next((name for end, name in PATHS.items() if path.partition("?")[0].endswith(end)), None)
         if name is None:
             return _refuse(transport, WIRES["openai"], Failure(404, f"no route {path}"))
         wire = WIRES[name]
         try:
             body = json.loads(payload)
             json.dumps(body, ensure_ascii=False, allow_nan=False).encode()  # No lone surrogate, no NaN.
-            seen = Seen(name, body["model"], *wire.read(body), body, headers)
+            seen = Seen(name, body["model"], *wire.read(body), body, headers, path)
         except (Malformed, ValueError, KeyError, TypeError) as error:
             self.rejected.append(repr(error))
             return _refuse(transport, wire, Failure(400, f"malformed request: {error!r}"))
@@ -250,16 +258,27 @@ async def _send(transport, wire, reply):
         events = wire.events(reply, finish=True)
     else:
         events = reply.events if isinstance(reply, Raw) else wire.events(Answer(reply.text), finish=False)
-    frames = [event if isinstance(event, bytes) else wire.frame(event) for event in events]
-    data = STREAM_HEAD + b"".join(b"%x\r\n%b\r\n" % (len(frame), frame) for frame in frames)
-    if isinstance(reply, Stall) or (isinstance(reply, Raw) and reply.stall):
+    raw = reply if isinstance(reply, Raw) else Raw(events, isinstance(reply, Stall))
+    data = STREAM_HEAD % raw.status + b"".join(_chunk(wire, event) for event in events)
+    if raw.stall:
         transport.write(data)
         await asyncio.Event().wait()
-    elif isinstance(reply, CutOff) and not reply.clean:
+    elif raw.repeat:
+        transport.write(data)
+        while not transport.is_closing():
+            if not transport.get_write_buffer_size():
+                transport.write(_chunk(wire, raw.repeat))
+            await asyncio.sleep(0.001)
+    elif raw.drop or (isinstance(reply, CutOff) and not reply.clean):
         transport.write(data)
         transport.close()
     else:
         transport.write(data + b"0\r\n\r\n")
+
+
+def _chunk(wire, event):
+    frame = event if isinstance(event, bytes) else wire.frame(event)
+    return b"%x\r\n%b\r\n" % (len(frame), frame)
 
 
 def _refuse(transport, wire, failure):

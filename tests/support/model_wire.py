@@ -1,4 +1,4 @@
-"""The two wire formats of `model_server`: what each provider accepts, and how it answers."""
+"""The three wire formats of `model_server`: what each provider accepts, and how it answers."""
 
 import itertools
 import json
@@ -52,6 +52,11 @@ def check_pairs(messages):
     require(messages and messages[-1].role in ("user", "tool"), "the last turn must be the user's")
 
 
+def check_schema(schema):
+    require(schema.get("type") == "object", "a tool's schema must be an object's")
+    require(not {"anyOf", "oneOf", "allOf"} & schema.keys(), "a combination at the top level of a schema")
+
+
 def _words(text):
     return re.findall(r"\S+\s*|\s+", text)
 
@@ -68,6 +73,9 @@ class OpenAIWire:
         require(body.get("tools") != [], "tools must not be empty")
         messages = [self._message(item) for item in body["messages"]]
         check_pairs(messages)
+        require(len(body.get("tools", ())) <= 128, "over 128 tools")
+        for tool in body.get("tools", ()):
+            check_schema(tool["function"]["parameters"])
         for before, after in itertools.pairwise(messages):
             require(after.role != "system", "a system message must come first")
             require(before.role != after.role or after.role == "tool", "roles must alternate")
@@ -144,7 +152,8 @@ class AnthropicWire:
         require(len(set(ids)) == len(ids), "tool_use ids must be unique")
         require(all(re.fullmatch(r"[\w-]+", id, re.ASCII) for id in ids), f"bad tool_use id in {ids}")
         for tool in body.get("tools", ()):
-            require(tool["input_schema"].get("type") == "object", "input_schema must be an object's")
+            check_schema(tool["input_schema"])
+        require(body.get("tools") or not ids, "a request with tool_use blocks must define tools")
         check_pairs(messages)
         return messages, [tool["name"] for tool in body.get("tools", ())]
 
@@ -231,4 +240,79 @@ class AnthropicWire:
         return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-WIRES = {"openai": OpenAIWire(), "anthropic": AnthropicWire()}
+class ResponsesWire:
+    frame = AnthropicWire.frame
+    error = OpenAIWire.error
+
+    def read(self, body):
+        require(body.get("stream"), "this server only streams")
+        unknown = {"messages", "max_tokens", "max_completion_tokens", "reasoning_effort"} & body.keys()
+        require(not unknown, f"unknown parameters {unknown}")
+        for tool in body.get("tools", ()):
+            check_schema(tool["parameters"])
+        messages = []
+        for item, following in itertools.pairwise([*body["input"], {}]):
+            kind = item.get("type", "message")
+            if kind == "reasoning":
+                require(item.get("encrypted_content") and "summary" in item, "the item was not stored")
+                require("id" in following, "reasoning without its following item")
+            elif kind == "function_call_output":
+                messages.append(Message("tool", item["output"], (), item["call_id"]))
+            else:
+                message = self._message(kind, item)
+                if messages and messages[-1].role == message.role == "assistant":
+                    first = messages.pop()
+                    calls = first.tool_calls + message.tool_calls
+                    message = Message("assistant", first.content + message.content, calls)
+                messages.append(message)
+        check_pairs(messages)
+        return messages, [tool["name"] for tool in body.get("tools", ())]
+
+    def _message(self, kind, item):
+        if kind == "function_call":
+            require(0 < len(item["call_id"]) <= 64, f"bad call id {item['call_id']!r}")
+            return Message("assistant", "", (ToolCall(item["call_id"], item["name"], item["arguments"]),))
+        content = item["content"]
+        return Message(item["role"], content if isinstance(content, str) else content[0]["text"])
+
+    def item(self, item, delta_type=None, deltas=()):
+        place = {"item_id": item["id"], "output_index": 0}
+        return [
+            {"type": "response.output_item.added", "item": {"type": item["type"], "id": item["id"]}},
+            *({"type": f"response.{delta_type}.delta", **place, "delta": delta} for delta in deltas),
+            {"type": "response.output_item.done", "item": item},
+        ]
+
+    def events(self, answer, finish):
+        serial = next(_serial)
+        events = [{"type": "response.created", "response": {"status": "in_progress", "output": []}}]
+        if answer.thinking:
+            secret = {"summary": [], "encrypted_content": f"encrypted:{answer.thinking}"}
+            events += self.item({"type": "reasoning", "id": f"rs_{serial}", **secret})
+        if answer.text:
+            content = [{"type": "output_text", "text": answer.text, "annotations": []}]
+            message = {"type": "message", "id": f"msg_{serial}", "role": "assistant", "content": content}
+            events += self.item(message, "output_text", _words(answer.text))
+        for call in answer.calls:
+            ids = {"id": f"fc_{next(_serial)}", "call_id": call.id or f"call_{next(_serial)}"}
+            item = {"type": "function_call", **ids, "name": call.name, "arguments": call.arguments}
+            events += self.item(item, "function_call_arguments", _halves(call.arguments))
+        if not finish:
+            return events
+        status = "incomplete" if answer.truncated else "completed"
+        response = {
+            "status": status,
+            "output": [event["item"] for event in events if event["type"].endswith("item.done")],
+            "incomplete_details": {"reason": "max_output_tokens"} if answer.truncated else None,
+        }
+        if answer.input_tokens is not None:
+            response["usage"] = {
+                "input_tokens": answer.input_tokens,
+                "output_tokens": answer.output_tokens,
+                "input_tokens_details": {"cached_tokens": answer.cached_tokens},
+                **({} if answer.cost is None else {"cost": answer.cost}),
+            }
+        return [*events, {"type": f"response.{status}", "response": response}]
+
+
+WIRES = {"openai": OpenAIWire(), "anthropic": AnthropicWire(), "responses": ResponsesWire()}

@@ -1,0 +1,68 @@
+"""A request for a chat completion."""
+
+import re
+from collections.abc import Sequence
+
+from retinue.backends.declarations import Declared
+from retinue.backends.encoding import Json
+from retinue.backends.history import kept_data
+from retinue.protocol import Message
+
+MAX_TOOLS = 128
+
+# Wide on purpose: some models read meaning in ids of their own, such as `functions.grep:0`.
+_VALID_ID = re.compile(r"[!-~]{1,40}")
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+_NOT_SIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
+
+
+def fields(model: str, host: str, tools: Sequence[Declared], cap: int | None, options: Json) -> Json:
+    # OpenAI's reasoning models refuse the old name, and many other servers ignore the new one.
+    new_name = host.endswith((".openai.com", ".azure.com"))
+    sent = {
+        "model": model,
+        "tools": [{"type": "function", "function": tool._asdict()} for tool in tools] or None,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "max_completion_tokens" if new_name else "max_tokens": cap,
+        **options,
+    }
+    if not tools:
+        sent["tool_choice"] = sent["parallel_tool_calls"] = None
+    return sent
+
+
+class Messages:
+    """DeepSeek and Gemini refuse a call without their thinking, so another model's call gets a stand-in."""
+
+    def __init__(self, provider: str, model: str, host: str) -> None:
+        self.valid_id = _MISTRAL_ID if host.endswith(".mistral.ai") else _VALID_ID
+        self._provider = provider
+        # Groq serves DeepSeek's models, and refuses the field.
+        self._needs_reasoning = "deepseek" in f"{host} {model}".lower() and not host.endswith(".groq.com")
+        self._needs_signature = host.endswith(".googleapis.com") and "gemini" in model
+
+    def items(self, messages: Sequence[Message]) -> list[Json]:
+        return [self._item(message) for message in messages]
+
+    def _item(self, message: Message) -> Json:
+        sent: Json = {"role": message.role, "content": message.content}
+        if message.role == "tool":
+            sent["tool_call_id"] = message.tool_call_id
+        kept = kept_data(message, self._provider) or {}
+        sent.update(kept.get("message", {}))
+        if message.tool_calls:
+            extras = kept.get("calls") or ({"0": _NOT_SIGNED} if self._needs_signature else {})
+            sent["content"] = message.content or None
+            sent["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                    **extras.get(str(position), {}),
+                }
+                for position, call in enumerate(message.tool_calls)
+            ]
+            if self._needs_reasoning and "reasoning" not in sent:
+                sent.setdefault("reasoning_content", "")
+        return sent

@@ -1,0 +1,159 @@
+"""A reply from the events of the Responses API. Deltas are only shown; the finished items are the reply."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from retinue.backends.calls import Draft
+from retinue.backends.finish import meaning
+from retinue.backends.model_text import well_formed
+from retinue.backends.reader import PART_SIZE, Reader, reported_cost
+from retinue.backends.sse import Reported
+from retinue.protocol import ProviderData, Reply, Spent
+
+_TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class _Item(msgspec.Struct):
+    type: str = ""
+    id: str | None = None
+    status: str | None = None
+    phase: str | None = None
+    content: list[dict[str, Any]] | None = None
+    summary: list[Any] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+
+    @property
+    def text(self) -> str:
+        parts = self.content or ()
+        return well_formed("".join(str(part.get("text") or part.get("refusal") or "") for part in parts))
+
+
+class _InputDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _InputDetails | None = None
+    cost: Any = None
+
+
+class _Incomplete(msgspec.Struct):
+    reason: str | None = None
+
+
+class _Response(msgspec.Struct):
+    status: str | None = None
+    output: list[_Item] | None = None
+    usage: _Usage | None = None
+    incomplete_details: _Incomplete | None = None
+    error: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str = ""
+    delta: Any = None
+    item: _Item | None = None
+    response: _Response | None = None
+    error: Any = None
+    code: Any = None
+    message: Any = None
+
+
+_DECODER = msgspec.json.Decoder(_Event, strict=False)
+
+
+class ResponseReader(Reader[_Event]):
+    def __init__(self, model: str, cap: int | None) -> None:
+        super().__init__(_DECODER)
+        self._model, self._cap = model, cap
+        self._streamed: list[str] = []
+        self._items: list[_Item] = []
+        self._usage = _Usage()
+
+    def spent(self) -> Spent:
+        usage = self._usage
+        details = usage.input_tokens_details or _InputDetails()
+        return Spent(
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cache_read_tokens=details.cached_tokens,
+            cache_write_tokens=details.cache_write_tokens,
+            cost=reported_cost(usage.cost),
+        )
+
+    def reply(self, provider: str, *, capped: bool) -> Reply:
+        items = self._items
+        at_cap = self._cap is not None and (self._usage.output_tokens or 0) >= self._cap
+        if (
+            items
+            and items[-1].type == "function_call"
+            and (capped or at_cap or items[-1].status == "incomplete")
+        ):
+            items, capped = items[:-1], True
+        texts, calls = [], []
+        # Reasoning is kept whole. Text and calls are in the message already, so only their places are.
+        layout: list[dict[str, Any]] = []
+        for item in items:
+            entry: dict[str, Any] = {"type": item.type, "id": item.id}
+            if item.type == "message" and (text := item.text):
+                texts.append(text)
+                entry |= {"length": len(text), "phase": item.phase}
+            elif item.type == "function_call":
+                given = item.arguments or ""
+                arguments = given if isinstance(given, str) else json.dumps(given)
+                calls.append(Draft(item.call_id or "", item.name or "", [arguments]).call())
+            elif item.type == "reasoning" and (item.encrypted_content or item.content):
+                entry |= {"summary": item.summary or [], "content": item.content or None}
+                entry["encrypted_content"] = item.encrypted_content
+            else:
+                continue
+            layout.append({key: value for key, value in entry.items() if value is not None})
+        while layout and layout[-1]["type"] == "reasoning":
+            layout.pop()
+        kept = None
+        if any(entry["type"] == "reasoning" or "phase" in entry for entry in layout):
+            kept = ProviderData(provider, json.dumps({"model": self._model, "layout": layout}))
+        text = "".join(texts) or well_formed("".join(self._streamed))
+        return Reply(text, tuple(calls), truncated=capped, provider_data=kept)
+
+    def _read(self, events: Iterable[_Event]) -> str:
+        said: list[str] = []
+        for event in events:
+            if isinstance(event.delta, str):
+                self.size += len(event.delta)
+                if event.type in _TEXT_DELTAS:
+                    said.append(event.delta)
+            elif event.type == "response.output_item.done" and event.item:
+                self._items.append(event.item)
+                self.size += PART_SIZE + len(repr(event.item))
+            elif event.type in _LAST_EVENTS:
+                self._read_end(event.response or _Response(), event.type.removeprefix("response."))
+                break
+            elif event.error or event.type == "error":
+                raise Reported(event.error or {"code": event.code, "message": event.message})
+        if text := "".join(said):
+            self._streamed.append(text)
+        return text
+
+    def _read_end(self, response: _Response, status: str) -> None:
+        self._usage = response.usage or self._usage
+        if response.error:
+            raise Reported(response.error)
+        # An item that the cap cut short may be only here. Some servers leave the list empty.
+        if len(output := response.output or []) > len(self._items):
+            done = {item.id: item for item in self._items if item.id}
+            self._items = [done.get(item.id or "", item) for item in output]
+        reason = response.incomplete_details and response.incomplete_details.reason
+        if reason and meaning(reason) in ("whole", "unknown"):
+            reason = f"incomplete: {reason}"
+        self.stop_reason, self.ended = reason or response.status or status, True
