@@ -17,17 +17,16 @@ def path_allowed(rule: Rule, real: str, root: str) -> bool:
 
 def path_restricted(rule: Rule, path: str, root: str) -> bool:
     """Letter case does not count, as on some file systems."""
-    return _matcher(rule, root, restricts=True)(path.lower())
+    return _matcher(rule, root, restricts=True)(path)
 
 
 @lru_cache(maxsize=4096)
 def _matcher(rule: Rule, root: str, *, restricts: bool) -> Callable[[str], bool]:
-    from pathspec import GitIgnoreSpec
+    from wcmatch import glob
 
-    patterns = set(_patterns(rule, root, restricts))
-    spec = GitIgnoreSpec.from_lines(map(str.lower, patterns) if restricts else patterns, backend="simple")
-    # The library's patterns stop at a newline, which a name may hold.
-    return lambda path: spec.match_file(path.replace("\n", "\0"))
+    patterns = [each + below for each in set(_patterns(rule, root, restricts)) for below in ("", "/**")]
+    flags = glob.GLOBSTAR | glob.DOTGLOB | (glob.IGNORECASE if restricts else 0)
+    return glob.compile(patterns, flags=flags).match
 
 
 def _patterns(rule: Rule, root: str, restricts: bool) -> Iterator[str]:
@@ -46,14 +45,14 @@ def _patterns(rule: Rule, root: str, restricts: bool) -> Iterator[str]:
         starts = [home, project] if restricts else [home]
         is_name = "/" not in written.rstrip("/") and written not in (".", "..", "./", "../")
         pattern = f"**/{written}" if is_name else written
-    pattern = pattern.lstrip("/")
+    pattern = pattern.strip("/")
     wild = _WILD.search(pattern)
     cut = pattern.rfind("/", 0, wild.start()) + 1 if wild else len(pattern)
     project_copy = os.path.normpath(os.path.join(root, os.path.relpath(project, home)))
     for start in starts:
         folder = os.path.normpath(os.path.join(start, pattern[:cut]))
-        if start == "/":
-            folder = folder if restricts else os.path.realpath(folder)
+        if start == "/" and not restricts:
+            folder = os.path.realpath(folder)
         folders = {folder}
         for original, copy in ((home, root), (project, project_copy)):
             if Path(folder).is_relative_to(original):
@@ -61,5 +60,5 @@ def _patterns(rule: Rule, root: str, restricts: bool) -> Iterator[str]:
         if restricts:  # what a link leads to is restricted with it
             folders |= {os.path.realpath(each) for each in folders}
         for each in folders:
-            fixed = re.sub(r"([*?\[\\ ])", r"\\\1", each.rstrip("/")).replace("\n", "\0")
-            yield f"{fixed}/{pattern[cut:]}" if wild else fixed or "/**"
+            fixed = _WILD.sub(r"\\\g<0>", each.rstrip("/"))
+            yield f"{fixed}/{pattern[cut:]}" if wild else fixed

@@ -1,48 +1,36 @@
-"""Glob patterns, matched one path segment at a time so that no pattern can backtrack for long."""
+"""Glob patterns. wcmatch's do not backtrack, so no pattern can hold up the process."""
 
 import re
-from fnmatch import fnmatchcase
 
 from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _WILD = re.compile(r"[*?\[{]")
-
-Rest = tuple[str, ...]
 
 
 class Glob:
-    """What is left to match of a pattern, after the segments that `enter` has been given."""
+    """Matches paths from the folder where a search starts."""
 
-    def __init__(self, rests: set[Rest]) -> None:
-        self._rests = set(rests)
-        for rest in rests:
-            while len(rest) > 1 and rest[0] == "**":  # it may stand for no folder at all
-                rest = rest[1:]
-                self._rests.add(rest)
+    def __init__(self, pattern: str) -> None:
+        from wcmatch import glob
+        from wcmatch._wcparse import PatternLimitException
 
-    @classmethod
-    def parse(cls, pattern: str) -> "Glob":
-        return cls({tuple(s for s in one.split("/") if s not in ("", ".")) for one in _alternatives(pattern)})
+        if len(pattern) > limits.GLOB_CHARACTERS:
+            raise ToolError(wording.GLOB_TOO_LARGE)
+        pattern = "/".join(part for part in pattern.split("/") if part not in ("", "."))
+        self._fixed = split_fixed(pattern)[0]
+        self._depth = None if "**" in pattern else pattern.count("/")
+        pattern = pattern.replace("\\", "\\\\")
+        either = [pattern, pattern.replace("[", "\\[")]  # a folder may be named `[id]`
+        flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB
+        try:
+            self.matches = glob.compile(either, flags=flags, limit=2 * limits.GLOB_ALTERNATIVES).match
+        except PatternLimitException:
+            raise ToolError(wording.GLOB_TOO_LARGE) from None
 
-    def enter(self, name: str) -> "Glob":
-        rests = set()
-        for rest in self._rests:
-            # A name also matches itself, for folders such as `[id]`.
-            if rest and (name == rest[0] or fnmatchcase(name, rest[0])):
-                rests.add(rest[1:])
-                if rest[0] == "**":
-                    rests.add(rest)
-        return Glob(rests)
-
-    @property
-    def matched(self) -> bool:
-        return () in self._rests
-
-    @property
-    def goes_deeper(self) -> bool:
-        return any(self._rests)
+    def may_match_under(self, folder: str) -> bool:
+        on_the_way = f"{folder}/".startswith(self._fixed) or self._fixed.startswith(f"{folder}/")
+        return on_the_way and (self._depth is None or folder.count("/") < self._depth)
 
 
 def is_literal(pattern: str) -> bool:
@@ -54,19 +42,3 @@ def split_fixed(pattern: str) -> tuple[str, str]:
     wild = _WILD.search(pattern)
     cut = pattern.rfind("/", 0, wild.start() if wild else len(pattern)) + 1
     return pattern[:cut], pattern[cut:]
-
-
-def _alternatives(pattern: str) -> list[str]:
-    if len(pattern) > limits.GLOB_CHARACTERS:
-        raise ToolError(wording.GLOB_TOO_LARGE)
-    done: list[str] = []
-    pending = [pattern]
-    while pending:
-        one = pending.pop()
-        if braces := _BRACES.search(one):
-            pending += [one[: braces.start()] + part + one[braces.end() :] for part in braces[1].split(",")]
-        else:
-            done.append(one)
-        if len(done) + len(pending) > limits.GLOB_ALTERNATIVES:
-            raise ToolError(wording.GLOB_TOO_LARGE)
-    return done

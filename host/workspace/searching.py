@@ -43,7 +43,7 @@ def find_files(
 ) -> str:
     fixed, wild = split_fixed(pattern)
     base = os.path.join(path, fixed)
-    start, glob = bounds.for_listing(base), Glob.parse(wild or "*")
+    start, glob = bounds.for_listing(base), Glob(wild or "*")
     with explained(base), turn(share, stop) as deadline:
         if fixed and not start.is_dir() and bounds.for_listing(path).is_dir():
             return wording.NO_FILES
@@ -59,7 +59,7 @@ def find_text(
     bounds: Bounds, query: Query, path: str, glob: str, share: BoundedSemaphore, stop: Event
 ) -> str:
     start = bounds.for_reading(path)
-    wanted = Glob.parse(glob if "/" in glob else f"**/{glob or '*'}")
+    wanted = Glob(glob if "/" in glob else f"**/{glob or '*'}")
     with explained(path), turn(share, stop) as deadline:
         if start.is_dir():
             try:

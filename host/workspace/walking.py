@@ -29,23 +29,28 @@ def walk(
     """Regular files in name order, less what is hidden or git ignores. Links to folders are not followed."""
     in_repository = any(os.path.lexists(folder / ".git") for folder in (start, *start.parents))
     ignored = _ignored(str(start), stop) if in_repository else set()
-    pending = [(entry, pattern) for entry in reversed(sorted_entries(start))]
+    pending = sorted_entries(start)[::-1]
+    above = os.path.join(start, "")
     while pending:
         check(stop)
         if time.monotonic() > deadline:
             raise OutOfTime
-        entry, above = pending.pop()
+        entry = pending.pop()
         if entry.path in ignored:
             continue
-        here = above.enter(entry.name)
+        here = entry.path.removeprefix(above)
         if not entry.is_dir(follow_symlinks=False):
-            if here.matched and _is_readable_file(bounds, entry) and bounds.shows(entry, reading=reading):
+            if (
+                pattern.matches(here)
+                and _is_readable_file(bounds, entry)
+                and bounds.shows(entry, reading=reading)
+            ):
                 yield entry.path
-        elif here.goes_deeper and not bounds.hides(Path(entry), reading=reading):
+        elif pattern.may_match_under(here) and not bounds.hides(Path(entry), reading=reading):
             if os.path.lexists(os.path.join(entry.path, ".git")):  # it has ignore rules of its own
                 ignored |= _ignored(entry.path, stop)
             with suppress(OSError):
-                pending += [(child, here) for child in reversed(sorted_entries(entry.path))]
+                pending += sorted_entries(entry.path)[::-1]
 
 
 def _is_readable_file(bounds: Bounds, entry: os.DirEntry[str]) -> bool:

@@ -117,6 +117,8 @@ def test_an_ask_rule_with_an_argument_asks_every_time():
         (".env", [".env", "a/b/.env", "new\nline/.env"], ["env"]),
         ("secrets/**", ["secrets/a/b"], ["a/secrets/b"]),
         ("/secrets", ["secrets", "secrets/a"], ["secrets2"]),
+        ("//**/*.key", ["a/b.key", "a.key/b"], ["key"]),
+        ("keys/", ["a/keys/b"], ["a/keys2"]),
         ("./link", ["link", ".env"], ["a"]),
         ("/{root}/*.pem", ["a.pem"], ["a.txt"]),
         ("~/.ssh/**", ["home/.ssh/key"], [".ssh/key"]),

@@ -41,6 +41,8 @@ async def test_listing(root):
         ("./src/**/*.{ts,log}", ["src/[id]/b.ts"]),
         ("src/[id]/**", ["src/[id]/b.ts"]),
         ("build/**/*.py", ["build/deep/out.py"]),
+        ("{top.py,src/a.*}", ["src/a.py", "top.py"]),
+        ("*/[a-m].py", ["src/a.py"]),
         ("build/deep/*", ["build/deep/out.py"]),
         ("src/debug.log", ["src/debug.log"]),
     ],
@@ -52,6 +54,12 @@ async def test_glob(root, pattern, found):
 @pytest.mark.parametrize("pattern", ["**/HEAD", "absent/*", "**/" * 200 + "*a" * 100 + "b"])
 async def test_glob_without_a_match(root, pattern):
     assert "No files match" in await succeeds(Workspace(root), "glob", pattern=pattern)
+
+
+async def test_a_glob_does_not_backtrack(tmp_path):
+    put(tmp_path, {"a/" * 40 + "a" * 200: ""})
+    for pattern in ("**/" + "*a" * 50 + "b", "**/a/" * 20 + "[b]"):
+        assert "No files match" in await succeeds(Workspace(tmp_path), "glob", pattern=pattern)
 
 
 async def test_a_glob_that_would_explode_is_refused(root):
