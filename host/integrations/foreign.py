@@ -1,7 +1,7 @@
 """What the adapters share: another framework's agent, reported as a run."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -99,6 +99,10 @@ class Reporter:
             self._counted = self._counted and self._counted + spent
 
 
+def awaits_approval(tools: Iterable[str]) -> RuntimeError:
+    return RuntimeError(f"the agent stopped for approval of {', '.join(tools)}, which did not run")
+
+
 def as_text(output: object) -> str:
     """A structured answer becomes JSON."""
     if output is None or isinstance(output, str):
@@ -118,8 +122,8 @@ async def load_prices() -> None:
     await load_aside(lambda: priced(Spent(input_tokens=1), "gpt-4o", "openai"))
 
 
-def priced(spent: Spent, model: str, provider: str) -> Spent:
-    """With the list price, if the provider lists the model."""
+def priced(spent: Spent, model: str, provider: str, *, cached_for_an_hour: int | None = None) -> Spent:
+    """With the list price, if the provider lists the model. Cache writes that last an hour cost more."""
     from genai_prices import Usage, calc_price
 
     try:
@@ -128,6 +132,7 @@ def priced(spent: Spent, model: str, provider: str) -> Spent:
             output_tokens=spent.output_tokens,
             cache_read_tokens=spent.cache_read_tokens,
             cache_write_tokens=spent.cache_write_tokens,
+            cache_write_1h_tokens=cached_for_an_hour,
         )
         cost = float(calc_price(usage, model, provider_id=provider).total_price)
     except (LookupError, ValueError):

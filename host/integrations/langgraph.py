@@ -90,14 +90,17 @@ class _Reporting(BaseCallbackHandler):
         reply = next((choice for choices in response.generations for choice in choices), None)
         usage = getattr(getattr(reply, "message", None), "usage_metadata", None) or {}
         cache = usage.get("input_token_details") or {}
+        # langchain-anthropic counts cache writes by their lifetime, and then sets `cache_creation` to 0.
+        brief, lasting = cache.get("ephemeral_5m_input_tokens"), cache.get("ephemeral_1h_input_tokens")
         spent = Spent(
             input_tokens=usage.get("input_tokens"),
             output_tokens=usage.get("output_tokens"),
             cache_read_tokens=cache.get("cache_read"),
-            cache_write_tokens=cache.get("cache_creation"),
+            cache_write_tokens=(brief or 0) + (lasting or 0) or cache.get("cache_creation"),
         )
         if model := self._models.pop(run_id, None):
-            self._reporter.request_ended(str(reply.text) if reply else "", priced(spent, *model))
+            spent = priced(spent, *model, cached_for_an_hour=lasting)
+            self._reporter.request_ended(str(reply.text) if reply else "", spent)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **more: Any) -> None:
         if self._models.pop(run_id, None):

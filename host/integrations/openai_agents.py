@@ -3,7 +3,7 @@
 from typing import Any
 
 from retinue.integrations.extras import needs_extra
-from retinue.integrations.foreign import Reporter, as_text, load_prices, priced
+from retinue.integrations.foreign import Reporter, as_text, awaits_approval, load_prices, priced
 from retinue.protocol import RunResult, Spent
 from retinue.runs.budget import Budget
 from retinue.runs.run import Run
@@ -11,6 +11,8 @@ from retinue.runs.run import Run
 with needs_extra("openai-agents"):
     from agents import Agent, ItemHelpers, ModelResponse, RunContextWrapper, RunHooks, Runner, Tool, Usage
     from agents.models import get_default_model
+    from agents.tool import default_tool_error_function, default_tool_timeout_error_message
+    from agents.tracing import get_current_span
 
 __all__ = ["start"]
 
@@ -34,6 +36,8 @@ def start(agent: Agent[Any], prompt: str, *, budget: Budget | None = None, **opt
             items: list[Any] = [*history, {"role": "user", "content": message}]
             result = await Runner.run(speaker, items, hooks=_Reporting(reporter, model), **options)
             reporter.catch_up(_spent(result.context_wrapper.usage))
+            if result.interruptions:
+                raise awaits_approval(call.name or "a tool" for call in result.interruptions)
             history, speaker = [] if keeps_history else result.to_input_list(), result.last_agent
             return as_text(result.final_output)
 
@@ -65,11 +69,23 @@ class _Reporting(RunHooks[Any]):
     async def on_tool_end(
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
     ) -> None:
-        self._reporter.tool_ended(getattr(context, "tool_call_id", tool.name), result)
+        self._reporter.tool_ended(
+            getattr(context, "tool_call_id", tool.name), result, _failed(context, tool, result)
+        )
 
     def _model_name(self, agent: Agent[Any]) -> str:
         model = self._model or agent.model or get_default_model()
         return model if isinstance(model, str) else str(getattr(model, "model", type(model).__name__))
+
+
+def _failed(context: RunContextWrapper[Any], tool: Tool, result: object) -> bool:
+    """The SDK turns a tool's exception into a result. Only its wording, and the call's span, tell."""
+    if (span := get_current_span()) and span.span_data.type == "function" and span.error:
+        return True
+    wordings = [default_tool_error_function(context, Exception())]
+    if seconds := getattr(tool, "timeout_seconds", None):
+        wordings.append(default_tool_timeout_error_message(tool_name=tool.name, timeout_seconds=seconds))
+    return isinstance(result, str) and result in wordings
 
 
 def _spent(usage: Usage) -> Spent:

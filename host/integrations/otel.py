@@ -214,7 +214,7 @@ def _usage(spent: Spent | None) -> dict[str, Any]:
             "gen_ai.usage.input_tokens": spent.input_tokens,
             "gen_ai.usage.output_tokens": spent.output_tokens,
             "gen_ai.usage.cache_read.input_tokens": spent.cache_read_tokens,
-            "gen_ai.usage.cache_creation.input_tokens": spent.cache_write_tokens,
+            "gen_ai.usage.cache_write.input_tokens": spent.cache_write_tokens,
             "retinue.cost": spent.cost,
         }
     )

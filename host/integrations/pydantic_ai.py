@@ -7,7 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from retinue.integrations.extras import needs_extra
-from retinue.integrations.foreign import Reporter, as_text, load_prices, priced
+from retinue.integrations.foreign import Reporter, as_text, awaits_approval, load_prices, priced
 from retinue.protocol import RunResult, Spent, ToolCall, ToolResult
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
@@ -17,7 +17,7 @@ from retinue.runs.run import Run
 from retinue.tools.base import Provider, execute_safely
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import ModelResponse, RunContext, ToolCallPart, ToolDefinition
+    from pydantic_ai import DeferredToolRequests, ModelResponse, RunContext, ToolCallPart, ToolDefinition
     from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import ToolFailed
@@ -44,6 +44,8 @@ def start(
             await load_prices()
             result = await agent.run(message, **{"infer_name": False, **options})
             reporter.catch_up(_spent(result.usage))
+            if isinstance(result.output, DeferredToolRequests) and result.output.approvals:
+                raise awaits_approval(call.tool_name for call in result.output.approvals)
             options["message_history"] = result.all_messages()
             return as_text(result.output)
 

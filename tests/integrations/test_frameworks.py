@@ -256,3 +256,69 @@ def test_a_missing_package_names_its_extra(monkeypatch, module, package, extra):
     monkeypatch.delitem(sys.modules, f"retinue.integrations.{module}", raising=False)
     with pytest.raises(ImportError, match=rf"retinue\[{extra}\]"):
         importlib.import_module(f"retinue.integrations.{module}")
+
+
+async def test_a_call_that_awaits_approval_fails_the_run():
+    deferring = pydantic_agent(replies(None), [pydantic_ai.Tool(look, requires_approval=True)])
+    guarded = agents.function_tool(ignore, name_override="look", needs_approval=True)
+    for run in (
+        openai_agents.start(openai_agent(replies(None), [guarded]), "Go"),
+        pydantic_adapter.start(deferring, "Go", output_type=[str, pydantic_ai.DeferredToolRequests]),
+    ):
+        result = await run.result
+        assert (result.outcome, result.spent.total_tokens) == ("failed", 10)
+        assert "approval of look" in result.detail
+
+
+async def ignore(input: str) -> str:
+    return "fine"
+
+
+async def explode(input: str) -> str:
+    raise OSError("no disk")
+
+
+async def hang(input: str) -> str:
+    await asyncio.Event().wait()
+
+
+async def ended_in_error(function, **options):
+    tool = agents.function_tool(function, name_override="look", **options)
+    run = openai_agents.start(openai_agent(replies(None, "done"), [tool]), "Go")
+    return [event.is_error async for event in run.events() if event.type == "tool-ended"]
+
+
+async def test_an_openai_tool_that_raises_or_times_out_ends_in_error():
+    assert await ended_in_error(ignore) == [False]
+    assert await ended_in_error(explode) == [True]
+    assert await ended_in_error(hang, timeout=0.01) == [True]
+
+
+async def test_an_openai_tool_s_own_wording_of_an_error_is_known_from_its_span():
+    agents.set_trace_processors([])  # nothing is exported
+    agents.set_tracing_disabled(False)
+    try:
+        assert await ended_in_error(explode, failure_error_function=lambda *_: "Sorry.") == [True]
+        assert await ended_in_error(ignore) == [False]
+    finally:
+        agents.set_tracing_disabled(True)
+
+
+@pytest.mark.parametrize(
+    ("details", "cost"),
+    [
+        ({"cache_creation": 100_000}, 0.375),
+        ({"cache_creation": 0, "ephemeral_5m_input_tokens": 100_000, "ephemeral_1h_input_tokens": 0}, 0.375),
+        ({"cache_creation": 0, "ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 100_000}, 0.6),
+    ],
+)
+async def test_langchain_anthropic_s_cache_writes_are_counted_and_priced(details, cost):
+    class Claude(GenericFakeChatModel):
+        def _get_ls_params(self, **_):
+            return {"ls_provider": "anthropic", "ls_model_name": "claude-sonnet-4-5"}
+
+    usage = {"input_tokens": 100_000, "output_tokens": 0, "total_tokens": 100_000}
+    model = Claude(messages=iter([AIMessage("ok", usage_metadata={**usage, "input_token_details": details})]))
+    graph = one_node(lambda state: {"messages": [model.invoke("x")]}, MessagesState)
+    spent = (await langgraph.start(graph, "Go").result).spent
+    assert (spent.cache_write_tokens, spent.cost) == (100_000, pytest.approx(cost))

@@ -45,7 +45,7 @@ def tree(system, tracing, leaf=answers, *, depth=2, background=False, spawn=None
 
     def start(level):
         async def model(request):
-            spent = Spent(input_tokens=10, output_tokens=2, cache_read_tokens=4)
+            spent = Spent(input_tokens=10, output_tokens=2, cache_read_tokens=4, cache_write_tokens=3)
             if level == depth:
                 return Reply(await leaf(), spent=spent)
             if len(request.messages) > 1:
@@ -81,6 +81,7 @@ async def test_spans_nest_as_the_tree_does_and_follow_the_conventions():
         "gen_ai.usage.input_tokens": 10,
         "gen_ai.usage.output_tokens": 2,
         "gen_ai.usage.cache_read.input_tokens": 4,
+        "gen_ai.usage.cache_write.input_tokens": 3,
     }
     wanted = ("gen_ai.agent.id", "gen_ai.usage.input_tokens", "retinue.tree.tokens", "retinue.outcome")
     assert [child.attributes[name] for name in wanted] == ["w-1", 20, 36, "completed"]
@@ -99,6 +100,7 @@ async def test_content_is_there_when_asked_for():
     [message] = json.loads(spans[ROOT].attributes["gen_ai.output.messages"])
     assert message["parts"] == [{"type": "text", "content": "secret summary"}]
     used = {name for span in spans.values() for name in span.attributes if name.startswith("gen_ai.")}
+    used.remove("gen_ai.usage.cache_write.input_tokens")  # the package has no constant for its new name
     assert used <= {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI")}
 
 
