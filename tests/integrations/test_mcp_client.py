@@ -13,6 +13,9 @@ from retinue.integrations.mcp import McpTools
 from retinue.protocol import QuestionOutcome, StateChanged, ToolCall
 from retinue.testing import Scripted
 
+from support.command import EARLY_MCP_SERVER as EARLY
+from support.command import wait_until_gone
+
 FIXTURE = str(Path(__file__).parents[1] / "support" / "mcp_fixture_server.py")
 PROTOCOLS = {"new": "2026-07-28", "old": "2025-11-25"}
 
@@ -25,9 +28,11 @@ def stdio(protocol="new"):
 def http():
     started = []
 
-    def start(protocol="new"):
-        started.append(subprocess.Popen([sys.executable, FIXTURE, "http", protocol], stdout=subprocess.PIPE))
-        return {"type": "http", "url": f"http://127.0.0.1:{int(started[-1].stdout.readline())}/mcp"}
+    def start(protocol="new", transport="http"):
+        started.append(
+            subprocess.Popen([sys.executable, FIXTURE, transport, protocol], stdout=subprocess.PIPE)
+        )
+        return {"type": transport, "url": f"http://127.0.0.1:{int(started[-1].stdout.readline())}/mcp"}
 
     yield start
     for process in started:
@@ -83,6 +88,9 @@ async def test_the_everything_server_elicits_and_returns_more_than_text(everythi
         link = await call(tools, "get-resource-links", count=1)
         embedded = await call(tools, "get-resource-reference")
         elicited = await call(tools, "trigger-elicitation-request")
+        offered = [spec.name for spec in await tools.tools_for_llm()]
+    assert "mcp__s__simulate-research-query" not in offered  # it runs only as a task
+    assert "Everything" in tools.instructions
     assert "image content (image/png) is left out" in image.content
     assert "demo://resource" in link.content
     assert "plaintext resource" in embedded.content
@@ -294,3 +302,51 @@ async def test_an_agent_file_selects_a_server_s_tools(tmp_path):
         assert "marco" in (await host.run("lead").result).text
     assert {name for name in offered if name.startswith("mcp__a_b")} == {"mcp__a_b__echo"}
     assert sum(name.startswith("mcp__a__") for name in offered) == 10
+
+
+async def test_a_server_on_the_old_sse_transport(http):
+    async with McpTools({"s": {**http("old", "sse"), "headers": {"X-Team": "blue"}}}) as tools:
+        assert (await ask(tools, "about"))["headers"]["x-team"] == "blue"
+        assert "was lost" in (await call(tools, "die")).content
+
+
+async def test_an_early_server_connects_and_its_faulty_tools_are_named_and_left_out():
+    told = []
+    async with McpTools({"s": EARLY}, on_left_out=told.append) as tools:
+        assert [spec.name for spec in await tools.tools_for_llm()] == ["mcp__s__reply", "mcp__s__block"]
+    assert tools.instructions == "The MCP server 's' says of its tools (mcp__s__*):\nSearch before you file."
+    assert len(told) == 2
+    assert re.search("'shapeless'.*'s': inputSchema.type", told[0]) and re.search("'queued'.*task", told[1])
+
+
+async def test_on_request_a_server_that_cannot_be_used_is_left_out():
+    servers = {
+        "gone": {"command": "no-such-program"},
+        "unset": {"command": "${NOT_SET_ANYWHERE}"},
+        "s": EARLY,
+    }
+    told = []
+    async with McpTools(servers, on_left_out=told.append) as tools:
+        assert {spec.name.split("__")[1] for spec in await tools.tools_for_llm()} == {"s"}
+    assert re.search("'unset'.*NOT_SET_ANYWHERE", told[0]) and re.search("'gone'.*no-such-program", told[1])
+
+
+async def test_structured_content_reaches_the_model_once():
+    cases = [
+        (["Found 2 issues."], {"issues": [7, 9]}, 'Found 2 issues.\n{"issues":[7,9]}'),
+        (['{"a": 1, "b": 2}'], {"b": 2, "a": 1}, '{"a": 1, "b": 2}'),
+        (["plain"], {"result": "plain"}, "plain"),
+        (["1", "2"], {"result": [1, 2]}, "1\n2"),
+        ([], {"issues": []}, '{"issues":[]}'),
+    ]
+    async with McpTools({"s": EARLY}) as tools:
+        for texts, structured, expected in cases:
+            content = [{"type": "text", "text": text} for text in texts]
+            result = await call(tools, "reply", content=content, structuredContent=structured)
+            assert result.content == expected
+
+
+async def test_a_server_s_helper_ends_with_it():
+    async with McpTools({"s": EARLY}) as tools:
+        family = [psutil.Process(pid) for pid in await ask(tools, "reply")]
+    await asyncio.to_thread(wait_until_gone, family)

@@ -26,7 +26,7 @@ def servers(**entries):
         (servers(git={}), "'git': it needs a \"command\""),
         (servers(git={"command": "x", "args": "-v"}), r"'git'.*\$\.args"),
         (servers(git={"command": "${NOT_SET_ANYWHERE}"}), "NOT_SET_ANYWHERE is not set"),
-        (servers(web={"type": "sse", "url": "http://127.0.0.1/"}), "'web'.*not 'sse'"),
+        (servers(web={"type": "ws", "url": "http://127.0.0.1/"}), "'web'.*not 'ws'"),
         (servers(web={"url": "127.0.0.1/mcp"}), "must be an http"),
         (servers(**{"a.b": {"command": "x"}, "a b": {"command": "x"}}), "share mcp__a_b__. with 'a.b'"),
         (servers(**{"x" * 41: {"command": "x"}}), "1 to 40"),

@@ -10,12 +10,16 @@ import subprocess
 import sys
 import termios
 import time
+from pathlib import Path
+
+import psutil
 
 from retinue.protocol import ToolCall
 
 COMMAND = [sys.executable, "-m", "retinue"]
 MODEL = ["--model", "openai:test-model"]
-_STYLE_OR_MOVE = re.compile(r"\x1b\[[0-9;?]*[mKAhl]")
+EARLY_MCP_SERVER = {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_early_server.py"))]}
+_STYLE_OR_MOVE = re.compile(r"\x1b\[[0-9;?]*[mKJAhl]")
 # Makes the terminal the controlling one, as a shell would, so that Ctrl-C is a signal.
 _LOGIN = "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -45,6 +49,24 @@ def retinue(*arguments, server=None, input=b"", **options):
     with started(*arguments, server=server, stdin=subprocess.PIPE, **options) as process:
         out, err = process.communicate(input, timeout=55)
     return subprocess.CompletedProcess(arguments, process.returncode, out.decode(), err.decode())
+
+
+def wait_until(condition, seconds=30):
+    """For what another process does, which sets no event in this one."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def wait_until_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE  # in a container, nobody may reap it
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(is_gone, processes)), 10)
 
 
 class Terminal:

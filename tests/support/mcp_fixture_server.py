@@ -1,6 +1,6 @@
 """An MCP server on the official SDK whose tools misbehave on request.
 
-Arguments: `stdio` or `http`, then `new` or `old` for the protocol. Over HTTP it prints its port.
+Arguments: `stdio`, `http` or `sse`, then `new` or `old` for the protocol. Over HTTP it prints its port.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ async def call_tool(context, params):
     answer = {"tool": params.name, **arguments}
     match params.name:
         case "about":
-            headers = dict(context.request.headers) if TRANSPORT == "http" else {}
+            headers = dict(context.request.headers) if TRANSPORT != "stdio" else {}
             answer = {"pid": os.getpid(), "env": dict(os.environ), "headers": headers}
             answer["protocol"] = context.session.protocol_version
         case "echo" if "add" in arguments:
@@ -73,18 +73,32 @@ async def only_old(context, params):
     return types.DiscoverResult(supported_versions=["2025-11-25"], capabilities=types.ServerCapabilities())
 
 
+def sse_app(server):
+    from mcp.server.sse import SseServerTransport
+
+    transport = SseServerTransport("/messages")
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http" and scope["method"] == "POST":
+            await transport.handle_post_message(scope, receive, send)
+        elif scope["type"] == "http":
+            async with transport.connect_sse(scope, receive, send) as (read, write):
+                await server.run(read, write, server.create_initialization_options())
+
+    return app
+
+
 async def main():
     server = Server("fixture", on_list_tools=list_tools, on_call_tool=call_tool)
-    if TRANSPORT == "http":
+    if TRANSPORT != "stdio":
         import uvicorn
 
         if PROTOCOL == "old":
             server.add_request_handler("server/discover", types.RequestParams, only_old)
         listener = socket.create_server(("127.0.0.1", 0))
         print(listener.getsockname()[1], flush=True)
-        await uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).serve(
-            [listener]
-        )
+        app = server.streamable_http_app() if TRANSPORT == "http" else sse_app(server)
+        await uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="auto")).serve([listener])
         return
     async with stdio_server() as (read, write):
         if PROTOCOL == "old":  # as a server from before `server/discover` answers it

@@ -3,10 +3,11 @@
 import asyncio
 import importlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
+from loguru import logger
 
 from retinue.backends.loading import load_aside
 from retinue.integrations.mcp import wording
@@ -26,6 +27,8 @@ class McpTools:
 
     A server's questions go to `on_elicit`, one at a time. With `ask_parent`, those that a child's call
     caused go to its parent's model instead. `timeout` is for a server's silence during a call, in seconds.
+    With `on_left_out`, a server that cannot be used is no error: it is left out, and that gets a line
+    which says why. It gets one for each tool that is left out, too.
     """
 
     def __init__(
@@ -36,11 +39,14 @@ class McpTools:
         ask_parent: bool = False,
         timeout: float = 300,
         start_timeout: float = 60,
+        on_left_out: Callable[[str], object] | None = None,
     ) -> None:
         for option, seconds in (("timeout", timeout), ("start_timeout", start_timeout)):
             if not seconds > 0:
                 raise ValueError(f"{option} must be positive, not {seconds!r}")
         self._timeout, self._start_timeout = timeout, start_timeout
+        self.instructions = ""  # the servers' own, for the system prompt, once they are connected
+        self._on_left_out = on_left_out
         self._answerer = Answerer(on_elicit, ask_parent)
         self._servers: dict[str, tuple[str, ServerConfig]] = {}  # by prefix, as are the next three
         self._connections: dict[str, Connection] = {}
@@ -56,7 +62,9 @@ class McpTools:
                         raise ValueError(f"it would share {prefix}* with {self._servers[prefix][0]!r}")
                     self._servers[prefix] = (name, config)
             except ValueError as error:
-                raise ValueError(f"the MCP server {name!r}: {error}") from None
+                if on_left_out is None:
+                    raise ValueError(f"the MCP server {name!r}: {error}") from None
+                on_left_out(f"the MCP server {name!r}: {error}")
 
     @classmethod
     def from_config(
@@ -67,6 +75,7 @@ class McpTools:
         ask_parent: bool = False,
         timeout: float = 300,
         start_timeout: float = 60,
+        on_left_out: Callable[[str], object] | None = None,
     ) -> Self:
         """Read a `.mcp.json`. Nothing starts yet. Raises `OSError`, or `ValueError` naming the fault."""
         try:
@@ -76,6 +85,7 @@ class McpTools:
                 ask_parent=ask_parent,
                 timeout=timeout,
                 start_timeout=start_timeout,
+                on_left_out=on_left_out,
             )
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
@@ -87,11 +97,16 @@ class McpTools:
         self._open = True
         try:
             await load_aside(lambda: importlib.import_module("retinue.integrations.mcp.connection"))
-            for connection in [self._connection(prefix) for prefix in self._servers]:
-                await connection.ready()
+            for prefix, connection in [(prefix, self._connection(prefix)) for prefix in self._servers]:
+                await self._greet(prefix, connection)
         except BaseException:
             await self.__aexit__()
             raise
+        self.instructions = "\n\n".join(
+            wording.server_instructions(self._servers[prefix][0], prefix, connection.instructions)
+            for prefix, connection in self._connections.items()
+            if connection.instructions
+        )
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -99,8 +114,31 @@ class McpTools:
         self._connections = {}
         for connection in self._live:
             connection.close()
+        try:
+            await self._closed()
+        except asyncio.CancelledError:  # whoever cancels a shutdown will not wait for a busy server
+            for connection in self._live:
+                connection.kill()
+            await self._closed()
+            raise
+
+    async def _closed(self) -> None:
         if self._live:
             await asyncio.wait([connection.task for connection in self._live])
+
+    async def _greet(self, prefix: str, connection: "Connection") -> None:
+        try:
+            await connection.ready()
+        except ConnectionError as error:
+            if self._on_left_out is None:
+                raise
+            del self._connections[prefix]
+            self._on_left_out(str(error))
+        for tool, why in connection.tools_left_out.items():
+            news = f"the tool {tool!r} of the MCP server {self._servers[prefix][0]!r}: {why}"
+            logger.warning("Left out {}", news)
+            if self._on_left_out is not None:
+                self._on_left_out(news)
 
     async def tools_for_llm(self) -> list[ToolSpec]:
         if not self._open:

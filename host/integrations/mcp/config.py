@@ -61,12 +61,13 @@ def check_server(entry: Any) -> ServerConfig | None:
             env={name: _expand(value) for name, value in raw.env.items()},
             cwd=_expand(raw.cwd),
         )
-    if kind not in _HTTP:
-        raise ValueError(f'its type must be "stdio" or "http" (streamable HTTP), not {raw.type!r}')
+    if kind not in (*_HTTP, "sse"):
+        raise ValueError(f'its type must be "stdio", "http" (streamable HTTP) or "sse", not {raw.type!r}')
     url = _expand(raw.url)
     if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
         raise ValueError(f'its "url" must be an http:// or https:// address, not {raw.url!r}')
-    return ServerConfig(url=url, headers={name: _expand(value) for name, value in raw.headers.items()})
+    headers = {name: _expand(value) for name, value in raw.headers.items()}
+    return ServerConfig(type=kind, url=url, headers=headers)
 
 
 def _expand(value: str | float) -> str:

@@ -5,26 +5,29 @@ import contextvars
 import math
 import os
 import tempfile
-from contextlib import AsyncExitStack
-from typing import Any, TextIO
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any, Literal, TextIO
 
 import anyio
 import httpx2
-import msgspec
 from loguru import logger
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp import Client, MCPError, types
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.config import ServerConfig
+from retinue.integrations.mcp.contents import text_of, usable_tools
 from retinue.integrations.mcp.elicitation import Answerer, Call, Elicitation
+from retinue.integrations.mcp.process import MAX_MESSAGE_BYTES, ServerProcess
 from retinue.protocol import Log
 from retinue.protocol.text import describe, one_line
 
 MAX_PAGES = 1000
 MAX_QUESTIONS = 100  # in one call
+_CONNECT_SECONDS = 30
 _STDERR_KEPT = 2**20
 _STDERR_SHOWN = 600
 _CALL: contextvars.ContextVar[Call | None] = contextvars.ContextVar("retinue_mcp_call", default=None)
@@ -36,7 +39,10 @@ class Connection:
     def __init__(self, name: str, config: ServerConfig, answerer: Answerer, start_timeout: float) -> None:
         self._name, self._config, self._answerer = name, config, answerer
         self.tools: list[types.Tool] | None = None
+        self.tools_left_out: dict[str, str] = {}  # with the reason
+        self.instructions = ""
         self.usable = True
+        self._process: ServerProcess | None = None
         self._tools_changed = False
         self._listing = asyncio.Lock()
         self._calls: list[Call] = []
@@ -63,6 +69,12 @@ class Connection:
         self.usable = False
         self._closing.set()
 
+    def kill(self) -> None:
+        """After `close`, when there is no time to let the server leave by itself."""
+        if self._process is not None and os.name == "posix":
+            self._process.kill()
+        self._starting.cancel()
+
     async def refresh_tools(self, timeout: float) -> None:
         """A server that cannot say keeps the tools that it had."""
         async with self._listing:
@@ -88,7 +100,7 @@ class Connection:
                 await call.take_turn()
                 self._calls.append(call)
                 result = await client.call_tool(tool, arguments, progress_callback=on_progress)
-            return _text_of(result), result.is_error
+            return text_of(result), result.is_error
         except Exception as error:
             if deadline.expired():
                 return wording.silent(self._name, timeout), True
@@ -121,7 +133,8 @@ class Connection:
 
     async def _connect_until_closed(self, stderr: TextIO) -> None:
         async with AsyncExitStack() as stack:
-            client = await stack.enter_async_context(await self._new_client(stack, stderr))
+            client = await self._connect(stack, stderr)
+            self.instructions = (client.instructions or "").strip()
             await self._list_tools(client)
             self._starting.deadline = math.inf
             # The older protocol does not say which call a question belongs to.
@@ -131,31 +144,62 @@ class Connection:
             self._settled.set()
             await self._closing.wait()
 
-    async def _new_client(self, stack: AsyncExitStack, stderr: TextIO) -> Client:
+    async def _connect(self, stack: AsyncExitStack, stderr: TextIO) -> Client:
+        if self._config.type != "sse":  # which only the older protocol has
+            try:
+                return await stack.enter_async_context(await self._new_client(stack, stderr, "auto"))
+            except Exception as error:
+                # Servers on early SDKs exit when they are asked which versions they speak.
+                if self._config.url or not isinstance(_first(error), ConnectionClosedError):
+                    raise
+                stderr.truncate(0)
+        return await stack.enter_async_context(await self._new_client(stack, stderr, "legacy"))
+
+    async def _new_client(
+        self, stack: AsyncExitStack, stderr: TextIO, mode: Literal["auto", "legacy"]
+    ) -> Client:
         config, answerer = self._config, self._answerer
-        if config.url:
-            http = httpx2.AsyncClient(headers=config.headers, timeout=httpx2.Timeout(30, read=None))
-            await stack.enter_async_context(http)
+        transport: AbstractAsyncContextManager[Any]
+        if config.type == "sse":
+            transport = sse_client(
+                config.url,
+                config.headers,
+                timeout=_CONNECT_SECONDS,
+                sse_read_timeout=math.inf,  # the stream is silent between calls
+                max_sse_event_size=MAX_MESSAGE_BYTES,
+            )
+        elif config.url:
+            timeout = httpx2.Timeout(_CONNECT_SECONDS, read=None)
+            http = await stack.enter_async_context(
+                httpx2.AsyncClient(headers=config.headers, timeout=timeout)
+            )
             transport = streamable_http_client(
-                config.url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=64 * 2**20
+                config.url,
+                http_client=http,
+                keep_open_on_network_error=True,
+                max_sse_event_size=MAX_MESSAGE_BYTES,
             )
         else:
-            # The SDK adds only PATH, HOME and the like, so no key reaches a server unless it is named.
-            command = StdioServerParameters(
-                command=config.command,
-                args=[str(argument) for argument in config.args],
-                env={name: str(value) for name, value in config.env.items()},
-                cwd=config.cwd or None,
-            )
-            transport = stdio_client(command, errlog=stderr)
+            self._process = ServerProcess(config, stderr)
+            transport = self._process.transport()
         return Client(
             transport,
+            mode=mode,
             cache=None,
+            middleware=[self._sift_tools],
             message_handler=self._on_message,
             elicitation_callback=self._on_question if answerer.on_elicit or answerer.ask_parent else None,
             elicitation_capabilities=types.ElicitationCapability(form=types.FormElicitationCapability()),
             input_required_max_rounds=MAX_QUESTIONS,
         )
+
+    async def _sift_tools(self, message: Any, call_next: Any) -> dict[str, Any]:
+        """The SDK would refuse a whole list for one faulty tool."""
+        result: dict[str, Any] = await call_next(message)
+        if message.method == "tools/list":
+            result, left_out = usable_tools(result, message.context.protocol_version)
+            self.tools_left_out |= left_out
+        return result
 
     async def _list_tools(self, client: Client) -> None:
         self._tools_changed = False
@@ -203,29 +247,15 @@ class Connection:
         return f"{cause}; its last output: {words}" if words else cause
 
 
-def _cause(error: BaseException) -> str:
+def _first(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def _cause(error: BaseException) -> str:
+    error = _first(error)
     cause = error.message if isinstance(error, MCPError) else describe(error)
     if isinstance(error.__cause__, httpx2.RequestError):
         cause += f": {describe(error.__cause__)}"
     return one_line(cause, 2000)
-
-
-def _text_of(result: types.CallToolResult) -> str:
-    parts = []
-    for block in result.content:
-        match block:
-            case types.TextContent(text=text):
-                parts.append(text)
-            case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-                parts.append(text)
-            case types.EmbeddedResource(resource=resource):
-                parts.append(wording.left_out("binary", resource.mime_type))
-            case types.ResourceLink():
-                parts.append(wording.link(block.name, block.uri))
-            case _:
-                parts.append(wording.left_out(block.type, block.mime_type))
-    if result.structured_content is not None and all(block.type != "text" for block in result.content):
-        parts.append(msgspec.json.encode(result.structured_content).decode())
-    return "\n".join(parts) or wording.NO_CONTENT

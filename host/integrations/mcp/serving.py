@@ -1,9 +1,11 @@
 """A provider, or a host's agents, as an MCP server."""
 
 import os
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TextIO, cast
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from retinue.hosting.host import Host, SessionLike
 from retinue.integrations.mcp import wording
@@ -73,25 +75,42 @@ async def _see_through(run: Run) -> None:
 async def _serve(server: "Server[Any]") -> None:
     from mcp.server.stdio import stdio_server
 
-    with _claimed_stdin() as stdin:
-        async with stdio_server(stdin=cast(Any, _lines(stdin))) as (read, write):
+    with _claimed_stdio() as pipes:
+        async with stdio_server(cast(Any, pipes), cast(Any, pipes)) as (read, write):
             await server.run(read, write, server.create_initialization_options())
 
 
 @contextmanager
-def _claimed_stdin() -> Iterator[TextIO]:
-    """Meanwhile a subprocess that reads its stdin finds it empty, and cannot eat the client's messages."""
-    wire = os.dup(0)
+def _claimed_stdio() -> Iterator["_Pipes"]:
+    """Meanwhile stdin is empty and stdout is stderr, so no subprocess or `print` spoils the messages."""
+    wires = os.dup(0), os.dup(1)  # never closed: a thread may still be using one
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
     try:
-        # Never closed: a thread may still be reading it.
-        yield os.fdopen(wire, encoding="utf-8", errors="replace", closefd=False)
+        yield _Pipes(*wires)
     finally:
-        os.dup2(wire, 0)
+        with suppress(OSError):
+            sys.stdout.flush()
+        for descriptor, wire in enumerate(wires):
+            os.dup2(wire, descriptor)
 
 
-async def _lines(file: TextIO) -> AsyncIterator[str]:
-    """The SDK's own reader cannot be cancelled, so Ctrl-C would wait for the client's next line."""
-    while line := await thread_future(file.readline):
-        yield line
+class _Pipes:
+    """The SDK's own reads and writes cannot be cancelled, so Ctrl-C would wait for the client."""
+
+    def __init__(self, stdin: int, stdout: int) -> None:
+        self._stdin = os.fdopen(stdin, encoding="utf-8", errors="replace", closefd=False)
+        self._stdout = stdout
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        while line := await thread_future(self._stdin.readline):
+            yield line
+
+    async def write(self, text: str) -> None:
+        rest = memoryview(text.encode())
+        while rest:
+            rest = rest[await thread_future(partial(os.write, self._stdout, rest)) :]
+
+    async def flush(self) -> None:
+        pass

@@ -1,9 +1,10 @@
 """What the MCP client and server say to models and to people."""
 
-from retinue.protocol.text import one_line
+from retinue.protocol.text import excerpt, one_line
 from retinue.tools.policy import PermissionRequest
 
 NO_CONTENT = "The tool returned no content."
+LONGEST_INSTRUCTIONS = 8000
 
 
 def left_out(kind: str, media_type: str | None) -> str:
@@ -34,6 +35,11 @@ def failed(server: str, cause: str) -> str:
 
 def not_run(cause: str) -> str:
     return f"The tool did not run: {cause}"
+
+
+def server_instructions(server: str, prefix: str, instructions: str) -> str:
+    said = excerpt(instructions, LONGEST_INSTRUCTIONS)
+    return f"The MCP server '{server}' says of its tools ({prefix}*):\n{said}"
 
 
 def question_for_parent(server: str, message: str) -> str:

@@ -1,0 +1,127 @@
+"""A stdio server's process. The SDK's transport hides it, so could not end it at once, or end its helpers."""
+
+import asyncio
+import json
+import os
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, TextIO
+
+import anyio
+from anyio.abc import ObjectReceiveStream, ObjectSendStream
+from mcp import StdioServerParameters, stdio_client, types
+from mcp.client.stdio import get_default_environment
+from mcp.shared.message import SessionMessage
+
+from retinue.integrations.mcp.config import ServerConfig
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+_GRACE_SECONDS = 2.0
+
+
+class _Pipes(asyncio.subprocess.SubprocessStreamProtocol):
+    """Tells of the exit itself. `Process.wait` would also wait for any helper that has inherited a pipe."""
+
+    def __init__(self, on_exit: Callable[[], None]) -> None:
+        super().__init__(MAX_MESSAGE_BYTES, asyncio.get_running_loop())
+        self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._on_exit = on_exit
+
+    def process_exited(self) -> None:
+        super().process_exited()
+        self._on_exit()
+        self.exited.set_result(None)
+
+
+class ServerProcess:
+    """Runs in a process group of its own, of which nothing outlives `transport`."""
+
+    def __init__(self, config: ServerConfig, stderr: TextIO) -> None:
+        self._config, self._stderr = config, stderr
+        self._group: int | None = None
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def transport(self) -> AbstractAsyncContextManager[tuple[Any, Any]]:
+        config = self._config
+        command = StdioServerParameters(
+            command=config.command,
+            args=[str(argument) for argument in config.args],
+            # Only PATH, HOME and the like are inherited, so no key reaches a server unless it is named.
+            env=get_default_environment() | {name: str(value) for name, value in config.env.items()},
+            cwd=config.cwd or None,
+        )
+        return self._running(command) if os.name == "posix" else stdio_client(command, self._stderr)
+
+    @asynccontextmanager
+    async def _running(self, command: StdioServerParameters) -> AsyncIterator[tuple[Any, Any]]:
+        with anyio.CancelScope(shield=True):  # or a process could start that nobody knows of
+            process, pipes = await asyncio.get_running_loop().subprocess_exec(
+                lambda: _Pipes(self._clear_up),
+                command.command,
+                *command.args,
+                env=command.env,
+                cwd=command.cwd,
+                stderr=self._stderr,
+                start_new_session=True,
+            )
+        self._group = process.get_pid()
+        if pipes.exited.done():
+            self._clear_up()
+        assert pipes.stdin and pipes.stdout
+        arrivals, incoming = anyio.create_memory_object_stream[SessionMessage]()
+        outgoing, departures = anyio.create_memory_object_stream[SessionMessage]()
+        reading = asyncio.create_task(self._read(pipes.stdout, arrivals))
+        writing = asyncio.create_task(_write(pipes.stdin, departures))
+        try:
+            yield incoming, outgoing
+        finally:
+            incoming.close()
+            outgoing.close()  # closes its stdin, which is how the protocol asks a server to leave
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._see_off(pipes.exited)
+            finally:
+                self.kill()
+                process.close()
+                reading.cancel()
+                writing.cancel()
+
+    async def _see_off(self, exited: "asyncio.Future[None]") -> None:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            await asyncio.wait([exited], timeout=_GRACE_SECONDS)
+            self._signal(number)
+        await asyncio.wait([exited], timeout=_GRACE_SECONDS)
+
+    def _clear_up(self) -> None:
+        self.kill()
+        self._group = None  # its number may be given to another
+
+    def _signal(self, number: int) -> None:
+        if self._group is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._group, number)
+
+    async def _read(self, stdout: asyncio.StreamReader, arrivals: ObjectSendStream[SessionMessage]) -> None:
+        async with arrivals:
+            try:
+                while line := await stdout.readline():
+                    # Some servers log to stdout. Reading goes on to the end, so that no pipe fills.
+                    with suppress(ValueError, RecursionError, anyio.BrokenResourceError):
+                        fields = json.loads(line.decode(errors="replace"))
+                        message = types.jsonrpc_message_adapter.validate_python(fields, by_name=False)
+                        await arrivals.send(SessionMessage(message))
+            except ValueError:
+                print(f"[a message of over {MAX_MESSAGE_BYTES // 2**20} MiB]", file=self._stderr, flush=True)
+                self.kill()
+
+
+async def _write(stdin: asyncio.StreamWriter, departures: ObjectReceiveStream[SessionMessage]) -> None:
+    try:
+        async with departures:
+            async for each in departures:
+                stdin.write(each.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+    finally:
+        stdin.close()
