@@ -92,12 +92,18 @@ async def mcp_tools(config: Path | None, on_elicit: "OnElicit | None") -> AsyncI
 
     async with contextlib.AsyncExitStack() as stack:
         try:
-            tools = await stack.enter_async_context(McpTools.from_config(config, on_elicit=on_elicit))
-        except (ValueError, ConnectionError) as error:
+            tools = await stack.enter_async_context(
+                McpTools.from_config(config, on_elicit=on_elicit, on_left_out=_tell_left_out)
+            )
+        except ValueError as error:
             raise UsageError(f"--mcp-config: {error}") from None
         except OSError as error:
             raise UsageError(f"--mcp-config: cannot read {config}: {error.strerror}") from None
         yield tools
+
+
+def _tell_left_out(why: str) -> None:
+    tell(f"retinue: left out: {why}")
 
 
 def _load_backend(model: str, base_url: str | None) -> OpenAI | Anthropic:

@@ -1,19 +1,23 @@
 """`retinue run` and `retinue resume`."""
 
+import asyncio
 import contextlib
 import shlex
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from retinue.cli import sessions, streams
 from retinue.cli.hosting import Plan, mcp_tools
 from retinue.cli.options import Options
+from retinue.cli.redaction import without_keys
 from retinue.cli.signals import Interrupts
 from retinue.cli.streams import UsageError, tell
 from retinue.display import keyboard, progress, text
 from retinue.display.person import Person
 from retinue.protocol import AnyEvent, RunResult
 from retinue.runs.run import Run
+from retinue.transcript.secrets import Secrets
 from retinue.transcript.session import Session
 
 _EXIT_CODES = {"completed": streams.COMPLETED, "failed": streams.FAILED, "cancelled": streams.INTERRUPTED}
@@ -51,7 +55,6 @@ class _Job:
     def __init__(self, plan: Plan, prompt: str | None, path: Path | None, output: str) -> None:
         self._plan, self._prompt, self._path, self._output = plan, prompt, path, output
         self._interrupts = Interrupts()
-        self._unwritten: OSError | None = None
 
     def start(self) -> int:
         self._plan.warn()
@@ -65,6 +68,8 @@ class _Job:
             tools = await stack.enter_async_context(
                 mcp_tools(self._plan.options.mcp_config, person.fill_in if person else None)
             )
+            if tools:
+                stack.callback(self._interrupts.cut_next_wait)
             host = self._plan.host(person.permit if person else None, tools)
             meta = sessions.to_meta(self._plan.options)
             session = stack.enter_context(Session(self._path or sessions.new_path(), meta=meta))
@@ -83,25 +88,19 @@ class _Job:
             run.cancel()
             shown.say("Stopping the agents. Interrupt again to cut the wait short.", "yellow")
 
-        def write_event(event: AnyEvent) -> None:
-            try:
-                streams.write_json(event)
-            except OSError as error:
-                self._unwritten = error
-                run.cancel()
-
         self._interrupts.stop = stop
-        writer = run.subscribe(write_event) if self._output == "stream-json" else None
-        with shown:
-            await shown.follow(run.events())
-            await run.drained
-        self._interrupts.stop = None
-        if writer:
-            await writer.done
+        async with asyncio.TaskGroup() as tasks:
+            if self._output == "stream-json":
+                streams.stdout().on_error = run.cancel
+                tasks.create_task(_write_events(_events_of(run)))
+            with shown:
+                await shown.follow(_events_of(run))
+                await run.drained
+            self._interrupts.stop = None
 
     def _report(self, result: RunResult, session: str) -> int:
-        if self._unwritten:
-            raise self._unwritten
+        if error := streams.stdout().error:
+            raise error
         if result.outcome != "completed" and self._output == "text" and result.text.strip():
             tell(f"The model's last text:\n{result.text.strip()}\n")
         if result.outcome == "failed":
@@ -114,3 +113,13 @@ class _Job:
         elif self._output == "text" and result.outcome == "completed":
             streams.write(result.text)
         return _EXIT_CODES[result.outcome]
+
+
+def _events_of(run: Run) -> AsyncIterator[AnyEvent]:
+    return without_keys(run.events(), Secrets())
+
+
+async def _write_events(events: AsyncIterator[AnyEvent]) -> None:
+    async for event in events:
+        streams.write_json(event)
+        await streams.stdout().emptied(down_to=streams.MOST_UNREAD)

@@ -5,7 +5,8 @@ import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from retinue.cli.streams import INTERRUPTED
+from retinue.cli import streams
+from retinue.cli.outlet import Outlet
 
 # A wrapper such as `timeout` can deliver one signal twice, which is not a person who insists.
 _ECHO_SECONDS = 1.0
@@ -17,24 +18,36 @@ class Interrupts:
     def __init__(self) -> None:
         self.stop: Callable[[], None] | None = None
         self._last: float | None = None
+        self._insisted = False
 
     def run(self, command: Callable[[], Coroutine[Any, Any, int]]) -> int:
+        """Runs a command on a new event loop, whose output cannot keep it from hearing a signal."""
+
         async def guarded() -> int:
             loop, task = asyncio.get_running_loop(), asyncio.current_task()
             assert task is not None
             under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-            for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
-                loop.add_signal_handler(number, self._interrupt, task)
-            return await command()
+            async with streams.unblocked() as outlets:
+                for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
+                    loop.add_signal_handler(number, self._interrupt, task, outlets)
+                return await command()
 
         try:
             return asyncio.run(guarded())
         except asyncio.CancelledError:
-            return INTERRUPTED
+            return streams.INTERRUPTED
 
-    def _interrupt(self, task: "asyncio.Task[int]") -> None:
+    def cut_next_wait(self) -> None:
+        """A second signal cancels one wait. Call this before another that it should also cut short."""
+        if self._insisted and (task := asyncio.current_task()):
+            task.cancel()
+
+    def _interrupt(self, task: "asyncio.Task[int]", outlets: tuple[Outlet, ...]) -> None:
         now = task.get_loop().time()
         if self._last is not None and now - self._last < _ECHO_SECONDS:
             return
+        for outlet in outlets:
+            outlet.hurry()
+        self._insisted = self._last is not None and self.stop is None
         stop, self.stop, self._last = self.stop, None, now
         (stop or task.cancel)()

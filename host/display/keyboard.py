@@ -53,8 +53,8 @@ async def read_line(show: Callable[[str], None]) -> str | None:
         show(typed)
 
     modes = termios.tcgetattr(_STDIN)
-    # The flush drops what was typed earlier, which cannot be an answer to this question.
-    tty.setcbreak(_STDIN, termios.TCSAFLUSH)
+    tty.setcbreak(_STDIN, termios.TCSANOW)  # any other way waits for output that may be paused
+    termios.tcflush(_STDIN, termios.TCIFLUSH)  # what was typed earlier cannot be an answer to this question
     try:
         show(typed)
         loop.add_reader(_STDIN, on_keys)

@@ -6,14 +6,14 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Self, TextIO
 
-from rich.console import Console, Group
-from rich.live import Live
+from rich.console import Console
 from rich.text import Text
 
 from retinue import protocol as p
 from retinue.display import rows, text
 from retinue.display.following import Follower
 from retinue.display.keyboard import in_background
+from retinue.display.screen import Screen
 from retinue.display.tree import DELEGATING_TOOLS, Node
 from retinue.tools.wording import nobody_to_ask
 
@@ -120,27 +120,21 @@ class LiveProgress(Progress):
         super().__init__(sys.stderr)
         self._console = console
         self._question: Text | None = None
-        self._live = Live(
-            console=console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            vertical_overflow="crop",
-        )
+        self._screen = Screen(console)
+        self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self._live.start()
         self._tick()
         return self
 
     def close(self) -> None:
-        self._timer.cancel()
-        with contextlib.suppress(OSError):  # the terminal may have hung up
-            self._live.update(Group())
-            self._live.stop()
-            if self.follower.root.children or self.follower.root.spent:
-                self._console.print(Group(Text(), *self._rows(0), Text()))
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        self._screen.clear()
+        if self.follower.root.children or self.follower.root.spent:
+            self._screen.say(Text("\n").join([Text(), *self._rows(0), Text()]))
 
     def take(self, event: p.AnyEvent) -> None:
         node, event = self.follower.take(event)
@@ -150,8 +144,7 @@ class LiveProgress(Progress):
             self.say(f"{text.line(node.name, 60)}: {advice}", "yellow")
 
     def say(self, message: str, style: str = "") -> None:
-        with contextlib.suppress(OSError):
-            self._console.print(Text(text.inert(message), style=style), overflow="fold")
+        self._screen.say(Text(text.inert(message), style=style))
 
     def show_question(self, question: str | None, typed: str = "") -> None:
         self._question = None
@@ -159,13 +152,13 @@ class LiveProgress(Progress):
             self._question = Text.assemble(
                 (text.inert(question), "bold"), " ", text.inert(typed), (" ", "reverse"), overflow="fold"
             )
-        if self._live.is_started:
+        if self._timer:
             self._draw()
         else:  # an MCP server may ask as it starts
             super().show_question(question, typed)
 
     def keep_answer(self, question: str, typed: str) -> None:
-        if self._live.is_started:
+        if self._timer:
             self.say(f"{question} {typed}")
 
     def _tick(self) -> None:
@@ -177,8 +170,7 @@ class LiveProgress(Progress):
         asked = [Text(), *self._question.wrap(console, console.width)] if self._question else []
         # While there is a question, most of the screen is for what it is about.
         tree = self._rows(console.height * 2 // 3 if asked else 0)
-        with contextlib.suppress(OSError):
-            self._live.update(Group(*[Text(), *tree, *asked][-console.height :]), refresh=True)
+        self._screen.draw([*tree, *asked])
 
     def _rows(self, spare: int) -> list[Text]:
         width, height = self._console.size

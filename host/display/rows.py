@@ -1,9 +1,12 @@
 """A tree drawn as rows of a terminal."""
 
+import itertools
+import os
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from retinue.display import text
@@ -19,6 +22,7 @@ _STYLES = {
     "draining": "blue",
     "starting": "dim",
     "interrupted": "yellow",
+    "suspended": "yellow",
     "cancelled": "yellow",
     "done": "green",
 }
@@ -33,8 +37,11 @@ def draw(root: Node, now: float, *, width: int, height: int | None = None) -> li
     nodes = list(root.walk())
     shown = _choose(nodes, len(nodes) if height is None or len(nodes) <= height - 2 else height - 3)
     table = [["agent", "state", *_FIGURES, ""]]
-    for indent, node in _indented(root, shown):
-        seconds, name = text.duration(node.seconds(now)), indent + text.line(node.name, 60)
+    listed = [(indent, node, text.line(node.name)) for indent, node in _indented(root, shown)]
+    room, shared = max(width * 2 // 5, 12), _shared_starts(name for _, _, name in listed)
+    for indent, node, name in listed:
+        seconds = text.duration(node.seconds(now))
+        name = _fitted(indent, name, shared[_kind(name)], room)
         table.append([name, text.line(node.status, 12), seconds, *_spend(node), _doing(node)])
     total = root.total()
     table.append(
@@ -47,7 +54,7 @@ def draw(root: Node, now: float, *, width: int, height: int | None = None) -> li
             text.counted(len(nodes), "agent"),
         ]
     )
-    rows = _align(table, width)
+    rows = _align(table)
     rows[0].style, rows[-1].style = "dim", "bold"
     if hidden := Counter(text.line(node.status, 12) for node in nodes if node not in shown):
         counts = ", ".join(f"{count} {status}" for status, count in hidden.most_common())
@@ -92,18 +99,14 @@ def _doing(node: Node) -> str:
     return " · ".join(filter(None, (text.line(node.activity), text.line(node.label, 120))))
 
 
-def _align(table: list[list[str]], width: int) -> list[Text]:
+def _align(table: list[list[str]]) -> list[Text]:
     widths = [max(cell_len(row[column]) for row in table) for column in range(5)]
     # Room for the longest usual value keeps the columns still from one frame to the next.
-    widths[0], widths[1], widths[2] = (
-        min(widths[0], max(width // 3, 12)),
-        max(widths[1], 8),
-        max(widths[2], 5),
-    )
+    widths[1], widths[2] = max(widths[1], 8), max(widths[2], 5)
     reported = [column for column in (2, 3, 4) if any(row[column] for row in table[1:])]
     rows = []
     for cells in table:
-        row = Text(_squeezed(cells[0], widths[0]) + _GAP, no_wrap=True)
+        row = Text(set_cell_size(cells[0], widths[0]) + _GAP, no_wrap=True)
         row.append(cells[1].ljust(widths[1]), style=_STYLES.get(cells[1]))
         row.append("".join(_GAP + cells[column].rjust(widths[column]) for column in reported))
         row.append(_GAP + cells[5])
@@ -111,10 +114,25 @@ def _align(table: list[list[str]], width: int) -> list[Text]:
     return rows
 
 
-def _squeezed(name: str, width: int) -> str:
-    """Cut in the middle, since the number at its end is what tells one agent from the next."""
-    if cell_len(name) > width:
-        head = Text(name)
-        head.truncate(width - cell_len(name[-4:]), overflow="ellipsis")
-        name = head.plain + name[-4:]
-    return name + " " * (width - cell_len(name))
+def _kind(name: str) -> str:
+    return re.sub(r"-\d+$", "", name)
+
+
+def _shared_starts(names: Iterable[str]) -> dict[str, int]:
+    """For each kind of agent, the length of its plugin's name, or of the words that others start with too."""
+    kinds = sorted(set(map(_kind, names)))
+    lengths = {kind: kind.rfind(":") + 1 for kind in kinds}
+    for pair in itertools.pairwise(kinds):
+        words = len(re.sub(r"[^-_:. ]*$", "", os.path.commonprefix(pair)))  # noqa: RUF071 (they are no paths)
+        lengths.update({kind: max(lengths[kind], words) for kind in pair})
+    return lengths
+
+
+def _fitted(indent: str, name: str, shared: int, room: int) -> str:
+    """What tells an agent from the others goes last: its number, and the start of its kind's own words."""
+    if cell_len(indent + name) <= room:
+        return indent + name
+    indent, number = indent[-(room // 2) :], name[len(_kind(name)) :]
+    head = Text(indent + ("…" if shared else "") + _kind(name)[shared:])
+    head.truncate(max(room - len(number), 1), overflow="ellipsis")
+    return head.plain + number

@@ -2,14 +2,18 @@
 
 import asyncio
 import json
+import shlex
+import shutil
+import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
 import pytest
 
-from support.command import MODEL, Terminal, call
-from support.model_server import ModelServer
+from support.command import COMMAND, MODEL, Terminal, call, environment, wait_until
+from support.model_server import ModelServer, Stall
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J[blink]x\u202e"
 FORM_SERVER = Path(__file__).parents[1] / "support/mcp_fixture_server.py"
@@ -102,3 +106,31 @@ def test_an_mcp_servers_form_goes_to_the_person(tmp_path):
         assert terminal.wait() == 0
 
     assert json.loads(terminal.text.splitlines()[-1]) == {"action": "accept", "content": {"colour": "grün"}}
+
+
+@pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux, as a terminal that rewraps its lines")
+def test_narrowing_the_window_leaves_nothing_of_the_old_tree(tmp_path):
+    def model(seen):
+        calls = [call("agent", description=f"{'wide ' * 15}END", prompt=f"Part {n}") for n in range(4)]
+        return calls if seen.prompt == "Go" else Stall()
+
+    def tmux(*arguments):
+        command = ["tmux", "-u", "-f", "/dev/null", "-S", f"{folder}/socket", *arguments]
+        return subprocess.run(
+            command, env=environment(server), check=True, capture_output=True
+        ).stdout.decode()
+
+    def screen():
+        return tmux("capture-pane", "-p")
+
+    with ModelServer(model) as server, tempfile.TemporaryDirectory() as folder:
+        command = f"seq 40; exec {shlex.join([*COMMAND, 'run', 'Go', *MODEL, '--session', 's.jsonl'])}"
+        tmux("new-session", "-d", "-x", "160", "-y", "30", "-c", tmp_path, command)
+        try:
+            wait_until(lambda: screen().count("END") == 4, 50)
+            tmux("resize-window", "-x", "60")
+            wait_until(lambda: "END" not in screen() and "5 agents" in screen(), 10)
+            assert screen().count("general-purpose-1") == screen().count("state") == 1
+            assert "\n40\n" in screen()
+        finally:
+            tmux("kill-server")

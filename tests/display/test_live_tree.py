@@ -141,3 +141,20 @@ def test_a_typed_line_becomes_a_fields_value(field, typed, value):
 def test_a_line_that_does_not_fit_is_refused(field, typed):
     with pytest.raises(ValueError):
         forms.value(typed, field)
+
+
+@pytest.mark.parametrize("start", ["pr-review-toolkit:", "acme-platform-backend-services-"])
+def test_long_names_keep_what_tells_them_apart(start):
+    follower = Follower(lambda: 0.0)
+    kinds = ["code-reviewer", "code-simplifier", "silent-failure-hunter", "type-design-analyzer"]
+    for number, kind in enumerate(kinds, 10_001):
+        follower.take(changed(f"{start}{kind}-{number}", "working"))
+
+    names = [row.split()[1] for row in drawn(follower, width=80)[2:-1]]
+
+    assert names == [
+        "…reviewer-10001",
+        "…simplifier-10002",
+        "…silent-failure-hunter-10003",
+        "…type-design-analyzer-10004",
+    ]
