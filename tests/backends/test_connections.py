@@ -1,8 +1,14 @@
 import asyncio
+import base64
 import gc
+import os
+import resource
+import threading
 import warnings
 
 import pytest
+
+from retinue.backends.slots import default_connections
 
 from support.asking import all_wires, ask
 from support.model_server import ModelServer, Stall
@@ -69,3 +75,72 @@ async def test_hundreds_of_requests_are_in_flight_at_once(wire):
         replies = await asyncio.gather(*(ask(backend) for _ in range(width)))
     assert server.peak == width
     assert {reply.text for reply in replies} == {"Here"}
+
+
+async def test_requests_past_the_cap_wait_and_are_not_taken_for_silent():
+    release, reassured = threading.Event(), asyncio.Event()
+
+    async def handler(seen):
+        await asyncio.to_thread(release.wait, 30)
+        return "Here"
+
+    with ModelServer(handler) as server:
+        backend = server.backend(max_connections=2)
+        asking = [asyncio.create_task(ask(backend)) for _ in range(4)]
+        await server.until(lambda: server.active == 2)
+        last = asyncio.create_task(ask(backend.with_model("other"), on_text=lambda text: reassured.set()))
+        await reassured.wait()
+        assert server.count == 2
+        asking.pop().cancel()
+        release.set()
+        replies = await asyncio.gather(*asking, last)
+    assert ([reply.text for reply in replies], server.peak, server.connections) == (["Here"] * 4, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("files", "cap"), [(256, 64), (1024, 256), (10**6, 300), (resource.RLIM_INFINITY, 300)]
+)
+def test_the_default_cap_leaves_most_file_descriptors_free(files, cap, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (files, files))
+    assert default_connections() == cap
+
+
+@all_wires
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_a_loopback_address_bypasses_the_proxy(wire, host, monkeypatch):
+    with ModelServer("proxy") as proxy, ModelServer("direct") as server:
+        use_proxy(monkeypatch, proxy)
+        backend = server.backend(wire, base_url=server.base_url(wire).replace("127.0.0.1", host))
+        assert (await ask(backend)).text == "direct" and backend.local
+
+
+@all_wires
+async def test_any_other_address_goes_through_the_proxy(wire, monkeypatch):
+    with ModelServer("proxy") as proxy:
+        use_proxy(monkeypatch, proxy)
+        backend = proxy.backend(wire, base_url=proxy.base_url(wire).replace("127.0.0.1", "models.invalid"))
+        assert (await ask(backend)).text == "proxy" and not backend.local
+
+
+def use_proxy(monkeypatch, proxy):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+
+
+@pytest.mark.parametrize(("wire", "route"), [("openai", "chat/completions"), ("responses", "responses")])
+@pytest.mark.parametrize("whole", [True, False])
+async def test_an_azure_address_keeps_its_version(wire, route, whole):
+    with ModelServer() as server:
+        url = f"{server.url}/openai/v1/{route if whole else ''}?api-version=2025-04-01-preview"
+        await ask(server.backend(wire, base_url=url))
+    [seen] = server.requests
+    assert seen.path == f"/openai/v1/{route}?api-version=2025-04-01-preview"
+    assert seen.headers["api-key"] == "test-key"
+
+
+@all_wires
+async def test_a_login_in_the_address_is_sent(wire):
+    with ModelServer() as server:
+        await ask(server.backend(wire, base_url=server.base_url(wire).replace("//", "//me:p%40ss@")))
+    assert server.requests[0].headers["authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"

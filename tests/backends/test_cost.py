@@ -1,7 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 from genai_prices import Usage, calc_price
+from genai_prices.data_snapshot import get_snapshot
 
-from retinue.backends import OpenAI, from_spec
+from retinue.backends import ConfigurationError, OpenAI, from_spec
+from retinue.backends.prices import Price
+from retinue.protocol import Spent
 
 from support.asking import all_wires, ask
 from support.model_server import Answer, ModelServer, Raw
@@ -60,3 +65,53 @@ def test_priced_depends_on_the_model_and_the_endpoint():
     assert not backend.with_model("deepseek-chat").priced
     assert OpenAI("deepseek-chat", base_url="https://api.deepseek.com").priced
     assert not from_spec("ollama:gpt-5").priced
+
+
+@all_wires
+@pytest.mark.parametrize("cost", [float("nan"), float("inf"), -1])
+async def test_a_senseless_cost_is_unknown(wire, cost):
+    spent = await spent_on(Answer("Hi", cost=cost), wire, "home-made")
+    assert (spent.output_tokens, spent.cost) == (5, None)
+
+
+async def test_thinking_that_is_only_in_the_total_is_counted():
+    events = WIRES["openai"].events(Answer("Hi", input_tokens=100, output_tokens=10), finish=True)
+    events[-2]["usage"]["total_tokens"] = 5110
+    spent = await spent_on(Raw(events), "openai", "home-made")
+    assert (spent.input_tokens, spent.output_tokens) == (100, 5010)
+
+
+@pytest.mark.parametrize("model", ["home-made", "gpt-5"])
+@pytest.mark.parametrize(("price", "cost"), [((2, 10), 2.5), ((2, 10, 0.5), 1.9)])
+async def test_a_given_price_is_used_for_that_model_alone(model, price, cost):
+    with ModelServer(Answer("Hi", input_tokens=10**6, cached_tokens=400_000, output_tokens=50_000)) as server:
+        backend = from_spec(f"openai:{model}", base_url=server.base_url("openai"), price=price)
+        assert (await ask(backend)).spent.cost == pytest.approx(cost)
+    assert backend.priced and backend.with_model(model).priced and not backend.with_model("other").priced
+
+
+@pytest.mark.parametrize("price", [(1,), (1, -1), (1, float("nan")), "1,2", 3, ("1", "2")])
+def test_a_senseless_price_is_refused(price):
+    with pytest.raises(ConfigurationError, match="million tokens"):
+        OpenAI("m", api_key="unused", price=price)
+
+
+def test_every_listed_model_costs_what_the_library_says():
+    usage = {"input_tokens": 300_000, "cache_read_tokens": 900, "cache_write_tokens": 70, "output_tokens": 50}
+    compared = 0
+    for provider in get_snapshot().providers:
+        for model in provider.models:
+            price = Price(None, model.id)
+            price._listing = SimpleNamespace(model=model, provider=provider)
+            if price._flat_rates:
+                compared += 1
+                listed = float(model.calc_price(Usage(**usage), provider).total_price)
+                assert price.cost(Spent(**usage)) == pytest.approx(listed), model.id
+    assert compared > 100
+
+
+async def test_the_context_window_is_known_from_the_list():
+    with ModelServer() as server:
+        backend = server.backend("anthropic", LISTED["anthropic"])
+        await ask(backend)
+    assert (backend.context_window, backend.with_model("home-made").context_window) == (200_000, None)

@@ -1,7 +1,10 @@
+import asyncio
+import json
 import socket
 import time
 import traceback
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
@@ -132,3 +135,52 @@ async def test_an_unreachable_endpoint_says_what_to_do(prefix, variable, monkeyp
     assert f"http://{address}" in str(error)
     assert variable in str(error)
     assert KEY not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("said", "window"),
+    [
+        ("Please reduce the length of the messages or completion.", None),
+        ("This model's maximum prompt length is 131072 but the request contains 537812 tokens.", 131072),
+        ("Input is too long for requested model.", None),
+        ("prompt is too long: 210000 tokens > 200000 maximum", 200000),
+        ("input length and `max_tokens` exceed context limit: 190000 + 32000 > 200000, decrease", 200000),
+        ("This model's maximum context length is 128,000 tokens. However, you requested 130000", 128000),
+        ("request (5000 tokens) exceeds the available context size (4096 tokens)", 4096),
+        ("The input token count (1196265) exceeds the maximum number of tokens allowed (1048575).", 1048575),
+        ("Input length 300000 exceeds the maximum allowed input length of 262144 tokens.", 262144),
+        ("Prompt contains 40000 tokens, too large for model with 32768 maximum context length", 32768),
+    ],
+)
+async def test_an_overflow_gives_the_window_that_it_names(said, window):
+    error = await failure_for(Failure(400, said))
+    assert (error.kind, error.window) == ("overflow", window)
+
+
+@pytest.mark.parametrize(
+    ("status", "cause", "kind"),
+    [
+        (400, "tools.0.name: bad pattern", "permanent"),
+        (400, "prompt is too long: 9000 tokens > 8000 maximum", "overflow"),
+        (429, "Slow down", "rate-limit"),
+        (502, "Overloaded", "transient"),
+    ],
+)
+async def test_openrouter_gives_the_real_cause(status, cause, kind):
+    metadata = {"provider_name": "Upstream", "raw": json.dumps({"error": {"message": cause}})}
+    body = {"error": {"code": status, "message": "Provider returned error", "metadata": metadata}}
+    for reply in (Failure(status, body=body), Failure(200, body=body), Raw([body])):
+        error = await failure_for(reply)
+        assert error.kind == kind and f"Upstream: {cause}" in str(error)
+
+
+@all_wires
+async def test_a_server_that_does_not_speak_http(wire):
+    def greet(reader, writer):
+        writer.write(b"220 ready\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(greet, "127.0.0.1", 0) as listener:
+        url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        error = await failure_of(ModelServer.backend(SimpleNamespace(base_url=lambda wire: url), wire))
+    assert error.kind == "transient" and url in str(error)

@@ -105,7 +105,7 @@ class CutOff:
 class Raw:
     """Each event is a dict, or bytes that are sent as they are.
 
-    Then the body ends. With `stall` it stays open, with `drop` it breaks off, and `repeat` is sent for ever.
+    Then the body ends, or stays open (`stall`), or breaks off (`drop`), or `repeat` is sent for ever.
     """
 
     events: list

@@ -1,0 +1,149 @@
+import dataclasses
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from retinue import AgentLoop, Tools
+from retinue.backends import from_spec
+from retinue.backends.client import Client
+from retinue.protocol import Message, ToolCall
+
+from support.asking import HELLO, ask, failure_of, stored
+from support.model_server import Answer, ModelServer, Raw, in_turn
+from support.model_wire import WIRES
+
+guarantee = pytest.mark.guarantee
+WIRE = WIRES["responses"]
+THINKS = Answer("I will look.", [ToolCall("call_1", "now")], thinking="Hm")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Whatever host a backend is made for, its requests come here."""
+    connect = Client.__init__
+    with ModelServer() as server:
+
+        def to_loopback(client, settings, *rest):
+            connect(client, dataclasses.replace(settings, url=server.base_url("openai")), *rest)
+
+        monkeypatch.setattr(Client, "__init__", to_loopback)
+        monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+        yield server
+
+
+@guarantee("model.responses")
+@pytest.mark.parametrize(
+    ("prefix", "url", "options", "wire"),
+    [
+        ("openai", None, None, "responses"),
+        ("openai", "https://eu.api.openai.com/v1", None, "responses"),
+        ("openai", None, {"seed": 1}, "openai"),
+        ("openai", "https://gateway.invalid/v1", None, "openai"),
+        ("openai-chat", None, None, "openai"),
+        ("openai-responses", "https://gateway.invalid/v1", None, "responses"),
+    ],
+)
+async def test_the_spec_and_the_host_choose_the_protocol(server, prefix, url, options, wire):
+    backend = from_spec(f"{prefix}:gpt-5", base_url=url, options=options)
+    await ask(backend)
+    assert (server.requests[0].wire, backend.name) == (wire, f"{prefix}:gpt-5")
+    assert backend.native_calls == ("invalid" not in (url or ""))
+
+
+async def test_options_written_for_chat_completions_still_work(server):
+    options = {"reasoning_effort": "low", "max_completion_tokens": 99, "stream_options": None}
+    await ask(from_spec("openai:gpt-5", options=options))
+    body = server.requests[0].body
+    assert (body["reasoning"], body["max_output_tokens"]) == ({"effort": "low"}, 99)
+
+
+@pytest.mark.parametrize(
+    ("model", "url", "field", "sent"),
+    [
+        ("deepseek-flash", "https://api.deepseek.com", '"reasoning_content": ""', True),
+        ("deepseek-r1", "https://api.groq.com/openai/v1", "reasoning_content", False),
+        (
+            "gemini-3-pro",
+            "https://generativelanguage.googleapis.com/v1beta/openai",
+            "thought_signature",
+            True,
+        ),
+        ("mistral-large", "https://api.mistral.ai/v1", "call_1", False),
+        ("gpt-5", "https://gateway.invalid/v1", "reasoning_content", False),
+    ],
+)
+async def test_a_fallback_in_mid_tool_use_gets_what_it_insists_on(server, model, url, field, sent):
+    turn = Message("assistant", "", THINKS.calls), Message("tool", "Noon.", tool_call_id="call_1")
+    await ask(from_spec(f"openai:{model}", base_url=url), HELLO, *turn)
+    assert (field in json.dumps(server.requests[0].body)) == sent
+
+
+@guarantee("model.responses")
+async def test_nothing_is_stored_and_reasoning_goes_back_as_it_came():
+    events = WIRE.events(THINKS, finish=True)
+    reasoning, message, call = events[-1]["response"]["output"]
+    message["phase"] = "commentary"
+    with ModelServer(in_turn(Raw(events), "Done")) as server:
+        backend = server.backend("responses", "gpt-5")
+        await ask(backend, HELLO, *stored(await ask(backend)))
+    body = server.requests[1].body
+    assert (body["store"], body["include"]) == (False, ["reasoning.encrypted_content"])
+    assert body["input"][1:4] == [reasoning, {**message, "status": "completed"}, call]
+    assert [tool["strict"] for tool in body["tools"]] == [False, False]
+
+
+async def test_reasoning_is_left_out_for_another_model_or_a_changed_message():
+    with ModelServer(THINKS) as server:
+        backend = server.backend("responses", "gpt-5")
+        turn, result = stored(await ask(backend))
+        await ask(backend.with_model("gpt-4.1"), HELLO, turn, result)
+        await ask(backend, HELLO, replace(turn, content="(shortened)"), result)
+    assert ["encrypted:" in json.dumps(seen.body) for seen in server.requests] == [False] * 3
+    assert "include" not in server.requests[1].body
+
+
+@guarantee("model.responses")
+async def test_a_conversation_moves_between_all_protocols():
+    async def now() -> str:
+        """Tell the time."""
+        return "Noon."
+
+    class Rotating:
+        name = "rotating"
+
+        async def complete(self, request, on_text):
+            return await server.backend(wires.pop()).complete(request, on_text)
+
+    wires = ["responses", "anthropic", "openai", "responses", "openai", "anthropic", "responses"]
+    with ModelServer(lambda seen: THINKS if wires else "Done") as server:
+        loop = AgentLoop([Rotating()], provider=Tools(now), identical_call_exempt=["now"])
+        assert (await loop.run("go").result).text == "Done"
+    assert not server.rejected and server.requests[-1].results == ["Noon."] * 6
+
+
+async def test_a_server_that_lists_its_items_in_one_place_only():
+    events = WIRE.events(THINKS, finish=True)
+    only_at_the_end = events[-1:]
+    not_at_the_end = [*events[:-1], {"type": "response.completed", "response": {"output": []}}]
+    for each in (only_at_the_end, not_at_the_end):
+        with ModelServer(Raw(each)) as server:
+            reply = await ask(server.backend("responses"))
+        assert (reply.text, list(reply.tool_calls)) == (THINKS.text, THINKS.calls)
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        ("server_error", "transient"),
+        ("rate_limit_exceeded", "rate-limit"),
+        ("context_length_exceeded", "overflow"),
+        ("invalid_prompt", "permanent"),
+    ],
+)
+async def test_a_failed_response_gives_its_cause(code, kind):
+    cause = {"code": code, "message": "Sorry"}
+    for event in ({"type": "response.failed", "response": {"error": cause}}, {"type": "error", **cause}):
+        with ModelServer(Raw([event])) as server:
+            error = await failure_of(server.backend("responses"))
+        assert error.kind == kind and "Sorry" in str(error)
