@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -50,7 +51,10 @@ def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
         if tool == "bash":
             return _Command(_text(given["command"]))
         if tool in READING or tool in EDITING:
-            return _File(tool, _text(given.get("path", ".")), os.path.realpath(root))
+            path = _text(given.get("path", "."))
+            if tool == "glob":  # the pattern's leading folders move the search
+                path = os.path.join(path, os.path.dirname(re.split(r"[*?\[{]", _text(given["pattern"]))[0]))
+            return _File(tool, path, os.path.realpath(root))
         if tool == "web_fetch":
             return _Domain(domain_of(_text(given["url"])))
         if tool in SPAWNING:
@@ -78,9 +82,14 @@ def _text(value: object) -> str:
 
 
 def _fits(pattern: str, text: str) -> bool:
+    return fnmatchcase(text, _as_glob(pattern))
+
+
+@lru_cache(maxsize=4096)
+def _as_glob(pattern: str) -> str:
     """`*` stands for any text, and `\\*` for a star."""
     parts = (re.sub(r"[*?\[]", r"[\g<0>]", part.replace("\\*", "*")) for part in _WILDCARD.split(pattern))
-    return fnmatchcase(text, "*".join(parts))
+    return "*".join(parts)
 
 
 def _arguments(rules: Sequence[Rule]) -> Iterator[str]:
@@ -146,7 +155,8 @@ class _File(Subject):
         return any(path_restricted(r, path, self._root) for r in rules for path in (self._named, self._real))
 
     def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
-        return () if any(path_allowed(rule, self._real, self._root) for rule in rules) else (self._tool,)
+        path = self._real if self._tool in EDITING or not os.path.isdir(self._real) else f"{self._real}/"
+        return () if any(path_allowed(rule, path, self._root) for rule in rules) else (self._tool,)
 
 
 class _Domain(Subject):

@@ -89,6 +89,8 @@ def read_rule(written: str, restricts: bool = False) -> Rule | None:
         return Rule(written, tuple(tools))
     if not argument or ours not in _WITH_ARGUMENTS:
         return None
+    if ours == "bash" and restricts:
+        argument = " ".join(argument.split())  # commands are compared with one space between words
     if ours == "web_fetch":
         if not (domain := _DOMAIN.fullmatch(argument)):
             return None

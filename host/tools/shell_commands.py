@@ -8,12 +8,14 @@ operators lies between the commands.
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
 MAX_CHARACTERS = 100_000
+MAX_COMMANDS = 1000
 MAX_NESTING = 8
 
 # In these patterns a NUL stands for a part that is checked by itself.
@@ -46,9 +48,9 @@ def parse(line: str) -> Script:
     pending = [(top, 0, len(source), 0)]
     while pending:
         sequence, start, end, depth = pending.pop()
-        if depth > MAX_NESTING:
+        found = list(islice(_outermost(sequence, _COMMANDS), MAX_COMMANDS + 1))
+        if depth > MAX_NESTING or len(commands) + len(found) > MAX_COMMANDS:
             return Script(commands, parsed=False, plain=False)
-        found = list(_outermost(sequence, _COMMANDS))
         plain &= bool(_SEQUENCE.fullmatch(_without(source, start, end, found)))
         for command in found:
             commands.append(_words(source, command))

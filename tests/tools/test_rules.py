@@ -56,6 +56,7 @@ def test_a_line_of_allowed_commands_runs(command):
         "",
         "git diff " + "$(git diff " * 50 + ")" * 50,
         pytest.param("git diff " + "x" * 200_000, id="long"),
+        pytest.param("git diff;" * 1001, id="many"),
     ],
 )
 def test_nothing_else_slips_past_an_allow_rule(command):
@@ -82,6 +83,10 @@ def test_bash_runs_only_the_commands_that_were_found_in_a_plain_line(tmp_path):
 )
 def test_a_deny_rule_finds_a_command_under_the_usual_wrappers(command):
     assert shell(Rules("Bash", "Bash(rm:*)"), command, grants={"bash"}) == "deny"
+
+
+def test_the_spacing_of_a_deny_rule_does_not_matter():
+    assert shell(Rules("Bash", "Bash(git\u00a0push  -f:*)"), "git push -f") == "deny"
 
 
 def test_beside_a_deny_rule_the_whole_shell_asks_only_for_what_cannot_be_parsed():
@@ -143,6 +148,14 @@ def test_neither_a_link_nor_dots_lead_out_of_an_allowed_folder(tmp_path):
     for tool in ("edit_file", "write_file"):
         verdicts = [judge(Rules("Edit(src/**)"), tool, tmp_path, path=path).verdict for path in paths]
         assert verdicts == ["allow", "ask", "ask", "ask", "ask"]
+
+
+def test_a_read_rule_covers_searches_of_its_folder_and_no_others(tmp_path):
+    (tmp_path / "src").mkdir()
+    rules = Rules("Read(src/**)", default="deny")
+    assert [judge(rules, "grep", tmp_path, path=path).verdict for path in ("src", ".")] == ["allow", "deny"]
+    globs = [judge(rules, "glob", tmp_path, path="src", pattern=each).verdict for each in ("**/*", "../*")]
+    assert globs == ["allow", "deny"]
 
 
 @pytest.mark.parametrize("pattern", ["./key", "/app/key", "./app/key", "/{project}/app/key"])
