@@ -136,12 +136,15 @@ def agents(
 def show(
     session: Transcript,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline page there instead.")] = None,
+    agent: Annotated[
+        str | None, Option(metavar="ID", help="Print this agent's conversation. The root is `main`.")
+    ] = None,
 ) -> None:
     """Print a session's tree, with status, time and cost."""
     from retinue.cli import inspecting
 
     with _errors_as_one_line():
-        inspecting.show(session, html)
+        inspecting.show(session, html, agent)
 
 
 @app.command()

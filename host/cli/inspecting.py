@@ -1,5 +1,6 @@
 """`retinue agents` and `retinue show`, which only read."""
 
+import difflib
 import os
 import shutil
 import sys
@@ -13,8 +14,9 @@ from retinue.backends import Anthropic, ConfigurationError
 from retinue.cli import sessions, streams
 from retinue.cli.hosting import load_catalog
 from retinue.cli.options import Options
-from retinue.display import catalog_table, rows, timeline
-from retinue.display.recorded import read_recording
+from retinue.cli.recordings import read_recording
+from retinue.display import catalog_table, dialogue, rows, text, timeline
+from retinue.display.tree import Node
 
 _WIDTH_IN_A_PIPE = 240
 
@@ -28,9 +30,14 @@ def agents(options: Options, as_json: bool) -> None:
         _print(catalog_table.draw(report))
 
 
-def show(path: Path, page: Path | None) -> None:
+def show(path: Path, page: Path | None, agent: str | None) -> None:
     sessions.require_file(path)
     recording = read_recording(path)
+    if agent is not None:
+        recording.root = _find(recording.root, agent)
+        if page is None:
+            streams.write("\n".join(dialogue.as_text(recording.root, recording.now)))
+            return
     if page is None:
         _print([*rows.draw(recording.root, recording.now, width=_width()), *map(Text, recording.notes)])
         return
@@ -40,6 +47,14 @@ def show(path: Path, page: Path | None) -> None:
     with open(page, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(timeline.page(recording, path.name))
     streams.tell(f"Wrote {page}")
+
+
+def _find(root: Node, agent_id: str) -> Node:
+    nodes = {node.name: node for node in root.walk()}
+    if agent_id in nodes:
+        return nodes[agent_id]
+    nearest = text.line(", ".join(difflib.get_close_matches(agent_id, nodes, cutoff=0)), 400)
+    raise streams.UsageError(f"the session has no agent {agent_id!r}: the nearest are {nearest}")
 
 
 def _is_on_anthropic(options: Options) -> bool:

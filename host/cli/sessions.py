@@ -13,8 +13,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from retinue.cli.options import Options
+from retinue.cli.recordings import read_recording
 from retinue.cli.streams import UsageError, tell
-from retinue.display.recorded import read_recording, worktree_notes
+from retinue.display.recorded import worktree_notes
 from retinue.protocol.records import HISTORY_TYPES, Record, SessionOpened
 from retinue.transcript.reading import TranscriptError, payloads, read_file
 from retinue.transcript.session import Session

@@ -65,9 +65,13 @@ def cost(spent: Spent | None) -> str:
     return f"${spent.cost:.4f}" if spent.cost < 1 else f"${spent.cost:.2f}"
 
 
-def figures(seconds: float, spent: Spent | None) -> str:
+def spend(spent: Spent | None) -> str:
     counted = tokens(spent)
-    return ", ".join(filter(None, (duration(seconds), counted and f"{counted} tokens", cost(spent))))
+    return ", ".join(filter(None, (counted and f"{counted} tokens", cost(spent))))
+
+
+def figures(seconds: float, spent: Spent | None) -> str:
+    return ", ".join(filter(None, (duration(seconds), spend(spent))))
 
 
 def counted(number: int, noun: str) -> str:

@@ -41,6 +41,32 @@ class Exchange:
     answer: str = ""
 
 
+@dataclass(slots=True)
+class Entry:
+    """One thing in a conversation. A call's `title` is its tool, and its `text` the arguments."""
+
+    kind: Literal["prompt", "reply", "news", "call", "mark"]
+    at: float
+    title: str
+    text: str = ""
+    result: str | None = None
+    seconds: float = 0.0
+    failed: bool = False
+
+
+@dataclass(slots=True)
+class Turn:
+    """What was said in one run, however often that was resumed."""
+
+    start: float
+    entries: list[Entry] = field(default_factory=list)
+    failure: str = ""
+
+    @property
+    def errors(self) -> int:
+        return sum(entry.kind == "call" and entry.failed for entry in self.entries)
+
+
 @dataclass(slots=True, eq=False)
 class Node:
     """One agent, through all its runs. `spent` leaves out what the nodes below it account for."""
@@ -60,6 +86,7 @@ class Node:
     worktree: dict[str, str] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     exchanges: list[Exchange] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
 
     @property
     def status(self) -> str:
@@ -67,6 +94,16 @@ class Node:
         if self.state != "done" or self.outcome in (None, "completed"):
             return self.state
         return "interrupted" if self.outcome == "unknown" else str(self.outcome)
+
+    @property
+    def trouble(self) -> str:
+        """What went wrong with it, in this turn or an earlier one. Empty if nothing did."""
+        if self.status == "failed":
+            return self.activity or self.result or "no reason was recorded"
+        if self.status == "interrupted":
+            return "was interrupted, so its outcome is unknown"
+        failures = [f"in turn {n}: {turn.failure}" for n, turn in enumerate(self.turns, 1) if turn.failure]
+        return failures[-1] if failures else ""
 
     @property
     def running(self) -> bool:

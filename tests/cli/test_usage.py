@@ -116,6 +116,10 @@ def test_show_prints_a_tree_or_writes_a_page_but_never_over_a_transcript(retinue
 
     code, out, _ = retinue("show", "s.log")
     assert code == 0 and "interrupted" in out and "Count the herons" in out and "retinue resume" in out
+    code, out, _ = retinue("show", "s.log", "--agent", "main")
+    assert code == 0 and "] Prompt\n    Count the herons" in out
+    code, _, err = retinue("show", "s.log", "--agent", "mane")
+    assert code == 2 and "no agent 'mane': the nearest are main" in err
     assert retinue("show", "s.log", "--html", "page.html")[0] == 0
     assert "Count the herons" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert retinue("show", "s.log", "--html", "./s.log")[0] == 2

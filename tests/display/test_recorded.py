@@ -9,8 +9,8 @@ from html.parser import HTMLParser
 import pytest
 
 from retinue import Catalog, Host
+from retinue.cli.recordings import read_recording
 from retinue.display import rows, timeline
-from retinue.display.recorded import read_recording
 from retinue.protocol import Reply, Spent
 from retinue.testing import Scripted
 
@@ -140,8 +140,14 @@ def test_the_page_stands_alone_and_text_stays_text(session):
     source = timeline.page(read_recording(session), HOSTILE)
     Page().feed(source)
 
-    assert not tags & {"script", "img", "link", "a"} and "url(" not in source
-    assert attributes <= {"lang", "charset", "name", "content", "http-equiv", "class", "style", "title"}
+    assert not tags & {"script", "img", "link"} and "url(" not in source
+    assert attributes <= {"lang", "charset", "name", "content", "http-equiv", "class", "style", "title"} | {
+        "id",
+        "open",
+        "href",
+    }
+    links = re.findall(r'href="([^"]*)"', source)
+    assert links and all(link[0] == "#" and f'id="{link[1:]}"' in source for link in links)
     assert not set(source) & set("\x1b\u202e")
     for start in ("top", "middle", "Which?", "Blue", "End"):
         assert f'{start} "><script>alert(1)</script>' in "".join(words)
