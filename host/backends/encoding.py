@@ -86,6 +86,10 @@ class Encodings:
         self._size = 0
         self._lock = threading.Lock()  # A backend may serve event loops on several threads.
 
+    def __reduce__(self) -> tuple[type["Encodings"], tuple[()]]:
+        """A backend that is copied to another process starts with none."""
+        return Encodings, ()
+
     @contextmanager
     def of(self, messages: Sequence[Message], terms: object, writer: Callable[[], W]) -> Iterator[Encoded[W]]:
         """`terms` is all else that the encoding depends on."""

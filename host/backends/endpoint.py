@@ -1,6 +1,7 @@
 """One provider's server, reached through its SDK: connections, one streamed request, and its errors."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -61,8 +62,7 @@ class Endpoint:
             raise self._refused(error.status_code, error.body, error.response.headers) from None
         except client.disconnected as error:
             advice = f"{self.settings.service.unreachable_advice}, or set {self.settings.url_source}"
-            cause = describe(error.__cause__ or error)
-            raise self.error(f"cannot be reached ({cause}): {advice}", "transient") from None
+            raise self.error(f"cannot be reached ({_first_cause(error)}): {advice}", "transient") from None
         try:
             if (kind := response.headers.get("content-type", "")).startswith("text/html"):
                 raise self.error(f"sent {kind}, not a model's answer: check {self.settings.url_source}")
@@ -126,7 +126,7 @@ class Endpoint:
             return self.error(f"failed mid-answer: {reason}", failures.classify(None, fault.body))
         if isinstance(fault, StreamFault):
             return self.error(str(fault), "permanent" if isinstance(fault, TooLarge) else "transient")
-        return self.error(f"broke off its answer ({describe(fault.__cause__ or fault)})", "transient")
+        return self.error(f"broke off its answer ({_first_cause(fault)})", "transient")
 
     def _of_this_loop(self) -> _Connections:
         loop = asyncio.get_running_loop()
@@ -144,6 +144,8 @@ class Endpoint:
             if connections.client is None:
                 connections.client = await load_aside(self._new_client)
                 connections.lifetime = _close_with_loop(connections.client)
+                # If the client were collected along with a dropped backend, aiohttp would call it unclosed.
+                weakref.finalize(connections.lifetime, lambda client: None, connections.client)
                 await anext(connections.lifetime)
         return connections.client
 
@@ -151,6 +153,13 @@ class Endpoint:
         from retinue.backends.client import Client
 
         return Client(self.settings, self._headers, self._max_connections, CONNECT_SECONDS)
+
+
+def _first_cause(error: BaseException) -> str:
+    """The layers above it rename an error, and call a refused certificate a timeout."""
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return describe(error)
 
 
 async def _close_with_loop(client: "Client") -> AsyncGenerator[None, None]:

@@ -144,3 +144,16 @@ async def test_a_login_in_the_address_is_sent(wire):
     with ModelServer() as server:
         await ask(server.backend(wire, base_url=server.base_url(wire).replace("//", "//me:p%40ss@")))
     assert server.requests[0].headers["authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+
+
+async def test_a_backend_that_is_dropped_closes_its_connections_quietly():
+    complaints = []
+    asyncio.get_running_loop().set_exception_handler(lambda loop, context: complaints.append(context["message"]))
+    with ModelServer() as server:
+        backend = server.backend()
+        backend.cycle = backend
+        await ask(backend)
+        del backend
+        gc.collect()
+        await server.until(lambda: not server.open_connections)
+    assert complaints == []

@@ -134,6 +134,7 @@ async def test_an_unreachable_endpoint_says_what_to_do(prefix, variable, monkeyp
     assert error.kind == "transient"
     assert f"http://{address}" in str(error)
     assert variable in str(error)
+    assert "Timeout" not in str(error)
     assert KEY not in str(error)
 
 

@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from typing import get_args
@@ -84,6 +85,12 @@ async def test_the_environment_gives_the_endpoint_and_key(wire, variable, monkey
 async def test_a_compatible_endpoint_needs_no_key(wire):
     with ModelServer("Hi") as server:
         assert (await ask(from_spec(f"{wire}:m", base_url=server.base_url(wire)))).text == "Hi"
+
+
+@both_wires
+async def test_a_new_backend_can_be_sent_to_another_process(wire):
+    with ModelServer("Hi") as server:
+        assert (await ask(pickle.loads(pickle.dumps(server.backend(wire))))).text == "Hi"
 
 
 async def test_ollama_is_not_sent_openais_key(monkeypatch):

@@ -146,6 +146,10 @@ class ModelServer:
         if self._errors:
             raise self._errors[0]
 
+    @property
+    def open_connections(self):
+        return len(self._open)
+
     def base_url(self, wire):
         return self.url if wire == "anthropic" else f"{self.url}/v1"
 
@@ -225,7 +229,9 @@ class _Connection(asyncio.Protocol):
         self.server._open.add(transport)
 
     def connection_lost(self, error):
-        self.server._open.discard(self.transport)
+        with self.server._changed:
+            self.server._open.discard(self.transport)
+            self.server._changed.notify_all()
         if self.task:
             self.task.cancel()
 
