@@ -148,7 +148,9 @@ async def test_a_login_in_the_address_is_sent(wire):
 
 async def test_a_backend_that_is_dropped_closes_its_connections_quietly():
     complaints = []
-    asyncio.get_running_loop().set_exception_handler(lambda loop, context: complaints.append(context["message"]))
+    asyncio.get_running_loop().set_exception_handler(
+        lambda loop, context: complaints.append(context["message"])
+    )
     with ModelServer() as server:
         backend = server.backend()
         backend.cycle = backend
