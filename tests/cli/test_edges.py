@@ -6,6 +6,7 @@ import json
 import os
 import select
 import signal
+import sys
 import time
 
 import psutil
@@ -107,6 +108,19 @@ def test_a_second_signal_ends_a_busy_mcp_server_and_its_helper(tmp_path):
         process.send_signal(signal.SIGINT)
         err = process.communicate(timeout=20)[1]
     assert process.returncode == 130 and b"Traceback" not in err
+    wait_until_gone(family)
+
+
+@pytest.mark.guarantee("store.no-orphans")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the watchdog")
+def test_a_busy_mcp_server_and_its_helper_end_when_the_command_is_killed(tmp_path):
+    options = [*MODEL, *config(tmp_path, s=EARLY_MCP_SERVER)]
+    with (
+        ModelServer([call("mcp__s__block", path=str(tmp_path / "pids"))]) as server,
+        started("run", "Go", *options, server=server, cwd=tmp_path) as process,
+    ):
+        family = processes_in(tmp_path / "pids")
+        process.kill()
     wait_until_gone(family)
 
 

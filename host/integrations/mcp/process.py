@@ -53,7 +53,18 @@ class ServerProcess:
             env=get_default_environment() | {name: str(value) for name, value in config.env.items()},
             cwd=config.cwd or None,
         )
-        return self._running(command) if os.name == "posix" else stdio_client(command, self._stderr)
+        return self._tied(command) if os.name == "posix" else stdio_client(command, self._stderr)
+
+    @asynccontextmanager
+    async def _tied(self, command: StdioServerParameters) -> AsyncIterator[tuple[Any, Any]]:
+        from retinue.workspace.ties import ends_with_us  # needs POSIX
+
+        with ends_with_us() as tie:
+            command.env = {**(command.env or {}), **tie.environment}
+            async with self._running(command) as streams:
+                if self._group is not None:
+                    tie.include_session(self._group)
+                yield streams
 
     @asynccontextmanager
     async def _running(self, command: StdioServerParameters) -> AsyncIterator[tuple[Any, Any]]:
