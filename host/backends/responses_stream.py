@@ -93,12 +93,9 @@ class ResponseReader(Reader[_Event]):
 
     def reply(self, provider: str, *, capped: bool) -> Reply:
         items = self._items
-        at_cap = self._cap is not None and (self._usage.output_tokens or 0) >= self._cap
-        if (
-            items
-            and items[-1].type == "function_call"
-            and (capped or at_cap or items[-1].status == "incomplete")
-        ):
+        # Ollama says `completed` even when the cap ended the reply.
+        capped = capped or (self._cap is not None and (self._usage.output_tokens or 0) >= self._cap)
+        if items and items[-1].type == "function_call" and (capped or items[-1].status == "incomplete"):
             items, capped = items[:-1], True
         texts, calls = [], []
         # Reasoning is kept whole. Text and calls are in the message already, so only their places are.

@@ -122,6 +122,11 @@ async def test_a_conversation_moves_between_all_protocols():
     assert not server.rejected and server.requests[-1].results == ["Noon."] * 6
 
 
+async def test_text_that_reached_the_cap_is_truncated_whatever_the_status():
+    with ModelServer(Answer("One, two,", output_tokens=5)) as server:
+        assert (await ask(server.backend("responses", max_output_tokens=5))).truncated
+
+
 async def test_a_server_that_lists_its_items_in_one_place_only():
     events = WIRE.events(THINKS, finish=True)
     only_at_the_end = events[-1:]
