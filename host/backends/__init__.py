@@ -2,8 +2,9 @@
 
 from retinue.backends.anthropic import Anthropic
 from retinue.backends.base import Backend, BackendError
+from retinue.backends.local import Local
 from retinue.backends.openai import OpenAI
 from retinue.backends.settings import ConfigurationError
 from retinue.backends.spec import from_spec
 
-__all__ = ["Anthropic", "Backend", "BackendError", "ConfigurationError", "OpenAI", "from_spec"]
+__all__ = ["Anthropic", "Backend", "BackendError", "ConfigurationError", "Local", "OpenAI", "from_spec"]

@@ -7,7 +7,7 @@ from retinue.backends import openai_chat, responses
 from retinue.backends.openai_stream import ChunkReader
 from retinue.backends.remote import Exchange, RemoteBackend
 from retinue.backends.responses_stream import ResponseReader
-from retinue.backends.settings import OLLAMA, OPENAI, ConfigurationError
+from retinue.backends.settings import OPENAI, ConfigurationError
 from retinue.protocol import Request
 
 
@@ -77,9 +77,3 @@ class OpenAI(RemoteBackend):
         ) as conversation:
             body = conversation.body(fields, "input", conversation.writer.items(conversation.recent))
         return Exchange("/responses", body, ResponseReader(self.model, fields["max_output_tokens"]))
-
-
-class Ollama(OpenAI):
-    """The same protocol, with Ollama's address and variables, and no prices."""
-
-    _service = OLLAMA

@@ -5,16 +5,26 @@ from functools import partial
 from typing import Any
 
 from retinue.backends.anthropic import Anthropic
-from retinue.backends.openai import Ollama, OpenAI
+from retinue.backends.local import Local
+from retinue.backends.ollama import Ollama
+from retinue.backends.openai import OpenAI
 from retinue.backends.settings import ConfigurationError
 from retinue.protocol.text import excerpt
 
-_BACKENDS: dict[str, Callable[..., OpenAI | Anthropic]] = {
+
+def _local(model: str, *, base_url: str | None, **settings: Any) -> Local:
+    if base_url:
+        raise ConfigurationError("a local: model has no endpoint: remove the base URL")
+    return Local(model, **settings)
+
+
+_BACKENDS: dict[str, Callable[..., OpenAI | Anthropic | Local]] = {
     "openai": OpenAI,
     "openai-responses": partial(OpenAI, api="responses"),
     "openai-chat": partial(OpenAI, api="chat"),
     "anthropic": Anthropic,
     "ollama": Ollama,
+    "local": _local,
 }
 
 
@@ -24,7 +34,7 @@ def from_spec(
     base_url: str | None = None,
     options: Mapping[str, Any] | None = None,
     price: Sequence[float] | None = None,
-) -> OpenAI | Anthropic:
+) -> OpenAI | Anthropic | Local:
     """Such as `openai:NAME`. Raises `ConfigurationError`.
 
     `options` are further fields of each request. `price` is US dollars for a million tokens of input and

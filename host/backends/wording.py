@@ -13,3 +13,7 @@ def past_call(name: str, arguments: str) -> str:
 
 def past_result(content: str) -> str:
     return f"<tool_result>\n{content}\n</tool_result>"
+
+
+def written_call(name: str, arguments: str) -> str:
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'

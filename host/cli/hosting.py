@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from retinue.backends import Anthropic, ConfigurationError, OpenAI, from_spec
+from retinue.backends import Anthropic, ConfigurationError, Local, OpenAI, from_spec
 from retinue.catalog import Catalog
 from retinue.catalog.models import ALIASES
 from retinue.cli.options import Options
@@ -52,7 +52,7 @@ class Plan:
         if problems := self.catalog.problems:
             tell(f"retinue: {counted(len(problems), 'problem')} with agent files: see `retinue agents`")
 
-    def _usable_backends(self) -> list[OpenAI | Anthropic]:
+    def _usable_backends(self) -> list[OpenAI | Anthropic | Local]:
         """On Anthropic's own API, a call or an agent's file may choose another model."""
         if not (isinstance(self.backend, Anthropic) and self.backend.first_party):
             return [self.backend]
@@ -106,7 +106,7 @@ def _tell_left_out(why: str) -> None:
     tell(f"retinue: left out: {why}")
 
 
-def _load_backend(model: str, base_url: str | None) -> OpenAI | Anthropic:
+def _load_backend(model: str, base_url: str | None) -> OpenAI | Anthropic | Local:
     if not model:
         raise UsageError(
             "no model: pass --model or set RETINUE_MODEL, to openai:NAME, anthropic:NAME or ollama:NAME"

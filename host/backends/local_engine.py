@@ -1,0 +1,128 @@
+"""The engine of a `local:` model, in a child process.
+
+A thread would not do: the engine holds Python's lock for as long as it loads, and cannot be interrupted.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from retinue.backends.base import BackendError
+from retinue.backends.sse import LONGEST_EVENT
+from retinue.protocol.text import one_line
+
+REMINDER_SECONDS = 20.0
+_OVERFLOW = "sequence length is greater than"
+
+
+class Event(msgspec.Struct):
+    """One line from the worker."""
+
+    stage: str = ""
+    text: str = ""
+    calls: list[tuple[str, str]] = []
+    error: str = ""
+    done: bool = False
+    window: int | None = None
+    finish_reason: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class Engine:
+    """Belongs to one event loop, and ends with it. Hold `turn` to use it."""
+
+    def __init__(self, name: str, model: str, quantization: str) -> None:
+        self.turn = asyncio.Lock()
+        self.window: int | None = None
+        self._name, self._arguments = name, (model, quantization)
+        self._process: asyncio.subprocess.Process | None = None
+        self._keeper: asyncio.Task[None] | None = None
+
+    async def load(self, on_progress: Callable[[str], None]) -> None:
+        if self._process and self._process.returncode is None:
+            return
+        self._process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "retinue.backends.local_worker", *self._arguments),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+            env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
+            limit=LONGEST_EVENT,
+            start_new_session=True,  # Ctrl-C is for our own process to handle.
+        )
+        self._keeper = asyncio.create_task(_keep(self._process))
+        try:
+            await self._follow_loading(on_progress)
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def ask(self, fields: dict[str, Any], on_event: Callable[[Event], None]) -> Event:
+        """Gives the last event. A cancel ends the process, since nothing else stops it reading a prompt."""
+        assert self._process and self._process.stdin
+        try:
+            self._process.stdin.write(json.dumps(fields, ensure_ascii=False).encode(errors="replace") + b"\n")
+            while not ((event := await self._next()).done or event.error):
+                on_event(event)
+        except BaseException:
+            await self.stop()
+            raise
+        if event.error:
+            message = f"{self._name} failed: {one_line(event.error, 400)}"
+            if _OVERFLOW in event.error:
+                raise BackendError(message, kind="overflow", window=self.window)
+            raise BackendError(message)
+        return event
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process and self._keeper:
+            _kill(process)
+            await asyncio.wait([self._keeper])
+
+    async def _follow_loading(self, on_progress: Callable[[str], None]) -> None:
+        now = asyncio.get_running_loop().time
+        stage, since = "starting", now()
+        while True:
+            try:
+                async with asyncio.timeout(REMINDER_SECONDS):
+                    event = await self._next()
+            except TimeoutError:
+                on_progress(f"{self._name}: {stage} ({now() - since:.0f} s so far)")
+                continue
+            if event.error:
+                raise BackendError(f"{self._name} cannot be loaded: {one_line(event.error, 400)}")
+            if event.done:
+                self.window = event.window
+                return
+            stage, since = event.stage, now()
+            on_progress(f"{self._name}: {stage}")
+
+    async def _next(self) -> Event:
+        process = self._process
+        if process and process.stdout and (line := await process.stdout.readline()).endswith(b"\n"):
+            return msgspec.json.decode(line, type=Event)
+        code = await process.wait() if process else "closed"
+        advice = ": memory may have run out" if code == -9 else ""
+        raise BackendError(f"the engine of {self._name} ended ({code}){advice}")
+
+
+async def _keep(process: asyncio.subprocess.Process) -> None:
+    """`asyncio.run` cancels this as it ends, so no engine outlives its loop."""
+    try:
+        await process.wait()
+    finally:
+        _kill(process)
+        await process.wait()
+
+
+def _kill(process: asyncio.subprocess.Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        process.kill()

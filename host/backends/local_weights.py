@@ -1,0 +1,81 @@
+"""A Hugging Face model's weights: downloaded, quantised once, and kept. Runs in the engine's process."""
+
+import hashlib
+import importlib.metadata
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import mistralrs
+from filelock import FileLock
+from huggingface_hub.utils.tqdm import tqdm
+
+_FILES = ["*.json", "*.jinja", "*.safetensors"]
+_NOT_FILES = ["*/*", "consolidated*"]  # Copies of the weights in other layouts.
+_TEMPLATE = "chat_template.jinja"
+
+Say = Callable[[str], None]
+
+
+def load(model: str, quantization: str, say: Say) -> mistralrs.Runner:
+    kept = _kept_folder(model, quantization)
+    with FileLock(kept.with_name(f"{kept.name}.lock")):
+        if not kept.is_dir():
+            source = Path(model) if Path(model).is_dir() else _download(model, say)
+            say("quantising, which is done once and takes minutes")
+            _quantise(source, quantization, kept)
+    say("loading")
+    shards = sorted(path.name for path in kept.glob("*.uqff"))
+    return _runner(mistralrs.Which.Plain(model_id=str(kept), from_uqff=shards))
+
+
+def _kept_folder(model: str, quantization: str) -> Path:
+    """Beside Hugging Face's own cache. Another version of the engine may write another format."""
+    name = model
+    if (folder := Path(model)).is_dir():
+        stamps = sorted((file.name, file.stat().st_mtime_ns) for file in folder.iterdir())
+        digest = hashlib.sha256(repr((folder.resolve(), stamps)).encode()).hexdigest()
+        name = f"{folder.resolve().name}-{digest[:12]}"
+    parent = huggingface_hub.cached_assets_path("retinue", namespace=name, subfolder="weights")
+    return parent / f"{quantization.lower()}-{importlib.metadata.version('mistralrs')}"
+
+
+def _download(repository: str, say: Say) -> Path:
+    said = [-1]
+
+    class Progress(tqdm):
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self.in_bytes and self.total and (half_gigabytes := int(self.n // 5e8)) > said[0]:
+                said[0] = half_gigabytes
+                say(f"downloading, {self.n / 1e9:.1f} GB done")
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            self.in_bytes = options.get("unit") == "B"
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+    say("downloading")
+    folder = huggingface_hub.snapshot_download(
+        repository, allow_patterns=_FILES, ignore_patterns=_NOT_FILES, tqdm_class=Progress
+    )
+    return Path(folder)
+
+
+def _quantise(source: Path, quantization: str, kept: Path) -> None:
+    """`kept` appears whole or not at all."""
+    if not any(source.glob("*.safetensors")):
+        raise ValueError("it has no safetensors weights")
+    partial = kept.with_name(f"{kept.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    which = mistralrs.Which.Plain(model_id=str(source), write_uqff=str(partial / "model.uqff"))
+    _runner(which, in_situ_quant=quantization)
+    if (source / _TEMPLATE).exists():
+        shutil.copyfile(source / _TEMPLATE, partial / _TEMPLATE)
+    partial.rename(kept)
+
+
+def _runner(which: Any, **options: Any) -> mistralrs.Runner:
+    return mistralrs.Runner(which, token_source="none", **options)

@@ -1,0 +1,115 @@
+"""The real worker process, with a stand-in for the engine. tests/real has the engine itself."""
+
+import asyncio
+import importlib.util
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+
+from retinue import AgentLoop
+from retinue.backends import BackendError, ConfigurationError, Local, from_spec
+from retinue.protocol import Log, Message, Spent, ToolCall
+
+from support.asking import HELLO, ask, failure_of
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/stand_in_engine"), prepend=":")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model.safetensors").touch()
+    return str(tmp_path / "model")
+
+
+def say(text):
+    return Message("user", text)
+
+
+async def test_a_request_and_its_reply(folder):
+    model = from_spec(f"local:{folder}", options={"temperature": 0.5}, price=(1e6, 0))
+    call = ToolCall("1", "now", "{}")
+    history = HELLO, Message("assistant", "", (call,)), Message("tool", "noon", tool_call_id="1")
+    echoed, calling = await asyncio.gather(ask(model, *history), ask(model, say("call")))
+
+    sent = json.loads(echoed.text)
+    assert sent["messages"][1]["content"] == '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    assert [json.loads(tool)["function"]["name"] for tool in sent["tool_schemas"]] == ["read_file", "now"]
+    assert (sent["temperature"], sent["enable_thinking"]) == (0.5, False)
+    assert calling.tool_calls == (ToolCall("", "now", "{}"),)
+    assert calling.spent == Spent(input_tokens=7, output_tokens=3, cost=7)
+
+    error = await failure_of(model, say("too long"))
+    assert (error.kind, error.window, model.context_window) == ("overflow", 4096, 4096)
+
+
+async def test_a_call_that_ends_at_the_cap_is_not_run(folder):
+    reply = await ask(Local(folder, options={"max_tokens": 3}), say("call"))
+    assert (reply.truncated, reply.tool_calls) == (True, ())
+
+
+async def test_progress_is_shown_and_whole_weights_are_kept(folder, monkeypatch, tmp_path):
+    model = Local(folder)
+    with monkeypatch.context() as patch:
+        patch.setenv("STAND_IN_STALLS", "1")
+        run = AgentLoop([model]).run("Hello")
+        async for event in run.events():
+            if isinstance(event, Log) and "quantising" in event.message:
+                run.cancel()
+        assert (await run.result).outcome == "cancelled"
+
+    first, second = [], []
+    await model.load(first.append)
+    await model.aclose()
+    await model.load(second.append)
+    assert "quantising" in first[0]
+    assert second == [f"local:{folder}: loading"]
+
+
+async def test_a_cancel_stops_the_engine_and_the_next_request_works(folder):
+    model, heard = Local(folder), asyncio.Queue()
+    asking = asyncio.create_task(
+        ask(model, say("stall"), on_text=lambda text: text and heard.put_nowait(text))
+    )
+    pid = int(await heard.get())
+    waiting = asyncio.create_task(ask(model, say("pid")))
+    asking.cancel()
+
+    assert int((await waiting).text) != pid
+    assert asking.cancelled() and not psutil.pid_exists(pid)
+
+
+async def test_an_engine_that_dies_is_reported(folder):
+    assert "memory may have run out" in str(await failure_of(Local(folder), say("die")))
+
+
+def test_the_engine_ends_with_its_event_loop(folder):
+    assert not psutil.pid_exists(int(asyncio.run(ask(Local(folder), say("pid"))).text))
+
+
+async def test_a_model_that_cannot_be_had_is_reported(folder):
+    with pytest.raises(BackendError, match=r"local:nobody/nothing cannot be loaded: \S"):
+        await Local("nobody/nothing").load()
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"options": {"enable_shell": True}}, "no option 'enable_shell'"),
+        ({"options": {"context_window": "big"}}, "number of tokens"),
+        ({"options": {"quantization": "../x"}}, "Q4K"),
+        ({"base_url": "http://127.0.0.1:1"}, "no endpoint"),
+    ],
+)
+def test_bad_settings_are_refused(settings, words):
+    with pytest.raises(ConfigurationError, match=words):
+        from_spec("local:a/b", **settings)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ConfigurationError, match=r"retinue\[local\]"):
+        Local("a/b")

@@ -1,0 +1,44 @@
+"""Stands in for the engine in a `local:` model's process. The last message says what to do."""
+
+import json
+import os
+import signal
+from pathlib import Path
+from types import SimpleNamespace as Plain
+
+Which = Plain(Plain=Plain)
+ToolChoice = Plain(Auto="auto")
+ChatCompletionRequest = dict
+
+
+class Runner:
+    def __init__(self, which, **options):
+        print("a log line on stdout", flush=True)
+        if target := getattr(which, "write_uqff", None):
+            Path(target).write_text("quantised")
+            if os.environ.get("STAND_IN_STALLS"):
+                signal.pause()
+
+    def max_sequence_length(self):
+        return 4096
+
+    def send_chat_completion_request(self, request):
+        match request["messages"][-1]["content"]:
+            case "too long":
+                raise ValueError("Prompt sequence length is greater than 4096, perhaps...\n  0: backtrace")
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "stall":
+                yield _chunk(str(os.getpid()))
+                signal.pause()
+            case "call":
+                yield _chunk(calls=[Plain(function=Plain(name="now", arguments="{}"))], finish="tool_calls")
+            case "pid":
+                yield _chunk(str(os.getpid()), finish="stop")
+            case _:
+                yield _chunk(json.dumps(request), finish="stop")
+
+
+def _chunk(text=None, calls=None, finish=None):
+    choice = Plain(delta=Plain(content=text, tool_calls=calls), finish_reason=finish)
+    return Plain(choices=[choice], usage=finish and Plain(prompt_tokens=7, completion_tokens=3))
