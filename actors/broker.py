@@ -1,7 +1,8 @@
 """The question broker: who carries a question, whether an answer fits, and sweeping.
 
 A question is pending until a batch of calls or a turn on the bus carries it, and is open until it
-is answered, swept, or ignored twice.
+is answered, swept, or ignored twice. A prompt is a question for the person: it never reaches a model,
+and waits in its conversation's queue until those before it have left.
 """
 
 from dataclasses import dataclass
@@ -30,14 +31,14 @@ class OpenQuestion:
 
 class QuestionBroker(Logic):
     address = "broker"
-    purge_goes_to = "bus"
 
     def __init__(self) -> None:
         super().__init__()
         self.scopes: dict[int, dict[int, OpenQuestion]] = {}
+        self.prompts: dict[int, dict[int, None]] = {}
 
     def is_empty(self) -> bool:
-        return not self.scopes
+        return not (self.scopes or self.prompts)
 
     def open_in(self, scope: int) -> dict[int, OpenQuestion]:
         """A scope's open questions, by child."""
@@ -51,6 +52,8 @@ class QuestionBroker(Logic):
             )
             return
         opened = OpenQuestion(message.scope, question, message.bus, message.operation)
+        if question.shown:
+            opened.carrier, opened.reminded = BY_TURN, question.shown > 1
         self.scopes.setdefault(message.scope, {})[question.child] = opened
         self.tell("composer", m.QuestionOpened(message.scope, question.child))
 
@@ -117,6 +120,7 @@ class QuestionBroker(Logic):
 
     def on_purge(self, message: m.Purge) -> None:
         self.scopes.pop(message.scope, None)
+        self.prompts.pop(message.scope, None)
 
     def cancel(self, entry: OpenQuestion, reason: str) -> None:
         self.close(entry, "host", m.Resolved(entry.scope, entry.question.token, "cancel", reason=reason))
@@ -148,8 +152,27 @@ class QuestionBroker(Logic):
         )
         self.tell("host", m.Questions(message.scope, message.ticket, listed))
 
+    # Prompts
 
-def _problem(question: m.Question, response: m.Respond) -> str | None:
+    def on_queue_prompt(self, message: m.QueuePrompt) -> None:
+        queue = self.prompts.setdefault(message.scope, {})
+        queue[message.ticket] = None
+        if len(queue) == 1:
+            self.tell("host", m.Flag(message.scope, message.ticket, True))
+
+    def on_unqueue_prompt(self, message: m.UnqueuePrompt) -> None:
+        queue = self.prompts.pop(message.scope, {})
+        was_first = next(iter(queue), None) == message.ticket
+        queue.pop(message.ticket, None)
+        if not was_first:
+            self.tell("host", m.Flag(message.scope, message.ticket, False))
+        if queue:
+            self.prompts[message.scope] = queue
+            if was_first:
+                self.tell("host", m.Flag(message.scope, next(iter(queue)), True))
+
+
+def _problem(question: m.Question, response: m.Answer) -> str | None:
     if response.form == "decline":
         return None
     if question.schema is None:
@@ -159,9 +182,9 @@ def _problem(question: m.Question, response: m.Respond) -> str | None:
     return misfit(msgspec.json.decode(response.text), msgspec.json.decode(question.schema))
 
 
-def _resolution(scope: int, token: int, response: m.Respond) -> m.Resolved:
+def _resolution(scope: int, token: int, response: m.Answer) -> m.Resolved:
     if response.form == "decline":
-        return m.Resolved(scope, token, "decline", reason=response.text, call_id=response.call_id)
+        return m.Resolved(scope, token, "decline", reason=response.text or None, call_id=response.call_id)
     content = (
         response.text
         if response.form == "fields"

@@ -1,12 +1,16 @@
 """The completion bus: promised work, and the turns that wait to be shown. A quiet bus has no state."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal
+
+from msgspec.structs import replace
 
 from retinue.actors import wording
 from retinue.actors.logic import Logic
 from retinue.protocol import messages as m
-from retinue.protocol.outcomes import Deliverable, Operation
+from retinue.protocol.chat import Origin
+from retinue.protocol.outcomes import Deliverable
 
 # What a queued turn is: an operation's answer, news about an open operation, or loose news.
 Key = tuple[Literal["answer", "about", "news"], str | int]
@@ -41,6 +45,9 @@ class Bus:
         key: Key = ("answer", operation)
         if key in self.queue:
             self.queue = {self.new_key() if old == key else old: turn for old, turn in self.queue.items()}
+        if deliverable.origin is None:
+            origin = Origin(kind=deliverable.kind, operation=operation, extras=deliverable.extras)
+            deliverable = replace(deliverable, origin=origin)
         self.queue[key] = deliverable
 
     def withdraw_answer(self, operation: str) -> None:
@@ -54,7 +61,6 @@ class Bus:
 
 class CompletionBus(Logic):
     address = "bus"
-    purge_goes_to = "host"
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,7 +103,7 @@ class CompletionBus(Logic):
             )
             self.tell("supervisor", opened)
         else:
-            self.tell("host", m.Refusal(message.scope, message.ticket, refusal))
+            self.tell("host", m.Objection(message.scope, message.ticket, refusal))
 
     def on_settle(self, message: m.Settle) -> None:
         bus = self.find(message.scope)
@@ -118,25 +124,29 @@ class CompletionBus(Logic):
 
     def on_close_all(self, message: m.CloseAll) -> None:
         bus = self.find(message.scope)
-        for operation in bus.open.keys() - set(message.spare):
-            bus.close(operation)
-        for operation in list(bus.held):
-            bus.unhold(operation)
-        self.changed(message.scope, bus, message.ticket)
+        closed = tuple(each.operation for each in bus.open.values() if message.children or not each.owner)
+        for operation in closed:
+            bus.close(operation.id)
+        if message.children:
+            for held in list(bus.held):
+                bus.unhold(held)
+        if message.ticket:
+            self.tell("host", m.Operations(message.scope, message.ticket, closed))
+        self.changed(message.scope, bus)
 
     def on_clear(self, message: m.Clear) -> None:
         self.changed(message.scope, Bus(waiters=self.find(message.scope).waiters), message.ticket)
 
-    def on_purge(self, message: m.Purge) -> None:
-        bus = self.find(message.bus)
+    def on_disown(self, message: m.Disown) -> None:
+        bus = self.find(message.scope)
         for operation, turn in message.turns:
             if bus.close(operation):
                 bus.queue_answer(operation, turn)
-        for operation in [name for name, opened in bus.open.items() if opened.owner == message.scope]:
+        for operation in [name for name, opened in bus.open.items() if 0 < opened.owner == message.owner]:
             bus.close(operation)
-        for operation in [name for name, (owner, _) in bus.held.items() if owner == message.scope]:
+        for operation in [name for name, (owner, _) in bus.held.items() if message.owner in (0, owner)]:
             bus.unhold(operation)
-        self.changed(message.bus, bus)
+        self.changed(message.scope, bus)
 
     # The queue
 
@@ -155,9 +165,9 @@ class CompletionBus(Logic):
     def on_relay(self, message: m.Relay) -> None:
         self.tell(message.to, message.message)
 
-    def on_drain(self, message: m.Drain) -> None:
+    def on_take_turns(self, message: m.TakeTurns) -> None:
         bus = self.find(message.scope)
-        self.tell("host", m.Deliverables(message.scope, message.ticket, tuple(bus.queue.values())))
+        self.tell("host", m.Turns(message.scope, message.ticket, tuple(bus.queue.values())))
         bus.queue.clear()
         self.changed(message.scope, bus)
 
@@ -170,18 +180,16 @@ class CompletionBus(Logic):
 
     # Queries
 
-    def on_is_quiet(self, message: m.IsQuiet) -> None:
+    def on_await_news(self, message: m.AwaitNews) -> None:
         bus = self.find(message.scope)
-        if message.wait and not (bus.queue or bus.quiet):
-            bus.waiters.append(message.ticket)
-        else:
-            self.tell("host", m.Flag(message.scope, message.ticket, bus.quiet))
+        bus.waiters.append(message.ticket)
+        self.changed(message.scope, bus)
 
-    def on_list_operations(self, message: m.ListOperations) -> None:
-        operations: tuple[Operation, ...] = tuple(
-            each.operation for each in self.find(message.scope).open.values()
-        )
-        self.tell("host", m.Operations(message.scope, message.ticket, operations))
+    def on_survey(self, message: m.Survey) -> None:
+        bus = self.find(message.scope)
+        operations = tuple(each.operation for each in islice(bus.open.values(), message.most))
+        state = m.BusState(operations, len(bus.queue), bus.quiet)
+        self.tell("host", m.Surveyed(message.scope, message.ticket, state))
 
 
 def _is_worth_a_turn(deliverable: Deliverable) -> bool:

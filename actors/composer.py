@@ -1,17 +1,21 @@
 """The composer: what each tool call is answered with, and when a batch returns.
 
-A call is *unready* until the supervisor or the broker has ruled on it. It is then answered, or it
-*waits* for its child. A batch with no unready call returns when nothing waits, or as a wave of
-interim results when a question is open. It is kept until the host says whether it took the
-results, so that what an abandoned batch carried can go another way.
+A call is *unready* until the supervisor or the broker has ruled on it. It is then answered, or it *waits* for
+its child. A batch with no unready call returns when nothing waits, or as a wave of interim results when a
+question is open or the person has spoken. It is kept until the host says whether it took the results, so that
+what an abandoned batch carried can go another way.
 """
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
 from retinue.actors import wording
 from retinue.actors.logic import Logic
 from retinue.protocol import messages as m
+from retinue.protocol.names import TASK_WAIT
+
+ANSWERS_KEPT = 256  # of those that have been handed over; a transcript knows the earlier ones
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +28,7 @@ class Child:
     verdict: m.Verdict | None = None
     stopped: bool = False
     asked_early: bool = False
+    handed_over: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -47,28 +52,32 @@ class OpenBatch:
     started: list[Child] = field(default_factory=list)
     held: list[str] = field(default_factory=list)
     may_carry: bool = False
+    hurried: bool = False
     state: Literal["open", "fetching questions", "done", "abandoned"] = "open"
 
 
 @dataclass(slots=True, eq=False)
-class Scope:
+class Waits:
+    """One run scope's calls and children."""
+
     id: int
     bus: int
     park_hooks: bool
     batches: dict[int, OpenBatch] = field(default_factory=dict)
     running: dict[int, Child] = field(default_factory=dict)
     by_id: dict[str, Child] = field(default_factory=dict)
+    handed_over: deque[Child] = field(default_factory=deque)
     asking: set[int] = field(default_factory=set)
     stopped: bool = False
 
 
 class Composer(Logic):
     address = "composer"
-    purge_goes_to = "supervisor"
+    purge_goes_to = ("supervisor",)
 
     def __init__(self) -> None:
         super().__init__()
-        self.scopes: dict[int, Scope] = {}
+        self.scopes: dict[int, Waits] = {}
 
     def is_empty(self) -> bool:
         return not self.scopes
@@ -76,7 +85,7 @@ class Composer(Logic):
     # Scopes. Stops come this way so that none overtakes an admission.
 
     def on_open_scope(self, message: m.OpenScope) -> None:
-        self.scopes[message.scope] = Scope(message.scope, message.bus, message.pool.park_hooks)
+        self.scopes[message.scope] = Waits(message.scope, message.bus, message.pool.park_hooks)
         self.tell("supervisor", message)
 
     def on_stop(self, message: m.Stop | m.CloseScope) -> None:
@@ -89,19 +98,13 @@ class Composer(Logic):
         self.tell("supervisor", message)
 
     def on_scope_closed(self, message: m.ScopeClosed) -> None:
-        scope = self.scopes.pop(message.scope, None)
-        if scope is None:
-            return
-        for batch in scope.batches.values():
-            self.unhold(scope, batch)
-        if scope.bus:
-            self.tell("bus", m.Relay(scope.bus, "host", message))
+        if scope := self.scopes.pop(message.scope, None):
+            for batch in scope.batches.values():
+                self.unhold(scope, batch)
+        if message.bus:
+            self.tell("bus", m.Relay(message.bus, "host", message))
         else:
             self.tell("host", message)
-
-    def on_drop_scope(self, message: m.DropScope) -> None:
-        self.scopes.pop(message.scope, None)
-        self.tell("supervisor", message)
 
     def on_purge(self, message: m.Purge) -> None:
         self.scopes.pop(message.scope, None)
@@ -112,17 +115,19 @@ class Composer(Logic):
         scope = self.scopes.get(message.scope)
         if scope is None:
             return
-        batch = scope.batches[message.batch] = OpenBatch(message.batch)
+        batch = scope.batches[message.batch] = OpenBatch(message.batch, hurried=message.hurried)
         for index, call in enumerate(message.calls):
             if isinstance(call, m.Delegate):
                 self.delegate(scope, batch, index, call)
             elif (child := scope.by_id.get(call.agent_id)) is None:
-                batch.verdicts[index] = m.Verdict(wording.unknown_agent(call.agent_id), True)
+                recorded = call.recorded if isinstance(call, m.Wait) else None
+                batch.verdicts[index] = recorded or m.Verdict(wording.unknown_agent(call.agent_id), True)
             elif child.verdict is not None:
                 ended = m.Verdict(wording.already_ended(child.agent_id), True)
                 batch.verdicts[index] = child.verdict if isinstance(call, m.Wait) else ended
+                _hand_over(scope, child)
             elif isinstance(call, m.Wait):
-                self.wait(scope, Call(batch, index, call.call_id, "task_wait", child))
+                self.wait(scope, Call(batch, index, call.call_id, TASK_WAIT, child))
             elif isinstance(call, m.Halt):
                 self.stop_child(scope, child)
                 batch.verdicts[index] = m.Verdict(wording.stopping(child.agent_id))
@@ -131,28 +136,34 @@ class Composer(Logic):
                 self.tell("broker", m.Offer(scope.id, child.key, batch.id, index, call))
         self.advance(scope, batch)
 
-    def delegate(self, scope: Scope, batch: OpenBatch, index: int, call: m.Delegate) -> None:
+    def on_hurry(self, message: m.Hurry) -> None:
+        if scope := self.scopes.get(message.scope):
+            for batch in scope.batches.values():
+                batch.hurried = True
+                self.advance(scope, batch)
+
+    def delegate(self, scope: Waits, batch: OpenBatch, index: int, call: m.Delegate) -> None:
         child = scope.running[call.child] = Child(call.child)
         child.starting_call = Call(batch, index, call.call_id, call.tool, child, call.background)
         batch.started.append(child)
         batch.unready += 1
         self.tell("supervisor", call)
 
-    def wait(self, scope: Scope, call: Call) -> None:
+    def wait(self, scope: Waits, call: Call) -> None:
         call.batch.waiting[call.index] = call
         call.child.waiters += (call,)
         if scope.park_hooks:
             call.batch.to_park.append(call)
 
     def answer(
-        self, scope: Scope, call: Call, verdict: m.Verdict, outcome: m.Ending | Literal["interim"]
+        self, scope: Waits, call: Call, verdict: m.Verdict, outcome: m.Ending | Literal["interim"]
     ) -> None:
         call.batch.verdicts[call.index] = verdict
         del call.batch.waiting[call.index]
         if call.parked:
             self.tell("host", m.Unparked(scope.id, call.batch.id, call.index, outcome))
 
-    def advance(self, scope: Scope, batch: OpenBatch) -> None:
+    def advance(self, scope: Waits, batch: OpenBatch) -> None:
         if batch.state != "open":
             return
         if batch.to_park and not scope.asking:
@@ -171,9 +182,11 @@ class Composer(Logic):
         elif scope.asking:
             batch.state, batch.may_carry = "fetching questions", True
             self.tell("broker", m.Carry(scope.id, batch.id))
+        elif batch.hurried:
+            self.release_wave(scope, batch, [], [])
 
     def finish(
-        self, scope: Scope, batch: OpenBatch, carried: tuple[tuple[m.Question, str], ...] = ()
+        self, scope: Waits, batch: OpenBatch, carried: tuple[tuple[m.Question, str], ...] = ()
     ) -> None:
         batch.state = "done"
         batch.to_park.clear()
@@ -201,18 +214,23 @@ class Composer(Logic):
             self.tell("broker", m.Uncarry(scope.id, batch.id))
         self.announce_if_uncarried(scope)
 
-    def unhold(self, scope: Scope, batch: OpenBatch) -> None:
+    def unhold(self, scope: Waits, batch: OpenBatch) -> None:
         for operation in batch.held:
             self.tell("bus", m.Unhold(scope.bus, operation))
 
-    def stop_child(self, scope: Scope, child: Child) -> None:
+    def on_stop_child(self, message: m.StopChild) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope and (child := scope.running.get(message.child)):
+            self.stop_child(scope, child)
+
+    def stop_child(self, scope: Waits, child: Child) -> None:
         child.stopped = True
         self.tell("supervisor", m.StopChild(scope.id, child.key))
         scope.asking.discard(child.key)
 
     # Children
 
-    def on_refused(self, message: m.Refused) -> None:
+    def on_refused(self, message: m.NotAdmitted) -> None:
         self.tell("host", message)
         if scope := self.scopes.get(message.scope):
             self.rule_on_start(scope, scope.running.pop(message.child), m.Verdict(message.text, True))
@@ -233,7 +251,7 @@ class Composer(Logic):
         if scope and (child := scope.running.get(message.child)):
             self.rule_on_start(scope, child, m.Verdict(wording.started(child.agent_id, bool(scope.bus))))
 
-    def rule_on_start(self, scope: Scope, child: Child, verdict: m.Verdict | None) -> None:
+    def rule_on_start(self, scope: Waits, child: Child, verdict: m.Verdict | None) -> None:
         """Make the call that started `child` ready: answered with `verdict`, or else waiting."""
         call, child.starting_call = child.starting_call, None
         if call is None or call.batch.state == "abandoned":
@@ -261,6 +279,8 @@ class Composer(Logic):
         for call in waiters:
             self.answer(scope, call, message.verdict, message.ending)
         scope.asking.discard(child.key)
+        if waiters or child.operation:
+            _hand_over(scope, child)
         if child.starting_call:
             self.rule_on_start(scope, child, message.verdict)
         for call in waiters:
@@ -282,7 +302,7 @@ class Composer(Logic):
             else:  # the question has overtaken its child's admission, so no call waits for it yet
                 child.asked_early = True
 
-    def offer_question(self, scope: Scope, asker: Child) -> None:
+    def offer_question(self, scope: Waits, asker: Child) -> None:
         """The asker's own batch goes first, and so gets to carry the question."""
         scope.asking.add(asker.key)
         for batch in (*(call.batch for call in asker.waiters), *scope.batches.values()):
@@ -320,7 +340,7 @@ class Composer(Logic):
         self.advance(scope, batch)
 
     def release_wave(
-        self, scope: Scope, batch: OpenBatch, fresh: list[m.Question], known: list[m.Question]
+        self, scope: Waits, batch: OpenBatch, fresh: list[m.Question], known: list[m.Question]
     ) -> None:
         calls = sorted(batch.waiting.values(), key=lambda call: call.index)
         first_for_child = {call.child.key: call for call in reversed(calls)}
@@ -340,15 +360,26 @@ class Composer(Logic):
             self.answer(scope, call, m.Verdict(text), "interim")
         self.finish(scope, batch, tuple((q, call.id) for call, own in in_full.items() for q in own))
 
-    def announce_if_uncarried(self, scope: Scope) -> None:
+    def announce_if_uncarried(self, scope: Waits) -> None:
         if scope.bus and scope.asking and all(batch.state == "done" for batch in scope.batches.values()):
             self.tell("broker", m.Announce(scope.id))
 
 
-def _may_ask(scope: Scope, key: int) -> bool:
+def _may_ask(scope: Waits, key: int) -> bool:
     """If not, its question is about to be swept, and is shown to nobody."""
     child = scope.running.get(key)
     return child is not None and not (scope.stopped or child.stopped)
+
+
+def _hand_over(scope: Waits, child: Child) -> None:
+    if child.handed_over:
+        return
+    child.handed_over = True
+    scope.handed_over.append(child)
+    if len(scope.handed_over) > ANSWERS_KEPT:
+        oldest = scope.handed_over.popleft()
+        if scope.by_id.get(oldest.agent_id) is oldest:
+            del scope.by_id[oldest.agent_id]
 
 
 def _leave(call: Call) -> None:

@@ -5,13 +5,13 @@ simulator can host the very same classes.
 """
 
 import traceback
-import typing
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from retinue.protocol.codec import encode_message
-from retinue.protocol.messages import ActorMessage, Address, Fault, Purge
+from retinue.protocol.handlers import handlers_by_type
+from retinue.protocol.messages import REPEATABLE, ActorMessage, Address, Fault, Purge
 from retinue.protocol.text import describe
 
 Outbox = dict[Address, list[ActorMessage]]
@@ -21,29 +21,30 @@ class Logic:
     """Each `on_...` method handles the message types that its `message` parameter is annotated with."""
 
     address: ClassVar[Address]
-    purge_goes_to: ClassVar[Address]
+    purge_goes_to: ClassVar[tuple[Address, ...]] = ()
     handlers: ClassVar[dict[type, Callable[[Any, Any], None]]]
 
     def __init_subclass__(cls) -> None:
-        cls.handlers = {}
-        for name in dir(cls):
-            if name.startswith("on_"):
-                handler = getattr(cls, name)
-                annotation = handler.__annotations__["message"]
-                cls.handlers.update(dict.fromkeys(typing.get_args(annotation) or [annotation], handler))
+        cls.handlers = handlers_by_type(cls, "message")
 
     def __init__(self) -> None:
         self._outbox: Outbox = defaultdict(list)
 
     def receive(self, message: ActorMessage) -> None:
+        if not self._handle(message) and isinstance(message, REPEATABLE):
+            self._handle(message)
+        if type(message) is Purge:
+            for receiver in self.purge_goes_to:
+                self.tell(receiver, message)
+
+    def _handle(self, message: ActorMessage) -> bool:
         try:
             self.handlers[type(message)](self, message)
         except BaseException as error:  # pykka answers a BaseException by stopping every actor in the process
-            purge = message if type(message) is Purge else None
-            details = encode_message(message), describe(error), traceback.format_exc()
-            self.tell("host", Fault(message.scope, self.address, *details, purge))
-        if type(message) is Purge:
-            self.tell(self.purge_goes_to, message)
+            details = type(message).__name__, encode_message(message), describe(error), traceback.format_exc()
+            self.tell("host", Fault(message.scope, self.address, *details))
+            return False
+        return True
 
     def tell(self, receiver: Address, message: ActorMessage) -> None:
         self._outbox[receiver].append(message)

@@ -1,8 +1,12 @@
-"""The pykka threads that host the four actors' logic."""
+"""The pykka threads that host the four actors' logic.
+
+The logic and its mailbox outlive the thread, so a thread that dies takes nothing with it. Pykka's own
+inbox carries only the ring that says that there is mail, and any other message is as harmless.
+"""
 
 import contextlib
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,39 +18,59 @@ from retinue.protocol.messages import ActorMessage, Address
 Post = Callable[[Address, list[ActorMessage]], None]
 
 
-class Shell(pykka.ThreadingActor):
-    """A mailbox item is a list of messages, since waking a thread costs more than handling one."""
+class Seat:
+    """One actor's place, which a new thread can take over."""
+
+    ref: pykka.ActorRef["Shell"]
 
     def __init__(self, logic: Logic, post: Post, on_exit: Callable[[Address], None]) -> None:
+        self.logic, self.post, self.on_exit = logic, post, on_exit
+        self.mailbox: deque[ActorMessage] = deque()
+        self.thread: threading.Thread | None = None
+        self.taken = threading.Event()
+
+    def ring(self) -> None:
+        with contextlib.suppress(pykka.ActorDeadError):  # the next thread begins with the mailbox
+            self.ref.tell(None)
+
+
+class Shell(pykka.ThreadingActor):
+    use_daemon_thread = True
+
+    def __init__(self, seat: Seat) -> None:
         super().__init__()
-        self._logic, self._post, self._on_exit = logic, post, on_exit
-        self.thread = threading.Thread(target=self._live, name=f"retinue-{logic.address}", daemon=True)
+        self._seat = seat
+
+    def on_start(self) -> None:
+        seat = self._seat
+        seat.thread = threading.current_thread()
+        seat.thread.name = f"retinue-{seat.logic.address}"
+        _OF_THREAD.farewell = _Farewell(seat)
+        seat.taken.set()
 
     def on_receive(self, message: Any) -> None:
-        for each in message:
-            self._logic.receive(each)
-        for receiver, messages in self._logic.take_outbox().items():
-            self._post(receiver, messages)
+        seat = self._seat
+        for _ in range(len(seat.mailbox)):
+            seat.logic.receive(seat.mailbox.popleft())
+        for receiver, messages in seat.logic.take_outbox().items():
+            seat.post(receiver, messages)
 
-    @staticmethod
-    def _create_actor_inbox() -> Any:
-        return queue.SimpleQueue()
 
-    def _start_actor_loop(self) -> None:
-        self.thread.start()
+class _Farewell:
+    """It is freed with its thread. Pykka's own hooks miss a thread that dies outside a handler."""
 
-    def _live(self) -> None:
-        # pykka's own hooks miss a thread that dies outside a handler.
-        try:
-            self._actor_loop()
-        finally:
-            self.actor_stopped.set()
-            pykka.ActorRegistry.unregister(self.actor_ref)
-            self._on_exit(self._logic.address)
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+
+    def __del__(self) -> None:
+        self._seat.on_exit(self._seat.logic.address)
+
+
+_OF_THREAD = threading.local()
 
 
 class Threads:
-    """One shell for each actor. The logic outlives its shell, so a dead thread takes no state with it."""
+    """Carries messages between the four seats and the host."""
 
     def __init__(
         self,
@@ -54,30 +78,32 @@ class Threads:
         to_host: Callable[[list[ActorMessage]], None],
         on_exit: Callable[[Address], None],
     ) -> None:
-        self._actors, self._to_host, self._on_exit = list(actors), to_host, on_exit
-        self.shells: dict[Address, Shell] = {}
+        self._to_host = to_host
+        self.seats = {logic.address: Seat(logic, self.post, on_exit) for logic in actors}
 
-    def start(self, addresses: Iterable[Address]) -> None:
-        for logic in self._actors:
-            if logic.address in addresses:
-                shell = self.shells[logic.address] = Shell(logic, self.post, self._on_exit)
-                pykka.ActorRegistry.register(shell.actor_ref)
-                shell._start_actor_loop()
+    def start(self, address: Address) -> None:
+        seat = self.seats[address]
+        if seat.taken.is_set():
+            seat.ref.actor_stopped.set()
+            pykka.ActorRegistry.unregister(seat.ref)
+            seat.taken.clear()
+        seat.ref = Shell.start(seat)
+        seat.taken.wait()
+        if seat.mailbox:
+            seat.ring()
 
     def post(self, receiver: Address, messages: list[ActorMessage]) -> None:
         if receiver == "host":
             self._to_host(messages)
-            return
-        # The host hears of the death, and fails whatever was under way.
-        with contextlib.suppress(pykka.ActorDeadError):
-            self.shells[receiver].actor_ref.tell(messages)
+        else:
+            self.seats[receiver].mailbox.extend(messages)
+            self.seats[receiver].ring()
 
     def stop(self) -> None:
-        for shell in self.shells.values():
-            with contextlib.suppress(pykka.ActorDeadError):
-                shell.stop()
+        for seat in self.seats.values():
+            seat.ref.stop(block=False)
 
     def join(self, timeout: float) -> None:
-        for shell in self.shells.values():
-            if shell.thread is not threading.current_thread():
-                shell.thread.join(timeout)
+        for seat in self.seats.values():
+            if seat.thread and seat.thread is not threading.current_thread():
+                seat.thread.join(timeout)

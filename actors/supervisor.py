@@ -1,4 +1,4 @@
-"""The child supervisor: admission, stop signals, and the one settle.
+"""The child supervisor: admission, stop signals, and when to give up on a child.
 
 A child's slot goes through these states:
 
@@ -20,6 +20,8 @@ from retinue.actors import wording
 from retinue.actors.logic import Logic
 from retinue.protocol import messages as m
 from retinue.protocol.outcomes import LiveAgent, Operation
+
+BRIEFS_TALLIED = 10_000
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +67,7 @@ class Slot:
 
 class ChildSupervisor(Logic):
     address = "supervisor"
-    purge_goes_to = "broker"
+    purge_goes_to = ("broker", "host")
 
     def __init__(self) -> None:
         super().__init__()
@@ -90,35 +92,40 @@ class ChildSupervisor(Logic):
             self.stop_scope(scope)
             self.close_if_idle(scope)
 
-    def on_drop_scope(self, message: m.DropScope) -> None:
-        self.scopes.pop(message.scope, None)
-
     def on_close_pool(self, message: m.ClosePool) -> None:
         self.pools.pop(message.scope, None)
 
     def on_purge(self, message: m.Purge) -> None:
-        # Trusts nothing that the failed handler may have left half done, so it counts afresh.
-        failed = self.scopes.pop(message.scope, None)
-        pools = [failed.pool] if failed else []
+        """Trusts nothing that the failed handler may have left half done, so it counts afresh."""
         working = set(message.working)
-        for slot in [slot for slot in self.slots.values() if slot.scope.id == message.scope]:
-            slot.scope.closing = False
-            if slot.scope.pool not in pools:
-                pools.append(slot.scope.pool)
+        own = [slot for slot in self.slots.values() if slot.scope.id == message.scope]
+        scope = self.scopes.get(message.scope) or (own[0].scope if own else None)
+        for slot in own:
             if slot.child not in working:
                 del self.slots[slot.child]
             elif slot.state != "wedged":
-                slot.scope.unwedged[slot.child] = slot
+                slot.stopped = True
                 self.start_draining(slot)
-        for pool in pools:
-            pool.slots = {child: slot for child, slot in self.slots.items() if slot.scope.pool is pool}
-            pool.live = sum(slot.state != "wedged" for slot in pool.slots.values())
+        for child in message.working:
+            self.tell("host", m.StopChild(message.scope, child))
+            self.tell("host", m.GiveUp(message.scope, child, message.reason))
+        if scope is None:
+            self.tell("composer", m.ScopeClosed(message.scope, message.bus))
+            return
+        pool = scope.pool
+        pool.slots = {child: slot for child, slot in self.slots.items() if slot.scope.pool is pool}
+        pool.live = sum(slot.state != "wedged" for slot in pool.slots.values())
+        scope.unwedged = {
+            slot.child: slot for slot in own if slot.child in working and slot.state != "wedged"
+        }
+        scope.stopped = scope.closing = True
+        self.close_if_idle(scope)
 
     def close_if_idle(self, scope: Scope) -> None:
         if scope.closing and not scope.unwedged:
             scope.closing = False
-            del self.scopes[scope.id]
-            self.tell("composer", m.ScopeClosed(scope.id))
+            self.scopes.pop(scope.id, None)
+            self.tell("composer", m.ScopeClosed(scope.id, scope.bus))
 
     # Admission
 
@@ -127,7 +134,7 @@ class ChildSupervisor(Logic):
         if scope is None:
             return
         brief = None if message.agent_id else _digest(message.agent_type, message.prompt)
-        if refusal := self.refusal(scope, message.agent_type, brief):
+        if refusal := self.refusal(scope, message, brief):
             self.refuse(scope, message.child, refusal)
             return
         pool = scope.pool
@@ -137,33 +144,34 @@ class ChildSupervisor(Logic):
             agent_id = f"{message.agent_type}-{pool.last_number}"
         if brief:
             scope.tally[brief] = scope.tally.get(brief, 0) + 1
+            if len(scope.tally) > BRIEFS_TALLIED:
+                del scope.tally[next(iter(scope.tally))]
         slot = Slot(
             message.child, scope, agent_id, message.agent_type, message.label, message.background, brief
         )
         self.slots[slot.child] = pool.slots[slot.child] = scope.unwedged[slot.child] = slot
         pool.live += 1
         if scope.bus:
-            self.open_operation(slot)
+            self.open_operation(slot, scope.bus_limit if slot.background and not message.resumed else 0)
         else:
             self.admit(slot)
 
-    def refusal(self, scope: Scope, agent_type: str, brief: bytes | None) -> str | None:
+    def refusal(self, scope: Scope, call: m.Delegate, brief: bytes | None) -> str | None:
         rules = scope.pool.rules
         if scope.stopped:
             return wording.RUN_STOPPING
         if brief and scope.tally.get(brief, 0) >= rules.max_identical:
-            return wording.too_many_identical(agent_type, rules.max_identical)
-        if scope.pool.live >= rules.max_live:
+            return wording.too_many_identical(call.agent_type, rules.max_identical)
+        if scope.pool.live >= rules.max_live and not call.resumed:
             return wording.too_many_live(scope.pool.live, rules.max_live, bool(scope.unwedged))
         return None
 
-    def open_operation(self, slot: Slot) -> None:
+    def open_operation(self, slot: Slot, limit: int) -> None:
         # A foreground child gets one too, outside the limit: a question may release its call early.
         scope = slot.scope
         slot.state = "opening"
         slot.operation = f"{slot.agent_id}#{slot.child}"
         operation = Operation(slot.operation, "subagent", slot.label or slot.agent_id)
-        limit = scope.bus_limit if slot.background else 0
         self.tell("bus", m.OpenOperation(scope.bus, slot.child, operation, limit, scope.id))
 
     def on_operation_opened(self, message: m.OperationOpened) -> None:
@@ -175,7 +183,7 @@ class ChildSupervisor(Logic):
             slot.state = "starting"
             self.admit(slot)
             return
-        if slot.brief:
+        if slot.brief in slot.scope.tally:
             slot.scope.tally[slot.brief] -= 1
         self.refuse(slot.scope, slot.child, wording.not_opened(message.refusal))
         self.remove(slot)
@@ -186,7 +194,7 @@ class ChildSupervisor(Logic):
         self.tell("host", admitted)
 
     def refuse(self, scope: Scope, child: int, text: str) -> None:
-        self.tell("composer", m.Refused(scope.id, child, text))
+        self.tell("composer", m.NotAdmitted(scope.id, child, text))
 
     # A child's life
 
@@ -203,7 +211,7 @@ class ChildSupervisor(Logic):
 
     def on_ended(self, message: m.Ended) -> None:
         slot = self.slots.get(message.child)
-        if slot is None or slot.has_result:
+        if slot is None:  # its scope has failed
             return
         self.tell("composer", message)
         self.sweep(slot, wording.AGENT_ENDED)

@@ -3,6 +3,7 @@
 import html
 from collections.abc import Sequence
 
+from retinue.protocol.chat import Origin
 from retinue.protocol.messages import Question
 from retinue.protocol.outcomes import Deliverable
 from retinue.protocol.text import one_line
@@ -50,7 +51,8 @@ def not_opened(refusal: str) -> str:
 def started(agent_id: str, has_bus: bool) -> str:
     where = (
         "Its answer will arrive by itself, as an automated message in this conversation. "
-        "Go on with other work, or end your turn: that is safe, and you will be woken."
+        "Go on with other work, or end your turn: that is safe, and you will be woken. "
+        "Call task_wait only if you can do nothing without it."
         if has_bus
         else "Its answer will not arrive by itself. Call task_wait with this agent-id to get it."
     )
@@ -59,9 +61,9 @@ def started(agent_id: str, has_bus: bool) -> str:
 
 def unknown_agent(agent_id: str) -> str:
     return (
-        f"You have no agent with the id {one_line(agent_id, 80)!r}. The id may be mistyped, or belong to an "
-        "earlier run or to another agent, or the call that should have started it was refused. "
-        "Use an id from one of your own results in this run."
+        f"You have no agent with the id {one_line(agent_id, 80)!r}. The id may be mistyped, or belong to "
+        "another agent, or the call that should have started it was refused. "
+        "Use an id from one of your own results."
     )
 
 
@@ -92,23 +94,24 @@ def interim(
         if has_bus
         else "call task_wait for its result. If you end your turn first, it is stopped."
     )
-    parts.append(
-        f"No call can wait while a question is open. Once all are answered, as for {agent_id}: {then}"
-    )
+    if in_full or others:
+        parts.append(
+            f"No call can wait while a question is open. Once all are answered, as for {agent_id}: {then}"
+        )
+    else:
+        parts.append(f"The user has sent a message, which follows. Attend to it. As for {agent_id}: {then}")
     return "\n\n".join(parts)
 
 
 def question_turn(question: Question) -> Deliverable:
     head = f"{AUTOMATED} Your agent {question.agent_id} asks, and waits for your answer:"
-    return Deliverable(
-        "question", head, _framed(question, question.message), _how_to_answer(question), _extras(question)
-    )
+    return _turn("question", question, head, question.message, _how_to_answer(question))
 
 
 def reminder_turn(question: Question) -> Deliverable:
     head = f"{AUTOMATED} You ended your turn with a question still open:"
     tail = f"{_how_to_answer(question)} If you end your turn again, it goes on without an answer."
-    return Deliverable("reminder", head, _framed(question, _line(question)), tail, _extras(question))
+    return _turn("reminder", question, head, _line(question), tail)
 
 
 def no_open_question(agent_id: str, asking: Sequence[str]) -> str:
@@ -141,18 +144,17 @@ def answered(agent_id: str, declined: bool, has_bus: bool) -> str:
 
 def _how_to_answer(question: Question) -> str:
     form = f"`fields` that fit this JSON Schema: {question.schema}" if question.schema else "your `answer`"
-    return (
-        f'Call task_answer with agent-id "{question.agent_id}" and {form}, or with `decline` and a `reason`.'
+    unsure = " If only the user knows, call ask_user first: the question stays open." * question.may_ask_user
+    return f'Call task_answer with agent-id "{question.agent_id}" and {form}, or with `decline`.{unsure}'
+
+
+def _turn(kind: str, question: Question, head: str, body: str, tail: str) -> Deliverable:
+    extras = (("agent-id", question.agent_id), ("token", str(question.token)))
+    body = html.escape(body, quote=False) if question.escape else body
+    return Deliverable(
+        kind, head, body, tail, extras, Origin(kind=kind, agent_id=question.agent_id, question=question.token)
     )
-
-
-def _framed(question: Question, text: str) -> str:
-    return html.escape(text, quote=False) if question.escape else text
 
 
 def _line(question: Question) -> str:
     return f"- {question.agent_id}: {one_line(question.message, QUESTION_LINE_LIMIT)}"
-
-
-def _extras(question: Question) -> tuple[tuple[str, str], ...]:
-    return (("agent-id", question.agent_id), ("token", str(question.token)))

@@ -62,7 +62,7 @@ async def at_rest() -> tuple[int, Held]:
     for _ in range(3):
         gc.collect()
         await asyncio.sleep(0.1)
-    process, scheduled = psutil.Process(), asyncio.get_running_loop()._scheduled
+    process, scheduled = psutil.Process(), asyncio.get_running_loop()._scheduled  # noqa: SLF001
     timers = sum(not timer.cancelled() for timer in scheduled)
     held = Held(threading.active_count(), len(asyncio.all_tasks()), timers, process.num_fds())
     return process.memory_info().rss, held

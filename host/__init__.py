@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from retinue.runs.budget import Budget
     from retinue.runs.bus import CompletionBus, OperationRefused
     from retinue.runs.context import current_run, waiting
+    from retinue.runs.hooks import Deny, Hooks
     from retinue.runs.run import Run
     from retinue.runs.subscription import Subscription
     from retinue.system.future import Future
@@ -40,7 +41,9 @@ __all__ = [
     "Chat",
     "Child",
     "CompletionBus",
+    "Deny",
     "Future",
+    "Hooks",
     "Host",
     "OperationRefused",
     "PermissionRequest",
@@ -76,6 +79,7 @@ _MODULES = {
     "runs.budget": ("Budget",),
     "runs.bus": ("CompletionBus", "OperationRefused"),
     "runs.context": ("current_run", "waiting"),
+    "runs.hooks": ("Deny", "Hooks"),
     "runs.run": ("Run",),
     "runs.subscription": ("Subscription",),
     "system.future": ("Future",),

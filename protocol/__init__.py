@@ -13,9 +13,11 @@ from retinue.protocol.chat import (
 from retinue.protocol.events import (
     AgentChanged,
     AnyEvent,
+    Compacted,
     Event,
     Log,
     Missed,
+    Replied,
     RequestEnded,
     RequestStarted,
     RunEnded,
@@ -29,6 +31,7 @@ from retinue.protocol.events import (
 )
 from retinue.protocol.outcomes import (
     Deliverable,
+    Denial,
     LiveAgent,
     Operation,
     PendingQuestion,
@@ -41,7 +44,9 @@ from retinue.protocol.spend import Spent
 __all__ = [
     "AgentChanged",
     "AnyEvent",
+    "Compacted",
     "Deliverable",
+    "Denial",
     "Event",
     "LiveAgent",
     "Log",
@@ -53,6 +58,7 @@ __all__ = [
     "ProviderData",
     "QuestionOutcome",
     "Record",
+    "Replied",
     "Reply",
     "Request",
     "RequestEnded",

@@ -7,11 +7,15 @@ from retinue.protocol.value import Value
 
 
 class ToolSpec(Value, frozen=True):
-    """A tool as it is declared to a model. `parameters` is a JSON Schema."""
+    """A tool as it is declared to a model. `parameters` is a JSON Schema.
+
+    With `safe_to_repeat`, a call that a crash cut short is run again.
+    """
 
     name: str
     description: str
     parameters: dict[str, Any]
+    safe_to_repeat: bool = False
 
 
 class ToolCall(Value, frozen=True, gc=False):
@@ -43,6 +47,8 @@ class Origin(Value, frozen=True, kw_only=True, gc=False):
     call_id: str | None = None
     agent_id: str | None = None
     generation: int = 1
+    question: int | None = None
+    extras: tuple[tuple[str, str], ...] = ()
 
 
 class Message(Value, frozen=True, gc=False):

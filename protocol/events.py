@@ -2,16 +2,19 @@
 
 from typing import Literal
 
+from msgspec import UNSET, UnsetType
+
 from retinue.protocol.outcomes import Outcome
 from retinue.protocol.spend import Spent
 from retinue.protocol.value import Value
 
 
 class Event(Value, frozen=True, kw_only=True, tag_field="type", gc=False, omit_defaults=False):
-    """`seq` counts a run's events from 1."""
+    """`seq` counts a run's events from 1. Only the events of `Chat.events` have a `cursor`."""
 
     run_id: str = ""
     seq: int = 0
+    cursor: str | UnsetType = UNSET
 
     @property
     def type(self) -> str:
@@ -33,6 +36,12 @@ class RequestStarted(Event, frozen=True, tag="request-started"):
 
 
 class Token(Event, frozen=True, tag="token"):
+    text: str
+
+
+class Replied(Event, frozen=True, tag="replied"):
+    """In `Chat.events`, the whole text that a request's tokens made. The tokens are not stored."""
+
     text: str
 
 
@@ -63,9 +72,21 @@ class ToolEnded(Event, frozen=True, tag="tool-ended"):
 
 
 class StateChanged(Event, frozen=True, tag="state"):
-    """The run is `waiting` on its bus or for a person, or is `working` again."""
+    """The run is `waiting` on its bus or for a person, or is `working` again.
+
+    `awaiting` has the ids of the first few operations, or of the prompt.
+    """
 
     state: Literal["working", "waiting"]
+    awaiting: tuple[str, ...] = ()
+
+
+class Compacted(Event, frozen=True, tag="compacted"):
+    """The conversation was shortened to fit the window. The sizes are in characters."""
+
+    step: Literal["pointers", "summary", "cut", "excerpts"]
+    before: int
+    after: int
 
 
 class AgentChanged(Event, frozen=True, tag="agent"):
@@ -118,11 +139,13 @@ AnyEvent = (
     RunStarted
     | RequestStarted
     | Token
+    | Replied
     | RequestEnded
     | Usage
     | ToolStarted
     | ToolEnded
     | StateChanged
+    | Compacted
     | AgentChanged
     | Log
     | Subagent

@@ -44,7 +44,10 @@ class Verdict(Value, frozen=True, gc=False):
 
 
 class Question(Value, frozen=True, gc=False):
-    """`schema` is JSON text. `escape` is for a dialect with markup, which the text must not pass for."""
+    """`schema` is JSON text. `escape` is for a dialect with markup, which the text must not pass for.
+
+    `shown` counts the times that the model saw it before a restart.
+    """
 
     token: int
     child: int
@@ -53,6 +56,8 @@ class Question(Value, frozen=True, gc=False):
     schema: str | None
     asked_at: float
     escape: bool = False
+    may_ask_user: bool = False
+    shown: int = 0
 
 
 # Scopes
@@ -85,9 +90,7 @@ class CloseScope(ActorMessage, frozen=True):
 class ScopeClosed(ActorMessage, frozen=True):
     """supervisor > composer > (bus) > host, once every child has drained or is wedged."""
 
-
-class DropScope(ActorMessage, frozen=True):
-    """host > composer > supervisor, in place of `CloseScope` when no child is left in any actor."""
+    bus: int = 0
 
 
 class ClosePool(ActorMessage, frozen=True):
@@ -95,32 +98,34 @@ class ClosePool(ActorMessage, frozen=True):
 
 
 class Purge(ActorMessage, frozen=True):
-    """host > composer > supervisor > broker > bus > host: forget a failed scope.
+    """host > composer > supervisor > broker and host: end a failed scope. It can be sent again.
 
-    The children in `working` keep their slots. `turns` are operations with the answers they still owe.
+    `working` are the children that the host still has, which keep their slots until they drain.
     """
 
-    bus: int = 0
+    reason: str = ""
     working: tuple[int, ...] = ()
-    turns: tuple[tuple[str, Deliverable], ...] = ()
-    retried: bool = False
+    bus: int = 0
 
 
 class Fault(ActorMessage, frozen=True):
-    """any actor > host: its handler raised. `cause` is the message, as JSON."""
+    """any actor > host: its handler raised. `cause` is the message, of the type `kind`, as JSON."""
 
     actor: Address
+    kind: str
     cause: str
     error: str
     traceback: str
-    purge: Purge | None = None  # if that was the message
 
 
 # Batches of tool calls
 
 
 class Delegate(ActorMessage, frozen=True):
-    """host > composer (in a batch) > supervisor. With `agent_id` it is a new generation of that agent."""
+    """host > composer (in a batch) > supervisor. With `agent_id` it is a new generation of that agent.
+
+    One that is `resumed` was admitted before a restart, and no limit refuses it.
+    """
 
     call_id: str
     tool: str
@@ -130,11 +135,15 @@ class Delegate(ActorMessage, frozen=True):
     label: str | None = None
     background: bool = False
     agent_id: str | None = None
+    resumed: bool = False
 
 
 class Wait(Value, frozen=True, tag=True, gc=False):
+    """`recorded` is the transcript's answer, for an agent that the composer no longer knows."""
+
     call_id: str
     agent_id: str
+    recorded: Verdict | None = None
 
 
 class Halt(Value, frozen=True, tag=True, gc=False):
@@ -142,7 +151,7 @@ class Halt(Value, frozen=True, tag=True, gc=False):
     agent_id: str
 
 
-class Respond(Value, frozen=True, tag=True, gc=False):
+class Answer(Value, frozen=True, tag=True, gc=False):
     """`text` is prose, JSON or a reason, as `form` says. `seen` is the question that it is meant for."""
 
     call_id: str
@@ -156,7 +165,12 @@ class Batch(ActorMessage, frozen=True):
     """host > composer. The host follows each with one `Taken` or one `Abandoned`."""
 
     batch: int
-    calls: tuple[Delegate | Wait | Halt | Respond, ...]
+    calls: tuple[Delegate | Wait | Halt | Answer, ...]
+    hurried: bool = False
+
+
+class Hurry(ActorMessage, frozen=True):
+    """host > composer: the person has spoken, so the open batches are to wait for no child."""
 
 
 class BatchDone(ActorMessage, frozen=True):
@@ -204,7 +218,7 @@ class ChildMessage(ActorMessage, frozen=True):
     child: int
 
 
-class Refused(ChildMessage, frozen=True):
+class NotAdmitted(ChildMessage, frozen=True):
     """supervisor > composer > host."""
 
     text: str
@@ -229,11 +243,13 @@ class Started(ChildMessage, frozen=True):
 
 
 class StopChild(ChildMessage, frozen=True):
-    """composer > supervisor > host."""
+    """(host) > composer > supervisor > host."""
 
 
 class GiveUp(ChildMessage, frozen=True):
-    """supervisor > host: report the child as unstoppable, unless its end is on the way."""
+    """supervisor > host: report the child as unstoppable, or as lost to a `fault`, unless it has ended."""
+
+    fault: str | None = None
 
 
 class Ended(ChildMessage, frozen=True):
@@ -320,7 +336,7 @@ class Offer(ChildMessage, frozen=True):
 
     batch: int
     index: int
-    response: Respond
+    response: Answer
 
 
 class Resolved(ActorMessage, frozen=True):
@@ -346,6 +362,21 @@ class Ignored(ChildMessage, frozen=True):
     """host > broker: the model has seen this question, and ended its turn."""
 
     token: int
+
+
+# Prompts for a person. Their `scope` is a queue, of which a conversation has one.
+
+
+class QueuePrompt(ActorMessage, frozen=True):
+    """host > broker, which responds when those before it have left."""
+
+    ticket: int
+
+
+class UnqueuePrompt(ActorMessage, frozen=True):
+    """host > broker."""
+
+    ticket: int
 
 
 # The bus
@@ -415,10 +446,20 @@ class Restore(ActorMessage, frozen=True):
 
 
 class CloseAll(ActorMessage, frozen=True):
-    """host > bus. The answers of the operations in `spare` are on their way."""
+    """host > bus. Without `children`, the operations that run scopes own are left to those."""
 
-    spare: tuple[str, ...] = ()
+    children: bool = True
     ticket: int = 0
+
+
+class Disown(ActorMessage, frozen=True):
+    """host > bus: close the operations of the failed scope `owner`, with those of `turns` that are due.
+
+    With no owner the bus itself has failed, and nothing stays held.
+    """
+
+    owner: int = 0
+    turns: tuple[tuple[str, Deliverable], ...] = ()
 
 
 class Clear(ActorMessage, frozen=True):
@@ -444,48 +485,62 @@ class ListQuestions(Query, frozen=True):
     scopes: tuple[int, ...] = ()
 
 
-class ListOperations(Query, frozen=True):
+class Survey(Query, frozen=True):
+    """host > bus. The response lists at most `most` operations."""
+
+    most: int | None = None
+
+
+class AwaitNews(Query, frozen=True):
+    """host > bus, which responds once it is quiet or has something to drain."""
+
+
+class TakeTurns(Query, frozen=True):
     """host > bus."""
 
 
-class IsQuiet(Query, frozen=True):
-    """host > bus. With `wait`, the response comes once the bus is quiet or has something to drain."""
-
-    wait: bool = False
-
-
-class Drain(Query, frozen=True):
-    """host > bus."""
-
-
-class Response(ActorMessage, frozen=True):
+class QueryResult(ActorMessage, frozen=True):
     ticket: int
     value: object
 
 
-class Flag(Response, frozen=True):
+class Flag(QueryResult, frozen=True):
     value: bool
 
 
-class Count(Response, frozen=True):
+class Count(QueryResult, frozen=True):
     value: int
 
 
-class Refusal(Response, frozen=True):
+class Objection(QueryResult, frozen=True):
     value: str | None
 
 
-class Agents(Response, frozen=True):
+class Agents(QueryResult, frozen=True):
     value: tuple[LiveAgent, ...]
 
 
-class Questions(Response, frozen=True):
+class Questions(QueryResult, frozen=True):
     value: tuple[PendingQuestion, ...]
 
 
-class Operations(Response, frozen=True):
+class Operations(QueryResult, frozen=True):
     value: tuple[Operation, ...]
 
 
-class Deliverables(Response, frozen=True):
+class BusState(Value, frozen=True, gc=False):
+    operations: tuple[Operation, ...] = ()
+    queued: int = 0
+    quiet: bool = True
+
+
+class Surveyed(QueryResult, frozen=True):
+    value: BusState
+
+
+class Turns(QueryResult, frozen=True):
     value: tuple[Deliverable, ...]
+
+
+# Nobody would notice their loss, and a second handling does no harm.
+REPEATABLE = (Purge, Disown, Clear, ClosePool, UnqueuePrompt)

@@ -2,14 +2,27 @@
 
 from typing import Any, Literal
 
+from retinue.protocol.chat import Origin
 from retinue.protocol.spend import Spent
 from retinue.protocol.value import Value
 
 Outcome = Literal["completed", "failed", "cancelled"]
 
 
-class RunResult(Value, frozen=True, gc=False):
-    """How a run ended. `reason` is a short code such as `max-rounds`, and `detail` says more."""
+class Denial(Value, frozen=True, gc=False):
+    """A call that a rule, a hook or the person refused. The root agent has no id."""
+
+    tool: str
+    arguments: str
+    reason: str
+    agent_id: str | None = None
+
+
+class RunResult(Value, frozen=True):
+    """How a run ended. `reason` is a short code such as `max-rounds`, and `detail` says more.
+
+    `output` is the typed answer, if one was asked for. `denials` covers the run's whole tree.
+    """
 
     outcome: Outcome
     text: str = ""
@@ -18,6 +31,13 @@ class RunResult(Value, frozen=True, gc=False):
     detail: str | None = None
     tool_uses: int = 0
     seconds: float = 0.0
+    parked_seconds: float = 0.0
+    output: Any = None
+    denials: tuple[Denial, ...] = ()
+
+    @property
+    def working_seconds(self) -> float:
+        return self.seconds - self.parked_seconds
 
 
 class QuestionOutcome(Value, frozen=True):
@@ -36,6 +56,7 @@ class LiveAgent(Value, frozen=True, gc=False):
     starting: bool
     draining: bool
     wedged: bool
+    conversation_id: str | None = None
 
 
 class PendingQuestion(Value, frozen=True, gc=False):
@@ -56,11 +77,25 @@ class Operation(Value, frozen=True, gc=False):
     label: str = ""
 
 
-class Deliverable(Value, frozen=True, gc=False):
-    """A turn that waits on a completion bus. Only `body` is ever cut. `extras` are key and value pairs."""
+class Deliverable(Value, frozen=True, gc=False, eq=False):
+    """A turn that waits on a completion bus. Only `body` is ever cut. `extras` are key and value pairs.
+
+    Retinue fills in `origin`, which names the operation, and which equality leaves out.
+    """
 
     kind: str
     head: str = ""
     body: str = ""
     tail: str = ""
     extras: tuple[tuple[str, str], ...] = ()
+    origin: Origin | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Deliverable) and _content(self) == _content(other)
+
+    def __hash__(self) -> int:
+        return hash(_content(self))
+
+
+def _content(turn: Deliverable) -> tuple[object, ...]:
+    return turn.kind, turn.head, turn.body, turn.tail, turn.extras

@@ -1,9 +1,11 @@
 """The lines of a transcript, and the payload of each type that Retinue writes."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from retinue.protocol.chat import Message
-from retinue.protocol.outcomes import Deliverable, Outcome
+import msgspec
+
+from retinue.protocol.chat import Message, ToolCall
+from retinue.protocol.outcomes import Deliverable, Denial, Outcome
 from retinue.protocol.spend import Spent
 from retinue.protocol.value import Value
 
@@ -31,24 +33,160 @@ class SessionOpened(Payload, frozen=True, kw_only=True):
 
 
 class RunOpened(Payload, frozen=True, kw_only=True):
+    """With `durable`, a call that has no `tool-started` record never ran, or is safe to repeat.
+
+    A child's names the call that started it. `output` is the schema of a typed answer.
+    """
+
     TYPE = "run-started"
+    run_id: str
+    durable: bool = False
+    call_id: str | None = None
+    output: dict[str, Any] | None = None
+    budget: dict[str, Any] | None = None
+
+
+class RunSuspended(Payload, frozen=True, kw_only=True):
+    TYPE = "run-suspended"
+    detail: str | None = None
+    spent: Spent | None = None
+
+
+class RunResumed(Payload, frozen=True, kw_only=True):
+    TYPE = "run-resumed"
     run_id: str
 
 
 class RunClosed(Payload, frozen=True, kw_only=True):
+    """`text` is the answer, where the messages do not give it. With `reviewed`, the hooks have seen it."""
+
     TYPE = "run-ended"
     outcome: Outcome
     reason: str | None = None
     detail: str | None = None
     spent: Spent | None = None
+    text: str | None = None
+    reviewed: bool = False
 
 
 class MessageAdded(Payload, frozen=True, kw_only=True):
-    """`spent` is what the request for an assistant's message cost."""
+    """`spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail."""
 
     TYPE = "message"
     message: Message
     spent: Spent | None = None
+    posted: str | None = None
+
+
+class Posted(Payload, frozen=True, kw_only=True):
+    """A message that waits to be read. An `urgent` one releases the calls that are parked on children."""
+
+    TYPE = "inbox"
+    id: str
+    text: str
+    urgent: bool = False
+
+
+class CallStarted(Payload, frozen=True, kw_only=True):
+    """`rewritten` is the call as it runs, if that is not as the model wrote it."""
+
+    TYPE = "tool-started"
+    call_id: str
+    rewritten: ToolCall | None = None
+
+
+class CallDenied(Payload, frozen=True, kw_only=True):
+    """On the root's transcript, for a call at any depth."""
+
+    TYPE = "denied"
+    denial: Denial
+
+
+class PromptOpened(Payload, frozen=True, kw_only=True):
+    TYPE = "prompt"
+    id: str
+    call_id: str
+    tool: str
+    arguments: str
+    rules: tuple[str, ...] = ()
+
+
+class PromptAnswered(Payload, frozen=True, kw_only=True):
+    """`text` is the answer to `ask_user`, or the reason for a denial."""
+
+    TYPE = "prompt-answered"
+    id: str
+    reply: Literal["once", "always", "deny", "text"]
+    text: str = ""
+
+
+class Briefed(Payload, frozen=True, kw_only=True):
+    """Facts such as the date. The first record stands in the instructions, and later ones are changes."""
+
+    TYPE = "preamble"
+    facts: dict[str, str]
+
+
+class Window(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=True):
+    """What the model sees: `head`, which stands for the first `base` messages, and then the rest.
+
+    `turns` has the index at which each prompt stands, and `request` the latest prompt with its steers.
+    """
+
+    base: int = 0
+    head: Message | None = None
+    summary: str = ""
+    messages: list[Message] = []
+    turns: list[int] = []
+    request: list[tuple[int, str]] = []
+
+
+class Shrunk(Payload, frozen=True, kw_only=True):
+    """Shorter messages stand in for those at these indexes, all below `before`."""
+
+    TYPE = "shrunk"
+    before: int
+    messages: tuple[tuple[int, Message], ...]
+    head: str = ""
+
+
+class Summarised(Payload, frozen=True, kw_only=True):
+    """`head`, which holds the summary `text`, stands in for the first `before` messages."""
+
+    TYPE = "summary"
+    before: int
+    text: str = ""
+    head: str
+
+
+class Rewound(Payload, frozen=True, kw_only=True):
+    """The first `to` messages are kept. `window` is given if a summary had taken their place."""
+
+    TYPE = "rewind"
+    to: int
+    turns: int
+    window: Window | None = None
+
+
+class Forked(Payload, frozen=True, kw_only=True):
+    """The conversation begins as a copy of its parent's."""
+
+    TYPE = "fork"
+    messages: tuple[Message, ...]
+
+
+class Checkpoint(Payload, frozen=True, kw_only=True):
+    """All the records before it, folded, so that opening need not read them."""
+
+    TYPE = "checkpoint"
+    history: Any
+
+
+class Numbered(Payload, frozen=True, kw_only=True):
+    """On the root's transcript: this id has been given out further down the tree."""
+
+    TYPE = "numbered"
+    agent_id: str
 
 
 class SpendAdded(Payload, frozen=True, kw_only=True):
@@ -59,7 +197,7 @@ class SpendAdded(Payload, frozen=True, kw_only=True):
 
 
 class ResultsElided(Payload, frozen=True, kw_only=True):
-    """Tool results among the first `before` messages no longer go to the model."""
+    """Tool results among the first `before` messages no longer go to the model. Only read now."""
 
     TYPE = "elided"
     before: int
@@ -79,6 +217,8 @@ class SubagentAdmitted(Payload, frozen=True, kw_only=True):
     label: str | None = None
     call_id: str
     generation: int = 1
+    prompt: str | None = None
+    background: bool = False
 
 
 class SubagentSpawned(Payload, frozen=True, kw_only=True):
@@ -92,6 +232,7 @@ class SubagentSpawned(Payload, frozen=True, kw_only=True):
     call_id: str | None = None
     child_path: str
     generation: int = 1
+    background: bool = False
 
 
 class AgentEnrolled(Payload, frozen=True, kw_only=True):
@@ -109,16 +250,19 @@ class AgentEnrolled(Payload, frozen=True, kw_only=True):
 
 
 class SubagentQuestion(Payload, frozen=True, kw_only=True):
+    """`asked_in` is the key of the child's own call, by which it finds the question again."""
+
     TYPE = "subagent-question"
     agent_id: str
     token: str
     call_id: str | None = None
     message: str
     schema: dict[str, Any] | None
+    asked_in: str | None = None
 
 
 class SubagentAnswered(Payload, frozen=True, kw_only=True):
-    """`content` is an excerpt of the answer's JSON."""
+    """`content` is an excerpt of the answer's JSON. `whole` is given if a resumed child could need more."""
 
     TYPE = "subagent-answered"
     agent_id: str
@@ -127,6 +271,22 @@ class SubagentAnswered(Payload, frozen=True, kw_only=True):
     action: str
     content: str | None
     reason: str | None = None
+    whole: str | None = None
+
+
+class SubagentTold(Payload, frozen=True, kw_only=True):
+    """The message of the call `call_id` is in the child's inbox."""
+
+    TYPE = "subagent-told"
+    agent_id: str
+    call_id: str
+
+
+class SubagentHalted(Payload, frozen=True, kw_only=True):
+    """The child was told to stop, so it is not resumed."""
+
+    TYPE = "subagent-halted"
+    agent_id: str
 
 
 class SubagentReport(Payload, frozen=True, kw_only=True):
@@ -154,5 +314,4 @@ class SubagentSettled(Payload, frozen=True, kw_only=True):
     generation: int = 1
 
 
-HISTORY_TYPES = (MessageAdded.TYPE, SubagentSpawned.TYPE)  # a transcript with one of these is resumed
 PAYLOADS: dict[str, type[Payload]] = {kind.TYPE: kind for kind in Payload.__subclasses__()}

@@ -1,144 +1,142 @@
-"""The messages that a loop's successive runs share, and their transcript."""
+"""How things enter the conversation that a loop's successive runs share. Each does so as a record."""
 
-from collections.abc import Container, Sequence
-from pathlib import Path
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
 from retinue.agent_loop import wording
-from retinue.agent_loop.overflow import RESULT_LIMIT, Overflow
+from retinue.agent_loop.long_texts import LongTexts
+from retinue.agent_loop.settings import Settings
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
-from retinue.transcript.folders import results_folder
-from retinue.transcript.recovery import TRUNCATED, AgentKey, Resumption
-from retinue.transcript.session import Session
+from retinue.runs.core import RunCore
+from retinue.transcript.children import Delegated
+from retinue.transcript.history import History
+from retinue.transcript.wording import earlier_result
+
+
+@dataclass(slots=True)
+class Memory:
+    """What a loop keeps between its runs, beside the transcript. `refused_size` is in characters."""
+
+    long_texts: LongTexts
+    recovered: bool = False
+    refused_size: float = math.inf
+    characters_per_token: float = 3.0
+    active: RunCore | None = None  # the last run that got its turn
 
 
 class Conversation:
-    """Adding never fails. What `save` cannot write it keeps, so the transcript never has a gap."""
+    __slots__ = ("memory", "run", "settings")
 
-    __slots__ = (
-        "_call_ids", "_elided_before", "_overflow_dir", "_recovered", "_unsaved", "messages", "overflow",
-        "session",
-    )  # fmt: skip
+    def __init__(self, run: RunCore, settings: Settings, memory: Memory) -> None:
+        self.run, self.settings, self.memory = run, settings, memory
 
-    def __init__(self, session: Session | None, overflow_dir: Path | None) -> None:
-        self.session = session
-        self.messages: list[Message] = []
-        self.overflow: Overflow | None = None  # from the first over-long result on
-        self._overflow_dir = overflow_dir
-        self._unsaved: list[r.Payload] = []
-        self._call_ids: set[str] | None = None
-        self._elided_before = 0
-        self._recovered: Container[AgentKey] = ()
+    @property
+    def history(self) -> History:
+        return self.run.transcript.history
 
-    def note(self, payload: r.Payload) -> None:
-        if self.session:
-            self._unsaved.append(payload)
-
-    def save(self) -> None:
-        saved = 0
-        try:
-            while self.session and saved < len(self._unsaved):
-                self.session._write(self._unsaved[saved])
-                saved += 1
-        finally:
-            del self._unsaved[:saved]
+    @property
+    def last(self) -> Message | None:
+        window = self.history.window
+        return window.messages[-1] if window.messages else window.head
 
     def add(self, message: Message, spent: Spent | None = None) -> None:
-        self.messages.append(message)
-        if self.session:
-            self._unsaved.append(r.MessageAdded(message=message, spent=spent))
+        self.run.record(r.MessageAdded(message=message, spent=spent))
 
-    def add_result(self, result: ToolResult, origin: Origin | None = None) -> None:
-        self.add(
-            Message("tool", self._fit(result.content), (), result.call_id, result.is_error, None, origin)
-        )
+    def add_notice(self, kind: str, text: str) -> None:
+        self.add(Message("user", text, origin=Origin(kind=kind)))
 
-    def add_turn(self, turn: Deliverable, origin: Origin | None = None) -> None:
-        if origin is None:
-            origin = _origin_of(turn)
-            if origin.kind == "subagent" and (origin.agent_id, origin.generation) in self._recovered:
-                return  # the transcript and the bus both had it
-        text = "\n".join(part for part in (turn.head, self._fit(turn.body), turn.tail) if part)
-        self.add(Message("user", text, origin=origin))
+    def count_notices(self, kind: str, *, in_a_row: bool) -> int:
+        """Since the prompt, or with `in_a_row` since the model last made a call or heard anything else."""
+        count = 0
+        for message in reversed(self.history.window.messages):
+            if message.origin and message.origin.kind == kind and message.role == "user":
+                count += 1
+            elif (message.role == "user" and not message.origin) or (
+                in_a_row and message.role != "assistant"
+            ):
+                break
+        return count
 
-    def add_cut_off_notice(self) -> None:
-        self.add(Message("user", wording.CUT_OFF, origin=Origin(kind="cut-off")))
+    def add_result(self, result: ToolResult, origin: Origin | None = None) -> str:
+        text = self.memory.long_texts.fit(result.content)
+        self.add(Message("tool", text, (), result.call_id, result.is_error, None, origin))
+        return text
 
-    def resume(self, resumption: Resumption) -> None:
-        self.messages = resumption.history.messages
-        self._elide(resumption.history.elided_before)
-        if (overflow := self._open_overflow()).has_files():
-            self.overflow = overflow
-        self._unsaved += resumption.records
-        for result in resumption.results:
-            self.add_result(
-                ToolResult(result.tool_call_id or "", result.content, result.is_error), result.origin
+    def add_turn(self, turn: Deliverable) -> None:
+        origin = turn.origin or Origin(kind=turn.kind, extras=turn.extras)
+        child = self.history.children.get(origin.agent_id, origin.generation) if origin.agent_id else None
+        if child and child.delivered and child.report and child.report.turn == turn:
+            return  # the transcript and the bus both had it
+        parts = (turn.head, self.memory.long_texts.fit(turn.body), turn.tail)
+        self.add(Message("user", "\n".join(part for part in parts if part), origin=origin))
+
+    def add_answer(self, child: Delegated) -> None:
+        """One that is on record, and that no bus or call is left to bring."""
+        if (report := child.report) and not child.delivered:
+            turn = report.turn or earlier_result(
+                child.agent_id, child.task, report.text, escape=bool(child.terms)
             )
-        if self.messages and self.messages[-1].origin == TRUNCATED:
-            self.add_cut_off_notice()
-        for turn, origin in resumption.turns:
-            self.add_turn(turn, origin)
-        origins = [message.origin for message in resumption.results] + [
-            origin for _, origin in resumption.turns
-        ]
-        self._recovered = frozenset((o.agent_id, o.generation) for o in origins if o and o.agent_id)
+            self.add_turn(msgspec.structs.replace(turn, origin=child.origin))
+
+    def close_calls(
+        self, started: Collection[str], unknown: str, never_ran: str
+    ) -> list[tuple[ToolCall, ToolResult]]:
+        """Give each open call its one result. A child that had finished keeps its answer."""
+        closed = []
+        for known in list(self.history.calls.values()):
+            call, child = known.call, self.history.children.by_key.get(known.child or "")
+            if child and child.report and not child.delivered:
+                result, origin = (
+                    ToolResult(call.id, child.report.text, child.report.outcome != "completed"),
+                    child.origin,
+                )
+            else:
+                result, origin = ToolResult(call.id, unknown if call.id in started else never_ran, True), None
+            closed.append((call, msgspec.structs.replace(result, content=self.add_result(result, origin))))
+        return closed
+
+    def read_inbox(self) -> None:
+        for posted in list(self.history.inbox.values()):
+            self.run.record(r.MessageAdded(message=Message("user", posted.text), posted=posted.id))
+
+    def note_facts(self) -> None:
+        """They stand in the instructions as they first were, so only a change enters as a message."""
+        if self.settings.facts is None:
+            return
+        history, now = self.history, self.settings.facts()
+        if history.facts is None:
+            self.run.record(r.Briefed(facts=now))
+            return
+        known = history.facts | history.told
+        now = {name: wording.withdrawn_fact(name) for name in known} | now
+        if changed := {name: text for name, text in now.items() if known.get(name) != text}:
+            self.run.record(r.Briefed(facts=changed))
+            self.add_notice("facts", wording.changed_facts(changed.values()))
+
+    def note_grants(self) -> None:
+        for rule in sorted(
+            set(getattr(self.settings.provider, "grants", ())).difference(self.history.grants)
+        ):
+            self.run.record(r.Granted(tool=rule))
 
     def with_unique_ids(self, calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
         """Some servers send empty ids, or the same ones in every reply."""
-        if self._call_ids is None:
-            self._call_ids = {call.id for message in self.messages for call in message.tool_calls}
-        taken, unique = self._call_ids, []
+        history = self.history
+        unique: dict[str, ToolCall] = {}
         for call in calls:
-            if not call.id or call.id in taken or not call.arguments.strip():
-                call_id, number = call.id, len(taken)
-                while not call_id or call_id in taken:
-                    number += 1
-                    call_id = f"call_r{number}"
-                call = ToolCall(call_id, call.name, call.arguments.strip() or "{}")
-            taken.add(call.id)
-            unique.append(call)
-        return tuple(unique)
-
-    def add_input(self, messages: Sequence[Message]) -> None:
-        for message in messages:
-            self.add(message)
-        self._call_ids = None
-
-    def elide_oldest_results(self) -> bool:
-        """Hide the older half, by size, of the tool results from the model. False if none is left."""
-        sizes = {
-            i: len(m.content)
-            for i, m in enumerate(self.messages)
-            if i >= self._elided_before and _elidable(m)
-        }
-        left = sum(sizes.values()) / 2
-        for index, size in sizes.items():
-            left -= size
-            if left <= 0:
-                self._elide(index + 1)
-                self.note(r.ResultsElided(before=index + 1))
-                return True
-        return False
-
-    def _elide(self, before: int) -> None:
-        for index in range(self._elided_before, min(before, len(self.messages))):
-            if _elidable(self.messages[index]):
-                self.messages[index] = msgspec.structs.replace(self.messages[index], content=wording.ELIDED)
-        self._elided_before = before
-
-    def _fit(self, text: str) -> str:
-        if len(text) <= RESULT_LIMIT:
-            return text
-        self.overflow = self.overflow or self._open_overflow()
-        data = text.encode(errors="replace")
-        # Before the cut, which could leave half a key that nothing would recognise.
-        return self.overflow.shorten(self.session._claim.without_keys(data) if self.session else data)
-
-    def _open_overflow(self) -> Overflow:
-        beside = results_folder(self.session.path) if self.session and self.session.path else None
-        return Overflow(self._overflow_dir or beside)
+            call_id, number = call.id, history.window.base + len(history.call_ids) + len(unique)
+            while not call_id or call_id in history.call_ids or call_id in unique:
+                number += 1
+                call_id = f"call_r{number}"
+            is_sound = call_id == call.id and call.arguments.strip()
+            unique[call_id] = (
+                call if is_sound else ToolCall(call_id, call.name, call.arguments.strip() or "{}")
+            )
+        return tuple(unique.values())
 
 
 def check_well_formed(messages: Sequence[Message]) -> None:
@@ -162,19 +160,3 @@ def check_well_formed(messages: Sequence[Message]) -> None:
             owed = [call.id for call in message.tool_calls]
     if owed:
         raise ValueError(f"the tool call {owed[0]!r} is not followed by its result")
-
-
-def _elidable(message: Message) -> bool:
-    return message.role == "tool" and len(message.content) > len(wording.ELIDED)
-
-
-def _origin_of(turn: Deliverable) -> Origin:
-    extras = dict(turn.extras)
-    generation = extras.get("generation", "")
-    return Origin(
-        kind=turn.kind,
-        operation=extras.get("operation"),
-        call_id=extras.get("call-id"),
-        agent_id=extras.get("agent-id"),
-        generation=int(generation) if generation.isdecimal() else 1,
-    )

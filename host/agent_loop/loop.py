@@ -1,37 +1,117 @@
 """`AgentLoop`: a model, its tools and its conversation."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from retinue.agent_loop.conversation import Conversation, check_well_formed
-from retinue.agent_loop.limits import shared_limits
+from retinue.agent_loop.conversation import Conversation, Memory, check_well_formed
+from retinue.agent_loop.long_texts import LongTexts
+from retinue.agent_loop.opening import Plan
 from retinue.agent_loop.rounds import Rounds
+from retinue.agent_loop.settings import Compact, Settings, check_compact, shared_limits
 from retinue.backends.base import Backend
 from retinue.protocol import Message
+from retinue.protocol.names import CONCURRENT
 from retinue.runs.budget import Budget
-from retinue.runs.bus import CompletionBus
+from retinue.runs.bus import BusCore, CompletionBus
+from retinue.runs.calls import start_run
+from retinue.runs.core import RunCore
 from retinue.runs.gate import Gate
-from retinue.runs.run import Run
+from retinue.runs.hooks import Hooks, as_tuple
+from retinue.runs.parts import Shared
+from retinue.runs.run import Run, run_of
+from retinue.system.core import SystemCore
+from retinue.system.handle import Handle, core_of
 from retinue.system.system import System
 from retinue.tools.base import Provider
+from retinue.tools.policy import Policy
 from retinue.transcript.session import Session
+from retinue.transcript.transcript import Transcript
 
-DELEGATION_TOOLS = ("task", "task_answer", "task_wait", "task_stop", "agent")
 _NOT_BACKENDS = "backends must be a list of backends, such as [retinue.backends.from_spec(...)]"
 
 
-class AgentLoop:
+class LoopCore:
+    """Starts a conversation's runs, one at a time."""
+
+    __slots__ = ("_bus", "_gate", "_memory", "_system", "latest", "settings", "transcript")
+
+    def __init__(
+        self,
+        settings: Settings,
+        system: SystemCore | None,
+        bus: BusCore | None,
+        transcript: Transcript,
+        gate: Gate | None = None,
+        overflow_dir: Path | None = None,
+    ) -> None:
+        self.settings, self.transcript = settings, transcript
+        self._system, self._bus, self._gate = system, bus, gate
+        self._memory = Memory(LongTexts(transcript, overflow_dir))
+        self.latest: RunCore | None = None
+        if transcript.writer:
+            for backend in settings.backends:
+                transcript.writer.secrets.add(getattr(backend, "secret", None))
+
+    @property
+    def live(self) -> RunCore | None:
+        run = self.latest
+        return run if run and not (run.cancel_scope.cause or run.over) else None
+
+    def start(
+        self, plan: Plan, shared: Shared | None = None, prepare: Callable[[RunCore], None] | None = None
+    ) -> RunCore:
+        """The run takes its first step once the last has drained."""
+        if self.live:
+            raise RuntimeError("this loop is still running: wait for its result, or steer it")
+        settings, history = self.settings, self.transcript.history
+        run = self.latest = RunCore(
+            self._system,
+            self.transcript,
+            self._bus,
+            plan.budget or settings.budget,
+            gate=self._gate,
+            hooks=settings.hooks,
+            shared=shared,
+        )
+        if plan.mode == "resume" and history.open_run:
+            run.stream.run_id = history.open_run.opened.run_id
+        rounds = run.rounds = Rounds(Conversation(run, settings, self._memory), plan)
+        if prepare:
+            prepare(run)
+        start_run(run, rounds)
+        if run.link is None:  # a root run has a backlog of events, which an idle loop should not keep
+            run.drained.add_done_callback(self._let_go)
+        return run
+
+    async def forget_turns(self) -> None:
+        """Those that an earlier run left on the bus."""
+        if self._bus and self._bus.used:
+            await self._bus.drain()
+
+    def _let_go(self, drained: object) -> None:
+        if self._memory.active and self._memory.active.drained is drained:
+            self._memory.active = None
+        if self.latest and self.latest.drained is drained:
+            self.latest = None
+
+
+def as_messages(prompt: str | Sequence[Message] | None) -> Sequence[Message]:
+    if isinstance(prompt, str):
+        return (Message("user", prompt),)
+    check_well_formed(messages := tuple(prompt or ()))
+    return messages
+
+
+class AgentLoop(Handle[LoopCore]):
     """Runs a conversation, one run at a time. `backends` are tried in order for each request.
 
-    With a `session` that has history, the first run goes on from it. Times are in seconds.
+    With a `session` that has history, the first run goes on from it. Times are in seconds, and
+    `context_window` in tokens. The park hooks get `awaiting` by keyword, and the second also `outcome`.
     """
 
-    __slots__ = (
-        "__weakref__", "_active", "_backends", "_budget", "_bus", "_concurrent_tools", "_conversation",
-        "_exempt", "_gate", "_inbox", "_instructions", "_latest", "_limits", "_must_resume", "_provider",
-        "_stored_grants", "_system",
-    )  # fmt: skip
+    __slots__ = ()
 
     def __init__(
         self,
@@ -43,17 +123,22 @@ class AgentLoop:
         bus: CompletionBus | None = None,
         session: Session | None = None,
         budget: Budget | None = None,
-        concurrent_tools: Sequence[str] = DELEGATION_TOOLS,
+        concurrent_tools: Sequence[str] = CONCURRENT,
         identical_call_exempt: Sequence[str] = (),
         max_rounds: int = 100,
         max_identical_calls: int = 5,
         max_retries: int = 4,
         max_requests: int | None = None,
-        request_timeout: float = 120,
+        request_timeout: float | None = None,
         tool_timeout: float | None = 900,
         park_idle_timeout: float = 1800,
         drain_grace: float = 30,
         overflow_dir: str | os.PathLike[str] | None = None,
+        context_window: int | None = None,
+        compact: Compact = True,
+        hooks: Hooks | Sequence[Hooks] | None = None,
+        on_park: Callable[..., Any] | None = None,
+        on_unpark: Callable[..., Any] | None = None,
     ) -> None:
         if not isinstance(backends, (list, tuple)) or not backends:
             raise ValueError(_NOT_BACKENDS)
@@ -66,7 +151,8 @@ class AgentLoop:
             raise TypeError("session must be a Session, such as Session(path)")
         if isinstance(concurrent_tools, str) or isinstance(identical_call_exempt, str):
             raise ValueError("concurrent_tools and identical_call_exempt are lists of names, not one string")
-        self._limits = shared_limits(
+        check_compact(compact)
+        limits = shared_limits(
             max_rounds,
             max_identical_calls,
             max_retries,
@@ -75,45 +161,40 @@ class AgentLoop:
             tool_timeout,
             park_idle_timeout,
             drain_grace,
+            context_window,
         )
-        self._backends, self._provider, self._instructions = tuple(backends), provider, instructions
-        self._system, self._bus, self._budget = system, bus, budget
-        self._concurrent_tools, self._exempt = tuple(concurrent_tools), tuple(identical_call_exempt)
-        self._gate = Gate(max_requests) if max_requests else None
-        self._conversation = Conversation(session, Path(overflow_dir).absolute() if overflow_dir else None)
-        if session:
-            for backend in backends:
-                session._claim.keep_out(getattr(backend, "_key", None))
-        self._must_resume = session is not None and session._has_history
-        self._stored_grants: tuple[str, ...] = ()
-        self._inbox: list[str] = []  # steering messages
-        self._latest: Run | None = None
-        self._active: Run | None = None  # the last run that got its turn
+        settings = Settings(
+            backends=tuple(backends),
+            limits=limits,
+            provider=provider,
+            instructions=instructions,
+            budget=budget,
+            concurrent_tools=tuple(concurrent_tools),
+            identical_call_exempt=tuple(identical_call_exempt),
+            hooks=as_tuple(hooks),
+            compact=compact,
+            on_park=on_park,
+            on_unpark=on_unpark,
+            asks_first=isinstance(provider, Policy),
+        )
+        self._core = LoopCore(
+            settings,
+            core_of(system),
+            core_of(bus),
+            core_of(session) if session else Transcript(),
+            Gate(max_requests) if max_requests else None,
+            Path(overflow_dir).absolute() if overflow_dir else None,
+        )
 
     @property
     def messages(self) -> tuple[Message, ...]:
         """The conversation as the model last saw it, without the instructions."""
-        return tuple(self._conversation.messages)
+        return self._core.transcript.history.view()
 
     def run(self, prompt: str | Sequence[Message] | None = None) -> Run:
         """Start a run, which takes its first step once the last has drained. No prompt means: go on."""
-        if (latest := self._latest) and not latest._stopping:
-            raise RuntimeError("this loop is still running: wait for its result, or steer it")
-        if isinstance(prompt, str):
-            messages: Sequence[Message] = (Message("user", prompt),)
-        else:
-            check_well_formed(messages := tuple(prompt or ()))
-        session = self._conversation.session
-        body = Rounds(self, messages)
-        run = self._latest = Run(
-            body, self._system, session, self._bus, self._budget, self._gate, self._inbox
-        )
-        if run._link is None:  # a root run has a backlog of events, which an idle loop should not keep
-            run._drained.add_done_callback(self._let_go)
-        return run
+        return run_of(self._core.start(Plan("new", as_messages(prompt))))
 
-    def _let_go(self, drained: object) -> None:
-        if self._active and self._active._drained is drained:
-            self._active = None
-        if self._latest and self._latest._drained is drained:
-            self._latest = None
+    def resume(self) -> Run:
+        """Go on with the run that a crash or a suspend left unfinished. If it had ended, give its result."""
+        return run_of(self._core.start(Plan("resume")))

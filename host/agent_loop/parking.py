@@ -2,71 +2,95 @@
 
 import asyncio
 import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
 
-from retinue.agent_loop.requests import LimitReached
-from retinue.protocol import Deliverable, StateChanged
+from loguru import logger
+
+from retinue.agent_loop.settings import Settings
+from retinue.protocol import AnyEvent, Deliverable, StateChanged
 from retinue.protocol import messages as m
-from retinue.runs.bus import CompletionBus
-from retinue.runs.context import paused
-from retinue.runs.countdown import timer_at
-from retinue.runs.run import Run
+from retinue.runs.bus import BusCore
+from retinue.runs.calls import LimitReached
+from retinue.runs.core import RunCore
 from retinue.system.future import Future, release
 from retinue.system.port import SystemFailure
 
+_AWAITED_NAMED = 16
 
-async def take_arrivals(run: Run, bus: CompletionBus) -> tuple[Deliverable, ...]:
+
+async def take_arrivals(run: RunCore, bus: BusCore) -> tuple[Deliverable, ...]:
     arrivals = bus.drain()
     try:
         return await arrivals
     except asyncio.CancelledError:
         arrivals.add_done_callback(lambda _: _put_back(bus, arrivals))
-        run._hold_until(arrivals)
+        run.hold_until(arrivals)
         raise
 
 
-def _put_back(bus: CompletionBus, arrivals: Future[tuple[Deliverable, ...]]) -> None:
+def _put_back(bus: BusCore, arrivals: Future[tuple[Deliverable, ...]]) -> None:
     """They belong to the conversation's next run."""
     with contextlib.suppress(SystemFailure):  # then the port puts them back, if they come at all
-        bus._system._port.send("bus", m.Restore(bus._id, arrivals.get()))
+        bus.send(m.Restore(bus.id, arrivals.get()))
 
 
-async def park(run: Run, bus: CompletionBus, idle_timeout: float) -> bool:
-    """Wait for an arrival or a steering message. True if instead the bus is quiet."""
-    loop, stream = run._loop, run._stream
-    for scope in run._scopes:
+async def park(run: RunCore, bus: BusCore, settings: Settings, mail: "asyncio.Future[None]") -> bool:
+    """Wait for an arrival, or for `mail`. True if instead the bus is quiet."""
+    for scope in run.scopes:
         scope.turn_ended()
-    waiter = loop.create_future()
-    last_sign = loop.time()
-    idle = False
-    timer: asyncio.TimerHandle
-
-    def note_activity() -> None:
-        nonlocal last_sign
-        last_sign = loop.time()
-
-    def check_idle() -> None:
-        nonlocal timer, idle
-        if last_sign + idle_timeout > timer.when():
-            timer = timer_at(loop, last_sign + idle_timeout, check_idle)
-        else:
-            idle = True
-            release(waiter)
-
-    news = bus.wait()
-    news.add_done_callback(lambda _: release(waiter))
-    timer = timer_at(loop, last_sign + idle_timeout, check_idle)
-    run._publish(StateChanged("waiting"))
-    run._wake, stream.on_event = lambda: release(waiter), note_activity
-    try:
-        with paused(run._clock):
-            await waiter
-    finally:
-        timer.cancel()
-        run._wake = stream.on_event = None
-    if idle and not news.done() and (missing := await bus.operations()):
-        names = ", ".join(f"{each.id} ({each.label})" if each.label else each.id for each in missing)
-        raise LimitReached("park-idle", f"nothing was heard for {idle_timeout:g} s from: {names}")
-    quiet = news.done() and news.get()
+    state: m.BusState = await bus.survey(_AWAITED_NAMED)
+    if state.quiet or state.queued or mail.done():
+        return state.quiet
+    awaiting = tuple(operation.id for operation in state.operations)
+    news, outcome = bus.wait(), "error"
+    news.add_done_callback(lambda _: release(mail))
+    run.publish(StateChanged("waiting", awaiting))
+    with run.clock:
+        try:
+            await _call_hook(settings.on_park, awaiting=awaiting)
+            if not await _wait_unless_idle(run, mail, settings.limits.park_idle_timeout) and not news.done():
+                await _fail_as_idle(bus, settings.limits.park_idle_timeout)
+            quiet = news.done() and news.get()
+            outcome = "quiet" if quiet else "news"
+        finally:
+            await _call_hook(settings.on_unpark, awaiting=awaiting, outcome=outcome)
     if not quiet:
-        run._publish(StateChanged("working"))
+        run.publish(StateChanged("working"))
     return quiet
+
+
+async def _wait_unless_idle(run: RunCore, woken: "asyncio.Future[None]", timeout: float) -> bool:
+    idle = False
+
+    def note_activity(_: AnyEvent) -> None:
+        run.idle.postpone(timeout)
+
+    def give_up() -> None:
+        nonlocal idle
+        idle = True
+        release(woken)
+
+    run.idle.start(timeout, give_up)
+    run.stream.listen(note_activity, from_start=False)
+    try:
+        await woken
+    finally:
+        run.idle.cancel()
+        run.stream.unlisten(note_activity)
+    return not idle
+
+
+async def _fail_as_idle(bus: BusCore, timeout: float) -> None:
+    if missing := (await bus.survey(None)).operations:
+        names = ", ".join(f"{each.id} ({each.label})" if each.label else each.id for each in missing)
+        raise LimitReached("park-idle", f"nothing was heard for {timeout:g} s from: {names}")
+
+
+async def _call_hook(hook: Callable[..., Any] | None, **arguments: object) -> None:
+    try:
+        if hook and inspect.isawaitable(made := hook(**arguments)):
+            await made
+    except Exception:
+        logger.exception("A park hook raised")

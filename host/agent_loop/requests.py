@@ -1,19 +1,25 @@
 """Getting one reply: retries, fallback between backends, and the silence timeout."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from retinue.agent_loop.settings import Limits
 from retinue.agent_loop.throttle import Throttle
 from retinue.backends.base import Backend, BackendError
 from retinue.protocol import Reply, Request, RequestEnded, RequestStarted, Token
 from retinue.protocol.text import describe
-from retinue.runs.context import paused
-from retinue.runs.countdown import timer_at
-from retinue.runs.run import Run
+from retinue.runs import hooks
+from retinue.runs.calls import check_may_go_on, halt_if_winding_down, in_flight
+from retinue.runs.core import RunCore
+from retinue.runs.countdown import Countdown
 from retinue.system.world import world_of
+from retinue.transcript.history import size_of
 
+SILENCE = 120.0
+LOCAL_SILENCE = 1800.0  # a model on this machine may take many minutes to load, or to read a prompt
 FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 30.0
 LONGEST_RETRY_AFTER = 300.0
@@ -21,57 +27,76 @@ FREE_RETRIES = 50  # 429s that do not count, because the backend is serving othe
 _SUCCEEDED = RequestEnded()
 
 
-class LimitReached(Exception):
-    """Ends the run as failed."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
-        self.reason = reason
-
-
-def check_may_go_on(run: Run) -> None:
-    if run._is_stopped():
-        raise asyncio.CancelledError
-    if cap := run._ledger.exhausted():
-        raise LimitReached("budget-exhausted", cap)
-
-
 class Requester:
-    """Makes one run's requests, one at a time. Each successful one is charged before another can start."""
+    """Makes one request. A successful one is charged before another can start. An `aside` shows no tokens."""
 
-    __slots__ = ("_heard_at", "_max_retries", "_run", "_silent", "_spoke", "_timeout", "_timer")
+    __slots__ = (
+        "_aside",
+        "_limits",
+        "_run",
+        "_silence",
+        "_silent",
+        "_spoke",
+        "_throttle",
+        "_timeout",
+        "backend",
+    )
 
-    def __init__(self, run: Run, timeout: float, max_retries: int) -> None:
-        self._run, self._timeout, self._max_retries = run, timeout, max_retries
-        self._heard_at = 0.0
+    backend: Backend  # the one that replied
+    _throttle: Throttle
+
+    def __init__(self, run: RunCore, limits: Limits, aside: bool = False) -> None:
+        self._run, self._limits, self._aside = run, limits, aside
+        self._silence, self._timeout = Countdown(run.loop), 0.0
         self._spoke = self._silent = False
 
     async def ask(self, backends: Sequence[Backend], request: Request) -> Reply:
-        errors = []
+        """An overflow is raised only if no later backend may have a larger window."""
+        if self._run.hooks:
+            request = await hooks.before_request(self._run, request)
+        errors, overflow, too_small = [], None, 0
         for backend in backends:
-            throttle = Throttle.join(self._run._loop, backend)
+            if overflow and 0 < (getattr(backend, "context_window", None) or 0) <= too_small:
+                continue
+            self.backend, self._throttle = backend, Throttle.join(self._run.loop, backend)
             try:
-                return await self._ask_with_retries(backend, throttle, request)
+                return await self._ask_within_caps(request)
             except BackendError as error:
-                if error.kind == "overflow":
-                    raise
                 errors.append(str(error))
+                if error.kind == "overflow":
+                    overflow, too_small = error, getattr(backend, "context_window", None) or 0
             finally:
-                throttle.part()
-        raise BackendError("; then ".join(errors))
+                self._throttle.part()
+        raise overflow or BackendError("; then ".join(errors))
 
-    async def _ask_with_retries(self, backend: Backend, throttle: Throttle, request: Request) -> Reply:
+    async def _ask_within_caps(self, request: Request) -> Reply:
         run = self._run
+        if not (caps := run.ledger.caps()):
+            return await self._ask_with_retries(request)
+        size = sum(map(size_of, request.messages))
+        with contextlib.ExitStack() as reservations:
+            with run.clock:
+                for cap in caps:
+                    reservations.callback(cap.release, await cap.reserve(size))
+            reply = await self._ask_with_retries(request)
+            for cap in caps:
+                cap.learn(size, reply.spent)
+            return reply
+
+    async def _ask_with_retries(self, request: Request) -> Reply:
+        run, throttle, max_retries = self._run, self._throttle, self._limits.max_retries
         failures = free = 0
         while True:
             successes = throttle.successes
-            if not throttle.try_enter(run._gate):
-                with paused(run._clock):
-                    await throttle.enter(run._gate)
-            sent_at = run._loop.time()
+            if not throttle.try_enter(run.gate):
+                with run.clock:
+                    await throttle.enter(run.gate, run.shared)
+            sent_at = run.loop.time()
             try:
+                await halt_if_winding_down(run)
                 check_may_go_on(run)
-                reply = await self._attempt(backend, request)
+                with in_flight(run):
+                    reply = await self._attempt(self.backend, request)
                 throttle.succeeded()
                 return reply
             except BackendError as error:
@@ -83,35 +108,38 @@ class Requester:
                 pause = _pause(run, error, failures)
                 if error.kind == "rate-limit":
                     throttle.refused(sent_at)
-                    if throttle.is_hopeless(self._max_retries):
+                    if throttle.is_hopeless(max_retries):
                         raise
                     throttle.pause(_pause(run, error, throttle.pauses_in_vain - 1))
                 if error.kind == "rate-limit" and throttle.successes > successes and free < FREE_RETRIES:
                     free += 1
                 else:
                     failures += 1
-                if failures > self._max_retries:
+                if failures > max_retries:
                     raise
             finally:
-                throttle.leave(run._gate)
+                throttle.leave(run.gate)
             await asyncio.sleep(pause)
 
     async def _attempt(self, backend: Backend, request: Request) -> Reply:
         run = self._run
         self._spoke = self._silent = False
-        self._heard_at = run._loop.time()
-        self._timer = timer_at(run._loop, self._heard_at + self._timeout, self._check_silence)
-        run._publish(RequestStarted(backend.name))
+        self._timeout = self._limits.request_timeout or (
+            LOCAL_SILENCE if getattr(backend, "local", False) else SILENCE
+        )
+        task = asyncio.current_task()
+        assert task is not None
+        self._silence.start(self._timeout, lambda: self._check_silence(task))
+        run.publish(RequestStarted(backend.name))
         try:
             reply = await backend.complete(request, self._hear)
         except BackendError as failure:
             error = failure
         except asyncio.CancelledError:
-            if not self._silent or run._stopping:
-                run._publish(RequestEnded("cancelled", self._spoke))
+            if not self._silent or run.cancel_scope.stopped:
+                run.publish(RequestEnded("cancelled", self._spoke))
                 raise
-            assert run._task is not None
-            run._task.uncancel()
+            task.uncancel()
             error = BackendError(f"{backend.name} was silent for {self._timeout:g} s", kind="transient")
         except Exception as failure:
             error = BackendError(f"{backend.name} failed with {describe(failure)}")
@@ -119,34 +147,36 @@ class Requester:
             if reply.text is None:  # as OpenAI's SDK has it beside tool calls
                 reply = replace(reply, text="")
             if reply.spent:
-                run._charge(reply.spent, record=False)  # it is stored with the message
-            run._publish(_SUCCEEDED)
+                run.charge(reply.spent, record=self._aside)  # otherwise it is stored with the message
+            run.publish(_SUCCEEDED)
             return reply
         finally:
-            self._timer.cancel()
+            self._silence.cancel()
         if error.spent:
-            run._charge(error.spent, record=True)
-        run._publish(RequestEnded(str(error), self._spoke))
+            run.charge(error.spent, record=True)
+        run.publish(RequestEnded(str(error), self._spoke))
         raise error
 
     def _hear(self, text: str) -> None:
-        run = self._run
-        self._heard_at = run._loop.time()
+        self._silence.postpone(self._timeout)
         if text:
-            self._spoke = True
-            run._publish(Token(text))
+            self._throttle.progress_at = self._run.loop.time()
+            if not self._aside:
+                self._spoke = True
+                self._run.publish(Token(text))
 
-    def _check_silence(self) -> None:
-        run, due = self._run, self._heard_at + self._timeout
-        if due > self._timer.when():
-            self._timer = timer_at(run._loop, due, self._check_silence)
-        elif run._task:
+    def _check_silence(self, task: "asyncio.Task[object]") -> None:
+        """A local server that is busy with our other requests has this one in its queue."""
+        left = self._throttle.progress_at + self._timeout - self._run.loop.time()
+        if left > 0 and getattr(self.backend, "local", False) and not self._spoke:
+            self._silence.start(left, lambda: self._check_silence(task))
+        else:
             self._silent = True
-            run._task.cancel()
+            task.cancel()
 
 
-def _pause(run: Run, error: BackendError, failures: int) -> float:
-    jitter = world_of(run._loop).random()
+def _pause(run: RunCore, error: BackendError, failures: int) -> float:
+    jitter = world_of(run.loop).random()
     if error.retry_after is not None:
         return error.retry_after * (1 + jitter / 4)
     return min(FIRST_BACKOFF * 2.0 ** min(failures, 16), LONGEST_BACKOFF) * (1 + jitter) / 2

@@ -1,269 +1,343 @@
-"""One run of an agent loop, round by round."""
+"""One run of an agent loop, round by round.
+
+What comes next is read off the history, so resuming is no special case.
+"""
 
 import asyncio
-import contextlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
+from typing import NoReturn
 
 import msgspec
 from loguru import logger
 
-from retinue.agent_loop.overflow import READ_OVERFLOW
+from retinue.agent_loop import wording
+from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.long_texts import READER
+from retinue.agent_loop.opening import Plan, begin
 from retinue.agent_loop.parking import park, take_arrivals
-from retinue.agent_loop.requests import LimitReached, Requester, check_may_go_on
+from retinue.agent_loop.recovery import may_have_started
+from retinue.agent_loop.replies import Repeats, read_reply, unsound_because
+from retinue.agent_loop.requests import Requester
+from retinue.agent_loop.room import Room
 from retinue.agent_loop.tool_round import ToolRound
 from retinue.backends.base import BackendError
-from retinue.protocol import Log, Message, Origin, Reply, Request, RunResult, ToolCall
+from retinue.protocol import Message, Origin, Reply, Request, RunResult, ToolSpec
+from retinue.protocol import records as r
+from retinue.protocol.names import ASK_USER
 from retinue.protocol.outcomes import Outcome
-from retinue.protocol.records import Granted, RunOpened
 from retinue.protocol.text import describe
-from retinue.runs.context import in_thread, paused
-from retinue.runs.countdown import timer_at
-from retinue.runs.run import Run
+from retinue.runs import hooks
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.calls import LimitReached, check_may_go_on, check_not_stopped
+from retinue.runs.core import RunCore
+from retinue.runs.parts import Family
+from retinue.stores.base import TranscriptError
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
-from retinue.tools.base import matches
-from retinue.transcript.reading import TranscriptError
-from retinue.transcript.recovery import TRUNCATED, recover
-
-if TYPE_CHECKING:
-    from retinue.agent_loop.loop import AgentLoop
+from retinue.system.world import world_of
+from retinue.transcript.children import Delegated
+from retinue.transcript.history import TRUNCATED
 
 MAX_CUT_OFFS = 3
-_ALWAYS_EXEMPT = ("task_wait", "task_answer")
+MAX_SENT_BACK = 3
+_MAX_REFUSALS = 40
 
 
 class Rounds:
     __slots__ = (
-        "_agent", "_conversation", "_corrections", "_cut_offs", "_input", "_last_calls", "_repeats", "_run",
-        "_text", "_tool_rounds", "_tool_uses",
+        "_begun", "_conversation", "_families", "_format", "_interrupted", "_mail", "_open", "_plan",
+        "_repeats", "_replayed", "_room", "_round", "_rounds", "_run", "_settings", "_tool_uses", "_tools",
     )  # fmt: skip
 
-    _run: Run
+    def __init__(self, conversation: Conversation, plan: Plan) -> None:
+        self._conversation, self._run, self._settings = conversation, conversation.run, conversation.settings
+        self._plan, self._room, self._repeats = plan, Room(conversation), Repeats()
+        self._open, self._begun = True, False
+        self._rounds = self._tool_uses = 0
+        self._tools: Mapping[str, ToolSpec] = {}
+        self._format: AnswerFormat | None = None
+        self._families: list[Family] | None = None  # while they are being asked for
+        self._replayed: Collection[str] = ()
+        self._interrupted: Collection[str] = ()
+        self._round: ToolRound | None = None
+        self._mail: asyncio.Future[None] | None = None
 
-    def __init__(self, agent: "AgentLoop", messages: Sequence[Message]) -> None:
-        self._agent, self._conversation, self._input = agent, agent._conversation, messages
-        self._text = ""
-        self._tool_rounds = self._tool_uses = self._repeats = self._cut_offs = self._corrections = 0
-        self._last_calls: Sequence[tuple[str, str]] = ()
+    # For its run and its tools
 
-    async def __call__(self, run: Run) -> RunResult:
-        self._run, agent = run, self._agent
-        if agent._active:
-            await self._wait_for(agent._active)
-        agent._active = run
-        outcome: Outcome = "failed"
-        reason = detail = None
+    @property
+    def may_ask_user(self) -> bool:
+        return ASK_USER in self._tools
+
+    def post(self, text: str, urgent: bool) -> bool:
+        run = self._run
+        if not self._open or run.cancel_scope.stopped:
+            return False
+        run.record(r.Posted(id=world_of(run.loop).new_id("message"), text=text, urgent=urgent))
+        self.wake()
+        for scope in run.scopes if urgent else ():
+            scope.hurry()
+        return True
+
+    def wake(self) -> None:
+        if self._mail:
+            release(self._mail)
+
+    def note_answer(self, call_id: str, origin: Origin | None) -> None:
+        if self._round:
+            self._round.answers[call_id] = origin
+
+    def is_replay(self, call_id: str) -> bool:
+        return call_id in self._replayed and call_id in self._conversation.history.calls
+
+    def offer(self, family: Family) -> None:
+        if self._families is not None:
+            self._families.append(family)
+
+    def leave(self) -> None:
+        conversation = self._conversation
+        if self._begun:
+            conversation.close_calls(self._interrupted, wording.OUTCOME_UNKNOWN, wording.NEVER_RAN)
+            conversation.note_grants()
+        if (
+            self._run.transcript.loaded
+            and not conversation.history.calls
+            and (self._begun or not conversation.history.open_run)
+        ):
+            conversation.read_inbox()
+
+    # The run's body
+
+    async def __call__(self, run: RunCore) -> RunResult:
         try:
-            if agent._must_resume:
-                await self._resume()
-            await self._converse()
-            outcome = "completed"
+            result = await self._work()
         except asyncio.CancelledError:
-            outcome = "cancelled"
+            result = self._result("cancelled")
         except LimitReached as limit:
-            reason, detail = limit.reason, str(limit)
+            result = self._result("failed", limit.reason, str(limit), limit.text)
         except BackendError as error:
-            reason, detail = "model-error", str(error)
+            result = self._result("failed", "model-error", str(error))
         except TranscriptError as error:
-            reason, detail = "transcript-error", str(error)
+            result = self._result("failed", "transcript-error", str(error))
         except SystemFailure as error:
-            reason, detail = "internal-error", str(error)
+            result = self._result("failed", "internal-error", str(error))
         except Exception as error:
             logger.exception("A run failed")
-            reason, detail = "error", describe(error)
-        finally:
-            run._steerable = False
-            self._leave_for_next_run()
-        return RunResult(outcome, self._text, reason, None, detail, self._tool_uses)
+            result = self._result("failed", "error", describe(error))
+        self._open = False
+        return result
 
-    # Before and after
+    def _result(
+        self, outcome: Outcome, reason: str | None = None, detail: str | None = None, text: str = ""
+    ) -> RunResult:
+        state = self._conversation.history.run if self._begun else None
+        return RunResult(
+            outcome, text or (state.text if state else ""), reason, None, detail, self._tool_uses
+        )
 
-    async def _wait_for(self, previous: Run) -> None:
-        with paused(self._run._clock):
-            result = await previous.result
-            if not previous.drained.done():
-                loop = self._run._loop
-                waiter = loop.create_future()
-                timer = timer_at(
-                    loop,
-                    previous._began + result.seconds + self._agent._limits.drain_grace,
-                    lambda: release(waiter),
-                )
-                previous.drained.add_done_callback(lambda _: release(waiter))
-                try:
-                    await waiter
-                finally:
-                    timer.cancel()
+    async def _work(self) -> RunResult:
+        opening = await begin(self._conversation, self._plan, self._find_families)
+        if isinstance(opening, RunResult):
+            return opening
+        history = self._conversation.history
+        self._begun, self._format = True, opening.answer_format
+        if opening.resumed and history.run:
+            self._replayed, self._interrupted = set(history.calls), may_have_started(history)
+            self._rounds = history.run.rounds - bool(history.calls)
+            self._tool_uses = history.run.tool_uses - len(history.calls)
+            await self._declare()
+        if self._plan.mode == "compact":
+            await self._room.summarise_all()
+            if not history.inbox:
+                return self._result("completed")
+        return await self._converse(opening.owed)
 
-    async def _resume(self) -> None:
-        run, agent, session = self._run, self._agent, self._conversation.session
-        assert session is not None
-        resumption = await in_thread(lambda: recover(session))
-        agent._must_resume = False
-        for warning in session.warnings:
-            run._publish(Log("warning", warning))
-        self._conversation.resume(resumption)
-        history = resumption.history
-        if (grants := getattr(agent._provider, "grants", None)) is not None:
-            grants.update(history.grants)
-            agent._stored_grants = tuple(history.grants)
-        # A continued child's earlier spend is on its parent's ledger already.
-        if history.unfinished_spent and run._link is None:
-            run._ledger.charge(history.unfinished_spent)
+    async def _find_families(self) -> Sequence[Family]:
+        families = self._families = []
+        await self._declare()
+        self._families = None
+        return families
 
-    def _leave_for_next_run(self) -> None:
-        if not self._agent._must_resume:
-            self._take_steering()
-        if self._conversation.session:
-            self._note_grants()
-            with contextlib.suppress(TranscriptError):  # it is kept, and the next run tries again
-                self._conversation.save()
-
-    # Rounds
-
-    async def _converse(self) -> None:
-        run, agent, conversation = self._run, self._agent, self._conversation
-        if conversation.session:
-            conversation.note(RunOpened(run_id=run.id))
-        conversation.add_input(self._input)
-        messages, bus = conversation.messages, run._bus
+    async def _converse(self, owed: list[Delegated]) -> RunResult:
+        run, conversation = self._run, self._conversation
         while True:
-            if bus and bus._used:
-                for turn in await take_arrivals(run, bus):
+            if conversation.history.calls:
+                await self._act()
+            if (last := conversation.last) and last.origin == TRUNCATED:
+                self._ask_to_go_on()
+            while owed:
+                conversation.add_answer(owed.pop(0))
+            if run.bus and run.bus.used:
+                for turn in await take_arrivals(run, run.bus):
                     conversation.add_turn(turn)
-            self._take_steering()
-            if conversation.session:
-                self._note_grants()
-                conversation.save()
-            if not messages:
+            check_not_stopped(run)
+            conversation.read_inbox()
+            if (last := conversation.last) is None:
                 raise LimitReached("no-prompt", "there is no prompt, and no conversation to go on with")
-            if messages[-1].role != "assistant":
-                reply = await self._ask()
-                await self._act_on(reply)
-                if reply.tool_calls or reply.truncated:
+            if last.role != "assistant":
+                last = await self._ask()
+                if last.tool_calls or last.origin == TRUNCATED:
                     continue
-                if conversation.session:
-                    conversation.save()
-            elif not self._text:
-                self._text = messages[-1].content
-            if run._steering or (
-                bus and bus._used and not await park(run, bus, agent._limits.park_idle_timeout)
+            if (
+                not self._ask_again(last)
+                and await self._has_no_news()
+                and (result := await self._answer(last))
             ):
-                continue
-            if self._may_end():
-                return
+                return result
 
-    def _may_end(self) -> bool:
-        run = self._run
-        answer_format = run._link.answer_format if run._link else None
-        if answer_format and (problem := answer_format.problem(self._text)):
-            if self._corrections >= answer_format.retries:
-                raise LimitReached("invalid-answer", problem)
-            self._corrections += 1
-            self._conversation.add(
-                Message("user", answer_format.correction(problem), origin=Origin(kind="correction"))
-            )
-            return False
-        run._steerable = False  # first, so that a message is either seen here or refused
-        run._steerable = bool(run._steering)
-        return not run._steerable
+    # A request
 
-    def _take_steering(self) -> None:
-        while self._run._steering:
-            with contextlib.suppress(IndexError):  # its sender took it back
-                self._conversation.add(Message("user", self._run._steering.pop(0)))
+    async def _declare(self) -> tuple[ToolSpec, ...]:
+        provider = self._settings.provider
+        tools = tuple(await provider.tools_for_llm()) if provider else ()
+        if (
+            provider and self._settings.reads_long_texts
+        ):  # from the start, since a change would spoil the cache
+            tools += (READER,)
+        self._tools = {tool.name: tool for tool in tools}
+        return tools
 
-    def _note_grants(self) -> None:
-        agent = self._agent
-        if new := set(getattr(agent._provider, "grants", ())).difference(agent._stored_grants):
-            agent._stored_grants += tuple(new)
-            for tool in sorted(new):
-                self._conversation.note(Granted(tool=tool))
+    def _instructions(self) -> tuple[Message, ...]:
+        link = self._run.link
+        parts = [self._settings.instructions, *(self._conversation.history.facts or {}).values()]
+        parts += [getattr(self._settings.provider, "instructions", "")]
+        parts += [link.answer_format.instructions if link and link.answer_format else ""]
+        text = "\n\n".join(part for part in parts if part and isinstance(part, str))
+        return (Message("system", text),) if text else ()
 
-    async def _ask(self) -> Reply:
-        run, agent, conversation = self._run, self._agent, self._conversation
+    async def _ask(self) -> Message:
+        reply, reads_text_calls = await self._request(await self._declare())
+        message = read_reply(self._conversation, reply, self._tools, reads_text_calls)
+        self._conversation.add(message, reply.spent)
+        check_not_stopped(self._run)
+        return message
+
+    async def _request(self, tools: tuple[ToolSpec, ...]) -> tuple[Reply, bool]:
+        run, room, settings = self._run, self._room, self._settings
         check_may_go_on(run)
-        tools = tuple(await agent._provider.tools_for_llm()) if agent._provider else ()
-        if conversation.overflow:
-            tools += (READ_OVERFLOW,)
-        instructions = agent._instructions
-        if run._link and run._link.answer_format:
-            instructions = f"{instructions}\n\n{run._link.answer_format.instructions}".lstrip()
-        preamble = (Message("system", instructions),) if instructions else ()
-        requester = Requester(run, agent._limits.request_timeout, agent._limits.max_retries)
-        while True:
+        self._conversation.note_grants()
+        instructions = self._instructions()
+        room.fix(instructions, tools)
+        await room.keep_within()
+        for _ in range(_MAX_REFUSALS):
+            await run.save()  # so that a crash loses no reply but the one in flight
+            messages = self._conversation.history.view()
+            if shorten := getattr(settings.provider, "shorten", None):
+                messages = shorten(messages)
+            requester = Requester(run, settings.limits)
             try:
-                return await requester.ask(
-                    agent._backends, Request((*preamble, *conversation.messages), tools)
-                )
+                reply = await requester.ask(settings.backends, Request((*instructions, *messages), tools))
             except BackendError as error:
                 if error.kind != "overflow":
                     raise
-                if not conversation.elide_oldest_results():
-                    raise LimitReached("context-overflow", str(error)) from None
+                refusal = error
+            else:
+                room.learn(reply.spent)
+                return reply, not getattr(requester.backend, "native_calls", False)
+            if not await room.make_after(refusal):
+                break
+        raise LimitReached("context-overflow", str(refusal))
 
-    async def _act_on(self, reply: Reply) -> None:
-        agent, conversation = self._agent, self._conversation
-        calls = tuple(filter(_is_whole, reply.tool_calls)) if reply.truncated else reply.tool_calls
-        if calls:
-            calls = conversation.with_unique_ids(calls)
-        origin = TRUNCATED if reply.truncated else None
-        conversation.add(
-            Message("assistant", reply.text, calls, None, False, reply.provider_data, origin), reply.spent
+    # What follows a reply
+
+    async def _act(self) -> None:
+        conversation, limits = self._conversation, self._settings.limits
+        reply = next(
+            each for each in reversed(conversation.history.window.messages) if each.role == "assistant"
         )
-        if reply.text and not reply.text.isspace():
-            self._text = reply.text
-        if calls:
-            tool_round = ToolRound(self._run, conversation, agent._provider, agent._limits.tool_timeout)
-            if limit := self._limit_reached(calls):
-                tool_round.refuse(calls)
-                raise limit
-            try:
-                await tool_round.execute(calls, agent._concurrent_tools)
-            finally:
-                self._tool_uses += tool_round.started
-        self._cut_offs = self._cut_offs + 1 if reply.truncated and not calls else 0
-        if self._cut_offs >= MAX_CUT_OFFS:
+        self._rounds += 1
+        repeats = self._repeats.count(reply.tool_calls, self._settings.identical_call_exempt)
+        if self._rounds > limits.max_rounds:
+            await self._last_words("max-rounds", f"it used its {limits.max_rounds} rounds of tool calls")
+        if repeats > limits.max_identical_calls:
+            name = self._repeats.calls[0][0]
+            await self._last_words(
+                "repeated-calls", f"it called {name} with the same arguments in {repeats} rounds in a row"
+            )
+        self._round = ToolRound(conversation, self._tools, self._interrupted, self._room.page)
+        try:
+            await self._round.execute(wording.REPEATING if 1 < repeats == limits.max_identical_calls else "")
+        finally:
+            self._tool_uses += self._round.attempted
+            self._round = None
+        self._replayed = self._interrupted = ()
+        if reply.origin == TRUNCATED:
+            conversation.add_notice("cut-off-call", wording.CUT_OFF)
+
+    async def _last_words(self, reason: str, detail: str) -> NoReturn:
+        """One more request, with no tools, so that what the agent has found comes back."""
+        conversation = self._conversation
+        conversation.close_calls((), "", wording.at_limit(detail))
+        try:
+            reply, _ = await self._request(())
+        except (BackendError, LimitReached):
+            raise LimitReached(reason, detail) from None
+        if reply.text.strip() and not reply.tool_calls:
+            conversation.add(Message("assistant", reply.text), reply.spent)
+        elif reply.spent:
+            self._run.record(r.SpendAdded(spent=reply.spent))
+        raise LimitReached(reason, detail, reply.text.strip() and reply.text)
+
+    def _ask_to_go_on(self) -> None:
+        if (
+            self._conversation.count_notices("cut-off", in_a_row=True) + 1 >= MAX_CUT_OFFS
+            and self._has_replied
+        ):
             raise LimitReached(
                 "output-cap", f"{MAX_CUT_OFFS} replies in a row were cut off by the output limit"
             )
-        if reply.truncated:
-            conversation.add_cut_off_notice()
+        self._conversation.add_notice("cut-off", wording.CUT_OFF)
 
-    def _limit_reached(self, calls: Sequence[ToolCall]) -> LimitReached | None:
-        agent = self._agent
-        self._tool_rounds += 1
-        if self._tool_rounds > agent._limits.max_rounds:
-            return LimitReached("max-rounds", f"it used its {agent._limits.max_rounds} rounds of tool calls")
-        exempt = {
-            name for name in {c.name for c in calls} if matches(name, (*_ALWAYS_EXEMPT, *agent._exempt))
-        }
-        if counted := [(call.name, call.arguments) for call in calls if call.name not in exempt]:
-            self._repeats = self._repeats + 1 if _same_calls(counted, self._last_calls) else 1
-            self._last_calls = counted
-            if self._repeats > agent._limits.max_identical_calls:
-                detail = (
-                    f"it called {counted[0][0]} with the same arguments in {self._repeats} rounds in a row"
-                )
-                return LimitReached("repeated-calls", detail)
-        return None
+    @property
+    def _has_replied(self) -> bool:
+        run = self._conversation.history.run
+        return run is not None and run.replied
 
-
-def _same_calls(first: Sequence[tuple[str, str]], second: Sequence[tuple[str, str]]) -> bool:
-    """Whatever the spacing and the order of keys."""
-    try:
-        return len(first) == len(second) and all(
-            name == other_name and (text == other or msgspec.json.decode(text) == msgspec.json.decode(other))
-            for (name, text), (other_name, other) in zip(first, second, strict=True)
-        )
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    def _ask_again(self, last: Message) -> bool:
+        """True if the reply is no answer, and the model has been told so."""
+        if (fault := unsound_because(last)) is None or not self._has_replied:
+            return False
+        kind, notice, tries = fault
+        if self._conversation.count_notices(kind, in_a_row=True) < tries:
+            self._conversation.add_notice(kind, notice)
+            return True
+        if last.content.strip():
+            raise LimitReached("malformed-call", "it kept writing a tool call as text that could not be read")
         return False
 
+    async def _has_no_news(self) -> bool:
+        run, inbox = self._run, self._conversation.history.inbox
+        if inbox or not (run.bus and run.bus.used):
+            return not inbox
+        self._mail = run.loop.create_future()
+        try:
+            return await park(run, run.bus, self._settings, self._mail) and not inbox
+        finally:
+            self._mail = None
 
-def _is_whole(call: ToolCall) -> bool:
-    try:
-        msgspec.json.decode(call.arguments)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return False
-    return True
+    async def _answer(self, last: Message) -> RunResult | None:
+        """None if the model has been sent back to work."""
+        conversation, link = self._conversation, self._run.link
+        state, result = conversation.history.run, self._result("completed")
+        if not (last.content.strip() or (state and state.text_is_cut)):  # an earlier remark is no report
+            result = msgspec.structs.replace(result, text="")
+        if form := self._format:
+            checked = form.check(result)
+            if checked.outcome != "completed":
+                if conversation.count_notices("correction", in_a_row=False) >= form.retries:
+                    raise LimitReached("invalid-answer", checked.detail or "")
+                conversation.add_notice("correction", form.correction(checked.detail or ""))
+                return None
+            result = checked
+        if not (link and link.hooks):
+            return result
+        self._open = False  # what came now would be read after the hooks had seen the end
+        if link.greeting:
+            await asyncio.wait([link.greeting])
+        may_go_on = conversation.count_notices("sent-back", in_a_row=False) < MAX_SENT_BACK
+        ruling = await hooks.child_ended(link.hooks, self._run, result, may_go_on=may_go_on)
+        if isinstance(ruling, hooks.Deny):
+            self._open = True
+            conversation.add_notice("sent-back", wording.sent_back(ruling.reason))
+            return None
+        link.reviewed = True
+        return ruling

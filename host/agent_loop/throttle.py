@@ -17,23 +17,26 @@ class Throttle:
         "_in_flight",
         "_key",
         "_loop",
+        "_most",
         "_paused_until",
         "_refusing_since",
         "_users",
         "pauses_in_vain",
+        "progress_at",
         "successes",
     )
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, key: tuple[int, int]) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, key: tuple[int, int], most: float) -> None:
         self._loop, self._key = loop, key
-        self._gate = Gate(math.inf)
-        self._paused_until = self._refusing_since = -math.inf
+        self._gate, self._most = Gate(most), most
+        self._paused_until = self._refusing_since = self.progress_at = -math.inf
         self._users = self.pauses_in_vain = self._in_flight = self.successes = 0
 
     @staticmethod
     def join(loop: asyncio.AbstractEventLoop, backend: object) -> "Throttle":
         key = (id(loop), id(backend))
-        throttle = _THROTTLES.get(key) or _THROTTLES.setdefault(key, Throttle(loop, key))
+        if (throttle := _THROTTLES.get(key)) is None:
+            throttle = _THROTTLES[key] = Throttle(loop, key, getattr(backend, "max_connections", math.inf))
         throttle._users += 1
         return throttle
 
@@ -43,22 +46,21 @@ class Throttle:
             del _THROTTLES[self._key]
 
     def try_enter(self, tree: Gate | None) -> bool:
-        """The usual case, with no limit of either kind."""
-        if tree or self._gate.limit != math.inf:
+        """The usual case, with no wait."""
+        if tree or self._paused_until > self._loop.time() or not self._gate.try_enter():
             return False
-        self._gate.inside += 1
         self._in_flight += 1
         return True
 
-    async def enter(self, tree: Gate | None) -> None:
+    async def enter(self, tree: Gate | None, party: object) -> None:
         """The tree's place is taken last, and given back if a 429 came meanwhile: it is held only to send."""
         while True:
-            await self._gate.enter()
+            await self._gate.enter(party)
             try:
                 while (pause := self._paused_until - self._loop.time()) > 0:
                     await asyncio.sleep(pause)
                 if tree:
-                    await tree.enter()
+                    await tree.enter(party)
             except BaseException:
                 self._gate.leave()
                 raise
@@ -76,7 +78,8 @@ class Throttle:
     def succeeded(self) -> None:
         self.successes += 1
         self.pauses_in_vain = 0
-        self._gate.limit += 1 / (self._gate.limit * _SUCCESSES_PER_STEP)
+        self.progress_at = self._loop.time()
+        self._gate.limit = min(self._most, self._gate.limit + 1 / (self._gate.limit * _SUCCESSES_PER_STEP))
 
     def refused(self, sent_at: float) -> None:
         """Called while the request still counts as in flight."""

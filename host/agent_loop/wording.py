@@ -1,26 +1,70 @@
 """What the loop itself says to a model."""
 
+from collections.abc import Iterable, Sequence
+
 from retinue.actors.wording import AUTOMATED
+from retinue.protocol import Message
+from retinue.protocol.names import READ_OVERFLOW as READER
 
 NEVER_RAN = "The run ended before this call started, so it never ran."
+NEVER_RAN_AFTER_DEADLINE = "An earlier call of this turn passed its deadline, so this one never ran."
 OUTCOME_UNKNOWN = "The run was stopped while this call was running, so its outcome is unknown."
 NO_TOOLS = "You have no tools. Answer in words."
-ELIDED = "[This result was removed to make room. Make the call again if you still need it.]"
 CUT_OFF = (
-    f"{AUTOMATED} Your last message hit the output limit and was cut off. An unfinished tool call in it was "
-    "not run. Send it again, shorter, or in several turns."
+    f"{AUTOMATED} Your last message hit the output limit and was cut off. If it was text, go on from "
+    "exactly where it stopped. An unfinished tool call in it was not run: send that again, shorter, or in "
+    "several turns."
 )
+EMPTY = f"{AUTOMATED} Your last message was empty. Give your answer now."
+NOT_A_CALL = (
+    f"{AUTOMATED} Your last message looks like a tool call written as text, and nothing was run. "
+    "Make a real call to one of your tools, or answer in plain words."
+)
+REPEATING = "\n\n[You have made this same call several times in a row. Once more will end your work.]"
 READ_OVERFLOW = "Read on in a result that was too long to show whole. `offset` counts characters."
+SUMMARISE = (
+    "Summarise the conversation that follows, for the agent that must carry it on without it. Keep what the "
+    "user wants and has ruled out, decisions, findings, exact names, paths and numbers, what has been done, "
+    "and what is left to do. Do not answer it or go on with it. Reply with the summary alone, in at most "
+    "{words} words."
+)
+
+
+def at_limit(detail: str) -> str:
+    return (
+        f"This call never ran: you are at your limit ({detail}). Report now what you found, and what is left."
+    )
+
+
+def denied_by_hook(reason: str) -> str:
+    return f"This call was denied, and did not run: {reason or 'a hook refused it'}."
+
+
+def sent_back(reason: str) -> str:
+    return f"{AUTOMATED} Your answer was not accepted, so go on with the job. {reason}".rstrip()
+
+
+def changed_facts(paragraphs: Iterable[str]) -> str:
+    return "\n\n".join([f"{AUTOMATED} This has changed since your instructions were written:", *paragraphs])
+
+
+def withdrawn_fact(name: str) -> str:
+    return f"What your instructions say of the {name} no longer holds."
+
+
+def answer_as(instructions: str) -> str:
+    return f"{AUTOMATED} For the next request only: {instructions}"
 
 
 def past_deadline(seconds: float) -> str:
     return f"This call passed its {seconds:g} s deadline, so its outcome is unknown. It may still be running."
 
 
-def excerpt_notice(length: int, head: int, tail: int, path: str, tool: str) -> str:
+def excerpt_notice(length: int, head: int, tail: int, place: str, agent_id: str | None) -> str:
+    whose = f" of the answer of {agent_id}" if agent_id else ""
     return (
-        f"\n\n[This is an excerpt: the first {head} and the last {tail} of {length} characters. "
-        f"The whole text is in the file {path} and {tool} can read it.]\n\n"
+        f"\n\n[This is an excerpt{whose}: the first {head} and the last {tail} of {length} characters. "
+        f"The whole text is in the file {place} and {READER} can read it.]\n\n"
     )
 
 
@@ -31,3 +75,47 @@ def overflow_page(offset: int, end: int, length: int) -> str:
 
 def not_an_overflow_file(problem: str) -> str:
     return f"That cannot be read: {problem}. Give the `path` that an excerpt named, and an `offset`."
+
+
+# What stands at the head of a conversation that has been shortened
+
+SHORTENED = f"{AUTOMATED} This conversation has been shortened to fit."
+CUT = "Its oldest turns were cut, and no summary of them could be made."
+
+
+def summary(text: str) -> str:
+    return f"A summary of its earlier turns:\n\n{text}"
+
+
+def current_request(texts: Sequence[str]) -> str:
+    return "The request that you are working on, word for word:\n\n" + "\n\n".join(texts)
+
+
+def unread(count: int, agent_ids: str, place: str) -> str:
+    among = f", among them answers from {agent_ids}" if agent_ids else ""
+    return (
+        f"{count} messages that you have not read did not fit{among}. "
+        f"They are in the file {place} and {READER} can read it."
+    )
+
+
+def open_work(lines: Sequence[str], more: int) -> str:
+    return "\n".join(["Your agents, as they stood then:", *lines, *([f"- and {more} more"] if more else [])])
+
+
+def asking(agent_id: str, question: str) -> str:
+    return f"- {agent_id} waits for your answer, by task_answer, to: {question}"
+
+
+def running(agent_id: str, task: str) -> str:
+    return f"- {agent_id} is running, so do not start its job again: {task}"
+
+
+def finished(agent_id: str, name: str | None, task: str, worktree: str | None) -> str:
+    named, kept = f" (named {name})" if name else "", f". {worktree}" if worktree else ""
+    return f"- {agent_id}{named} has ended: {task}{kept}"
+
+
+def as_text(message: Message) -> str:
+    calls = "".join(f"\n(calls {call.name} with {call.arguments})" for call in message.tool_calls)
+    return f"{message.role.upper()}: {message.content}{calls}"

@@ -56,7 +56,8 @@ class RemoteBackend(ABC):
         self._max_output_tokens = max_output_tokens
         self._options = _checked(options or {})
         settings = resolve(self._service, base_url, api_key)
-        self._endpoint = Endpoint(settings, headers or {}, max_connections or default_connections())
+        self._max_connections = max_connections or default_connections()
+        self._endpoint = Endpoint(settings, headers or {}, self._max_connections)
         self._declarations = Declarations(settings.shown_url, strict=settings.first_party)
         self._encodings = Encodings()
         # One server cannot verify what another signed, even when they speak the same protocol.
@@ -99,11 +100,13 @@ class RemoteBackend(ABC):
         """The key, for transcripts to keep out."""
         return self._endpoint.settings.key
 
-    _key = secret
+    @property
+    def max_connections(self) -> int:
+        return self._max_connections
 
     def with_model(self, name: str) -> Self:
         """Another model, with the same endpoint, options and connections."""
-        sibling = copy.copy(self)
+        sibling: Self = copy.copy(self)
         sibling._choose(name)
         return sibling
 

@@ -17,7 +17,7 @@ from retinue.display.text import counted
 from retinue.hosting.host import Host
 from retinue.runs.budget import Budget
 from retinue.tools import Policy, Provider, Tools
-from retinue.tools.policy import Prompt
+from retinue.tools.desk import Prompt
 
 if TYPE_CHECKING:
     from retinue.integrations.mcp.elicitation import OnElicit

@@ -12,23 +12,23 @@ def read_recording(path: Path) -> Recording:
     """Raises `TranscriptError` only for the root's own file."""
     path = path.resolve()
     live = any(stored.held for stored in FileStore.of_file(path)[0].conversations())
-    top = read_file(path)
-    if not top.records:
+    notes: list[str] = []
+    top = read_file(path, lambda: notes.append("The last line was cut short, and is left out."))
+    if not top:
         raise TranscriptError(f"{path} is empty")
     files: dict[Lineage, Path] = {(): path}
     seen = {path}
 
     def records_of(lineage: Lineage) -> list[Record]:
         if not lineage:
-            return top.records
+            return top
         file = child_file(files[lineage[:-1]], lineage[-1].child_path)
         if file is None or file.resolve() in seen:  # a link could lead back up
             return []
         files[lineage] = file
         seen.add(file.resolve())
-        return read_file(file).records
+        return read_file(file)
 
     recording = read_tree(records_of, live=live)
-    if top.torn and not live:
-        recording.notes.append("The last line was cut short, and is left out.")
+    recording.notes += () if live else notes
     return recording

@@ -16,7 +16,7 @@ from retinue.cli.options import Options
 from retinue.cli.recordings import read_recording
 from retinue.cli.streams import UsageError, tell
 from retinue.display.recorded import worktree_notes
-from retinue.protocol.records import HISTORY_TYPES, Record, SessionOpened
+from retinue.protocol.records import MessageAdded, Record, SessionOpened, SubagentSpawned
 from retinue.transcript.reading import TranscriptError, payloads, read_file
 from retinue.transcript.session import Session
 
@@ -62,11 +62,11 @@ def require_file(path: Path) -> None:
 
 def read(path: Path) -> list[Record]:
     require_file(path)
-    return read_file(path).records
+    return read_file(path)
 
 
 def has_history(records: list[Record]) -> bool:
-    return any(record.type in HISTORY_TYPES for record in records)
+    return any(record.type in (MessageAdded.TYPE, SubagentSpawned.TYPE) for record in records)
 
 
 def tell_of_worktrees(session: Session) -> None:

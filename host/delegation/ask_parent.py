@@ -1,7 +1,7 @@
 """The tool with which a child asks its parent."""
 
 from retinue.delegation import wording
-from retinue.runs.context import current_run, waiting
+from retinue.runs.context import awaiting, current_run
 from retinue.tools.functions import ToolError
 
 
@@ -12,9 +12,9 @@ async def ask_parent(question: str) -> str:
     your work, so make the question complete in itself.
     """
     run = current_run()
-    if run is None or run._link is None:
+    if run is None or run.agent_id is None:
         raise ToolError(wording.NO_PARENT)
-    with waiting():
+    with awaiting((), person=False):
         outcome = await run.ask_parent(question)
     if outcome.content is None:
         raise ToolError(wording.no_answer(outcome.action, outcome.reason))

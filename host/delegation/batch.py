@@ -11,7 +11,7 @@ from loguru import logger
 from retinue.delegation.arguments import Control
 from retinue.delegation.child import Delegation
 from retinue.protocol import messages as m
-from retinue.runs.run import Run
+from retinue.runs.core import RunCore
 from retinue.system.future import release
 
 Hook = Callable[..., Any]
@@ -21,7 +21,7 @@ ParkHooks = tuple[Hook | None, Hook | None]
 class PendingBatch:
     def __init__(
         self,
-        run: Run | None,
+        run: RunCore | None,
         calls: Sequence[Delegation | Control],
         on_park: Hook | None,
         on_unpark: Hook | None,
@@ -40,6 +40,15 @@ class PendingBatch:
             await asyncio.wait(self._hooks)
         assert self.done is not None
         return self.done
+
+    def receive(self, message: m.BatchDone | m.Parked | m.Unparked) -> None:
+        match message:
+            case m.BatchDone():
+                self.finish(message)
+            case m.Parked():
+                self.park(message)
+            case m.Unparked():
+                self.unpark(message.index, message.outcome)
 
     def finish(self, done: m.BatchDone) -> None:
         if self.done is None:
@@ -72,7 +81,7 @@ class PendingBatch:
                 self._hooks.add(task)
                 task.add_done_callback(self._hook_ended)
                 if self._run:
-                    self._run._hold()
+                    self._run.hold()
         except (Exception, asyncio.CancelledError):
             logger.exception("A park hook raised")
 
@@ -81,4 +90,4 @@ class PendingBatch:
         if not task.cancelled() and task.exception():
             logger.opt(exception=task.exception()).error("A park hook raised")
         if self._run:
-            self._run._release()
+            self._run.release()

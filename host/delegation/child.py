@@ -4,42 +4,55 @@ import asyncio
 import contextvars
 import inspect
 import os
-from collections.abc import Awaitable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
-import msgspec
 from loguru import logger
 
 from retinue.delegation import wording
 from retinue.protocol import AgentChanged, Deliverable, Origin, QuestionOutcome, RunResult
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
-from retinue.protocol.text import describe, excerpt
+from retinue.protocol.text import describe
+from retinue.runs import hooks
 from retinue.runs.answer_format import AnswerFormat
-from retinue.runs.context import CURRENT
+from retinue.runs.core import CURRENT, RunCore
+from retinue.runs.ending import record_end, review
 from retinue.runs.link import Link
 from retinue.runs.run import Run
 from retinue.system.future import Future
-
-if TYPE_CHECKING:
-    from retinue.delegation.scope import Scope
+from retinue.system.handle import core_of
+from retinue.system.port import Port
+from retinue.transcript.children import Delegated
 
 _NEVER_STARTED = RunResult("cancelled", reason="never-started")
+_UNSTOPPABLE = RunResult("failed", reason="unstoppable")
 
 
-class Delegation(Link):
+class Home(Protocol):
+    """The run scope that a child belongs to."""
+
+    id: int
+    port: Port
+    rules: m.PoolRules
+
+    def ask(self, child: "Delegation", message: str, schema: Any) -> Future[QuestionOutcome]: ...
+    def push(self, turn: Deliverable) -> None: ...
+    def forget(self, child: "Delegation") -> None: ...
+
+
+class Delegation(Link[RunCore]):
     """One generation of one child. A dialect says how to `spawn` it, and may word its end differently.
 
-    With `agent_id`, it is a new generation of an agent that has ended.
+    With `agent_id`, it is a new generation of an agent that has ended. With `earlier`, it is
+    the very generation that a restart cut short.
     """
 
     __slots__ = (
-        "_stopped", "_task", "_timer", "background", "call_is_open", "context", "ending", "generation", "key",
-        "operation", "prompt", "scope", "tool", "verdict", "wedged",
+        "_concluding", "_spawning", "_timer", "admitted", "background", "context", "earlier", "ending",
+        "generation", "home", "key", "operation", "prompt", "tool", "verdict", "wedged",
     )  # fmt: skip
 
-    scope: "Scope"
+    home: Home
     context: contextvars.Context
 
     def __init__(
@@ -57,13 +70,14 @@ class Delegation(Link):
         super().__init__(None, agent_type, label, call_id, answer_format)
         self.tool, self.prompt, self.background = tool, prompt, background
         self.agent_id, self.generation = agent_id, generation
-        self.key = 0  # until it is submitted
+        self.key = 0  # while it is not its scope's
         self.operation: str | None = None
         self.verdict: m.Verdict | None = None
         self.ending: m.Ending | None = None
-        self.call_is_open = True
-        self.wedged = self._stopped = False
-        self._task: asyncio.Future[Any] | None = None  # an async spawn, or the wrap-up
+        self.earlier: Delegated | None = None
+        self.admitted = self.wedged = False
+        self._spawning: asyncio.Future[Any] | None = None
+        self._concluding: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     # For dialects
@@ -72,9 +86,12 @@ class Delegation(Link):
         """Something with `run` and `session_path`, or an awaitable of it."""
         raise NotImplementedError
 
-    def wrap_up(self, result: RunResult) -> Awaitable[None] | None:
-        """Work to do between the result and its report, on every way out. No stop interrupts it."""
-        return None
+    @property
+    def has_wrap_up(self) -> bool:
+        return False
+
+    async def wrap_up(self) -> None:
+        """Work to do between the result and its report, on every way out but a suspend."""
 
     def word_result(self, result: RunResult) -> str:
         return wording.result_text(self.agent_id, result)
@@ -82,7 +99,9 @@ class Delegation(Link):
     def word_turn(self, result: RunResult, text: str) -> tuple[str, str, str]:
         """Head, body and tail."""
         return (
-            wording.turn_head(self.agent_id, self.label or self.prompt, result.outcome == "completed"),
+            wording.turn_head(
+                self.agent_id, self.call_id, self.label or self.prompt, result.outcome == "completed"
+            ),
             text,
             "",
         )
@@ -90,38 +109,34 @@ class Delegation(Link):
     def forgotten(self) -> None:
         """It was refused, or has drained."""
 
-    # For its run
-
-    @property
-    def stopped(self) -> bool:
-        return self._stopped or self.key < self.scope.pool.stopped_below
-
     def ask(self, message: str, schema: dict[str, Any] | None = None) -> Future[QuestionOutcome]:
-        return self.scope.pool.post_question(self, message, schema)
+        return self.home.ask(self, message, schema)
 
     # Starting
 
-    def start(self, admitted: m.Admitted) -> None:
-        self.agent_id, self.operation = admitted.agent_id, admitted.operation
-        self.scope.pool.by_id[self.agent_id] = self
-        if admitted.stopped or self.stopped or (self.parent and self.parent._is_stopped()):
+    @property
+    def is_new_agent(self) -> bool:
+        return self.generation == 1 and self.earlier is None
+
+    def start(self) -> None:
+        if self.cancel_scope.stopped:
             self._conclude(_NEVER_STARTED, "error")
             return
-        context = self.context.copy()
         try:
-            made = context.run(self._call_spawn)
+            made = self.context.copy().run(self._call_spawn)
         except (Exception, asyncio.CancelledError) as error:
             self._spawn_failed(describe(error))
             return
         if not isinstance(made, asyncio.Future):
             self._adopt(made)
             return
-        self._task = made
+        self._spawning = made
         made.add_done_callback(self._spawn_returned)
         self.show("starting")
-        self._record(r.SubagentAdmitted)
+        if self.earlier is None:
+            self._record(r.SubagentAdmitted)
         if self.background:
-            self.scope.send(m.Queued(self.scope.id, self.key))
+            self._tell_supervisor(m.Queued(self.home.id, self.key))
 
     def _call_spawn(self) -> Any:
         CURRENT.set(self)
@@ -131,7 +146,7 @@ class Delegation(Link):
         )
 
     def _spawn_returned(self, task: "asyncio.Future[Any]") -> None:
-        self._task = None
+        self._spawning = None
         if task.cancelled():
             self._stop_run()
             self._conclude(_NEVER_STARTED, "error")
@@ -146,171 +161,160 @@ class Delegation(Link):
         self._conclude(RunResult("failed", reason="spawn-failed", detail=fault), "error")
 
     def _adopt(self, made: Any) -> None:
-        run, path = getattr(made, "run", None), getattr(made, "session_path", None)
-        if (
-            not isinstance(run, Run)
-            or not hasattr(made, "session_path")
-            or not isinstance(path or "", (str, os.PathLike))
-        ):
-            self._spawn_failed(
-                f"spawn returned {type(made).__name__}, not a Child with a `run` and a `session_path`"
-            )
+        try:
+            run, path = adopt(self, made, self.home.port.loop)
+        except TypeError as error:
+            self._spawn_failed(f"spawn returned {error}")
             return
-        if run is not self.run:
-            if run._link or run._loop is not self.scope.pool.port.loop or run is self.parent:
-                self._spawn_failed("spawn returned a run that belongs to another agent or another event loop")
-                return
-            if self.run:
-                self.run._detach()
-            run._attach(self)
-        path = os.fspath(path or "")
-        if self.parent and self.parent._session:
-            self._record(
-                r.SubagentSpawned, prompt=self.prompt, child_path=_as_stored(path, self.parent._session.path)
-            )
+        if self.parent and not (self.earlier and self.earlier.spawn):
+            self._record(r.SubagentSpawned, child_path=_as_stored(path, self.parent) if path else "")
         if self.ending is None:
             self.show("working")
-            self.scope.send(m.Started(self.scope.id, self.key, path))
-        if self.stopped:
-            run.cancel()
-        run._result.add_done_callback(self._run_ended)
+            self._tell_supervisor(m.Started(self.home.id, self.key, path))
+        if self.cancel_scope.stopped:
+            run.stop()
+        if self.hooks and not (self.earlier and self.earlier.spawn):
+            self.greeting = self.context.run(asyncio.ensure_future, hooks.child_started(self.hooks, run))
+        run.result.add_done_callback(self._run_ended)
+
+    def _tell_supervisor(self, message: m.ActorMessage) -> None:
+        self.home.port.send("supervisor", message)
 
     # Stopping
 
-    def mark_stopped(self) -> None:
-        """The supervisor's signal is on its way. Meanwhile nothing new may start."""
-        self._stopped = True
-
     def stop(self) -> None:
-        self._stopped = True
-        if (
-            self._task
-            and self.ending is None
-            and (self.wedged or not getattr(self._task, "cancelling", int)())
-        ):
-            self._task.cancel()
+        """The supervisor's signal."""
+        self.cancel_scope.stop()
+        if self._spawning and (self.wedged or not getattr(self._spawning, "cancelling", int)()):
+            self._spawning.cancel()
         self._stop_run()
 
     def _stop_run(self) -> None:
         if self.run:
-            self.run._stop(again=self.wedged)
+            self.run.stop(again=self.wedged)
 
     def start_grace(self, grace: m.StartGrace) -> None:
         if self._timer:
             self._timer.cancel()
         over = m.GraceOver(grace.scope, grace.child, grace.grace)
-        self._timer = self.scope.pool.port.loop.call_later(grace.seconds, self.scope.send, over)
+        self._timer = self.home.port.loop.call_later(grace.seconds, self._tell_supervisor, over)
 
-    def give_up(self, result: RunResult, ending: m.Ending) -> None:
-        """Report now, whatever is still going on."""
+    def give_up(self, fault: str | None = None) -> None:
+        """Report now, whatever is still going on. There is no text for a hook to remove."""
         if self.verdict is None:
-            self.ending = ending
+            result = RunResult("failed", reason="internal-error", detail=fault) if fault else _UNSTOPPABLE
+            if self.hooks and self.ending is None and not self.home.port.closed:
+                self.greeting = self.context.run(
+                    asyncio.ensure_future, self._show_hooks(result, self.greeting)
+                )
+            self.ending = "error" if fault else "unstoppable"
             self._report(result)
+
+    async def _show_hooks(self, result: RunResult, greeting: "asyncio.Future[None] | None") -> None:
+        await review(self, result, after=greeting)
 
     def abort(self) -> list[str]:
         """The system is gone, and the event loop may be too."""
-        self._stopped = True
+        self.cancel_scope.stop()
         if self._timer:
             self._timer.cancel()
         if not self.agent_id:
             return []
-        self.give_up(RunResult("failed", reason="unstoppable"), "unstoppable")
-        return [self.agent_id, *(self.run._abort() if self.run else ())]
+        self.give_up()
+        return [self.agent_id, *(self.run.abort() if self.run else ())]
 
-    # Ending
+    # Ending: check the answer's type, hooks, record, tell the supervisor. The ledger has had the bill all
+    # along.
 
     def _run_ended(self, future: Future[RunResult]) -> None:
-        result = future.get()
-        if self.answer_format and result.outcome == "completed":
-            problem = self.answer_format.problem(result.text)
-            result = msgspec.structs.replace(result, text=self.answer_format.unwrap(result.text))
-            if problem:
-                result = msgspec.structs.replace(
-                    result, outcome="failed", reason="invalid-answer", detail=problem
-                )
-        self._conclude(result, "final")
+        self._conclude(
+            self.answer_format.check(future.get()) if self.answer_format else future.get(), "final"
+        )
 
     def _conclude(self, result: RunResult, ending: m.Ending) -> None:
         self.used = True
         self.ending = self.ending or ending
+        if self.home.port.closed or self.cancel_scope.suspension or not (self.hooks or self.has_wrap_up):
+            self._report(result)
+        else:
+            self._concluding = self.context.run(asyncio.ensure_future, self._review_and_report(result))
+
+    async def _review_and_report(self, result: RunResult) -> None:
+        """No stop interrupts it."""
+        if not self.reviewed:
+            result = await review(self, result, after=self.greeting)
         try:
-            work = None if self.scope.pool.port.closed else self.wrap_up(result)
+            await self.wrap_up()
         except Exception:
             logger.exception("Wrapping up {} failed", self.agent_id)
-            work = None
-        if work is None:
-            self._report(result)
-            return
-
-        def wrapped_up(task: "asyncio.Future[None]") -> None:
-            if not task.cancelled() and task.exception():
-                logger.opt(exception=task.exception()).error("Wrapping up {} failed", self.agent_id)
-            self._task = None
-            self._report(result)
-
-        self._task = asyncio.ensure_future(work)
-        self._task.add_done_callback(wrapped_up)
+        self._concluding = None
+        self._report(result)
 
     def _report(self, result: RunResult) -> None:
-        """Record and bill come first, so that whoever hears of the end finds both done."""
-        if self.verdict is not None:
-            self._report_late(result)
-            return
+        """The first end is the one end. A real answer that follows a giving up is still worth a turn."""
+        if self.verdict is None:
+            self._settle(result)
+        elif (
+            result.outcome == "completed"
+            and self.operation
+            and self.parent
+            and not self.parent.cancel_scope.stopped
+        ):
+            self.home.push(self._turn(result, self.word_result(result)))
+        if self.run and self.run.is_working:
+            self.run.drained.add_done_callback(self._check_drained)
+        self._check_drained()
+
+    def _settle(self, result: RunResult) -> None:
         assert self.ending is not None
-        text = self.word_result(result)
+        text, parent = self.word_result(result), self.parent
         outcome = "unknown" if result.reason in ("unstoppable", "worker-lost") else result.outcome
         turn = self._turn(result, text) if self.operation else None
-        origin = Origin(
+        self.verdict = m.Verdict(text, outcome != "completed", self._origin())
+        if parent:
+            self._record_end(parent, outcome, text, turn)
+            if parent.cancel_scope.stopped:
+                turn = None  # a run that is ending closes what is open
+        drained = not self.is_busy
+        self.show("done" if drained else "draining", outcome)
+        self._tell_supervisor(m.Ended(self.home.id, self.key, self.verdict, turn, self.ending, drained))
+        if drained:
+            self._forget()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._spawning or self._concluding or (self.run and self.run.is_working))
+
+    def _check_drained(self, _: object = None) -> None:
+        if self.verdict and self.key and not self.is_busy:
+            self.show("done")
+            for road in ("supervisor", "composer"):
+                self.home.port.send(road, m.Drained(self.home.id, self.key))
+            self._forget()
+
+    def _forget(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self.home.forget(self)
+        self.run, self.used, self.key = None, True, 0
+
+    def _origin(self) -> Origin:
+        return Origin(
             kind="subagent",
             operation=self.operation,
             call_id=self.call_id,
             agent_id=self.agent_id,
             generation=self.generation,
         )
-        self.verdict = m.Verdict(text, outcome != "completed", origin)
-        if self.parent and self.parent._session:
-            self._record_end(outcome, text, turn)
-        drained = not self._is_busy()
-        self.show("done" if drained else "draining", outcome)
-        self.scope.child_ended(self, turn, drained)
-        if drained:
-            self._forget()
-        elif self.run:
-            self.run._drained.add_done_callback(self._check_drained)
-
-    def _report_late(self, result: RunResult) -> None:
-        """It was given up on. A real answer is still worth a turn."""
-        if result.outcome == "completed" and self.operation:
-            self.scope.push_late(self._turn(result, self.word_result(result)))
-        if self.run:
-            self.run._drained.add_done_callback(self._check_drained)
-        self._check_drained()
-
-    def _is_busy(self) -> bool:
-        run = self.run
-        return self._task is not None or bool(run and not (run._over and run._holds <= 0))
-
-    def _check_drained(self, _: object = None) -> None:
-        if self.verdict and self.key in self.scope.children and not self._is_busy():
-            self.show("done")
-            for road in ("supervisor", "composer"):
-                self.scope.pool.port.send(road, m.Drained(self.scope.id, self.key))
-            self._forget()
-
-    def _forget(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self.run, self.used = None, True
-        self.scope.forget(self)
 
     def _turn(self, result: RunResult, text: str) -> Deliverable:
-        extras = (
+        extras = (  # for an application that drains the bus itself
             ("operation", self.operation or ""),
             ("call-id", self.call_id),
             ("agent-id", self.agent_id),
             ("generation", str(self.generation)),
         )
-        return Deliverable("subagent", *self.word_turn(result, text), extras)
+        return Deliverable("subagent", *self.word_turn(result, text), extras, self._origin())
 
     # Telling the parent's stream and transcript
 
@@ -321,30 +325,58 @@ class Delegation(Link):
         text: str | None = None,
     ) -> None:
         if self.parent:
-            event = AgentChanged(
-                self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text
+            self.parent.publish(
+                AgentChanged(self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text)
             )
-            self.parent._publish(event)
 
     def _record(self, kind: type[r.SubagentAdmitted | r.SubagentSpawned], **more: Any) -> None:
-        if self.parent and self.parent._session:
-            self.parent._record(
-                kind(**self._identity(), agent_type=self.agent_type, label=self.label, **more)
+        if self.parent:
+            start = kind(
+                agent_id=self.agent_id,
+                generation=self.generation,
+                call_id=self.call_id,
+                agent_type=self.agent_type,
+                label=self.label,
+                prompt=self.prompt,
+                background=self.background,
+                **more,
             )
+            self.parent.record(start)
 
-    def _record_end(self, outcome: str, text: str, turn: Deliverable | None) -> None:
-        assert self.parent is not None
-        end = {**self._identity(), "outcome": outcome, "spent": self.run.spent if self.run else None}
-        self.parent._record(r.SubagentReport(**end, text=text, turn=turn))
-        self.parent._record(r.SubagentSettled(**end, result=excerpt(text, r.EXCERPT_LIMIT)))
+    def _record_end(self, parent: RunCore, outcome: str, text: str, turn: Deliverable | None) -> None:
+        report = r.SubagentReport(
+            agent_id=self.agent_id,
+            generation=self.generation,
+            call_id=self.call_id,
+            outcome=outcome,
+            text=text,
+            turn=turn,
+            spent=self.run.ledger.spent if self.run else None,
+        )
+        record_end(parent, report)
 
-    def _identity(self) -> dict[str, Any]:
-        return {"agent_id": self.agent_id, "generation": self.generation, "call_id": self.call_id}
+
+def adopt(link: Link[RunCore], made: Any, loop: asyncio.AbstractEventLoop) -> tuple[RunCore, str]:
+    """Tie what a `spawn` returned to its link.
+
+    Gives its run and path, or a `TypeError` that says what it was.
+    """
+    handle, path = getattr(made, "run", None), getattr(made, "session_path", 0)
+    if not isinstance(handle, Run) or not (path is None or isinstance(path, str | os.PathLike)):
+        raise TypeError(f"{type(made).__name__}, not a Child with a `run` and a `session_path`")
+    run = core_of(handle)
+    if run is not link.run:
+        if run.link or run.loop is not loop or run is link.parent:
+            raise TypeError("a run that belongs to another agent or another event loop")
+        if link.run:
+            link.run.detach()
+        run.attach(link)
+    return run, os.fspath(path or "")
 
 
-def _as_stored(child_path: str, transcript: Path | None) -> str:
+def _as_stored(child_path: str, parent: RunCore) -> str:
     """Relative where it can be, so that a transcript can be moved together with its children's."""
-    if not child_path or transcript is None:
+    own = parent.transcript.path
+    if own is None or not child_path.startswith(f"{own}.d{os.sep}"):
         return child_path
-    folder = f"{transcript.parent}{os.sep}"
-    return child_path.removeprefix(folder) if child_path.startswith(f"{transcript}.d{os.sep}") else child_path
+    return child_path.removeprefix(f"{os.path.dirname(own)}{os.sep}")

@@ -4,28 +4,26 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import msgspec
-
-from retinue.actors.wording import AGENT_ENDED, AGENT_UNKNOWN
+from retinue.actors.wording import AGENT_UNKNOWN
 from retinue.delegation import wording
 from retinue.delegation.arguments import Control
 from retinue.delegation.batch import ParkHooks
 from retinue.delegation.child import Delegation
-from retinue.delegation.scope import Scope
+from retinue.delegation.questions import cancelled, check_question
+from retinue.delegation.run_children import Directory, RunChildren
 from retinue.protocol import LiveAgent, PendingQuestion, QuestionOutcome, ToolResult
 from retinue.protocol import messages as m
-from retinue.protocol.schemas import schema_problem
 from retinue.runs.context import no_deadline
-from retinue.runs.run import Run
+from retinue.runs.core import RunCore
+from retinue.system.core import SystemCore
 from retinue.system.future import Future, Promise, on_loop, resolved
-from retinue.system.system import System
-from retinue.system.world import world_of
+from retinue.transcript.children import Delegated
 
 
 class Pool:
     def __init__(
         self,
-        system: System,
+        system: SystemCore,
         *,
         uses_bus: bool,
         max_live: int = 4,
@@ -34,6 +32,7 @@ class Pool:
         cancel_grace: float = 30,
         drain_grace: float = 30,
         has_park_hooks: bool = False,
+        unanswered: Literal["cancel", "wait"] = "cancel",
     ) -> None:
         for name, limit in (("max_live", max_live), ("max_identical_spawns", max_identical_spawns)):
             if not isinstance(limit, int) or limit < 1:
@@ -45,7 +44,9 @@ class Pool:
             raise ValueError(
                 f'identical_spawn_scope must be "run" or "composer", not {identical_spawn_scope!r}'
             )
-        self.system, self.port, self.uses_bus = system, system._port, uses_bus
+        if unanswered not in ("cancel", "wait"):
+            raise ValueError(f'unanswered must be "cancel" or "wait", not {unanswered!r}')
+        self.system, self.port, self.uses_bus = system, system.port, uses_bus
         self.rules = m.PoolRules(
             self.port.new_id(),
             max_live,
@@ -55,67 +56,76 @@ class Pool:
             drain_grace,
             has_park_hooks,
         )
-        self.scopes: dict[Run | None, Scope] = {}
-        self.by_id: dict[str, Delegation] = {}  # the newest generation of each agent that has not drained
-        self.stopped_below = 0  # children with a lower key were cancelled, even if they have yet to hear it
+        self.directory = Directory(system, self.rules, uses_bus, unanswered == "wait")
 
     async def execute(
-        self, run: Run | None, calls: Sequence[Delegation | Control], hooks: ParkHooks = (None, None)
+        self, run: RunCore | None, calls: Sequence[Delegation | Control], hooks: ParkHooks = (None, None)
     ) -> list[ToolResult]:
         """One batch. Cancelling the awaiter abandons it."""
         loop = self.port.loop
-        refusal = None
-        if self.system._closing:
-            refusal = wording.SHUTTING_DOWN
-        elif run and run._loop is not loop:
-            refusal = wording.WRONG_LOOP
-        elif not on_loop(loop):
+        if not (self.system.closing or on_loop(loop) or (run and run.loop is not loop)):
             return await asyncio.wrap_future(
                 asyncio.run_coroutine_threadsafe(self.execute(run, calls, hooks), loop)
             )
-        elif run and run._stopping:
-            refusal = wording.RUN_OVER
-        if refusal:
-            for call in calls:
-                if isinstance(call, Delegation):
-                    call.forgotten()
-            return [ToolResult(call.call_id, refusal, True) for call in calls]
-        self.port.revive()
-        scope = self.scopes.get(run) or self.scopes.setdefault(run, Scope(self, run))
-        with no_deadline():
-            verdicts = await scope.submit(calls, hooks)
-        return [ToolResult(call.call_id, v.text, v.is_error) for call, v in zip(calls, verdicts, strict=True)]
+        if run and run.loop is loop:
+            calls = [
+                await self._with_record(run, call) if isinstance(call, m.Wait) else call for call in calls
+            ]
+        refusals = [self._refusal(run, call) for call in calls]
+        verdicts: Sequence[m.Verdict] = ()
+        if passed := [call for call, refusal in zip(calls, refusals, strict=True) if refusal is None]:
+            scope = self.directory.of_run.get(run) or RunChildren(self.directory, run)
+            with no_deadline():
+                verdicts = await scope.submit(passed, hooks)
+        given = iter(verdicts)
+        each = (next(given) if refusal is None else m.Verdict(refusal, True) for refusal in refusals)
+        return [ToolResult(call.call_id, v.text, v.is_error) for call, v in zip(calls, each, strict=True)]
 
-    def post_question(self, asker: str | Delegation, message: str, schema: Any) -> Future[QuestionOutcome]:
-        if not isinstance(message, str) or not message.strip():
-            return resolved(_cancel("the question is blank"))
-        schema_text = None
-        if schema is not None:
-            try:
-                schema_text = msgspec.json.encode(schema).decode()
-                problem = schema_problem(msgspec.json.decode(schema_text))
-            except (TypeError, ValueError, RecursionError) as error:
-                problem = str(error)
-            if problem:
-                return resolved(_cancel(f"the schema is not a valid JSON Schema: {problem}"))
+    def _refusal(self, run: RunCore | None, call: Delegation | Control) -> str | None:
+        refusal = None
+        if self.system.closing:
+            refusal = wording.SHUTTING_DOWN
+        elif run and run.loop is not self.port.loop:
+            refusal = wording.WRONG_LOOP
+        elif run and run.cancel_scope.stopped:
+            refusal = wording.RUN_OVER
+        elif run and isinstance(call, Delegation) and call.is_new_agent:
+            if limit := run.ledger.agent_limit_reached():
+                refusal = wording.too_many_agents(limit)
+            else:
+                run.ledger.count_agents(1)
+        if refusal and isinstance(call, Delegation):
+            call.forgotten()
+        return refusal
+
+    async def _with_record(self, run: RunCore, wait: m.Wait) -> m.Wait:
+        child = await run.transcript.find_child(wait.agent_id)
+        return m.Wait(wait.call_id, wait.agent_id, recorded_verdict(child) if child else None)
+
+    def find(self, agent_id: str) -> tuple[RunChildren, Delegation] | None:
+        return self.directory.of_agent.get(agent_id)
+
+    def post_question(self, agent_id: str, message: str, schema: Any) -> Future[QuestionOutcome]:
+        try:
+            check_question(message, schema)
+        except ValueError as refusal:
+            return resolved(cancelled(str(refusal)))
 
         def post(promise: Promise[QuestionOutcome]) -> None:
-            child = asker if isinstance(asker, Delegation) else self.by_id.get(str(asker))
-            if child is None or child.ending:
-                promise.resolve(_cancel(AGENT_ENDED if child else AGENT_UNKNOWN))
-                return
-            now = world_of(self.port.loop).now()
-            question = m.Question(
-                self.port.new_id(), child.key, child.agent_id, message, schema_text, now, child.tool != "task"
-            )
-            child.scope.questions.add(question, child, promise)
-            child.scope.send(m.Ask(child.scope.id, question))
+            if found := self.find(str(agent_id)):
+                found[1].ask(message, schema).add_done_callback(
+                    lambda outcome: promise.resolve(outcome.get())
+                )
+            else:
+                promise.resolve(cancelled(AGENT_UNKNOWN))
 
-        return self.port.hand_over(post, _cancel("the system has shut down"))
+        return self.port.hand_over(post, cancelled("the system has shut down"))
 
     def cancel_children(self) -> Future[int]:
-        known = tuple(child.key for child in list(self.by_id.values()))
-        self.stopped_below = self.port.new_id()
+        known = tuple(child.key for _, child in list(self.directory.of_agent.values()))
+        for scope in list(self.directory.of_run.values()):
+            for child in list(scope.children.values()):
+                child.cancel_scope.stop()
         return self.port.request("composer", lambda ticket: m.StopPool(self.rules.id, ticket, known), 0)
 
     def agents(self, convert: Callable[[tuple[LiveAgent, ...]], Any]) -> Future[Any]:
@@ -129,10 +139,11 @@ class Pool:
         )
 
     def close(self) -> None:
-        if outside_any_run := self.scopes.get(None):
+        if outside_any_run := self.directory.of_run.get(None):
             outside_any_run.close()
-        self.port.forget("composer", m.ClosePool(self.rules.id))
+        self.port.send("composer", m.ClosePool(self.rules.id))
 
 
-def _cancel(reason: str) -> QuestionOutcome:
-    return QuestionOutcome("cancel", reason=reason)
+def recorded_verdict(child: Delegated) -> m.Verdict | None:
+    report = child.report
+    return m.Verdict(report.text, report.outcome != "completed", child.origin) if report else None

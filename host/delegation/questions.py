@@ -1,6 +1,7 @@
 """The host side of a scope's questions: their futures, their records, and what the model has seen."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 
@@ -8,9 +9,10 @@ from retinue.delegation.child import Delegation
 from retinue.protocol import QuestionOutcome
 from retinue.protocol import messages as m
 from retinue.protocol.records import EXCERPT_LIMIT, SubagentAnswered, SubagentQuestion
+from retinue.protocol.schemas import schema_problem
 from retinue.protocol.text import excerpt
-from retinue.runs.run import Run
-from retinue.system.future import Promise
+from retinue.runs.core import RunCore
+from retinue.system.future import Future, Promise
 
 NO_QUESTION = -1
 
@@ -20,22 +22,38 @@ class Asked:
     question: m.Question
     child: Delegation
     promise: Promise[QuestionOutcome]
+    asked_in: str | None
     recorded: bool = False
     in_view: bool = False  # shown to the model since it last ended its turn
 
 
 class Questions:
-    def __init__(self, run: Run | None) -> None:
+    def __init__(self, run: RunCore | None) -> None:
         self._run = run
         self.open: dict[int, Asked] = {}
         self._by_agent: dict[str, list[m.Question]] = {}
         self._last_seen: dict[str, int] = {}
+        self._from_before: dict[str, Future[QuestionOutcome]] = {}  # by the key of the call that asks
 
-    def add(self, question: m.Question, child: Delegation, promise: Promise[QuestionOutcome]) -> None:
+    def add(
+        self, question: m.Question, child: Delegation, promise: Promise[QuestionOutcome], asked_in: str | None
+    ) -> None:
         if self.of(child.agent_id) is None:  # a second is going to be refused
             child.show("asking", text=question.message)
-        self.open[question.token] = Asked(question, child, promise)
+        self.open[question.token] = Asked(
+            question, child, promise, asked_in, bool(question.shown), bool(question.shown)
+        )
         self._by_agent.setdefault(child.agent_id, []).append(question)
+
+    def keep_for(self, asked_in: str, outcome: Future[QuestionOutcome]) -> None:
+        """After a restart a child makes its call again, and must find the question that it had put."""
+        self._from_before[asked_in] = outcome
+
+    def kept_for(self, asked_in: str | None) -> Future[QuestionOutcome] | None:
+        return self._from_before.pop(asked_in or "", None)
+
+    def forget(self, agent_id: str) -> None:
+        self._last_seen.pop(agent_id, None)
 
     def of(self, agent_id: str) -> m.Question | None:
         return self._by_agent[agent_id][0] if agent_id in self._by_agent else None
@@ -49,7 +67,7 @@ class Questions:
         if question.token in self.open:
             self.shown(question.token, call_id)
         else:  # it closed while the result was on its way, but the model reads it all the same
-            self._record_question(question, call_id)
+            self._record_question(question, call_id, None)
 
     def shown(self, token: int, call_id: str | None) -> None:
         if asked := self.open.get(token):
@@ -81,8 +99,11 @@ class Questions:
                 action=resolved.action,
                 content=resolved.content and excerpt(resolved.content, EXCERPT_LIMIT),
                 reason=resolved.reason and excerpt(resolved.reason, EXCERPT_LIMIT),
+                whole=resolved.content
+                if asked.asked_in and len(resolved.content or "") > EXCERPT_LIMIT
+                else None,
             )
-            self._run._record(record)
+            self._run.record(record)
         if was_on_show and asked.child.ending is None:
             following = self.of(agent_id)
             asked.child.show(
@@ -99,9 +120,9 @@ class Questions:
         self._last_seen[asked.question.agent_id] = asked.question.token
         if not asked.recorded:
             asked.recorded = True
-            self._record_question(asked.question, call_id)
+            self._record_question(asked.question, call_id, asked.asked_in)
 
-    def _record_question(self, question: m.Question, call_id: str | None) -> None:
+    def _record_question(self, question: m.Question, call_id: str | None, asked_in: str | None) -> None:
         if self._run:
             record = SubagentQuestion(
                 agent_id=question.agent_id,
@@ -109,5 +130,32 @@ class Questions:
                 call_id=call_id,
                 message=excerpt(question.message, EXCERPT_LIMIT),
                 schema=msgspec.json.decode(question.schema) if question.schema else None,
+                asked_in=asked_in,
             )
-            self._run._record(record)
+            self._run.record(record)
+
+
+def outcome_of(answer: SubagentAnswered) -> QuestionOutcome:
+    content = answer.whole or answer.content
+    action: Literal["accept", "decline"] = "decline" if answer.action == "decline" else "accept"
+    return QuestionOutcome(action, msgspec.json.decode(content) if content else None, answer.reason)
+
+
+def cancelled(reason: str) -> QuestionOutcome:
+    return QuestionOutcome("cancel", reason=reason)
+
+
+def check_question(message: object, schema: object) -> str | None:
+    """The schema as JSON text. A `ValueError` says why the question cannot be put."""
+    if not isinstance(message, str) or not message.strip():
+        raise ValueError("the question is blank")
+    if schema is None:
+        return None
+    try:
+        text = msgspec.json.encode(schema).decode()
+        problem = schema_problem(msgspec.json.decode(text))
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = str(error)
+    if problem:
+        raise ValueError(f"the schema is not a valid JSON Schema: {problem}")
+    return text

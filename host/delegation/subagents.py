@@ -1,22 +1,28 @@
 """`Subagents`: the provider that adds `task`, `task_answer` and `task_wait` to a model's tools."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
 import msgspec
 
+from retinue.delegation import wording
+from retinue.delegation.arguments import BadCall
 from retinue.delegation.batch import Hook
 from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
-from retinue.delegation.task_tools import TaskTools
-from retinue.protocol import LiveAgent, PendingQuestion, QuestionOutcome
+from retinue.delegation.task_tools import PoolTools, task_tools
+from retinue.protocol import LiveAgent, PendingQuestion, QuestionOutcome, ToolCall, ToolResult, ToolSpec
+from retinue.protocol.names import TASK
 from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.core import current_core
 from retinue.runs.run import Run
 from retinue.system.future import Future
+from retinue.system.handle import core_of
 from retinue.system.system import System
 from retinue.tools.base import Provider
+from retinue.transcript.children import Delegated
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,9 @@ class AgentType:
 
     With `output`, a type or a JSON Schema, the child's answer must be JSON that fits. It is told
     what is wrong, and gets `output_retries` further tries.
+
+    `instructions`, `tools` and `model` are for a `Host`, which builds the child itself. `tools` has
+    functions, providers, and names of the host's own tools; without it the child has all of those.
     """
 
     name: str
@@ -33,6 +42,9 @@ class AgentType:
     extras: Mapping[str, Any] = field(default_factory=dict)
     output: Any = None
     output_retries: int = 2
+    instructions: str = ""
+    tools: Sequence[Any] | None = None
+    model: Any = None
 
 
 class SpawnSpec(msgspec.Struct, frozen=True):
@@ -71,11 +83,56 @@ class _Task(Delegation):
         return self.host_spawn(SpawnSpec(self.agent_id, self.type, self.prompt, self.label))
 
 
-class Subagents(TaskTools):
+class _TaskTools(PoolTools):
+    def __init__(
+        self,
+        pool: Pool,
+        types: dict[str, AgentType],
+        spawn: Spawn,
+        resume: Spawn | None,
+        inner: Provider | None,
+    ) -> None:
+        listing = "\n".join(f"- {name}: {kind.description}" for name, kind in types.items())
+        self._declarations = task_tools(list(types), listing, pool.uses_bus)
+        super().__init__(pool, [tool.name for tool in self._declarations], inner)
+        self.types, self._spawn, self._resume = types, spawn, resume
+        self._formats = {name: form for name, kind in types.items() if (form := format_of(kind))}
+
+    async def declarations(self) -> Sequence[ToolSpec]:
+        return self._declarations
+
+    def start(self, call_id: str, name: str, prompt: str, label: str | None, background: bool) -> _Task:
+        if name not in self.types:
+            raise BadCall(wording.unknown_type(name, self.types))
+        task = _Task(call_id, TASK, name, prompt, label, background, self._formats.get(name))
+        task.host_spawn, task.type = self._spawn, self.types[name]
+        return task
+
+    def again(self, child: Delegated) -> Delegation:
+        order, run = child.order, current_core()
+        assert order and run and self._resume
+        task = self.start(order.call_id or "", order.agent_type, order.prompt or "", order.label, False)
+        never_began = run.transcript.kept_for(child) and not run.transcript.of_unsettled(child)
+        if child.spawn and not never_began:
+            task.host_spawn = self._resume
+        return task
+
+    def knows(self, child: Delegated) -> bool:
+        return child.order is not None and child.order.agent_type in self.types
+
+    def can_resume(self, child: Delegated) -> bool:
+        return self._resume is not None
+
+    def answer_format(self, child: Delegated) -> AnswerFormat | None:
+        return self._formats.get(child.order.agent_type) if child.order else None
+
+
+class Subagents:
     """Lets a model delegate. One may serve many runs at once, its own children included.
 
     A sync `spawn` must not block; an async one may wait as long as it likes. The park hooks, sync or
-    async, get `agent_id`, `call_id` and `tool` by keyword, and the second also `outcome`.
+    async, get `agent_id`, `call_id` and `tool` by keyword, and the second also `outcome`. `resume(spec)`
+    rebuilds a child that a restart cut short. With `unanswered="wait"`, an ignored question stays open.
     """
 
     def __init__(
@@ -93,18 +150,21 @@ class Subagents(TaskTools):
         drain_grace: float = 30,
         on_child_park: Hook | None = None,
         on_child_unpark: Hook | None = None,
+        resume: Spawn | None = None,
+        unanswered: Literal["cancel", "wait"] = "cancel",
     ) -> None:
         if not callable(spawn):
             raise ValueError(f"spawn must be a function, not {spawn!r}")
-        self._types = _by_name(types)
-        self._formats = {
-            name: AnswerFormat(kind.output, kind.output_retries)
-            for name, kind in self._types.items()
-            if getattr(kind, "output", None) is not None
-        }
-        self._spawn, self._hooks = spawn, (on_child_park, on_child_unpark)
-        pool = Pool(
-            system,
+        if not (resume is None or callable(resume)):
+            raise ValueError(f"resume must be a function, not {resume!r}")
+        if inner is not None and not (
+            hasattr(inner, "tools_for_llm") and hasattr(inner, "execute_tool_calls")
+        ):
+            raise TypeError(f"inner must be a provider, such as Tools(*functions), not {inner!r}")
+        if not (named := by_name(types)):
+            raise ValueError("types is empty: give at least one AgentType")
+        self._pool = Pool(
+            core_of(system),
             uses_bus=background,
             max_live=max_live,
             max_identical_spawns=max_identical_spawns,
@@ -112,10 +172,26 @@ class Subagents(TaskTools):
             cancel_grace=cancel_grace,
             drain_grace=drain_grace,
             has_park_hooks=bool(on_child_park or on_child_unpark),
+            unanswered=unanswered,
         )
-        system._when_dropped(self, pool.close)
-        descriptions = {name: kind.description for name, kind in self._types.items()}
-        super().__init__(pool, descriptions, background, inner)
+        self._tools = _TaskTools(self._pool, named, spawn, resume, inner)
+        self._tools.park_hooks = (on_child_park, on_child_unpark)
+        self._pool.system.when_dropped(self._tools, self._pool.close)
+        if inner is not None and hasattr(inner, "grants"):
+            self.grants = inner.grants
+
+    @property
+    def types(self) -> tuple[AgentType, ...]:
+        return tuple(self._tools.types.values())
+
+    async def tools_for_llm(self) -> list[ToolSpec]:
+        return await self._tools.tools_for_llm()
+
+    async def execute_tool_calls(
+        self, calls: Sequence[ToolCall], *, run: Run | None = None
+    ) -> list[ToolResult]:
+        """`run` is the parent, by default the current run."""
+        return await self._tools.execute_tool_calls(calls, core_of(run))
 
     def post_question(
         self, agent_id: str, message: str, schema: dict[str, Any] | None = None
@@ -141,16 +217,13 @@ class Subagents(TaskTools):
         """The children that hold a slot: all but the wedged."""
         return self._pool.agents(lambda agents: sum(not agent.wedged for agent in agents))
 
-    def _delegation(
-        self, call_id: str, name: str, prompt: str, label: str | None, background: bool
-    ) -> Delegation:
-        task = _Task(call_id, "task", name, prompt, label, background, self._formats.get(name))
-        task.host_spawn, task.type = self._spawn, self._types[name]
-        return task
+
+def format_of(kind: AgentType) -> AnswerFormat | None:
+    return None if getattr(kind, "output", None) is None else AnswerFormat(kind.output, kind.output_retries)
 
 
-def _by_name(types: Iterable[AgentType]) -> dict[str, AgentType]:
-    by_name: dict[str, AgentType] = {}
+def by_name(types: Iterable[AgentType]) -> dict[str, AgentType]:
+    named: dict[str, AgentType] = {}
     for kind in types:
         if not (hasattr(kind, "name") and hasattr(kind, "description")):
             raise TypeError(f"types must hold AgentType records, not {kind!r}")
@@ -158,11 +231,9 @@ def _by_name(types: Iterable[AgentType]) -> dict[str, AgentType]:
             raise ValueError("an agent type has no name")
         if not (kind.description or "").strip():
             raise ValueError(f"the agent type {kind.name!r} has no description")
-        if kind.name in by_name:
+        if kind.name in named:
             raise ValueError(f"two agent types are named {kind.name!r}")
         if getattr(kind, "output_retries", 0) < 0:
             raise ValueError(f"output_retries of {kind.name!r} must not be negative")
-        by_name[kind.name] = kind
-    if not by_name:
-        raise ValueError("types is empty: give at least one AgentType")
-    return by_name
+        named[kind.name] = kind
+    return named

@@ -1,14 +1,17 @@
 """What a model reads of the `task` tools: their declarations, refusals and results."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from retinue.actors.wording import AUTOMATED
-from retinue.protocol import RunResult, ToolSpec
+from retinue.protocol import RunResult
+from retinue.protocol.names import TASK_ANSWER
 from retinue.protocol.text import one_line
 from retinue.transcript.wording import said_nothing
 
 _KEYS_NAMED = 20
+_LIKE_A_KEY = re.compile(r"[\w.-]{1,40}")
 
 SHUTTING_DOWN = "Not done: the system is shutting down."
 RUN_OVER = "Not done: the run that made this call has ended."
@@ -16,9 +19,7 @@ WRONG_LOOP = (
     "Not done: this run and its System are on different event loops. The host must pass system= to it."
 )
 NO_BUS = "Background delegation needs a bus, and this run has none: waiting in the foreground instead."
-ONE_FORM = (
-    "Give exactly one of `answer`, `fields`, or `decline` with a `reason`. Any open question is still open."
-)
+ONE_FORM = "Give exactly one of `answer`, `fields`, or `decline`. Any open question is still open."
 NO_PARENT = "You have no parent to ask. Decide for yourself, and say what you assumed."
 
 _TASK = (
@@ -38,52 +39,30 @@ _WAIT = "Wait for one of your agents, and get its result. You may ask again, and
 _WAIT_RARELY = (
     " Answers arrive by themselves, so use this only when you can do nothing else without this one."
 )
-_ANSWER = (
+ANSWER = (
     "Answer the open question of one of your agents. Give `answer`, or `fields` if the question has a "
-    "schema, or `decline` with a `reason`. The agent then goes on, and its result comes separately."
+    "schema, or `decline`. The agent then goes on, and its result comes separately."
 )
-_AGENT_ID = {"type": "string", "description": "The id from the agent's earlier result."}
+STOP = "Stop one of your running agents, and everything that it started."
+AGENT_ID = "The id from the agent's earlier result."
+BRIEF = "The whole brief."
+LABEL = "A few words that name the job."
+PROSE = "Your answer, in prose."
+FIELDS = "Your answer, if the question has a schema."
+DECLINE = "True to refuse."
+REASON = "Why you refuse."
 
 
-def task_tool(described: Mapping[str, str], background: bool) -> ToolSpec:
-    listing = "\n".join(f"- {name}: {description}" for name, description in described.items())
-    properties = {
-        "agent-type": {"type": "string", "enum": list(described), "description": f"Who does it:\n{listing}"},
-        "prompt": {"type": "string", "description": "The whole brief."},
-        "label": {"type": "string", "description": "A few words that name the job."},
-    }
-    description = _TASK + (_IN_BACKGROUND if background else _IN_FOREGROUND)
-    return ToolSpec("task", description, object_schema(properties, "agent-type", "prompt"))
+def task(background: bool) -> str:
+    return _TASK + (_IN_BACKGROUND if background else _IN_FOREGROUND)
 
 
-def answer_tool() -> ToolSpec:
-    properties = {
-        "agent-id": _AGENT_ID,
-        "answer": {"type": "string", "description": "Your answer, in prose."},
-        "fields": {"type": "object", "description": "Your answer, if the question has a schema."},
-        "decline": {"type": "boolean", "description": "True to refuse."},
-        "reason": {"type": "string", "description": "Why you refuse."},
-    }
-    return ToolSpec("task_answer", _ANSWER, object_schema(properties, "agent-id"))
+def who_does_it(listing: str) -> str:
+    return f"Who does it:\n{listing}"
 
 
-def wait_tool(background: bool) -> ToolSpec:
-    description = _WAIT + (_WAIT_RARELY if background else "")
-    return ToolSpec("task_wait", description, object_schema({"agent-id": _AGENT_ID}, "agent-id"))
-
-
-def stop_tool() -> ToolSpec:
-    description = "Stop one of your running agents, and everything that it started."
-    return ToolSpec("task_stop", description, object_schema({"agent-id": _AGENT_ID}, "agent-id"))
-
-
-def object_schema(properties: dict[str, Any], *required: str) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(required),
-        "additionalProperties": False,
-    }
+def wait(background: bool) -> str:
+    return _WAIT + (_WAIT_RARELY if background else "")
 
 
 def unknown_tool(name: str) -> str:
@@ -97,16 +76,27 @@ def not_an_object(tool: str, problem: str) -> str:
 
 
 def unknown_keys(tool: str, keys: Sequence[str], allowed: Iterable[str]) -> str:
-    named = ", ".join(f'"{one_line(key, 78)}"' for key in keys[:_KEYS_NAMED])
+    named = ", ".join(f'"{one_line(key, 78)}"' for key in sorted(keys)[:_KEYS_NAMED])
     more = f" and {len(keys) - _KEYS_NAMED} more" if len(keys) > _KEYS_NAMED else ""
+    # A server that mends JSON which was cut off turns the rest of a sentence into a key.
+    cut_off = (
+        "" if all(map(_LIKE_A_KEY.fullmatch, keys)) else "The call was probably cut off by the output limit. "
+    )
+    waiting = ", and the agent is still waiting" if tool == TASK_ANSWER else ""
     return (
         f"{tool} got unknown keys: {named}{more}. The allowed keys are: {', '.join(allowed)}. "
-        "The call was probably cut off by the output limit. Nothing was done: send the whole call again."
+        f"{cut_off}Nothing was done{waiting}: send the whole call again."
     )
 
 
-def bad_value(tool: str, key: str, expected: str) -> str:
+def bad_value(tool: str, key: str, schema: Mapping[str, Any]) -> str:
+    kinds = {"string": "text that is not blank", "boolean": "true or false", "object": "a JSON object"}
+    expected = f"one of {', '.join(schema['enum'])}" if "enum" in schema else kinds[schema["type"]]
     return f"{tool} needs `{key}` to be {expected}. Nothing was done: send the call again."
+
+
+def too_many_agents(limit: int) -> str:
+    return f"Not started: this run may start {limit} agents, and has. Do the rest of the work yourself."
 
 
 def unknown_type(given: str, known: Iterable[str]) -> str:
@@ -138,11 +128,15 @@ def result_text(agent_id: str, result: RunResult) -> str:
     return f"{agent_id} {ending}{f' ({why})' if why else ''}. {last}"
 
 
-def turn_head(agent_id: str, task: str, completed: bool) -> str:
+def turn_head(agent_id: str, call_id: str, task: str, completed: bool) -> str:
     ending = "has finished. Its answer" if completed else "has ended without finishing"
-    return f'{AUTOMATED} Your agent {agent_id}, which had the task "{one_line(task, 120)}", {ending}:'
+    return (
+        f'{AUTOMATED} Your agent {agent_id}, which had the task "{one_line(task, 120)}" '
+        f"from call {one_line(call_id, 80)}, {ending}:"
+    )
 
 
 def no_answer(action: str, reason: str | None) -> str:
     what = "Your parent declined to answer" if action == "decline" else "No answer came"
-    return f"{what} ({reason}). Go on as best you can, and say in your report what you assumed."
+    why = f" ({reason})" if reason else ""
+    return f"{what}{why}. Go on as best you can, and say in your report what you assumed."

@@ -1,22 +1,40 @@
 """`AgentTools`: the `agent` and `send_message` tools, which check and describe calls and start nothing."""
 
-import inspect
+import functools
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
 
 from retinue.catalog import DEFAULT_AGENT, Agent, Catalog
-from retinue.delegation.arguments import BadCall, optional_text, read_object, required_text
-from retinue.delegation.wording import bad_value, unknown_tool
+from retinue.delegation.arguments import BadCall, Text, declare, read, unless_blank
+from retinue.delegation.wording import BRIEF, LABEL, bad_value, unknown_tool
 from retinue.hosting import wording
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol.names import AGENT, SEND_MESSAGE
 from retinue.protocol.text import describe
-from retinue.runs.context import current_run, in_thread, no_deadline
+from retinue.runs.context import call_back, current_run, no_deadline
 from retinue.runs.run import Run
 from retinue.tools.together import together
 
-_AGENT_KEYS = ("description", "prompt", "subagent_type", "model", "run_in_background", "name", "isolation")
+
+class _AgentArguments(msgspec.Struct):
+    description: Annotated[Text, Meta(description=LABEL)]
+    prompt: Annotated[Text, Meta(description=BRIEF)]
+    subagent_type: Annotated[str, Meta(description=wording.SUBAGENT_TYPE)] = ""
+    model: Annotated[str, Meta(description=wording.MODEL)] = ""
+    run_in_background: bool = False
+    name: Annotated[str, Meta(description=wording.NAME)] = ""
+    isolation: Literal["worktree"] | msgspec.UnsetType = msgspec.UNSET
+
+
+class _MessageArguments(msgspec.Struct):
+    to: Annotated[Text, Meta(description=wording.RECIPIENT)]
+    message: Text
+    summary: Annotated[str, Meta(description=wording.SUMMARY)] = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -64,13 +82,12 @@ class AgentTools:
         self._catalog, self._on_spawn, self._on_send, self._notifies = catalog, on_spawn, on_send, notifies
 
     async def tools_for_llm(self) -> list[ToolSpec]:
-        agent = wording.agent_tool(self._catalog, self._on_send is not None, self._notifies)
-        return [agent, wording.send_tool(self._notifies)] if self._on_send else [agent]
+        return list(_declarations(self._catalog, self._on_send is not None, self._notifies))
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
         results: list[ToolResult] = []
         with no_deadline():
-            for concurrent, neighbours in itertools.groupby(calls, lambda call: call.name == "agent"):
+            for concurrent, neighbours in itertools.groupby(calls, lambda call: call.name == AGENT):
                 if concurrent:
                     results += await together([self._execute(call) for call in neighbours])
                 else:
@@ -80,10 +97,10 @@ class AgentTools:
     async def _execute(self, call: ToolCall) -> ToolResult:
         context = CallContext(call_id=call.id, run=current_run())
         try:
-            if call.name == "agent":
-                text, is_error = await _call(self._on_spawn, *self._read_agent_call(call), context)
-            elif call.name == "send_message" and self._on_send:
-                text, is_error = await _call(self._on_send, _read_message(call), context)
+            if call.name == AGENT:
+                text, is_error = await call_back(self._on_spawn, *self._read_agent_call(call), context)
+            elif call.name == SEND_MESSAGE and self._on_send:
+                text, is_error = await call_back(self._on_send, read_message(call), context)
             else:
                 raise BadCall(unknown_tool(call.name))
         except BadCall as refusal:
@@ -93,45 +110,54 @@ class AgentTools:
         return ToolResult(call.id, str(text), bool(is_error))
 
     def _read_agent_call(self, call: ToolCall) -> tuple[Agent, AgentCall]:
-        arguments = read_object(call, _AGENT_KEYS)
-        prompt = required_text(call, arguments, "prompt")
-        description = required_text(call, arguments, "description")
-        model, isolation = (
-            optional_text(call, arguments, "model"),
-            optional_text(call, arguments, "isolation"),
-        )
-        if model is not None and model not in wording.MODELS:
-            raise BadCall(bad_value(call.name, "model", f"one of {', '.join(wording.MODELS)}"))
-        if isolation not in (None, "worktree"):
-            raise BadCall(bad_value(call.name, "isolation", '"worktree", or left out'))
-        if not isinstance(background := arguments.get("run_in_background"), bool | None):
-            raise BadCall(bad_value(call.name, "run_in_background", "true or false"))
-        agent_type = optional_text(call, arguments, "subagent_type") or DEFAULT_AGENT
-        if (agent := self._catalog.find(agent_type)) is None:
-            raise BadCall(wording.unknown_type(agent_type, (known.name for known in self._catalog.agents)))
-        name = optional_text(call, arguments, "name")
-        return agent, AgentCall(
-            description=description,
-            prompt=prompt,
-            subagent_type=agent_type,
-            model=model,
-            run_in_background=bool(background),
-            name=name and name.strip(),
-            isolation=isolation,
-        )
+        given = read_agent_call(call, wording.MODELS)
+        if (agent := self._catalog.find(given.subagent_type)) is None:
+            raise BadCall(
+                wording.unknown_type(given.subagent_type, (known.name for known in self._catalog.agents))
+            )
+        return agent, given
 
 
-def _read_message(call: ToolCall) -> AgentMessage:
-    arguments = read_object(call, ("to", "message", "summary"))
-    return AgentMessage(
-        to=required_text(call, arguments, "to").strip(),
-        message=required_text(call, arguments, "message"),
-        summary=optional_text(call, arguments, "summary"),
+@functools.lru_cache(maxsize=8)
+def _declarations(catalog: Catalog, can_send: bool, has_bus: bool) -> tuple[ToolSpec, ...]:
+    """What the application's callbacks do is not known to be safe to repeat."""
+    tools = [
+        agent_tool(
+            wording.as_declared(catalog), wording.MODELS, can_send=can_send, has_bus=has_bus, can_isolate=True
+        )
+    ]
+    tools += [send_tool(has_bus)] if can_send else []
+    return tuple(msgspec.structs.replace(tool, safe_to_repeat=False) for tool in tools)
+
+
+def agent_tool(
+    listing: str, models: Sequence[str], *, can_send: bool, has_bus: bool, can_isolate: bool
+) -> ToolSpec:
+    changes = {"model": {"enum": list(models)} if models else None, "isolation": {} if can_isolate else None}
+    return declare(
+        AGENT, wording.agent_tool(listing, can_send, has_bus, can_isolate), _AgentArguments, changes
     )
 
 
-async def _call(callback: Callable[..., Any], *args: Any) -> Any:
-    given = (
-        callback(*args) if inspect.iscoroutinefunction(callback) else await in_thread(lambda: callback(*args))
+def send_tool(has_bus: bool) -> ToolSpec:
+    return declare(SEND_MESSAGE, wording.send_tool(has_bus), _MessageArguments)
+
+
+def read_agent_call(call: ToolCall, models: Sequence[str]) -> AgentCall:
+    given = read(call, _AgentArguments)
+    if (model := unless_blank(given.model)) and model not in models:
+        raise BadCall(bad_value(call.name, "model", {"enum": models}))
+    return AgentCall(
+        description=given.description,
+        prompt=given.prompt,
+        subagent_type=unless_blank(given.subagent_type) or DEFAULT_AGENT,
+        model=model,
+        run_in_background=given.run_in_background,
+        name=given.name.strip() or None,
+        isolation=given.isolation or None,
     )
-    return await given if inspect.isawaitable(given) else given
+
+
+def read_message(call: ToolCall) -> AgentMessage:
+    given = read(call, _MessageArguments)
+    return AgentMessage(to=given.to.strip(), message=given.message, summary=unless_blank(given.summary))

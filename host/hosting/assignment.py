@@ -1,27 +1,40 @@
-"""One run of an agent from the catalog: its skills, its model, its worktree and its report."""
+"""One run of one of a host's agents: its skills, its model, its worktree and its report."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+import dataclasses
+from collections.abc import Awaitable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import msgspec
 from loguru import logger
 
-from retinue.backends import Backend
+from retinue.agent_loop.opening import Plan
 from retinue.catalog import Agent, CatalogError
+from retinue.catalog.agent_memory import agent_memory
+from retinue.catalog.wording import had_no_tools
 from retinue.delegation.child import Delegation
-from retinue.delegation.subagents import Child
 from retinue.hosting import wording
-from retinue.protocol import Deliverable, Log, RunResult
-from retinue.protocol.records import AgentEnrolled, SubagentSpawned
+from retinue.hosting.member import Member
+from retinue.hosting.roster import FORK
+from retinue.protocol import Deliverable, Log, Message, RunResult
+from retinue.protocol import records as r
+from retinue.protocol.names import TASK
+from retinue.runs.run import Run, run_of
 from retinue.system.future import Future, Promise
-from retinue.transcript.reading import payloads
+from retinue.system.world import current_world
+from retinue.tools.rules import Rules
+from retinue.transcript.transcript import Transcript
 from retinue.transcript.wording import worktree_kept
-from retinue.workspace import Worktree, WorktreeError, create_worktree, release_worktree, reopen_worktree
+from retinue.workspace import Worktree, WorktreeError, release_worktree, reopen_worktree
+from retinue.workspace.handoff import hand_over
+from retinue.workspace.worktree_wording import in_worktree
+from retinue.workspace.worktrees import plan_worktree
 
-if TYPE_CHECKING:
-    from retinue.hosting.member import Member
+
+class _Started(NamedTuple):
+    run: Run
+    session_path: Path | str
 
 
 class Assignment(Delegation):
@@ -29,134 +42,211 @@ class Assignment(Delegation):
 
     def __init__(
         self,
-        caller: "Member",
+        caller: Member,
         agent: Agent,
-        terms: AgentEnrolled,
+        terms: r.AgentEnrolled,
         call_id: str,
         tool: str,
         prompt: str,
         background: bool,
     ) -> None:
+        coded = caller.tree.setup.roster.coded.get(agent.name)
+        answer_format = coded.answer_format if coded else None
         super().__init__(
-            call_id, tool, agent.name, prompt, terms.label, background, None, terms.agent_id, terms.generation
+            call_id,
+            tool,
+            agent.name,
+            prompt,
+            terms.label,
+            background,
+            answer_format,
+            terms.agent_id,
+            terms.generation,
         )
         self.caller, self.agent, self.terms = caller, agent, terms
         self.gone: Promise[None] = Promise(None)
-        self._previous = caller.live.get(terms.agent_id)
-        self._unread: list[str] = []
+        self.has_no_tools = False
+        self.folder = caller.root
+        self.transcript: Transcript | None = None
+        self._previous: Assignment | None = caller.live.get(terms.agent_id)
         self._kept: Worktree | None = None  # until there is proof that nothing in it changed
+        self._handoff = ""
 
     def tell(self, message: str) -> bool:
         """False if this generation will not read it."""
-        admitted = self.key and self.scope.pool.by_id.get(self.agent_id) is self
-        if not admitted or self.ending or self.stopped or (self.parent and self.parent._stopping):
+        if not (self.transcript and self.admitted) or self.ending or self.cancel_scope.stopped:
             return False
         if self.run:
-            return self.run.steer(wording.from_parent(message))
-        self._unread.append(message)
+            return self.run.post(wording.from_parent(message))
+        self.transcript.record(
+            r.Posted(id=current_world().new_id("message"), text=wording.from_parent(message))
+        )
         return True
 
     # Starting
 
-    def spawn(self) -> Child | Awaitable[Child]:
+    def spawn(self) -> _Started | Awaitable[_Started]:
         """What can be refused is refused before the first wait, so that a background call reports it too."""
-        caller, agent, tree = self.caller, self.agent, self.caller.tree
+        caller, agent = self.caller, self.agent
         caller.live[self.agent_id] = self
         if agent.isolation not in (None, "worktree"):
             raise CatalogError(wording.bad_isolation(agent))
         isolated = self.terms.isolated or agent.isolation is not None
-        if isolated and not any((folder / ".git").exists() for folder in (caller.root, *caller.root.parents)):
+        if isolated and not (caller.tree.setup.project and _in_repository(caller.root)):
             raise WorktreeError(wording.no_repository(caller.root))
-        backends = tree.models.for_agent(tree.catalog, agent, self.terms.model, caller.backends)
-        prompt = wording.from_parent(self.prompt) if self.generation > 1 else self._briefing(self.prompt)
-        if agent.warning and self.parent:
-            self.parent.emit(Log("warning", agent.warning))
-        self._enrol(agent_id=self.agent_id, isolated=isolated)
-        if isolated or self._previous:
-            return self._prepare_and_start(backends, prompt)
-        return self._start(backends, prompt, caller.root)
+        transcript = caller.transcript.child(
+            self.agent_id, {"agent-id": self.agent_id, "agent-type": agent.name}
+        )
+        member = self._member(transcript)
+        brief = wording.from_parent(self.prompt) if self.generation > 1 else self._briefing(self.prompt)
+        self.transcript = transcript
+        if self.is_new_agent:
+            self._begin_transcript(transcript)
+        if self.earlier is None:
+            self._enrol(agent_id=self.agent_id, isolated=isolated)
+        if isolated or self._previous or not transcript.loaded:
+            return self._prepare_and_start(member, brief)
+        return self._start(member, brief)
 
-    async def _prepare_and_start(self, backends: Sequence[Backend], prompt: str) -> Child:
+    def _member(self, transcript: Transcript) -> Member:
+        caller, agent, tree = self.caller, self.agent, self.caller.tree
+        if agent is FORK:
+            return dataclasses.replace(caller, transcript=transcript, depth=caller.depth + 1, live={})
+        setup, rules, memory = tree.setup, caller.rules, None
+        if project := setup.project:
+            rules = rules.narrowed(project.limit(agent))
+            memory = agent_memory(agent, setup.root, trusted=project.settings.trusted)
+            tree.warn(*(project.settings.warnings_of(agent) if agent.file else ()))
+        elif agent.setup.only or agent.setup.never:
+            rules = rules.narrowed(Rules(deny=agent.setup.never, only=agent.setup.only, default="allow"))
+        if agent.warning and self.parent:
+            self.parent.publish(Log("warning", agent.warning))
+        coded = setup.roster.coded.get(agent.name)
+        if coded and coded.kind.model is not None and self.terms.model is None:
+            backends = setup.models.given(coded.kind.model)
+        else:
+            backends = setup.models.for_agent(setup.roster.catalog, agent, self.terms.model, caller.backends)
+        depth = caller.depth + 1
+        notes = caller.notes if caller.root != setup.root else ()
+        return Member(tree, transcript, backends, caller.root, rules, agent, depth, depth, notes, memory)
+
+    def _begin_transcript(self, transcript: Transcript) -> None:
+        transcript.begin()
+        if self.caller.depth:
+            self.caller.tree.transcript.record(r.Numbered(agent_id=self.agent_id))
+        if self.agent is FORK:
+            history = self.caller.transcript.history
+            results = (
+                Message("tool", wording.FORKED_RESULT, tool_call_id=call_id) for call_id in history.calls
+            )
+            transcript.record(r.Briefed(facts=history.facts or {}))
+            transcript.record(r.Forked(messages=(*history.view(), *results)))
+
+    async def _prepare_and_start(self, member: Member, brief: str) -> _Started:
         if self._previous and not await self._within_grace(self._previous.gone):
             raise TimeoutError(wording.still_working(self.agent_id))
         self._previous = None
-        if not self.terms.isolated:
-            return self._start(backends, prompt, self.caller.root)
-        if self.terms.worktree:
-            self._kept = await reopen_worktree(msgspec.convert(self.terms.worktree, Worktree))
-        else:
-            self._kept = await create_worktree(self.caller.root, self.agent_id)
-            self._enrol(worktree=msgspec.to_builtins(self._kept))
-        return self._start(backends, prompt, Path(self._kept.root))
+        await member.transcript.open()
+        if self.terms.isolated:
+            if not self.terms.worktree:
+                self._enrol(
+                    worktree=msgspec.to_builtins(await plan_worktree(self.caller.root, self.agent_id))
+                )
+                assert self.parent is not None
+                await self.parent.save()  # or a crash could leave one that no transcript names
+            self._kept = msgspec.convert(self.terms.worktree, Worktree)
+            self._kept = await reopen_worktree(self._kept)
+            member.root, member.notes = Path(self._kept.root), (in_worktree(self._kept),)
+        return self._start(member, brief)
 
-    def _start(self, backends: Sequence[Backend], prompt: str, root: Path) -> Child:
-        member = self.caller.child(self.agent, self.agent_id, backends, root)
-        if self.generation > 1 and not member.session._has_history:
-            brief = None if member.session._is_new else self._first_brief()
-            if brief is None:
-                raise LookupError(wording.no_history(self.agent_id))
-            prompt = f"{self._briefing(brief)}\n\n{prompt}"  # it was stopped before its first step
-        run = member.new_loop().run(prompt)
-        for message in self._unread:
-            run.steer(wording.from_parent(message))
-        return Child(run, member.session.path or "")
+    def _start(self, member: Member, brief: str) -> _Started:
+        self.folder = member.root
+        if self.earlier and self.caller.transcript.of_unsettled(self.earlier):
+            plan = Plan("resume")
+        else:
+            if (
+                self.generation > 1 and not member.transcript.history.length
+            ):  # it was stopped before its first step
+                brief = f"{self._briefing(self._first_brief())}\n\n{brief}"
+            plan = Plan("new", (Message("user", brief),))
+        return _Started(run_of(member.new_loop().start(plan)), member.transcript.path or "")
 
     def _briefing(self, prompt: str) -> str:
-        skills = self.caller.tree.catalog.load_skills(self.agent)
+        if self.agent is FORK:
+            return wording.forked(prompt)
+        skills = self.caller.tree.setup.roster.catalog.load_skills(self.agent)
         return wording.with_skills(skills, prompt) if skills else prompt
 
-    def _first_brief(self) -> str | None:
-        for _, payload in payloads(self.caller.session.records()):
-            if isinstance(payload, SubagentSpawned) and payload.agent_id == self.agent_id:
-                return payload.prompt if payload.generation == 1 else None
-        return None
+    def _first_brief(self) -> str:
+        first = self.caller.transcript.history.children.get(self.agent_id, 1)
+        if first and first.order and first.order.prompt:
+            return first.order.prompt
+        raise LookupError(wording.no_history(self.agent_id))
 
     def _enrol(self, **changes: Any) -> None:
         self.terms = msgspec.structs.replace(self.terms, **changes)
         if self.parent:
-            self.parent._record(self.terms)
+            self.parent.record(self.terms)
 
     # Ending
 
-    def wrap_up(self, result: RunResult) -> Awaitable[None] | None:
-        return self._release(self._kept) if self._kept else None
+    @property
+    def has_wrap_up(self) -> bool:
+        return self._kept is not None
 
-    async def _release(self, worktree: Worktree) -> None:
+    async def wrap_up(self) -> None:
+        if (worktree := self._kept) is None:
+            return
         # While a tool may still be writing, nothing can be proved.
-        if (self.run is None or await self._within_grace(self.run.drained)) and not await release_worktree(
-            worktree
-        ):
-            self._kept = None
-        elif self.parent and self.parent._stopping:  # no result will name it, so the next run is told
-            news = wording.orphaned_worktree(self.agent_id, worktree)
+        if self.run is None or await self._within_grace(self.run.drained):
+            if not await release_worktree(worktree):
+                self._kept = None
+                return
+            self._handoff = await hand_over(worktree)
+        if (
+            self.parent and self.parent.cancel_scope.stopped
+        ):  # no result will name it, so the next run is told
+            news = wording.orphaned_worktree(self.agent_id, self._worktree_words())
             logger.warning("{}", news)
-            if bus := self.scope.bus:
-                bus.push(Deliverable("worktree", news))
+            self.home.push(Deliverable("worktree", news))
 
     async def _within_grace(self, future: Future[None]) -> bool:
         try:
-            async with asyncio.timeout(self.scope.pool.rules.drain_grace):
+            async with asyncio.timeout(self.home.rules.drain_grace):
                 await future
         except TimeoutError:
             return False
         return True
 
+    def _worktree_words(self) -> str:
+        return self._handoff or (worktree_kept(self._kept.path, self._kept.branch) if self._kept else "")
+
+    def _remarks(self) -> list[str]:
+        return [
+            each
+            for each in (had_no_tools(self.agent.name) * self.has_no_tools, self._worktree_words())
+            if each
+        ]
+
     def word_result(self, result: RunResult) -> str:
         text = super().word_result(result)
-        if self.tool == "task":
-            return f"{text}\n\n{worktree_kept(self._kept.path, self._kept.branch)}" if self._kept else text
+        if self.tool == TASK:
+            return "\n\n".join([text, *self._remarks()])
         if self.run is None and not self._kept:
             return text
-        return wording.report(text, None if self.agent.one_shot else self.agent_id, result, self._kept)
+        return wording.report(text, None if self.agent.one_shot else self.agent_id, result, self._remarks())
 
     def word_turn(self, result: RunResult, text: str) -> tuple[str, str, str]:
-        if self.tool == "task":
+        if self.tool == TASK:
             return super().word_turn(result, text)
         bare, label = super().word_result(result), self.label or self.prompt
-        return wording.notification(bare, self.agent_id, self.call_id, label, result, self._kept)
+        return wording.notification(
+            bare, self.agent_id, self.call_id, label, result, self._kept, self._remarks()
+        )
 
     def forgotten(self) -> None:
         live, previous, self._previous = self.caller.live, self._previous, None
+        self.transcript = None
         if live.get(self.agent_id) is self:
             del live[self.agent_id]
             if previous and not previous.gone.done():
@@ -165,3 +255,7 @@ class Assignment(Delegation):
             previous.gone.add_done_callback(lambda _: self.gone.resolve(None))
         else:
             self.gone.resolve(None)
+
+
+def _in_repository(root: Path) -> bool:
+    return any((folder / ".git").exists() for folder in (root, *root.parents))

@@ -1,97 +1,170 @@
-"""`Chat`: one conversation of a host."""
+"""`Chat`: a hold on one conversation of a host."""
 
-import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Self
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Self, TypeVar
 
-from retinue.hosting.dialects import AgentDialect
-from retinue.hosting.member import Member
-from retinue.protocol import Message, RunResult
-from retinue.runs.gate import Gate
-from retinue.runs.run import Run
-from retinue.tools import Provider
+from retinue.agent_loop.loop import as_messages
+from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
+from retinue.hosting.conversation import OpenConversation
+from retinue.hosting.events import read_cursor
+from retinue.protocol import AnyEvent, LiveAgent, Message, RunResult
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.budget import Budget
+from retinue.runs.run import Run, run_of
+from retinue.system.future import Future, call_and_wait, on_loop, resolved, spawn
+from retinue.system.handle import Handle, handle_on
+from retinue.tools.desk import Answer, PermissionRequest
 from retinue.transcript.session import Session
 
+T = TypeVar("T")
 
-class Chat:
-    """Successive runs over one history. Leaving it stops what is still running, and closes its transcript.
 
-    Made by `Host.conversation`.
+class Chat(Handle[OpenConversation]):
+    """Successive runs over one history. Every method may be called from any thread.
+
+    Made by `Host.conversation`. When the last holder of a conversation leaves, what is still running
+    is suspended, or cancelled if the transcript is temporary, and the transcript is closed.
     """
 
-    def __init__(self, root: Member, gate: Gate | None, cleanup: contextlib.ExitStack) -> None:
-        self._root, self._gate, self._cleanup = root, gate, cleanup
-        self._system = root.tree.pool.system
-        self._loop = root.new_loop()
-        self._loop._gate = gate
-        self._undrained: dict[Run, None] = {}
-        self._closed = False
+    def __init__(self, conversation: OpenConversation) -> None:
+        self._core, self._left = conversation, False
+        conversation.hold()
+
+    @property
+    def id(self) -> str:
+        return self._core.id
 
     @property
     def session(self) -> Session:
-        return self._root.session
+        return handle_on(self._core.transcript, Session)
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        return self._loop.messages
+        return self._core.transcript.history.view()
 
-    def run(self, prompt: str | Sequence[Message] | None = None) -> Run:
-        """One at a time. With no prompt it goes on from where the conversation was."""
-        self._require_open()
-        return self._track(self._loop.run(prompt))
+    def run(
+        self,
+        prompt: str | Sequence[Message] | None = None,
+        *,
+        output: Any = None,
+        budget: Budget | None = None,
+    ) -> Run:
+        """Start a new run, one at a time.
+
+        With `output`, a type or a JSON Schema, the result has a typed answer.
+        """
+        check_budget("budget", budget)
+        return run_of(self._open().start(Plan("new", as_messages(prompt), _format(output), budget)))
+
+    def resume(self, *, output: Any = None) -> Run:
+        """Go on with the unfinished run and its whole tree. If the last run has ended, give its result."""
+        return run_of(self._on_loop(lambda: self._core.resume(_format(output))))
+
+    def send(self, text: str) -> Run:
+        """The run that will read `text`: the live one, the unfinished one resumed, or a new one."""
+        if not isinstance(text, str):
+            raise TypeError(f"a message must be text, not {type(text).__name__}")
+        return run_of(self._on_loop(lambda: self._core.send(text)))
+
+    def suspend(self, grace: float = 0) -> Future[None]:
+        """Stop the run so that it can be resumed. Requests and tools in flight get `grace` seconds to finish."""
+        return self._on_loop(lambda: self._core.suspend(grace))
+
+    def events(self, after: str | None = None) -> AsyncIterator[AnyEvent]:
+        """The events after this `cursor`, or all of them, until the conversation is closed."""
+        number, log = read_cursor(after), self._on_loop(self._core.follow_events)
+
+        async def read() -> AsyncIterator[AnyEvent]:
+            await self._once_read(lambda: None)
+            async with contextlib.aclosing(log.read(number)) as events:
+                async for event in events:
+                    yield event
+
+        return read()
+
+    def prompts(self) -> Future[list[PermissionRequest]]:
+        """What waits for a person, also from before a restart."""
+        return self._once_read(self._core.tree.desk.open_prompts)
+
+    def answer(self, id: str, reply: Answer) -> Future[bool]:
+        """Resolves once the reply is stored, or as False if no such prompt is open."""
+
+        async def answer() -> bool:
+            await self._core.transcript.open()
+            was_open = self._core.tree.desk.answer(id, reply)
+            await self._core.saved()
+            return was_open
+
+        return spawn(self._open().event_loop, answer)
+
+    def agents(self) -> Future[list[LiveAgent]]:
+        return self._core.agents()
+
+    def stop(self, agent_id: str) -> Future[bool]:
+        """Stop one agent, at any depth, and what it has started. False if it is not running."""
+        return resolved(self._on_loop(lambda: self._core.stop(agent_id)))
+
+    def compact(self) -> Future[RunResult]:
+        """Summarise the conversation now. That is a run of its own, which is billed."""
+        return self._open().start(Plan("compact")).result
+
+    def rewind(self, turns: int = 1) -> Future[None]:
+        """Take back the last prompts, and all that followed them. What their tools did stays done."""
+        if not (isinstance(turns, int) and turns > 0):
+            raise ValueError(f"turns must be a whole number of at least 1, not {turns!r}")
+        return spawn(self._open().event_loop, lambda: self._core.rewind(turns))
 
     async def __aenter__(self) -> Self:
+        try:
+            await self._core.transcript.open()
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._system._grace):
-                    for run in self._stop():
-                        await run.drained
-        finally:
-            self._release()
+        if closed := self._leave():
+            await closed
 
     def __enter__(self) -> Self:
+        try:
+            self._core.transcript.load()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            with contextlib.suppress(TimeoutError):
-                for run in self._stop():
-                    run.drained.get(self._system._grace)
-        finally:
-            self._release()
+        if (closed := self._leave()) and not on_loop(self._core.event_loop):
+            closed.get()
 
-    def _run_external(self, function: Callable[[Provider], Awaitable[str | RunResult | None]]) -> Run:
-        """For a parent that is not our loop and has no bus, such as an MCP client."""
-        self._require_open()
-        tree = self._root.tree
-        provider = tree.policy.over(AgentDialect(self._root).provider(has_bus=False))
+    def _leave(self) -> Future[None] | None:
+        left, self._left = self._left, True
+        if left or self._core.tree.setup.system.port.inherited:
+            return None
+        return call_and_wait(self._core.event_loop, self._core.let_go)
 
-        async def serve(run: Run) -> str | RunResult | None:
-            run._gate = self._gate
-            return await function(provider)
-
-        return self._track(Run.start(serve, system=self._system, session=self.session, budget=tree.budget))
-
-    def _require_open(self) -> None:
-        if self._closed:
+    def _open(self) -> OpenConversation:
+        if self._left or self._core.closing:
             raise RuntimeError("this conversation has been closed")
+        return self._core
 
-    def _track(self, run: Run) -> Run:
-        self._undrained[run] = None
-        run.drained.add_done_callback(lambda _: self._undrained.pop(run, None))
-        return run
+    def _on_loop(self, function: Callable[[], T]) -> T:
+        return call_and_wait(self._open().tree.setup.system.port.loop, function)
 
-    def _stop(self) -> list[Run]:
-        self._closed = True
-        runs = list(self._undrained)
-        for run in runs:
-            run.cancel()
-        return runs
+    def _once_read(self, function: Callable[[], T]) -> Future[T]:
+        async def later() -> T:
+            await self._core.transcript.open()
+            return function()
 
-    def _release(self) -> None:
-        self._closed = True
-        self._cleanup.close()
+        return spawn(self._core.event_loop, later)
+
+
+def _format(output: Any) -> AnswerFormat | None:
+    return None if output is None else AnswerFormat(output, OUTPUT_RETRIES)
+
+
+def check_budget(name: str, budget: object) -> None:
+    if not isinstance(budget, Budget | None):
+        raise TypeError(f"{name} must be a Budget, such as Budget(max_total_tokens=100_000)")

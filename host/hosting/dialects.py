@@ -1,118 +1,232 @@
 """The two ways in which a host's agents delegate. Both start the same assignments, in the same pool."""
 
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Sequence
 
 import msgspec
 
+from retinue.actors.wording import answered
 from retinue.catalog import Agent
-from retinue.delegation.arguments import Control
+from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents, real_tools
+from retinue.delegation.arguments import BadCall, Control
 from retinue.delegation.child import Delegation
-from retinue.delegation.task_tools import ControlTools, TaskTools
+from retinue.delegation.task_tools import PoolTools, control_tools, task_tools
 from retinue.hosting import wording
-from retinue.hosting.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext, Outcome
+from retinue.hosting.agent_tools import AgentMessage, agent_tool, read_agent_call, read_message, send_tool
 from retinue.hosting.assignment import Assignment
-from retinue.protocol import QuestionOutcome
+from retinue.hosting.member import Member
+from retinue.hosting.project import ON_REQUEST
+from retinue.hosting.roster import FORK
+from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
-from retinue.protocol.records import AgentEnrolled, SubagentSettled
-from retinue.runs.context import in_thread
-from retinue.system.future import Future
-from retinue.tools import Provider, ToolRegistry
-from retinue.transcript.session import Session
+from retinue.protocol.names import AGENT, SEND_MESSAGE, TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT
+from retinue.protocol.records import AgentEnrolled, SubagentTold
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.context import no_deadline
+from retinue.runs.core import RunCore, current_core
+from retinue.system.threads import thread_future
+from retinue.tools import Provider
+from retinue.transcript.children import Delegated
 
-if TYPE_CHECKING:
-    from retinue.hosting.member import Member
-
-
-class TaskDialect(TaskTools):
-    def __init__(self, caller: "Member") -> None:
-        tree = caller.tree
-        super().__init__(tree.pool, wording.short_descriptions(tree.catalog), tree.pool.uses_bus, None)
-        self._caller = caller
-
-    def _delegation(
-        self, call_id: str, name: str, prompt: str, label: str | None, background: bool
-    ) -> Delegation:
-        agent = self._caller.tree.catalog.find(name)
-        assert agent is not None
-        terms = AgentEnrolled(agent_id="", agent_type=name, label=label)
-        return Assignment(self._caller, agent, terms, call_id, "task", prompt, background)
+_NAMES = {
+    "task": (TASK, TASK_ANSWER, TASK_WAIT),
+    "agent": (TASK_ANSWER, TASK_WAIT, TASK_STOP, AGENT, SEND_MESSAGE),
+}
+_DECLARATIONS_KEPT = 64
 
 
-class AgentDialect:
-    def __init__(self, caller: "Member") -> None:
-        self._caller, self._tree = caller, caller.tree
+class Dialect(PoolTools):
+    """With `external`, the parent is not our loop and has no bus, as with an MCP client."""
 
-    def provider(self, has_bus: bool) -> Provider:
-        agent_tools = AgentTools(self._tree.catalog, self._spawn, self._send, notifies=has_bus)
-        # In this order, so that a turn's answers are in before its `agent` calls can park.
-        return ToolRegistry(ControlTools(self._tree.pool, has_bus), agent_tools)
+    def __init__(self, caller: Member, *, external: bool = False) -> None:
+        self._caller, self._setup = caller, caller.tree.setup
+        self._dialect = "agent" if external else self._setup.dialect
+        self._has_bus = self._setup.uses_bus and not external
+        self._available: tuple[str, ...] | None = None
+        self._of_project: tuple[str, ...] | None = None
+        super().__init__(caller.tree.pool, _NAMES[self._dialect])
 
-    async def _spawn(self, agent: Agent, call: AgentCall, context: CallContext) -> Outcome:
+    # What the model is told
+
+    async def declarations(self) -> Sequence[ToolSpec]:
+        caller, setup = self._caller, self._setup
+        self._available = available = await self._tools_of_children()
+        models = setup.models.choices(caller.backends)
+        key = (self._dialect, self._has_bus, available, models, caller.shown_depth > 0)
+        if key not in setup.declared:
+            if len(setup.declared) >= _DECLARATIONS_KEPT:
+                setup.declared.clear()
+            setup.declared[key] = await self._declare(available, models)
+        return setup.declared[key]
+
+    async def _declare(self, available: Sequence[str], models: Sequence[str]) -> Sequence[ToolSpec]:
+        setup, size = self._setup, CHILD_SIZE if self._caller.shown_depth else ROOT_SIZE
+        agents, available = list(setup.roster.agents), list(available)
+        for place, agent in enumerate(agents):
+            if (coded := setup.roster.coded.get(agent.name)) and coded.tools and agent.tools is not None:
+                own = [name for name in await _names_of(coded.tools) if not self._caller.rules.hides(name)]
+                agents[place] = msgspec.structs.replace(agent, tools=(*own, *agent.tools))
+                available += [name for name in own if name not in available]
+        listing = list_agents(agents, available, size)
+        if self._dialect == "task":
+            names = [agent.name for agent in agents]
+            return task_tools(names if sum(map(len, names)) <= size else None, listing, self._has_bus)
+        starting = agent_tool(
+            listing, models, can_send=True, has_bus=self._has_bus, can_isolate=bool(setup.project)
+        )
+        return (*control_tools(self._has_bus), starting, send_tool(self._has_bus))
+
+    async def _tools_of_children(self) -> tuple[str, ...]:
+        """Those that a child has unless its file narrows them."""
+        caller, setup = self._caller, self._setup
+        if self._of_project is None:
+            names = [name for each in caller.project_tools(None) for name in await _names_of(each)]
+            names += ON_REQUEST if setup.project else ()
+            names += _NAMES[self._dialect] if caller.shown_depth + 1 < setup.max_depth else ()
+            self._of_project = tuple(names)
+        theirs = await _names_of(setup.tools) if setup.tools else []
+        return tuple(
+            name for name in dict.fromkeys((*self._of_project, *theirs)) if not caller.rules.hides(name)
+        )
+
+    # Starting
+
+    def _find(self, name: str) -> Agent:
+        roster, caller = self._setup.roster, self._caller
+        if (agent := roster.find(name)) is None:
+            key = "agent-type" if self._dialect == "task" else "subagent_type"
+            raise BadCall(wording.no_such_agent(key, name, find_agents(roster.agents, name)))
+        if caller.is_fork and (agent is FORK or caller.depth >= self._setup.max_depth):
+            raise BadCall(wording.FORK_MAY_NOT)
+        return agent
+
+    def _assign(
+        self, agent: Agent, terms: AgentEnrolled, call_id: str, tool: str, prompt: str, background: bool
+    ) -> Assignment:
+        assignment = Assignment(self._caller, agent, terms, call_id, tool, prompt, background)
+        if agent.file and agent.tools is not None and self._available is not None:
+            assignment.has_no_tools = not real_tools(agent, self._available)
+        return assignment
+
+    def start(self, call_id: str, name: str, prompt: str, label: str | None, background: bool) -> Delegation:
+        agent = self._find(name)
+        terms = AgentEnrolled(agent_id="", agent_type=agent.name, label=label)
+        return self._assign(agent, terms, call_id, TASK, prompt, background)
+
+    def read(self, call: ToolCall, run: RunCore | None) -> Delegation | Control:
+        if call.name != AGENT:
+            return super().read(call, run)
+        given = read_agent_call(call, self._setup.models.aliases)
+        agent = self._find(given.subagent_type)
         terms = AgentEnrolled(
             agent_id="",
             agent_type=agent.name,
-            name=call.name,
-            label=call.description,
-            model=call.model,
-            isolated=call.isolation is not None,
+            name=given.name,
+            label=given.description,
+            model=given.model,
+            isolated=given.isolation is not None,
         )
-        background = call.run_in_background or agent.background
-        assignment = Assignment(self._caller, agent, terms, context.call_id, "agent", call.prompt, background)
-        return await self._execute(assignment, context)
+        return self._assign(
+            agent, terms, call.id, AGENT, given.prompt, given.run_in_background or agent.background
+        )
 
-    async def _send(self, message: AgentMessage, context: CallContext) -> Outcome:
-        live, session = self._caller.live, self._caller.session
-        # Finished agents are looked up in the transcript, so that none of them is held in memory.
-        terms = (
-            live[message.to].terms
-            if message.to in live
-            else await in_thread(lambda: _find(session, message.to))
+    # After a restart
+
+    def knows(self, child: Delegated) -> bool:
+        return bool(child.terms and child.order and self._setup.roster.find(child.terms.agent_type))
+
+    def can_resume(self, child: Delegated) -> bool:
+        return bool(child.order and child.order.prompt)
+
+    def answer_format(self, child: Delegated) -> AnswerFormat | None:
+        coded = self._setup.roster.coded.get(child.terms.agent_type) if child.terms else None
+        return coded.answer_format if coded else None
+
+    def again(self, child: Delegated) -> Delegation:
+        assert child.terms and child.order
+        terms = msgspec.structs.replace(child.terms, generation=child.generation)
+        tool = TASK if self._dialect == "task" else AGENT
+        return self._assign(
+            self._find(terms.agent_type), terms, child.call_id or "", tool, child.order.prompt or "", False
         )
-        if terms is None:
-            return wording.unknown_recipient(message.to), True
-        agent_id, agent = terms.agent_id or message.to, self._tree.catalog.find(terms.agent_type)
+
+    # Messages
+
+    async def execute_tool_calls(
+        self, calls: Sequence[ToolCall], run: RunCore | None = None
+    ) -> list[ToolResult]:
+        """A message goes by itself, in its turn among the other calls."""
+        results: list[ToolResult] = []
+        for is_message, neighbours in itertools.groupby(calls, lambda call: call.name == SEND_MESSAGE):
+            if is_message:
+                results += [await self._send_safely(call, run or current_core()) for call in neighbours]
+            else:
+                results += await super().execute_tool_calls(list(neighbours), run)
+        return results
+
+    async def _send_safely(self, call: ToolCall, run: RunCore | None) -> ToolResult:
+        try:
+            if isinstance(replayed := self.replay(call, run), ToolResult):
+                return replayed
+            if replayed:
+                return await self._execute(replayed, run)
+            with no_deadline():
+                return await self._send(read_message(call), call.id, run)
+        except BadCall as refusal:
+            return ToolResult(call.id, str(refusal), True)
+
+    async def _send(self, message: AgentMessage, call_id: str, run: RunCore | None) -> ToolResult:
+        caller = self._caller
+        child = await caller.transcript.find_child(message.to)
+        if child is None or child.terms is None:
+            raise BadCall(wording.unknown_recipient(message.to))
+        agent_id, agent = child.agent_id, self._setup.roster.find(child.terms.agent_type)
         if agent is None:
-            return wording.definition_gone(agent_id, terms.agent_type), True
+            raise BadCall(wording.definition_gone(agent_id, child.terms.agent_type))
         if agent.one_shot:
-            return wording.one_shot(agent_id), True
-        if outcome := self._prose_question(agent_id):
-            respond = m.Respond(context.call_id, agent_id, "answer", message.message)
-            answered = await self._execute(respond, context)
-            if outcome.done() and outcome.get().action == "accept":
-                return answered
-        if current := live.get(agent_id):
-            if current.tell(message.message):
-                return wording.delivered(agent_id), False
-            terms = current.terms
-        terms = msgspec.structs.replace(
-            terms, generation=terms.generation + 1, label=message.summary or terms.label
-        )
-        live[agent_id] = Assignment(
-            self._caller, agent, terms, context.call_id, "send_message", message.message, True
-        )
-        return await self._execute(live[agent_id], context)
+            raise BadCall(wording.one_shot(agent_id))
+        if (known := caller.transcript.history.calls.get(call_id)) and known.done:  # before a restart
+            was_answer = child.asked and child.asked.answer and child.asked.answer.call_id == call_id
+            return ToolResult(
+                call_id,
+                answered(agent_id, False, self._has_bus) if was_answer else wording.delivered(agent_id),
+            )
+        if result := await self._answer_in_prose(agent_id, message.message, call_id, run):
+            return result
+        transcript = caller.transcript.child(agent_id)
+        if not transcript.loaded:
+            await thread_future(transcript.load_if_there, "store")
+        if not transcript.loaded:
+            raise BadCall(wording.no_history(agent_id))
+        current: Assignment | None = caller.live.get(agent_id)
+        if current and current.tell(message.message):
+            if run:
+                run.record(SubagentTold(agent_id=agent_id, call_id=call_id))
+            return ToolResult(call_id, wording.delivered(agent_id))
+        child = caller.transcript.history.children.get(agent_id) or child
+        generation = 1 + max(child.generation, current.generation if current else 0)
+        last = current.terms if current else child.terms
+        assert last is not None
+        terms = msgspec.structs.replace(last, generation=generation, label=message.summary or last.label)
+        caller.live[agent_id] = self._assign(agent, terms, call_id, SEND_MESSAGE, message.message, True)
+        return await self._execute(caller.live[agent_id], run)
 
-    def _prose_question(self, agent_id: str) -> Future[QuestionOutcome] | None:
-        child = self._tree.pool.by_id.get(agent_id)
-        question = child.scope.questions.of(agent_id) if child else None
-        if child is None or question is None or question.schema is not None:
+    async def _answer_in_prose(
+        self, agent_id: str, text: str, call_id: str, run: RunCore | None
+    ) -> ToolResult | None:
+        """None if the agent has no question open that prose can answer."""
+        home, _ = self.pool.find(agent_id) or (None, None)
+        question = home.questions.of(agent_id) if home else None
+        if home is None or question is None or question.schema is not None:
             return None
-        return child.scope.questions.open[question.token].promise
+        outcome = home.questions.open[question.token].promise
+        result = await self._execute(m.Answer(call_id, agent_id, "answer", text), run)
+        return result if outcome.done() and outcome.get().action == "accept" else None
 
-    async def _execute(self, call: Delegation | Control, context: CallContext) -> Outcome:
-        (result,) = await self._tree.pool.execute(context.run, [call])
-        return result.content, result.is_error
+    async def _execute(self, call: Delegation | Control, run: RunCore | None) -> ToolResult:
+        (result,) = await self.pool.execute(run, [call])
+        return result
 
 
-def _find(session: Session, to: str) -> AgentEnrolled | None:
-    """By id, or else the agent that was last given this name."""
-    by_id: dict[str, AgentEnrolled] = {}
-    for record in session.records():
-        if record.type == AgentEnrolled.TYPE:
-            terms = msgspec.convert(record.payload, AgentEnrolled)
-            by_id[terms.agent_id] = terms
-        elif record.type == SubagentSettled.TYPE:  # a generation that was never built has only this record
-            settled = msgspec.convert(record.payload, SubagentSettled)
-            if (known := by_id.get(settled.agent_id)) and known.generation < settled.generation:
-                by_id[known.agent_id] = msgspec.structs.replace(known, generation=settled.generation)
-    return by_id.get(to) or next((terms for terms in reversed(by_id.values()) if terms.name == to), None)
+async def _names_of(provider: Provider) -> list[str]:
+    return [tool.name for tool in await provider.tools_for_llm()]

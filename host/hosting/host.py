@@ -1,39 +1,59 @@
-"""`Host`: agent files, workspace tools and permissions, wired together."""
+"""`Host`: agents, tools, permissions and a store, wired together."""
 
 import asyncio
-import contextlib
+import inspect
 import os
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from loguru import logger
 
-from retinue.catalog import Catalog, CatalogError, project_memory
+from retinue.agent_loop.loop import as_messages
+from retinue.agent_loop.opening import Plan
+from retinue.agent_loop.settings import Compact, Limits, check_compact
+from retinue.catalog import Catalog
 from retinue.delegation.pool import Pool
+from retinue.delegation.subagents import AgentType
 from retinue.hosting import wording
-from retinue.hosting.chat import Chat
-from retinue.hosting.member import Member, Tree
+from retinue.hosting.assignment import Assignment
+from retinue.hosting.chat import Chat, check_budget
+from retinue.hosting.conversation import OpenConversation
+from retinue.hosting.dialects import Dialect
 from retinue.hosting.models import Model, Models
-from retinue.protocol import Message
+from retinue.hosting.project import Project
+from retinue.hosting.roster import Roster
+from retinue.hosting.shelf import SessionLike as SessionLike
+from retinue.hosting.shelf import Shelf
+from retinue.hosting.tree import Setup, Tree
+from retinue.protocol import LiveAgent, Message
 from retinue.runs.budget import Budget
 from retinue.runs.gate import Gate
-from retinue.runs.run import Run
+from retinue.runs.hooks import Hooks, as_tuple
+from retinue.runs.run import Run, run_of
+from retinue.stores.base import InUse, Store
+from retinue.system.future import Future, call_and_wait, spawn
+from retinue.system.handle import core_of
 from retinue.system.system import System
-from retinue.tools import Policy, Provider, Tools
-from retinue.tools.policy import Prompt
+from retinue.system.threads import thread_future
+from retinue.tools import Provider
+from retinue.tools.desk import BrokerQueue, Desk, Prompt
 from retinue.tools.rules import Rules
 from retinue.transcript.session import Session
 
-SessionLike = Session | str | os.PathLike[str]
+MAX_ROUNDS = 500
+
+T = TypeVar("T")
+Options = Mapping[str, Any] | None
+Prepare = Callable[[str], Options | Awaitable[Options]]
 
 
 class Host:
-    """Runs conversations in a project. Use it with `async with`, or with `with` where no event loop runs.
+    """Runs conversations. Use it with `async with`, or with `with` where no event loop runs.
 
     `max_live` and `max_depth` bound each conversation's tree, and `max_requests` the model requests
     in flight across all of them. `budget` is for each run, and `child_budget` for each child.
+    Without a `workspace` there are no file or shell tools, and nothing is read from `root`.
     """
 
     def __init__(
@@ -57,6 +77,17 @@ class Host:
         max_live: int = 20,
         max_depth: int = 3,
         max_requests: int | None = None,
+        store: Store | None = None,
+        workspace: bool = True,
+        agents: Iterable[AgentType] = (),
+        hooks: Hooks | Sequence[Hooks] | None = None,
+        trust: bool = False,
+        options: Mapping[str, Any] | None = None,
+        request_timeout: float | None = None,
+        tool_timeout: float | None = 900,
+        park_idle_timeout: float = 1800,
+        context_window: int | None = None,
+        compact: Compact | str = True,
     ) -> None:
         if dialect not in ("agent", "task"):
             raise ValueError(f'dialect must be "agent" or "task", not {dialect!r}')
@@ -67,32 +98,59 @@ class Host:
         ):
             if value is not None and value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value!r}")
-        self._root = Path(root).resolve()
-        if not self._root.is_dir():
+        folder = Path(root).resolve()
+        if workspace and not folder.is_dir():
             raise ValueError(f"the root {os.fspath(root)} is not a folder")
         if tools is not None and not hasattr(tools, "tools_for_llm"):
             raise TypeError("tools must be a provider: wrap functions in Tools(...)")
-        for name, given in (("budget", budget), ("child_budget", child_budget)):
-            if not isinstance(given, Budget | None):
-                raise TypeError(f"{name} must be a Budget, such as Budget(max_total_tokens=100_000)")
-        deny = [deny] if isinstance(deny, str) else list(deny)
-        self._policy = Policy(Tools(), allow=allow, deny=deny, on_permission=on_permission, root=self._root)
-        self._models = Models(model, base_url, agent_models)
-        self._catalog = Catalog.default(self._root) if catalog is None else catalog
+        if store is not None and not hasattr(store, "claim"):
+            raise TypeError("store must be a store, such as retinue.stores.FileStore(folder)")
+        check_budget("budget", budget)
+        check_budget("child_budget", child_budget)
+        _check_prompt(on_permission)
+        if catalog is None:
+            catalog = Catalog.default(folder) if workspace else Catalog([], builtins=False)
+        stores = [getattr(store, "folder", None)]
+        project = Project(folder, catalog, trust, filter(None, stores)) if workspace else None
+        self._rules = _rules(allow, deny, folder, project)
+        models = Models(model, base_url, agent_models, options)
+        summaries = models.given(compact)[0] if isinstance(compact, str) else compact
+        check_compact(summaries)
         self._system, self._owns_system = system or System(), system is None
-        self._dialect, self._uses_bus = dialect, dialect == "agent" or background
-        self._instructions = wording.PARENT if instructions is None else instructions
-        self._tools, self._budget, self._child_budget = tools, budget, child_budget
-        may_delegate = self._catalog.agents and not any(map(Rules(deny=deny).hides, ("agent", "task")))
-        self._max_live, self._max_depth = max_live, max_depth if may_delegate else 0
-        self._gate = Gate(max_requests) if max_requests else None
-        self._chats: dict[Chat, None] = {}
-        self._draining: dict[Session | Path, Chat] = {}  # of `run`, by session
+        self._setup = Setup(
+            system=core_of(self._system),
+            root=folder,
+            project=project,
+            roster=Roster(catalog, agents),
+            models=models,
+            tools=tools,
+            dialect=dialect,
+            uses_bus=dialect == "agent" or background,
+            max_live=max_live,
+            max_depth=max_depth,
+            limits=Limits(
+                max_rounds=MAX_ROUNDS,
+                request_timeout=request_timeout,
+                tool_timeout=tool_timeout,
+                park_idle_timeout=park_idle_timeout,
+                context_window=context_window,
+            ),
+            gate=Gate(max_requests) if max_requests else None,
+            hooks=as_tuple(hooks) + as_tuple(project.settings.hooks(self._folder_of) if project else None),
+            compact=summaries,
+            child_budget=child_budget,
+        )
+        self._instructions = wording.parent(workspace) if instructions is None else instructions
+        self._budget, self._prompt, self._shelf = budget, on_permission, Shelf(store)
+        # A program with one terminal counts on one prompt at a time, unless it says that it has many users.
+        self._one_queue = None if store or not workspace else BrokerQueue(self._setup.system.port)
+        self._open: dict[OpenConversation, None] = {}
+        self._by_key: dict[str | Session | Path, OpenConversation] = {}
         self._closed = False
 
     @property
     def catalog(self) -> Catalog:
-        return self._catalog
+        return self._setup.roster.catalog
 
     @property
     def system(self) -> System:
@@ -102,65 +160,161 @@ class Host:
         self, prompt: str | Sequence[Message] | None = None, *, session: SessionLike | None = None
     ) -> Run:
         """A conversation of one run. Its transcript is closed once the run has drained."""
+        plan = Plan("new", as_messages(prompt))
         key = session if session is None or isinstance(session, Session) else Path(session).resolve()
-        chat = (key and self._draining.get(key)) or self.conversation(session=session)
 
-        def release_if_drained(_: object = None) -> None:
-            if not chat._undrained:
-                if key:
-                    self._draining.pop(key, None)
-                chat._release()
+        def start() -> Run:
+            conversation = self._find(key) or self._add(key, session)
+            conversation.hold()
+            try:
+                conversation.hold_until_drained(run := conversation.start(plan))
+            finally:
+                conversation.let_go()
+            return run_of(run)
 
-        if key:
-            self._draining[key] = chat
+        return self._on_loop(start)
+
+    def conversation(
+        self,
+        *,
+        session: SessionLike | None = None,
+        id: str | None = None,
+        deps: Any = None,
+        budget: Budget | None = None,
+        instructions: str | None = None,
+        model: Model | Sequence[Model] | None = None,
+        allow: Iterable[str] = (),
+        deny: Iterable[str] = (),
+        on_permission: Prompt | None = None,
+    ) -> Chat:
+        """The conversation `id` in the host's store, or the one in `session`, or else a new one.
+
+        An `id` that is open here already gives a further hold on it, and it keeps the options that it has.
+        """
+        if session is not None and id is not None:
+            raise ValueError("give a conversation an id or a session, not both")
+        check_budget("budget", budget)
+        _check_prompt(on_permission)
+
+        def hold() -> Chat:
+            conversation = self._find(id) or self._add(
+                id, session, deps, budget, instructions, model, allow, deny, on_permission
+            )
+            return Chat(conversation)
+
+        return self._on_loop(hold)
+
+    def unfinished(self) -> Future[list[str]]:
+        """The ids of the store's conversations that have work left, whoever holds them."""
+        return spawn(self._system.loop, lambda: self._list(unheld=False))
+
+    def resume_all(self, prepare: Prepare | None = None) -> Future[list[Run]]:
+        """Resume those that nobody is running. `prepare(id)` gives the options for `conversation`."""
+
+        async def resume_all() -> list[Run]:
+            idle = [
+                key for key, each in self._by_key.items() if isinstance(key, str) and each.is_left_unfinished
+            ]
+            ids = dict.fromkeys([*idle, *await self._list(unheld=True)])
+            return [run for run in await asyncio.gather(*(self._resume(id, prepare) for id in ids)) if run]
+
+        return spawn(self._system.loop, resume_all)
+
+    def agents(self) -> Future[list[LiveAgent]]:
+        """Every live agent of every open conversation."""
+
+        async def gather() -> list[LiveAgent]:
+            lists = [each.agents() for each in self._open if each.tree.pool.directory.of_agent]
+            return [agent for each in lists for agent in await each]
+
+        return spawn(self._system.loop, gather)
+
+    async def _list(self, *, unheld: bool) -> list[str]:
+        return await thread_future(lambda: self._shelf.unfinished(unheld=unheld), "store")
+
+    async def _resume(self, id: str, prepare: Prepare | None) -> Run | None:
+        """One conversation that cannot be resumed holds up no other."""
         try:
-            run = chat.run(prompt)
-        except BaseException:
-            release_if_drained()
-            raise
-        run.drained.add_done_callback(release_if_drained)
-        return run
+            options = prepare(id) if prepare else None
+            options = await options if inspect.isawaitable(options) else options
+            async with self.conversation(**{**(options or {}), "id": id}) as chat:
+                if (conversation := core_of(chat)).is_left_unfinished:
+                    conversation.hold_until_drained(run := conversation.resume(None))
+                    return run_of(run)
+        except InUse:  # another replica came first
+            pass
+        except Exception:
+            logger.exception("The conversation {} could not be resumed", id)
+        return None
 
-    def conversation(self, *, session: SessionLike | None = None) -> Chat:
-        """A session that has history is resumed. With none, the transcript is temporary."""
+    def _on_loop(self, function: Callable[[], T]) -> T:
         if self._closed:
             raise RuntimeError("this Host has been closed")
-        with contextlib.ExitStack() as undo:
-            if session is None:
-                folder = tempfile.TemporaryDirectory(prefix="retinue-", ignore_cleanup_errors=True)
-                session = Path(undo.enter_context(folder), "session.jsonl")
-            if not isinstance(session, Session):
-                session = undo.enter_context(Session(session))
-            cleanup = contextlib.ExitStack()
-            chat = Chat(
-                Member(self._new_tree(cleanup), session, self._models.own, self._root), self._gate, cleanup
-            )
-            cleanup.push(undo.pop_all())
-        self._chats[chat] = None
-        cleanup.callback(self._chats.pop, chat, None)
-        return chat
+        return call_and_wait(self._system.loop, function)
 
-    def _new_tree(self, cleanup: contextlib.ExitStack) -> Tree:
-        try:
-            memory = project_memory(self._root)
-        except CatalogError as error:
-            logger.warning("The project's notes are left out: {}", error)
-            memory = ""
-        pool = Pool(self._system, uses_bus=self._uses_bus, max_live=self._max_live)
-        cleanup.callback(self._system._port.defer, pool.close)
-        return Tree(
-            catalog=self._catalog,
-            models=self._models,
-            pool=pool,
-            policy=self._policy.over(Tools(), share_grants=False),
-            tools=self._tools,
-            dialect=self._dialect,
-            max_depth=self._max_depth,
-            instructions=self._instructions,
-            memory=memory,
-            budget=self._budget,
-            child_budget=self._child_budget,
+    def _find(self, key: str | Session | Path | None) -> OpenConversation | None:
+        conversation = None if key is None else self._by_key.get(key)
+        if conversation and conversation.has_lost_claim:
+            conversation.close()
+        return None if conversation is None or conversation.closing else conversation
+
+    def _add(
+        self,
+        key: str | Session | Path | None,
+        session: SessionLike | None,
+        deps: Any = None,
+        budget: Budget | None = None,
+        instructions: str | None = None,
+        model: Model | Sequence[Model] | None = None,
+        allow: Iterable[str] = (),
+        deny: Iterable[str] = (),
+        prompt: Prompt | None = None,
+    ) -> OpenConversation:
+        if self._closed:
+            raise RuntimeError("this Host has been closed")
+        setup, id = self._setup, key if isinstance(key, str) else None
+        given = self._rules | _rules(allow, deny, setup.root, setup.project) if allow or deny else self._rules
+        backends = setup.models.own if model is None else setup.models.given(model)
+        before = self._by_key.get(id) if id else None
+        taken = (
+            self._shelf.take(id, before.closed if before else None)
+            if session is None
+            else self._shelf.take_session(session)
         )
+        is_users_own = id is not None or deps is not None or prompt is not None
+        queue = (not is_users_own and self._one_queue) or BrokerQueue(setup.system.port)
+        tree = Tree(
+            setup=setup,
+            transcript=taken.transcript,
+            pool=Pool(setup.system, uses_bus=setup.uses_bus, max_live=setup.max_live),
+            desk=Desk(queue, taken.id, taken.transcript),
+            prompt=prompt or self._prompt,
+            rules=given | setup.project.rules if setup.project else given,
+            given_rules=given,
+            instructions=self._instructions if instructions is None else instructions,
+            backends=backends,
+            budget=budget or self._budget,
+            delegating=Dialect,
+        )
+        keeps_events = session is None and taken.durable
+        conversation = OpenConversation(
+            taken.id, tree, deps, durable=taken.durable, keeps_events=keeps_events, release=taken.release
+        )
+        key = taken.id if session is None else key
+        self._open[conversation] = None
+        if key is not None:
+            self._by_key[key] = conversation
+        conversation.closed.add_done_callback(lambda _: self._forget(key, conversation))
+        return conversation
+
+    def _forget(self, key: str | Session | Path | None, conversation: OpenConversation) -> None:
+        del self._open[conversation]
+        if key is not None and self._by_key.get(key) is conversation:
+            del self._by_key[key]
+
+    def _folder_of(self, run: Run | None) -> Path:
+        link = core_of(run).link if run else None
+        return link.folder if isinstance(link, Assignment) else self._setup.root
 
     async def __aenter__(self) -> Self:
         if self._owns_system:
@@ -168,7 +322,8 @@ class Host:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._close()
+        if not self._setup.system.port.inherited:
+            await self._close()
 
     def __enter__(self) -> Self:
         if self._owns_system:
@@ -176,6 +331,8 @@ class Host:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._setup.system.port.inherited:
+            return
         try:
             if not self._system.loop.is_closed():
                 asyncio.run_coroutine_threadsafe(self._close(), self._system.loop).result()
@@ -185,13 +342,24 @@ class Host:
 
     async def _close(self) -> None:
         self._closed = True
-        chats = list(self._chats)
+        conversations = list(self._open)
+        closed = [call_and_wait(each.event_loop, each.close) for each in conversations]
         try:
             if self._owns_system:
                 await self._system.__aexit__()
-            else:
-                await asyncio.gather(*(chat.__aexit__() for chat in chats))
+            for each in closed:
+                await each
         finally:
-            for chat in chats:
-                chat._release()
-            await self._models.aclose()
+            for conversation in conversations:
+                conversation.release()
+            self._shelf.close()
+            await self._setup.models.aclose()
+
+
+def _rules(allow: Iterable[str], deny: Iterable[str], root: Path, project: Project | None) -> Rules:
+    return Rules(allow, deny, root=root, project=project.settings.project if project else None)
+
+
+def _check_prompt(on_permission: object) -> None:
+    if on_permission is not None and not callable(on_permission):
+        raise TypeError(f"on_permission must be a function, not {on_permission!r}.")

@@ -1,91 +1,141 @@
-"""One agent's place in a host's tree, from which its tools and its loop follow."""
+"""One agent's place in a host's tree, from which its tools, its instructions and its loop follow."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from retinue.agent_loop.loop import AgentLoop
+import msgspec
+
+from retinue.agent_loop.loop import LoopCore
+from retinue.agent_loop.settings import Settings
 from retinue.backends import Backend
-from retinue.catalog import Agent, Catalog
+from retinue.catalog import Agent
+from retinue.catalog.agent import offers
+from retinue.catalog.agent_memory import AgentMemory
 from retinue.delegation.ask_parent import ask_parent
-from retinue.delegation.pool import Pool
 from retinue.hosting import wording
-from retinue.hosting.assignment import Assignment
-from retinue.hosting.dialects import AgentDialect, TaskDialect
-from retinue.hosting.models import Models
-from retinue.runs.budget import Budget
-from retinue.runs.bus import CompletionBus
-from retinue.tools import Filtered, Policy, Provider, ToolRegistry, Tools
-from retinue.transcript.folders import results_folder
-from retinue.transcript.session import Session
-from retinue.workspace import Workspace
+from retinue.hosting.project import ON_REQUEST
+from retinue.hosting.toolbox import Toolbox, asking_the_user
+from retinue.hosting.tree import Tree
+from retinue.protocol.names import ASK_PARENT, STARTING
+from retinue.runs.bus import BusCore
+from retinue.tools import Filtered, Provider, Tools
+from retinue.tools.policy import Guard
+from retinue.tools.rules import Rules
+from retinue.transcript.transcript import Transcript
 
-MAX_ROUNDS = 500
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tree:
-    """What all the agents of one conversation share. `instructions` and `budget` are the root's."""
-
-    catalog: Catalog
-    models: Models
-    pool: Pool
-    policy: Policy
-    tools: Provider | None
-    dialect: str
-    max_depth: int
-    instructions: str
-    memory: str
-    budget: Budget | None
-    child_budget: Budget | None
+_ASK_PARENT = Tools(ask_parent, safe_to_repeat=[ASK_PARENT])
+_MAY_REMEMBER = Rules(["remember"])
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Member:
-    """The root has no `agent`. `live` holds its own children, by id, until they have drained."""
+    """The root has no `agent`. `live` holds its own children, by id, until they have drained.
+
+    A fork is a copy of its parent, so it is shown the tools of the depth `shown_depth`. `notes` are further
+    paragraphs of its instructions.
+    """
 
     tree: Tree
-    session: Session
+    transcript: Transcript
     backends: Sequence[Backend]
     root: Path
+    rules: Rules
     agent: Agent | None = None
     depth: int = 0
-    live: dict[str, Assignment] = field(default_factory=dict)
+    shown_depth: int = 0
+    notes: tuple[str, ...] = ()
+    memory: AgentMemory | None = None
+    live: dict[str, Any] = field(default_factory=dict)
 
-    def child(self, agent: Agent, agent_id: str, backends: Sequence[Backend], root: Path) -> "Member":
-        session = self.session.child(agent_id, meta={"agent-id": agent_id, "agent-type": agent.name})
-        return Member(self.tree, session, backends, root, agent, self.depth + 1)
+    @property
+    def is_fork(self) -> bool:
+        return self.depth != self.shown_depth
 
-    def new_loop(self) -> AgentLoop:
-        tree, agent, pool = self.tree, self.agent, self.tree.pool
-        memory = tree.memory if agent is None or agent.memory else ""
-        # The pool's limit is the one that users set, so the bus has none of its own.
-        bus = CompletionBus(pool.system, max_outstanding=sys.maxsize) if pool.uses_bus else None
-        return AgentLoop(
-            self.backends,
+    def new_loop(self) -> LoopCore:
+        tree, setup, agent = self.tree, self.tree.setup, self.agent
+        max_turns = agent and agent.max_turns
+        settings = Settings(
+            backends=tuple(self.backends),
+            limits=msgspec.structs.replace(setup.limits, max_rounds=max_turns) if max_turns else setup.limits,
             provider=self._provider(),
-            instructions=wording.instructions(
-                agent.body if agent else tree.instructions, agent is not None, self.root, memory
-            ),
-            system=pool.system,
-            bus=bus,
-            session=self.session,
-            budget=tree.child_budget if agent else tree.budget,
-            max_rounds=(agent and agent.max_turns) or MAX_ROUNDS,
+            instructions=self._instructions(),
+            budget=setup.child_budget if self.depth else tree.budget,
+            hooks=setup.hooks,
+            compact=setup.compact,
+            facts=None if self.is_fork else self._facts,
+            asks_first=True,
         )
+        # The pool's limit is the one that users set, so the bus has none of its own.
+        bus = BusCore(setup.system, sys.maxsize) if setup.uses_bus else None
+        return LoopCore(settings, setup.system, bus, self.transcript, None if self.depth else setup.gate)
 
-    def _provider(self) -> Provider:
-        tree = self.tree
-        results = [results_folder(self.session.path)] if self.session.path else []
-        providers: list[Provider] = [Workspace(self.root, readable=results)]
-        if self.depth < tree.max_depth:
-            providers.append(
-                TaskDialect(self) if tree.dialect == "task" else AgentDialect(self).provider(True)
-            )
-        if tree.tools:
-            providers.append(tree.tools)
-        tools: Provider = ToolRegistry(*providers)
-        if self.agent:
-            tools = ToolRegistry(Tools(ask_parent), Filtered(tools, self.agent.allows))
-        return tree.policy.over(tools)
+    def _instructions(self) -> str:
+        setup, agent = self.tree.setup, self.agent
+        parts = [agent.body, wording.CHILD] if agent else [self.tree.instructions]
+        parts += [wording.working_folder(self.root)] if setup.project else []
+        parts += [*self.notes, self.memory.text if self.memory else ""]
+        parts += [
+            text for each in self._their_tools() if isinstance(text := getattr(each, "instructions", ""), str)
+        ]
+        return "\n\n".join(part for part in parts if part)
+
+    def _facts(self) -> dict[str, str]:
+        if self.agent is None:
+            return self.tree.read_facts()
+        left_out = (
+            "notes" if not self.agent.memory else "",
+            "platform" if self.root != self.tree.setup.root else "",
+        )
+        return {name: text for name, text in self.tree.known_facts().items() if name not in left_out}
+
+    # Tools
+
+    def _their_tools(self) -> list[Provider]:
+        """The application's. An agent's own are not subject to its list of the host's."""
+        setup, agent = self.tree.setup, self.agent
+        coded = setup.roster.coded.get(agent.name) if agent else None
+        return [each for each in (coded and coded.tools, setup.tools) if each]
+
+    def _provider(self) -> Guard:
+        tree, setup, agent = self.tree, self.tree.setup, self.agent
+        theirs, built_in = self._their_tools(), self.project_tools(agent)
+        if (
+            self.shown_depth < setup.max_depth
+            and setup.roster.agents
+            and not any(map(tree.rules.hides, STARTING))
+        ):
+            built_in.append(tree.delegating(self))
+        if agent is None:
+            built_in += [asking_the_user(tree.desk, tree.prompt)] if tree.prompt else []
+        else:
+            if agent.tools is not None or agent.disallowed or agent.unknown_denials or agent.setup.never:
+                has = functools.partial(offers, agent)
+                theirs = [Filtered(each, has) if each is setup.tools else each for each in theirs]
+                built_in = [Filtered(each, has) for each in built_in]
+            built_in += [_ASK_PARENT, *([Tools(self.memory.remember)] if self.memory else [])]
+        toolbox = Toolbox(theirs, built_in, None if self.depth else tree.check_rules)
+        rules = self.rules | _MAY_REMEMBER if self.memory else self.rules
+        return Guard(toolbox, rules, self.root, tree.prompt, tree.desk, toolbox.replaces_built_in)
+
+    def project_tools(self, agent: Agent | None) -> list[Provider]:
+        if (project := self.tree.setup.project) is None:
+            return []
+        writer = self.transcript.writer
+        long_texts = writer.store.locate(writer.conversation, blob="result-.txt") if writer else None
+        # By name only, which an agent knows just for its own.
+        readable = [long_texts.with_name("result-*.txt")] if long_texts else []
+        readable += [self.memory.folder] if self.memory else []
+        named = (name for name in ON_REQUEST if self.tree.rules.names_in_allow(name) or _names(agent, name))
+        return [
+            project.workspace(self.root, readable),
+            *project.skills(self.rules),
+            *map(project.on_request, named),
+        ]
+
+
+def _names(agent: Agent | None, tool: str) -> bool:
+    return agent is not None and agent.tools is not None and offers(agent, tool)

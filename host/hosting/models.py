@@ -1,39 +1,63 @@
 """The backends of a host: its own, and those that its agents' files ask for."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from retinue.backends import Anthropic, Backend, from_spec
 from retinue.catalog import Agent, Catalog
+from retinue.catalog.models import choose_model
+from retinue.hosting.wording import MODELS
 
 Model = str | Backend
 
 
 class Models:
     def __init__(
-        self, model: Model | Sequence[Model], base_url: str | None, agent_models: Mapping[str, str] | None
+        self,
+        model: Model | Sequence[Model],
+        base_url: str | None,
+        agent_models: Mapping[str, str] | None,
+        options: Mapping[str, Any] | None,
     ) -> None:
-        given: Sequence[Model] = (
-            model if isinstance(model, Sequence) and not isinstance(model, str) else [model]
-        )
-        if not given or not all(isinstance(each, str) or hasattr(each, "complete") for each in given):
-            raise ValueError("model must be a spec such as 'openai:NAME', a backend, or a list of those")
         self._opened: list[Backend] = []
         self._by_spec: dict[str, Backend] = {}  # so that all agents on one model share its throttle
-        self._agent_models = dict(agent_models or {})
-        self.own = tuple(self._open(each, base_url) if isinstance(each, str) else each for each in given)
+        self._agent_models, self._options = dict(agent_models or {}), options
+        self._choices: dict[bool, tuple[str, ...]] = {}
+        self.aliases = tuple(dict.fromkeys((*MODELS, *self._agent_models)))
+        self.own = tuple(
+            self._open(each, base_url) if isinstance(each, str) else each for each in _listed(model)
+        )
+
+    def given(self, model: Model | Sequence[Model]) -> Sequence[Backend]:
+        """For a conversation or an agent in code that has a model of its own."""
+        return tuple(self._of_spec(each) if isinstance(each, str) else each for each in _listed(model))
+
+    def choices(self, callers: Sequence[Backend]) -> tuple[str, ...]:
+        """The aliases that would give a child another model than its caller's."""
+        anthropic = _is_anthropics_own(callers[0])
+        if anthropic not in self._choices:
+            chosen = (
+                choose_model(alias, anthropic=anthropic, agent_models=self._agent_models)
+                for alias in self.aliases
+            )
+            self._choices[anthropic] = tuple(choice.declared or "" for choice in chosen if choice.model)
+        return self._choices[anthropic]
 
     def for_agent(
         self, catalog: Catalog, agent: Agent, override: str | None, callers: Sequence[Backend]
     ) -> Sequence[Backend]:
-        anthropic = isinstance(callers[0], Anthropic) and callers[0].first_party
+        anthropic = _is_anthropics_own(callers[0])
         choice = catalog.resolve_model(
             agent, override=override, anthropic=anthropic, agent_models=self._agent_models
         )
         if choice.model is None:
             return callers
-        if choice.model not in self._by_spec:
-            self._by_spec[choice.model] = self._find(choice.model)
-        return (self._by_spec[choice.model], *callers[1:])
+        return (self._of_spec(choice.model), *callers[1:])
+
+    def _of_spec(self, spec: str) -> Backend:
+        if spec not in self._by_spec:
+            self._by_spec[spec] = self._find(spec)
+        return self._by_spec[spec]
 
     async def aclose(self) -> None:
         """Backends that the application made are the application's to close."""
@@ -44,11 +68,22 @@ class Models:
         """On the host's own endpoint and key, if it has a backend of that provider."""
         provider, _, name = spec.partition(":")
         for backend in self.own:
-            if backend.name.startswith(f"{provider}:") and hasattr(backend, "with_model"):
+            if backend.name.startswith((f"{provider}:", f"{provider}-")) and hasattr(backend, "with_model"):
                 sibling: Backend = backend.with_model(name)
                 return backend if sibling.name == backend.name else sibling
         return self._open(spec, None)
 
     def _open(self, spec: str, base_url: str | None) -> Backend:
-        self._opened.append(from_spec(spec, base_url=base_url))
+        self._opened.append(from_spec(spec, base_url=base_url, options=self._options))
         return self._opened[-1]
+
+
+def _listed(model: Model | Sequence[Model]) -> Sequence[Model]:
+    given: Sequence[Model] = model if isinstance(model, Sequence) and not isinstance(model, str) else [model]
+    if not given or not all(isinstance(each, str) or hasattr(each, "complete") for each in given):
+        raise ValueError("model must be a spec such as 'openai:NAME', a backend, or a list of those")
+    return given
+
+
+def _is_anthropics_own(backend: Backend) -> bool:
+    return isinstance(backend, Anthropic) and backend.first_party

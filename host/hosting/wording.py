@@ -1,28 +1,25 @@
 """What a model reads in the `agent` dialect, and the instructions that a `Host` gives its agents."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
 from retinue.actors.wording import AUTOMATED
 from retinue.catalog import DEFAULT_AGENT, Agent, Catalog, Skill
-from retinue.delegation.wording import object_schema
-from retinue.protocol import RunResult, ToolSpec
+from retinue.protocol import RunResult
 from retinue.protocol.text import one_line
-from retinue.transcript.wording import worktree_kept
 from retinue.workspace import Worktree
 
 MODELS = ("sonnet", "opus", "haiku")
 _LISTING_SIZE = 24_000  # characters for all descriptions together, as far as the shortest allows
 _SHORTEST, _LONGEST = 60, 1_000
 
-PARENT = (
-    "You work on a project for the user, with tools and with agents that you can delegate to. Do small "
+_PARENT = (
+    "You work {where}for the user, with tools and with agents that you can delegate to. Do small "
     "things yourself. Delegate work that is large or separate, several jobs at once if they are independent. "
     "The user does not see what agents report, so your last message must hold the whole answer."
 )
-_CHILD = (
+CHILD = (
     "Another agent gave you this job. Only your last message is delivered to it, so put your whole report "
     "there. If you cannot go on without a decision from it, use ask_parent."
 )
@@ -50,45 +47,37 @@ _SEND = (
     "Send a message to one of your agents. A running one reads it before its next step, and one waiting on a "
     "question takes it as the answer. A finished one goes on in the background, with all that it knew; "
 )
+SUBAGENT_TYPE = f"An agent's name; by default {DEFAULT_AGENT}."
+MODEL = "Overrides the agent's own."
+NAME = "A name to reach the agent by later."
+RECIPIENT = "The agent's id, or the name that you gave it."
+SUMMARY = "A few words that name the message."
+FORK = "A copy of you that has this whole conversation, so its prompt need only name its part of the job."
+FORKED_RESULT = "The result of this call goes to the agent that you are a copy of."
+FORK_MAY_NOT = "Not started: you are a fork, and cannot start this agent. Do the work yourself."
 
 
-def short_descriptions(catalog: Catalog) -> dict[str, str]:
-    return {agent.name: one_line(agent.description, _share(catalog)) for agent in catalog.agents}
+def parent(has_workspace: bool) -> str:
+    return _PARENT.format(where="on a project " * has_workspace)
 
 
-def _share(catalog: Catalog) -> int:
-    return max(_SHORTEST, min(_LONGEST, _LISTING_SIZE // max(1, len(catalog.agents))))
-
-
-@functools.lru_cache(maxsize=8)
-def agent_tool(catalog: Catalog, can_send: bool, has_bus: bool) -> ToolSpec:
-    described = short_descriptions(catalog)
-    listing = "\n".join(
-        f"- {agent.name}: {described[agent.name]} (Tools: {one_line(_tools(agent), _share(catalog))})"
+def as_declared(catalog: Catalog) -> str:
+    """The agents with the tools that their files name, where it is not known which exist."""
+    share = max(_SHORTEST, min(_LONGEST, _LISTING_SIZE // max(1, len(catalog.agents))))
+    return "\n".join(
+        f"- {agent.name}: {one_line(agent.description, share)} (Tools: {one_line(_tools(agent), share)})"
         for agent in catalog.agents
     )
+
+
+def agent_tool(listing: str, can_send: bool, has_bus: bool, can_isolate: bool) -> str:
     parts = [f"Delegate a job to an agent. These are the agents:\n{listing}", _WHEN]
-    parts += [_WITH_BUS if has_bus else _WITHOUT_BUS, *([_CONTINUING] if can_send else []), _ISOLATION]
-    properties = {
-        "description": {"type": "string", "description": "A few words that name the job."},
-        "prompt": {"type": "string", "description": "The whole brief."},
-        "subagent_type": {"type": "string", "description": f"An agent's name; by default {DEFAULT_AGENT}."},
-        "model": {"type": "string", "enum": list(MODELS), "description": "Overrides the agent's own."},
-        "run_in_background": {"type": "boolean"},
-        "name": {"type": "string", "description": "A name to reach the agent by later."},
-        "isolation": {"type": "string", "enum": ["worktree"]},
-    }
-    return ToolSpec("agent", "\n\n".join(parts), object_schema(properties, "description", "prompt"))
+    parts += [_WITH_BUS if has_bus else _WITHOUT_BUS, _CONTINUING * can_send, _ISOLATION * can_isolate]
+    return "\n\n".join(part for part in parts if part)
 
 
-def send_tool(has_bus: bool) -> ToolSpec:
-    properties = {
-        "to": {"type": "string", "description": "The agent's id, or the name that you gave it."},
-        "message": {"type": "string"},
-        "summary": {"type": "string", "description": "A few words that name the message."},
-    }
-    then = "its end arrives by itself." if has_bus else "call task_wait for its result."
-    return ToolSpec("send_message", _SEND + then, object_schema(properties, "to", "message"))
+def send_tool(has_bus: bool) -> str:
+    return _SEND + ("its end arrives by itself." if has_bus else "call task_wait for its result.")
 
 
 def _tools(agent: Agent) -> str:
@@ -97,10 +86,28 @@ def _tools(agent: Agent) -> str:
     return ", ".join(tool for tool in agent.tools if tool not in agent.disallowed) or "none"
 
 
-def instructions(body: str, is_child: bool, root: Path, memory: str) -> str:
-    parts = [body, _CHILD if is_child else "", f"Your working folder is {root}."]
-    parts.append(f"The project's own notes:\n\n{memory}" if memory else "")
-    return "\n\n".join(part for part in parts if part)
+def working_folder(root: Path) -> str:
+    return f"Your working folder is {root}."
+
+
+def today(date: str) -> str:
+    return f"Today's date is {date}."
+
+
+def platform(system: str, branch: str | None) -> str:
+    return f"The platform is {system}." + (f" The git branch is {branch}." if branch else "")
+
+
+def notes(text: str) -> str:
+    return f"The project's own notes:\n\n{text}"
+
+
+def forked(prompt: str) -> str:
+    return f"You are now a fork of the agent above. Do only this job, and then report:\n\n{prompt}"
+
+
+def no_such_agent(key: str, given: str, nearest: str) -> str:
+    return f"There is no {key} {one_line(given, 80)!r}. Choose one of:\n{nearest}"
 
 
 def with_skills(skills: Sequence[Skill], prompt: str) -> str:
@@ -137,8 +144,7 @@ def no_history(agent_id: str) -> str:
     return f"the transcript of {agent_id} is gone or empty, so it needs its whole brief from a new call"
 
 
-def orphaned_worktree(agent_id: str, worktree: Worktree) -> str:
-    kept = worktree_kept(worktree.path, worktree.branch)
+def orphaned_worktree(agent_id: str, kept: str) -> str:
     return f"{AUTOMATED} {agent_id} was stopped with an earlier run. {kept}"
 
 
@@ -161,15 +167,19 @@ def delivered(agent_id: str) -> str:
     return f"{agent_id} is still running, and reads your message before its next step."
 
 
-def report(text: str, agent_id: str | None, result: RunResult, kept: Worktree | None) -> str:
+def report(text: str, agent_id: str | None, result: RunResult, remarks: Sequence[str]) -> str:
     lines = [f"agentId: {agent_id} (send_message continues it)"] if agent_id else []
-    if kept:
-        lines.append(worktree_kept(kept.path, kept.branch))
-    return "\n".join([text, "", *lines, _usage(result)])
+    return "\n".join([text, "", *lines, *remarks, _usage(result)])
 
 
 def notification(
-    text: str, agent_id: str, call_id: str, label: str, result: RunResult, kept: Worktree | None
+    text: str,
+    agent_id: str,
+    call_id: str,
+    label: str,
+    result: RunResult,
+    kept: Worktree | None,
+    remarks: Sequence[str],
 ) -> tuple[str, str, str]:
     stopped = result.outcome == "cancelled" or result.reason == "unstoppable"
     status = "killed" if stopped else result.outcome
@@ -181,7 +191,13 @@ def notification(
         if kept
         else []
     )
-    tail = ["</result>", _usage(result), *worktree, "</task-notification>"]
+    tail = [
+        "</result>",
+        _usage(result),
+        *worktree,
+        *(_element("note", remark) for remark in remarks),
+        "</task-notification>",
+    ]
     return "\n".join(head), escape(text, quote=False), "\n".join(tail)
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from retinue.agent_loop.requests import LimitReached, check_may_go_on
 from retinue.backends.loading import load_aside
 from retinue.protocol import RequestEnded, RequestStarted, RunResult, Spent, Token, ToolEnded, ToolStarted
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
+from retinue.runs.calls import LimitReached, check_may_go_on
 from retinue.runs.run import Run
+from retinue.system.handle import core_of
 
 
 class Reporter:
@@ -44,7 +45,8 @@ class Reporter:
         return msgspec.structs.replace(result, text=self._text, tool_uses=self._tool_uses)
 
     async def _converse(self, send: Callable[[str], Awaitable[str]], prompt: str) -> str:
-        form = self._run._link.answer_format if self._run._link else None
+        link = core_of(self._run).link
+        form = link.answer_format if link else None
         if form is None:
             return await send(prompt)
         answer = await send(f"{prompt}\n\n{form.instructions}")
@@ -58,7 +60,7 @@ class Reporter:
     def request_started(self, model: str) -> None:
         """Raises if the run was stopped, or a cap in its tree has been reached."""
         try:
-            check_may_go_on(self._run)
+            check_may_go_on(core_of(self._run))
         except LimitReached as limit:
             self._limit = limit
             raise

@@ -23,7 +23,8 @@ from retinue.protocol import (
 from retinue.protocol.spend import add_spent
 from retinue.protocol.text import excerpt
 from retinue.runs.run import Run
-from retinue.runs.subscription import Feed
+from retinue.system.future import call_on
+from retinue.system.handle import core_of
 
 with needs_extra("otel"):
     from opentelemetry import trace
@@ -48,15 +49,16 @@ def trace_run(
     tracer = trace.get_tracer("retinue", tracer_provider=tracer_provider)
     root = _AgentSpan(tracer, capture_content, trace.get_current_span(), name, run.id)
     if root.span.is_recording():
-        run._add_feed(_Tracing(root))
+        core, offer = core_of(run), _Tracing(root).offer
+        if run.result.done() or not call_on(core.loop, core.stream.listen, offer):
+            core.stream.listen(offer)
     return run
 
 
-class _Tracing(Feed):
+class _Tracing:
     """Takes each event as it happens, so that the times are exact and none is missed."""
 
     def __init__(self, root: "_AgentSpan") -> None:
-        super().__init__(1)
         self._root = root
 
     def offer(self, event: AnyEvent) -> None:
@@ -80,11 +82,11 @@ class _AgentSpan:
         self._children: dict[tuple[str, str], _AgentSpan] = {}
         self._spent: Spent | None = None
         self._request_spent: Spent | None = None
-        self._ending: RunEnded | None = None
-        self._over = False
+        self.ending: RunEnded | None = None
+        self.over = False
 
     def take(self, event: AnyEvent) -> None:
-        if self._over:
+        if self.over:
             return
         match event:
             case Subagent():
@@ -118,19 +120,19 @@ class _AgentSpan:
             case StateChanged():
                 self.span.add_event(f"retinue.{event.state}")
             case RunEnded():
-                self._ending = event
+                self.ending = event
 
     def end(self, outcome: str) -> None:
         """A run does not wait for what it stops, so whatever is still open under it ends here."""
-        if self._over:
+        if self.over:
             return
-        self._over = True
+        self.over = True
         for child in self._children.values():
-            child.end(child._ending.outcome if child._ending else "cancelled")
+            child.end(child.ending.outcome if child.ending else "cancelled")
         for span in (*self._requests, *self._tools.values()):
             span.set_attribute("retinue.outcome", "cancelled")
             _end(span)
-        ending = self._ending or RunEnded("cancelled")
+        ending = self.ending or RunEnded("cancelled")
         self.span.set_attributes({"retinue.outcome": outcome, **_usage(self._spent), **_totals(ending.spent)})
         if outcome not in ("completed", "cancelled"):
             self._fail(self.span, ending.reason or outcome, ending.detail or "")
@@ -151,7 +153,7 @@ class _AgentSpan:
 
     def _child_changed(self, event: AgentChanged) -> None:
         child = self._child(event)
-        if event.state == "asking" and not child._over:
+        if event.state == "asking" and not child.over:
             child.span.add_event("retinue.asking", self._content("retinue.question", event.text or ""))
         if event.outcome:
             child.end(event.outcome)

@@ -12,8 +12,10 @@ from retinue.protocol import RunResult, Spent, ToolCall, ToolResult
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
 from retinue.runs.budget import Budget
-from retinue.runs.context import CURRENT, current_run
+from retinue.runs.context import current_run
+from retinue.runs.core import CURRENT
 from retinue.runs.run import Run
+from retinue.system.handle import core_of
 from retinue.tools.base import Provider, execute_safely
 
 with needs_extra("pydantic-ai"):
@@ -108,7 +110,7 @@ class ProviderToolset(AbstractToolset[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         fresh = type(self)(self._provider, id=self._id)
-        fresh._usage = ctx.usage
+        fresh._usage = ctx.usage  # noqa: SLF001
         return fresh
 
     async def __aexit__(self, *_: object) -> None:
@@ -154,7 +156,7 @@ class ProviderToolset(AbstractToolset[Any]):
         self._gathering = None
         if current_run() is None:
             self._own_run = self._own_run or Run.start(_until_cancelled)
-            CURRENT.set(self._own_run)
+            CURRENT.set(core_of(self._own_run))
         return await execute_safely(self._provider, calls)
 
     def _bill(self) -> None:

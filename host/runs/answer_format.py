@@ -1,10 +1,12 @@
-"""Typed answers: the shape that a child's last message must have."""
+"""Typed answers: the shape that an agent's last message must have."""
 
 import re
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from retinue.protocol import RunResult
 from retinue.protocol.schemas import misfit, schema_problem
 from retinue.protocol.text import describe, one_line
 
@@ -42,12 +44,23 @@ class AnswerFormat:
 
     def problem(self, text: str) -> str | None:
         try:
-            if isinstance(self.output, dict):
-                return misfit(msgspec.json.decode(self.unwrap(text)), self.schema)
-            if hasattr(self.output, "model_validate_json"):
-                self.output.model_validate_json(self.unwrap(text))
-            else:
-                msgspec.json.decode(self.unwrap(text), type=self.output)
+            value = self.decode(text)
+            return misfit(value, self.schema) if isinstance(self.output, dict) else None
         except Exception as error:  # the type's own checks may raise anything
             return one_line(str(error) or describe(error), 2000)
-        return None
+
+    def decode(self, text: str) -> Any:
+        if hasattr(self.output, "model_validate_json"):
+            return self.output.model_validate_json(self.unwrap(text))
+        return msgspec.json.decode(
+            self.unwrap(text), type=Any if isinstance(self.output, dict) else self.output
+        )
+
+    def check(self, result: RunResult) -> RunResult:
+        """A completed result with its answer as an object, or else as a failure."""
+        if result.outcome != "completed":
+            return result
+        text = self.unwrap(result.text)
+        if problem := self.problem(text):
+            return replace(result, text=text, outcome="failed", reason="invalid-answer", detail=problem)
+        return replace(result, text=text, output=self.decode(text))

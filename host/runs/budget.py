@@ -1,53 +1,154 @@
 """Caps on what a run and its descendants may spend, and the ledger that counts it."""
 
+import asyncio
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from retinue.protocol import Spent
+from retinue.protocol.spend import add_spent
+
+_FIRST_GUESS_OF_OUTPUT = 1000  # tokens
+_CHARACTERS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Budget:
-    """Tokens and US dollars cover a run's whole tree. `max_seconds` is the run's own working time."""
+    """Tokens, US dollars and agents cover a run's whole tree. `max_seconds` is its own working time."""
 
     max_total_tokens: int | None = None
     max_cost: float | None = None
     max_seconds: float | None = None
+    max_agents: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("max_total_tokens", "max_cost", "max_seconds"):
+        for name in ("max_total_tokens", "max_cost", "max_seconds", "max_agents"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be positive, not {value!r}")
+
+
+class Cap:
+    """What is left of a budget, less what the requests in flight have reserved. All are fractions of it."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.counted: Spent | None = None
+        self._reserved = 0.0
+        self._in_flight = 0
+        self._last: tuple[float, int] | None = None  # what the last request cost, and its size
+        self._waiters: deque[tuple[int, asyncio.Future[float]]] = deque()
+
+    def reached(self) -> str | None:
+        budget, spent = self.budget, self.counted or Spent()
+        tokens, cost = spent.total_tokens or 0, spent.cost or 0.0
+        if budget.max_total_tokens and tokens >= budget.max_total_tokens:
+            return f"max-total-tokens: {tokens} tokens spent, and the cap is {budget.max_total_tokens}"
+        if budget.max_cost and cost >= budget.max_cost:
+            return f"max-cost: ${cost:.4f} spent, and the cap is ${budget.max_cost:g}"
+        return None
+
+    async def reserve(self, size: int) -> float:
+        """For a request of `size` characters. One request may always go, so that the cap can be reached."""
+        waiter: asyncio.Future[float] = asyncio.get_running_loop().create_future()
+        self._waiters.append((size, waiter))
+        self._admit()
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            if not waiter.cancelled():
+                self.release(waiter.result())
+            raise
+
+    def learn(self, size: int, spent: Spent | None) -> None:
+        self._last = (self._fraction(spent), size)
+
+    def release(self, reserved: float) -> None:
+        self._in_flight -= 1
+        self._reserved -= reserved
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._waiters:
+            size, waiter = self._waiters[0]
+            if not waiter.done():
+                estimate = self._estimate(size)
+                if self._in_flight and self._fraction(self.counted) + self._reserved + estimate > 1 + 1e-9:
+                    return
+                self._in_flight += 1
+                self._reserved += estimate
+                waiter.set_result(estimate)
+            self._waiters.popleft()
+
+    def _estimate(self, size: int) -> float:
+        if self._last:
+            return self._last[0] * max(1, size / max(1, self._last[1]))
+        if self.budget.max_cost:  # until one has been priced, it could cost anything
+            return 1
+        return self._fraction(Spent(input_tokens=size // _CHARACTERS_PER_TOKEN + _FIRST_GUESS_OF_OUTPUT))
+
+    def _fraction(self, spent: Spent | None) -> float:
+        if spent is None:
+            return 0
+        tokens, cost = self.budget.max_total_tokens, self.budget.max_cost
+        return max(
+            (spent.total_tokens or 0) / tokens if tokens else 0, (spent.cost or 0) / cost if cost else 0
+        )
 
 
 class Ledger:
     """Usage is charged up the ancestors as it arrives, so a cap also sees children that are still running."""
 
-    __slots__ = ("budget", "closed", "parent", "spent")
+    __slots__ = ("agents", "budget", "cap", "closed", "parent", "spent")
 
     def __init__(self, budget: Budget | None) -> None:
-        self.budget = budget
         self.parent: Ledger | None = None
         self.spent: Spent | None = None
+        self.agents = 0
         self.closed = False
+        self.limit_to(budget)
+
+    def limit_to(self, budget: Budget | None) -> None:
+        self.budget = budget
+        self.cap = Cap(budget) if budget and (budget.max_total_tokens or budget.max_cost) else None
+
+    def carry_over(self, spent: Spent | None, budgeted: Spent | None, agents: int) -> None:
+        """From before a restart. The ancestors carry over their own."""
+        self.spent, self.agents = add_spent(self.spent, spent), self.agents + agents
+        if self.cap:
+            self.cap.counted = add_spent(self.cap.counted, budgeted)
+
+    def lineage(self) -> Iterator["Ledger"]:
+        ledger: Ledger | None = self
+        while ledger is not None:
+            yield ledger
+            ledger = ledger.parent
+
+    def caps(self) -> list[Cap]:
+        return [ledger.cap for ledger in self.lineage() if ledger.cap]
 
     def charge(self, spent: Spent) -> None:
         ledger: Ledger | None = self
         while ledger is not None and not ledger.closed:
-            ledger.spent = spent if ledger.spent is None else ledger.spent + spent
+            ledger.spent = add_spent(ledger.spent, spent)
+            if ledger.cap:
+                ledger.cap.counted = add_spent(ledger.cap.counted, spent)
             ledger = ledger.parent
 
     def exhausted(self) -> str | None:
         """Which cap has been reached, here or above."""
         ledger: Ledger | None = self
         while ledger is not None:
-            budget, spent = ledger.budget, ledger.spent
-            if budget and spent:
-                tokens, cost = spent.total_tokens or 0, spent.cost or 0.0
-                if budget.max_total_tokens and tokens >= budget.max_total_tokens:
-                    return (
-                        f"max-total-tokens: {tokens} tokens spent, and the cap is {budget.max_total_tokens}"
-                    )
-                if budget.max_cost and cost >= budget.max_cost:
-                    return f"max-cost: ${cost:.4f} spent, and the cap is ${budget.max_cost:g}"
+            if ledger.cap and (reached := ledger.cap.reached()):
+                return reached
             ledger = ledger.parent
         return None
+
+    def agent_limit_reached(self) -> int | None:
+        for ledger in self.lineage():
+            if ledger.budget and ledger.budget.max_agents and ledger.agents >= ledger.budget.max_agents:
+                return ledger.budget.max_agents
+        return None
+
+    def count_agents(self, number: int) -> None:
+        for ledger in self.lineage():
+            ledger.agents += number

@@ -1,13 +1,16 @@
 """`CompletionBus`: the host's handle on one conversation's bus."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from retinue.protocol import Deliverable, Operation
 from retinue.protocol import messages as m
+from retinue.system.core import SystemCore
 from retinue.system.future import Future
+from retinue.system.handle import Handle, core_of
 from retinue.system.system import System
 
 
@@ -15,15 +18,54 @@ class OperationRefused(Exception):
     """The id is already open, or the bus is full."""
 
 
-class BusListener(Protocol):
-    """A run scope that delegates on this bus."""
+class BusCore:
+    """`listeners` see each turn that is drained. Until the bus is `used`, it is known to be quiet."""
 
-    unheard: dict[str, Deliverable]
+    def __init__(self, system: SystemCore, limit: int) -> None:
+        self.system, self.limit, self.id = system, limit, system.port.new_id()
+        self.used = False
+        self.listeners: list[Callable[[Deliverable], None]] = []
+        self.handle: weakref.ref[Any] | None = None
 
-    def drained(self, deliverable: Deliverable) -> None: ...
+    def use(self) -> None:
+        if not self.used:
+            self.used = True
+            self.system.when_dropped(self, self.system.port.send, "bus", m.Clear(self.id))
+
+    def send(self, message: m.ActorMessage) -> None:
+        self.system.port.send("bus", message)
+
+    def request(
+        self,
+        build: Callable[[int], m.ActorMessage],
+        if_closed: Any,
+        convert: Callable[[Any], Any] | None = None,
+    ) -> Future[Any]:
+        self.use()
+        return self.system.port.request("bus", build, if_closed, convert)
+
+    def drain(self) -> Future[tuple[Deliverable, ...]]:
+        return self.request(lambda ticket: m.TakeTurns(self.id, ticket), (), self._tell_listeners)
+
+    def survey(self, most: int | None, convert: Callable[[m.BusState], Any] | None = None) -> Future[Any]:
+        return self.request(lambda ticket: m.Survey(self.id, ticket, most), m.BusState(), convert)
+
+    def wait(self) -> Future[bool]:
+        return self.request(lambda ticket: m.AwaitNews(self.id, ticket), True)
+
+    def close_own_operations(self) -> None:
+        """Those that the application opened."""
+        if self.used:
+            self.send(m.CloseAll(self.id, children=False))
+
+    def _tell_listeners(self, turns: tuple[Deliverable, ...]) -> tuple[Deliverable, ...]:
+        for turn in turns:
+            for listener in self.listeners:
+                listener(turn)
+        return turns
 
 
-class CompletionBus:
+class CompletionBus(Handle[BusCore]):
     """Promised work and the turns that it produces, shared by a conversation's successive runs.
 
     Every method may be called from any thread.
@@ -32,17 +74,15 @@ class CompletionBus:
     def __init__(self, system: System, *, max_outstanding: int = 16) -> None:
         if max_outstanding < 1:
             raise ValueError(f"max_outstanding must be at least 1, not {max_outstanding!r}")
-        self._system, self._limit = system, max_outstanding
-        self._id = system._port.new_id()
-        self._used = False  # until then it is known to be quiet, and a loop need not ask
-        self._listeners: list[BusListener] = []
+        self._core = BusCore(core_of(system), max_outstanding)
+        self._core.handle = weakref.ref(self)
 
     def open(self, id: str, kind: str, label: str = "") -> Future[None]:
         """Promise work. The future raises `OperationRefused` for a duplicate id or a full bus."""
         _require_text(id=id, kind=kind, label=label)
         operation = Operation(id, kind, label)
-        return self._request(
-            lambda ticket: m.OpenOperation(self._id, ticket, operation, self._limit),
+        return self._core.request(
+            lambda ticket: m.OpenOperation(self._core.id, ticket, operation, self._core.limit),
             "the system is closed",
             _raise_if,
         )
@@ -56,56 +96,42 @@ class CompletionBus:
         """
         _require_text(id=id)
         turn = None if deliverable is None else _checked(deliverable)
-        return self._request(lambda ticket: m.Settle(self._id, id, turn, collected, ticket=ticket), False)
+        return self._core.request(
+            lambda ticket: m.Settle(self._core.id, id, turn, collected, ticket=ticket), False
+        )
 
     def push(self, deliverable: Deliverable) -> Future[bool]:
         """Queue news that no run waits for. False if it has no kind or no text."""
         turn = _checked(deliverable)
-        return self._request(lambda ticket: m.Push(self._id, turn, ticket=ticket), False)
+        return self._core.request(lambda ticket: m.Push(self._core.id, turn, ticket=ticket), False)
 
     def drain(self) -> Future[tuple[Deliverable, ...]]:
         """Empty the queue, in order of arrival."""
-        return self._request(lambda ticket: m.Drain(self._id, ticket), (), self._tell_listeners)
+        return self._core.drain()
+
+    def queued(self) -> Future[int]:
+        """How many turns there are to drain."""
+        return self._core.survey(0, lambda state: state.queued)
 
     def quiet(self) -> Future[bool]:
         """Whether nothing is open and nothing is queued."""
-        return self._request(lambda ticket: m.IsQuiet(self._id, ticket), True)
+        return self._core.survey(0, lambda state: state.quiet)
 
     def wait(self) -> Future[bool]:
         """Resolves as True once the bus is quiet, or as False once there is something to drain."""
-        return self._request(lambda ticket: m.IsQuiet(self._id, ticket, wait=True), True)
+        return self._core.wait()
 
     def operations(self) -> Future[tuple[Operation, ...]]:
         """What is open."""
-        return self._request(lambda ticket: m.ListOperations(self._id, ticket), ())
+        return self._core.survey(None, lambda state: state.operations)
 
-    def close_all(self) -> Future[None]:
-        """Stop waiting for what is open, and keep the queue."""
-        return self._request(lambda ticket: m.CloseAll(self._id, ticket=ticket), None, _nothing)
+    def close_all(self) -> Future[tuple[Operation, ...]]:
+        """Stop waiting for what is open, and keep the queue. Gives what it closed."""
+        return self._core.request(lambda ticket: m.CloseAll(self._core.id, ticket=ticket), ())
 
     def clear(self) -> Future[None]:
         """Forget both what is open and what is queued."""
-        return self._request(lambda ticket: m.Clear(self._id, ticket), None, _nothing)
-
-    def _request(
-        self,
-        build: Callable[[int], m.ActorMessage],
-        if_closed: Any,
-        convert: Callable[[Any], Any] | None = None,
-    ) -> Future[Any]:
-        self._use()
-        return self._system._port.request("bus", build, if_closed, convert)
-
-    def _use(self) -> None:
-        if not self._used:
-            self._used = True
-            self._system._when_dropped(self, self._system._port.forget, "bus", m.Clear(self._id))
-
-    def _tell_listeners(self, deliverables: tuple[Deliverable, ...]) -> tuple[Deliverable, ...]:
-        for deliverable in deliverables:
-            for listener in self._listeners:
-                listener.drained(deliverable)
-        return deliverables
+        return self._core.request(lambda ticket: m.Clear(self._core.id, ticket), None, _nothing)
 
 
 def _require_text(**values: object) -> None:

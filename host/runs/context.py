@@ -1,53 +1,76 @@
 """What the code inside a run can know and do without being handed the run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 from retinue.protocol import StateChanged
+from retinue.runs.calls import BATCH, CallBatch
+from retinue.runs.core import RunCore, current_core
 from retinue.runs.countdown import Countdown
-from retinue.runs.link import Link
+from retinue.runs.run import Run, run_of
+from retinue.system.future import call_on
 from retinue.system.threads import thread_future
-
-if TYPE_CHECKING:
-    from retinue.runs.run import Run
 
 T = TypeVar("T")
 
-# Inside `spawn` this holds the link to the parent, which the first run made there takes.
-CURRENT: "ContextVar[Run | Link | None]" = ContextVar("retinue_run", default=None)
-TOOL_DEADLINE: ContextVar[Countdown | None] = ContextVar("retinue_tool_deadline", default=None)
-_NOTHING_TO_PAUSE = nullcontext()
 
-
-def current_run() -> "Run | None":
+def current_run() -> Run | None:
     """The run that the caller is part of. Inside `spawn` that is the parent."""
-    current = CURRENT.get()
-    return current.parent if isinstance(current, Link) else current
-
-
-def paused(countdown: Countdown | None) -> AbstractContextManager[None]:
-    return countdown or _NOTHING_TO_PAUSE
+    core = current_core()
+    return run_of(core) if core else None
 
 
 def no_deadline() -> AbstractContextManager[None]:
     """Stops the deadline of the tool call in progress."""
-    return paused(TOOL_DEADLINE.get())
+    batch = BATCH.get()
+    return _paused(batch.run, [batch.deadline]) if batch and batch.run is current_core() else nullcontext()
+
+
+def waiting() -> AbstractContextManager[None]:
+    """Marks a wait for a person: it counts towards no deadline and no working time, anywhere in the tree."""
+    return awaiting((), person=True)
 
 
 @contextmanager
-def waiting() -> Iterator[None]:
-    """Marks a wait for a person: it counts towards neither a tool's deadline nor working time."""
-    run = current_run()
-    if run:
-        run.emit(StateChanged("waiting"))
+def awaiting(what: tuple[str, ...], *, person: bool) -> Iterator[None]:
+    run = current_core()
+    if run is None:
+        yield
+        return
+    call_on(run.loop, run.publish, StateChanged("waiting", what))
     try:
-        with no_deadline(), paused(run._clock if run else None):
+        with ExitStack() as pauses:
+            if person:
+                for above in run.lineage():
+                    pauses.enter_context(_paused(above, [above.clock, above.idle]))
+                for batch in _batches(BATCH.get()):
+                    pauses.enter_context(_paused(batch.run, [batch.deadline]))
+            else:
+                pauses.enter_context(_paused(run, [run.clock]))
+                pauses.enter_context(no_deadline())
             yield
     finally:
-        if run:
-            run.emit(StateChanged("working"))
+        call_on(run.loop, run.publish, StateChanged("working"))
+
+
+def _batches(batch: CallBatch | None) -> Iterator[CallBatch]:
+    while batch is not None:
+        yield batch
+        batch = batch.outer
+
+
+@contextmanager
+def _paused(run: RunCore, countdowns: Sequence[Countdown]) -> Iterator[None]:
+    """From any thread."""
+    for countdown in countdowns:
+        call_on(run.loop, countdown.__enter__)
+    try:
+        yield
+    finally:
+        for countdown in countdowns:
+            call_on(run.loop, countdown.__exit__)
 
 
 async def in_thread(function: Callable[[], T]) -> T:
@@ -56,5 +79,13 @@ async def in_thread(function: Callable[[], T]) -> T:
     try:
         return await future
     finally:
-        if not future.done() and (run := current_run()):
-            run._hold_until(future)
+        if not future.done() and (run := current_core()):
+            run.hold_until(future)
+
+
+async def call_back(callback: Callable[..., Any], *args: Any) -> Any:
+    """The application's function. A sync one may block, so it gets a thread."""
+    given = (
+        callback(*args) if inspect.iscoroutinefunction(callback) else await in_thread(lambda: callback(*args))
+    )
+    return await given if inspect.isawaitable(given) else given

@@ -1,62 +1,65 @@
-"""Timers: one that keeps nothing alive, and one that can be paused."""
+"""Time that can be paused: a deadline, and a run's working time."""
 
 import asyncio
 from collections.abc import Callable
 from contextvars import Context
 
-from retinue.system.future import call_on
-
-
-def timer_at(
-    loop: asyncio.AbstractEventLoop, when: float, callback: Callable[[], object]
-) -> asyncio.TimerHandle:
-    """A cancelled timer stays in the loop's heap with its context, so that must not hold the run."""
-    return loop.call_at(when, callback, context=Context())
-
 
 class Countdown:
-    """It stands still inside `with countdown:`, which any thread may enter."""
+    """It stands still inside `with countdown:`, and counts that time in `paused`. Used on its own loop."""
 
-    __slots__ = ("_due", "_loop", "_on_expiry", "_paused_at", "_pauses", "_timer")
+    __slots__ = ("_due", "_loop", "_on_expiry", "_paused", "_paused_at", "_pauses", "_timer")
 
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, seconds: float, on_expiry: Callable[[], None]
-    ) -> None:
-        self._loop, self._due = loop, loop.time() + seconds
-        self._on_expiry: Callable[[], None] | None = on_expiry
-        self._pauses, self._paused_at = 0, 0.0
-        self._timer: asyncio.TimerHandle | None = timer_at(loop, self._due, self._check)
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._due = self._paused = self._paused_at = 0.0
+        self._pauses = 0
+        self._on_expiry: Callable[[], object] | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
-    def __enter__(self) -> None:
-        call_on(self._loop, self._pause)
+    def start(self, seconds: float, on_expiry: Callable[[], object]) -> "Countdown":
+        self.cancel()
+        self._on_expiry = on_expiry
+        self.postpone(seconds)
+        self._arm()
+        return self
 
-    def __exit__(self, *_: object) -> None:
-        call_on(self._loop, self._resume)
+    def postpone(self, seconds: float) -> None:
+        """It expires no sooner than this long from now. Leaving the timer alone is far cheaper."""
+        self._due = (self._paused_at if self._pauses else self._loop.time()) + seconds
 
     def cancel(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._on_expiry = self._timer = None
 
-    def _pause(self) -> None:
+    @property
+    def paused(self) -> float:
+        return self._paused + (self._loop.time() - self._paused_at if self._pauses else 0)
+
+    def __enter__(self) -> None:
         self._pauses += 1
         if self._pauses == 1:
             self._paused_at = self._loop.time()
 
-    def _resume(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._pauses -= 1
         if not self._pauses:
-            self._due += self._loop.time() - self._paused_at
+            pause = self._loop.time() - self._paused_at
+            self._due, self._paused = self._due + pause, self._paused + pause
             if self._on_expiry and self._timer is None:
-                self._timer = timer_at(self._loop, self._due, self._check)
+                self._arm()
 
-    def _check(self) -> None:
-        """A pause leaves the timer alone, so it may fire early."""
-        fired, self._timer = self._timer, None
-        if self._pauses or fired is None or self._on_expiry is None:
+    def _arm(self) -> None:
+        # A cancelled timer stays in the loop's heap with its context, so that must not hold the run.
+        self._timer = self._loop.call_at(self._due, self._check, self._due, context=Context())
+
+    def _check(self, armed_for: float) -> None:
+        self._timer = None
+        if self._pauses or (on_expiry := self._on_expiry) is None:
             return
-        if fired.when() < self._due:
-            self._timer = timer_at(self._loop, self._due, self._check)
+        if armed_for < self._due:
+            self._arm()
         else:
-            self._on_expiry()
-            self.cancel()
+            self._on_expiry = None
+            on_expiry()

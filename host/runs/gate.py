@@ -1,27 +1,30 @@
-"""A first come, first served limit on how many may be doing something at once."""
+"""A limit on how many may be doing something at once."""
 
 import asyncio
 from collections import deque
 
 
 class Gate:
-    """Unlike a semaphore's, its limit can change while it is in use."""
+    """Parties take turns, and each party's waiters come in order. Its limit can change while it is in use."""
 
     __slots__ = ("_waiters", "inside", "limit")
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self.inside = 0
-        self._waiters: deque[asyncio.Future[None]] | None = None
+        self._waiters: dict[object, deque[asyncio.Future[None]]] = {}
 
-    async def enter(self) -> None:
-        if not self._waiters and self.inside + 1 <= self.limit:
-            self.inside += 1
+    def try_enter(self) -> bool:
+        if self._waiters or self.inside + 1 > self.limit:
+            return False
+        self.inside += 1
+        return True
+
+    async def enter(self, party: object = None) -> None:
+        if self.try_enter():
             return
         waiter = asyncio.get_running_loop().create_future()
-        if self._waiters is None:
-            self._waiters = deque()
-        self._waiters.append(waiter)
+        self._waiters.setdefault(party, deque()).append(waiter)
         self._admit()
         try:
             await waiter
@@ -32,12 +35,15 @@ class Gate:
 
     def leave(self) -> None:
         self.inside -= 1
-        if self._waiters:
-            self._admit()
+        self._admit()
 
     def _admit(self) -> None:
         while self._waiters and self.inside + 1 <= self.limit:
-            waiter = self._waiters.popleft()
+            party = next(iter(self._waiters))
+            queue = self._waiters.pop(party)
+            waiter = queue.popleft()
+            if queue:
+                self._waiters[party] = queue
             if not waiter.done():
                 self.inside += 1
                 waiter.set_result(None)
@@ -51,10 +57,13 @@ class Nested(Gate):
     def __init__(self, own: Gate, tree: Gate) -> None:
         self._own, self._tree = own, tree
 
-    async def enter(self) -> None:
-        await self._own.enter()
+    def try_enter(self) -> bool:
+        return False
+
+    async def enter(self, party: object = None) -> None:
+        await self._own.enter(party)
         try:
-            await self._tree.enter()
+            await self._tree.enter(party)
         except BaseException:
             self._own.leave()
             raise

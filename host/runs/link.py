@@ -1,23 +1,31 @@
 """What ties a child's run to its parent."""
 
-from typing import TYPE_CHECKING, Any
+import asyncio
+from typing import Any, Generic, TypeVar
 
 from retinue.protocol import QuestionOutcome
 from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.cancel_scope import CancelScope
 from retinue.system.future import Future
 
-if TYPE_CHECKING:
-    from retinue.runs.run import Run
+R = TypeVar("R")  # a run's core
 
 
-class Link:
-    """The first run made while this is current takes it, and so is attached before its first step."""
+class Link(Generic[R]):
+    """The first run made while this is current takes it, and so is attached before its first step.
 
-    __slots__ = ("agent_id", "agent_type", "answer_format", "call_id", "label", "parent", "run", "used")
+    `hooks` watch the child, and with `reviewed` have seen its end. `greeting` is the `child_started` hook at
+    work.
+    """
+
+    __slots__ = (
+        "agent_id", "agent_type", "answer_format", "call_id", "cancel_scope", "greeting", "hooks", "label",
+        "parent", "reviewed", "run", "used",
+    )  # fmt: skip
 
     def __init__(
         self,
-        parent: "Run | None",
+        parent: R | None,
         agent_type: str,
         label: str | None,
         call_id: str,
@@ -25,14 +33,12 @@ class Link:
     ) -> None:
         self.parent, self.agent_type, self.label, self.call_id = parent, agent_type, label, call_id
         self.answer_format = answer_format
+        self.cancel_scope = CancelScope()
         self.agent_id = ""
-        self.run: Run | None = None
-        self.used = False
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop is known to be on its way to the child."""
-        raise NotImplementedError
+        self.run: R | None = None
+        self.used = self.reviewed = False
+        self.hooks: tuple[Any, ...] = ()
+        self.greeting: asyncio.Future[None] | None = None
 
     def ask(self, message: str, schema: dict[str, Any] | None = None) -> Future[QuestionOutcome]:
         raise NotImplementedError

@@ -1,31 +1,38 @@
-"""A run's events, on their way to its subscribers and straight up to its ancestors'."""
+"""A run's events, on their way to its listeners and straight up to its ancestors'."""
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 
 from retinue.protocol import AnyEvent, RunStarted, Subagent
 from retinue.runs.link import Link
-from retinue.runs.subscription import Feed
 
 BACKLOG = 1024
 STARTED = RunStarted()
 
+Listener = Callable[[AnyEvent], object]
+
 
 class Stream:
-    __slots__ = ("backlog", "feeds", "last", "link", "on_event", "parent", "run_id", "seq")
+    """Used on the run's loop. A listener is called as each event is made, and must not block."""
+
+    __slots__ = ("backlog", "last", "link", "listeners", "parent", "run_id", "seq")
 
     def __init__(self, run_id: str, keep_backlog: bool) -> None:
         self.run_id = run_id
         self.seq = 0
-        self.feeds: tuple[Feed, ...] = ()
+        self.listeners: tuple[Listener, ...] = ()
         # For whoever subscribes late. A child has none: its events are on its parent's stream.
         self.backlog: deque[AnyEvent] | None = deque(maxlen=BACKLOG) if keep_backlog else None
         self.last: AnyEvent | None = None  # the terminal event
         self.parent: Stream | None = None
-        self.link: Link | None = None
-        self.on_event: Callable[[], None] | None = None
+        self.link: Link[Any] | None = None
+
+    def begin(self) -> None:
+        if not self.seq:
+            self.publish(STARTED)
 
     def publish(self, event: AnyEvent) -> AnyEvent:
         if not self.seq and event is not STARTED:
@@ -36,13 +43,8 @@ class Stream:
         while True:
             if stream.backlog is not None:
                 stream.backlog.append(event)
-            for feed in stream.feeds:
-                if feed.cancelled:
-                    stream.feeds = tuple(other for other in stream.feeds if other is not feed)
-                else:
-                    feed.offer(event)
-            if stream.on_event:
-                stream.on_event()
+            for listener in stream.listeners:
+                listener(event)
             link, parent = stream.link, stream.parent
             if link is None or parent is None or parent.last is not None:
                 return first
@@ -60,16 +62,20 @@ class Stream:
 
     def close(self, terminal: AnyEvent) -> None:
         self.last = self.publish(terminal)
-        self.feeds = ()
+        self.listeners = ()
 
-    def attach(self, parent: "Stream", link: Link) -> None:
+    def attach(self, parent: "Stream", link: Link[Any]) -> None:
         self.parent, self.link = parent, link
         if self.backlog and parent.last is None:
             for event in self.backlog:
                 parent.publish(Subagent(link.agent_id, link.agent_type, link.label, link.call_id, event))
 
-    def add(self, feed: Feed) -> None:
-        for event in self.backlog or ([self.last] if self.last else []):
-            feed.offer(event)
+    def listen(self, listener: Listener, *, from_start: bool = True) -> None:
+        if from_start:
+            for event in tuple(self.backlog or ([self.last] if self.last else [])):
+                listener(event)
         if self.last is None:
-            self.feeds += (feed,)
+            self.listeners += (listener,)
+
+    def unlisten(self, listener: Listener) -> None:
+        self.listeners = tuple(other for other in self.listeners if other != listener)

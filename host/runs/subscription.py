@@ -1,38 +1,42 @@
-"""One subscriber's bounded view of a run's events."""
+"""One subscriber's bounded view of a run's events. It is filled and woken on the run's loop."""
 
 import asyncio
 import contextlib
-import queue
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from loguru import logger
 
 from retinue.protocol import AnyEvent, Missed, RunEnded
-from retinue.system.future import Future, Promise
+from retinue.runs.stream import Stream
+from retinue.system.future import Future, Promise, call_on
 from retinue.system.world import world_of
 
-_NAP = 0.5
+_CALLS_PER_TURN = 256  # then the thread goes to the next subscriber
 
 
 class Feed:
-    """Filled on the run's loop and emptied from anywhere. When it is full, the oldest event goes."""
+    """Filled on the run's loop and emptied by one reader. When it is full, the oldest event goes."""
 
-    __slots__ = ("__weakref__", "_after_gap", "_events", "_last_seq", "cancelled", "wake")
-
-    def __init__(self, buffer: int) -> None:
+    def __init__(self, buffer: int, loop: asyncio.AbstractEventLoop, stream: Stream) -> None:
         if buffer < 1:
             raise ValueError(f"buffer must be at least 1, not {buffer!r}")
+        self.loop, self._stream = loop, stream
         self._events: deque[AnyEvent] = deque(maxlen=buffer)
         self._last_seq = 0
         self._after_gap: AnyEvent | None = None
-        self.cancelled = False
-        self.wake: Callable[[], None] | None = None
+        self._wake: Callable[[], object] | None = None
+        self._on_loop(stream.listen, self._offer)
 
-    def offer(self, event: AnyEvent) -> None:
+    def _on_loop(self, function: Callable[..., object], *args: object) -> None:
+        """A stream that has ended no longer changes, and its loop may be gone."""
+        if self._stream.last is not None or not call_on(self.loop, function, *args):
+            function(*args)
+
+    def _offer(self, event: AnyEvent) -> None:
         self._events.append(event)
-        if wake := self.wake:
+        if wake := self._wake:
+            self._wake = None
             wake()
 
     def take(self) -> AnyEvent | None:
@@ -48,8 +52,21 @@ class Feed:
                 return Missed(missed, run_id=event.run_id, seq=event.seq - 1)
         return event
 
-    def is_empty(self) -> bool:
-        return not self._events and self._after_gap is None
+    def when_ready(self, wake: Callable[[], object]) -> None:
+        """Call `wake` once, when there is something to take."""
+
+        def arrange() -> None:
+            if self._events or self._after_gap:
+                wake()
+            else:
+                self._wake = wake
+
+        if self._events or not call_on(self.loop, arrange):
+            arrange()
+
+    def cancel(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self.loop.call_soon_threadsafe(self._stream.unlisten, self._offer)
 
 
 class EventIterator:
@@ -70,74 +87,47 @@ class EventIterator:
         self._ended = type(event) is RunEnded
         return event
 
-    async def _arrival(self) -> None:
+    def _arrival(self) -> Future[None]:
         arrival: Promise[None] = Promise(None)
-        self._feed.wake = lambda: arrival.resolve(None)
-        try:
-            if self._feed.is_empty():  # the run's thread may have added one before `wake` was set
-                await arrival
-        finally:
-            self._feed.wake = None
+        self._feed.when_ready(lambda: arrival.resolve(None))
+        return arrival
 
     def __del__(self) -> None:
-        self._feed.cancelled = True
+        if not self._ended:
+            self._feed.cancel()
 
 
 class Subscription:
-    """Calls back on a thread that lives only while there are events, so a slow callback delays nobody.
+    """Calls back on one of a few shared threads. If slow callbacks hold them all, another is added.
 
     `done` resolves after the terminal event's callback, or on `cancel`.
     """
 
-    def __init__(
-        self, feed: Feed, callback: Callable[[AnyEvent], object], loop: asyncio.AbstractEventLoop
-    ) -> None:
-        self._feed, self._callback, self._world = feed, callback, world_of(loop)
-        self._working = threading.Lock()  # never waited for: it only says whether a worker is on
-        self._napping = False
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._done: Promise[None] = Promise(loop)
-        feed.wake = self._wake
+    def __init__(self, feed: Feed, callback: Callable[[AnyEvent], object]) -> None:
+        self._feed, self._callback = feed, callback
+        self._done: Promise[None] = Promise(feed.loop)
+        feed.when_ready(self._wake)
 
     @property
     def done(self) -> Future[None]:
         return self._done
 
     def cancel(self) -> None:
-        self._feed.cancelled = True
-        self._feed.wake = None
-        self._bell.put(None)
         self._done.resolve(None)
+        self._feed.cancel()
 
     def _wake(self) -> None:
-        if self._working.acquire(blocking=False):
-            self._world.start_thread(self._work)
-        elif self._napping:
-            self._napping = False
-            self._bell.put(None)
-
-    def _nap(self) -> None:
-        """Starting a thread holds up the event loop, so a worker waits a little for the next event."""
-        if asyncio._get_running_loop() is None:  # the simulator runs workers on its loop
-            self._napping = True
-            if self._feed.is_empty() and not self._feed.cancelled:
-                with contextlib.suppress(queue.Empty):
-                    self._bell.get(timeout=_NAP)
-            self._napping = False
+        world_of(self._feed.loop).start_thread(self._work, "subscribers")
 
     def _work(self) -> None:
-        feed = self._feed
-        while True:
-            while not feed.cancelled and (event := feed.take()) is not None:
-                try:
-                    self._callback(event)
-                except BaseException:
-                    logger.exception("An event subscriber raised")
-                if type(event) is RunEnded:
-                    self.cancel()
-            self._nap()
-            if not (feed.is_empty() or feed.cancelled):
-                continue
-            self._working.release()
-            if feed.cancelled or feed.is_empty() or not self._working.acquire(blocking=False):
-                return
+        for _ in range(_CALLS_PER_TURN):
+            if self._done.done() or (event := self._feed.take()) is None:
+                break
+            try:
+                self._callback(event)
+            except BaseException:
+                logger.exception("An event subscriber raised")
+            if type(event) is RunEnded:
+                self._done.resolve(None)
+        if not self._done.done():
+            self._feed.when_ready(self._wake)

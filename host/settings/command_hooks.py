@@ -9,11 +9,11 @@ import msgspec
 
 from retinue.protocol import RunResult, ToolCall, ToolResult
 from retinue.runs.context import current_run
+from retinue.runs.hooks import Deny, Hooks
 from retinue.runs.run import Run
 from retinue.settings import wording
 from retinue.settings.hook_entries import CommandHook
 from retinue.settings.hook_process import run_hook
-from retinue.tools.hooks import Deny, Hooks
 from retinue.tools.rules_syntax import CLAUDE_CODE_NAMES, EDITING, SPAWNING
 
 FolderOf = Callable[[Run | None], Path]

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from retinue.catalog.agent import Agent, needs_trust
 from retinue.catalog.files import real_path
 from retinue.catalog.places import project_folders, user_folders
+from retinue.runs.hooks import Hooks
 from retinue.settings.command_hooks import CommandHooks, FolderOf
 from retinue.settings.files import SettingsError, SettingsFile, read_file, read_object
 from retinue.settings.hook_entries import CommandHook, read_hooks
 from retinue.settings.permissions import agent_limit
 from retinue.settings.trust import Trust, Wish, trust_folder
-from retinue.tools.hooks import Hooks
 from retinue.tools.rules import Rules
 
 _NAMES = ("settings.json", "settings.local.json")

@@ -57,7 +57,7 @@ class _Connection(psycopg.Connection[Row]):
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
             return super().wait(gen, interval, timeout or self.seconds)
-        except errors._WaitTimeout:
+        except errors._WaitTimeout:  # noqa: SLF001
             raise TimeoutError(f"no reply in {self.seconds:.3g} s") from None
 
 

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar, cast
 
 from loguru import logger
 
 T = TypeVar("T")
 
+running_loop = asyncio._get_running_loop  # noqa: SLF001 (asyncio exports it, and it never raises)
+
 
 def on_loop(loop: asyncio.AbstractEventLoop | None) -> bool:
     """Whether the caller is running on `loop`."""
-    return loop is not None and asyncio._get_running_loop() is loop
+    return loop is not None and running_loop() is loop
 
 
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> bool:
@@ -121,6 +123,54 @@ class Promise(Future[T]):
             self._error = error
             self._done = True
             self._notify()
+
+
+def promised(
+    loop: asyncio.AbstractEventLoop | None, function: Callable[[], T]
+) -> tuple[Future[T], Callable[[], None]]:
+    """A future, and the call that gives it what `function` returns or raises."""
+    promise: Promise[T] = Promise(loop)
+
+    def fulfil() -> None:
+        try:
+            promise.resolve(function())
+        except BaseException as error:
+            promise.fail(error)
+
+    return promise, fulfil
+
+
+def call_and_wait(
+    loop: asyncio.AbstractEventLoop, function: Callable[[], T], timeout: float | None = None
+) -> T:
+    """From any thread: call it on `loop`, or here if that is not running."""
+    if on_loop(loop) or not loop.is_running():
+        return function()
+    future, fulfil = promised(loop, function)
+    return future.get(timeout) if call_on(loop, fulfil) else function()
+
+
+def spawn(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
+    """From any thread: run a coroutine on `loop`, whether or not anyone waits for it."""
+    promise: Promise[T] = Promise(loop)
+
+    def ended(task: "asyncio.Task[T]") -> None:
+        _UNDER_WAY.discard(task)
+        try:
+            promise.resolve(task.result())
+        except BaseException as error:
+            promise.fail(error)
+
+    def begin() -> None:
+        _UNDER_WAY.add(task := loop.create_task(work()))
+        task.add_done_callback(ended)
+
+    if not call_on(loop, begin):
+        promise.fail(RuntimeError("the event loop is closed"))
+    return promise
+
+
+_UNDER_WAY: set["asyncio.Task[Any]"] = set()  # a loop holds its tasks only weakly
 
 
 def resolved(value: T) -> Future[T]:

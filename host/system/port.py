@@ -5,21 +5,22 @@ import contextlib
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from loguru import logger
-from msgspec.structs import replace
 
 from retinue.protocol import messages as m
 from retinue.protocol.text import describe
 from retinue.system.future import Future, Promise, call_on
+from retinue.system.world import this_process
 
 T = TypeVar("T")
 
-LINGER = 0.05
 SLICE = 64
-LAST_WORDS = 4096
+_ACTORS: tuple[m.Address, ...] = ("composer", "supervisor", "broker", "bus")
+_RESTART_AFTER = 0.1
 
 
 class SystemFailure(RuntimeError):
@@ -29,7 +30,7 @@ class SystemFailure(RuntimeError):
 class Transport(Protocol):
     """Carries messages to the actors: pykka threads, or the simulator's channels."""
 
-    def start(self, addresses: Iterable[m.Address]) -> None: ...
+    def start(self, address: m.Address) -> None: ...
     def post(self, receiver: m.Address, messages: list[m.ActorMessage]) -> None: ...
     def stop(self) -> None: ...
     def join(self, timeout: float) -> None: ...
@@ -40,7 +41,7 @@ class Endpoint(Protocol):
 
     def receive(self, message: m.ActorMessage) -> None: ...
     def depends_on(self, scope: int) -> bool: ...
-    def fail(self, reason: str) -> None: ...
+    def purge(self, reason: str) -> None: ...
 
 
 @dataclass(slots=True)
@@ -57,13 +58,6 @@ class Ticket:
             self.promise.fail(refusal)
 
 
-@dataclass(slots=True)
-class LastWord:
-    receiver: m.Address
-    message: m.ActorMessage
-    repeated: bool = False
-
-
 class Port:
     transport: Transport
 
@@ -75,11 +69,17 @@ class Port:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: dict[m.Address, list[m.ActorMessage]] = defaultdict(list)
         self._inbox: deque[m.ActorMessage] = deque()
-        self._last_words: deque[LastWord] = deque(maxlen=LAST_WORDS)
         self._flush_is_due = False
-        self._linger: asyncio.TimerHandle | None = None
-        self._down: list[m.Address] = []
-        self._purges: dict[int, m.Purge] = {}
+        self._process = this_process()
+
+    @property
+    def started(self) -> bool:
+        return self._loop is not None
+
+    @property
+    def inherited(self) -> bool:
+        """Whether it came by `fork()`, which copies none of its threads."""
+        return self.started and self._process != this_process()
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -87,19 +87,20 @@ class Port:
             raise RuntimeError(
                 "this System has not been started: use `async with System()` or `with System()`"
             )
+        if self._process != this_process():
+            raise RuntimeError("this System was started before fork(): make a new one in the child process")
         return self._loop
 
     def open(self, loop: asyncio.AbstractEventLoop, transport: Transport) -> None:
         if self._loop is not None:
             raise RuntimeError("a System can be started only once")
-        self._loop, self.transport = loop, transport
-        transport.start(("composer", "supervisor", "broker", "bus"))
+        self._loop, self.transport, self._process = loop, transport, this_process()
+        for address in _ACTORS:
+            transport.start(address)
 
     def close(self) -> None:
         self.closed = True
         self._outbox.clear()
-        if self._linger:
-            self._linger.cancel()
         self.transport.stop()
         for ticket in list(self.tickets):
             self._resolve_closed(ticket)
@@ -113,32 +114,11 @@ class Port:
         self._outbox[receiver].append(message)
         if not self._flush_is_due:
             self._flush_is_due = True
-            self.loop.call_soon(self._flush)
-
-    def send_unhurried(self, receiver: m.Address, message: m.ActorMessage) -> None:
-        """For a message that only frees memory: it waits a moment for another, to share its wake-up."""
-        if self.closed:
-            return
-        self._outbox[receiver].append(message)
-        if self._linger is None and not self._flush_is_due:
-            self._linger = self.loop.call_later(LINGER, self._stop_lingering)
-
-    def forget(self, receiver: m.Address, message: m.ActorMessage) -> None:
-        """Tell an actor to drop what it has of a scope."""
-        self.keep_to_repeat(receiver, message)
-        self.send_unhurried(receiver, message)
-
-    def keep_to_repeat(self, receiver: m.Address, message: m.ActorMessage) -> None:
-        """For a last word, whose loss nobody would notice. The latest are said again after a fault."""
-        self._last_words.append(LastWord(receiver, message))
-
-    def _stop_lingering(self) -> None:
-        self._linger = None
-        self._flush()
+            self.loop.call_soon(self._flush, context=Context())
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         """For finalizers, which can run on any thread and in the middle of anything."""
-        if self._loop and not self.closed:
+        if self._loop and not (self.closed or self.inherited):
             with contextlib.suppress(RuntimeError):  # the loop is closed
                 self._loop.call_soon_threadsafe(function, *args)
 
@@ -154,7 +134,7 @@ class Port:
         ticket = self.new_id()
         message = build(ticket)
         self.tickets[ticket] = Ticket(message.scope, promise, convert, if_closed)
-        if self.closed or not call_on(self.loop, self._send_request, receiver, message):
+        if self.closed or not call_on(self.loop, self.send, receiver, message):
             self._resolve_closed(ticket)
         return promise
 
@@ -172,20 +152,15 @@ class Port:
             self._resolve_closed(ticket)
         return promise
 
-    def _send_request(self, receiver: m.Address, message: m.ActorMessage) -> None:
-        self.revive()
-        self.send(receiver, message)
-
     def _resolve_closed(self, ticket: int) -> None:
         if waiting := self.tickets.pop(ticket, None):
             waiting.resolve(waiting.if_closed)
 
     def _flush(self) -> None:
         self._flush_is_due = False
-        if not self._down:
-            outbox, self._outbox = self._outbox, defaultdict(list)
-            for receiver, messages in outbox.items():
-                self.transport.post(receiver, messages)
+        outbox, self._outbox = self._outbox, defaultdict(list)
+        for receiver, messages in outbox.items():
+            self.transport.post(receiver, messages)
 
     # In
 
@@ -207,58 +182,41 @@ class Port:
 
     def _handle(self, message: m.ActorMessage) -> None:
         try:
-            if isinstance(message, m.Response):
+            if isinstance(message, m.QueryResult):
                 self._respond(message)
             elif isinstance(message, m.Fault):
                 self._fault(message)
-            elif isinstance(message, m.Purge):
-                if self._purges.get(message.scope) == message:
-                    del self._purges[message.scope]
             elif endpoint := self.endpoints.get(message.scope):
                 endpoint.receive(message)
         except Exception as error:
             logger.exception("The host failed on {}", message)
             self._fail(message.scope, describe(error))
 
-    def _respond(self, response: m.Response) -> None:
+    def _respond(self, response: m.QueryResult) -> None:
         if ticket := self.tickets.pop(response.ticket, None):
             ticket.resolve(response.value)
-        elif isinstance(response, m.Deliverables):
-            # Its request failed. If that was over a lost withdrawal, it holds what a call has said.
-            said = {word.message.operation for word in self._last_words if isinstance(word.message, m.Settle)}
-            unsaid = tuple(turn for turn in response.value if dict(turn.extras).get("operation") not in said)
-            self.send("bus", m.Restore(response.scope, unsaid))
+        elif isinstance(response, m.Turns):  # whoever asked for them has been told of a failure
+            self.send("bus", m.Restore(response.scope, response.value))
 
     # Supervision
 
     def _fault(self, fault: m.Fault) -> None:
         logger.error("The {} failed on {}\n{}", fault.actor, fault.cause, fault.traceback)
         reason = f"the {fault.actor} failed with {fault.error}"
-        if fault.purge is None:
-            self._fail(fault.scope, reason)
-        elif not fault.purge.retried:
-            self.send("composer", replace(fault.purge, retried=True))
-        else:  # its operations may stay open, so nobody may go on waiting for them
-            self._fail_tickets(fault.purge.bus, reason)
-
-    def purge(self, purge: m.Purge) -> None:
-        """It is kept until it comes back, since a thread may die while it is on its way."""
-        self._purges[purge.scope] = purge
-        self.send("composer", purge)
+        if any(fault.kind == kind.__name__ for kind in m.REPEATABLE):  # the actor has tried it again
+            self._fail_tickets(fault.scope, reason)
+            return
+        if fault.actor == "bus":
+            self.send("bus", m.Disown(fault.scope))
+        elif fault.scope not in self.endpoints:
+            self.send("composer", m.Purge(fault.scope, reason))
+        self._fail(fault.scope, reason)
 
     def _fail(self, scope: int | None, reason: str) -> None:
         """Fail what depends on a scope, or with `None` everything that is under way."""
-        if scope is not None and scope not in self.endpoints and scope not in self._purges:
-            self.purge(m.Purge(scope))
-        for word in self._last_words:
-            # Once for a fault, since it may be what the handler fails on.
-            about = (word.message.scope, getattr(word.message, "bus", 0))
-            if scope is None or (scope in about and not word.repeated):
-                word.repeated = word.repeated or scope is not None
-                self.send(word.receiver, word.message)
         for endpoint in list(self.endpoints.values()):
             if scope is None or endpoint.depends_on(scope):
-                endpoint.fail(reason)
+                endpoint.purge(reason)
         self._fail_tickets(scope, reason)
 
     def _fail_tickets(self, scope: int | None, reason: str) -> None:
@@ -268,16 +226,15 @@ class Port:
                 ticket.promise.fail(SystemFailure(reason))
 
     def actor_died(self, address: m.Address) -> None:
-        """Its mailbox is lost. It is replaced only when new work comes, so `stop_all()` leaves no thread."""
+        """Nothing is lost, but the application may have meant to stop everything, as by `stop_all()`."""
         if not self.closed:
             logger.error("The {}'s thread has stopped", address)
-            self._down.append(address)
-            for purge in self._purges.values():
-                self.send("composer", purge)
             self._fail(None, f"the {address}'s thread stopped")
+            self._restart(address)
 
-    def revive(self) -> None:
-        if self._down and not self.closed:
-            down, self._down = self._down, []
-            self.transport.start(down)
-            self._flush()
+    def _restart(self, address: m.Address) -> None:
+        try:
+            if not self.closed:
+                self.transport.start(address)
+        except RuntimeError:  # the process is at its limit of threads
+            self.loop.call_later(_RESTART_AFTER, self._restart, address)

@@ -5,16 +5,33 @@ The simulator's event loop has a `world` of its own, which makes all of it repea
 
 import asyncio
 import contextvars
+import functools
+import math
 import os
 import random
-import threading
 import time
+import weakref
 from collections.abc import Callable
+from typing import Literal
+
+from retinue.system.future import running_loop
+from retinue.system.workers import Workers
+
+# Apart, so that one kind of work never queues behind another. The application's may be stuck for good.
+Lane = Literal["application", "subscribers", "store"]
+_THREADS: dict[Lane, float] = {"application": math.inf, "subscribers": 4, "store": 8}
+_STUCK_AFTER = 0.1
 
 
 class World:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.pid = os.getpid()
         self._random = random.Random()
+        self._lanes = {lane: Workers(limit) for lane, limit in _THREADS.items()}
+        self._watched = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, set[Lane]]()
 
     def now(self) -> float:
         """Seconds since the epoch."""
@@ -23,18 +40,35 @@ class World:
     def random(self) -> float:
         return self._random.random()
 
-    def new_run_id(self) -> str:
-        return f"run-{self._random.getrandbits(48):012x}"
+    def new_id(self, kind: str) -> str:
+        return f"{kind}-{self._random.getrandbits(48):012x}"
 
-    def start_thread(self, work: Callable[[], None]) -> None:
-        """Not a pool, which stuck work would exhaust; a daemon, so that stuck work cannot block exit."""
-        context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(work,), name="retinue-worker", daemon=True).start()
+    def start_thread(self, work: Callable[[], object], lane: Lane = "application") -> None:
+        """It never fails: work that can get no thread waits for one."""
+        started = self._lanes[lane].submit(functools.partial(contextvars.copy_context().run, work))
+        if not started and (loop := running_loop()) and lane not in self._watched.setdefault(loop, set()):
+            self._watched[loop].add(lane)
+            self._watch(loop, lane, -1)
+
+    def _watch(self, loop: asyncio.AbstractEventLoop, lane: Lane, taken: int) -> None:
+        """A lane whose threads are all stuck gets another."""
+        workers = self._lanes[lane]
+        if not workers.waiting:
+            self._watched[loop].discard(lane)
+            return
+        if workers.taken == taken:
+            workers.grow()
+        loop.call_later(_STUCK_AFTER, self._watch, loop, lane, workers.taken, context=contextvars.Context())
 
 
 _REAL = World()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_REAL._random.seed)
+    os.register_at_fork(after_in_child=_REAL.reset)
+
+
+def this_process() -> int:
+    """What keeps this can tell that it has been inherited by a `fork()`."""
+    return _REAL.pid
 
 
 def world_of(loop: asyncio.AbstractEventLoop | None) -> World:
@@ -42,4 +76,4 @@ def world_of(loop: asyncio.AbstractEventLoop | None) -> World:
 
 
 def current_world() -> World:
-    return world_of(asyncio._get_running_loop())
+    return world_of(running_loop())

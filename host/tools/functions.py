@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import msgspec
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
+from retinue.runs.calls import CALL_ID
 from retinue.runs.context import in_thread
 from retinue.tools import wording
 from retinue.tools.signature import Signature, signature_of
@@ -23,16 +24,23 @@ class ToolError(Exception):
 class Tools:
     """A provider of functions, each declared by its name, docstring and parameter types.
 
-    A sync function runs on a thread. The calls of one batch run side by side.
+    A sync function runs on a thread. The calls of one batch run side by side. A call that a crash cut
+    short is run again only if its tool is named in `safe_to_repeat`.
     """
 
-    def __init__(self, *functions: Callable[..., Any]) -> None:
+    def __init__(self, *functions: Callable[..., Any], safe_to_repeat: Iterable[str] = ()) -> None:
         self._tools: dict[str, tuple[Callable[..., Any], Signature]] = {}
         for function in functions:
             signature = signature_of(function)
             if signature.spec.name in self._tools:
                 raise ValueError(f"Two tools are named {signature.spec.name}.")
             self._tools[signature.spec.name] = (function, signature)
+        for name in [safe_to_repeat] if isinstance(safe_to_repeat, str) else safe_to_repeat:
+            if name not in self._tools:
+                raise ValueError(f"safe_to_repeat names {name!r}, which is none of these tools.")
+            function, signature = self._tools[name]
+            spec = msgspec.structs.replace(signature.spec, safe_to_repeat=True)
+            self._tools[name] = (function, signature._replace(spec=spec))
 
     async def tools_for_llm(self) -> list[ToolSpec]:
         return [signature.spec for _, signature in self._tools.values()]
@@ -42,6 +50,7 @@ class Tools:
 
     async def _execute(self, call: ToolCall) -> ToolResult:
         is_error = True
+        CALL_ID.set(call.id)
         try:
             text, is_error = _as_text(call.name, await self._call(call)), False
         except ToolError as error:

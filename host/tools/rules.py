@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from retinue.protocol import ToolCall
+from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW
 from retinue.tools.rules_paths import path_restricted
 from retinue.tools.rules_subjects import subject_of
-from retinue.tools.rules_syntax import READING, SPAWNING, Rule, read_rule, read_rules
+from retinue.tools.rules_syntax import READING, Rule, read_rule, read_rules
 
 Verdict = Literal["allow", "ask", "deny"]
 Folder = str | os.PathLike[str]
 
-RUN_BY_DEFAULT = frozenset(
-    {*READING, "ask_user", "skill", "todo_write", "read_overflow"}
-    | {*SPAWNING, "task_answer", "task_wait", "task_stop", "send_message", "ask_parent"}
-)
+RUN_BY_DEFAULT = frozenset({*READING, *DELEGATING, ASK_USER, READ_OVERFLOW, "skill", "todo_write"})
 _STRICTNESS = (None, "allow", "ask", "deny")
 _REMEMBERED_TOOLS = 4096  # a model can make up any number of names
 
@@ -108,7 +106,7 @@ class Rules:
             return judgement
         each = [judgement, *(limit.judge(call, grants=grants, root=root) for limit in self._limits)]
         asking = [rules for verdict, rules in each if verdict == "ask"]
-        if _DENIED in each or (asking and not self._may_prompt()):
+        if _DENIED in each or (asking and not self.may_prompt()):
             return _DENIED
         if not asking:
             return _ALLOWED
@@ -133,11 +131,14 @@ class Rules:
     @contextmanager
     def in_force(self) -> Iterator[None]:
         """Around running calls: a `Workspace` inside, however deep, keeps to the rules about paths."""
-        token = IN_FORCE.set((*IN_FORCE.get(), self) if self._guards_paths() else IN_FORCE.get())
+        token = IN_FORCE.set((*IN_FORCE.get(), self) if self.guards_paths() else IN_FORCE.get())
         try:
             yield
         finally:
             IN_FORCE.reset(token)
+
+    def names_in_allow(self, tool: str) -> bool:
+        return any(tool in rule.tools for layer in self._layers for rule in layer.allow)
 
     def unmatched(self, tools: Iterable[str]) -> list[str]:
         """The rules, as written, that are about none of these tools."""
@@ -145,12 +146,12 @@ class Rules:
         rules = (rule for layer in self._layers for listed in layer for rule in listed)
         return list(dict.fromkeys(r.written for r in rules if not any(map(r.specificity, names))))
 
-    def _guards_paths(self) -> bool:
+    def guards_paths(self) -> bool:
         terms = self._terms_for("read_file")
-        return bool(terms.deny or terms.ask) or any(limit._guards_paths() for limit in self._limits)
+        return bool(terms.deny or terms.ask) or any(limit.guards_paths() for limit in self._limits)
 
-    def _may_prompt(self) -> bool:
-        return self._prompts and all(limit._may_prompt() for limit in self._limits)
+    def may_prompt(self) -> bool:
+        return self._prompts and all(limit.may_prompt() for limit in self._limits)
 
     def _judge_alone(self, call: ToolCall, grants: Collection[str], root: Folder) -> Judgement:
         verdict, allow, deny, ask, only = self._terms_for(call.name)

@@ -34,11 +34,11 @@ def denied_by_rule(tool: str) -> str:
     )
 
 
-def denied_by_user(tool: str) -> str:
+def denied_by_user(tool: str, reason: str = "") -> str:
     return (
         f"Permission denied: the user refused this call to {one_line(tool, 80)}, so it did not run. "
         "Do not repeat it. Go on without it, or report what you could not do."
-    )
+    ) + (f"\nThe user's reason: {reason}" if reason else "")
 
 
 def nobody_to_ask(tool: str, failure: str | None = None) -> str:
@@ -48,3 +48,6 @@ def nobody_to_ask(tool: str, failure: str | None = None) -> str:
         f"Permission denied: {tool} needs the user's permission and {why}, so it did not run. "
         f'Do not try it again. Report that the user can permit it with `--allow {tool}` or allow=["{tool}"].'
     )
+
+
+NOT_ANSWERED = "The user gave no answer. Go on as best you can, and say what you assumed."

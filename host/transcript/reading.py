@@ -1,71 +1,88 @@
-"""Reading a transcript's lines."""
+"""A transcript's lines as records, and records as lines."""
 
-import codecs
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from loguru import logger
 
 from retinue.protocol.records import FORMAT_VERSION, PAYLOADS, Payload, Record
 from retinue.stores.base import TranscriptError as TranscriptError
+from retinue.stores.files import FileStore
 
 _LINE_START = b'{"v":'
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Record).decode
 
 
 class _Versioned(msgspec.Struct):
     v: int
 
 
-@dataclass(slots=True)
-class Contents:
-    records: list[Record]
-    size: int  # in bytes, without a torn last line
-    torn: bool
-    ends_in_newline: bool
-
-
-def read_lines(data: bytes, name: str) -> Contents:
-    lines = data.removeprefix(codecs.BOM_UTF8).rstrip().split(b"\n")
-    records = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            version = msgspec.json.decode(line, type=_Versioned).v
-            if version > FORMAT_VERSION:
-                raise TranscriptError(
-                    f"{name} has format version {version}, and this Retinue reads up to "
-                    f"version {FORMAT_VERSION}: upgrade it"
-                )
-            records.append(msgspec.json.decode(line, type=Record))
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            # A file that is no transcript at all must not be taken for a torn one and emptied.
-            if number == len(lines) and (records or _LINE_START.startswith(line[: len(_LINE_START)])):
-                return Contents(records, len(data.rstrip()) - len(line), torn=True, ends_in_newline=True)
-            raise TranscriptError(f"{name}, line {number}, is not a transcript record: {error}") from None
-    return Contents(records, len(data), torn=False, ends_in_newline=not records or data.endswith(b"\n"))
-
-
-def read_bytes(path: Path) -> bytes:
+def encode(value: Any) -> bytes:
     try:
-        return path.read_bytes()
-    except OSError as error:
-        raise TranscriptError(f"cannot read {path}: {error.strerror}") from error
+        return _encode(value)
+    except UnicodeEncodeError:  # a lone surrogate, as from a file name that is not UTF-8
+        plain = msgspec.to_builtins(value)
+        return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-def read_file(path: Path) -> Contents:
-    return read_lines(read_bytes(path), str(path))
+def read_records(
+    lines: Iterable[bytes], name: str, on_torn: Callable[[], object] | None = None
+) -> Iterator[Record]:
+    """A last line that was cut short is left out."""
+    fault = None
+    for number, line in enumerate(lines, 1):
+        if fault:
+            raise fault
+        try:
+            yield _read_record(line, name)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            fault = TranscriptError(f"{name}, line {number}, is not a transcript record: {error}")
+            if number == 1 and not _LINE_START.startswith(line[: len(_LINE_START)]):
+                raise fault from None
+    if fault:
+        logger.warning("The last line of {} is cut short, and is left out.", name)
+        if on_torn:
+            on_torn()
+
+
+def _read_record(line: bytes, name: str) -> Record:
+    if (
+        not line.startswith(b'{"v":1,')
+        and (version := msgspec.json.decode(line, type=_Versioned).v) > FORMAT_VERSION
+    ):
+        raise TranscriptError(
+            f"{name} has format version {version}, and this Retinue reads up to "
+            f"version {FORMAT_VERSION}: upgrade it"
+        )
+    return _decode(line)
+
+
+def read_file(path: Path, on_torn: Callable[[], object] | None = None) -> list[Record]:
+    if not path.is_file():
+        raise TranscriptError(
+            f"cannot read {path}: {'Is a directory' if path.is_dir() else 'No such file or directory'}"
+        )
+    store, conversation = FileStore.of_file(path)
+    return list(read_records(store.read(conversation, ""), str(path), on_torn))
 
 
 def payloads(records: Iterable[Record]) -> Iterator[tuple[Record, Payload]]:
     """The records of the types that this release knows, each with its typed payload."""
     for record in records:
-        if kind := PAYLOADS.get(record.type):
-            try:
-                yield record, msgspec.convert(record.payload, kind, strict=False)
-            except msgspec.ValidationError as error:
-                raise TranscriptError(f"record {record.id} is not a valid {record.type!r}: {error}") from None
+        if payload := payload_of(record):
+            yield record, payload
+
+
+def payload_of(record: Record) -> Payload | None:
+    kind = PAYLOADS.get(record.type)
+    try:
+        return msgspec.convert(record.payload, kind, strict=False) if kind else None
+    except msgspec.ValidationError as error:
+        raise TranscriptError(f"record {record.id} is not a valid {record.type!r}: {error}") from None
 
 
 def child_file(parent: Path | None, child_path: str) -> Path | None:

@@ -5,6 +5,7 @@ import html
 from retinue.actors.wording import AUTOMATED
 from retinue.protocol import Deliverable
 
+ELIDED = "[This result was removed to make room.]"
 OUTCOME_UNKNOWN = (
     "The run was interrupted while this call may have been running, so its outcome is unknown. "
     "It has not been repeated: check what it did before you call it again."
@@ -35,3 +36,7 @@ def earlier_result(agent_id: str, task: str, text: str, escape: bool) -> Deliver
     """`escape` is for a parent that also reads markup, which the child's text must not pass for."""
     head = f"{AUTOMATED} News of your agent {agent_id} ({task}), from before the restart:"
     return Deliverable("subagent", head, html.escape(text, quote=False) if escape else text)
+
+
+def not_accepted(agent_id: str, why: str) -> str:
+    return f"{agent_id} failed ({why}). Delegate again what is still needed."

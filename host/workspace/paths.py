@@ -1,5 +1,6 @@
 """Which paths the tools may touch."""
 
+import fnmatch
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -12,6 +13,12 @@ from retinue.tools.rules import IN_FORCE
 from retinue.workspace import limits, wording
 
 _SNIFFED_BYTES = 8192
+
+
+def _is_named_by(place: str, path: Path) -> bool:
+    """A last part with a `*` opens the files that it matches, and not their folder."""
+    folder, pattern = os.path.split(place)
+    return "*" in pattern and str(path.parent) == folder and fnmatch.fnmatchcase(path.name, pattern)
 
 
 class Bounds(NamedTuple):
@@ -65,8 +72,9 @@ class Bounds(NamedTuple):
     def _opened(self, path: Path) -> bool:
         # Resolved at each use, since these folders may not have existed before.
         return any(
-            path.is_relative_to(folder) or path.is_relative_to(os.path.realpath(folder))
+            path.is_relative_to(place) or _is_named_by(place, path)
             for folder in self.readable
+            for place in (folder, os.path.realpath(folder))
         )
 
     def _refuse_hidden(self, path: str, real: Path, *, reading: bool) -> None:

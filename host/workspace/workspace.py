@@ -41,9 +41,10 @@ class Workspace:
         folders = [readable] if isinstance(readable, str | os.PathLike) else readable
         tools = _Tools(Bounds(self.root, tuple(os.path.abspath(folder) for folder in folders), hidden))
         functions: list[Callable[..., Any]] = [tools.read_file, tools.list_files, tools.glob, tools.grep]
+        safe = [function.__name__ for function in functions]
         if not read_only:
             functions += [tools.write_file, tools.edit_file, tools.bash]
-        self._tools = Tools(*functions)
+        self._tools = Tools(*functions, safe_to_repeat=safe)
 
     async def tools_for_llm(self) -> list[ToolSpec]:
         return await self._tools.tools_for_llm()

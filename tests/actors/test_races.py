@@ -6,7 +6,7 @@ from retinue.protocol import messages as m
 
 from support.wires import BUS, CHILD, POOL, SCOPE, SIBLING, Wires
 
-ANSWER = m.Respond("answer", "worker-1", "answer", "Blue.")
+ANSWER = m.Answer("answer", "worker-1", "answer", "Blue.")
 WAIT = m.Wait("wait", "worker-1")
 
 

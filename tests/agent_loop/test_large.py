@@ -40,7 +40,7 @@ async def test_a_result_over_the_limit_enters_as_an_excerpt(system, size):
     [result] = model.seen("tool")
     assert len(result.content) <= LIMIT
     assert ("excerpt" in result.content) == (size > LIMIT) == (result.content != "é" * size)
-    assert [tool.name for tool in model.requests[-1].tools] == ["read_overflow"] * (size > LIMIT)
+    assert [[tool.name for tool in request.tools] for request in model.requests] == [["read_overflow"]] * 2
 
 
 @everywhere
@@ -86,11 +86,11 @@ async def test_a_text_that_cannot_be_filed_stays_whole(system, tmp_path):
 
 @everywhere
 async def test_on_overflow_the_oldest_results_go_and_stay_gone(system, tmp_path):
-    model = Model([call("look") for _ in range(8)], *[window(3000)] * 9)
+    model = Model(*[call("look", n=n) for n in range(8)], *[window(6000)] * 9)
     with Session(tmp_path / "run.jsonl") as session:
         loop = AgentLoop([model], provider=Recorder(label="x" * 1000), session=session)
         assert (await loop.run("go").result).text == "fits"
-    assert ["removed" in message.content for message in model.seen("tool")] == [True] * 6 + [False] * 2
+    assert ["excerpt" in message.content for message in model.seen("tool")] == [True] * 7 + [False]
     assert [len(message.content) for message in session.messages() if message.role == "tool"] == [1000] * 8
     later = Model()
     with Session(tmp_path / "run.jsonl") as session:
@@ -100,7 +100,7 @@ async def test_on_overflow_the_oldest_results_go_and_stay_gone(system, tmp_path)
 
 @everywhere
 async def test_what_still_does_not_fit_fails_the_run(system):
-    turns = Reply("So far.", (call("look"), call("look"))), *[window(50)] * 9
+    turns = Reply("So far.", (call("look"), call("look"))), *[window(50)] * 99
     result = await start(Recorder(label="x" * 1000), *turns).result
     assert (result.outcome, result.reason, result.text) == ("failed", "context-overflow", "So far.")
 

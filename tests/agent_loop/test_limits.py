@@ -90,7 +90,7 @@ async def test_an_async_tool_is_cancelled_at_its_deadline_and_the_run_goes_on(sy
         return "ran"
 
     finished, began = [], now()
-    model = Model([call("work", seconds=n) for n in (899, 901, 899)])
+    model = Model(*[call("work", seconds=n) for n in (899, 901, 899)])
     await AgentLoop([model], provider=Tools(work)).run("go").drained
     assert now() - began == pytest.approx(899 + 900 + 899, abs=0.5)
     assert finished == [899, 899]

@@ -144,7 +144,7 @@ async def test_a_malformed_prompt_is_refused_and_the_loop_stays_usable(system):
     [
         *(("backends", value) for value in ([], Model(), "openai:gpt", ["openai:gpt"])),
         *((name, 0) for name in ("max_rounds", "max_identical_calls", "max_requests", "tool_timeout")),
-        *((name, None) for name in ("max_rounds", "request_timeout", "drain_grace", "park_idle_timeout")),
+        *((name, None) for name in ("max_rounds", "drain_grace", "park_idle_timeout")),
         ("max_retries", -1),
         ("concurrent_tools", "task"),
         ("session", "run.jsonl"),

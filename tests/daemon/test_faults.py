@@ -8,6 +8,7 @@ import pytest
 from retinue import AgentLoop, CompletionBus, System
 from retinue.actors import four_actors
 from retinue.protocol import messages as m
+from retinue.system.handle import core_of
 from retinue.testing import Scripted
 
 from support.fault_stories import SLOTS, STORIES, Cast, control, task
@@ -18,7 +19,7 @@ HANDLERS = [
     pytest.param(actor, kind, id=f"{address}-{kind.__name__}")
     for address, actor in ACTORS.items()
     for kind in actor.handlers
-    if kind is not m.Purge
+    if kind not in (m.Purge, m.Disown)
 ]
 
 
@@ -27,7 +28,7 @@ class Fault:
 
     def __init__(self, monkeypatch, system, actor, kind, when, error=RuntimeError):
         self.message = None
-        handler, first_scope = actor.handlers[kind], system._port.new_id()
+        handler, first_scope = actor.handlers[kind], core_of(system).port.new_id()
 
         def faulty(logic, message):
             if self.message is not None or message.scope < first_scope:
@@ -119,11 +120,12 @@ async def test_a_second_fault_while_clearing_up_leaves_nobody_waiting(monkeypatc
     async def model(request):
         return [task("hold")] if len(request.messages) == 1 else "Done."
 
+    clearing = m.Disown if actor.address == "bus" else m.Purge
     async with asyncio.timeout(PATIENCE), System() as system:
         bystander = Bystander(system)
         await bystander.asked.wait()
         Fault(monkeypatch, system, ACTORS["composer"], m.Taken, "before")
-        second = Fault(monkeypatch, system, actor, m.Purge, when)
+        second = Fault(monkeypatch, system, actor, clearing, when)
         cast = Cast(system, background=True)
         loop = AgentLoop([Scripted(model)], provider=cast.subagents, bus=CompletionBus(system))
         await cast.keep(loop.run("Go.")).result
@@ -131,7 +133,9 @@ async def test_a_second_fault_while_clearing_up_leaves_nobody_waiting(monkeypatc
         await check_every_slot_serves(cast)
         await bystander.check_unharmed()
     assert second.message
-    assert any(line.startswith(f"The {actor.address} failed on") and '"Purge"' in line for line in log)
+    assert any(
+        line.startswith(f"The {actor.address} failed on") and f'"{clearing.__name__}"' in line for line in log
+    )
 
 
 @pytest.mark.parametrize("kind", [m.Batch, m.Admitted, m.Ended, m.QuestionOpened, m.Taken, m.CloseScope])

@@ -8,6 +8,7 @@ import pytest
 
 from retinue import AgentLoop, CompletionBus, System, SystemFailure
 from retinue.actors import four_actors
+from retinue.system.handle import core_of
 from retinue.testing import Scripted
 
 from support.fault_stories import SLOTS, Cast, task
@@ -20,14 +21,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExc
 
 def kill_thread(system, address):
     """The thread dies outside any handler, with no word from pykka."""
-    shell = system._port.transport.shells[address]
-    shell.actor_inbox.put(None)
-    shell.thread.join(PATIENCE)
-    assert not shell.thread.is_alive()
+    seat = core_of(system).port.transport.seats[address]
+    thread = seat.thread
+    seat.ref.actor_inbox.put(None)
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
 
 
 def actor_threads(system):
-    return [shell.thread for shell in system._port.transport.shells.values() if shell.thread.is_alive()]
+    return [seat.thread for seat in core_of(system).port.transport.seats.values() if seat.thread.is_alive()]
 
 
 class Busy:

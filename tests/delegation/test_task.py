@@ -198,7 +198,7 @@ async def test_each_way_to_end_is_reported_and_leaves_the_siblings_alone(system)
         "fine": lambda: start(None, looking, "All done."),
         "fails": lambda: start(None, looking, BackendError("no such model")),
         "cancelled": lambda: start(None, looking, cancel_self),
-        "rounds": lambda: start(None, looking, looking, max_rounds=1),
+        "rounds": lambda: start(None, looking, looking, looking, max_rounds=1),
         "budget": lambda: start(None, looking, budget=Budget(max_total_tokens=5)),
     }
     provider = subagents(system, lambda spec: Child(children[spec.prompt]()), max_live=5)
@@ -213,7 +213,7 @@ async def test_each_way_to_end_is_reported_and_leaves_the_siblings_alone(system)
 @pytest.mark.parametrize("text", ["", " \n"])
 @everywhere
 async def test_a_child_that_said_nothing_is_reported_as_such(system, text):
-    result = await one(subagents(system, lambda spec: Child(start(None, text))), task())
+    result = await one(subagents(system, lambda spec: Child(start(None, text, text))), task())
     assert "said nothing" in result.content
 
 

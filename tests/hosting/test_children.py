@@ -40,7 +40,7 @@ async def test_a_child_gets_its_files_body_and_tools_and_nothing_of_the_parents(
 
     assert cast.tools() == WORKSPACE | DELEGATION[dialect] | {"weather"}
     assert cast.tools("b") == cast.tools() | {"ask_parent"}
-    assert cast.tools("a") == {"read_file", "grep", "ask_parent"}
+    assert cast.tools("a") == {"read_file", "grep", "web_fetch", "ask_parent"}
     assert cast.instructions("a").startswith("You are the reader.")
     assert "Only your last message is delivered" in cast.instructions("a")
     assert "Root only." in cast.instructions() and "Root only." not in cast.instructions("a")
@@ -108,8 +108,8 @@ async def test_max_turns_ends_the_child_with_its_last_text(system, tmp_path, dia
     cast = Cast(delegate(dialect, "a", "brief"), a=turns)
     await play(cast, tmp_path, system, dialect=dialect)
     [result] = cast.results()
-    assert result.is_error and "max-rounds" in result.content and "Step 3." in result.content
-    assert len(cast.results("a")) == 2
+    assert result.is_error and "max-rounds" in result.content and "Step 4." in result.content
+    assert len(cast.results("a")) == 3 and not cast["a"].requests[-1].tools
 
 
 @pytest.mark.guarantee("agent.child")
@@ -291,7 +291,7 @@ async def test_project_memory_goes_to_all_but_the_one_shot_agents(system, tmp_pa
 @everywhere
 async def test_an_agent_with_only_unknown_tools_gets_none_and_a_warning(system, tmp_path):
     cast = Cast(agent("a", "odd"))
-    async with Host(cast, root=project(tmp_path, odd="tools: Bash(git:*)"), system=system) as host:
+    async with Host(cast, root=project(tmp_path, odd="tools: Loom(git:*)"), system=system) as host:
         [warning] = of_type(await events_of(host.run("go")), "log")
-    assert warning.level == "warning" and "Bash(git:*)" in warning.message
+    assert warning.level == "warning" and "Loom(git:*)" in warning.message
     assert cast.tools("a") == {"ask_parent"}

@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,7 @@ async def test_a_project_runs_a_foreground_a_background_and_an_isolated_agent_co
     )
     ends = {each["task-id"]: each for each in cast.notifications()}
     assert (ends["reader-1"]["result"], ends["watcher-2"]["status"]) == ("tpyo", "killed")
-    [fixed] = root.glob(".git/retinue-worktrees/*/notes.txt")
+    [fixed] = Path.home().glob(".retinue/worktrees/*/*/notes.txt")
     assert fixed.read_text() == "a typo\n" and git(root, "status", "--porcelain") == ""
 
 
@@ -65,7 +66,7 @@ def test_it_serves_a_program_with_no_event_loop_and_leaves_no_thread(tmp_path):
         ({"root": "no/such/folder"}, "no/such/folder"),
         ({"model": []}, "model"),
         ({"model": None}, "model"),
-        ({"allow": ["Bash(git:*)"]}, "allow"),
+        ({"allow": ["Bash(git:*"]}, "allow"),
         ({"tools": [len]}, "tools"),
         ({"budget": 1000}, "budget"),
     ],

@@ -106,12 +106,15 @@ async def test_a_failed_or_stopped_agent_keeps_it_only_if_changed(root, way_out,
 
 
 @pytest.mark.parametrize("changed", [False, True])
-async def test_leaving_the_host_mid_run_keeps_it_only_if_changed_and_records_where(root, tmp_path, changed):
+async def test_leaving_the_host_after_a_cancel_keeps_it_only_if_changed_and_records_where(
+    root, tmp_path, changed
+):
     last, session = Pause(), tmp_path / "session.jsonl"
     cast = Cast(agent("a", "fixer"), a=[write("new.txt") if changed else READ, last])
     async with Host(cast, root=root, allow=["*"]) as host:
-        host.run("go", session=session)
+        run = host.run("go", session=session)
         await last.reached.wait()
+        run.cancel()
     [settled] = records(session, "subagent-settled")
     if changed:
         assert (kept_in(settled["result"], root) / "new.txt").exists()

@@ -168,7 +168,7 @@ async def test_off_it_neither_listens_nor_imports():
     for provider, feeds in ((NoOpTracerProvider(), 0), (TracerProvider(), 1)):
         run = trace_run(Run.start(asyncio.Event().wait), tracer_provider=provider)
         await asyncio.sleep(0)
-        assert len(run._stream.feeds) == feeds
+        assert len(core_of(run).stream.listeners) == feeds
         run.cancel()
     code = "import sys, retinue; sys.exit('opentelemetry' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

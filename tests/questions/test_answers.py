@@ -29,7 +29,6 @@ from support.harness import (
         (None, {"answer": "  "}, "exactly one"),
         (None, {"answer": 7}, "text"),
         (None, {"answer": "Blue.", "decline": True, "reason": "No."}, "exactly one"),
-        (None, {"decline": True}, "reason"),
         (None, {"decline": "yes", "reason": "No."}, "true or false"),
         (None, {"decline": False, "reason": "No."}, "exactly one"),
         (None, {"fields": {"colour": "blue"}}, "`answer`"),
@@ -195,15 +194,14 @@ async def test_an_answer_too_long_to_show_is_excerpted_in_the_same_words_each_ti
 
 @pytest.mark.guarantee("question.wait")
 @everywhere
-async def test_an_id_from_an_earlier_run_is_unknown_and_the_likely_causes_are_named(system):
-    model = Model(task(), "First run.", wait("worker-1"))
+async def test_an_id_from_an_earlier_run_is_known_and_for_another_the_likely_causes_are_named(system):
+    model = Model(task(), "First run.", [wait("worker-1"), wait("worker-2")])
     loop = AgentLoop([model], provider=subagents(system))
     await loop.run("one").result
     await loop.run("two").result
-    refusal = model.seen("tool")[-1]
-    assert refusal.is_error and all(
-        cause in refusal.content for cause in ("mistyped", "earlier run", "refused")
-    )
+    first, again, refusal = model.seen("tool")
+    assert again.content == first.content
+    assert refusal.is_error and all(cause in refusal.content for cause in ("mistyped", "another", "refused"))
 
 
 @pytest.mark.guarantee("question.wait")

@@ -105,7 +105,7 @@ async def test_what_nobody_reported_is_not_zero(system, spent):
 
 @guarantee("spend.live")
 @virtual_time
-async def test_only_requests_in_flight_overshoot_the_cap(system):
+async def test_requests_side_by_side_do_not_overshoot_the_cap(system):
     spent_at_start = []
 
     def spawn(spec):
@@ -122,7 +122,7 @@ async def test_only_requests_in_flight_overshoot_the_cap(system):
     result = await root.result
     assert result.reason == "budget-exhausted"
     assert max(spent_at_start) < 100
-    assert result.spent.total_tokens == 10 * len(spent_at_start) == 120
+    assert result.spent.total_tokens == 10 * len(spent_at_start) == 100
 
 
 @guarantee("spend.live")

@@ -5,8 +5,8 @@ import pytest
 
 from retinue import Catalog
 from retinue.protocol import RunResult, ToolCall, ToolResult
+from retinue.runs.hooks import Deny
 from retinue.settings import Settings
-from retinue.tools.hooks import Deny
 
 from support.tool_calls import put
 

@@ -41,7 +41,8 @@ class Cast(Scripted):
         return self[prompt].seen("tool")
 
     def tools(self, prompt="go"):
-        return {tool.name for tool in self[prompt].requests[0].tools}
+        """Less the reader of long results, which every agent has."""
+        return {tool.name for tool in self[prompt].requests[0].tools} - {"read_overflow"}
 
     def instructions(self, prompt="go"):
         return self[prompt].seen("system")[0].content

@@ -53,9 +53,9 @@ class Wires:
         return [verdict.text for verdict in done.verdicts]
 
     def drain(self, *, holding=()):
-        self.send("bus", m.Drain(BUS, ticket=99))
+        self.send("bus", m.TakeTurns(BUS, ticket=99))
         self.run(holding=holding)
-        [drained] = self.heard(m.Deliverables)
+        [drained] = self.heard(m.Turns)
         return [turn.body for turn in drained.value]
 
     def delegation(self, child):

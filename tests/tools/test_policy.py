@@ -1,11 +1,13 @@
 import asyncio
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
+from retinue import Child, System
+from retinue.protocol import ToolCall
 from retinue.tools import PermissionRequest, Policy
 
+from support.harness import events_of, of_type, start, subagents, task, unwrapped
 from support.tool_calls import Recorder, call, calls_to, fails, names_of, succeeds
 
 TOOLS = ("read_file", "task", "bash", "mcp__git__log", "mcp__git__push")
@@ -88,7 +90,9 @@ async def test_prompts_go_one_at_a_time_and_always_answers_those_waiting():
     parent = Policy(Recorder("bash"), on_permission=person.prompt)
     child = parent.over(Recorder("bash", label="child"))
     both = asyncio.gather(succeeds(parent, "bash", command="ls"), succeeds(child, "bash", command="ls -l"))
-    assert await person.asked.get() == PermissionRequest("bash", '{"command": "ls"}', rules=("Bash(ls:*)",))
+    assert replace(await person.asked.get(), id="", call_id="") == PermissionRequest(
+        "bash", '{"command": "ls"}', rules=("Bash(ls:*)",)
+    )
     await settle()
     person.answers.put_nowait("always")
     assert await both == ["ran", "child"]
@@ -126,23 +130,21 @@ def test_a_rule_that_could_match_nothing_is_refused(rules):
 
 
 @pytest.mark.guarantee("agent.permissions")
-async def test_a_prompt_names_the_asker_and_counts_as_waiting(monkeypatch):
-    steps = []
-
-    @contextmanager
-    def waiting():
-        steps.append("waiting")
-        yield
-        steps.append("working")
-
-    asker = SimpleNamespace(agent_id="reviewer-1", agent_type="reviewer")
-    monkeypatch.setattr("retinue.tools.policy.current_run", lambda: asker)
-    monkeypatch.setattr("retinue.tools.policy.waiting", waiting)
-    await succeeds(
-        Policy(Recorder("bash"), on_permission=lambda request: steps.append(request) or "once"), "bash"
+async def test_a_prompt_names_the_asker_and_counts_as_waiting():
+    asked = []
+    policy = Policy(Recorder("bash"), on_permission=lambda request: asked.append(request) or "once")
+    async with System() as system:
+        provider = subagents(system, lambda spec: Child(start(policy, ToolCall("c1", "bash"))))
+        events = await events_of(start(provider, task("a", "reviewer")))
+    [request] = asked
+    assert (request.tool, request.agent_id, request.agent_type, request.call_id) == (
+        "bash",
+        "reviewer-1",
+        "reviewer",
+        "c1",
     )
-    assert steps == [
-        "waiting",
-        PermissionRequest("bash", "{}", "reviewer-1", "reviewer", ("bash",)),
-        "working",
+    states = of_type(map(unwrapped, events), "state")
+    assert [(event.state, event.awaiting) for event in states] == [
+        ("waiting", (request.id,)),
+        ("working", ()),
     ]

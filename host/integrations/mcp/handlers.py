@@ -16,7 +16,7 @@ from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.job import Job
 from retinue.integrations.mcp.prompts import DESK, Desk
 from retinue.tools.base import Provider
-from retinue.tools.policy import Answer
+from retinue.tools.desk import Answer
 
 HEARTBEAT = 15.0  # clients give up on a call that shows no progress, commonly after 60 s
 MAX_PROMPTS = 10  # the official clients give up on a call that needs input more often

@@ -9,17 +9,15 @@ import msgspec
 
 from retinue.integrations.mcp import wording
 from retinue.protocol import AgentChanged, AnyEvent, RequestStarted, Subagent, ToolCall, ToolStarted
-from retinue.runs.context import current_run
-from retinue.runs.subscription import Feed
+from retinue.runs.core import current_core
 from retinue.tools.base import Provider, execute_safely
-from retinue.tools.policy import Answer
+from retinue.tools.desk import Answer
 
 
-class Job(Feed):
+class Job:
     """It listens to the serving run, if there is one, for news of the agent that the call is about."""
 
     def __init__(self, provider: Provider, tool: str, arguments: dict[str, Any]) -> None:
-        super().__init__(1)
         self.tool, self.id = tool, f"mcp-{uuid.uuid4().hex}"
         self.agent_id = str(arguments.get("agent-id", ""))
         self.news: deque[str] = deque(maxlen=32)
@@ -27,9 +25,9 @@ class Job(Feed):
         self.reports = self.prompts = 0
         self.answer: asyncio.Future[Answer] | None = None  # of the prompt that it took to the client
         self.expiry: asyncio.TimerHandle | None = None
-        if run := current_run():
-            run._add_feed(self)
-            self.news.clear()  # the backlog
+        self._run = current_core()
+        if self._run:
+            self._run.stream.listen(self.offer, from_start=False)
         call = ToolCall(self.id, tool, msgspec.json.encode(arguments).decode())
         self.began = asyncio.get_running_loop().time()
         self.task = asyncio.create_task(execute_safely(provider, [call]))
@@ -45,7 +43,8 @@ class Job(Feed):
             self.changed.set()
 
     def _ended(self, _: object) -> None:
-        self.cancelled = True
+        if self._run:
+            self._run.stream.unlisten(self.offer)
         self.changed.set()
 
 

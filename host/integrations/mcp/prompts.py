@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 from retinue.integrations.mcp import wording
-from retinue.tools.policy import Answer, PermissionRequest
+from retinue.tools.desk import Answer, PermissionRequest
 
 Prompt = tuple[str, asyncio.Future[Answer]]
 

@@ -11,10 +11,11 @@ from retinue.hosting.host import Host, SessionLike
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.prompts import ask_client
 from retinue.runs.context import current_run
-from retinue.runs.run import Run
+from retinue.runs.run import Run, run_of
+from retinue.system.handle import core_of
 from retinue.system.threads import thread_future
 from retinue.tools.base import Provider
-from retinue.tools.policy import Prompt
+from retinue.tools.desk import Prompt
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -58,7 +59,9 @@ async def serve_host(make_host: Callable[[Prompt], Host], *, session: SessionLik
     """Serve a host's agents over stdio. `make_host` gets the `on_permission` to build it with."""
     async with make_host(ask_client) as host, host.conversation(session=session) as chat:
         await _see_through(
-            chat._run_external(lambda provider: serve_stdio(provider, instructions=wording.INSTRUCTIONS))
+            run_of(
+                core_of(chat).serve(lambda provider: serve_stdio(provider, instructions=wording.INSTRUCTIONS))
+            )
         )
 
 

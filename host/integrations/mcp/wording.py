@@ -1,7 +1,7 @@
 """What the MCP client and server say to models and to people."""
 
 from retinue.protocol.text import excerpt, one_line
-from retinue.tools.policy import PermissionRequest
+from retinue.tools.desk import PermissionRequest
 
 NO_CONTENT = "The tool returned no content."
 LONGEST_INSTRUCTIONS = 8000

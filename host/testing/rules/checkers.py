@@ -57,7 +57,7 @@ def never_over_max_live(facts: Facts, admitted: m.Admitted) -> str | None:
 def slot_is_held_until_drained(facts: Facts, message: m.Ended | m.Drained) -> str | None:
     child = facts.children[message.child]
     gives_up_slot = isinstance(message, m.Drained) or message.drained
-    if gives_up_slot and child.run and (not child.run._over or child.run._holds > 0):
+    if gives_up_slot and child.run and child.run.is_working:
         return f"{child.agent_id} gave up its slot while it was still working"
     return None
 
@@ -87,7 +87,7 @@ def stop_reaches_every_child(facts: Facts, scope: ScopeFacts) -> str | None:
 @checks("cancel.window", AT_REST)
 def a_stop_takes_effect(facts: Facts, scope: ScopeFacts) -> str | None:
     for child in scope.unended.values():
-        if (child.halted or child.told_to_stop) and child.run and not child.run._stopping:
+        if (child.halted or child.told_to_stop) and child.run and not child.run.cancel_scope.cause:
             return f"{child.agent_id} was to be stopped, and its run was never cancelled"
     return None
 
@@ -96,8 +96,9 @@ def a_stop_takes_effect(facts: Facts, scope: ScopeFacts) -> str | None:
 def no_request_in_a_stopped_run(facts: Facts, run: RunFacts, event: RequestStarted) -> str | None:
     above = run.run.parent
     while above:
-        if above._stopping:
-            return f"{run.run.agent_id} began a model request after {above.id}, above it, had stopped"
+        if above.cancel_scope.cause:
+            own, stopped = run.run.stream.run_id, above.stream.run_id
+            return f"{own} began a model request after {stopped}, above it, had stopped"
         above = above.parent
     return None
 
@@ -130,8 +131,8 @@ def interim_needs_an_open_question(facts: Facts, done: m.BatchDone) -> str | Non
     return None
 
 
-@checks("question.once", m.Taken, m.Deliverables)
-def shown_in_full_once(facts: Facts, message: m.Taken | m.Deliverables) -> str | None:
+@checks("question.once", m.Taken, m.Turns)
+def shown_in_full_once(facts: Facts, message: m.Taken | m.Turns) -> str | None:
     if isinstance(message, m.Taken):
         done = facts.scopes[message.scope].open_batches[message.batch].done
         shown = [facts.questions[question.token] for question, _ in done.carried] if done else []
@@ -143,8 +144,8 @@ def shown_in_full_once(facts: Facts, message: m.Taken | m.Deliverables) -> str |
     return None
 
 
-@checks("background.question", m.Deliverables)
-def no_turn_for_a_closed_question(facts: Facts, drained: m.Deliverables) -> str | None:
+@checks("background.question", m.Turns)
+def no_turn_for_a_closed_question(facts: Facts, drained: m.Turns) -> str | None:
     answered = set(facts.said) if drained.value else set()
     for turn in drained.value:
         answered.add(operation_in(turn) or "")
@@ -161,9 +162,11 @@ def no_turn_for_a_closed_question(facts: Facts, drained: m.Deliverables) -> str 
 # Answers
 
 
-@checks("background.said-once", m.Deliverables)
-def no_turn_repeats_an_answer(facts: Facts, drained: m.Deliverables) -> str | None:
+@checks("background.said-once", m.Turns)
+def no_turn_repeats_an_answer(facts: Facts, drained: m.Turns) -> str | None:
     operations = [operation for turn in drained.value if (operation := operation_in(turn))]
+    if facts.faults or facts.deaths:
+        return None  # a withdrawal may be lost, and then the history leaves the turn out
     for operation in operations:
         if operation in facts.said or operations.count(operation) > 1:
             first = facts.said.get(operation, "a turn")
@@ -177,9 +180,11 @@ def no_turn_repeats_an_answer(facts: Facts, drained: m.Deliverables) -> str | No
 @checks("event.stream", ANY_EVENT)
 def gapless_and_nothing_after_the_terminal(facts: Facts, run: RunFacts, event: AnyEvent) -> str | None:
     if run.ended:
-        return f"{run.run.id} has a {event.type} event after its terminal one"
-    if event.run_id != run.run.id or (run.seq is not None and event.seq != run.seq + 1):
-        return f"event {run.seq} of {run.run.id} is followed by event {event.seq} of {event.run_id}"
+        return f"{run.run.stream.run_id} has a {event.type} event after its terminal one"
+    if event.run_id != run.run.stream.run_id or (run.seq is not None and event.seq != run.seq + 1):
+        return (
+            f"event {run.seq} of {run.run.stream.run_id} is followed by event {event.seq} of {event.run_id}"
+        )
     return None
 
 
@@ -187,7 +192,7 @@ def gapless_and_nothing_after_the_terminal(facts: Facts, run: RunFacts, event: A
 def events_land_on_the_spawning_run(facts: Facts, run: RunFacts, event: Subagent) -> str | None:
     if (run.run, event.call_id) in facts.starting_calls:
         return None
-    return f"an event of {event.agent_id} landed on {run.run.id}, which did not start it"
+    return f"an event of {event.agent_id} landed on {run.run.stream.run_id}, which did not start it"
 
 
 # Supervision

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from retinue.protocol import Deliverable
 from retinue.protocol import messages as m
-from retinue.runs.run import Run
+from retinue.runs.core import RunCore
 from retinue.system.future import Future
 from retinue.system.port import Port
 
@@ -14,7 +14,7 @@ from retinue.system.port import Port
 @dataclass(slots=True, eq=False)
 class ScopeFacts:
     id: int
-    run: Run | None
+    run: RunCore | None
     pool: m.PoolRules
     bus: int
     stopped: bool = False
@@ -29,7 +29,7 @@ class ChildFacts:
     scope: ScopeFacts
     agent_id: str = ""
     operation: str | None = None
-    run: Run | None = None
+    run: RunCore | None = None
     halted: bool = False  # its parent's model was told that it will stop
     told_to_stop: bool = False
     end: m.Ended | None = None
@@ -53,7 +53,7 @@ class QuestionFacts:
 
 @dataclass(slots=True, eq=False)
 class RunFacts:
-    run: Run
+    run: RunCore
     seq: int | None = None
     ended: bool = False
 
@@ -65,10 +65,10 @@ class Facts:
         self.scopes: dict[int, ScopeFacts] = {}
         self.children: dict[int, ChildFacts] = {}
         self.questions: dict[int, QuestionFacts] = {}
-        self.runs: dict[Run, RunFacts] = {}
+        self.runs: dict[RunCore, RunFacts] = {}
         self.slots: dict[int, set[int]] = defaultdict(set)  # pool: children
         self.open_pools: dict[int, None] = {}
-        self.starting_calls: set[tuple[Run | None, str]] = set()
+        self.starting_calls: set[tuple[RunCore | None, str]] = set()
         self.drains: dict[int, int] = {}  # ticket: when it was sent
         self.said: dict[str, Literal["a call", "a turn"]] = {}  # by operation
         self.faults: list[m.Fault] = []
@@ -128,7 +128,7 @@ class Facts:
                 for batch in scope.open_batches.values():
                     if message.call_id in batch.call_ids:
                         batch.questions.discard(message.token)
-            case m.Stop() | m.CloseScope() | m.DropScope():
+            case m.Stop() | m.CloseScope():
                 scope.stopped = True
             case m.Purge():
                 scope.failed = True
@@ -165,9 +165,9 @@ class Facts:
 
     def _learn_of_bus(self, message: m.ActorMessage) -> None:
         match message:
-            case m.Drain():
+            case m.TakeTurns():
                 self.drains[message.ticket] = self.count
-            case m.Deliverables():
+            case m.Turns():
                 for turn in message.value:
                     if question := self.question_in(turn):
                         question.shown = question.shown or turn.kind == "question"
@@ -179,9 +179,7 @@ class Facts:
                         del self.said[operation]
 
     def question_in(self, turn: Deliverable) -> QuestionFacts | None:
-        token = dict(turn.extras).get("token", "")
-        is_ours = turn.kind in ("question", "reminder") and token.isdecimal()
-        return self.questions.get(int(token)) if is_ours else None
+        return self.questions.get(turn.origin.question or 0) if turn.origin else None
 
     def _host_scope(self, message: m.ActorMessage) -> Any:
         return self.port.endpoints[message.scope]
@@ -190,7 +188,7 @@ class Facts:
 def operation_in(turn: Deliverable) -> str | None:
     """The operation whose answer a turn is."""
     is_answer = turn.kind == "subagent" and not is_stand_in(turn.body)
-    return dict(turn.extras).get("operation") if is_answer else None
+    return turn.origin.operation if is_answer and turn.origin else None
 
 
 def is_stand_in(text: str) -> bool:

@@ -1,12 +1,12 @@
 """Shows the checkers what happens, and keeps the first breach."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from retinue.protocol import AnyEvent, RunEnded
 from retinue.protocol import messages as m
-from retinue.runs.run import Run
-from retinue.runs.subscription import Feed
+from retinue.runs.core import RunCore
 from retinue.system.port import Port
 from retinue.testing.rules.checkers import ANY_EVENT, AT_END, AT_REST, CHECKERS
 from retinue.testing.rules.facts import Facts, RunFacts
@@ -32,16 +32,16 @@ class Watch:
         self.breach = self.breach or Breach(rule, detail, scope)
 
     def see(self, message: m.ActorMessage) -> None:
-        if isinstance(message, m.Deliverables) and message.ticket not in self.facts.port.tickets:
+        if isinstance(message, m.Turns) and message.ticket not in self.facts.port.tickets:
             return  # its drain has failed, so nobody is shown these
         scope = self.facts.scopes.get(message.scope)
         if not (scope and scope.failed):
             self._check(type(message), message.scope, message)
         self.facts.learn(message)
 
-    def follow(self, run: Run) -> None:
+    def follow(self, run: RunCore) -> None:
         facts = self.facts.runs[run] = RunFacts(run)
-        run._stream.add(_Tap(self, facts))
+        run.stream.listen(functools.partial(self.see_event, facts))
 
     def see_event(self, run: RunFacts, event: AnyEvent) -> None:
         self._check(ANY_EVENT, 0, run, event)
@@ -49,7 +49,7 @@ class Watch:
         run.seq, run.ended = event.seq, type(event) is RunEnded
 
     def at_rest(self) -> None:
-        if self.facts.port.closed or self.facts.port._down:
+        if self.facts.port.closed:
             return
         for key in self.facts.port.endpoints.keys() & self.facts.scopes.keys():
             if not self.facts.scopes[key].failed:
@@ -69,16 +69,3 @@ class Watch:
         for rule, checker in CHECKERS.get(occasion, ()):
             if detail := checker(self.facts, *seen):
                 self.report(rule, detail, scope)
-
-
-class _Tap(Feed):
-    """A subscriber that is told at once, so that it sees the state in which each event was made."""
-
-    __slots__ = ("_run", "_watch")
-
-    def __init__(self, watch: Watch, run: RunFacts) -> None:
-        super().__init__(1)
-        self._watch, self._run = watch, run
-
-    def offer(self, event: AnyEvent) -> None:
-        self._watch.see_event(self._run, event)

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import random
 from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from retinue.agent_loop.loop import AgentLoop
@@ -151,8 +150,7 @@ class TaskScenario(GeneratedScenario):
             if choose.random() < 0.1:
                 news = functools.partial(bus.push, Deliverable("news", "Something happened."))
                 self._meddle("the host uses a bus", choose.choice((news, bus.operations)))
-        session = CountingSession()
-        session.refuses = lambda: cast.happens("transcript refuses", 0.1)
+        session = CountingSession(lambda: cast.happens("transcript refuses", 0.1))
         subagents = self._shared or self._new_subagents()
         return self.stage.loop(
             cast.script,
@@ -234,7 +232,7 @@ class AgentScenario(GeneratedScenario):
     async def _converse(self) -> None:
         host = Host(
             self.stage.model(self.cast.script),
-            root=Path(__file__).parent,
+            workspace=False,
             catalog=_built_in_agents(),
             system=self.stage.system,
             tools=self.cast,
@@ -252,10 +250,9 @@ class AgentScenario(GeneratedScenario):
     def _check_messages(self) -> None:
         """A message that was accepted is read once, unless its recipient came to a bad end."""
         stage, facts = self.stage, self.stage.facts
-        sessions = dict.fromkeys(run.session for run in facts.runs if run.session)
-        messages = (
-            [message for session in sessions for message in session.messages()] if self.cast.sent else []
-        )
+        transcripts = dict.fromkeys(run.transcript for run in facts.runs) if self.cast.sent else {}
+        last_opened = {transcript.log: transcript for transcript in transcripts}
+        messages = [message for each in last_opened.values() for message in each.history.view()]
         ends = [(child.agent_id, child.end) for child in facts.children.values()]
         for result in messages:
             if result.tool_call_id in self.cast.sent:

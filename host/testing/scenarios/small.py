@@ -10,6 +10,7 @@ from retinue.delegation.subagents import Child, Spawn, SpawnSpec
 from retinue.protocol import Message, ToolCall
 from retinue.runs.bus import CompletionBus
 from retinue.runs.run import Run
+from retinue.system.handle import core_of
 from retinue.system.system import System
 from retinue.testing.scenarios.stage import Script, Stage
 from retinue.testing.simulator.loop import any_moment, settle
@@ -59,7 +60,7 @@ def _cancel_against_a_life(background: bool) -> Callable[[System], Awaitable[Non
 
         async def child(run: Run) -> str:
             if not background:  # draining does not involve the bus, and would multiply the states
-                run._hold_task(asyncio.create_task(any_moment("the child's last tool ends")))
+                core_of(run).hold_task(asyncio.create_task(any_moment("the child's last tool ends")))
             await any_moment("the child ends")
             stage.spend(run)
             return "answer"

@@ -12,10 +12,14 @@ import msgspec
 from retinue.agent_loop.loop import AgentLoop
 from retinue.delegation.subagents import AgentType, Spawn, Subagents
 from retinue.protocol import Message, Reply, Request, Spent, ToolCall
-from retinue.protocol.records import SubagentSettled
-from retinue.runs.bus import CompletionBus
+from retinue.protocol.records import Payload, SubagentSettled
+from retinue.runs.bus import BusCore
 from retinue.runs.context import current_run
+from retinue.runs.core import RunCore
 from retinue.runs.run import Run
+from retinue.stores.base import Batch
+from retinue.stores.memory import MemoryStore
+from retinue.system.handle import core_of
 from retinue.system.port import SystemFailure
 from retinue.system.system import System
 from retinue.testing.rules.conversations import long_question, problems_in
@@ -24,6 +28,8 @@ from retinue.testing.simulator.loop import settle
 from retinue.testing.simulator.system import SimulatedSystem
 from retinue.transcript.reading import TranscriptError
 from retinue.transcript.session import Session
+from retinue.transcript.transcript import Transcript
+from retinue.transcript.writer import Scribe, Writer
 
 Script = Callable[[Run, Sequence[Message]], Awaitable[str | list[ToolCall]]]
 
@@ -32,30 +38,44 @@ _PATIENCE = 30.0
 _ONE_TOKEN = Spent(output_tokens=1)
 
 
-class CountingSession(Session):
-    """In memory. It counts the settle records offered to it, and refuses a write when `refuses()`."""
-
-    refuses: Callable[[], bool] = staticmethod(bool)
-
-    def _open(self, *args: Any) -> None:
+class _CountingTranscript(Transcript):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self.settled: Counter[str | None] = Counter()  # by the starting call
-        super()._open(*args)
 
-    def append(self, type: str, payload: Any) -> None:
+    def record(self, payload: Payload) -> None:
         if isinstance(payload, SubagentSettled):
             self.settled[payload.call_id] += 1
+        super().record(payload)
+
+
+class _RefusingStore(MemoryStore):
+    refuses: Callable[[], bool] = staticmethod(bool)
+
+    def append(self, batches: Sequence[Batch]) -> Sequence[TranscriptError | None]:
         if self.refuses():
             raise TranscriptError("cannot write the session: the disk is full")
-        super().append(type, payload)
+        return super().append(batches)
+
+
+class CountingSession(Session):
+    """In memory. It counts the settle records, and its store fails a write when `refuses()`."""
+
+    def __init__(self, refuses: Callable[[], bool] = bool) -> None:
+        store = _RefusingStore()
+        self._core = _CountingTranscript(Writer(Scribe(store), "session"))
+        self._core.load()
+        store.refuses = refuses
 
 
 class Stage:
     def __init__(self, system: System) -> None:
         assert isinstance(system, SimulatedSystem)
-        self.system, self.facts, self.report = system, system._watch.facts, system._watch.report
-        self.note, self.number = system._note, itertools.count(1).__next__
-        self.histories: dict[Session, Callable[[], Sequence[Message]]] = {}
-        self._tokens: Counter[Run] = Counter()
+        self.system, self.core = system, system.simulated
+        self.facts, self.report = self.core.watch.facts, self.core.watch.report
+        self.note, self.number = self.core.note, itertools.count(1).__next__
+        self.transcripts: dict[Transcript, None] = {}
+        self._tokens: Counter[RunCore] = Counter()
         self._parked: Counter[tuple[str, str, str]] = Counter()
 
     # Parts
@@ -78,9 +98,9 @@ class Stage:
         async def reply(request: Request) -> Reply:
             run = current_run()
             assert run is not None
-            self._check_request(run, request.messages)
+            self._check_request(core_of(run), request.messages)
             said = await script(run, request.messages)
-            self._count_token(run)
+            self._count_token(core_of(run))
             return (
                 Reply(said, spent=_ONE_TOKEN) if isinstance(said, str) else Reply("", tuple(said), _ONE_TOKEN)
             )
@@ -90,7 +110,7 @@ class Stage:
     def loop(self, script: Script, session: CountingSession | None = None, **options: Any) -> AgentLoop:
         session = session or CountingSession()
         loop = AgentLoop([self.model(script)], system=self.system, session=session, **options)
-        self.histories[session] = lambda: loop.messages
+        self.transcripts[core_of(session)] = None
         return loop
 
     def subagents(self, spawn: Spawn, after_hook: Callable[[], Any] = bool, **options: Any) -> Subagents:
@@ -109,7 +129,7 @@ class Stage:
 
     def spend(self, run: Run) -> None:
         if run.add_spend(_ONE_TOKEN):
-            self._count_token(run)
+            self._count_token(core_of(run))
 
     async def ask(self, run: Run, schema: dict[str, Any] | None = None) -> str:
         outcome = await run.ask_parent(long_question(self.number()), schema)
@@ -126,7 +146,7 @@ class Stage:
             await settle()
             if undrained := [run for run in self.facts.runs if not run.drained.done()]:
                 await undrained[-1].drained
-            elif self.system._has_stragglers():
+            elif self.core.has_stragglers():
                 await asyncio.sleep(_PATIENCE)
             else:
                 return
@@ -138,29 +158,32 @@ class Stage:
             self._check_spend(run)
         for key in +self._parked:
             self.report("question.park-hooks", f"{key[1]} parked on {key[0]}, and never unparked")
-        conversations = {session: read() for session, read in self.histories.items()}
+        conversations = {transcript: transcript.history.view() for transcript in self.transcripts}
         for messages in conversations.values():
             for problem in problems_in(messages):
                 self.report(*problem)
         self._check_records()
-        if not self.system._closing:
+        if not self.core.closing:
             await self._check_buses([message for each in conversations.values() for message in each])
 
-    def _count_token(self, run: Run | None) -> None:
-        while run and not run._over:
+    def _count_token(self, run: RunCore | None) -> None:
+        while run and not run.over:
             self._tokens[run] += 1
             run = run.parent
 
-    def _check_spend(self, run: Run) -> None:
-        billed = run.spent.total_tokens if run.spent else 0
+    def _check_spend(self, run: RunCore) -> None:
+        billed = run.ledger.spent.total_tokens if run.ledger.spent else 0
         if billed != self._tokens[run]:
-            self.report("spend.subtree", f"{run.id} was billed {billed} tokens for {self._tokens[run]} spent")
+            self.report(
+                "spend.subtree",
+                f"{run.stream.run_id} was billed {billed} tokens for {self._tokens[run]} spent",
+            )
 
-    def _check_request(self, run: Run, messages: Sequence[Message]) -> None:
+    def _check_request(self, run: RunCore, messages: Sequence[Message]) -> None:
         self._check_spend(run)
-        session = run.session
-        assert isinstance(session, CountingSession)
-        self.histories.setdefault(session, session.messages)
+        session = run.transcript
+        assert isinstance(session, _CountingTranscript)
+        self.transcripts[session] = None
         for message in messages:
             if (
                 message.origin
@@ -173,11 +196,11 @@ class Stage:
 
     def _check_records(self) -> None:
         for child in self.facts.children.values():
-            session = child.scope.run.session if child.scope.run else None
+            session = child.scope.run.transcript if child.scope.run else None
             origin = child.end.verdict.origin if child.end else None
             if (
                 origin
-                and isinstance(session, CountingSession)
+                and isinstance(session, _CountingTranscript)
                 and (count := session.settled[origin.call_id]) != 1
             ):
                 self.report(
@@ -191,16 +214,14 @@ class Stage:
             for message in messages
             if message.origin and message.origin.kind == "subagent"
         }
-        buses: dict[CompletionBus, None] = {
-            run.bus: None for run in self.facts.runs if run.bus and run.bus._used
-        }
+        buses: dict[BusCore, None] = {run.bus: None for run in self.facts.runs if run.bus and run.bus.used}
         for bus in buses:
             with contextlib.suppress(SystemFailure):  # an injected fault can hit these requests too
-                heard |= {dict(turn.extras).get("operation") for turn in await bus.drain()}
+                heard |= {turn.origin.operation for turn in await bus.drain() if turn.origin}
                 await settle()
-                if await bus.operations():
+                if (await bus.survey(1)).operations:
                     self.report(
-                        "background.closed", "every run has drained, and an operation is open", bus._id
+                        "background.closed", "every run has drained, and an operation is open", bus.id
                     )
         if "bus" in self.facts.deaths or any(fault.actor == "bus" for fault in self.facts.faults):
             return  # turns may have gone with the drain that the bus was handling
@@ -225,6 +246,6 @@ class Stage:
         for run in facts.runs:
             result = run.result.get()
             if result.reason == "park-idle":
-                self.report("system.no-deadlock", f"{run.id} waited in vain: {result.detail}")
+                self.report("system.no-deadlock", f"{run.stream.run_id} waited in vain: {result.detail}")
             elif result.reason in ("error", "model-error") and "on purpose" not in str(result.detail):
-                self.report("system.supervision", f"{run.id} failed: {result.detail}")
+                self.report("system.supervision", f"{run.stream.run_id} failed: {result.detail}")

@@ -16,6 +16,7 @@ from typing import Any
 from retinue.actors import four_actors
 from retinue.actors.logic import Logic
 from retinue.protocol.messages import ActorMessage, Address
+from retinue.system.handle import core_of
 from retinue.testing.rules.watch import Breach
 from retinue.testing.simulator.host_side import Scenario, leftovers, running
 from retinue.testing.simulator.host_tree import HostNode, HostTree, Input
@@ -118,7 +119,7 @@ class Explorer:
     def _enter(self, state: State) -> None:
         host, actors, channels = state
         if host.error:
-            host.error.add_note(f"in this ordering:\n{self._trace()._shortened(0).story()}")
+            host.error.add_note(f"in this ordering:\n{core_of(self._trace()).shortened(0).story()}")
             raise host.error
         breach: Breach | None = host.breach
         if breach is None and host.wound_down:
@@ -178,10 +179,10 @@ class Explorer:
             assert move is not None
             if isinstance(move, tuple):
                 for message in self._posts[move[1]]:
-                    trace._add(host.time, *_CHANNELS[move[0]], message)
+                    core_of(trace).add(host.time, *_CHANNELS[move[0]], message)
             after = self._after(frame.state, move)[0]
             if after is not host:
-                trace._steps += after.notes
+                core_of(trace).all += after.notes
         return trace
 
 

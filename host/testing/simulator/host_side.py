@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from retinue.actors.logic import Logic
-from retinue.system.future import release
+from retinue.system.future import release, running_loop
+from retinue.system.handle import core_of
 from retinue.system.port import Transport
 from retinue.system.system import System
 from retinue.testing.rules.watch import Breach
@@ -25,14 +26,15 @@ _CLEANUP_STEPS = 1_000_000
 class HostSide(Generic[T]):
     def __init__(self, scenario: Scenario[T], transport: Transport, trace: Trace, seed: int) -> None:
         self.loop = VirtualLoop(seed)
-        self.system = SimulatedSystem(transport, trace)
-        self.port, self.watch = self.system._port, self.system._watch
+        self.system = SimulatedSystem(transport, core_of(trace))
+        self.core = self.system.simulated
+        self.port, self.watch = self.core.port, self.core.watch
         self.task: asyncio.Task[T] = self.loop.create_task(self._main(scenario))
 
     async def _main(self, scenario: Scenario[T]) -> T:
         async with self.system:
             result = await scenario(self.system)
-            await self.system._wind_down()
+            await self.core.wind_down()
             return result
 
     def timer_within(self, seconds: float) -> bool:
@@ -41,7 +43,7 @@ class HostSide(Generic[T]):
 
     def let_happen(self, moment: Moment) -> None:
         self.loop.moments.remove(moment)
-        self.system._note(moment.name)
+        self.core.note(moment.name)
         release(moment.waiter)
 
     def rest(self) -> None:
@@ -58,8 +60,8 @@ class HostSide(Generic[T]):
     def close(self) -> None:
         """Let what is left run its `finally` blocks here, and not whenever it is collected."""
         loop = self.loop
-        if self.port._loop:
-            self.system._abort()
+        if self.port.started:
+            self.core.abort()
         for _ in range(_CLEANUP_ROUNDS):
             unfinished = [task for task in loop.tasks if not task.done()]
             if not unfinished:
@@ -82,18 +84,18 @@ def leftovers(actors: Iterable[Logic]) -> Breach | None:
 @contextlib.contextmanager
 def running(loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
     """With the cycle collector off, since a finalizer could otherwise run at any step."""
-    outer: Any = asyncio._get_running_loop()
+    outer: Any = running_loop()
     caller = asyncio.current_task() if outer else None
     collecting = gc.isenabled()
     if caller:  # from Python 3.14 a thread has one current task, whatever the loop
-        asyncio._leave_task(outer, caller)
-    asyncio._set_running_loop(loop)
+        asyncio._leave_task(outer, caller)  # noqa: SLF001
+    asyncio._set_running_loop(loop)  # noqa: SLF001
     gc.disable()
     try:
         yield
     finally:
-        asyncio._set_running_loop(outer)
+        asyncio._set_running_loop(outer)  # noqa: SLF001
         if caller:
-            asyncio._enter_task(outer, caller)
+            asyncio._enter_task(outer, caller)  # noqa: SLF001
         if collecting:
             gc.enable()

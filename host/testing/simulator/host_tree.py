@@ -1,11 +1,11 @@
 """The host as a tree: a node for each sequence of inputs that it has been given."""
 
 import asyncio
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from retinue.protocol.messages import ActorMessage, Address
+from retinue.system.handle import core_of
 from retinue.testing.rules.watch import Breach
 from retinue.testing.simulator.host_side import HostSide, Scenario
 from retinue.testing.simulator.trace import Step, Trace
@@ -38,7 +38,7 @@ class _Outbox:
     def __init__(self) -> None:
         self.posts: list[tuple[Address, Post]] = []
 
-    def start(self, addresses: Iterable[Address]) -> None:
+    def start(self, address: Address) -> None:
         pass
 
     def post(self, receiver: Address, messages: list[ActorMessage]) -> None:
@@ -85,12 +85,12 @@ class HostTree:
             parent,
             cause,
             tuple(self._outbox.posts),
-            list(self._trace._steps),
+            list(core_of(self._trace).all),
             host.loop.time(),
             own_moves=moments + timer,
             may_rest=not (moments or host.timer_within(0) or (timer and not host.loop.settling)),
             done=done,
-            wound_down=host.system._wound_down,
+            wound_down=host.core.wound_down,
             breach=host.watch.breach,
             error=host.task.exception() if done else None,
         )
@@ -113,7 +113,7 @@ class HostTree:
         host = self._begin() if cause is None or self._host is None else self._host
         loop = host.loop
         self._outbox.posts.clear()
-        self._trace._steps.clear()
+        core_of(self._trace).all.clear()
         if isinstance(cause, tuple):
             loop.call_soon(host.port.deliver, cause)
         elif isinstance(cause, int):
@@ -134,5 +134,5 @@ class HostTree:
         self.replays += 1
         self._outbox, self._trace = _Outbox(), Trace()
         self._host = HostSide(self._scenario, self._outbox, self._trace, 0)
-        asyncio._set_running_loop(self._host.loop)
+        asyncio._set_running_loop(self._host.loop)  # noqa: SLF001
         return self._host

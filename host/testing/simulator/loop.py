@@ -10,7 +10,8 @@ from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeVarTuple
 
-from retinue.system.world import World
+from retinue.system.future import running_loop
+from retinue.system.world import Lane, World
 
 Ts = TypeVarTuple("Ts")
 
@@ -39,10 +40,10 @@ class VirtualWorld(World):
         self._seeded = self._seeded or random.Random(f"world {self._seed}")
         return self._seeded.random()
 
-    def new_run_id(self) -> str:
-        return f"run-{next(self._runs):012x}"
+    def new_id(self, kind: str) -> str:
+        return f"{kind}-{next(self._runs):012x}"
 
-    def start_thread(self, work: Callable[[], None]) -> None:
+    def start_thread(self, work: Callable[[], object], lane: Lane = "application") -> None:
         self._loop.call_soon(work)
 
 
@@ -65,7 +66,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         return self._now
 
     def is_running(self) -> bool:
-        return asyncio._get_running_loop() is self
+        return running_loop() is self
 
     def call_soon(
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
@@ -124,7 +125,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def run_next(self) -> None:
         handle = self.ready.popleft()
         if not handle.cancelled():
-            handle._run()
+            handle._run()  # noqa: SLF001
 
     def open_moments(self) -> list[Moment]:
         self.moments = [moment for moment in self.moments if not moment.waiter.done()]
@@ -133,7 +134,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def discard(self) -> None:
         self.ready.clear()
         self._timers.clear()
-        asyncio._set_running_loop(None)
+        asyncio._set_running_loop(None)  # noqa: SLF001
         self.close()
 
 

@@ -1,7 +1,7 @@
 """The simulator's transport: one first-in, first-out channel for each sender and receiver."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from retinue.actors import four_actors
 from retinue.actors.logic import Logic
@@ -18,17 +18,18 @@ class Network:
     def __init__(self, singly: bool = False) -> None:
         self.actors = {logic.address: logic for logic in four_actors()}
         self.channels: dict[Channel, deque[Post]] = {}
-        self.alive: set[Address] = {"host"}
+        self._dead: set[Address] = set()
+        self._stopped = False
         self._singly = singly
 
-    def start(self, addresses: Iterable[Address]) -> None:
-        self.alive.update(addresses)
+    def start(self, address: Address) -> None:
+        self._dead.discard(address)
 
     def post(self, receiver: Address, messages: list[ActorMessage]) -> None:
         self._send("host", receiver, messages)
 
     def stop(self) -> None:
-        self.alive.clear()
+        self._stopped = True
         self.channels.clear()
 
     def join(self, timeout: float) -> None:
@@ -45,14 +46,22 @@ class Network:
         for receiver, messages in logic.take_outbox().items():
             self._send(logic.address, receiver, messages)
 
-    def kill(self, address: Address) -> None:
-        """As when its thread dies: its mailbox is lost, and the host hears of it after all that it sent."""
-        self.alive.remove(address)
-        for channel in [channel for channel in self.channels if channel[1] == address]:
-            del self.channels[channel]
+    def open_channels(self) -> list[Channel]:
+        if not self._dead:
+            return list(self.channels)
+        return [channel for channel in self.channels if channel[1] not in self._dead]
+
+    def kill(self, channel: Channel, unhandled: Post) -> None:
+        """As when the receiver's thread dies: its mail waits, and the host hears of it after all that it
+        sent.
+        """
+        address = channel[1]
+        self.send_outbox(self.actors[address])
+        self._dead.add(address)
+        self.channels.setdefault(channel, deque()).appendleft(unhandled)
         self.channels.setdefault((address, "host"), deque()).append(DEATH_NOTICE)
 
     def _send(self, sender: Address, receiver: Address, messages: list[ActorMessage]) -> None:
-        if receiver in self.alive:
+        if not self._stopped:
             posts = [(message,) for message in messages] if self._singly else [messages]
             self.channels.setdefault((sender, receiver), deque()).extend(posts)

@@ -21,7 +21,6 @@ class Sabotage:
     def __init__(self, choose: random.Random, harms: list[Harm]) -> None:
         self._choose, self._harms = choose, harms
         self._seen: Counter[tuple[Address, type]] = Counter()
-        self._raised_on: list[ActorMessage] = []
         self._chance = choose.choice((0.02, 0.05, 0.1))
 
     def harm_for(self, address: Address, message: ActorMessage) -> Harm | None:
@@ -30,10 +29,6 @@ class Sabotage:
         self._seen[address, type(message)] += 1
         if self._choose.random() * self._seen[address, type(message)] >= self._chance:
             return None
-        if self._harms[0] != "dies":
-            if message in self._raised_on:  # the host repeats a message once, lest it do so for ever
-                return None
-            self._raised_on.append(message)
         return self._harms.pop(0)
 
 
@@ -46,6 +41,7 @@ def receive_and_raise(logic: Logic, message: ActorMessage, harm: Harm) -> None:
         raise InjectedFault(f"the handler {harm}")
 
     def faulty(_: Logic, message: ActorMessage) -> None:
+        del shadows["handlers"]  # a second try is left alone
         if harm == "raises as it sends":
             shadows["tell"] = fail
         try:
@@ -56,7 +52,4 @@ def receive_and_raise(logic: Logic, message: ActorMessage, harm: Harm) -> None:
         fail()
 
     shadows["handlers"] = {type(message): faulty}
-    try:
-        logic.receive(message)
-    finally:
-        del shadows["handlers"]
+    logic.receive(message)

@@ -4,6 +4,7 @@ import random
 from typing import Generic, TypeVar
 
 from retinue.protocol.messages import Address
+from retinue.system.handle import core_of
 from retinue.testing.simulator.host_side import HostSide, Scenario, leftovers, running
 from retinue.testing.simulator.network import DEATH_NOTICE, Channel, Network, Post
 from retinue.testing.simulator.sabotage import Sabotage, receive_and_raise
@@ -38,6 +39,7 @@ class Simulation(Generic[T]):
         if not latency >= 0:
             raise ValueError(f"latency must not be negative, not {latency!r}")
         self.trace = Trace() if trace is None else trace
+        self._steps = core_of(self.trace)
         self._seed, self._latency, self.sabotage, self._max_steps = seed, latency, sabotage, max_steps
         self._choose = random.Random(f"order {seed}")
         self.network = Network(singly=self._choose.random() < 0.5)
@@ -49,7 +51,7 @@ class Simulation(Generic[T]):
             try:
                 self._step_to_the_end()
                 breach = host.watch.breach
-                if breach is None and host.system._wound_down:
+                if breach is None and host.core.wound_down:
                     breach = leftovers(self.network.actors.values())
                 if breach and not (host.task.done() and not host.task.cancelled() and host.task.exception()):
                     raise Violation(breach.rule, breach.detail, self._seed, self.trace, breach.scope)
@@ -59,14 +61,14 @@ class Simulation(Generic[T]):
             except BaseException as error:
                 error.add_note(f"simulated with seed={self._seed}")
                 if isinstance(error, AssertionError):
-                    error.add_note(self.trace._shortened(0).story())
+                    error.add_note(self._steps.shortened(0).story())
                 raise
             finally:
-                self.trace._closed = True
+                self._steps.closed = True
                 host.close()
 
     def _step_to_the_end(self) -> None:
-        host, loop, channels, choose = self.host, self.host.loop, self.network.channels, self._choose
+        host, loop, choose = self.host, self.host.loop, self._choose
         # Each seed has a temper: how eager the host is, and which channels lag far behind the others.
         eagerness = choose.choice((0.3, 0.6, 0.9, 0.97))
         lagging = choose.choice((0.0, 0.15, 0.4))
@@ -80,8 +82,7 @@ class Simulation(Generic[T]):
                 loop.run_next()
             elif choose.random() < 0.2 and host.timer_within(self._latency):
                 loop.fire_timer()
-            elif channels:
-                waiting = list(channels)
+            elif waiting := self.network.open_channels():
                 channel = waiting[int(choose.random() * len(waiting))]
                 if choose.random() < speed[channel] or not (loop.ready or len(waiting) > 1):
                     self._deliver(channel)
@@ -114,21 +115,20 @@ class Simulation(Generic[T]):
                 loop.call_soon(self._hand_to_host, sender, post)
             return
         logic = network.actors[receiver]
-        for message in post:
-            self.trace._add(loop.time(), sender, receiver, message)
+        for place, message in enumerate(post):
+            self._steps.add(loop.time(), sender, receiver, message)
             harm = self.sabotage.harm_for(receiver, message) if self.sabotage else None
             if harm is None:
                 logic.receive(message)
                 continue
-            self.trace._add(loop.time(), receiver, receiver, f"injected: it {harm}")
+            self._steps.add(loop.time(), receiver, receiver, f"injected: it {harm}")
             if harm == "dies":
-                logic.take_outbox()
-                network.kill(receiver)
+                network.kill(channel, post[place:])
                 return
             receive_and_raise(logic, message, harm)
         network.send_outbox(logic)
 
     def _hand_to_host(self, sender: Address, post: Post) -> None:
         for message in post:
-            self.trace._add(self.host.loop.time(), sender, "host", message)
+            self._steps.add(self.host.loop.time(), sender, "host", message)
         self.host.port.deliver(post)

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from retinue.protocol.messages import ActorMessage, Address, ClosePool
-from retinue.runs.run import Run
+from retinue.runs.core import RunCore
+from retinue.system.core import SystemCore, Work
 from retinue.system.port import Port, Transport
-from retinue.system.system import System, Work
+from retinue.system.system import System
 from retinue.testing.rules.watch import Watch
 from retinue.testing.simulator.loop import settle
-from retinue.testing.simulator.trace import Trace
+from retinue.testing.simulator.trace import Steps
 
 
 class WatchedPort(Port):
@@ -22,11 +23,6 @@ class WatchedPort(Port):
         if not self.closed:
             self.watch.see(message)
         super().send(receiver, message)
-
-    def send_unhurried(self, receiver: Address, message: ActorMessage) -> None:
-        if not self.closed:
-            self.watch.see(message)
-        super().send_unhurried(receiver, message)
 
     def _handle(self, message: ActorMessage) -> None:
         if not self.closed:
@@ -44,68 +40,65 @@ class WatchedPort(Port):
         super()._fail(scope, reason)
 
 
-class SimulatedSystem(System):
-    _port: WatchedPort
+class SimulatedCore(SystemCore):
+    port: WatchedPort
 
-    def __init__(self, transport: Transport, trace: Trace) -> None:
-        super().__init__()
-        self._port = WatchedPort()
-        self._transport, self._trace, self._watch = transport, trace, self._port.watch
+    def __init__(self, grace: float, transport: Transport, steps: Steps) -> None:
+        super().__init__(grace, WatchedPort())
+        self._transport, self._steps, self.watch = transport, steps, self.port.watch
         self._dropped: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
-        self._wound_down = False
+        self.wound_down = False
 
-    def _connect(self, loop: asyncio.AbstractEventLoop) -> Transport:
+    def connect(self, loop: asyncio.AbstractEventLoop) -> Transport:
         return self._transport
 
-    def _when_dropped(self, handle: object, function: Callable[..., object], *args: Any) -> None:
+    def when_dropped(self, handle: object, function: Callable[..., object], *args: Any) -> None:
         """Kept for the end, so that the garbage collector has no say in a trace."""
         self._dropped.append((function, args))
 
-    def _own(self, work: Work) -> None:
-        super()._own(work)
-        if isinstance(work, Run):
-            self._watch.follow(work)
+    def own(self, work: Work) -> None:
+        super().own(work)
+        if isinstance(work, RunCore):
+            self.watch.follow(work)
 
-    def _note(self, text: str) -> None:
-        self._trace._add(self.loop.time(), "host", "host", text)
+    def note(self, text: str) -> None:
+        self._steps.add(self.port.loop.time(), "host", "host", text)
 
-    async def _wind_down(self) -> None:
+    async def wind_down(self) -> None:
         """Stop what the scenario left running, and drop every handle. The actors should then be empty."""
-        if self._closing:
+        if self.closing:
             return
-        self._closing = True
-        self._port.revive()
-        for work in list(self._work):
-            work._shut_down()
+        self.closing = True
+        for work in list(self.work):
+            work.shut_down()
         await settle()
-        if self._work:
-            await asyncio.sleep(self._grace)
+        if self.work:
+            await asyncio.sleep(self.grace)
             await settle()
-        if self._has_stragglers():
-            self._abort()
+        if self.has_stragglers():
+            self.abort()
             return
         for function, args in self._dropped:
             function(*args)
-        for pool in list(self._watch.facts.open_pools):  # of a conversation that was left open
-            self._port.send("composer", ClosePool(pool))
+        for pool in list(self.watch.facts.open_pools):  # of a conversation that was left open
+            self.port.send("composer", ClosePool(pool))
         await settle()
-        while self._port._down or self._port._outbox:
-            self._port.revive()
-            self._port._flush()
-            await settle()
-        self._watch.at_end()
-        if self._work or self._port.endpoints:
-            self._watch.report("system.no-leftovers", "all work has ended, and the host still holds some")
-        self._wound_down = True
+        self.watch.at_end()
+        if self.work or self.port.endpoints:
+            self.watch.report("system.no-leftovers", "all work has ended, and the host still holds some")
+        self.wound_down = True
 
-    def _has_stragglers(self) -> bool:
+    def has_stragglers(self) -> bool:
         """Whether the scenario's own code has outlasted the grace."""
-        scopes: list[Any] = list(self._port.endpoints.values())
-        return any(child._is_busy() for scope in scopes for child in scope.children.values()) or any(
-            isinstance(work, Run) and (not work._over or work._holds > self._scopes_holding(work, scopes))
-            for work in self._work
+        scopes: list[Any] = list(self.port.endpoints.values())
+        return any(child.is_busy for scope in scopes for child in scope.children.values()) or any(
+            isinstance(work, RunCore)
+            and (not work.over or work.holds > sum(scope.run is work and scope.is_open for scope in scopes))
+            for work in self.work
         )
 
-    @staticmethod
-    def _scopes_holding(run: Run, scopes: list[Any]) -> int:
-        return sum(scope.run is run and scope._is_open for scope in scopes)
+
+class SimulatedSystem(System):
+    def __init__(self, transport: Transport, steps: Steps) -> None:
+        super().__init__()
+        self._core = self.simulated = SimulatedCore(self._core.grace, transport, steps)

@@ -14,17 +14,16 @@ _PHRASES: dict[type, Callable[[Any, str], str]] = {
     m.StopPool: lambda it, _: f"stop every child of pool {it.scope}",
     m.CloseScope: lambda it, _: f"the run of scope {it.scope} has ended",
     m.ScopeClosed: lambda it, _: f"scope {it.scope} is closed",
-    m.DropScope: lambda it, _: f"forget scope {it.scope}, which has nothing left",
     m.ClosePool: lambda it, _: f"forget pool {it.scope}",
     m.Fault: lambda it, _: f"a handler failed in scope {it.scope}: {it.error}",
-    m.Purge: lambda it, _: f"forget the failed scope {it.scope}",
+    m.Purge: lambda it, _: f"end the failed scope {it.scope}",
     m.Delegate: lambda it, who: f"admit {who} again?" if it.agent_id else f"admit {who}?",
     m.BatchDone: lambda it, _: f"batch {it.batch} returns {_list(_quote(v.text) for v in it.verdicts)}",
     m.Taken: lambda it, _: f"the results of batch {it.batch} were taken",
     m.Abandoned: lambda it, _: f"batch {it.batch} is abandoned",
     m.Parked: lambda it, _: f"call {it.call_id} parks on {it.agent_id}",
     m.Unparked: lambda it, _: f"a call of batch {it.batch} unparks as {it.outcome}",
-    m.Refused: lambda it, who: f"{who} is refused: {_quote(it.text)}",
+    m.NotAdmitted: lambda it, who: f"{who} is refused: {_quote(it.text)}",
     m.Admitted: lambda it, who: f"{who} is admitted" + (", and stopped already" if it.stopped else ""),
     m.Queued: lambda _, who: f"the spawn of {who} is under way",
     m.Started: lambda _, who: f"{who} has started",
@@ -64,10 +63,14 @@ _PHRASES: dict[type, Callable[[Any, str], str]] = {
     m.Clear: lambda it, _: f"forget bus {it.scope}",
     m.ListAgents: lambda it, _: f"list the agents of pool {it.scope}",
     m.ListQuestions: lambda it, _: f"list the questions of pool {it.scope}",
-    m.ListOperations: lambda it, _: f"list what is open on bus {it.scope}",
-    m.IsQuiet: lambda it, _: f"wake me for bus {it.scope}" if it.wait else f"is bus {it.scope} quiet?",
-    m.Drain: lambda it, _: f"drain bus {it.scope}",
-    m.Deliverables: lambda it, _: f"bus {it.scope} gives {_turns(it.value)}",
+    m.Survey: lambda it, _: f"how does bus {it.scope} stand?",
+    m.AwaitNews: lambda it, _: f"wake me for bus {it.scope}",
+    m.Disown: lambda it, _: f"close what the failed scope {it.owner} has on bus {it.scope}",
+    m.Hurry: lambda it, _: f"the person has spoken: release the calls of scope {it.scope}",
+    m.QueuePrompt: lambda it, _: f"prompt {it.ticket} waits for its turn",
+    m.UnqueuePrompt: lambda it, _: f"prompt {it.ticket} leaves the queue",
+    m.TakeTurns: lambda it, _: f"drain bus {it.scope}",
+    m.Turns: lambda it, _: f"bus {it.scope} gives {_turns(it.value)}",
 }
 
 
@@ -81,10 +84,10 @@ def tell(message: m.ActorMessage, names: Mapping[int, str]) -> str:
         )
     if phrase := _PHRASES.get(type(message)):
         return phrase(message, _who(getattr(message, "child", 0), names))
-    return f"the reply is {message.value}" if isinstance(message, m.Response) else repr(message)
+    return f"the reply is {message.value}" if isinstance(message, m.QueryResult) else repr(message)
 
 
-def _call(call: m.Delegate | m.Wait | m.Halt | m.Respond, names: Mapping[int, str]) -> str:
+def _call(call: m.Delegate | m.Wait | m.Halt | m.Answer, names: Mapping[int, str]) -> str:
     if isinstance(call, m.Delegate):
         return f"{'continue' if call.agent_id else 'start'} {_who(call.child, names)}"
     verb = "wait for" if isinstance(call, m.Wait) else "stop" if isinstance(call, m.Halt) else "answer"

@@ -1,0 +1,96 @@
+"""Texts too long for a conversation: an excerpt goes in, and the whole is kept to be read."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from retinue.agent_loop import wording
+from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol.names import READ_OVERFLOW
+from retinue.stores.base import TranscriptError
+from retinue.stores.disk import make_private_folder
+from retinue.system.scratch import scratch_folder
+from retinue.system.threads import thread_future
+from retinue.transcript.transcript import Transcript
+
+RESULT_LIMIT = 16_384
+_EXCERPT = 12_000
+_PREFIX = "result-"
+
+READER = ToolSpec(
+    READ_OVERFLOW,
+    wording.READ_OVERFLOW,
+    {
+        "type": "object",
+        "properties": {"path": {"type": "string"}, "offset": {"type": "integer", "minimum": 0}},
+        "required": ["path"],
+    },
+    safe_to_repeat=True,
+)
+
+
+class _Page(msgspec.Struct):
+    path: str
+    offset: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+class LongTexts:
+    """They are blobs in the conversation's store. With a `folder`, or with no store, they are files."""
+
+    __slots__ = ("__weakref__", "_folder", "_transcript")
+
+    def __init__(self, transcript: Transcript, folder: Path | None) -> None:
+        self._transcript, self._folder = transcript, folder
+
+    def fit(self, text: str) -> str:
+        return text if len(text) <= RESULT_LIMIT else self.excerpt(text, _EXCERPT)
+
+    def excerpt(self, text: str, size: int, agent_id: str | None = None) -> str:
+        """If it cannot be kept, the text stays whole: too long is better than lost."""
+        data = text.encode(errors="replace")
+        if writer := self._transcript.writer:  # before the cut, which could leave half a key
+            data = writer.secrets.remove(data)
+        if (place := self.keep(data)) is None:
+            return text
+        text, tail = data.decode(), size // 12  # a result's last lines often hold its id or its verdict
+        notice = wording.excerpt_notice(len(text), size - tail, tail, place, agent_id)
+        return text[: size - tail] + notice + text[len(text) - tail :]
+
+    def keep(self, data: bytes) -> str | None:
+        """Where it is now, if anywhere."""
+        name, writer = f"{_PREFIX}{hashlib.sha256(data).hexdigest()[:16]}.txt", self._transcript.writer
+        if writer and self._folder is None:
+            writer.put_blob(name, data)
+            return str(writer.store.locate(writer.conversation, blob=name) or name)
+        try:
+            self._folder = self._folder or scratch_folder(self)[0]
+            make_private_folder(str(self._folder))
+            with open(
+                self._folder / name, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)
+            ) as file:
+                file.write(data)
+        except OSError:
+            return None
+        return str(self._folder / name)
+
+    async def read(self, call: ToolCall, most: int = _EXCERPT) -> ToolResult:
+        try:
+            page = msgspec.json.decode(call.arguments, type=_Page)
+            text = await thread_future(lambda: self._fetch(Path(page.path).name), "store")
+        except (OSError, ValueError, msgspec.DecodeError, TranscriptError) as error:
+            return ToolResult(call.id, wording.not_an_overflow_file(str(error)), True)
+        end = min(page.offset + min(most, _EXCERPT), len(text))
+        return ToolResult(
+            call.id, text[page.offset : end] + wording.overflow_page(page.offset, end, len(text))
+        )
+
+    def _fetch(self, name: str) -> str:
+        data, writer = None, self._transcript.writer
+        if name.startswith(_PREFIX):
+            data = (self._folder / name).read_bytes() if self._folder else writer and writer.blob(name)
+        if not data:
+            raise ValueError("it is not one of this conversation's results")
+        return data.decode()

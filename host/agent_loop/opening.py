@@ -1,0 +1,143 @@
+"""How a run of an agent loop begins: as a new run, or as the one that a restart left unfinished."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal, NamedTuple
+
+from retinue.agent_loop import wording
+from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.recovery import start_afresh, take_up
+from retinue.protocol import Log, Message, RunResult
+from retinue.protocol import records as r
+from retinue.protocol.spend import add_spent
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.budget import Budget
+from retinue.runs.core import RunCore
+from retinue.runs.parts import Family
+from retinue.system.threads import thread_future
+from retinue.transcript.children import Delegated
+from retinue.transcript.history import RunState
+
+OUTPUT_RETRIES = 2
+FindFamilies = Callable[[], Awaitable[Sequence[Family]]]
+
+
+class Plan(NamedTuple):
+    """`resume` starts a new run only if there is unread mail. `budget` is for this run alone."""
+
+    mode: Literal["new", "resume", "compact"]
+    messages: Sequence[Message] = ()
+    answer_format: AnswerFormat | None = None
+    budget: Budget | None = None
+
+
+class Opening(NamedTuple):
+    """`owed` are answers on record that the bus of an earlier process had yet to bring."""
+
+    resumed: bool
+    answer_format: AnswerFormat | None
+    owed: list[Delegated]
+
+
+async def begin(conversation: Conversation, plan: Plan, find_families: FindFamilies) -> Opening | RunResult:
+    """A result, if there is nothing to go on with."""
+    run, memory = conversation.run, conversation.memory
+    if memory.active and not memory.active.drained.done():
+        with run.clock:
+            await _wait_for(memory.active, conversation.settings.limits.drain_grace)
+    memory.active = run
+    await run.transcript.open()
+    history = conversation.history
+    state = history.run if plan.mode == "resume" and (history.open_run or not history.inbox) else None
+    if state:
+        run.stream.run_id = state.opened.run_id
+    run.stream.begin()
+    if state and state.closed:
+        return _result_on_record(run, state, state.closed, plan)
+    must_recover = bool(history.open_run or not memory.recovered) and bool(
+        history.length or history.children.by_key
+    )
+    families = await _prepare_recovery(conversation, find_families) if must_recover else ()
+    memory.recovered = True
+    if state:
+        return await _resume(conversation, state, plan, families)
+    if must_recover:
+        await start_afresh(conversation, families)
+    return _open(conversation, plan)
+
+
+async def _wait_for(previous: RunCore, grace: float) -> None:
+    await previous.result
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout_at(previous.ended_at + grace):
+            await previous.drained
+
+
+async def _prepare_recovery(conversation: Conversation, find_families: FindFamilies) -> Sequence[Family]:
+    run, history = conversation.run, conversation.history
+    if not conversation.memory.recovered:
+        for warning in run.transcript.warnings:
+            run.publish(Log("warning", warning))
+        if (grants := getattr(conversation.settings.provider, "grants", None)) is not None:
+            grants.update(history.grants)
+    if not history.children.unsettled():
+        return ()
+    if run.is_stored and not run.transcript.is_as_opened:
+        await thread_future(run.transcript.read_unsettled, "store")
+    return await find_families()
+
+
+def _result_on_record(run: RunCore, state: RunState, closed: r.RunClosed, plan: Plan) -> RunResult:
+    run.ledger.carry_over(closed.spent, None, 0)
+    run.denials = state.denials
+    if run.link:
+        run.link.reviewed = closed.reviewed
+    result = RunResult(closed.outcome, state.answer, closed.reason, None, closed.detail, state.tool_uses)
+    form = None if run.link else _format_on_record(state, plan)
+    return form.check(result) if form else result
+
+
+def _format_on_record(state: RunState, plan: Plan) -> AnswerFormat | None:
+    schema = state.opened.output
+    return plan.answer_format or (None if schema is None else AnswerFormat(schema, OUTPUT_RETRIES))
+
+
+async def _resume(
+    conversation: Conversation, state: RunState, plan: Plan, families: Sequence[Family]
+) -> Opening:
+    run, history = conversation.run, conversation.history
+    run.record(r.RunResumed(run_id=state.opened.run_id))
+    if state.opened.budget and plan.budget is None:
+        run.ledger.limit_to(Budget(**state.opened.budget))
+        run.start_clock()
+    below = run.transcript.spent_below()
+    spent = add_spent(add_spent(state.inherited, state.spent), below)
+    run.ledger.carry_over(spent, add_spent(history.budgeted, below), state.agents)
+    run.denials = state.denials
+    owed = await take_up(conversation, families)
+    form = run.link.answer_format if run.link else _format_on_record(state, plan)
+    return Opening(True, form, owed if run.bus else [])
+
+
+def _open(conversation: Conversation, plan: Plan) -> Opening:
+    run, history, form = conversation.run, conversation.history, plan.answer_format
+    opened = r.RunOpened(
+        run_id=run.stream.run_id,
+        durable=True,
+        call_id=run.link.call_id if run.link else None,
+        output=form.schema if form else None,
+        budget=dataclasses.asdict(plan.budget) if plan.budget else None,
+    )
+    run.record(opened)
+    if plan.messages or history.inbox or history.facts is None:
+        conversation.note_facts()
+    if form:  # not in the instructions, which stay the same from run to run
+        conversation.add_notice("answer-format", wording.answer_as(form.instructions))
+    for message in plan.messages:
+        conversation.add(message)
+    if history.run:
+        is_new_work = bool(plan.messages or history.inbox or run.link)
+        run.ledger.carry_over(history.run.inherited, None if is_new_work else history.budgeted, 0)
+    return Opening(False, form or (run.link.answer_format if run.link else None), [])

@@ -1,0 +1,137 @@
+"""Going on from a transcript, wherever a crash or a suspend cut it off."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.wording import NEVER_RAN
+from retinue.protocol import RunResult, Spent
+from retinue.protocol import records as r
+from retinue.protocol.spend import add_spent
+from retinue.runs.core import RunCore
+from retinue.runs.ending import record_end, record_settle, review
+from retinue.runs.hooks import watching_children
+from retinue.runs.link import Link
+from retinue.runs.parts import Family
+from retinue.transcript import wording
+from retinue.transcript.children import Delegated
+from retinue.transcript.history import History
+
+
+async def start_afresh(conversation: Conversation, families: Sequence[Family]) -> None:
+    """Before a new run: the old children are settled, the old calls closed, and what is owed is said."""
+    history = conversation.history
+    for child in history.children.unsettled():
+        await _settle(conversation.run, child, _family_of(child, families))
+    conversation.close_calls(may_have_started(history), wording.OUTCOME_UNKNOWN, NEVER_RAN)
+    for child in history.owed():
+        conversation.add_answer(child)
+
+
+async def take_up(conversation: Conversation, families: Sequence[Family]) -> list[Delegated]:
+    """The same run goes on. A child whose call is still open is resumed when that call is made again.
+
+    Gives the children whose ends are on record, and have yet to be heard.
+    """
+    history = conversation.history
+    resumed: dict[Family, list[Delegated]] = {}
+    for child in history.children.unsettled():
+        family = _family_of(child, families)
+        is_at_work = child.run == history.runs and not (child.report or child.settled or child.halted)
+        if not (is_at_work and family and family.can_resume(child)):
+            await _settle(conversation.run, child, family)
+        elif child.call_id not in history.calls:
+            resumed.setdefault(family, []).append(child)
+    owed = history.owed()
+    for family, children in resumed.items():
+        await family.resume(children)
+    return owed
+
+
+def may_have_started(history: History) -> set[str]:
+    """A transcript from before starts were recorded cannot rule any call out."""
+    knows = history.run is not None and history.run.opened.durable
+    return {
+        call.call.id
+        for call in history.calls.values()
+        if call.started or call.done or call.child or not knows
+    }
+
+
+def _family_of(child: Delegated, families: Sequence[Family]) -> Family | None:
+    return next((family for family in families if family.knows(child)), None)
+
+
+async def _settle(run: RunCore, child: Delegated, family: Family | None) -> None:
+    if child.report:
+        record_settle(run, child.report)
+        return
+    own = run.transcript.of_unsettled(child)
+    state = own.history.run if own else None
+    spent = add_spent(state.spent, own.spent_below()) if own and state else None
+    answer = _final_answer(own.history) if own else None
+    result = (
+        RunResult("cancelled", reason="interrupted") if answer is None else RunResult("completed", answer)
+    )
+    if family and (answer_format := family.answer_format(child)):
+        result = answer_format.check(result)
+    if run.hooks and not (state and state.closed and state.closed.reviewed):
+        order = child.order
+        link = Link(
+            run, order.agent_type if order else "", order.label if order else None, child.call_id or ""
+        )
+        link.agent_id, link.hooks = child.agent_id, watching_children(run.hooks)
+        result = await asyncio.ensure_future(review(link, result))
+    report = _report(child, result, spent, run.transcript.kept_for(child) is not None)
+    if child.settled:  # a nearly full disk took the short record and refused the long one
+        run.record(report)
+    else:
+        record_end(run, report)
+
+
+def _report(
+    child: Delegated, result: RunResult, spent: Spent | None, has_transcript: bool
+) -> r.SubagentReport:
+    outcome: str = result.outcome
+    if result.outcome == "completed":
+        text = result.text or wording.said_nothing(child.agent_id)
+    elif result.outcome == "failed":
+        text = wording.not_accepted(child.agent_id, f"{result.reason}: {result.detail}")
+    elif child.settled:
+        outcome, text = child.settled.outcome, child.settled.result
+    else:
+        outcome, text = "unknown", wording.interrupted(child.agent_id, has_transcript)
+    if kept := kept_worktree(child):
+        text += f"\n\n{kept}"
+    return r.SubagentReport(
+        agent_id=child.agent_id,
+        generation=child.generation,
+        call_id=child.call_id,
+        outcome=outcome,
+        text=text,
+        spent=spent,
+    )
+
+
+def kept_worktree(child: Delegated) -> str | None:
+    worktree = child.terms.worktree if child.terms else None
+    if worktree and Path(worktree["path"]).is_dir():
+        return wording.worktree_kept(worktree["path"], worktree["branch"])
+    return None
+
+
+def _final_answer(history: History) -> str | None:
+    """The child may have finished in the moment before its parent, or even its own run, could record that."""
+    run, messages = history.run, history.window.messages
+    assert run is not None
+    if run.closed and run.closed.outcome != "cancelled":
+        return run.answer if run.closed.outcome == "completed" else None
+    last = messages[-1] if run.replied and messages else None
+    has_spoken = (
+        last and last.role == "assistant" and last.content.strip() and not (last.tool_calls or last.origin)
+    )
+    waits = history.inbox or any(
+        c.run == history.runs and not c.delivered for c in history.children.by_key.values()
+    )
+    return run.text if has_spoken and not waits else None

@@ -1,0 +1,76 @@
+"""Reading a model's reply: mending its calls, and telling an answer from what only looks like one."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from retinue.agent_loop import wording
+from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.text_calls import calls_in_text
+from retinue.protocol import Message, Origin, Reply, ToolCall, ToolSpec
+from retinue.protocol.names import TASK_ANSWER, TASK_WAIT
+from retinue.tools.base import matches
+from retinue.tools.repair import repair_call
+from retinue.transcript.history import TRUNCATED
+
+_MALFORMED = Origin(kind="malformed-call")
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+
+
+def read_reply(
+    conversation: Conversation, reply: Reply, tools: Mapping[str, ToolSpec], text_calls: bool
+) -> Message:
+    text, calls, origin = reply.text, reply.tool_calls, None
+    if reply.truncated:
+        calls, origin = tuple(filter(_is_whole, calls)), TRUNCATED
+    elif text_calls and tools and not calls and (found := calls_in_text(text, tools)):
+        text, calls, origin = (found.rest, found.calls, None) if found.calls else (text, (), _MALFORMED)
+    if calls:
+        calls = conversation.with_unique_ids([repair_call(call, tools) for call in calls])
+    return Message("assistant", text, calls, None, False, reply.provider_data, origin)
+
+
+def unsound_because(reply: Message) -> tuple[str, str, int] | None:
+    """For a reply that is no answer: the kind of notice that it gets, its text, and how often it is given."""
+    if reply.origin == _MALFORMED:
+        return "not-a-call", wording.NOT_A_CALL, 2
+    return None if reply.content.strip() else ("empty", wording.EMPTY, 1)
+
+
+class Repeats:
+    """Counts the rounds in a row that made the same calls, whatever the spacing and the order of keys."""
+
+    __slots__ = ("_count", "calls")
+
+    def __init__(self) -> None:
+        self.calls: Sequence[tuple[str, str]] = ()
+        self._count = 0
+
+    def count(self, calls: Sequence[ToolCall], exempt: Sequence[str]) -> int:
+        passed = {
+            name for name in {call.name for call in calls} if matches(name, (TASK_WAIT, TASK_ANSWER, *exempt))
+        }
+        counted = [(call.name, call.arguments) for call in calls if call.name not in passed]
+        if not counted:
+            return 0
+        self._count = self._count + 1 if _same_calls(counted, self.calls) else 1
+        self.calls = counted
+        return self._count
+
+
+def _same_calls(first: Sequence[tuple[str, str]], second: Sequence[tuple[str, str]]) -> bool:
+    try:
+        return len(first) == len(second) and all(
+            name == other_name and (text == other or msgspec.json.decode(text) == msgspec.json.decode(other))
+            for (name, text), (other_name, other) in zip(first, second, strict=True)
+        )
+    except _UNREADABLE:
+        return False
+
+
+def _is_whole(call: ToolCall) -> bool:
+    try:
+        msgspec.json.decode(call.arguments)
+    except _UNREADABLE:
+        return False
+    return True

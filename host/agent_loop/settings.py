@@ -1,0 +1,72 @@
+"""All that an agent loop is told, as one frozen value."""
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from retinue.backends.base import Backend
+from retinue.protocol import Message
+from retinue.protocol.names import CONCURRENT
+from retinue.runs.budget import Budget
+from retinue.runs.hooks import Hooks
+from retinue.tools.base import Provider
+
+Summarise = Callable[[Sequence[Message]], str | Awaitable[str]]
+Compact = bool | Backend | Summarise
+
+
+class Limits(msgspec.Struct, frozen=True, gc=False):
+    """Times are in seconds, and `context_window` in tokens."""
+
+    max_rounds: int = 100
+    max_identical_calls: int = 5
+    max_retries: int = 4
+    max_requests: int | None = None
+    request_timeout: float | None = None
+    tool_timeout: float | None = 900
+    park_idle_timeout: float = 1800
+    drain_grace: float = 30
+    context_window: int | None = None
+
+    def __post_init__(self) -> None:
+        optional = ("max_requests", "request_timeout", "tool_timeout", "context_window")
+        for name, value in msgspec.structs.asdict(self).items():
+            if name == "max_retries":
+                if value is None or value < 0:
+                    raise ValueError(f"max_retries must be 0 or more, not {value!r}")
+            elif not (name in optional if value is None else value > 0):
+                raise ValueError(f"{name} must be positive, not {value!r}")
+
+
+# The thousands of loops of a fan-out have the same limits, so they are checked once.
+shared_limits = functools.lru_cache(maxsize=64)(Limits)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """`facts` gives what may change under a conversation, such as the date, each as a paragraph by name.
+
+    A provider that `asks_first` stores a call's start itself, once the person has agreed. With
+    `reads_long_texts`, the model is offered the tool for that.
+    """
+
+    backends: tuple[Backend, ...]
+    limits: Limits
+    provider: Provider | None = None
+    instructions: str = ""
+    budget: Budget | None = None
+    concurrent_tools: tuple[str, ...] = CONCURRENT
+    identical_call_exempt: tuple[str, ...] = ()
+    hooks: tuple[Hooks, ...] = ()
+    compact: Compact = True
+    on_park: Callable[..., Any] | None = None
+    on_unpark: Callable[..., Any] | None = None
+    facts: Callable[[], dict[str, str]] | None = None
+    asks_first: bool = False
+    reads_long_texts: bool = True
+
+
+def check_compact(compact: object) -> None:
+    if not (isinstance(compact, bool) or hasattr(compact, "complete") or callable(compact)):
+        raise TypeError("compact must be True, False, a model, or a function from messages to their summary")

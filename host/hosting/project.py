@@ -1,0 +1,58 @@
+"""What a host takes from the folder that it works in: settings, notes, skills and file tools."""
+
+import platform
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from retinue.catalog import Agent, Catalog
+from retinue.catalog.notes import read_notes
+from retinue.catalog.skill_tool import skill_tool
+from retinue.catalog.todo_tool import todo_write
+from retinue.hosting import wording
+from retinue.settings import Settings
+from retinue.tools import Provider, Tools
+from retinue.tools.rules import Rules
+from retinue.workspace import Workspace
+from retinue.workspace.git import current_branch
+from retinue.workspace.private import private_paths
+
+# An agent has these only if its file names them, or an allow rule does.
+ON_REQUEST = ("web_fetch", "todo_write")
+
+
+class Project:
+    def __init__(self, root: Path, catalog: Catalog, trust: bool, stores: Iterable[Path]) -> None:
+        self.root = root
+        self.settings = Settings(root, catalog.agents, trust=trust)
+        self.rules = self.settings.rules()
+        self._hidden = private_paths(*self.settings.private_paths, *stores)
+        self._skills = catalog.list_skills()
+
+    def may_read(self, rules: Rules) -> Callable[[Path], bool]:
+        return lambda path: (
+            not (rules.denies_path(path, self.root) or rules.asks_path(path, self.root) or self._hidden(path))
+        )
+
+    def facts(self, rules: Rules) -> tuple[dict[str, str], Iterable[str]]:
+        """And what is wrong with the notes."""
+        notes, problems = read_notes(self.root, self.may_read(rules))
+        facts = {"platform": wording.platform(platform.system(), current_branch(self.root))}
+        return facts | ({"notes": wording.notes(notes)} if notes else {}), problems
+
+    def workspace(self, root: Path, readable: Iterable[Path]) -> Provider:
+        return Workspace(root, readable=readable, hidden=self._hidden)
+
+    def skills(self, rules: Rules) -> list[Provider]:
+        tool = skill_tool(self._skills, may_read=self.may_read(rules)) if self._skills else None
+        return [Tools(tool, safe_to_repeat=[tool.__name__])] if tool else []
+
+    @staticmethod
+    def on_request(name: str) -> Provider:
+        if name == "todo_write":
+            return Tools(todo_write, safe_to_repeat=[name])
+        from retinue.web import WebFetch
+
+        return WebFetch()
+
+    def limit(self, agent: Agent) -> Rules | None:
+        return self.settings.limit(agent) if agent.file else None

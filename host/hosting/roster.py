@@ -1,0 +1,55 @@
+"""The agents that a host can start: those in code, those in files, and `fork`."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from retinue.catalog import Agent, Catalog
+from retinue.delegation.subagents import AgentType, by_name, format_of
+from retinue.hosting import wording
+from retinue.runs.answer_format import AnswerFormat
+from retinue.tools import Provider, ToolRegistry, Tools
+from retinue.tools.repair import match_name
+
+FORK = Agent(name="fork", description=wording.FORK, source="built-in", body="", builtin=True)
+
+
+class Coded(NamedTuple):
+    """What an agent in code has that no file can give."""
+
+    kind: AgentType
+    tools: Provider | None
+    answer_format: AnswerFormat | None
+
+
+class Roster:
+    """An agent in code takes the place of a file of its name."""
+
+    def __init__(self, catalog: Catalog, in_code: Iterable[AgentType]) -> None:
+        self.catalog = catalog
+        self.coded = {
+            name: Coded(kind, _own_tools(kind), format_of(kind)) for name, kind in by_name(in_code).items()
+        }
+        self._by_name = {name: _as_agent(coded.kind) for name, coded in self.coded.items()}
+        forks = [FORK] if any(agent.builtin for agent in catalog.agents) else []
+        for agent in (*catalog.agents, *forks):
+            self._by_name.setdefault(agent.name, agent)
+        self.agents = tuple(self._by_name.values())
+
+    def find(self, name: str) -> Agent | None:
+        return self._by_name.get(match_name(name, self._by_name) or "")
+
+
+def _as_agent(kind: AgentType) -> Agent:
+    names = None if kind.tools is None else tuple(tool for tool in kind.tools if isinstance(tool, str))
+    return Agent(
+        name=kind.name, description=kind.description, source="code", body=kind.instructions, tools=names
+    )
+
+
+def _own_tools(kind: AgentType) -> Provider | None:
+    if isinstance(kind.tools, str) or hasattr(kind.tools, "tools_for_llm"):
+        raise TypeError(f"the tools of {kind.name!r} must be a list")
+    given = [tool for tool in kind.tools or () if not isinstance(tool, str)]
+    providers = [tool for tool in given if hasattr(tool, "tools_for_llm")]
+    functions = [tool for tool in given if tool not in providers]
+    return ToolRegistry(Tools(*functions), *providers) if given else None

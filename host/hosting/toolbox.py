@@ -1,0 +1,67 @@
+"""One agent's tools: the application's, and the built-in ones that it has not replaced."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+import msgspec
+
+from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol.names import ASK_USER
+from retinue.runs.calls import CALL_ID
+from retinue.tools import Provider, ToolError, ToolRegistry, Tools
+from retinue.tools.desk import Desk, Prompt
+from retinue.tools.wording import NOT_ANSWERED
+
+
+class _Listed:
+    """A provider that remembers the names that it last declared."""
+
+    def __init__(self, provider: Provider) -> None:
+        self._provider = provider
+        self.names: set[str] = set()
+
+    async def tools_for_llm(self) -> Sequence[ToolSpec]:
+        tools = await self._provider.tools_for_llm()
+        self.names = {tool.name for tool in tools}
+        return tools
+
+    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> Sequence[ToolResult]:
+        return await self._provider.execute_tool_calls(calls)
+
+
+class Toolbox(ToolRegistry):
+    def __init__(
+        self,
+        theirs: Sequence[Provider],
+        built_in: Sequence[Provider],
+        on_first_use: Callable[[list[str]], Awaitable[None]] | None,
+    ) -> None:
+        self._on_first_use = on_first_use
+        self._theirs, self._built_in = (
+            [_Listed(each) for each in theirs],
+            [_Listed(each) for each in built_in],
+        )
+        super().__init__(*self._theirs, *self._built_in)
+
+    async def tools_for_llm(self) -> list[ToolSpec]:
+        tools = await super().tools_for_llm()
+        if on_first_use := self._on_first_use:
+            self._on_first_use = None
+            await on_first_use([tool.name for tool in tools])
+        return tools
+
+    def replaces_built_in(self, name: str) -> bool:
+        return any(name in each.names for each in self._theirs) and any(
+            name in each.names for each in self._built_in
+        )
+
+
+def asking_the_user(desk: Desk, prompt: Prompt) -> Provider:
+    async def ask_user(question: str) -> str:
+        """Ask the user, and wait for the answer. Use it for a decision or a fact that only they have."""
+        call = ToolCall(CALL_ID.get() or "", ASK_USER, msgspec.json.encode({"question": question}).decode())
+        answer = await desk.ask(prompt, call)
+        if answer.reply != "text":
+            raise ToolError(f"{NOT_ANSWERED} {answer.text}".strip())
+        return answer.text
+
+    return Tools(ask_user, safe_to_repeat=[ASK_USER])

@@ -1,0 +1,101 @@
+"""What the agents of one host share, and what those of one conversation do."""
+
+import datetime
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from retinue.agent_loop.settings import Compact, Limits
+from retinue.backends import Backend
+from retinue.delegation.pool import Pool
+from retinue.hosting import wording
+from retinue.hosting.models import Models
+from retinue.hosting.project import ON_REQUEST, Project
+from retinue.hosting.roster import Roster
+from retinue.protocol import Log, ToolSpec
+from retinue.runs.budget import Budget
+from retinue.runs.core import current_core
+from retinue.runs.gate import Gate
+from retinue.runs.hooks import Hooks
+from retinue.system.core import SystemCore
+from retinue.system.world import current_world
+from retinue.tools import Provider
+from retinue.tools.desk import Desk, Prompt
+from retinue.tools.rules import RUN_BY_DEFAULT, Rules
+from retinue.transcript.transcript import Transcript
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """`project` is `None` for a host with no workspace.
+
+    `declared` keeps the delegation tools once they are worded.
+    """
+
+    system: SystemCore
+    root: Path
+    project: Project | None
+    roster: Roster
+    models: Models
+    tools: Provider | None
+    dialect: str
+    uses_bus: bool
+    max_live: int
+    max_depth: int
+    limits: Limits
+    gate: Gate | None
+    hooks: tuple[Hooks, ...]
+    compact: Compact
+    child_budget: Budget | None
+    declared: dict[object, Sequence[ToolSpec]] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True, eq=False)
+class Tree:
+    """`instructions`, `backends` and `budget` are the root's. `delegating` gives a member its dialect."""
+
+    setup: Setup
+    transcript: Transcript
+    pool: Pool
+    desk: Desk
+    prompt: Prompt | None
+    rules: Rules
+    given_rules: Rules  # the application's own, without those of settings files
+    instructions: str
+    backends: Sequence[Backend]
+    budget: Budget | None
+    delegating: Callable[[Any], Provider]
+    _facts: dict[str, str] | None = None
+    _warned: set[str] = field(default_factory=set)
+
+    def read_facts(self) -> dict[str, str]:
+        date = datetime.date.fromtimestamp(current_world().now())
+        self._facts = {"date": wording.today(date.isoformat())}
+        if project := self.setup.project:
+            facts, problems = project.facts(self.rules)
+            self._facts |= facts
+            self.warn(*problems)
+        return self._facts
+
+    def known_facts(self) -> dict[str, str]:
+        """As the root last read them, which spares each child the disk."""
+        return self._facts or self.read_facts()
+
+    async def check_rules(self, root_tools: list[str]) -> None:
+        """A rule that is about no tool leaves open what it was meant to close."""
+        names = [*root_tools, *RUN_BY_DEFAULT, *(ON_REQUEST if self.setup.project else ())]
+        for coded in self.setup.roster.coded.values():
+            names += [tool.name for tool in await coded.tools.tools_for_llm()] if coded.tools else []
+        self.warn(*(f"The rule {rule} matches no tool." for rule in self.given_rules.unmatched(names)))
+        self.warn(*(self.setup.project.settings.warnings() if self.setup.project else ()))
+
+    def warn(self, *warnings: str) -> None:
+        """Once in a conversation."""
+        for warning in warnings:
+            if warning not in self._warned and (run := current_core()):
+                self._warned.add(warning)
+                logger.warning("{}", warning)
+                run.publish(Log("warning", warning))

@@ -1,0 +1,143 @@
+"""A batch of tool calls in progress, as the code that runs inside it sees it."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+
+from retinue.protocol import ToolCall
+from retinue.protocol import records as r
+from retinue.runs.cancel_scope import CancelScope
+from retinue.runs.core import CURRENT, Body, RunCore
+from retinue.runs.countdown import Countdown
+from retinue.system.future import call_on
+
+
+class LimitReached(Exception):
+    """Ends the run as failed, with `text` as its last words."""
+
+    def __init__(self, reason: str, detail: str, text: str = "") -> None:
+        super().__init__(detail)
+        self.reason, self.text = reason, text
+
+
+def check_not_stopped(run: RunCore) -> None:
+    if run.cancel_scope.stopped:
+        raise asyncio.CancelledError
+
+
+def check_may_go_on(run: RunCore) -> None:
+    check_not_stopped(run)
+    if cap := run.ledger.exhausted():
+        raise LimitReached("budget-exhausted", cap)
+
+
+async def halt_if_winding_down(run: RunCore) -> None:
+    """Nothing new starts in a tree that is about to be suspended."""
+    if run.shared.on_idle:
+        await run.loop.create_future()
+
+
+@contextmanager
+def in_flight(run: RunCore) -> Iterator[None]:
+    """Around work that a suspend with a grace lets finish."""
+    shared = run.shared
+    shared.busy += 1
+    try:
+        yield
+    finally:
+        shared.busy -= 1
+        if shared.on_idle and not shared.busy:
+            run.loop.call_soon(shared.on_idle)  # once its result has been recorded
+
+
+class CallBatch:
+    """`guarded` are the ids of the calls that are not safe to repeat, and `started` of those let through."""
+
+    __slots__ = (
+        "_nested",
+        "cancel_scope",
+        "deadline",
+        "flights",
+        "guarded",
+        "open",
+        "outer",
+        "prompts",
+        "run",
+        "started",
+    )
+
+    def __init__(self, run: RunCore) -> None:
+        self.run, self.deadline = run, Countdown(run.loop)
+        self.cancel_scope = CancelScope(run.cancel_scope)
+        self.guarded: set[str] = set()
+        self.started: set[str] = set()
+        self.prompts: list[str] = []  # the id of the call, for each prompt so far
+        self.flights = ExitStack()
+        self.open = True
+        self.outer = BATCH.get()  # the call that this run is working for, if any
+        self._nested: list[RunCore] = []
+
+    async def starting(self, calls: Sequence[ToolCall]) -> None:
+        """The last step before calls run. The start of one that has effects is stored first."""
+        run, open_calls = self.run, self.run.transcript.history.calls
+        await halt_if_winding_down(run)
+        guarded = [call for call in calls if call.id in self.guarded and call.id in open_calls]
+        for call in guarded:
+            if not (known := open_calls[call.id]).started:
+                run.record(r.CallStarted(call_id=call.id, rewritten=None if call == known.call else call))
+        writer = run.transcript.writer
+        if guarded:
+            self.flights.enter_context(in_flight(run))
+        if guarded or (writer and not writer.holds_claim):
+            await run.save()
+        if self.cancel_scope.stopped:
+            raise asyncio.CancelledError
+        self.started.update(call.id for call in calls)
+
+    def nest(self, run: RunCore) -> None:
+        """A run that a tool has started is billed to the tool's run, and stopped with the call."""
+        self._nested.append(run)
+        run.cancel_scope.parent = self.cancel_scope
+        if run.shared.deps is None:
+            run.shared.deps = self.run.shared.deps
+        if run.loop is self.run.loop:
+            run.caller, run.ledger.parent = self.run, self.run.ledger
+
+    def end(self, returned: bool) -> None:
+        self.open = False
+        self.deadline.cancel()
+        self.flights.close()
+        if not returned:
+            self.cancel_scope.stop()
+        for nested in self._nested:
+            if nested.link is None:
+                self._bill(nested)
+                if returned:
+                    nested.detach()
+                else:
+                    call_on(nested.loop, nested.stop)
+                    self.run.hold_until(nested.drained)
+
+    def _bill(self, nested: RunCore) -> None:
+        if spent := nested.ledger.spent:
+            if nested.caller:  # the ledger has had it all along
+                self.run.record(r.SpendAdded(spent=spent))
+            else:
+                self.run.charge(spent, record=True)
+
+
+BATCH: ContextVar[CallBatch | None] = ContextVar("retinue_batch", default=None)
+CALL_ID: ContextVar[str | None] = ContextVar("retinue_call", default=None)
+
+
+def current_batch() -> CallBatch | None:
+    """A child inherits its parent's context, but is no part of the parent's batch."""
+    batch = BATCH.get()
+    return batch if batch and batch.open and batch.run is CURRENT.get() else None
+
+
+def start_run(run: RunCore, body: Body) -> None:
+    if run.link is None and (batch := current_batch()):
+        batch.nest(run)
+    run.start(body)

@@ -1,0 +1,46 @@
+"""The one place that holds "a stop has been requested". Whatever is nested in a scope inherits it."""
+
+from typing import NamedTuple
+
+
+class Stop(NamedTuple):
+    """With a `reason` other than `suspended`, the run fails under that name."""
+
+    reason: str | None = None
+    detail: str | None = None
+
+
+CANCEL = Stop()
+SUSPENDED = "suspended"
+
+
+class CancelScope:
+    """A run has one, and so has each delegation and each batch of calls. Any thread may stop or read it.
+
+    It only says that nothing new may start. Ending what has started is the supervisor's signal.
+    """
+
+    __slots__ = ("cause", "parent")
+
+    def __init__(self, parent: "CancelScope | None" = None) -> None:
+        self.parent = parent
+        self.cause: Stop | None = None
+
+    def stop(self, cause: Stop = CANCEL) -> None:
+        self.cause = self.cause or cause
+
+    @property
+    def stopped(self) -> bool:
+        scope: CancelScope | None = self
+        while scope is not None and scope.cause is None:
+            scope = scope.parent
+        return scope is not None
+
+    @property
+    def suspension(self) -> Stop | None:
+        scope: CancelScope | None = self
+        while scope is not None:
+            if scope.cause and scope.cause.reason == SUSPENDED:
+                return scope.cause
+            scope = scope.parent
+        return None

@@ -1,0 +1,423 @@
+"""The life of a run, from its first step until it has drained. Used on the run's own loop.
+
+working    its body runs                    `finish`                   > over
+over       its end is being stored          the store has it           > answered
+answered   its result is out                nothing of it still works  > drained
+"""
+
+import asyncio
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import Context, ContextVar
+from typing import Any
+
+from loguru import logger
+from msgspec.structs import replace
+
+from retinue.protocol import AnyEvent, Denial, Log, RunEnded, RunResult, Spent, Usage
+from retinue.protocol import records as r
+from retinue.protocol.spend import spent_beyond
+from retinue.protocol.text import describe
+from retinue.runs.budget import Budget, Ledger
+from retinue.runs.bus import BusCore
+from retinue.runs.cancel_scope import CANCEL, SUSPENDED, CancelScope, Stop
+from retinue.runs.countdown import Countdown
+from retinue.runs.gate import Gate, Nested
+from retinue.runs.link import Link
+from retinue.runs.parts import Rounds, RunScope, Shared
+from retinue.runs.stream import Stream
+from retinue.stores.base import ClaimLost, StoreUnreachable, TranscriptError
+from retinue.system.core import SystemCore
+from retinue.system.future import Future, Promise, call_on, running_loop
+from retinue.system.world import world_of
+from retinue.transcript.history import with_denial
+from retinue.transcript.transcript import Transcript
+
+CANCELLED = RunResult("cancelled")
+_STORE_GRACE = 2.0  # how long the result of a run that did not complete waits for its last records
+
+Body = Callable[["RunCore"], Awaitable[RunResult]]
+
+
+class RunCore:
+    """`caller` is the run whose tool started this one, for as long as that call lasts."""
+
+    __slots__ = (
+        "_began", "_delivered_stop", "_leftovers", "_pinned", "_task", "_transcript", "bus", "caller",
+        "cancel_scope", "clock", "denials", "drained", "ended_at", "gate", "handle", "holds", "hooks", "idle",
+        "ledger", "link", "loop", "on_ending", "over", "result", "rounds", "scopes", "shared", "stream",
+        "system",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        system: SystemCore | None = None,
+        transcript: Transcript | None = None,
+        bus: BusCore | None = None,
+        budget: Budget | None = None,
+        *,
+        gate: Gate | None = None,
+        hooks: tuple[Any, ...] = (),
+        shared: Shared | None = None,
+    ) -> None:
+        system = system or (bus.system if bus else None)
+        loop = system.port.loop if system else running_loop()
+        if loop is None:
+            raise RuntimeError("no event loop is running here: pass system=, from `with System() as system`")
+        place = CURRENT.get()
+        link = place if isinstance(place, Link) and not place.used else None
+        self.loop, self.bus, self.gate, self.hooks = loop, bus, gate, hooks
+        self.system: SystemCore | None = None
+        self.link: Link[RunCore] | None = None
+        self.caller: RunCore | None = None
+        self.handle: weakref.ref[Any] | None = None
+        self.result: Promise[RunResult] = Promise(loop)
+        self.drained: Promise[None] = Promise(loop)
+        self.stream = Stream(world_of(loop).new_id("run"), keep_backlog=link is None)
+        self.ledger, self.cancel_scope, self.clock = Ledger(budget), CancelScope(), Countdown(loop)
+        self.idle = Countdown(loop)  # it runs while the run is parked on its bus
+        self.rounds: Rounds | None = None  # while an agent loop is its body
+        self.scopes: tuple[RunScope, ...] = ()
+        self.denials: tuple[Denial, ...] = ()
+        self.on_ending: Callable[[RunEnded], object] | None = (
+            None  # sees the terminal event before it is stored
+        )
+        self.over = self._delivered_stop = False
+        self._transcript, self._began, self.holds = transcript, loop.time(), 0
+        self.ended_at = 0.0
+        self._task: asyncio.Task[None] | None = None
+        self._leftovers: tuple[asyncio.Future[Any], ...] = ()
+        self._pinned: object = None
+        self.shared: Shared = shared or (link.parent.shared if link and link.parent else Shared())
+        if link:
+            self.attach(link)
+        if system:
+            self.join(system)
+
+    # Its place among others
+
+    @property
+    def parent(self) -> "RunCore | None":
+        return self.link.parent if self.link else None
+
+    def lineage(self) -> Iterator["RunCore"]:
+        """Itself, and all that wait for it."""
+        run: RunCore | None = self
+        while run is not None:
+            yield run
+            run = run.parent or run.caller
+
+    def attach(self, link: Link["RunCore"]) -> None:
+        self.link, link.run, link.used = link, self, True
+        self.cancel_scope.parent = link.cancel_scope
+        if parent := link.parent:
+            self.stream.attach(parent.stream, link)
+            self.ledger.parent, self.shared = parent.ledger, parent.shared
+            if parent.hooks:
+                self.hooks = (*parent.hooks, *(own for own in self.hooks if own not in parent.hooks))
+            if parent.gate:
+                self.gate = Nested(self.gate, parent.gate) if self.gate else parent.gate
+            if self.ledger.spent:
+                parent.ledger.charge(self.ledger.spent)
+
+    def detach(self) -> None:
+        self.link = self.caller = self.stream.parent = self.ledger.parent = self.cancel_scope.parent = None
+
+    def join(self, system: SystemCore) -> None:
+        if self.system is None and not self.drained.done():
+            self.system = system
+            system.own(self)
+
+    def pin(self, handle: object) -> None:
+        """The application may key a table on the handle, so it stays the same until the run has drained."""
+        if not self.drained.done():
+            self._pinned = handle
+
+    # Events, spend and records
+
+    @property
+    def transcript(self) -> Transcript:
+        if self._transcript is None:
+            self._transcript = Transcript()
+        return self._transcript
+
+    @property
+    def is_stored(self) -> bool:
+        return self._transcript is not None and self._transcript.writer is not None
+
+    def publish(self, event: AnyEvent) -> None:
+        if not self.over:
+            self.stream.publish(event)
+
+    def log_error(self, message: str) -> None:
+        logger.error("{}", message)
+        self.publish(Log("error", message))
+
+    def charge(self, spent: Spent, record: bool) -> None:
+        if not self.over:
+            self.ledger.charge(spent)
+            self.stream.publish(Usage(spent))
+            if record:
+                self.record(r.SpendAdded(spent=spent))
+
+    def record(self, payload: r.Payload) -> None:
+        """A suspended tree records nothing more, so its transcripts stand as a crash would leave them."""
+        if self.cancel_scope.suspension is None:
+            self.transcript.record(payload)
+
+    def post(self, text: str, urgent: bool = False) -> bool:
+        return self.rounds is not None and self.rounds.post(text, urgent)
+
+    def note_denial(self, denial: Denial) -> None:
+        for run in self.lineage():
+            run.denials = with_denial(run.denials, denial)
+        run.record(r.CallDenied(denial=denial))
+
+    async def save(self) -> None:
+        """Wait until the store has all so far: its own, or with no transcript its nearest ancestor's."""
+        if self.is_stored:
+            assert self.transcript.writer is not None
+            while saving := self.transcript.writer.saved():
+                await saving
+                if self.transcript.writer.holds_claim:
+                    return
+        elif parent := self.parent:
+            try:
+                await parent.save()
+            except TranscriptError:  # the parent fails by it at its own next step
+                return
+
+    # From the first step to the result
+
+    def start(self, body: Body) -> None:
+        """From any thread."""
+        if (self.system and self.system.closing) or not call_on(self.loop, self._begin, body):
+            self._finish(
+                RunResult("failed", reason="shutdown", detail="the system is shutting down"), wait=False
+            )
+
+    def _begin(self, body: Body) -> None:
+        self.loop.create_task(self._live(body)).add_done_callback(self._cancelled_unstarted)
+
+    def _cancelled_unstarted(self, _: object) -> None:
+        self._finish(CANCELLED)
+
+    async def _live(self, body: Body) -> None:
+        self._task = task = asyncio.current_task()
+        assert task is not None
+        task.remove_done_callback(self._cancelled_unstarted)
+        CURRENT.set(self)
+        if self._owns_writer():
+            assert self.transcript.writer is not None
+            self.transcript.writer.on_trouble = self.suspend
+        self.start_clock()
+        result = CANCELLED
+        try:
+            if not self.cancel_scope.stopped:
+                result = await body(self)
+        except asyncio.CancelledError:
+            pass
+        except (Exception, SystemExit) as error:
+            logger.exception("A run failed")
+            result = RunResult("failed", reason="error", detail=describe(error))
+        finally:
+            self._finish(result)
+
+    def start_clock(self) -> None:
+        if (budget := self.ledger.budget) and budget.max_seconds:
+            timeout = Stop("timeout", f"it worked for {budget.max_seconds:g} s, which is the limit")
+            self.clock.start(budget.max_seconds, lambda: self.stop(timeout))
+
+    def stop(self, cause: Stop = CANCEL, again: bool = False) -> None:
+        """After the result it stops what still works, and with `again` what ignored the first stop."""
+        self.cancel_scope.stop(cause)
+        if self._delivered_stop and not again:
+            return
+        self._delivered_stop = True
+        if not self.over:
+            for scope in self.scopes:
+                scope.stop()
+            self._leave_bus()
+        for task in (self._task, *self._leftovers):
+            if task:
+                task.cancel()
+
+    def suspend(self, detail: str | None = None) -> None:
+        if not (self.over or self.cancel_scope.stopped):
+            if self.transcript.loaded and self.transcript.history.open_run:
+                self.record(r.RunSuspended(detail=detail, spent=self.ledger.spent))
+            self.stop(Stop(SUSPENDED, detail))
+
+    def _leave_bus(self) -> None:
+        if self.bus:
+            self.bus.close_own_operations()
+            for scope in self.scopes:
+                scope.leave_bus()
+
+    def _finish(self, result: RunResult, wait: bool = True) -> None:
+        if self.over:
+            return
+        if result.spent and (unreported := spent_beyond(result.spent, self.ledger.spent)):
+            self.charge(unreported, record=True)
+        if self.rounds:
+            self.rounds.leave()
+        result = self._concluded(result)
+        self._record_end(result)
+        self.over = self.ledger.closed = True
+        self.ended_at = self.loop.time()
+        self._task = self.rounds = None
+        self.clock.cancel()
+        if not self._delivered_stop and (result.outcome != "completed" or self.scopes):
+            self._leave_bus()
+        self.cancel_scope.stop()
+        scopes, self.scopes = self.scopes, ()
+        for scope in scopes:
+            scope.close()
+        if self.on_ending:
+            self.stream.begin()
+            self.on_ending(replace(_terminal(result), run_id=self.stream.run_id, seq=self.stream.seq + 1))
+        saving = self._saving() if wait else None
+        if saving is None:
+            self._answer(result)
+            return
+        saving.add_done_callback(lambda _: self._answer(self._as_stored(result, saving)))
+        if result.outcome != "completed":
+            timer = self.loop.call_later(_STORE_GRACE, self._answer, result, context=Context())
+            saving.add_done_callback(lambda _: timer.cancel())
+
+    def _concluded(self, result: RunResult) -> RunResult:
+        cause = self.cancel_scope.suspension or self.cancel_scope.cause
+        if cause and cause.reason == SUSPENDED:
+            result = replace(result, outcome="cancelled", reason=SUSPENDED, detail=cause.detail, output=None)
+        elif cause and cause.reason and result.outcome == "cancelled":
+            result = replace(result, outcome="failed", reason=cause.reason, detail=cause.detail)
+        seconds, parked = self.loop.time() - self._began, self.clock.paused
+        return replace(
+            result, spent=self.ledger.spent, seconds=seconds, parked_seconds=parked, denials=self.denials
+        )
+
+    def _record_end(self, result: RunResult) -> None:
+        transcript = self._transcript
+        if transcript is None:
+            return
+        run = transcript.history.open_run
+        # A cancel is final even if it comes before the run that is to be resumed has been read.
+        if not (
+            run and run.opened.run_id == self.stream.run_id
+            if transcript.loaded
+            else result.outcome == "cancelled"
+        ):
+            return
+        end = r.RunClosed(
+            outcome=result.outcome,
+            reason=result.reason,
+            detail=result.detail,
+            spent=result.spent,
+            text=result.text if run and run.text != result.text and result.outcome != "cancelled" else None,
+            reviewed=bool(self.link and self.link.reviewed),
+        )
+        self.record(end)
+
+    def _owns_writer(self) -> bool:
+        """A child's records go to the store in order with its parent's, so only the parent need wait."""
+        parent = self.parent
+        return self.is_stored and not (
+            parent and parent.is_stored and parent.transcript.writer is self.transcript.writer
+        )
+
+    def _saving(self) -> Future[None] | None:
+        writer = self.transcript.writer if self._owns_writer() else None
+        if writer is None or writer.stored == writer.added or running_loop() is not self.loop:
+            return None
+        return writer.saved()
+
+    def _as_stored(self, result: RunResult, saving: Future[None]) -> RunResult:
+        try:
+            saving.get()
+        except TranscriptError as error:
+            assert self.transcript.writer is not None
+            kinds = dict.fromkeys(record.type for record in self.transcript.unsaved())
+            message = f"These records were not written: {', '.join(kinds)}. {describe(error)}"
+            logger.error("{}", message)
+            if not self.result.done():
+                self.stream.publish(Log("error", message))
+            if result.outcome == "completed" and self.transcript.history.length:  # the conversation itself
+                away = isinstance(error, StoreUnreachable | ClaimLost) and not self.transcript.writer.closed
+                outcome, reason = ("cancelled", SUSPENDED) if away else ("failed", "transcript-error")
+                return replace(result, outcome=outcome, reason=reason, detail=str(error))
+        return result
+
+    def _answer(self, result: RunResult) -> None:
+        if not self.result.done():
+            self.stream.close(_terminal(result))
+            self.result.resolve(result)
+            self._drain_if_idle()
+
+    # Draining
+
+    @property
+    def is_working(self) -> bool:
+        return not self.result.done() or self.holds > 0
+
+    def hold(self) -> None:
+        self.holds += 1
+
+    def release(self) -> None:
+        self.holds -= 1
+        self._drain_if_idle()
+
+    def hold_until(self, future: Future[Any]) -> None:
+        self.hold()
+        future.add_done_callback(lambda _: call_on(self.loop, self.release))
+
+    def hold_task(self, task: "asyncio.Future[Any]") -> None:
+        """The run answers for a task that it no longer waits for."""
+
+        def ended(_: object) -> None:
+            self._leftovers = tuple(other for other in self._leftovers if other is not task)
+            self.release()
+
+        self.hold()
+        self._leftovers += (task,)
+        task.add_done_callback(ended)
+
+    def _drain_if_idle(self) -> None:
+        if not self.is_working:
+            if saving := self._saving():  # a stopped child's end is recorded after its parent's result
+                saving.add_done_callback(self._drain)
+            else:
+                self._drain()
+
+    def _drain(self, _: object = None) -> None:
+        if self.system:
+            self.system.disown(self)
+        self.drained.resolve(None)
+        self._pinned = None
+        if self.is_stored and (writer := self.transcript.writer) and writer.on_trouble == self.suspend:
+            writer.on_trouble = None
+
+    # The system's end
+
+    def shut_down(self) -> None:
+        self.stop()
+
+    def abort(self) -> list[str]:
+        busy = not self.drained.done()
+        result = RunResult("cancelled", reason="shutdown", detail="the system shut down before the run ended")
+        self._finish(result, wait=False)
+        self._answer(result)
+        self._drain()
+        return [self.link.agent_id if self.link else self.stream.run_id] if busy else []
+
+
+def _terminal(result: RunResult) -> RunEnded:
+    return RunEnded(result.outcome, result.text, result.reason, result.spent, result.detail)
+
+
+# Inside `spawn` this holds the link to the parent, which the first run made there takes.
+CURRENT: ContextVar[RunCore | Link[RunCore] | None] = ContextVar("retinue_run", default=None)
+
+
+def current_core() -> RunCore | None:
+    current = CURRENT.get()
+    return current.parent if isinstance(current, Link) else current

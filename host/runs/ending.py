@@ -1,0 +1,48 @@
+"""The road of a child's answer: check its type, hooks, record. Every way of ending takes it."""
+
+import asyncio
+from contextvars import Context
+
+from retinue.protocol import RunResult
+from retinue.protocol import records as r
+from retinue.protocol.text import excerpt
+from retinue.runs import hooks
+from retinue.runs.core import CURRENT, RunCore
+from retinue.runs.link import Link
+
+
+async def review(
+    link: Link[RunCore], result: RunResult, after: "asyncio.Future[None] | None" = None
+) -> RunResult:
+    """For a child that cannot be sent back to work. It needs a task of its own."""
+    child = link.run or _stand_in(link)
+    CURRENT.set(child)
+    if after:
+        await asyncio.wait([after])
+    reviewed = await hooks.child_ended(link.hooks, child, result)
+    assert isinstance(reviewed, RunResult)
+    return reviewed
+
+
+def _stand_in(link: Link[RunCore]) -> RunCore:
+    """For the hooks to see, in place of a run that was never made or belonged to an earlier process."""
+    run = Context().run(RunCore, shared=link.parent.shared if link.parent else None)
+    run.link, run.over = link, True
+    return run
+
+
+def record_end(parent: RunCore, report: r.SubagentReport) -> None:
+    parent.record(report)
+    record_settle(parent, report)
+
+
+def record_settle(parent: RunCore, report: r.SubagentReport) -> None:
+    settle = r.SubagentSettled(
+        agent_id=report.agent_id,
+        generation=report.generation,
+        call_id=report.call_id,
+        outcome=report.outcome,
+        result=excerpt(report.text, r.EXCERPT_LIMIT),
+        spent=report.spent,
+    )
+    parent.record(settle)

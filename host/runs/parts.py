@@ -1,0 +1,62 @@
+"""What a run is made of, as far as the layers above supply it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from retinue.protocol import Origin
+from retinue.runs.answer_format import AnswerFormat
+from retinue.transcript.children import Delegated
+
+
+class RunScope(Protocol):
+    """This run's use of one pool of children."""
+
+    def stop(self) -> None: ...
+    def close(self) -> None: ...
+    def turn_ended(self) -> None: ...
+    def hurry(self) -> None: ...
+    def leave_bus(self) -> None: ...
+
+
+class Family(Protocol):
+    """A provider of delegation tools, as a run that is being recovered sees it."""
+
+    def knows(self, child: Delegated) -> bool: ...
+    def can_resume(self, child: Delegated) -> bool: ...
+    def answer_format(self, child: Delegated) -> AnswerFormat | None: ...
+    async def resume(self, children: Sequence[Delegated]) -> None: ...
+
+
+class Rounds(Protocol):
+    """An agent loop at work in a run, as its tools and its handle see it."""
+
+    @property
+    def may_ask_user(self) -> bool: ...
+
+    def post(self, text: str, urgent: bool) -> bool:
+        """Put a message in its inbox. False if it will read no more."""
+
+    def wake(self) -> None:
+        """There is mail in its inbox."""
+
+    def note_answer(self, call_id: str, origin: Origin | None) -> None:
+        """The result of this call is a child's answer, or is none."""
+
+    def is_replay(self, call_id: str) -> bool:
+        """Whether the call is being made again after a restart."""
+
+    def leave(self) -> None:
+        """The run is ending, and the conversation must be left fit for the next."""
+
+    def offer(self, family: Family) -> None:
+        """Something among its tools has children, and can pick them up after a restart."""
+
+
+class Shared:
+    """What a tree of runs has in common. `busy` counts its requests and tools in flight."""
+
+    __slots__ = ("busy", "deps", "desk", "on_idle")
+
+    def __init__(self, deps: Any = None, desk: Any = None) -> None:
+        self.deps, self.desk, self.busy = deps, desk, 0
+        self.on_idle: Callable[[], object] | None = None  # set while the tree is winding down to a suspend

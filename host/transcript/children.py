@@ -1,0 +1,125 @@
+"""What a parent's records say of its children."""
+
+import msgspec
+
+from retinue.protocol import Origin
+from retinue.protocol import records as r
+from retinue.protocol.text import one_line
+
+ChildRecord = r.AgentEnrolled | r.SubagentAdmitted | r.SubagentSpawned | r.SubagentReport | r.SubagentSettled
+
+
+class State(msgspec.Struct, omit_defaults=True, rename="kebab"):
+    """Part of a fold, which a checkpoint stores."""
+
+
+class Asked(State):
+    """`shown` counts the messages that have brought it to the parent's model."""
+
+    question: r.SubagentQuestion
+    shown: int = 0
+    answer: r.SubagentAnswered | None = None
+
+
+class Delegated(State):
+    """One generation of one child. `run` counts the parent's runs, and `since` is a record's time."""
+
+    agent_id: str
+    generation: int
+    since: float
+    run: int
+    start: r.SubagentAdmitted | None = None
+    spawn: r.SubagentSpawned | None = None
+    terms: r.AgentEnrolled | None = None
+    path: str = ""
+    asked: Asked | None = None
+    halted: bool = False
+    report: r.SubagentReport | None = None
+    settled: r.SubagentSettled | None = None
+    delivered: bool = False
+
+    @property
+    def order(self) -> r.SubagentSpawned | r.SubagentAdmitted | None:
+        return self.spawn or self.start
+
+    @property
+    def call_id(self) -> str | None:
+        record = self.order or self.report
+        return record.call_id if record else None
+
+    @property
+    def task(self) -> str:
+        return one_line((self.order and (self.order.label or self.order.prompt)) or "its task", 80)
+
+    @property
+    def origin(self) -> Origin:
+        turn = self.report.turn if self.report else None
+        return (turn and turn.origin) or Origin(
+            kind="subagent", call_id=self.call_id, agent_id=self.agent_id, generation=self.generation
+        )
+
+
+class Children(State):
+    """`by_key` is in order of admission. `retired` counts those that have left it for the store."""
+
+    by_key: dict[str, Delegated] = {}
+    newest: dict[str, str] = {}
+    names: dict[str, str] = {}
+    last_number: int = 0
+    retired: int = 0
+
+    def get(self, agent_id: str, generation: int | None = None) -> Delegated | None:
+        return self.by_key.get(
+            self.newest.get(agent_id, "") if generation is None else key_of(agent_id, generation)
+        )
+
+    def unsettled(self) -> list[Delegated]:
+        """Those whose end is not on record, or only in part."""
+        return [child for child in self.by_key.values() if not (child.settled and child.report)]
+
+    def note_id(self, agent_id: str) -> None:
+        number = agent_id.rpartition("-")[2]
+        if number.isdecimal():
+            self.last_number = max(self.last_number, int(number))
+
+    def apply(self, record: ChildRecord, at: float, run: int) -> Delegated:
+        key = key_of(record.agent_id, record.generation)
+        if (child := self.by_key.get(key)) is None:
+            child = self.by_key[key] = Delegated(record.agent_id, record.generation, at, run)
+            if earlier := self.get(record.agent_id):  # all generations share one transcript
+                child.path, child.terms = earlier.path, earlier.terms
+            if earlier is None or earlier.generation < child.generation:
+                self.newest[record.agent_id] = key
+            self.note_id(record.agent_id)
+        match record:
+            case r.SubagentSpawned():
+                child.spawn, child.path, child.start = record, record.child_path, None
+            case r.SubagentReport():
+                child.report, child.asked = record, None
+            case r.SubagentSettled():
+                child.settled = record
+            case r.SubagentAdmitted():
+                child.start = record
+            case r.AgentEnrolled():
+                child.terms = record
+                if record.name and (record.generation == 1 or record.name not in self.names):
+                    self.names[record.name] = record.agent_id
+        return child
+
+    def retire(self, child: Delegated) -> tuple[bool, str | None]:
+        """Whether it was the agent's newest generation, and the name that it still held."""
+        key = key_of(child.agent_id, child.generation)
+        del self.by_key[key]
+        self.retired += 1
+        if self.newest.get(child.agent_id) != key:
+            return False, None
+        del self.newest[child.agent_id]
+        name = child.terms.name if child.terms else None
+        if name is None or self.names.get(name) != child.agent_id:
+            return True, None
+        del self.names[name]
+        return True, name
+
+
+def key_of(agent_id: str, generation: int) -> str:
+    return f"{agent_id}#{generation}"

@@ -1,0 +1,354 @@
+"""A conversation is a fold over its records. `History.apply` serves the live run and the reopened one.
+
+An answer counts as delivered when a message names it as its origin. That is one record, so no crash can
+fall between the delivery and the proof of it.
+"""
+
+# msgspec copies an empty default for each instance.
+# ruff: noqa: RUF012
+
+from typing import Any
+
+import msgspec
+
+from retinue.protocol import Denial, Message, Origin, Spent, ToolCall
+from retinue.protocol import records as r
+from retinue.protocol.handlers import handlers_by_type
+from retinue.protocol.spend import add_spent, spent_beyond
+from retinue.transcript import wording
+from retinue.transcript.children import Asked, ChildRecord, Children, Delegated, State, key_of
+
+TRUNCATED = Origin(kind="truncated")  # marks a reply that the output cap ended: it is no final answer
+_HEAD = Origin(kind="summary")
+_STEERS_KEPT = 8
+_DENIALS_KEPT = 100
+_MESSAGE_OVERHEAD = 12  # characters, for its role and delimiters
+
+
+class OpenCall(State):
+    """A call with no result yet.
+
+    `cleared` is the call as the hooks let it pass, `child` the key of the child that it started, and
+    `carries` the agents whose questions its result will show. With `done`, it has had its effect on a child.
+    """
+
+    call: ToolCall
+    cleared: ToolCall | None = None
+    started: bool = False
+    child: str | None = None
+    carries: tuple[str, ...] = ()
+    done: bool = False
+
+
+class Prompt(State):
+    opened: r.PromptOpened
+    answer: r.PromptAnswered | None = None
+
+
+class RunState(State):
+    """`spent` covers the run and its settled children, and `inherited` what no earlier run has reported."""
+
+    opened: r.RunOpened
+    at: float
+    closed: r.RunClosed | None = None
+    suspended: bool = False
+    spent: Spent | None = None
+    inherited: Spent | None = None
+    reported: Spent | None = None
+    prompted: bool = False
+    replied: bool = False
+    text: str = ""
+    text_is_cut: bool = False
+    rounds: int = 0
+    tool_uses: int = 0
+    agents: int = 0
+    denials: tuple[Denial, ...] = ()
+
+    @property
+    def answer(self) -> str:
+        return self.text if self.closed is None or self.closed.text is None else self.closed.text
+
+
+class History(State):
+    """`budgeted` is the spend since the last prompt. `facts` stand in the instructions, and `told` differ."""
+
+    meta: dict[str, Any] = {}
+    window: r.Window = msgspec.field(default_factory=r.Window)
+    size: int = 0
+    call_ids: set[str] = set()
+    calls: dict[str, OpenCall] = {}
+    inbox: dict[str, r.Posted] = {}
+    prompts: dict[str, Prompt] = {}
+    children: Children = msgspec.field(default_factory=Children)
+    grants: tuple[str, ...] = ()
+    facts: dict[str, str] | None = None
+    told: dict[str, str] = {}
+    runs: int = 0
+    run: RunState | None = None
+    budgeted: Spent | None = None
+
+    @property
+    def length(self) -> int:
+        """How many messages there have been."""
+        return self.window.base + len(self.window.messages)
+
+    @property
+    def open_run(self) -> RunState | None:
+        return self.run if self.run and self.run.closed is None else None
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self.open_run or self.inbox)
+
+    def view(self) -> tuple[Message, ...]:
+        """What the model is shown, without the instructions."""
+        window = self.window
+        return (window.head, *window.messages) if window.head else tuple(window.messages)
+
+    def call_key(self, call_id: str | None) -> str | None:
+        """Of an open call. A server may use an id again, so the key also counts the run's rounds."""
+        if self.run is None or call_id not in self.calls:
+            return None
+        return f"{self.run.opened.run_id}:{self.run.rounds}:{call_id}"
+
+    def owed(self) -> list[Delegated]:
+        """The children whose end the model has not heard of, and should."""
+        return [child for child in self.children.by_key.values() if child.settled and not self.is_over(child)]
+
+    def is_over(self, child: Delegated) -> bool:
+        """Whether it has been heard, or was stopped by a run that the conversation has moved on from."""
+        if child.delivered or child.settled is None:
+            return child.delivered
+        if self.run is None or (child.report or child.settled).outcome == "completed":
+            return False
+        if child.run < self.runs:
+            return self.run.replied
+        return bool(self.run.closed and self.run.closed.outcome == "completed")
+
+    def apply(self, record: r.Payload, at: float) -> None:
+        if handler := _HANDLERS.get(type(record)):
+            handler(self, record, at)
+
+    # Runs
+
+    def on_session(self, record: r.SessionOpened, at: float) -> None:
+        self.meta = record.meta
+
+    def on_run_opened(self, record: r.RunOpened, at: float) -> None:
+        last, run = self.run, RunState(record, at)
+        if last:
+            run.text, run.text_is_cut = last.answer, last.text_is_cut
+            if last.closed is None and record.call_id is None:  # a child's is billed when it is settled
+                run.inherited = spent_beyond(add_spent(last.inherited, last.spent) or Spent(), last.reported)
+        self.run, self.runs = run, self.runs + 1
+        self.prompts.clear()
+
+    def on_run_paused(self, record: r.RunSuspended | r.RunResumed, at: float) -> None:
+        if run := self.open_run:
+            run.suspended = isinstance(record, r.RunSuspended)
+            run.reported = record.spent if isinstance(record, r.RunSuspended) else run.reported
+
+    def on_run_closed(self, record: r.RunClosed, at: float) -> None:
+        if run := self.open_run:
+            run.closed = record
+            self.prompts.clear()
+            if record.outcome == "completed":
+                self.budgeted = None
+
+    def on_spend(self, record: r.SpendAdded, at: float) -> None:
+        self._charge(record.spent)
+
+    def _charge(self, spent: Spent | None) -> None:
+        if spent and self.run and not (self.run.closed and self.run.closed.outcome == "completed"):
+            self.run.spent = add_spent(self.run.spent, spent)
+            self.budgeted = add_spent(self.budgeted, spent)
+
+    # Messages
+
+    def on_message(self, record: r.MessageAdded, at: float) -> None:
+        message, run = record.message, self.run
+        if message.role == "tool":
+            self._note_result(message.tool_call_id or "")
+        elif message.role == "assistant":
+            self.calls = {call.id: OpenCall(call) for call in message.tool_calls}
+            self.call_ids.update(self.calls)
+            if run:
+                _note_reply(run, message)
+            self._charge(record.spent)
+        elif message.origin is None and message.role == "user":
+            self._note_request(record)
+        if (origin := message.origin) and origin.agent_id:
+            self._note_heard(origin, origin.agent_id)
+        self.window.messages.append(message)
+        self.size += size_of(message)
+
+    def _note_result(self, call_id: str) -> None:
+        if call := self.calls.pop(call_id, None):
+            for agent_id in call.carries:
+                self._note_shown(agent_id)
+        for prompt in [each.opened for each in self.prompts.values() if each.opened.call_id == call_id]:
+            del self.prompts[prompt.id]
+
+    def _note_request(self, record: r.MessageAdded) -> None:
+        window, run = self.window, self.run
+        self.inbox.pop(record.posted or "", None)
+        is_steer = record.posted is not None and run is not None and (run.prompted or run.replied)
+        if is_steer:
+            del window.request[1:-_STEERS_KEPT]
+        else:
+            window.turns.append(self.length)
+            window.request, self.budgeted = [], None
+            if run:
+                run.prompted, run.text, run.text_is_cut = True, "", False
+        window.request.append((self.length, record.message.content))
+
+    def _note_heard(self, origin: Origin, agent_id: str) -> None:
+        if origin.kind == "subagent" and (child := self.children.get(agent_id, origin.generation)):
+            child.delivered = True
+        elif origin.kind in ("question", "reminder"):
+            self._note_shown(agent_id)
+
+    def _note_shown(self, agent_id: str) -> None:
+        if (child := self.children.get(agent_id)) and child.asked:
+            child.asked.shown += 1
+
+    def on_posted(self, record: r.Posted, at: float) -> None:
+        self.inbox[record.id] = record
+
+    def on_briefed(self, record: r.Briefed, at: float) -> None:
+        if self.facts is None:
+            self.facts = record.facts
+        else:
+            self.told.update(record.facts)
+
+    # Calls and prompts
+
+    def on_call_started(self, record: r.CallStarted, at: float) -> None:
+        if call := self.calls.get(record.call_id):
+            call.started, call.cleared = True, record.rewritten or call.call
+
+    def on_prompt_opened(self, record: r.PromptOpened, at: float) -> None:
+        self.prompts[record.id] = Prompt(record)
+        if call := self.calls.get(record.call_id):
+            call.started, call.cleared = False, ToolCall(record.call_id, record.tool, record.arguments)
+
+    def on_prompt_answered(self, record: r.PromptAnswered, at: float) -> None:
+        if prompt := self.prompts.get(record.id):
+            prompt.answer = record
+            if prompt.opened.call_id not in self.calls:  # no result will come to clear it
+                del self.prompts[record.id]
+
+    def on_granted(self, record: r.Granted, at: float) -> None:
+        self.grants += (record.tool,)
+
+    def on_denied(self, record: r.CallDenied, at: float) -> None:
+        if self.run:
+            self.run.denials = with_denial(self.run.denials, record.denial)
+
+    # Children
+
+    def on_child(self, record: ChildRecord, at: float) -> None:
+        known = len(self.children.by_key)
+        child = self.children.apply(record, at, self.runs)
+        if self.run and child.generation == 1:
+            self.run.agents += len(self.children.by_key) - known
+        if isinstance(record, r.SubagentSettled):
+            self._charge(record.spent)
+        elif call := self.calls.get(child.call_id or ""):
+            call.child = key_of(child.agent_id, child.generation)
+
+    def on_numbered(self, record: r.Numbered, at: float) -> None:
+        self.children.note_id(record.agent_id)
+        if self.run:
+            self.run.agents += 1
+
+    def on_question(self, record: r.SubagentQuestion, at: float) -> None:
+        if child := self.children.get(record.agent_id):
+            child.asked = Asked(record)
+            if call := self.calls.get(record.call_id or ""):
+                call.carries += (record.agent_id,)
+
+    def on_message_to_child(self, record: r.SubagentAnswered | r.SubagentTold, at: float) -> None:
+        if call := self.calls.get(record.call_id):
+            call.done = True
+        child = self.children.get(record.agent_id)
+        if child and child.asked and isinstance(record, r.SubagentAnswered):
+            child.asked.answer = record
+
+    def on_halted(self, record: r.SubagentHalted, at: float) -> None:
+        if child := self.children.get(record.agent_id):
+            child.halted = True
+
+    # Shortening
+
+    def on_shrunk(self, record: r.Shrunk, at: float) -> None:
+        window = self.window
+        for index, message in record.messages:
+            window.messages[index - window.base] = message
+            window.request = [(at, message.content if at == index else text) for at, text in window.request]
+        self._reshape(record.head)
+
+    def on_elided(self, record: r.ResultsElided, at: float) -> None:
+        messages = self.window.messages
+        for index, message in enumerate(messages[: record.before]):
+            if message.role == "tool" and len(message.content) > len(wording.ELIDED):
+                messages[index] = msgspec.structs.replace(message, content=wording.ELIDED)
+        self._reshape(None)
+
+    def on_summarised(self, record: r.Summarised, at: float) -> None:
+        window = self.window
+        del window.messages[: record.before - window.base]
+        window.base, window.summary = record.before, record.text
+        window.turns = [index for index in window.turns if index >= record.before]
+        self._reshape(record.head)
+
+    def on_rewound(self, record: r.Rewound, at: float) -> None:
+        window = self.window = record.window or self.window
+        del window.messages[record.to - window.base :]
+        window.turns = [index for index in window.turns if index < record.to]
+        window.request = [
+            (index, window.messages[index - window.base].content) for index in window.turns[-1:]
+        ]
+        self.calls, self.told, self.inbox, self.prompts, self.run = {}, {}, {}, {}, None
+        for child in self.children.by_key.values():  # what was taken back does not come again as news
+            child.delivered = True
+        self._reshape(None)
+
+    def on_forked(self, record: r.Forked, at: float) -> None:
+        self.window.messages = list(record.messages)
+        self._reshape(None)
+
+    def _reshape(self, head: str | None) -> None:
+        window = self.window
+        if head is not None:
+            window.head = Message("user", head, origin=_HEAD) if head else None
+        self.size = sum(map(size_of, self.view()))
+        self.call_ids = {call.id for message in window.messages for call in message.tool_calls}
+
+
+def _note_reply(run: RunState, reply: Message) -> None:
+    run.replied = True
+    if reply.tool_calls:
+        run.rounds += 1
+        run.tool_uses += len(reply.tool_calls)
+    if reply.content and not reply.content.isspace():
+        # A model that was asked to go on may begin again instead.
+        goes_on = run.text_is_cut and not reply.content.startswith(run.text)
+        run.text = run.text + reply.content if goes_on else reply.content
+        run.text_is_cut = reply.origin == TRUNCATED
+    if reply.tool_calls:
+        run.text_is_cut = False
+
+
+def with_denial(denials: tuple[Denial, ...], denial: Denial) -> tuple[Denial, ...]:
+    return (*denials[1 - _DENIALS_KEPT :], denial)
+
+
+def size_of(message: Message) -> int:
+    size = _MESSAGE_OVERHEAD + len(message.content)
+    for call in message.tool_calls:
+        size += _MESSAGE_OVERHEAD + len(call.name) + len(call.arguments)
+    return size
+
+
+_HANDLERS = handlers_by_type(History, "record")

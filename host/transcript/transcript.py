@@ -1,0 +1,335 @@
+"""One agent's transcript: its history, and the log in a store that it is the fold of."""
+
+import contextlib
+import functools
+import hashlib
+import re
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from loguru import logger
+
+from retinue.protocol import Spent
+from retinue.protocol import records as r
+from retinue.protocol.spend import add_spent
+from retinue.stores.base import EVENTS, TranscriptError
+from retinue.stores.files import FileStore
+from retinue.system.future import Future
+from retinue.system.threads import thread_future
+from retinue.system.world import current_world
+from retinue.transcript.children import Delegated
+from retinue.transcript.history import History
+from retinue.transcript.reading import child_file, encode, payload_of, read_records
+from retinue.transcript.writer import Scribe, Writer
+
+CHECKPOINT_EVERY = 500  # records, and at least twice the size of the last checkpoint
+FINISHED_KEPT = 32
+_CHECKPOINT = b'"type":"checkpoint"'
+
+
+class Transcript:
+    """With no `writer` there is only the history. One with a writer is opened before its history is read."""
+
+    __slots__ = (
+        "__weakref__", "_after", "_children", "_early", "_loading", "_opened_at", "_opening", "_owed_bytes",
+        "_since_checkpoint", "handle", "history", "last_id", "loaded", "log", "unsettled", "warnings",
+        "writer",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        writer: Writer | None = None,
+        log: str = "",
+        meta: Mapping[str, Any] | None = None,
+        *,
+        after: Future[None] | None = None,
+    ) -> None:
+        self._after = after  # it cannot be opened before this
+        self.writer, self.log, self.loaded = writer, log, writer is None
+        self.history = History(dict(meta)) if meta else History()
+        self.handle: weakref.ref[Any] | None = None
+        self.warnings: tuple[str, ...] = ()
+        self.last_id = self._opened_at = self._since_checkpoint = self._owed_bytes = 0
+        self.unsettled: tuple[Transcript, ...] = ()  # as it was opened, kept so that they are read only once
+        self._children: weakref.WeakValueDictionary[str, Transcript] | None = None
+        self._early: tuple[r.Payload, ...] = ()
+        self._loading = threading.Lock() if writer else contextlib.nullcontext()
+        self._opening: Future[None] | None = None
+
+    @property
+    def path(self) -> Path | None:
+        return self.writer.store.locate(self.writer.conversation, self.log) if self.writer else None
+
+    @property
+    def name(self) -> str:
+        return str(
+            self.path or (f"the conversation {self.writer.conversation!r}" if self.writer else "the session")
+        )
+
+    # Opening
+
+    async def open(self) -> None:
+        """Without holding up the event loop."""
+        if self._after:
+            await self._after
+        if not self.loaded:
+            opening = self._opening = self._opening or thread_future(self.load, "store")
+            try:
+                await opening
+            finally:
+                if opening.done():
+                    self._opening = None
+
+    def load(self) -> None:
+        """It blocks. The children that have not settled are read too, since their spend and prompts count."""
+        if self.writer and not self.loaded:
+            with self._loading:
+                if not self.loaded:
+                    self._load(self.writer)
+
+    def _load(self, writer: Writer) -> None:
+        if self._after:
+            self._after.get()
+        warning = writer.take_claim().mend(self.log)
+        if warning:
+            logger.warning("{}", warning)
+            self.warnings += (warning,)
+        if writer.has_unsaved(self.log):
+            writer.flush()
+        self.fold()
+        self.read_unsettled()
+        if not self.log:
+            writer.find_last_event()
+        with writer.lock:
+            self.begin()
+
+    def begin(self) -> None:
+        """In place of `load`, for a log that is known to be new."""
+        self.loaded, self._opened_at = True, self.last_id
+        if not self.last_id:
+            self.record(r.SessionOpened(meta=self.history.meta))
+        early, self._early = self._early, ()
+        for payload in early:
+            self.record(payload)
+
+    def fold(self) -> None:
+        assert self.writer is not None
+        store, conversation = self.writer.store, self.writer.conversation
+        history, lines, checkpoint = History(self.history.meta), [], None
+        for line in store.read_back(conversation, self.log):
+            if checkpoint := _read_checkpoint(line):
+                self.last_id, history, self._owed_bytes = *checkpoint, 2 * len(line)
+                break
+            lines.append(line)
+        self._since_checkpoint, self._owed_bytes = len(lines), self._owed_bytes - sum(map(len, lines))
+        for record in read_records((lines.pop() for _ in range(len(lines))), self.name):
+            self.last_id = max(self.last_id, record.id)
+            if payload := payload_of(record):
+                history.apply(payload, record.ts)
+        if not (checkpoint or self.log):
+            # A child's log may outlive its parent's record of it. No new child may inherit it.
+            for log in store.logs(conversation):
+                history.children.note_id(log)
+        self.history = history
+
+    @property
+    def has_early_records(self) -> bool:
+        """Those made before it was opened, which wait for that."""
+        return bool(self._early)
+
+    @property
+    def is_as_opened(self) -> bool:
+        """If so, its unsettled children have been read."""
+        return self.last_id == self._opened_at
+
+    def read_unsettled(self) -> None:
+        """It blocks."""
+        self.unsettled = tuple(filter(None, map(self._read_child, self.history.children.unsettled())))
+
+    def _read_child(self, child: Delegated) -> "Transcript | None":
+        """A parent goes on without a child's transcript that cannot be read."""
+        with contextlib.suppress(TranscriptError):
+            own, file = self.child(child.agent_id), child_file(self.path, child.path)
+            if file and file.resolve() != own.path:
+                return read_only(file, child.agent_id)
+            if own.loaded:
+                own.read_unsettled()
+            else:
+                own.load_if_there()
+            return own if own.loaded else None
+        return None
+
+    def load_if_there(self) -> None:
+        """It blocks."""
+        assert self.writer is not None
+        if self.writer.has_unsaved(self.log) or next(
+            self.writer.store.read_back(self.writer.conversation, self.log), None
+        ):
+            self.load()
+
+    # Writing
+
+    def record(self, payload: r.Payload) -> None:
+        """It never fails: whoever needs the record stored waits for the writer."""
+        if self.writer is None:
+            self.history.apply(payload, 0.0)
+            self._count(0)
+            return
+        with self.writer.lock:
+            if not self.loaded:
+                self._early += (payload,)
+                return
+            at = round(current_world().now(), 6)
+            size = self.write(payload.TYPE, payload, at)
+            self.history.apply(payload, at)
+            if not self.log:
+                self.writer.unfinished = self.history.unfinished
+            self._count(size)
+
+    def write(self, type: str, payload: Any, at: float) -> int:
+        assert self.writer is not None
+        line = encode(r.Record(r.FORMAT_VERSION, self.last_id + 1, at, type, payload))
+        self.last_id += 1
+        self.writer.add(self.log, self.last_id, line)
+        return len(line)
+
+    def _count(self, size: int) -> None:
+        self._since_checkpoint += 1
+        self._owed_bytes -= size
+        if self._since_checkpoint >= CHECKPOINT_EVERY and self._owed_bytes <= 0:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        self._retire_children()
+        self._since_checkpoint = 0
+        if self.writer:
+            with self.writer.lock:
+                checkpoint = r.Checkpoint(history=self.history)
+                self._owed_bytes = 2 * self.write(
+                    checkpoint.TYPE, checkpoint, round(current_world().now(), 6)
+                )
+        else:  # or the children of a wide fan-out would be gone through again and again
+            self._since_checkpoint = -len(self.history.children.by_key)
+
+    # Children
+
+    def child(self, agent_id: str, meta: Mapping[str, Any] | None = None) -> "Transcript":
+        """Not yet opened, unless someone has it already."""
+        assert self.writer is not None
+        with self.writer.lock:
+            if self._children is None:
+                self._children = weakref.WeakValueDictionary()
+            if (child := self._children.get(agent_id)) is None:
+                name = re.sub(r"[^A-Za-z0-9_-]", "_", agent_id)[-100:] or "_"
+                child = type(self)(self.writer, f"{self.log}/{name}" if self.log else name, meta)
+                self._children[agent_id] = child
+        return child
+
+    def kept_for(self, child: Delegated) -> "Transcript | None":
+        """An unsettled child's transcript, if it has one."""
+        if child.order is None and child.generation == 1:
+            return None
+        known = self._children.get(child.agent_id) if self._children else None
+        elsewhere = (each for each in self.unsettled if each.writer is None and each.log == child.agent_id)
+        return known if known and known.loaded else next(elsewhere, None)
+
+    def of_unsettled(self, child: Delegated) -> "Transcript | None":
+        """Its transcript, if this generation got as far as starting a run."""
+        own = self.kept_for(child)
+        run = own.history.run if own else None
+        if run is None:
+            return None
+        is_its = run.opened.call_id == child.call_id if run.opened.call_id else run.at >= child.since
+        return own if is_its else None
+
+    def unsettled_tree(self) -> Iterator[tuple[Delegated, "Transcript"]]:
+        for child in self.history.children.unsettled():
+            if not child.settled and (own := self.of_unsettled(child)):
+                yield child, own
+                yield from own.unsettled_tree()
+
+    def spent_below(self) -> Spent | None:
+        """By the descendants that have not settled."""
+        runs = (own.history.run for _, own in self.unsettled_tree())
+        return functools.reduce(add_spent, (run.spent for run in runs if run), None)
+
+    def _retire_children(self) -> None:
+        """Finished children leave the history for blobs, where one can be found at a fixed cost."""
+        history = self.history
+        no_model = not history.length  # a parent that is not our loop hears of its children in its own way
+        children = history.children.by_key.values()
+        over = [child for child in children if child.settled and (no_model or history.is_over(child))]
+        for child in over[:-FINISHED_KEPT]:
+            was_newest, name = history.children.retire(child)
+            if self.writer and was_newest:
+                self.writer.put_blob(self._key("agent", child.agent_id), encode(child))
+                if name:
+                    self.writer.put_blob(self._key("name", name), encode(child.agent_id))
+
+    async def find_child(self, id_or_name: str) -> Delegated | None:
+        """Its newest generation. A name means the agent that was last given it."""
+        children, writer = self.history.children, self.writer
+        if child := children.get(id_or_name) or children.get(children.names.get(id_or_name, "")):
+            return child
+        if writer is None or not children.retired:
+            return None
+
+        def fetch(kind: str, name: str) -> Future[bytes | None]:
+            return thread_future(lambda: writer.blob(self._key(kind, name)), "store")
+
+        if found := await fetch("agent", id_or_name):
+            return msgspec.json.decode(found, type=Delegated)
+        named = await fetch("name", id_or_name)
+        return await self.find_child(msgspec.json.decode(named, type=str)) if named else None
+
+    def _key(self, kind: str, name: str) -> str:
+        return f"{kind}-{hashlib.sha256(encode([self.log, name])).hexdigest()[:24]}.json"
+
+    # Reading
+
+    def unsaved(self) -> Iterator[r.Record]:
+        lines = self.writer.unsaved() if self.writer else ()
+        return read_records((line.data for line in lines if line.log != EVENTS), self.name)
+
+    def records(self) -> Iterator[r.Record]:
+        """It blocks."""
+        if self.writer is None:
+            return iter(())
+        with contextlib.suppress(TranscriptError):  # reading still works
+            self.writer.flush()
+        return read_records(self.writer.store.read(self.writer.conversation, self.log), self.name)
+
+
+def in_file(path: Path, meta: Mapping[str, Any] | None = None) -> Transcript:
+    store, conversation = FileStore.of_file(path)
+    return Transcript(Writer(Scribe(store), conversation), "", meta)
+
+
+def peek(writer: Writer) -> History:
+    """A conversation's history, read without claiming it. It blocks."""
+    transcript = Transcript(writer)
+    transcript.fold()
+    return transcript.history
+
+
+def read_only(path: Path, agent_id: str) -> Transcript:
+    """A child's transcript that the application keeps apart from its parent's."""
+    transcript, stored = Transcript(log=agent_id), in_file(path)
+    assert stored.writer is not None
+    transcript.history = peek(stored.writer)
+    return transcript
+
+
+def _read_checkpoint(line: bytes) -> tuple[int, History] | None:
+    """One that cannot be read is passed over, since the records before it say the same."""
+    if _CHECKPOINT not in line[:100]:
+        return None
+    try:
+        (record,) = read_records([line], "a checkpoint")
+        return record.id, msgspec.convert(record.payload["history"], History, strict=False)
+    except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+        return None

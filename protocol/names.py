@@ -1,0 +1,15 @@
+"""The names of Retinue's own tools."""
+
+TASK = "task"
+TASK_ANSWER = "task_answer"
+TASK_WAIT = "task_wait"
+TASK_STOP = "task_stop"
+AGENT = "agent"
+SEND_MESSAGE = "send_message"
+ASK_PARENT = "ask_parent"
+ASK_USER = "ask_user"
+READ_OVERFLOW = "read_overflow"
+
+STARTING = (AGENT, TASK)
+CONCURRENT = (TASK, TASK_ANSWER, TASK_WAIT, TASK_STOP, AGENT)
+DELEGATING = (*CONCURRENT, SEND_MESSAGE, ASK_PARENT)
