@@ -68,7 +68,7 @@ class Chat(Handle[OpenConversation]):
         return run_of(self._on_loop(lambda: self._core.send(text)))
 
     def suspend(self, grace: float = 0) -> Future[None]:
-        """Stop the run so that it can be resumed. Requests and tools in flight get `grace` seconds to finish."""
+        """Stop the run so that it can be resumed. What is in flight gets `grace` seconds to finish."""
         return self._on_loop(lambda: self._core.suspend(grace))
 
     def events(self, after: str | None = None) -> AsyncIterator[AnyEvent]:

@@ -12,6 +12,7 @@ from opentelemetry.trace import NoOpTracerProvider, SpanKind, StatusCode
 from retinue import AgentLoop, AgentType, Child, CompletionBus, Run, Subagents, System
 from retinue.integrations.otel import trace_run
 from retinue.protocol import Reply, Spent, ToolCall
+from retinue.system.handle import core_of
 from retinue.testing import Scripted
 
 
