@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from retinue.backends import Anthropic, ConfigurationError, Local, OpenAI, from_spec
 from retinue.catalog import Catalog
 from retinue.catalog.models import ALIASES
+from retinue.cli import values
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
 from retinue.display.text import counted
@@ -22,7 +22,7 @@ from retinue.tools.desk import Prompt
 if TYPE_CHECKING:
     from retinue.integrations.mcp.elicitation import OnElicit
 
-_LEAST = {"max_live": 1, "max_depth": 0, "max_requests": 1, "max_total_tokens": 1}
+_PASSED_ON = ("max_live", "max_depth", "max_requests", "request_timeout", "context_window", "toolset")
 
 
 class Plan:
@@ -34,20 +34,23 @@ class Plan:
             raise UsageError("--background is for the task dialect: in the agent dialect each call chooses")
         dialect = options.dialect or ("task" if options.background else "agent")
         self.options = options = dataclasses.replace(options, model=model, dialect=dialect)
-        _check_limits(options)
+        values.check_limits(options)
         self.catalog = load_catalog(options.root, options.agents_dir, options.plugin)
         try:
             Policy(Tools(), allow=options.allow or (), deny=options.deny or ())
         except ValueError as error:
             raise UsageError(f"--{error}") from None
-        self.backend = _load_backend(model, options.base_url)
+        self._fields = values.request_options(options.option)
+        self._prices = values.prices(options.price, model)
+        self._agent_models = values.pairs(options.agent_model, "--agent-model ALIAS=SPEC")
+        self.backend = _load_backend(model, options.base_url, self._fields, self._prices.get(model))
 
     def warn(self) -> None:
         if self.options.max_cost:
             for name in dict.fromkeys(each.name for each in self._usable_backends() if not each.priced):
                 tell(
                     f"retinue: {name} has no known price, so --max-cost counts only the cost that "
-                    "its server reports. --max-total-tokens needs no price."
+                    f"its server reports. Give one with --price {name}=IN,OUT."
                 )
         if problems := self.catalog.problems:
             tell(f"retinue: {counted(len(problems), 'problem')} with agent files: see `retinue agents`")
@@ -63,9 +66,7 @@ class Plan:
     def host(self, on_permission: Prompt | None, tools: Provider | None) -> Host:
         options = self.options
         limits: dict[str, Any] = {
-            name: value
-            for name in ("max_live", "max_depth", "max_requests")
-            if (value := getattr(options, name)) is not None
+            name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None
         }
         return Host(
             self.backend,
@@ -77,7 +78,9 @@ class Plan:
             allow=options.allow or (),
             deny=options.deny or (),
             on_permission=on_permission,
-            budget=Budget(max_total_tokens=options.max_total_tokens, max_cost=options.max_cost),
+            agent_models=self._agent_models,
+            options=self._fields,
+            budget=Budget(**{cap.name: getattr(options, cap.name) for cap in dataclasses.fields(Budget)}),
             **limits,
         )
 
@@ -106,13 +109,15 @@ def _tell_left_out(why: str) -> None:
     tell(f"retinue: left out: {why}")
 
 
-def _load_backend(model: str, base_url: str | None) -> OpenAI | Anthropic | Local:
+def _load_backend(
+    model: str, base_url: str | None, fields: dict[str, Any], price: tuple[float, ...] | None
+) -> OpenAI | Anthropic | Local:
     if not model:
         raise UsageError(
             "no model: pass --model or set RETINUE_MODEL, to openai:NAME, anthropic:NAME or ollama:NAME"
         )
     try:
-        return from_spec(model, base_url=base_url)
+        return from_spec(model, base_url=base_url, options=fields, price=price)
     except ConfigurationError as error:
         raise UsageError(str(error)) from None
 
@@ -126,11 +131,3 @@ def load_catalog(root: Path | None, folders: list[Path] | None, plugins: list[Pa
         if not os.path.exists(os.path.expanduser(folder)):
             tell(f"retinue: --agents-dir {folder} does not exist")
     return Catalog(folders or (), plugins=plugins or ())
-
-
-def _check_limits(options: Options) -> None:
-    for name, least in _LEAST.items():
-        if (count := getattr(options, name)) is not None and count < least:
-            raise UsageError(f"--{name.replace('_', '-')} must be {least} or more, not {count}")
-    if options.max_cost is not None and not 0 < options.max_cost < math.inf:
-        raise UsageError(f"--max-cost must be a positive number of US dollars, not {options.max_cost:g}")

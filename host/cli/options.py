@@ -22,10 +22,17 @@ Plugins = Annotated[
 Root = Annotated[Path | None, Option(metavar="DIR", help="The project's folder.  [default: .]")]
 Model = Annotated[
     str | None,
-    Option(metavar="SPEC", help="openai:NAME, anthropic:NAME or ollama:NAME.  [default: $RETINUE_MODEL]"),
+    Option(
+        metavar="SPEC",
+        help="openai:NAME, anthropic:NAME, ollama:NAME or local:REPO.  [default: $RETINUE_MODEL]",
+    ),
 ]
 BaseUrl = Annotated[
     str | None, Option(metavar="URL", help="The model's endpoint, if not the provider's own.")
+]
+AgentModels = Annotated[
+    list[str] | None,
+    Option(metavar="ALIAS=SPEC", help="The model for agents that ask for ALIAS, such as haiku. Repeatable."),
 ]
 Output = Annotated[
     Literal["text", "json", "stream-json"],
@@ -43,6 +50,25 @@ class Options:
 
     model: Model = None
     base_url: BaseUrl = None
+    option: Annotated[
+        list[str] | None, Option(metavar="KEY=JSON", help="A further field of each request. Repeatable.")
+    ] = None
+    agent_model: AgentModels = None
+    price: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[SPEC=]IN,OUT",
+            help="US dollars for a million tokens, of --model or of another. Repeatable.",
+        ),
+    ] = None
+    context_window: Annotated[int | None, _count("The model's window, in tokens.")] = None
+    toolset: Annotated[
+        Literal["full", "small"] | None,
+        Option(help="`small` is a few short tools, for a small model.  [default: small for local:]"),
+    ] = None
+    request_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Give up on a model that is silent for this long.")
+    ] = None
     root: Root = None
     agents_dir: AgentsDirs = None
     plugin: Plugins = None
@@ -71,6 +97,10 @@ class Options:
     max_cost: Annotated[
         float | None, Option(metavar="USD", help="Stop when the tree has spent this many US dollars.")
     ] = None
+    max_seconds: Annotated[
+        float | None, Option(metavar="SECONDS", help="Stop when the parent has worked for this long.")
+    ] = None
+    max_agents: Annotated[int | None, _count("Children that one run may start, at any depth.")] = None
 
 
 def with_options(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -37,9 +37,19 @@ class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=Tr
     max_requests: int | None = None
     max_total_tokens: int | None = None
     max_cost: float | None = None
+    max_seconds: float | None = None
+    max_agents: int | None = None
 
 
-_LIMITS = ("max_live", "max_depth", "max_requests", "max_total_tokens", "max_cost")
+_LIMITS = (
+    "max_live",
+    "max_depth",
+    "max_requests",
+    "max_total_tokens",
+    "max_cost",
+    "max_seconds",
+    "max_agents",
+)
 
 
 def new_path() -> Path:
