@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from retinue.protocol import Spent
@@ -33,10 +33,17 @@ class Cap:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.counted: Spent | None = None
+        self.watchers: dict[Callable[[], object], None] = {}  # told of each charge once it is reached
         self._reserved = 0.0
         self._in_flight = 0
         self._last: tuple[float, int] | None = None  # what the last request cost, and its size
         self._waiters: deque[tuple[int, asyncio.Future[float]]] = deque()
+
+    def count(self, spent: Spent) -> None:
+        self.counted = add_spent(self.counted, spent)
+        if self.watchers and self.reached():
+            for watcher in self.watchers:
+                watcher()
 
     def reached(self) -> str | None:
         budget, spent = self.budget, self.counted or Spent()
@@ -131,7 +138,7 @@ class Ledger:
         while ledger is not None and not ledger.closed:
             ledger.spent = add_spent(ledger.spent, spent)
             if ledger.cap:
-                ledger.cap.counted = add_spent(ledger.cap.counted, spent)
+                ledger.cap.count(spent)
             ledger = ledger.parent
 
     def exhausted(self) -> str | None:

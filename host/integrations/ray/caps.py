@@ -1,55 +1,57 @@
-"""A tree's caps, as the parent reports them and as a worker mirrors them."""
+"""A tree's caps and its limit on requests, as a worker sees them. The parent holds the real ones."""
 
-from collections.abc import Callable, Iterator
+import math
 
-from retinue.integrations.ray.wire import Caps
-from retinue.protocol import AnyEvent
+from retinue.integrations.ray import wire
+from retinue.integrations.ray.line import Line
+from retinue.protocol import Spent
 from retinue.protocol.spend import add_spent, spent_beyond
-from retinue.runs.budget import Budget, Ledger
-from retinue.runs.run import Run
-from retinue.runs.subscription import Feed
+from retinue.runs.budget import Budget, Cap, Ledger
+from retinue.runs.gate import Gate
 
 
-def capped_ancestors(run: Run) -> Iterator[tuple[Run, Budget]]:
-    ancestor = run.parent
-    while ancestor is not None:
-        budget = ancestor._ledger.budget
-        if budget and (budget.max_total_tokens or budget.max_cost):
-            yield ancestor, budget
-        ancestor = ancestor.parent
+class FarCap(Cap):
+    """It counts here too, so that a run sees at once when its own spend reaches the cap."""
+
+    def __init__(self, budget: Budget, index: int, line: Line) -> None:
+        super().__init__(budget)
+        self._index, self._line = index, line
+
+    def catch_up(self, counted: Spent | None) -> None:
+        if counted:  # this copy may be ahead, by spend that is still on its way to the parent
+            self.counted = add_spent(self.counted, spent_beyond(counted, self.counted))
+
+    async def reserve(self, size: int) -> float:
+        """Gives the ticket under which the parent holds the reservation."""
+        return await self._line.hold(wire.Reserve(self._index, size))
+
+    def learn(self, size: int, spent: Spent | None) -> None:
+        self._line.send(wire.Learned(self._line.key, self._index, size, spent))
+
+    def release(self, reserved: float) -> None:
+        self._line.release(int(reserved))
 
 
-def mirror(caps: Caps, below: Ledger) -> None:
-    """Chain copies of the ancestors' ledgers above `below`, or bring those copies up to date."""
-    for budget, spent in caps:
-        copy = below.parent = below.parent or Ledger(budget)
-        if spent:  # the copy may be ahead, by spend that is still on its way to the parent
-            copy.spent = add_spent(copy.spent, spent_beyond(spent, copy.spent))
-        below = copy
+def chain_above(ledger: Ledger, caps: list[FarCap]) -> None:
+    for cap in caps:
+        ledger.parent = Ledger(None)
+        ledger = ledger.parent
+        ledger.cap = cap
 
 
-class CapWatch(Feed):
-    """Tells a capped run's remote descendants when its cap is reached, whoever spent the last of it."""
+class FarGate(Gate):
+    """Each model request waits here for the parent, which alone knows the tree's spend, stops and limit."""
 
-    __slots__ = ("_run", "listeners")
+    def __init__(self, line: Line) -> None:
+        super().__init__(math.inf)
+        self._line = line
+        self._held: list[int] = []
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(1)
-        self._run = run
-        self.listeners: dict[Callable[[], None], None] = {}
+    def try_enter(self) -> bool:
+        return False
 
-    @classmethod
-    def of(cls, run: Run) -> "CapWatch":
-        for feed in run._stream.feeds:
-            if isinstance(feed, cls) and not feed.cancelled:
-                return feed
-        watch = cls(run)
-        run._stream.feeds += (watch,)
-        return watch
+    async def enter(self, party: object = None) -> None:
+        self._held.append(await self._line.hold(wire.Turn()))
 
-    def offer(self, event: AnyEvent) -> None:
-        # Every charge below a run is followed by an event on its stream.
-        if self._run.exhausted:
-            self.cancelled = True
-            for listener in self.listeners:
-                listener()
+    def leave(self) -> None:
+        self._line.release(self._held.pop())

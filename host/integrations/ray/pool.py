@@ -13,8 +13,9 @@ from retinue.integrations.ray.channel import Channel
 from retinue.integrations.ray.placement import Group, room_for
 from retinue.integrations.ray.proxy import Proxy
 from retinue.protocol.text import describe
-from retinue.runs.context import CURRENT
+from retinue.runs.core import CURRENT
 from retinue.runs.link import Link
+from retinue.runs.run import run_of
 from retinue.system.future import Future, on_loop
 from retinue.system.threads import thread_future
 
@@ -82,10 +83,10 @@ class RayPool:
             try:
                 await proxy.built
             except asyncio.CancelledError:  # only the worker knows whether the child has begun
-                proxy.cancel()
+                proxy.stop()
         if isinstance(built := proxy.built.get(), BaseException):
             raise built
-        return Child(proxy, built)
+        return Child(run_of(proxy), built)
 
     def __enter__(self) -> Self:
         if self._groups:
@@ -118,7 +119,7 @@ class RayPool:
         proxies = list(self._proxies.values())
         try:
             for proxy in proxies:
-                proxy.cancel()
+                proxy.stop()
             await _wait_for_all([proxy.drained for proxy in proxies], self._grace)
         finally:
             kills = [channel.close(wording.POOL_CLOSED) for channel in self._channels()]

@@ -1,19 +1,17 @@
 """The run that stands for a remote child in its parent's process."""
 
 import asyncio
-import contextlib
 from typing import Any
 
 import msgspec
 
 from retinue.integrations.ray import wire, wording
-from retinue.integrations.ray.caps import CapWatch, capped_ancestors
 from retinue.integrations.ray.channel import Channel
 from retinue.integrations.ray.placement import Group, NoWorker
 from retinue.protocol import AnyEvent, Log, RequestEnded, RequestStarted, RunResult, Token
 from retinue.protocol.text import one_line
-from retinue.runs.life import CANCELLED
-from retinue.runs.run import Run
+from retinue.runs.cancel_scope import CANCEL, Stop
+from retinue.runs.core import CANCELLED, RunCore
 from retinue.system.future import Promise
 
 
@@ -21,42 +19,45 @@ class BuildFailed(Exception):
     pass
 
 
-class Proxy(Run):
+class Proxy(RunCore):
     """It ends when the remote run ends, and drains when that has drained. A stop only passes through.
 
     So a remote child that will not stop is unstoppable, and then wedged, by the parent's usual rules.
     """
 
     def __init__(self, key: int, order: bytes, group: Group) -> None:
-        self._key = key
+        super().__init__()
+        self._key, self._order, self._group = key, order, group
         self._channel: Channel | None = None  # from its placement until it has drained
-        self._placed = False
+        self._placed = self._signalled = self._steerable = False
         self._remote_result: Promise[RunResult] = Promise(None)
-        self._turns: dict[int, asyncio.Task[None]] = {}  # requests at the tree's gate, or through it
-        self._watches: list[CapWatch] = []
+        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._caps = self.ledger.caps()
         self._steered: list[str] = []
         self._tokens: list[str] = []
         self._last_text = ""
         # The session's path, or why there is no child.
         self.built: Promise[str | BaseException] = Promise(None)
-        super().__init__(lambda _: self._follow(order, group), None, None, None, None)
         self.result.add_done_callback(lambda _: self.built.resolve(asyncio.CancelledError()))
+        self.start(self._follow)
 
-    async def _follow(self, order: bytes, group: Group) -> RunResult:
+    async def _follow(self, _: RunCore) -> RunResult:
+        self.stream.begin()
+        await self.save()  # the child may have effects, so its parent's record of it is stored first
         try:
-            channel = await group.place()
+            channel = await self._group.place()
         except NoWorker as error:
             self.built.resolve(error)
             return RunResult("failed", reason="spawn-failed", detail=str(error))
-        if self._is_stopped():
+        if self.cancel_scope.stopped:
             return CANCELLED
         self._channel, self._placed = channel, True
         channel.children[self._key] = self
-        self._hold()
-        self._watches = [CapWatch.of(run) for run, _ in capped_ancestors(self)]
-        for watch in self._watches:
-            watch.listeners[self._cap_reached] = None
-        self._send(wire.Start(self._key, order, self._caps()))
+        self.hold()
+        for cap in self._caps:
+            cap.watchers[self._send_standing] = None
+        budgets = tuple(cap.budget for cap in self._caps)
+        self._send(wire.Start(self._key, self._order, budgets, self._counted()))
         return await self._remote_result
 
     # To the worker
@@ -65,24 +66,26 @@ class Proxy(Run):
         if self._channel:
             self._channel.send(note)
 
-    def _stop(self, again: bool = False) -> None:
+    def stop(self, cause: Stop = CANCEL, again: bool = False) -> None:
         if not self._placed:
-            super()._stop(again)
+            super().stop(cause, again)
         elif again or not self._signalled:
-            self._stopping = self._signalled = True
-            self._send(wire.Stop(self._key, again))
+            self._signalled = True
+            self.cancel_scope.stop(cause)
+            self._send(wire.Stop(self._key, self.cancel_scope.suspension or CANCEL, again))
 
-    def _rouse(self) -> None:
-        while self._steering:
-            with contextlib.suppress(IndexError):  # its sender took it back
-                self._steered.append(self._steering.pop(0))
-                self._send(wire.Steer(self._key, self._steered[-1]))
+    def post(self, text: str, urgent: bool = False) -> bool:
+        if not self._steerable or self.cancel_scope.stopped:
+            return False
+        self._steered.append(text)
+        self._send(wire.Steer(self._key, text))
+        return True
 
-    def _caps(self) -> wire.Caps:
-        return tuple((budget, run.spent) for run, budget in capped_ancestors(self))
+    def _counted(self) -> wire.Counted:
+        return tuple(cap.counted for cap in self._caps)
 
-    def _cap_reached(self) -> None:
-        self._send(wire.CapReached(self._key, self._caps()))
+    def _send_standing(self) -> None:
+        self._send(wire.Standing(self._key, self._counted()))
 
     # From the worker
 
@@ -90,16 +93,17 @@ class Proxy(Run):
         match note:
             case wire.Emitted():
                 self._note_text(note.event)
-                self.emit(note.event)
+                self.publish(note.event)
             case wire.Charged():
-                # Not `add_spend`: the usage event comes by itself, from whichever run spent it.
-                self._ledger.charge(note.spent)
-            case wire.Enter():
-                self._enter(note.ticket)
-            case wire.Leave():
-                self._leave(note.ticket)
-            case wire.Ask():
-                self._ask(note)
+                # Not `charge`: the usage event comes by itself, from whichever run spent it.
+                self.ledger.charge(note.spent)
+            case wire.Call():
+                self._serve(note)
+            case wire.Release():
+                if task := self._calls.get(note.ticket):
+                    task.cancel()
+            case wire.Learned():
+                self._caps[note.cap].learn(note.size, note.spent)
             case wire.Built():
                 self._steerable = note.steerable
                 self.built.resolve(note.session_path)
@@ -130,36 +134,44 @@ class Proxy(Run):
             if text.strip() and isinstance(event, RequestEnded) and not event.error:
                 self._last_text = text
 
-    def _ask(self, ask: wire.Ask) -> None:
-        schema: Any = None if ask.schema is None else msgspec.json.decode(ask.schema)
-        self.ask_parent(ask.message, schema).add_done_callback(
-            lambda outcome: self._send(wire.Answer(self._key, ask.ticket, outcome.get()))
-        )
+    def _serve(self, call: wire.Call) -> None:
+        task = self._calls[call.ticket] = self.loop.create_task(self._grant(call.ticket, call.wish))
+        task.add_done_callback(lambda _: self._calls.pop(call.ticket))
 
-    def _enter(self, ticket: int) -> None:
-        def entered() -> None:
-            self._send(wire.Entered(self._key, ticket, self._is_stopped(), self._caps()))
+    async def _grant(self, ticket: int, wish: wire.Wish) -> None:
+        match wish:
+            case wire.Turn():
+                if self.gate:
+                    await self.gate.enter(self.shared)
+                try:
+                    await self._lend(ticket)
+                finally:
+                    if self.gate:
+                        self.gate.leave()
+            case wire.Reserve():
+                reserved = await self._caps[wish.cap].reserve(wish.size)
+                try:
+                    await self._lend(ticket)
+                finally:
+                    self._caps[wish.cap].release(reserved)
+            case wire.Question():
+                assert self.link is not None
+                schema: Any = None if wish.schema is None else msgspec.json.decode(wish.schema)
+                self._send(wire.Return(self._key, ticket, await self.link.ask(wish.message, schema)))
 
-        async def queue() -> None:
-            assert self._gate is not None
-            await self._gate.enter()
-            entered()
-
-        if self._gate:
-            self._turns[ticket] = self._loop.create_task(queue())
-        else:
-            entered()
-
-    def _leave(self, ticket: int) -> None:
-        turn = self._turns.pop(ticket, None)
-        if self._gate and turn and not turn.cancel() and not turn.cancelled():
-            self._gate.leave()
+    async def _lend(self, ticket: int) -> None:
+        """Until the worker gives it back. It hears first of a stop or a cap that forbids the request."""
+        if self.cancel_scope.stopped:
+            self.stop()
+        if self._caps:
+            self._send_standing()
+        self._send(wire.Return(self._key, ticket, None))
+        await self.loop.create_future()
 
     def _end(self, ended: wire.Ended) -> None:
         self._steerable = False
-        self._rouse()
         for message in self._steered[ended.steered :]:
-            self.emit(
+            self.publish(
                 Log("warning", f"The run ended before this message reached it: {one_line(message, 200)}")
             )
         self._remote_result.resolve(ended.result)
@@ -168,8 +180,8 @@ class Proxy(Run):
         assert self._channel is not None
         del self._channel.children[self._key]
         self._channel = None
-        for ticket in list(self._turns):
-            self._leave(ticket)
-        for watch in self._watches:
-            del watch.listeners[self._cap_reached]
-        self._release()
+        for task in self._calls.values():
+            task.cancel()
+        for cap in self._caps:
+            del cap.watchers[self._send_standing]
+        self.release()

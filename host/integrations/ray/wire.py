@@ -2,19 +2,44 @@
 
 import asyncio
 from collections import deque
+from typing import Any
 
 import msgspec
 
-from retinue.protocol import AnyEvent, QuestionOutcome, RunResult, Spent
+from retinue.protocol import AnyEvent, RunResult, Spent
+from retinue.runs import cancel_scope
 from retinue.runs.budget import Budget
 
 BATCH = 2048  # messages in one Ray call, so that a backlog cannot hold the receiver's loop for long
 
-Caps = tuple[tuple[Budget, Spent | None], ...]  # of each capped ancestor, with what it has spent
+Counted = tuple[Spent | None, ...]  # what each of the tree's caps has counted
 
 
 class Note(msgspec.Struct, frozen=True):
     child: int
+
+
+# What a worker may call for
+
+
+class Wish(msgspec.Struct, frozen=True):
+    pass
+
+
+class Turn(Wish, frozen=True):
+    """For a model request. It is held until its release."""
+
+
+class Reserve(Wish, frozen=True):
+    """A request's estimate, under one of the tree's caps. It is held until its release."""
+
+    cap: int
+    size: int
+
+
+class Question(Wish, frozen=True):
+    message: str
+    schema: bytes | None
 
 
 # From the parent
@@ -24,10 +49,12 @@ class Start(Note, frozen=True):
     """`order` is the pickled spec and answer format: if it does not load, only this child fails."""
 
     order: bytes
-    caps: Caps
+    budgets: tuple[Budget, ...]
+    counted: Counted
 
 
 class Stop(Note, frozen=True):
+    cause: cancel_scope.Stop
     again: bool
 
 
@@ -35,21 +62,13 @@ class Steer(Note, frozen=True):
     message: str
 
 
-class Answer(Note, frozen=True):
+class Return(Note, frozen=True):
     ticket: int
-    outcome: QuestionOutcome
+    value: Any
 
 
-class Entered(Note, frozen=True):
-    """A request's turn has come. The loop checks `stopped` and `caps` before it sends."""
-
-    ticket: int
-    stopped: bool
-    caps: Caps
-
-
-class CapReached(Note, frozen=True):
-    caps: Caps
+class Standing(Note, frozen=True):
+    counted: Counted
 
 
 # From the worker
@@ -74,20 +93,23 @@ class Charged(Note, frozen=True):
     spent: Spent
 
 
-class Ask(Note, frozen=True):
+class Call(Note, frozen=True):
     ticket: int
-    message: str
-    schema: bytes | None
+    wish: Wish
 
 
-class Enter(Note, frozen=True):
-    ticket: int
-
-
-class Leave(Note, frozen=True):
-    """The request is over, or no longer wants its turn."""
+class Release(Note, frozen=True):
+    """What was called for is given back, or is no longer wanted."""
 
     ticket: int
+
+
+class Learned(Note, frozen=True):
+    """What a request of this size cost, for the cap's next estimate."""
+
+    cap: int
+    size: int
+    spent: Spent | None
 
 
 class Ended(Note, frozen=True):
