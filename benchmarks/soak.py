@@ -7,8 +7,10 @@ import argparse
 import asyncio
 import collections
 import gc
+import itertools
 import json
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -36,7 +38,9 @@ from retinue import (
     ask_parent,
     current_run,
 )
+from retinue.backends import BackendError
 from retinue.protocol import Reply, Request, Spent, ToolCall
+from retinue.stores import FileStore
 from retinue.testing import Scripted
 
 MIB = 2**20
@@ -61,7 +65,7 @@ async def at_rest() -> tuple[int, Held]:
     """Resident memory, and what is held, once dropped handles have been cleared up."""
     for _ in range(3):
         gc.collect()
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.3)  # an idle worker thread ends after half a second
     process, scheduled = psutil.Process(), asyncio.get_running_loop()._scheduled  # noqa: SLF001
     timers = sum(not timer.cancelled() for timer in scheduled)
     held = Held(threading.active_count(), len(asyncio.all_tasks()), timers, process.num_fds())
@@ -270,13 +274,109 @@ async def finished(options: argparse.Namespace, root: str) -> list[Finding]:
     ]
 
 
-PARTS = {"mixed": mixed, "wide": wide, "finished": finished}
+class LongTalk:
+    """A model with a window, which gives three children work in each turn and counts the answers that it
+    reads.
+    """
+
+    WINDOW, CHILDREN = 32_000, 3  # tokens, and for each turn
+
+    def __init__(self) -> None:
+        self.unheard: set[str] = set()
+        self.heard = self.repeated = self.summaries = 0
+
+    async def reply(self, request: Request) -> Reply:
+        tokens = (
+            sum(len(message.content) + 100 * len(message.tool_calls) for message in request.messages) // 4
+        )
+        if tokens > self.WINDOW:
+            raise BackendError("too long", kind="overflow")
+        said = self.say(request)
+        spent = Spent(input_tokens=tokens, output_tokens=10)
+        return Reply(said, spent=spent) if isinstance(said, str) else Reply("", tuple(said), spent)
+
+    def say(self, request: Request) -> str | list[ToolCall]:
+        last = request.messages[-1].content
+        if not request.tools:
+            self.summaries += 1
+            return "Many jobs were done. " * 40
+        if last.startswith("Job"):
+            return f"ANSWER[{last}] " + "It went well. " * 40
+        for message in itertools.takewhile(lambda each: each.role != "assistant", reversed(request.messages)):
+            for job in re.findall(r"ANSWER\[(.*?)\]", message.content):
+                self.heard += 1
+                self.repeated += job not in self.unheard
+                self.unheard.discard(job)
+        if not last.startswith("Turn"):
+            return "Noted."
+        jobs = [f"Job {number} of {last}" for number in range(self.CHILDREN)]
+        self.unheard.update(jobs)
+        return [
+            call("agent", description="job", prompt=job, run_in_background=job == jobs[1]) for job in jobs
+        ]
+
+
+async def long(options: argparse.Namespace, root: str) -> list[Finding]:
+    """Each cost is a mean over many turns, since it rises and falls between summaries."""
+    talk, failed, marks = LongTalk(), 0, []
+    span, tenth = options.turns // 20, options.turns // 10
+    host = Host(
+        Scripted(talk.reply),
+        store=FileStore(root),
+        workspace=False,
+        catalog=Catalog([]),
+        context_window=talk.WINDOW,
+    )
+
+    async def take_turns(numbers: range) -> float:
+        nonlocal failed
+        async with host.conversation(id="long") as chat:
+            began = time.process_time()
+            for number in numbers:
+                failed += (await chat.run(f"Turn {number}").result).outcome != "completed"
+            return time.process_time() - began
+
+    async def reopen() -> float:
+        began = time.process_time()
+        async with host.conversation(id="long"):
+            return time.process_time() - began
+
+    async with host:
+        done = 0
+        for mark in (tenth, options.turns):
+            await take_turns(range(done, mark - span))
+            turns = reopenings = 0.0
+            for first in (firsts := range(mark - span, mark, 5)):
+                turns += await take_turns(range(first, min(first + 5, mark)))
+                reopenings += await reopen()
+            async with host.conversation(id="long"):
+                marks.append(
+                    (1000 * turns / span, 1000 * reopenings / len(firsts), (await at_rest())[0] / MIB)
+                )
+            done = mark
+    children = options.turns * talk.CHILDREN
+    names = (("a turn", "ms of CPU"), ("reopening", "ms of CPU"), ("memory", "MiB"))
+    return [
+        (
+            f"{options.turns:,} turns, {talk.heard:,} of {children:,} answers heard, {talk.repeated} twice, "
+            f"{talk.summaries} summaries, {failed} runs failed",
+            talk.heard == children and not (talk.repeated or talk.unheard or failed),
+        ),
+        *(
+            (f"{name}: {early:.1f} {unit} at turn {tenth:,}, {late:.1f} at the end", late <= 1.5 * early)
+            for (name, unit), early, late in zip(names, *marks, strict=True)
+        ),
+    ]
+
+
+PARTS = {"mixed": mixed, "wide": wide, "finished": finished, "long": long}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--delegations", type=int, default=500_000, help="for the part `mixed`")
     parser.add_argument("--children", type=int, default=1000, help="for the parts `wide` and `finished`")
+    parser.add_argument("--turns", type=int, default=10_000, help="for the part `long`")
     parser.add_argument("--part", choices=PARTS, help="by default all")
     options = parser.parse_args()
     if options.part is None:

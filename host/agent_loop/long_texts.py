@@ -46,18 +46,29 @@ class LongTexts:
         self._transcript, self._folder = transcript, folder
 
     def fit(self, text: str) -> str:
-        return text if len(text) <= RESULT_LIMIT else self.excerpt(text, _EXCERPT)
+        return text if len(text) <= RESULT_LIMIT else self.excerpt(text, _EXCERPT, is_new=True)
 
-    def excerpt(self, text: str, size: int, agent_id: str | None = None) -> str:
+    def excerpt(self, text: str, size: int, agent_id: str | None = None, *, is_new: bool = False) -> str:
         """If it cannot be kept, the text stays whole: too long is better than lost."""
-        data = text.encode(errors="replace")
-        if writer := self._transcript.writer:  # before the cut, which could leave half a key
-            data = writer.secrets.remove(data)
-        if (place := self.keep(data)) is None:
-            return text
-        text, tail = data.decode(), size // 12  # a result's last lines often hold its id or its verdict
-        notice = wording.excerpt_notice(len(text), size - tail, tail, place, agent_id)
-        return text[: size - tail] + notice + text[len(text) - tail :]
+        # An excerpt of an excerpt keeps the pointer to the whole. A new text only quotes such a notice.
+        if not is_new and (earlier := wording.EXCERPT_NOTICE.search(text)):
+            start, end, length, place = (
+                text[: earlier.start()],
+                text[earlier.end() :],
+                int(earlier[1]),
+                earlier[2],
+            )
+        else:
+            data = text.encode(errors="replace")
+            if writer := self._transcript.writer:  # before the cut, which could leave half a key
+                data = writer.secrets.remove(data)
+            if (place := self.keep(data)) is None:
+                return text
+            start = end = data.decode()
+            length = len(start)
+        tail = size // 12  # a result's last lines often hold its id or its verdict
+        start, end = start[: size - tail], end[max(0, len(end) - tail) :]
+        return start + wording.excerpt_notice(length, len(start), len(end), place, agent_id) + end
 
     def keep(self, data: bytes) -> str | None:
         """Where it is now, if anywhere."""

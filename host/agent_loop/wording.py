@@ -1,5 +1,6 @@
 """What the loop itself says to a model."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from retinue.actors.wording import AUTOMATED
@@ -66,6 +67,12 @@ def excerpt_notice(length: int, head: int, tail: int, place: str, agent_id: str 
         f"\n\n[This is an excerpt{whose}: the first {head} and the last {tail} of {length} characters. "
         f"The whole text is in the file {place} and {READER} can read it.]\n\n"
     )
+
+
+EXCERPT_NOTICE = re.compile(
+    r"\n\n\[This is an excerpt.{0,300}?: the first \d+ and the last \d+ of (\d{1,12}) characters\. "
+    rf"The whole text is in the file (.{{1,4096}}?) and {READER} can read it\.\]\n\n"
+)
 
 
 def overflow_page(offset: int, end: int, length: int) -> str:

@@ -86,12 +86,12 @@ async def test_a_text_that_cannot_be_filed_stays_whole(system, tmp_path):
 
 @everywhere
 async def test_on_overflow_the_oldest_results_go_and_stay_gone(system, tmp_path):
-    model = Model(*[call("look", n=n) for n in range(8)], *[window(6000)] * 9)
+    model = Model(*[call("look", n=n) for n in range(8)], *[window(20_000)] * 9)
     with Session(tmp_path / "run.jsonl") as session:
-        loop = AgentLoop([model], provider=Recorder(label="x" * 1000), session=session)
+        loop = AgentLoop([model], provider=Recorder(label="x" * 3000), session=session)
         assert (await loop.run("go").result).text == "fits"
-    assert ["excerpt" in message.content for message in model.seen("tool")] == [True] * 7 + [False]
-    assert [len(message.content) for message in session.messages() if message.role == "tool"] == [1000] * 8
+    assert ["excerpt" in message.content for message in model.seen("tool")] == [True] * 6 + [False] * 2
+    assert [len(message.content) for message in session.messages() if message.role == "tool"] == [3000] * 8
     later = Model()
     with Session(tmp_path / "run.jsonl") as session:
         await AgentLoop([later], session=session).run("again").result

@@ -105,7 +105,7 @@ async def test_a_conversation_with_every_kind_of_mishap_is_still_accepted(wire):
         asked.set()
         await forever()
 
-    turns = "", [ToolCall("1", "read", "{oops")], [call("hang"), call("read")], "done"
+    turns = "", "", [ToolCall("1", "read", "{oops")], [call("hang"), call("read")], "done"
     with ModelServer(in_turn(*turns)) as server:
         loop = AgentLoop([server.backend(wire)], provider=Tools(read, hang))
         assert (await loop.run("one").result).outcome == "completed"
