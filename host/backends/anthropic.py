@@ -54,8 +54,8 @@ class Anthropic(RemoteBackend):
         """Whether this is Anthropic's own API, where every Claude model can be had."""
         return self._endpoint.settings.first_party
 
-    def _choose(self, model: str) -> None:
-        super()._choose(ANTHROPIC_ALIASES.get(model.strip().lower(), model))
+    def _choose(self, model: str, price: Sequence[float] | None) -> None:
+        super()._choose(ANTHROPIC_ALIASES.get(model.strip().lower(), model), price)
 
     def _exchange(self, request: Request) -> Exchange:
         tools: list[Json] = [

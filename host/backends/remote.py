@@ -63,9 +63,7 @@ class RemoteBackend(ABC):
         # One server cannot verify what another signed, even when they speak the same protocol.
         self._provider = f"{self._service.prefix}@{settings.host}"
         self._prices: dict[str, Price] = {}
-        self._choose(model)
-        if price is not None:
-            self._price.given = Rates.given(price)
+        self._choose(model, price)
 
     @property
     def name(self) -> str:
@@ -104,10 +102,10 @@ class RemoteBackend(ABC):
     def max_connections(self) -> int:
         return self._max_connections
 
-    def with_model(self, name: str) -> Self:
+    def with_model(self, name: str, *, price: Sequence[float] | None = None) -> Self:
         """Another model, with the same endpoint, options and connections."""
         sibling: Self = copy.copy(self)
-        sibling._choose(name)
+        sibling._choose(name, price)
         return sibling
 
     async def aclose(self) -> None:
@@ -148,11 +146,13 @@ class RemoteBackend(ABC):
         what = f"ended its stream without a whole answer ({reason or 'no finish signal'})"
         raise self._endpoint.error(what, "transient")
 
-    def _choose(self, model: str) -> None:
+    def _choose(self, model: str, price: Sequence[float] | None) -> None:
         self._model = model = model.strip()
         if not model:
             raise ConfigurationError(f"the model has no name: set it, as in {self._service.prefix}:NAME")
         self._price = self._prices.setdefault(model, Price(self._endpoint.settings, model))
+        if price is not None:
+            self._price.given = Rates.given(price)
 
     def _with_cost(self, spent: Spent | None) -> Spent | None:
         if spent is None or spent == _NOTHING_SPENT:

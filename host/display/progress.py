@@ -15,7 +15,7 @@ from retinue.display.following import Follower
 from retinue.display.keyboard import in_background
 from retinue.display.screen import Screen
 from retinue.display.tree import DELEGATING_TOOLS, Node
-from retinue.tools.wording import nobody_to_ask
+from retinue.tools.wording import flags_advised
 
 FRAME_SECONDS = 0.125
 _QUIET_START = 10.0
@@ -178,9 +178,9 @@ class LiveProgress(Progress):
 
 
 def _advice(event: p.ToolEnded) -> str | None:
-    if event.is_error and event.content == nobody_to_ask(event.name):
+    if event.is_error and (flags := flags_advised(event.content)):
         tool = text.line(event.name, 80)
-        return f"{tool} was denied, as there is no terminal to ask at. --allow {tool} lets it run."
+        return f"{tool} was denied, as there is no terminal to ask at. {text.line(flags, 600)} lets it run."
     return None
 
 

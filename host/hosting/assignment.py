@@ -11,7 +11,6 @@ from loguru import logger
 
 from retinue.agent_loop.opening import Plan
 from retinue.catalog import Agent, CatalogError
-from retinue.catalog.agent_memory import agent_memory
 from retinue.catalog.wording import had_no_tools
 from retinue.delegation.child import Delegation
 from retinue.hosting import wording
@@ -23,7 +22,6 @@ from retinue.protocol.names import TASK
 from retinue.runs.run import Run, run_of
 from retinue.system.future import Future, Promise
 from retinue.system.world import current_world
-from retinue.tools.rules import Rules
 from retinue.transcript.transcript import Transcript
 from retinue.transcript.wording import worktree_kept
 from retinue.workspace import Worktree, WorktreeError, release_worktree, reopen_worktree
@@ -112,23 +110,14 @@ class Assignment(Delegation):
         caller, agent, tree = self.caller, self.agent, self.caller.tree
         if agent is FORK:
             return dataclasses.replace(caller, transcript=transcript, depth=caller.depth + 1, live={})
-        setup, rules, memory = tree.setup, caller.rules, None
-        if project := setup.project:
-            rules = rules.narrowed(project.limit(agent))
-            memory = agent_memory(agent, setup.root, trusted=project.settings.trusted)
-            tree.warn(*(project.settings.warnings_of(agent) if agent.file else ()))
-        elif agent.setup.only or agent.setup.never:
-            rules = rules.narrowed(Rules(deny=agent.setup.never, only=agent.setup.only, default="allow"))
         if agent.warning and self.parent:
             self.parent.publish(Log("warning", agent.warning))
-        coded = setup.roster.coded.get(agent.name)
-        if coded and coded.kind.model is not None and self.terms.model is None:
-            backends = setup.models.given(coded.kind.model)
-        else:
-            backends = setup.models.for_agent(setup.roster.catalog, agent, self.terms.model, caller.backends)
         depth = caller.depth + 1
-        notes = caller.notes if caller.root != setup.root else ()
-        return Member(tree, transcript, backends, caller.root, rules, agent, depth, depth, notes, memory)
+        notes = caller.notes if caller.root != tree.setup.root else ()
+        place = Member(
+            tree, transcript, caller.backends, caller.root, caller.rules, None, depth, depth, notes
+        )
+        return place.taken_by(agent, self.terms.model)
 
     def _begin_transcript(self, transcript: Transcript) -> None:
         transcript.begin()

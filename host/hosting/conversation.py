@@ -50,7 +50,7 @@ class OpenConversation:
         self._deps, self._durable, self._keeps_events, self._release = deps, durable, keeps_events, release
         self._system = tree.setup.system
         self.event_loop = self._system.port.loop
-        self._root = Member(tree, tree.transcript, tree.backends, tree.setup.root, tree.rules)
+        self._root = Member.at_root(tree)
         self._loop = self._root.new_loop()
         self._events: EventLog | None = None
         self._undrained: dict[RunCore, None] = {}

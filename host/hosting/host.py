@@ -88,6 +88,9 @@ class Host:
         park_idle_timeout: float = 1800,
         context_window: int | None = None,
         compact: Compact | str = True,
+        main_agent: str | None = None,
+        prices: Mapping[str, Sequence[float]] | None = None,
+        allow_private: Iterable[str] = (),
     ) -> None:
         if dialect not in ("agent", "task"):
             raise ValueError(f'dialect must be "agent" or "task", not {dialect!r}')
@@ -111,9 +114,11 @@ class Host:
         if catalog is None:
             catalog = Catalog.default(folder) if workspace else Catalog([], builtins=False)
         stores = [getattr(store, "folder", None)]
-        project = Project(folder, catalog, trust, filter(None, stores)) if workspace else None
+        project = Project(folder, catalog, trust, filter(None, stores), allow_private) if workspace else None
         self._rules = _rules(allow, deny, folder, project)
-        models = Models(model, base_url, agent_models, options)
+        roster = Roster(catalog, agents, main_agent)
+        models = Models(model, base_url, agent_models, options, prices)
+        from_settings = project.hooks(self._folder_of, roster.main) if project else None
         summaries = models.given(compact)[0] if isinstance(compact, str) else compact
         check_compact(summaries)
         self._system, self._owns_system = system or System(), system is None
@@ -121,7 +126,7 @@ class Host:
             system=core_of(self._system),
             root=folder,
             project=project,
-            roster=Roster(catalog, agents),
+            roster=roster,
             models=models,
             tools=tools,
             dialect=dialect,
@@ -136,7 +141,7 @@ class Host:
                 context_window=context_window,
             ),
             gate=Gate(max_requests) if max_requests else None,
-            hooks=as_tuple(hooks) + as_tuple(project.settings.hooks(self._folder_of) if project else None),
+            hooks=as_tuple(hooks) + as_tuple(from_settings),
             compact=summaries,
             child_budget=child_budget,
         )

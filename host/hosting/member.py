@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from retinue.agent_loop.settings import Settings
 from retinue.backends import Backend
 from retinue.catalog import Agent
 from retinue.catalog.agent import offers
-from retinue.catalog.agent_memory import AgentMemory
+from retinue.catalog.agent_memory import AgentMemory, agent_memory
 from retinue.delegation.ask_parent import ask_parent
 from retinue.hosting import wording
 from retinue.hosting.project import ON_REQUEST
@@ -33,7 +33,7 @@ _MAY_REMEMBER = Rules(["remember"])
 
 @dataclass(eq=False, slots=True)
 class Member:
-    """The root has no `agent`. `live` holds its own children, by id, until they have drained.
+    """The root's `agent` is the main one, if any. `live` holds its children, by id, until they have drained.
 
     A fork is a copy of its parent, so it is shown the tools of the depth `shown_depth`. `notes` are further
     paragraphs of its instructions.
@@ -55,6 +55,31 @@ class Member:
     def is_fork(self) -> bool:
         return self.depth != self.shown_depth
 
+    @classmethod
+    def at_root(cls, tree: Tree) -> "Member":
+        setup = tree.setup
+        root = cls(tree, tree.transcript, tree.backends, setup.root, tree.rules)
+        if (main := setup.roster.main) is None:
+            return root
+        root.notes = tuple(map(wording.skill, setup.roster.catalog.load_skills(main)))
+        return root.taken_by(main, None)
+
+    def taken_by(self, agent: Agent, model: str | None) -> "Member":
+        """This place with the agent's own limits, memory and model. `model` is the call's choice."""
+        tree, setup, rules, memory = self.tree, self.tree.setup, self.rules, None
+        if project := setup.project:
+            rules = rules.narrowed(project.limit(agent))
+            memory = agent_memory(agent, setup.root, trusted=project.settings.trusted)
+            tree.warn_of(agent)
+        elif agent.setup.only or agent.setup.never:
+            rules = rules.narrowed(Rules(deny=agent.setup.never, only=agent.setup.only, default="allow"))
+        coded = setup.roster.coded.get(agent.name)
+        if coded and coded.kind.model is not None and model is None:
+            backends = setup.models.given(coded.kind.model)
+        else:
+            backends = setup.models.for_agent(setup.roster.catalog, agent, model, self.backends)
+        return replace(self, backends=backends, rules=rules, agent=agent, memory=memory)
+
     def new_loop(self) -> LoopCore:
         tree, setup, agent = self.tree, self.tree.setup, self.agent
         max_turns = agent and agent.max_turns
@@ -75,7 +100,7 @@ class Member:
 
     def _instructions(self) -> str:
         setup, agent = self.tree.setup, self.agent
-        parts = [agent.body, wording.CHILD] if agent else [self.tree.instructions]
+        parts = [agent.body, wording.CHILD if self.shown_depth else ""] if agent else [self.tree.instructions]
         parts += [wording.working_folder(self.root)] if setup.project else []
         parts += [*self.notes, self.memory.text if self.memory else ""]
         parts += [
@@ -84,7 +109,7 @@ class Member:
         return "\n\n".join(part for part in parts if part)
 
     def _facts(self) -> dict[str, str]:
-        if self.agent is None:
+        if self.agent is None or not self.depth:
             return self.tree.read_facts()
         left_out = (
             "notes" if not self.agent.memory else "",
@@ -109,14 +134,17 @@ class Member:
             and not any(map(tree.rules.hides, STARTING))
         ):
             built_in.append(tree.delegating(self))
-        if agent is None:
-            built_in += [asking_the_user(tree.desk, tree.prompt)] if tree.prompt else []
-        else:
-            if agent.tools is not None or agent.disallowed or agent.unknown_denials or agent.setup.never:
-                has = functools.partial(offers, agent)
-                theirs = [Filtered(each, has) if each is setup.tools else each for each in theirs]
-                built_in = [Filtered(each, has) for each in built_in]
-            built_in += [_ASK_PARENT, *([Tools(self.memory.remember)] if self.memory else [])]
+        if agent and (
+            agent.tools is not None or agent.disallowed or agent.unknown_denials or agent.setup.never
+        ):
+            has = functools.partial(offers, agent)
+            theirs = [Filtered(each, has) if each is setup.tools else each for each in theirs]
+            built_in = [Filtered(each, has) for each in built_in]
+        if self.shown_depth:
+            built_in.append(_ASK_PARENT)
+        elif tree.prompt:
+            built_in.append(asking_the_user(tree.desk, tree.prompt))
+        built_in += [Tools(self.memory.remember)] if self.memory else []
         toolbox = Toolbox(theirs, built_in, None if self.depth else tree.check_rules)
         rules = self.rules | _MAY_REMEMBER if self.memory else self.rules
         return Guard(toolbox, rules, self.root, tree.prompt, tree.desk, toolbox.replaces_built_in)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from retinue.backends import Anthropic, Backend, from_spec
+from retinue.backends.prices import Rates
 from retinue.catalog import Agent, Catalog
 from retinue.catalog.models import choose_model
 from retinue.hosting.wording import MODELS
@@ -18,7 +19,11 @@ class Models:
         base_url: str | None,
         agent_models: Mapping[str, str] | None,
         options: Mapping[str, Any] | None,
+        prices: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
+        self._prices = dict(prices or {})
+        for price in self._prices.values():
+            Rates.given(price)  # refuses a bad one now
         self._opened: list[Backend] = []
         self._by_spec: dict[str, Backend] = {}  # so that all agents on one model share its throttle
         self._agent_models, self._options = dict(agent_models or {}), options
@@ -69,12 +74,15 @@ class Models:
         provider, _, name = spec.partition(":")
         for backend in self.own:
             if backend.name.startswith((f"{provider}:", f"{provider}-")) and hasattr(backend, "with_model"):
-                sibling: Backend = backend.with_model(name)
+                priced = {"price": self._prices[spec]} if spec in self._prices else {}
+                sibling: Backend = backend.with_model(name, **priced)
                 return backend if sibling.name == backend.name else sibling
         return self._open(spec, None)
 
     def _open(self, spec: str, base_url: str | None) -> Backend:
-        self._opened.append(from_spec(spec, base_url=base_url, options=self._options))
+        self._opened.append(
+            from_spec(spec, base_url=base_url, options=self._options, price=self._prices.get(spec))
+        )
         return self._opened[-1]
 
 

@@ -9,9 +9,12 @@ from retinue.catalog.notes import read_notes
 from retinue.catalog.skill_tool import skill_tool
 from retinue.catalog.todo_tool import todo_write
 from retinue.hosting import wording
+from retinue.runs.hooks import Hooks
 from retinue.settings import Settings
+from retinue.settings.command_hooks import FolderOf
 from retinue.tools import Provider, Tools
 from retinue.tools.rules import Rules
+from retinue.web import WebFetch
 from retinue.workspace import Workspace
 from retinue.workspace.git import current_branch
 from retinue.workspace.private import private_paths
@@ -21,12 +24,20 @@ ON_REQUEST = ("web_fetch", "todo_write")
 
 
 class Project:
-    def __init__(self, root: Path, catalog: Catalog, trust: bool, stores: Iterable[Path]) -> None:
+    def __init__(
+        self, root: Path, catalog: Catalog, trust: bool, stores: Iterable[Path], allow_private: Iterable[str]
+    ) -> None:
         self.root = root
         self.settings = Settings(root, catalog.agents, trust=trust)
         self.rules = self.settings.rules()
         self._hidden = private_paths(*self.settings.private_paths, *stores)
         self._skills = catalog.list_skills()
+        self._web = WebFetch(allow_private=allow_private)
+
+    def hooks(self, folder_of: FolderOf, main: Agent | None) -> Hooks | None:
+        if main:
+            self.limit(main)  # a file that cannot be obeyed stops the host here, and not its first run
+        return self.settings.hooks(folder_of, main.name if main else "")
 
     def may_read(self, rules: Rules) -> Callable[[Path], bool]:
         return lambda path: (
@@ -46,13 +57,8 @@ class Project:
         tool = skill_tool(self._skills, may_read=self.may_read(rules)) if self._skills else None
         return [Tools(tool, safe_to_repeat=[tool.__name__])] if tool else []
 
-    @staticmethod
-    def on_request(name: str) -> Provider:
-        if name == "todo_write":
-            return Tools(todo_write, safe_to_repeat=[name])
-        from retinue.web import WebFetch
-
-        return WebFetch()
+    def on_request(self, name: str) -> Provider:
+        return Tools(todo_write, safe_to_repeat=[name]) if name == "todo_write" else self._web
 
     def limit(self, agent: Agent) -> Rules | None:
         return self.settings.limit(agent) if agent.file else None

@@ -1,5 +1,6 @@
 """The agents that a host can start: those in code, those in files, and `fork`."""
 
+import difflib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -22,9 +23,9 @@ class Coded(NamedTuple):
 
 
 class Roster:
-    """An agent in code takes the place of a file of its name."""
+    """An agent in code takes the place of a file of its name. `main` is the one that each root is."""
 
-    def __init__(self, catalog: Catalog, in_code: Iterable[AgentType]) -> None:
+    def __init__(self, catalog: Catalog, in_code: Iterable[AgentType], main: str | None = None) -> None:
         self.catalog = catalog
         self.coded = {
             name: Coded(kind, _own_tools(kind), format_of(kind)) for name, kind in by_name(in_code).items()
@@ -34,6 +35,16 @@ class Roster:
         for agent in (*catalog.agents, *forks):
             self._by_name.setdefault(agent.name, agent)
         self.agents = tuple(self._by_name.values())
+        self.main = None if main is None else self._as_main(main)
+
+    def _as_main(self, name: str) -> Agent:
+        if (agent := self.find(name)) is None or agent is FORK:
+            others = [each.name for each in self.agents if each is not FORK]
+            nearest = ", ".join(difflib.get_close_matches(name, others, cutoff=0)) or "none"
+            raise ValueError(f"there is no agent {name!r} to be the main one: the nearest are {nearest}")
+        if agent.isolation is not None:
+            raise ValueError(f"{agent.name} asks for isolation, which the main agent cannot have")
+        return agent
 
     def find(self, name: str) -> Agent | None:
         return self._by_name.get(match_name(name, self._by_name) or "")

@@ -10,6 +10,7 @@ from loguru import logger
 
 from retinue.agent_loop.settings import Compact, Limits
 from retinue.backends import Backend
+from retinue.catalog import Agent
 from retinue.delegation.pool import Pool
 from retinue.hosting import wording
 from retinue.hosting.models import Models
@@ -91,6 +92,12 @@ class Tree:
             names += [tool.name for tool in await coded.tools.tools_for_llm()] if coded.tools else []
         self.warn(*(f"The rule {rule} matches no tool." for rule in self.given_rules.unmatched(names)))
         self.warn(*(self.setup.project.settings.warnings() if self.setup.project else ()))
+        if main := self.setup.roster.main:
+            self.warn_of(main)
+
+    def warn_of(self, agent: Agent) -> None:
+        if self.setup.project and agent.file:
+            self.warn(*self.setup.project.settings.warnings_of(agent))
 
     def warn(self, *warnings: str) -> None:
         """Once in a conversation."""

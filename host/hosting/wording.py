@@ -110,10 +110,12 @@ def no_such_agent(key: str, given: str, nearest: str) -> str:
     return f"There is no {key} {one_line(given, 80)!r}. Choose one of:\n{nearest}"
 
 
+def skill(loaded: Skill) -> str:
+    return f"The skill {loaded.name}:\n\n{loaded.text}"
+
+
 def with_skills(skills: Sequence[Skill], prompt: str) -> str:
-    return "\n\n".join(
-        [*(f"The skill {skill.name}:\n\n{skill.text}" for skill in skills), f"Your task:\n\n{prompt}"]
-    )
+    return "\n\n".join([*map(skill, skills), f"Your task:\n\n{prompt}"])
 
 
 def from_parent(message: str) -> str:

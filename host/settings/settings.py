@@ -85,13 +85,14 @@ class Settings:
         layers += [Rules(file.allow, root=self.root, project=file.project) for file in self._counted()]
         return reduce(or_, layers)
 
-    def hooks(self, folder_of: FolderOf | None = None) -> Hooks | None:
-        """For a whole tree, with those of agent files. `folder_of(run)` is where an agent works."""
+    def hooks(self, folder_of: FolderOf | None = None, main: str = "") -> Hooks | None:
+        """For a whole tree, whose root is the agent `main`. `folder_of(run)` is where an agent works."""
         if any(file.disables_hooks for file in self._users):
             return None
         files = self._users if any(file.disables_hooks for file in self._projects) else self._counted()
         common = {str(hook): hook for file in files for hook in file.hooks}
         of_agents = {name: terms.hooks for name, (agent, terms) in self._agents.items() if self.trusts(agent)}
+        of_agents[""] = of_agents.get(main, ())  # a root's run has no agent type
         return CommandHooks([*common.values()], of_agents, folder_of or (lambda _: self.root)).as_hooks()
 
     def mcp_servers(self) -> dict[str, Any]:

@@ -68,13 +68,15 @@ class Guard:
             if call.name not in known:  # nobody is asked about a tool that a model made up
                 return wording.unknown_tool(call.name, known)
             if self.prompt is None:
-                return denied(call, "there is nobody to ask", wording.nobody_to_ask(call.name))
+                return denied(call, "there is nobody to ask", wording.nobody_to_ask(call.name, rules))
             answer = await desk.ask(
                 self.prompt, call, rules, lambda: self._judge(call, desk).verdict == "allow"
             )
         except Exception as error:
             return denied(
-                call, f"asking failed: {describe(error)}", wording.nobody_to_ask(call.name, describe(error))
+                call,
+                f"asking failed: {describe(error)}",
+                wording.nobody_to_ask(call.name, rules, describe(error)),
             )
         if answer.reply in ("once", "always"):
             return None

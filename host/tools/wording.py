@@ -1,8 +1,15 @@
 """What providers say to a model."""
 
-from collections.abc import Iterable
+import json
+import re
+import shlex
+from collections.abc import Iterable, Sequence
 
 from retinue.protocol.text import excerpt, one_line
+
+_ADVICE = re.compile(
+    r"Permission denied: \S+ needs [^`]*? there is nobody to ask[^`]*`(--allow .*)` or allow="
+)
 
 
 def unknown_tool(name: str, known: Iterable[str]) -> str:
@@ -41,13 +48,23 @@ def denied_by_user(tool: str, reason: str = "") -> str:
     ) + (f"\nThe user's reason: {reason}" if reason else "")
 
 
-def nobody_to_ask(tool: str, failure: str | None = None) -> str:
+def nobody_to_ask(tool: str, rules: Sequence[str], failure: str | None = None) -> str:
+    """`rules` are the narrowest that would permit the call, if there are any."""
     tool = one_line(tool, 80)
+    rules = [one_line(rule, 200) for rule in rules[:10]] or [tool]
+    flags = " ".join(f"--allow {shlex.quote(rule)}" for rule in rules)
     why = f"asking failed ({one_line(failure, 200)})" if failure else "there is nobody to ask"
     return (
         f"Permission denied: {tool} needs the user's permission and {why}, so it did not run. "
-        f'Do not try it again. Report that the user can permit it with `--allow {tool}` or allow=["{tool}"].'
+        f"Do not try it again. Report that the user can permit it with `{flags}` "
+        f"or allow={json.dumps(rules)}."
     )
+
+
+def flags_advised(result: str) -> str | None:
+    """Those of a result that `nobody_to_ask` worded."""
+    found = _ADVICE.match(result)
+    return found[1] if found else None
 
 
 NOT_ANSWERED = "The user gave no answer. Go on as best you can, and say what you assumed."
