@@ -148,6 +148,11 @@ class CompletionBus(Logic):
             bus.unhold(operation)
         self.changed(message.scope, bus)
 
+    def on_revoke(self, message: m.Revoke) -> None:
+        bus = self.find(message.scope)
+        bus.close(message.operation)
+        self.changed(message.scope, bus)
+
     # The queue
 
     def on_push(self, message: m.Push) -> None:

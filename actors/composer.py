@@ -102,7 +102,8 @@ class Composer(Logic):
             for batch in scope.batches.values():
                 self.unhold(scope, batch)
         if message.bus:
-            self.tell("bus", m.Relay(message.bus, "host", message))
+            # By way of the bus, to follow the scope's turns, and back again, to follow any fault of ours.
+            self.tell("bus", m.Relay(message.bus, "composer", m.ScopeClosed(message.scope)))
         else:
             self.tell("host", message)
 

@@ -177,7 +177,7 @@ class ChildSupervisor(Logic):
     def on_operation_opened(self, message: m.OperationOpened) -> None:
         slot = self.slots.get(message.child)
         if slot is None:  # its scope has failed, and the purge may have reached the bus first
-            self.tell("bus", m.Settle(message.bus, message.operation, collected=True))
+            self.tell("bus", m.Revoke(message.bus, message.operation))
             return
         if message.refusal is None:
             slot.state = "starting"

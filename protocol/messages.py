@@ -88,7 +88,7 @@ class CloseScope(ActorMessage, frozen=True):
 
 
 class ScopeClosed(ActorMessage, frozen=True):
-    """supervisor > composer > (bus) > host, once every child has drained or is wedged."""
+    """supervisor > composer > (bus > composer) > host, once every child has drained or is wedged."""
 
     bus: int = 0
 
@@ -462,6 +462,12 @@ class Disown(ActorMessage, frozen=True):
     turns: tuple[tuple[str, Deliverable], ...] = ()
 
 
+class Revoke(ActorMessage, frozen=True):
+    """supervisor > bus: close an operation that was opened for a scope that has failed since."""
+
+    operation: str
+
+
 class Clear(ActorMessage, frozen=True):
     """host > bus."""
 
@@ -543,4 +549,4 @@ class Turns(QueryResult, frozen=True):
 
 
 # Nobody would notice their loss, and a second handling does no harm.
-REPEATABLE = (Purge, Disown, Clear, ClosePool, UnqueuePrompt)
+REPEATABLE = (Purge, Disown, Revoke, Clear, ClosePool, UnqueuePrompt)

@@ -329,6 +329,10 @@ class RunChildren:
 
     def _clear_up(self, reason: str) -> None:
         """Resolve the futures that the actors have forgotten, and give the bus the answers on record."""
+        for child in list(self.children.values()):  # the supervisor's word for that may still be on its way
+            if child.verdict is None:
+                child.stop()
+                child.give_up(reason)
         self.questions.cancel_all(reason)
         self._release_batches(wording.internal_fault(reason))
         if self.bus and self.run:

@@ -9,6 +9,7 @@ import pytest
 
 from retinue.actors import four_actors
 from retinue.protocol import messages as m
+from retinue.system.handle import core_of
 from retinue.testing.scenarios.generated import generated
 from retinue.testing.scenarios.improviser import depth_of
 from retinue.testing.simulator.sabotage import HANDLER_FAULTS
@@ -35,7 +36,7 @@ def survey():
 
 
 def things_in(simulation):
-    for _, _, receiver, what in simulation.trace._steps:
+    for _, _, receiver, what in core_of(simulation.trace).all:
         yield receiver, type(what)
         if isinstance(what, m.Delegate) and what.agent_id:
             yield "an agent is continued"
@@ -89,7 +90,7 @@ def test_a_seed_gives_the_same_trace_in_any_process():
         "for seed in sorted(range(120), reverse={}):\n"
         "    simulation = generated(seed)\n"
         "    simulation.run()\n"
-        "    print(seed, ascii(simulation.trace._steps))\n"
+        "    print(seed, ascii(simulation.trace._core.all))\n"
     )
 
     def traces(hash_seed, backwards):

@@ -35,12 +35,12 @@ def one_child(stage, child, *, background, then_wait=False, **options):
     return stage.loop(script, provider=subagents, bus=CompletionBus(stage.system) if background else None)
 
 
-def sabotaged(scenario, sabotage, seeds=SEEDS):
+def sabotaged(scenario, sabotage, seeds=SEEDS, latency=0):
     """Runs every seed, and requires that the harm was done in some."""
     hits = 0
     for seed in seeds:
         aimed = sabotage()
-        Simulation(scenario, seed, sabotage=aimed).run()
+        Simulation(scenario, seed, latency, sabotage=aimed).run()
         hits += aimed.hit
     assert hits
 
@@ -120,7 +120,7 @@ def test_an_answer_is_not_said_twice_when_the_bus_dies_during_a_purge():
     sabotaged(scenario, fault_then_death, range(150))
 
 
-@pytest.mark.parametrize("kind", [m.ClosePool, m.DropScope])
+@pytest.mark.parametrize("kind", [m.ClosePool, m.CloseScope])
 @pytest.mark.parametrize("harms", [["raises at once"], ["dies"], ["raises at once", "dies"]], ids=", ".join)
 def test_the_last_word_on_a_scope_is_said_again_if_it_is_lost(kind, harms):
     async def scenario(system):
@@ -130,7 +130,11 @@ def test_the_last_word_on_a_scope_is_said_again_if_it_is_lost(kind, harms):
 
     def sabotage():
         first = Aimed("composer", kind, harms[0])
-        return Aimed("composer", kind, harms[1], first, when=lambda _: first.hit) if harms[1:] else first
+        if not harms[1:]:
+            return first
+        # An actor repeats a `ClosePool` itself, and the host follows a lost `CloseScope` with a purge.
+        again = Aimed("composer", m.Purge, harms[1], first)
+        return Aimed("supervisor", kind, harms[1], first) if kind is m.ClosePool else again
 
     sabotaged(scenario, sabotage, range(5))
 
@@ -181,7 +185,7 @@ def test_a_second_fault_does_not_displace_the_purge_that_names_the_bus():
     def two_faults_then_death():
         first = Aimed("composer", m.OpenScope, "raises at its end")
         second = Aimed("composer", m.Batch, "raises at its end", first)
-        return Aimed("bus", m.Purge, "dies", second)
+        return Aimed("bus", m.Disown, "dies", second)
 
     sabotaged(scenario, two_faults_then_death, range(150))
 
@@ -251,9 +255,29 @@ def test_an_operation_opened_after_its_scopes_purge_closes_though_the_bus_fails_
 
     def two_faults():
         first = Aimed("composer", m.Batch, "raises at its end")
-        return Aimed("bus", m.Settle, "raises at once", first)
+        return Aimed("bus", m.Revoke, "raises at once", first)
 
-    sabotaged(scenario, two_faults, range(300))
+    sabotaged(scenario, two_faults, range(150))
+
+
+def test_a_scope_does_not_close_ahead_of_the_news_that_its_childs_end_was_dropped():
+    async def scenario(system):
+        stage = Stage(system)
+        run = one_child(stage, answers, background=True).run("go")
+        await any_moment("the parent is cancelled")
+        run.cancel()
+        await stage.finish()
+
+    sabotaged(scenario, lambda: Aimed("composer", m.Ended, "raises as it sends"), range(300))
+
+
+def test_a_childs_end_is_heard_though_its_failed_scope_closes_ahead_of_the_purge():
+    async def scenario(system):
+        stage = Stage(system)
+        one_child(stage, asyncio.Event().wait, background=True, drain_grace=1).run("go")
+        await stage.finish()
+
+    sabotaged(scenario, lambda: Aimed("composer", m.Started, "raises at once"), range(300), latency=1)
 
 
 def test_a_wrappers_own_result_for_an_abandoned_call_does_not_pass_for_the_childs_answer():

@@ -7,7 +7,18 @@ import asyncio
 import contextlib
 import json
 
-from retinue import AgentLoop, AgentType, Child, CompletionBus, Run, Subagents, SystemFailure
+from retinue import (
+    AgentLoop,
+    AgentType,
+    Catalog,
+    Child,
+    CompletionBus,
+    Host,
+    Run,
+    Subagents,
+    SystemFailure,
+    Tools,
+)
 from retinue.protocol import Deliverable, ToolCall
 from retinue.testing import Scripted
 
@@ -181,6 +192,31 @@ async def inspected_pool(cast):
     await run.result
 
 
+async def interrupted_host(cast):
+    """The person is asked for leave, speaks while a call is parked, and stops the child."""
+    began = asyncio.Event()
+
+    async def deploy() -> str:
+        """Deploy."""
+        began.set()
+        await cast.release.wait()
+        return "deployed"
+
+    async def model(request):
+        if request.messages[-1].content == "Go.":
+            return [ToolCall("1", "agent", json.dumps({"description": "job", "prompt": "Deploy."}))]
+        return [ToolCall("1", "deploy")] if request.messages[-1].content == "Deploy." else "Done."
+
+    options = {"workspace": False, "catalog": Catalog(), "system": cast.system, "tools": Tools(deploy)}
+    async with Host(Scripted(model), on_permission=lambda _: "once", **options) as host:
+        async with host.conversation() as chat:
+            run = cast.keep(chat.run("Go."))
+            await first_of(began.wait(), run.result)
+            cast.keep(chat.send("Leave it."))
+            chat.stop("general-purpose-1")
+            await cast.settle()
+
+
 # Each with whether its pool delegates in the background.
 STORIES = [
     (answered_question, False),
@@ -189,4 +225,5 @@ STORIES = [
     (abandoned_calls, True),
     (used_bus, False),
     (inspected_pool, False),
+    (interrupted_host, False),
 ]

@@ -8,17 +8,19 @@ from retinue.actors.broker import QuestionBroker
 from retinue.actors.bus import CompletionBus
 from retinue.actors.composer import Composer
 from retinue.actors.supervisor import ChildSupervisor
-from retinue.agent_loop.tool_round import ToolRound
+from retinue.agent_loop.conversation import Conversation
 from retinue.delegation.batch import PendingBatch
 from retinue.delegation.child import Delegation
-from retinue.delegation.scope import Scope
+from retinue.delegation.run_children import RunChildren
 from retinue.hosting.assignment import Assignment
-from retinue.protocol import Log
+from retinue.protocol import Log, Message, Origin
 from retinue.protocol import messages as m
 from retinue.runs.budget import Ledger
-from retinue.runs.run import Run
+from retinue.runs.cancel_scope import CancelScope
+from retinue.runs.core import RunCore
 from retinue.runs.stream import Stream
 from retinue.system.port import Port
+from retinue.testing.simulator.sabotage import InjectedFault
 
 PLANTED = {}
 
@@ -76,7 +78,7 @@ def slot_freed_at_result(patch):
 
 @caught_by("life.slot")
 def drained_reported_at_result(patch):
-    patch.setattr(Delegation, "_is_busy", lambda child: child._task is not None)
+    patch.setattr(Delegation, "is_busy", property(lambda child: child._spawning is not None))
 
 
 @caught_by("provider.batch")
@@ -91,7 +93,7 @@ def batch_returns_with_a_call_unready(patch):
 
 @caught_by("loop.well-formed")
 def calls_that_never_ran_get_no_result(patch):
-    patch.setattr(ToolRound, "refuse", nothing)
+    patch.setattr(Conversation, "close_calls", lambda *_: [])
 
 
 @caught_by("life.settle-once")
@@ -107,8 +109,8 @@ def end_recorded_late(patch):
 @caught_by("spend.subtree")
 def billed_again_at_settle(patch):
     def record_end(real, child, *args):
-        if child.run and child.run.spent:
-            child.parent._ledger.charge(child.run.spent)
+        if child.run and child.run.ledger.spent:
+            child.parent.ledger.charge(child.run.ledger.spent)
         real(child, *args)
 
     around(patch, Delegation, "_record_end", record_end)
@@ -133,7 +135,7 @@ def stop_does_not_cascade(patch):
 
 @caught_by("cancel.cascade")
 def request_starts_while_a_stop_is_on_its_way(patch):
-    patch.setattr(Run, "_is_stopped", lambda run: run._stopping)
+    patch.setattr(CancelScope, "stopped", property(lambda scope: scope.cause is not None))
 
 
 @caught_by("cancel.window")
@@ -223,9 +225,25 @@ def turn_is_dropped(patch):
     )
 
 
+@caught_by("background.said-once")
+def history_takes_a_turn_that_it_has_had(patch):
+    """Only a fault in an actor can lose a withdrawal, so here the bus loses them all and then raises."""
+
+    def on_settle(real, bus, settle):
+        if settle.collected:
+            raise InjectedFault("the withdrawal is lost")
+        real(bus, replace(settle, held=False))
+
+    def add_turn(conversation, turn):
+        conversation.add(Message("user", turn.body, origin=turn.origin or Origin(kind=turn.kind)))
+
+    around_handler(patch, CompletionBus, m.Settle, on_settle)
+    patch.setattr(Conversation, "add_turn", add_turn)
+
+
 @caught_by("background.closed")
 def cancelled_run_leaves_its_operations_open(patch):
-    patch.setattr(Run, "_stop_waiting_on_bus", nothing)
+    patch.setattr(RunCore, "_leave_bus", nothing)
     around_handler(
         patch,
         CompletionBus,
@@ -252,9 +270,9 @@ def event_after_the_terminal(patch):
 def events_go_to_the_pools_newest_run(patch):
     def attach(real, run, link):
         real(run, link)
-        run._stream.parent = next(reversed(link.scope.pool.scopes), link.parent)._stream
+        run.stream.parent = next(reversed(link.home._directory.of_run), link.parent).stream
 
-    around(patch, Run, "_attach", attach)
+    around(patch, RunCore, "attach", attach)
 
 
 @caught_by("agent.send")
@@ -269,4 +287,4 @@ def pool_is_never_forgotten(patch):
 
 @caught_by("system.supervision")
 def fault_fails_every_scope(patch):
-    patch.setattr(Scope, "depends_on", lambda scope, failed: True)
+    patch.setattr(RunChildren, "depends_on", lambda scope, failed: True)

@@ -9,6 +9,7 @@ handles each post once in each of its states, and the rest of the search is look
 import copy
 import dataclasses
 import gc
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -188,7 +189,7 @@ class Explorer:
 
 def _frozen(value: Any, seen: dict[int, int]) -> Hashable:
     """Equal for equal data. The order of a dict counts, and so does which objects are one and the same."""
-    if not isinstance(value, dict | list | set | tuple) and not dataclasses.is_dataclass(value):
+    if not isinstance(value, dict | list | deque | set | tuple) and not dataclasses.is_dataclass(value):
         frozen: Hashable = value
         return frozen
     if isinstance(value, tuple):
@@ -200,7 +201,7 @@ def _frozen(value: Any, seen: dict[int, int]) -> Hashable:
         return frozenset(value)
     if isinstance(value, dict):
         return ("dict", _frozen(tuple(value.items()), seen))
-    if isinstance(value, list):
+    if isinstance(value, list | deque):
         return ("list", _frozen(tuple(value), seen))
     return (
         type(value).__name__,
