@@ -91,7 +91,10 @@ class Host:
         main_agent: str | None = None,
         prices: Mapping[str, Sequence[float]] | None = None,
         allow_private: Iterable[str] = (),
+        toolset: Literal["full", "small"] | None = None,
     ) -> None:
+        if toolset not in (None, "full", "small"):
+            raise ValueError(f'toolset must be "full" or "small", not {toolset!r}')
         if dialect not in ("agent", "task"):
             raise ValueError(f'dialect must be "agent" or "task", not {dialect!r}')
         for name, value, least in (
@@ -130,6 +133,7 @@ class Host:
             models=models,
             tools=tools,
             dialect=dialect,
+            toolset=toolset,
             uses_bus=dialect == "agent" or background,
             max_live=max_live,
             max_depth=max_depth,

@@ -12,15 +12,15 @@ import msgspec
 from retinue.agent_loop.loop import LoopCore
 from retinue.agent_loop.settings import Settings
 from retinue.backends import Backend
-from retinue.catalog import Agent
+from retinue.catalog import DEFAULT_AGENT, Agent
 from retinue.catalog.agent import offers
 from retinue.catalog.agent_memory import AgentMemory, agent_memory
 from retinue.delegation.ask_parent import ask_parent
-from retinue.hosting import wording
+from retinue.hosting import small, wording
 from retinue.hosting.project import ON_REQUEST
 from retinue.hosting.toolbox import Toolbox, asking_the_user
 from retinue.hosting.tree import Tree
-from retinue.protocol.names import ASK_PARENT, STARTING
+from retinue.protocol.names import AGENT, ASK_PARENT, STARTING
 from retinue.runs.bus import BusCore
 from retinue.tools import Filtered, Provider, Tools
 from retinue.tools.policy import Guard
@@ -80,19 +80,30 @@ class Member:
             backends = setup.models.for_agent(setup.roster.catalog, agent, model, self.backends)
         return replace(self, backends=backends, rules=rules, agent=agent, memory=memory)
 
+    @property
+    def _is_small(self) -> bool:
+        return (self.tree.setup.toolset or getattr(self.backends[0], "toolset", None)) == "small"
+
+    @property
+    def _may_delegate(self) -> bool:
+        setup, rules = self.tree.setup, self.tree.rules
+        is_allowed = self.shown_depth < setup.max_depth and not any(map(rules.hides, STARTING))
+        return is_allowed and bool(setup.roster.agents)
+
     def new_loop(self) -> LoopCore:
         tree, setup, agent = self.tree, self.tree.setup, self.agent
         max_turns = agent and agent.max_turns
         settings = Settings(
             backends=tuple(self.backends),
             limits=msgspec.structs.replace(setup.limits, max_rounds=max_turns) if max_turns else setup.limits,
-            provider=self._provider(),
+            provider=self._small_provider() if self._is_small else self._provider(),
             instructions=self._instructions(),
             budget=setup.child_budget if self.depth else tree.budget,
             hooks=setup.hooks,
             compact=setup.compact,
-            facts=None if self.is_fork else self._facts,
+            facts=None if self.is_fork or self._is_small else self._facts,
             asks_first=True,
+            reads_long_texts=not (self._is_small and setup.project),  # it has `read_file` for them
         )
         # The pool's limit is the one that users set, so the bus has none of its own.
         bus = BusCore(setup.system, sys.maxsize) if setup.uses_bus else None
@@ -101,7 +112,12 @@ class Member:
     def _instructions(self) -> str:
         setup, agent = self.tree.setup, self.agent
         parts = [agent.body, wording.CHILD if self.shown_depth else ""] if agent else [self.tree.instructions]
-        parts += [wording.working_folder(self.root)] if setup.project else []
+        if setup.project and self._is_small:
+            is_ours = agent.builtin if agent else self.tree.instructions == wording.parent(True)
+            leads = not self.shown_depth and self._may_delegate and (not agent or offers(agent, AGENT))
+            parts = [small.instructions(is_child=not leads), "" if is_ours else parts[0]]
+        elif setup.project:
+            parts.append(wording.working_folder(self.root))
         parts += [*self.notes, self.memory.text if self.memory else ""]
         parts += [
             text for each in self._their_tools() if isinstance(text := getattr(each, "instructions", ""), str)
@@ -128,11 +144,7 @@ class Member:
     def _provider(self) -> Guard:
         tree, setup, agent = self.tree, self.tree.setup, self.agent
         theirs, built_in = self._their_tools(), self.project_tools(agent)
-        if (
-            self.shown_depth < setup.max_depth
-            and setup.roster.agents
-            and not any(map(tree.rules.hides, STARTING))
-        ):
+        if self._may_delegate:
             built_in.append(tree.delegating(self))
         if agent and (
             agent.tools is not None or agent.disallowed or agent.unknown_denials or agent.setup.never
@@ -148,6 +160,20 @@ class Member:
         toolbox = Toolbox(theirs, built_in, None if self.depth else tree.check_rules)
         rules = self.rules | _MAY_REMEMBER if self.memory else self.rules
         return Guard(toolbox, rules, self.root, tree.prompt, tree.desk, toolbox.replaces_built_in)
+
+    def _small_provider(self) -> small.SmallTools:
+        agents = {
+            agent.name: agent.description
+            for agent in self.tree.setup.roster.agents
+            if not agent.builtin or agent.name == DEFAULT_AGENT
+        }
+        return small.SmallTools(
+            self._provider(),
+            is_child=self.shown_depth > 0,
+            root=self.root,
+            agents=agents,
+            theirs=self._their_tools(),
+        )
 
     def project_tools(self, agent: Agent | None) -> list[Provider]:
         if (project := self.tree.setup.project) is None:

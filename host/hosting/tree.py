@@ -43,6 +43,7 @@ class Setup:
     models: Models
     tools: Provider | None
     dialect: str
+    toolset: str | None  # with none, each agent has the one that its model asks for
     uses_bus: bool
     max_live: int
     max_depth: int

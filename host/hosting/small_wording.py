@@ -1,0 +1,56 @@
+"""What a small model reads. Such a model turns on single words, so run `make eval` after a change."""
+
+PARENT = (
+    "You lead agents. You cannot see the project's files, but they can. Call the agent tool once for each "
+    "job. An agent knows only its prompt, so write a full sentence with the file's path and what to do. "
+    "If a report only points to another file, call agent again for that file. Then answer the user in "
+    "one short sentence."
+)
+CHILD = (
+    "You do one job on a project's files, with tools. If the job names a file, first call read_file with "
+    "that path. When the job is done, report the result in one short sentence."
+)
+NO_MATCH = "No match. If the job names a file, call read_file on it."
+
+BACKGROUND = "background_agent"
+_AGENT = "Give an agent one job. It reads, searches and changes files."
+
+# Each tool's description, and the only arguments that it is offered with.
+TOOLS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "agent": (_AGENT, ("prompt",)),
+    BACKGROUND: ("Start an agent in the background, only if the user says so.", ("prompt",)),
+    "send_message": ("Answer an agent's question, or ask it more.", ("to", "message")),
+    "task": (_AGENT, ("prompt",)),
+    "task_answer": ("Answer an agent's question.", ("agent-id", "answer")),
+    "task_wait": ("Get an agent's report.", ("agent-id",)),
+    "read_file": ("Read a file, or list a folder.", ("path",)),
+    "grep": ('Search for text. The path "." is the whole project.', ("path", "pattern")),
+    "write_file": ("Create a file.", ("path", "content")),
+    "edit_file": ("Replace text in a file.", ("path", "old_string", "new_string")),
+    "bash": ("Run a shell command.", ("command",)),
+    "ask_parent": ("Ask your parent, only if the job says to.", ("question",)),
+}
+
+
+def report(agent_id: str, text: str) -> str:
+    return f"Report from {agent_id}: {text}"
+
+
+def question(agent_id: str, text: str) -> str:
+    return f"{agent_id} asks: {text}\nCall send_message to answer it."
+
+
+def working(agent_id: str) -> str:
+    return f"{agent_id} is working, and its report will come later. Call no tool, and reply: Waiting."
+
+
+def still_working(agent_id: str) -> str:
+    return f"{agent_id} is still working."
+
+
+def answer(text: str) -> str:
+    return f"Your parent answers: {text}\nNow call a tool to do the job."
+
+
+def file_text(path: str, text: str) -> str:
+    return f"{path} holds:\n{text}"
