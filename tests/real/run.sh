@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs tests/real against a llama.cpp server that it starts on 127.0.0.1 and stops again.
+# Runs tests/real against the embedded engine, and against llama.cpp and Ollama, which it starts and stops.
 #
 #   PYTHON=.venv/bin/python bash tests/real/run.sh [pytest arguments]
 #
@@ -32,28 +32,7 @@ find_server() {
 build_model() {
     if [ -f "$MODEL" ] && [ -f "$TEMPLATE" ]; then return; fi
     say "converting $SOURCE_MODEL to GGUF (once; it takes a few minutes)"
-    local work=$CACHE/convert
-    local python=$work/venv/bin/python
-    rm -rf "$work"
-    "$PYTHON" -m venv "$work/venv"
-    "$python" -m pip install -q --no-compile torch==2.13.0 transformers sentencepiece ||
-        fail "the converter needs torch, transformers and sentencepiece, which pip could not install"
-    # This source distribution carries llama.cpp's converter and chat templates. It is not built.
-    "$python" -m pip download -q --no-deps --no-binary llama-cpp-python -d "$work" llama-cpp-python ||
-        fail "pip could not download the source of llama-cpp-python, which holds the converter"
-    tar -xzf "$work"/llama_cpp_python-*.tar.gz -C "$work" --strip-components=2
-    "$python" -c '
-import sys, huggingface_hub
-huggingface_hub.snapshot_download(
-    sys.argv[1], local_dir=sys.argv[2], allow_patterns=["config.json", "*token*.json", "model.safetensors"]
-)' "$SOURCE_MODEL" "$work/weights" || fail "$SOURCE_MODEL could not be downloaded from Hugging Face"
-    "$python" "$work/llama.cpp/convert_hf_to_gguf.py" "$work/weights" --outtype q8_0 \
-        --outfile "$work/model.gguf" >"$CACHE/convert.log" 2>&1 ||
-        fail "the conversion failed: see $CACHE/convert.log"
-    # The model's own chat template leaves the tools out.
-    cp "$work/llama.cpp/models/templates/Qwen-Qwen2.5-7B-Instruct.jinja" "$TEMPLATE"
-    mv "$work/model.gguf" "$MODEL"
-    rm -rf "$work"
+    PYTHON=$PYTHON bash tests/real/gguf.sh "$SOURCE_MODEL" "$MODEL" "$TEMPLATE"
 }
 
 start_server() {
@@ -83,4 +62,5 @@ mkdir -p "$CACHE"
 find_server
 build_model
 start_server
-TEST_REAL_SERVER_URL=$URL "$PYTHON" -m pytest tests/real "$@"
+HF_HOME=$CACHE/huggingface TEST_REAL_SERVER_URL=$URL "$PYTHON" -m pytest tests/real "$@"
+TEST_REAL_OLLAMA=1 bash tests/real/ollama.sh smollm2 tests/real/smollm2.Modelfile "$PYTHON" -m pytest tests/real "$@"

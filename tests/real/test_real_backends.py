@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from retinue.backends import BackendError, from_spec
 from retinue.protocol import Message, ToolCall
 
 from support.asking import ask, failure_of
@@ -37,9 +38,21 @@ async def test_an_untidy_conversation_is_accepted(make_backend):
     assert reply.spent.output_tokens > 0
 
 
-async def test_context_overflow_is_recognised(make_backend):
-    error = await failure_of(make_backend(), Message("user", "word " * 6000))
-    assert error.kind == "overflow"
+async def test_context_overflow_is_recognised(make_backend, kind):
+    if kind == "responses":
+        pytest.skip("on its OpenAI routes Ollama drops what does not fit")
+    # The last message fits, so a server could hide the overflow by dropping the first.
+    messages = Message("user", "word " * 9000), Message("assistant", "Yes."), Message("user", "Hello")
+    assert (await failure_of(make_backend(), *messages)).kind == "overflow"
+
+
+@pytest.mark.parametrize("kind", ["ollama"], indirect=True)
+async def test_a_reply_that_fills_ollamas_window_is_an_overflow(kind):
+    backend = from_spec("ollama:smollm2", options={"num_ctx": 64, "temperature": 0})
+    with pytest.raises(BackendError) as caught:
+        await ask(backend, STORY, tools=())
+    assert (caught.value.kind, caught.value.window) == ("overflow", 64)
+    assert caught.value.spent.output_tokens > 0
 
 
 async def test_the_backend_works_on_after_a_cancel(make_backend):
