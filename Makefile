@@ -5,10 +5,20 @@ DEMO_BIN := .venv-demo/bin
 PEERS_BIN := .venv-peers/bin
 SOURCES := $(shell find actors host protocol -name '*.py' | sort)
 
-.PHONY: demo test lint test-real test-ray test-postgres bench install
+.PHONY: demo demo-quick eval test lint test-real test-ray test-postgres bench install
 
+# Where the engine has no wheel, the demo says so and uses its stand-in.
 demo: .venv-demo/ready
-	@$(DEMO_BIN)/python examples/demo.py
+	@test -n "$$RETINUE_MODEL" || { echo "Installing the model's engine (about 30 MB)."; \
+		$(DEMO_BIN)/python -m pip install -q --only-binary mistralrs -e '.[local]' || true; }
+	@$(DEMO_BIN)/python examples/demo.py --real
+
+demo-quick: .venv-demo/ready
+	@RETINUE_MODEL= $(DEMO_BIN)/python examples/demo.py
+
+MODEL ?= $(or $(RETINUE_MODEL),local:HuggingFaceTB/SmolLM3-3B)
+eval: install
+	$(BIN)/python evals/run.py $(MODEL) $(ARGS)
 
 test: install
 	$(BIN)/python -m pytest

@@ -1,7 +1,8 @@
-"""A parent sends three children through this repository's source at once, with the real tools.
+"""A parent sends children through this repository's source, with the real tools.
 
-With RETINUE_MODEL set, that model does the work. Without, a rule-driven stand-in does.
-`python examples/demo.py FILE` keeps the transcript, for `retinue show FILE`.
+`python examples/demo.py --real` (`make demo`) has a language model do a job, and checks its answer.
+Without `--real` it is a wider survey, by RETINUE_MODEL if that is set and else by a rule-driven stand-in.
+A further argument, FILE, keeps the transcript for `retinue show FILE`.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import os
 import sys
 from pathlib import Path
 
+from demo_model import real
 from demo_model.stand_in import stand_in
 
 from retinue import Catalog, Host, TranscriptError
@@ -23,35 +25,42 @@ PROMPT = (
 )
 
 
-async def main(session: str | None) -> int:
+async def main(arguments: list[str]) -> int:
+    session = next((argument for argument in arguments if argument != "--real"), None)
     model = os.environ.get("RETINUE_MODEL", "").strip()
     if model:
         print(f"Using {model}.\n", flush=True)
-    else:
+    if "--real" in arguments and (chosen := model or await real.embedded_model()):
+        answer = await run_job(chosen, real.PROMPT, session)
+        return 0 if answer is not None and real.check(answer, REPOSITORY) else 1
+    if not model:
         print(
-            "RETINUE_MODEL is not set, so this uses a rule-driven stand-in, not a language model.\n"
-            "The agents and their tools are real, and every figure comes from what the tools returned.\n"
-            "For a real model, set RETINUE_MODEL to openai:NAME, anthropic:NAME or ollama:NAME.\n",
+            "This uses a rule-driven stand-in, not a language model.\n"
+            "The agents and their tools are real, and every figure comes from what the tools returned.\n",
             flush=True,
         )
-    read_only = ["write_file", "edit_file", "bash"]
-    async with Host(model or stand_in, root=REPOSITORY, catalog=Catalog(), deny=read_only) as host:
-        run = host.run(PROMPT, session=session)
+    return 1 if await run_job(model or stand_in, PROMPT, session) is None else 0
+
+
+async def run_job(model, prompt: str, session: str | None) -> str | None:
+    read_only = ["write_file", "edit_file", "multi_edit", "bash", "web_fetch"]
+    async with Host(model, root=REPOSITORY, catalog=Catalog(), deny=read_only) as host:
+        run = host.run(prompt, session=session)
         # The stand-in is done in a blink, so lines that stay show more than a live tree would.
-        with progress.for_stderr(live=bool(model)) as shown:
+        with progress.for_stderr(live=model is not stand_in) as shown:
             await shown.follow(run.events())
             await run.drained
     result = await run.result
     if result.outcome != "completed":
         print(f"The run {result.outcome}: {text.inert(result.detail or '')}", file=sys.stderr)
-        return 1
+        return None
     print(f"\n{text.inert(result.text)}")
-    return 0
+    return result.text
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(asyncio.run(main(sys.argv[1] if len(sys.argv) > 1 else None)))
+        sys.exit(asyncio.run(main(sys.argv[1:])))
     except (ConfigurationError, TranscriptError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

@@ -1,0 +1,78 @@
+"""The same jobs on OpenAI Agents: a child as a tool, with the small toolset's instructions and descriptions.
+
+It cannot express a child's question, a background child or a follow-up to the same child.
+"""
+
+import argparse
+import asyncio
+import json
+from pathlib import Path
+
+import agents
+from jobs import Job, Seen
+from openai import AsyncOpenAI
+
+from retinue import Workspace
+from retinue.hosting.small_wording import CHILD, PARENT, TOOLS
+from retinue.protocol import ToolCall
+
+
+class Tally(agents.RunHooks):
+    def __init__(self) -> None:
+        self.children = self.tokens = 0
+
+    async def on_agent_start(self, context, agent) -> None:
+        self.children += agent.name == "child"
+
+    async def on_llm_end(self, context, agent, response) -> None:
+        self.tokens += response.usage.total_tokens
+
+
+def file_tools(root: Path) -> list[agents.Tool]:
+    """Retinue's own file tools, with a leading slash forgiven."""
+    workspace = Workspace(root)
+
+    async def run(tool: str, **arguments: str) -> str:
+        if "path" in arguments:
+            arguments["path"] = arguments["path"].lstrip("/") or "."
+            tool = "list_files" if tool == "read_file" and (root / arguments["path"]).is_dir() else tool
+        (result,) = await workspace.execute_tool_calls([ToolCall("call", tool, json.dumps(arguments))])
+        return result.content
+
+    async def read_file(path: str) -> str:
+        return await run("read_file", path=path)
+
+    async def grep(pattern: str) -> str:
+        return await run("grep", pattern=pattern)
+
+    async def write_file(path: str, content: str) -> str:
+        return await run("write_file", path=path, content=content)
+
+    async def edit_file(path: str, old_string: str, new_string: str) -> str:
+        return await run("edit_file", path=path, old_string=old_string, new_string=new_string)
+
+    return [
+        agents.function_tool(function, description_override=TOOLS[function.__name__][0])
+        for function in (read_file, grep, write_file, edit_file)
+    ]
+
+
+def through_openai_agents(job: Job, root: Path, arguments: argparse.Namespace) -> Seen:
+    agents.set_tracing_disabled(True)
+    return asyncio.run(asyncio.wait_for(_run(job, root, arguments), arguments.seconds))
+
+
+async def _run(job: Job, root: Path, arguments: argparse.Namespace) -> Seen:
+    tally = Tally()
+    async with AsyncOpenAI(base_url=arguments.peer, api_key="none") as client:
+        model = agents.OpenAIChatCompletionsModel(arguments.model.partition(":")[2], client)
+        child = agents.Agent("child", instructions=CHILD, tools=file_tools(root), model=model)
+        delegate = child.as_tool("agent", TOOLS["agent"][0], hooks=tally)
+        parent = agents.Agent(
+            "parent", instructions=PARENT.replace("its prompt", "its input"), tools=[delegate], model=model
+        )
+        try:
+            result = await agents.Runner.run(parent, job.prompts[0], hooks=tally)
+        except agents.AgentsException as error:
+            return Seen([], tokens=tally.tokens, failure=f"failed: {type(error).__name__}")
+    return Seen([str(result.final_output)], tally.children, tokens=tally.tokens)
