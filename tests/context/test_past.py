@@ -138,13 +138,13 @@ async def test_a_rewound_turns_children_are_not_heard_of_again_after_reopening(t
 @guarantee("context.endless")
 @virtual_time
 async def test_compact_summarises_now_and_is_billed(system):
-    async with Host(Windowed(50_000, costly), system=system, workspace=False) as host:
-        async with host.conversation(session=Session()) as chat:
-            await chat.run("First").result
-            assert (await chat.compact()).spent.total_tokens == 7
-            [head] = chat.messages
-            assert "What went before." in head.content
-            assert (await chat.run("Second").result).text.startswith("Re: Second")
+    host = Host(Windowed(50_000, costly), system=system, workspace=False)
+    async with host, host.conversation(session=Session()) as chat:
+        await chat.run("First").result
+        assert (await chat.compact()).spent.total_tokens == 7
+        [head] = chat.messages
+        assert "What went before." in head.content
+        assert (await chat.run("Second").result).text.startswith("Re: Second")
 
 
 @guarantee("context.fork")
@@ -161,10 +161,10 @@ async def test_a_fork_has_its_parents_prefix_and_permissions_and_cannot_fork(sys
         return "Done." if is_child(request) else "Fine."
 
     model = Windowed(100_000, script)
-    async with Host(model, system=system, root=project(tmp_path), deny=["Write(made.txt)"]) as host:
-        async with host.conversation(session=Session()) as chat:
-            await chat.run("The secret is plum.").result
-            await chat.run("go").result
+    host = Host(model, system=system, root=project(tmp_path), deny=["Write(made.txt)"])
+    async with host, host.conversation(session=Session()) as chat:
+        await chat.run("The secret is plum.").result
+        await chat.run("go").result
     parent = next(request for request in model.accepted if request.messages[-1].content == "go")
     fork = next(request for request in model.accepted if request.messages[-1].content.endswith("your half"))
     check_pairs(fork.messages)
