@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from retinue.backends import wording
+from retinue.backends import effort, wording
 from retinue.backends.aliases import ANTHROPIC_ALIASES
 from retinue.backends.anthropic_stream import THINKING, EventReader
 from retinue.backends.encoding import Json, encode
@@ -56,6 +56,10 @@ class Anthropic(RemoteBackend):
 
     def _choose(self, model: str, price: Sequence[float] | None) -> None:
         super()._choose(ANTHROPIC_ALIASES.get(model.strip().lower(), model), price)
+
+    def _effort_options(self, level: str) -> Json | None:
+        chosen, others = effort.for_claude(self.model, level), self._options.get("output_config") or {}
+        return {"output_config": {**others, "effort": chosen}} if chosen else None
 
     def _exchange(self, request: Request) -> Exchange:
         tools: list[Json] = [

@@ -11,7 +11,7 @@ import msgspec
 from loguru import logger
 from msgspec.structs import replace
 
-from retinue.backends import failures
+from retinue.backends import effort, failures
 from retinue.backends.base import BackendError
 from retinue.backends.encoding import encode
 from retinue.backends.endpoint import CONNECT_SECONDS
@@ -88,6 +88,10 @@ class Ollama(OpenAI):
     def context_window(self) -> int:
         """In tokens. The first request may change it, since the server knows the model's own limit."""
         return self._server.windows.get(self.model) or self._chosen_window or DEFAULT_WINDOW
+
+    def _effort_options(self, level: str) -> dict[str, Any] | None:
+        """Its other models only think or do not."""
+        return {"think": effort.at_most_high(level)} if "gpt-oss" in self.model else None
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         if self._server.native is not False:

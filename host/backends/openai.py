@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from retinue.backends import openai_chat, responses
+from retinue.backends import effort, openai_chat, responses
 from retinue.backends.openai_stream import ChunkReader
 from retinue.backends.remote import Exchange, RemoteBackend
 from retinue.backends.responses_stream import ResponseReader
@@ -54,6 +54,19 @@ class OpenAI(RemoteBackend):
     @property
     def name(self) -> str:
         return f"openai-{self._api}:{self.model}" if self._api else super().name
+
+    def _effort_options(self, level: str) -> dict[str, Any] | None:
+        """A model of another maker has the option if the user has set it."""
+        reasoning = self._options.get("reasoning") or {}
+        is_set = self._options.get("reasoning_effort") or (self._uses_responses and "effort" in reasoning)
+        if not (is_set or effort.openai_has_it(self.model)):
+            return None
+        level = effort.at_most_high(level)
+        return (
+            {"reasoning": {**reasoning, "effort": level}}
+            if self._uses_responses
+            else {"reasoning_effort": level}
+        )
 
     def _exchange(self, request: Request) -> Exchange:
         return self._responses(request) if self._uses_responses else self._chat(request)

@@ -108,6 +108,17 @@ class RemoteBackend(ABC):
         sibling._choose(name, price)
         return sibling
 
+    def with_effort(self, level: str) -> Self | None:
+        """The same model reasoning at that level, from `low` to `max`. None if it has no such option."""
+        if (options := self._effort_options(level)) is None:
+            return None
+        sibling: Self = copy.copy(self)
+        sibling._options = self._options | options
+        return sibling
+
+    @abstractmethod
+    def _effort_options(self, level: str) -> dict[str, Any] | None: ...
+
     async def aclose(self) -> None:
         """Closes this event loop's connections, which siblings share. A later request opens new ones."""
         await self._endpoint.aclose()
