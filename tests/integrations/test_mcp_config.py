@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retinue.integrations.mcp import McpTools
-from retinue.integrations.mcp.names import prefix_of, public_names
+from retinue.mcp_client.names import prefix_of, public_names
 
 
 def servers(**entries):
@@ -56,5 +56,5 @@ def test_names_are_distinct_and_acceptable_to_providers(tools):
 
 
 def test_importing_does_not_load_the_sdk():
-    code = "import sys, retinue.integrations.mcp; sys.exit('mcp' in sys.modules)"
+    code = "import sys, retinue.mcp_client; sys.exit('mcp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

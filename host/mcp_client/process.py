@@ -14,7 +14,7 @@ from mcp import StdioServerParameters, stdio_client, types
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
-from retinue.integrations.mcp.config import ServerConfig
+from retinue.mcp_client.config import ServerConfig
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _GRACE_SECONDS = 2.0

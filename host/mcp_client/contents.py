@@ -7,7 +7,7 @@ import pydantic
 from mcp import types
 from mcp.types.methods import validate_server_result
 
-from retinue.integrations.mcp import wording
+from retinue.mcp_client import wording
 from retinue.protocol.text import one_line
 
 

@@ -10,16 +10,16 @@ import msgspec
 from loguru import logger
 
 from retinue.backends.loading import load_aside
-from retinue.integrations.mcp import wording
-from retinue.integrations.mcp.config import ServerConfig, check_server, read_servers
-from retinue.integrations.mcp.elicitation import Answerer, OnElicit
-from retinue.integrations.mcp.names import prefix_of, public_names
+from retinue.mcp_client import wording
+from retinue.mcp_client.config import ServerConfig, check_server, read_servers
+from retinue.mcp_client.elicitation import Answerer, OnElicit
+from retinue.mcp_client.names import prefix_of, public_names
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.tools.together import together
 from retinue.tools.wording import not_json, unknown_tool
 
 if TYPE_CHECKING:
-    from retinue.integrations.mcp.connection import Connection
+    from retinue.mcp_client.connection import Connection
 
 
 class McpTools:
@@ -96,7 +96,7 @@ class McpTools:
             raise RuntimeError("these MCP servers are already connected")
         self._open = True
         try:
-            await load_aside(lambda: importlib.import_module("retinue.integrations.mcp.connection"))
+            await load_aside(lambda: importlib.import_module("retinue.mcp_client.connection"))
             for prefix, connection in [(prefix, self._connection(prefix)) for prefix in self._servers]:
                 await self._greet(prefix, connection)
         except BaseException:
@@ -171,7 +171,7 @@ class McpTools:
 
     def _connection(self, prefix: str) -> "Connection":
         """A lost connection is replaced when it is next needed."""
-        from retinue.integrations.mcp.connection import Connection
+        from retinue.mcp_client.connection import Connection
 
         old = self._connections.get(prefix)
         if old and old.usable:

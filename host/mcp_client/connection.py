@@ -17,11 +17,11 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from retinue.integrations.mcp import wording
-from retinue.integrations.mcp.config import ServerConfig
-from retinue.integrations.mcp.contents import text_of, usable_tools
-from retinue.integrations.mcp.elicitation import Answerer, Call, Elicitation
-from retinue.integrations.mcp.process import MAX_MESSAGE_BYTES, ServerProcess
+from retinue.mcp_client import wording
+from retinue.mcp_client.config import ServerConfig
+from retinue.mcp_client.contents import text_of, usable_tools
+from retinue.mcp_client.elicitation import Answerer, Call, Elicitation
+from retinue.mcp_client.process import MAX_MESSAGE_BYTES, ServerProcess
 from retinue.protocol import Log
 from retinue.protocol.text import describe, one_line
 
