@@ -30,6 +30,7 @@ from retinue.runs import hooks
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.calls import LimitReached, check_may_go_on, check_not_stopped
 from retinue.runs.core import RunCore
+from retinue.runs.ending import review_answer
 from retinue.runs.parts import Family
 from retinue.stores.base import TranscriptError
 from retinue.system.future import release
@@ -39,7 +40,6 @@ from retinue.transcript.children import Delegated
 from retinue.transcript.history import TRUNCATED
 
 MAX_CUT_OFFS = 3
-MAX_SENT_BACK = 3
 _MAX_REFUSALS = 40
 
 
@@ -188,6 +188,8 @@ class Rounds:
 
     async def _declare(self) -> tuple[ToolSpec, ...]:
         provider = self._settings.provider
+        if provider and (guard := self._run.shared.guard):
+            provider = guard(provider)
         tools = tuple(await provider.tools_for_llm()) if provider else ()
         if (
             provider and self._settings.reads_long_texts
@@ -331,13 +333,10 @@ class Rounds:
         if not (link and link.hooks):
             return result
         self._open = False  # what came now would be read after the hooks had seen the end
-        if link.greeting:
-            await asyncio.wait([link.greeting])
-        may_go_on = conversation.count_notices("sent-back", in_a_row=False) < MAX_SENT_BACK
-        ruling = await hooks.child_ended(link.hooks, self._run, result, may_go_on=may_go_on)
+        sent_back = conversation.count_notices("sent-back", in_a_row=False)
+        ruling = await review_answer(self._run, result, sent_back)
         if isinstance(ruling, hooks.Deny):
             self._open = True
             conversation.add_notice("sent-back", wording.sent_back(ruling.reason))
             return None
-        link.reviewed = True
         return ruling

@@ -138,7 +138,9 @@ class ToolRound:
             return [await self._conversation.memory.long_texts.read(call, self._page) for call in calls]
         if provider is None:
             return [ToolResult(call.id, wording.NO_TOOLS, True) for call in calls]
-        if not self._settings.asks_first:
+        if guard := self._run.shared.guard:
+            provider = guard(provider)
+        elif not self._settings.asks_first:
             await batch.starting(calls)
         return await execute_safely(provider, calls)
 

@@ -6,11 +6,14 @@ from typing import Any
 
 import msgspec
 
+from retinue.agent_loop.wording import sent_back
 from retinue.backends.loading import load_aside
 from retinue.protocol import RequestEnded, RequestStarted, RunResult, Spent, Token, ToolEnded, ToolStarted
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
 from retinue.runs.calls import LimitReached, check_may_go_on
+from retinue.runs.ending import review_answer
+from retinue.runs.hooks import Deny
 from retinue.runs.run import Run
 from retinue.system.handle import core_of
 
@@ -29,8 +32,8 @@ class Reporter:
     async def see_through(self, send: Callable[[str], Awaitable[str]], prompt: str) -> RunResult:
         """`send` gives the agent a message and returns its answer. A later message continues the talk."""
         try:
-            self._text = await self._converse(send, prompt)
-            result = RunResult("completed")
+            result = await self._converse(send, prompt)
+            self._text = result.text
         except asyncio.CancelledError:
             result = RunResult("cancelled")
         except Exception as error:
@@ -44,18 +47,23 @@ class Reporter:
             self.tool_ended(call_id, cause, is_error=True)
         return msgspec.structs.replace(result, text=self._text, tool_uses=self._tool_uses)
 
-    async def _converse(self, send: Callable[[str], Awaitable[str]], prompt: str) -> str:
-        link = core_of(self._run).link
-        form = link.answer_format if link else None
-        if form is None:
-            return await send(prompt)
-        answer = await send(f"{prompt}\n\n{form.instructions}")
-        for _ in range(form.retries):
-            if not (problem := form.problem(answer)):
-                break
+    async def _converse(self, send: Callable[[str], Awaitable[str]], prompt: str) -> RunResult:
+        core = core_of(self._run)
+        form = core.link.answer_format if core.link else None
+        message = f"{prompt}\n\n{form.instructions}" if form else prompt
+        corrected = times_sent_back = 0
+        while True:
             self._counted = None
-            answer = await send(form.correction(problem))
-        return answer
+            result = RunResult("completed", await send(message), tool_uses=self._tool_uses)
+            if form and (result := form.check(result)).outcome != "completed":
+                if corrected >= form.retries:
+                    return result
+                corrected, message = corrected + 1, form.correction(result.detail or "")
+                continue
+            ruling = await review_answer(core, result, times_sent_back)
+            if not isinstance(ruling, Deny):
+                return ruling
+            times_sent_back, message = times_sent_back + 1, sent_back(ruling.reason)
 
     def request_started(self, model: str) -> None:
         """Raises if the run was stopped, or a cap in its tree has been reached."""

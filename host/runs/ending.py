@@ -10,12 +10,26 @@ from retinue.runs import hooks
 from retinue.runs.core import CURRENT, RunCore
 from retinue.runs.link import Link
 
+MAX_SENT_BACK = 3
+
+
+async def review_answer(run: RunCore, result: RunResult, times_sent_back: int) -> RunResult | hooks.Deny:
+    """For a run that can go on working. With a `Deny`, it must."""
+    link = run.link
+    if not (link and link.hooks):
+        return result
+    if link.greeting:
+        await asyncio.wait([link.greeting])
+    ruling = await hooks.child_ended(link.hooks, run, result, may_go_on=times_sent_back < MAX_SENT_BACK)
+    link.reviewed = not isinstance(ruling, hooks.Deny)
+    return ruling
+
 
 async def review(
     link: Link[RunCore], result: RunResult, after: "asyncio.Future[None] | None" = None
 ) -> RunResult:
     """For a child that cannot be sent back to work. It needs a task of its own."""
-    child = link.run or _stand_in(link)
+    child = link.run or stand_in(link)
     CURRENT.set(child)
     if after:
         await asyncio.wait([after])
@@ -24,8 +38,8 @@ async def review(
     return reviewed
 
 
-def _stand_in(link: Link[RunCore]) -> RunCore:
-    """For the hooks to see, in place of a run that was never made or belonged to an earlier process."""
+def stand_in(link: Link[RunCore]) -> RunCore:
+    """For the hooks to see, in place of a run that was never made or belongs to another process."""
     run = Context().run(RunCore, shared=link.parent.shared if link.parent else None)
     run.link, run.over = link, True
     return run

@@ -26,6 +26,15 @@ class Deny:
     reason: str = ""
 
 
+GIVES: dict[str, tuple[type, ...]] = {  # what each hook may return, beside None
+    "before_request": (Request, Deny),
+    "before_tool": (ToolCall, Deny),
+    "after_tool": (ToolResult, str, Deny),
+    "child_started": (),
+    "child_ended": (str, Deny),
+}
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Hooks:
     """Each may be sync or async, and returns `None` to change nothing.
@@ -41,7 +50,7 @@ class Hooks:
     timeout: float = 60
 
     def __post_init__(self) -> None:
-        for name in ("before_request", "before_tool", "after_tool", "child_started", "child_ended"):
+        for name in GIVES:
             if not ((hook := getattr(self, name)) is None or callable(hook)):
                 raise TypeError(f"{name} must be a function, not {hook!r}")
         if not self.timeout > 0:
@@ -59,24 +68,24 @@ class _Broken(Deny):
     """The hook failed, so it has not passed what it was shown."""
 
 
-async def _call(hooks: Hooks, name: str, gives: tuple[type, ...], *args: Any) -> Any:
+async def call_hook(hooks: Hooks, name: str, *args: Any) -> Any:
     if (hook := getattr(hooks, name)) is None:
         return None
     try:
         async with asyncio.timeout(hooks.timeout):
             given = await call_back(hook, *args)
-        if gives and given is not None and not isinstance(given, gives):
+        if GIVES[name] and given is not None and not isinstance(given, GIVES[name]):
             raise TypeError(f"it returned {type(given).__name__}")
     except (Exception, SystemExit) as error:
         logger.exception("The {} hook failed", name)
         # Only its type: the error's own text may hold what the hook was meant to remove.
         return _Broken(wording.hook_failed(name, type(error).__name__))
-    return given
+    return given if GIVES[name] else None
 
 
 async def before_request(run: RunCore, request: Request) -> Request:
     for hooks in run.hooks:
-        given = await _call(hooks, "before_request", (Request, Deny), request)
+        given = await call_hook(hooks, "before_request", request)
         if isinstance(given, Deny):
             raise LimitReached("denied", given.reason or "a hook denied the request")
         request = given or request
@@ -85,7 +94,7 @@ async def before_request(run: RunCore, request: Request) -> Request:
 
 async def before_tool(run: RunCore, call: ToolCall) -> ToolCall | Deny:
     for hooks in run.hooks:
-        given = await _call(hooks, "before_tool", (ToolCall, Deny), call)
+        given = await call_hook(hooks, "before_tool", call)
         if isinstance(given, Deny):
             return given
         call = replace(given, id=call.id) if given else call
@@ -94,7 +103,7 @@ async def before_tool(run: RunCore, call: ToolCall) -> ToolCall | Deny:
 
 async def after_tool(run: RunCore, call: ToolCall, result: ToolResult) -> ToolResult:
     for hooks in run.hooks:
-        given = await _call(hooks, "after_tool", (ToolResult, str, Deny), call, result)
+        given = await call_hook(hooks, "after_tool", call, result)
         if isinstance(given, Deny):
             return ToolResult(call.id, wording.result_withheld(given.reason), True)
         if given is not None:
@@ -106,7 +115,7 @@ async def after_tool(run: RunCore, call: ToolCall, result: ToolResult) -> ToolRe
 
 async def child_started(all_hooks: Sequence[Hooks], child: RunCore) -> None:
     for hooks in all_hooks:
-        await _call(hooks, "child_started", (), run_of(child))
+        await call_hook(hooks, "child_started", run_of(child))
 
 
 async def child_ended(
@@ -114,7 +123,7 @@ async def child_ended(
 ) -> RunResult | Deny:
     """The result as the parent may have it, or if the child `may_go_on`, why it must."""
     for hooks in all_hooks:
-        given = await _call(hooks, "child_ended", (str, Deny), run_of(child), result)
+        given = await call_hook(hooks, "child_ended", run_of(child), result)
         if isinstance(given, str):
             result = replace(result, text=given)
         elif given and may_go_on and not isinstance(given, _Broken):

@@ -55,8 +55,9 @@ class Rounds(Protocol):
 class Shared:
     """What a tree of runs has in common. `busy` counts its requests and tools in flight."""
 
-    __slots__ = ("busy", "deps", "desk", "on_idle")
+    __slots__ = ("busy", "deps", "desk", "guard", "on_idle")
 
     def __init__(self, deps: Any = None, desk: Any = None) -> None:
         self.deps, self.desk, self.busy = deps, desk, 0
+        self.guard: Callable[[Any], Any] | None = None  # puts the tree's rules around each loop's provider
         self.on_idle: Callable[[], object] | None = None  # set while the tree is winding down to a suspend

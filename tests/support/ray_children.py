@@ -14,6 +14,7 @@ from pathlib import Path
 
 from retinue import AgentLoop, AgentType, Child, Run, Subagents, Tools, Workspace, ask_parent, current_run
 from retinue.protocol import Reply, Spent, Subagent, Token, ToolCall
+from retinue.system.handle import core_of
 from retinue.testing import Scripted
 
 PRICE = Spent(input_tokens=7, output_tokens=3, cost=0.1)
@@ -294,7 +295,7 @@ def delegates(place, calls, log=os.devnull):
 
 def repeats_steering(place):
     async def script(request):
-        while len(request.messages) == 1 and not current_run()._steering:
+        while len(request.messages) == 1 and not core_of(current_run()).transcript.history.inbox:
             await asyncio.sleep(0.005)
         return request.messages[-1].content
 
