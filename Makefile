@@ -21,7 +21,7 @@ eval: install
 	$(BIN)/python evals/run.py $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

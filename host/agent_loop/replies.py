@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.text_calls import calls_in_text
 from retinue.protocol import Message, Origin, Reply, ToolCall, ToolSpec
@@ -13,7 +12,7 @@ from retinue.tools.base import matches
 from retinue.tools.repair import repair_call
 from retinue.transcript.history import TRUNCATED
 
-_MALFORMED = Origin(kind="malformed-call")
+MALFORMED = Origin(kind="malformed-call")
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
@@ -24,17 +23,10 @@ def read_reply(
     if reply.truncated:
         calls, origin = tuple(filter(_is_whole, calls)), TRUNCATED
     elif text_calls and tools and not calls and (found := calls_in_text(text, tools)):
-        text, calls, origin = (found.rest, found.calls, None) if found.calls else (text, (), _MALFORMED)
+        text, calls, origin = (found.rest, found.calls, None) if found.calls else (text, (), MALFORMED)
     if calls:
         calls = conversation.with_unique_ids([repair_call(call, tools) for call in calls])
     return Message("assistant", text, calls, None, False, reply.provider_data, origin)
-
-
-def unsound_because(reply: Message) -> tuple[str, str, int] | None:
-    """For a reply that is no answer: the kind of notice that it gets, its text, and how often it is given."""
-    if reply.origin == _MALFORMED:
-        return "not-a-call", wording.NOT_A_CALL, 2
-    return None if reply.content.strip() else ("empty", wording.EMPTY, 1)
 
 
 class Repeats:

@@ -16,7 +16,7 @@ from retinue.agent_loop.long_texts import READER
 from retinue.agent_loop.opening import Plan, begin
 from retinue.agent_loop.parking import park, take_arrivals
 from retinue.agent_loop.recovery import may_have_started
-from retinue.agent_loop.replies import Repeats, read_reply, unsound_because
+from retinue.agent_loop.replies import MALFORMED, Repeats, read_reply
 from retinue.agent_loop.requests import Requester
 from retinue.agent_loop.room import Room
 from retinue.agent_loop.tool_round import ToolRound
@@ -177,11 +177,9 @@ class Rounds:
                 last = await self._ask()
                 if last.tool_calls or last.origin == TRUNCATED:
                     continue
-            if (
-                not self._ask_again(last)
-                and await self._has_no_news()
-                and (result := await self._answer(last))
-            ):
+            if last.origin == MALFORMED:
+                self._ask_for_a_real_call()
+            elif await self._has_no_news() and (result := await self._answer(last)):
                 return result
 
     # A request
@@ -191,9 +189,8 @@ class Rounds:
         if provider and (guard := self._run.shared.guard):
             provider = guard(provider)
         tools = tuple(await provider.tools_for_llm()) if provider else ()
-        if (
-            provider and self._settings.reads_long_texts
-        ):  # from the start, since a change would spoil the cache
+        # From the start, since a change of tools would spoil the prompt cache.
+        if provider and self._settings.reads_long_texts:
             tools += (READER,)
         self._tools = {tool.name: tool for tool in tools}
         return tools
@@ -280,31 +277,22 @@ class Rounds:
         raise LimitReached(reason, detail, reply.text.strip() and reply.text)
 
     def _ask_to_go_on(self) -> None:
-        if (
-            self._conversation.count_notices("cut-off", in_a_row=True) + 1 >= MAX_CUT_OFFS
-            and self._has_replied
-        ):
+        if not self._ask_again("cut-off", wording.CUT_OFF, MAX_CUT_OFFS):
             raise LimitReached(
                 "output-cap", f"{MAX_CUT_OFFS} replies in a row were cut off by the output limit"
             )
-        self._conversation.add_notice("cut-off", wording.CUT_OFF)
 
-    @property
-    def _has_replied(self) -> bool:
-        run = self._conversation.history.run
-        return run is not None and run.replied
-
-    def _ask_again(self, last: Message) -> bool:
-        """True if the reply is no answer, and the model has been told so."""
-        if (fault := unsound_because(last)) is None or not self._has_replied:
-            return False
-        kind, notice, tries = fault
-        if self._conversation.count_notices(kind, in_a_row=True) < tries:
-            self._conversation.add_notice(kind, notice)
-            return True
-        if last.content.strip():
+    def _ask_for_a_real_call(self) -> None:
+        if not self._ask_again("not-a-call", wording.NOT_A_CALL, MAX_MALFORMED):
             raise LimitReached("malformed-call", "it kept writing a tool call as text that could not be read")
-        return False
+
+    def _ask_again(self, kind: str, notice: str, most: int) -> bool:
+        """False if this run's model has given `most` such replies in a row."""
+        conversation, state = self._conversation, self._conversation.history.run
+        if state and state.replied and conversation.count_notices(kind, in_a_row=True) + 1 >= most:
+            return False
+        conversation.add_notice(kind, notice)
+        return True
 
     async def _has_no_news(self) -> bool:
         run, inbox = self._run, self._conversation.history.inbox
@@ -320,8 +308,10 @@ class Rounds:
         """None if the model has been sent back to work."""
         conversation, link = self._conversation, self._run.link
         state, result = conversation.history.run, self._result("completed")
-        if not (last.content.strip() or (state and state.text_is_cut)):  # an earlier remark is no report
-            result = msgspec.structs.replace(result, text="")
+        if not (last.content.strip() or (state and state.text_is_cut)):
+            if state and state.replied and self._ask_again("empty", wording.EMPTY, 2):
+                return None
+            result = msgspec.structs.replace(result, text="")  # an earlier remark is no report
         if form := self._format:
             checked = form.check(result)
             if checked.outcome != "completed":

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from retinue import AgentLoop, Child, Hooks, Host, Session, Tools
+from retinue import AgentLoop, Child, CompletionBus, Hooks, Host, Session, Tools
 from retinue.protocol import Reply, ToolCall
 
 from support.harness import Model, call, everywhere, one, start, subagents, task, virtual_time
@@ -83,6 +83,19 @@ async def test_an_empty_last_reply_is_asked_for_once_more_and_no_remark_stands_i
     turns = Reply("I will look.", (call("look"),)), "", second
     result = await one(subagents(system, lambda spec: Child(start(Recorder(), *turns))), task())
     assert expected in result.content and "I will look" not in result.content
+
+
+@guarantee("model.whole-answer")
+@virtual_time
+async def test_a_parent_may_wait_for_its_children_in_silence(system):
+    provider = subagents(
+        system, lambda spec: Child(start(None, lambda _: asyncio.sleep(9, "Done."))), background=True
+    )
+    model = Model(task(), "", "It is done.")
+    result = await AgentLoop([model], provider=provider, bus=CompletionBus(system)).run("go").result
+    assert result.text == "It is done." and [each.origin.kind for each in model.seen("user")[1:]] == [
+        "subagent"
+    ]
 
 
 class OneAtATime(Model):

@@ -12,7 +12,7 @@ from support.model_server import ModelServer
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-README_CODE = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+[README_CODE] = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
 
 
 def run_python(*arguments, cwd, env=None):
@@ -27,9 +27,35 @@ def run_python(*arguments, cwd, env=None):
     return done.stdout
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_the_example_runs(example, tmp_path):
-    assert run_python(example, cwd=tmp_path).strip()
+PRINTED = {
+    "agent_files.py": [
+        "notes.txt:2:TODO: tell the customers",
+        "wants edit_file",
+        "<task-id>tidier-1</task-id>",
+    ],
+    "background.py": ["STATUS: started", "38 letters", "Its answer: 3 words.", "I have 3 of 3 results."],
+    "frameworks.py": ["The change is sound. The tests pass. The notes are written.", "Spent(input_tokens="],
+    "mcp_client.py": ["trains asks: Window or aisle?", "Booked: Ghent, window seat."],
+    "mcp_server.py": ["asks to use write_file", "The note is written."],
+    "minimal.py": ["reviewer-2: done", "invoice.py looks fine.\ntax.py looks fine."],
+    "questions.py": ["painter-1 asks:\nWhich colour should the door be?", "painter-1 has your answer"],
+    "tracing.py": ["invoke_agent lead\n  chat scripted\n  execute_tool task\n    invoke_agent reviewer\n"],
+    "typed_answers.py": ["not accepted", "Review(verdict='reject', problems=['Totals are rounded twice.'])"],
+}
+TESTED_ELSEWHERE = {"demo.py", "pykka_app.py", "simulated_test.py"}
+
+
+@pytest.mark.parametrize("example", PRINTED)
+def test_the_example_prints_what_it_should(example, tmp_path):
+    printed = run_python(ROOT / "examples" / example, cwd=tmp_path)
+    assert [words for words in PRINTED[example] if words not in printed] == [], printed
+
+
+def test_every_example_has_a_test():
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} - {"daemon.py"} == {
+        *PRINTED,
+        *TESTED_ELSEWHERE,
+    }
 
 
 def delegating_model(seen):
@@ -40,16 +66,11 @@ def delegating_model(seen):
     return [ToolCall("", "agent", '{"description": "Look", "prompt": "Look around."}')]
 
 
-def test_the_readmes_host_example_runs(tmp_path):
+def test_the_readmes_example_runs(tmp_path):
     with ModelServer(delegating_model) as server:
         assert "The agent says: It is all in retry.py." in run_python(
-            "-c", README_CODE[0], cwd=tmp_path, env=server.env
+            "-c", README_CODE, cwd=tmp_path, env=server.env
         )
-
-
-def test_the_readmes_other_example_runs(tmp_path):
-    (code,) = README_CODE[1:]
-    assert run_python("-c", code, cwd=tmp_path) == "Reviewed billing/, Reviewed search/\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
