@@ -40,6 +40,7 @@ from retinue.transcript.children import Delegated
 from retinue.transcript.history import TRUNCATED
 
 MAX_CUT_OFFS = 3
+MAX_MALFORMED = 3
 _MAX_REFUSALS = 40
 
 
