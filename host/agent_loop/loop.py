@@ -65,7 +65,8 @@ class LoopCore:
         """The run takes its first step once the last has drained."""
         if self.live:
             raise RuntimeError("this loop is still running: wait for its result, or steer it")
-        settings, history = self.settings, self.transcript.history
+        settings, history, last = self.settings, self.transcript.history, self.latest
+        is_being_closed = last and not (last.over or last.cancel_scope.suspension)
         run = self.latest = RunCore(
             self._system,
             self.transcript,
@@ -75,7 +76,7 @@ class LoopCore:
             hooks=settings.hooks,
             shared=shared,
         )
-        if plan.mode == "resume" and history.open_run:
+        if plan.mode in ("resume", "reply") and history.open_run and not is_being_closed:
             run.stream.run_id = history.open_run.opened.run_id
         rounds = run.rounds = Rounds(Conversation(run, settings, self._memory), plan)
         if prepare:

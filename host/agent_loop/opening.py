@@ -25,9 +25,12 @@ FindFamilies = Callable[[], Awaitable[Sequence[Family]]]
 
 
 class Plan(NamedTuple):
-    """`resume` starts a new run only if there is unread mail. `budget` is for this run alone."""
+    """If no run is unfinished, `reply` starts a new one, and `resume` does only if there is unread mail.
 
-    mode: Literal["new", "resume", "compact"]
+    `budget` is for this run alone.
+    """
+
+    mode: Literal["new", "resume", "reply", "compact"]
     messages: Sequence[Message] = ()
     answer_format: AnswerFormat | None = None
     budget: Budget | None = None
@@ -50,7 +53,9 @@ async def begin(conversation: Conversation, plan: Plan, find_families: FindFamil
     memory.active = run
     await run.transcript.open()
     history = conversation.history
-    state = history.run if plan.mode == "resume" and (history.open_run or not history.inbox) else None
+    state = history.open_run if plan.mode in ("resume", "reply") else None
+    if plan.mode == "resume" and not history.inbox:
+        state = history.run
     if state:
         run.stream.run_id = state.opened.run_id
     run.stream.begin()
@@ -138,6 +143,6 @@ def _open(conversation: Conversation, plan: Plan) -> Opening:
     for message in plan.messages:
         conversation.add(message)
     if history.run:
-        is_new_work = bool(plan.messages or history.inbox or run.link)
+        is_new_work = bool(plan.messages or history.inbox or run.link or plan.mode == "reply")
         run.ledger.carry_over(history.run.inherited, None if is_new_work else history.budgeted, 0)
     return Opening(False, form or (run.link.answer_format if run.link else None), [])

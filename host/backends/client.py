@@ -2,6 +2,7 @@
 
 import base64
 import importlib
+import socket
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, cast
@@ -11,6 +12,7 @@ import aiohttp
 import httpx2
 
 from retinue.backends.settings import Settings
+from retinue.system.threads import thread_future
 
 LONGEST_ERROR = 2**20
 # Both SDKs insist on a key, and would otherwise look for one that was meant for another server.
@@ -30,7 +32,9 @@ class Client:
         # aiohttp costs a third of the CPU, but cannot speak to a SOCKS proxy.
         socks = any(proxy.startswith("socks") for proxy in urllib.request.getproxies().values())
         transport = (
-            sdk.DefaultAsyncHttpxClient if socks and not settings.loopback else sdk.DefaultAioHttpClient
+            sdk.DefaultAsyncHttpxClient
+            if socks and not settings.loopback
+            else _with_own_lookups(sdk.DefaultAioHttpClient)
         )
         self._base = settings.shown_url
         self._sdk = kind(
@@ -47,6 +51,8 @@ class Client:
             ),
             **{credential: settings.key or _NO_KEY},
         )
+        # Or the first request finds it out on asyncio's executor.
+        self._sdk._platform = importlib.import_module(f"{sdk.__name__}._base_client").get_platform()  # noqa: SLF001
 
     async def post(self, path: str, body: bytes) -> httpx2.Response:
         """The response, unread: the SDK's typed parameters and events cost several times all the rest."""
@@ -55,6 +61,40 @@ class Client:
 
     async def close(self) -> None:
         await self._sdk.close()
+
+
+class _Lookups:
+    """An event loop's two, but not on asyncio's executor, which an application's stuck tools can fill."""
+
+    async def getaddrinfo(self, *args: Any, **options: Any) -> Any:
+        return await thread_future(lambda: socket.getaddrinfo(*args, **options))
+
+    async def getnameinfo(self, *args: Any) -> Any:
+        return await thread_future(lambda: socket.getnameinfo(*args))
+
+
+def _with_own_lookups(client: type[Any]) -> type[Any]:
+    """The SDKs take no resolver, but their transports take a session."""
+
+    def adapt(transport: Any) -> Any:
+        transport.client = lambda: aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=transport.limits.max_connections,
+                keepalive_timeout=transport.limits.keepalive_expiry,
+                ssl=transport.ssl_context,
+                resolver=aiohttp.ThreadedResolver(cast(Any, _Lookups())),
+            )
+        )
+        return transport
+
+    class WithOwnLookups(client):  # type: ignore[misc]
+        def _init_transport(self, *args: Any, **options: Any) -> Any:
+            return adapt(super()._init_transport(*args, **options))
+
+        def _init_proxy_transport(self, *args: Any, **options: Any) -> Any:
+            return adapt(super()._init_proxy_transport(*args, **options))
+
+    return WithOwnLookups
 
 
 def _further_credentials(settings: Settings, query: Mapping[str, str]) -> dict[str, str]:

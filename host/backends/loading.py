@@ -1,9 +1,10 @@
 """Slow first uses, such as importing an SDK, kept off the event loop."""
 
-import asyncio
 import threading
 from collections.abc import Callable
 from typing import TypeVar
+
+from retinue.system.threads import thread_future
 
 _T = TypeVar("_T")
 
@@ -16,4 +17,4 @@ async def load_aside(load: Callable[[], _T]) -> _T:
         with _one_at_a_time:
             return load()
 
-    return await asyncio.to_thread(alone)
+    return await thread_future(alone)

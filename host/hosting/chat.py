@@ -1,5 +1,6 @@
 """`Chat`: a hold on one conversation of a host."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -27,8 +28,8 @@ class Chat(Handle[OpenConversation]):
     is suspended, or cancelled if the transcript is temporary, and the transcript is closed.
     """
 
-    def __init__(self, conversation: OpenConversation) -> None:
-        self._core, self._left = conversation, False
+    def __init__(self, conversation: OpenConversation, keep_running: bool = False) -> None:
+        self._core, self._keeps_running, self._left = conversation, keep_running, False
         conversation.hold()
 
     @property
@@ -96,7 +97,7 @@ class Chat(Handle[OpenConversation]):
             await self._core.saved()
             return was_open
 
-        return spawn(self._open().event_loop, answer)
+        return spawn(self._open_loop(), answer)
 
     def agents(self) -> Future[list[LiveAgent]]:
         return self._core.agents()
@@ -113,7 +114,7 @@ class Chat(Handle[OpenConversation]):
         """Take back the last prompts, and all that followed them. What their tools did stays done."""
         if not (isinstance(turns, int) and turns > 0):
             raise ValueError(f"turns must be a whole number of at least 1, not {turns!r}")
-        return spawn(self._open().event_loop, lambda: self._core.rewind(turns))
+        return spawn(self._open_loop(), lambda: self._core.rewind(turns))
 
     async def __aenter__(self) -> Self:
         try:
@@ -136,29 +137,45 @@ class Chat(Handle[OpenConversation]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        if (closed := self._leave()) and not on_loop(self._core.event_loop):
+        if (closed := self._leave()) and not on_loop(self._loop):
             closed.get()
 
     def _leave(self) -> Future[None] | None:
         left, self._left = self._left, True
         if left or self._core.tree.setup.system.port.inherited:
             return None
-        return call_and_wait(self._core.event_loop, self._core.let_go)
+        return call_and_wait(self._loop, self._let_go)
+
+    def _let_go(self) -> Future[None] | None:
+        if not self._keeps_running:
+            return self._core.let_go()
+        if run := self._core.live:
+            self._core.hold_until_drained(run)
+        return self._core.let_go() or spawn(self._loop, self._core.saved)
+
+    @property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """It raises in the child of a `fork()`."""
+        return self._core.tree.setup.system.port.loop
 
     def _open(self) -> OpenConversation:
         if self._left or self._core.closing:
             raise RuntimeError("this conversation has been closed")
         return self._core
 
+    def _open_loop(self) -> asyncio.AbstractEventLoop:
+        self._open()
+        return self._loop
+
     def _on_loop(self, function: Callable[[], T]) -> T:
-        return call_and_wait(self._open().tree.setup.system.port.loop, function)
+        return call_and_wait(self._open_loop(), function)
 
     def _once_read(self, function: Callable[[], T]) -> Future[T]:
         async def later() -> T:
             await self._core.transcript.open()
             return function()
 
-        return spawn(self._core.event_loop, later)
+        return spawn(self._loop, later)
 
 
 def _format(output: Any) -> AnswerFormat | None:

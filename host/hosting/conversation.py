@@ -93,7 +93,7 @@ class OpenConversation:
     def send(self, text: str) -> RunCore:
         if (run := self.live) and run.post(text, urgent=True):
             return run
-        run = self.start(Plan("resume"))
+        run = self.start(Plan("reply"))
         self.transcript.record(
             r.Posted(id=world_of(self.event_loop).new_id("message"), text=text, urgent=True)
         )

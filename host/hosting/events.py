@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from retinue.protocol import AnyEvent, Replied, RequestEnded, RunEnded, Subagent, Token
+from retinue.protocol import AnyEvent, Replied, RequestEnded, RunEnded, RunStarted, Subagent, Token
 from retinue.runs.core import RunCore
 from retinue.stores.base import EVENTS
 from retinue.system.future import Promise, call_and_wait, call_on
@@ -56,11 +56,19 @@ class EventLog:
     def follow(self, run: RunCore) -> None:
         def take(event: AnyEvent) -> None:
             # What a suspend cuts short goes on later, so its ending is no news.
-            if not (run.over or run.cancel_scope.suspension):
+            if run.over or run.cancel_scope.suspension:
+                return
+            if type(event) is RunStarted and self._has_ended(event.run_id):  # it only gives its result again
+                run.on_ending = None
+            elif run.on_ending:
                 self._take(event)
 
-        run.stream.listen(take)
         run.on_ending = self._end
+        run.stream.listen(take)
+
+    def _has_ended(self, run_id: str) -> bool:
+        last = self._transcript.history.run
+        return bool(last and last.closed and last.opened.run_id == run_id)
 
     def _end(self, terminal: RunEnded) -> None:
         self._tokens.clear()

@@ -195,10 +195,13 @@ class Host:
         allow: Iterable[str] = (),
         deny: Iterable[str] = (),
         on_permission: Prompt | None = None,
+        keep_running: bool = False,
     ) -> Chat:
         """The conversation `id` in the host's store, or the one in `session`, or else a new one.
 
         An `id` that is open here already gives a further hold on it, and it keeps the options that it has.
+        With `keep_running`, leaving stops nothing: it returns once all that was sent is stored, and the
+        conversation stays open until its run has drained.
         """
         if session is not None and id is not None:
             raise ValueError("give a conversation an id or a session, not both")
@@ -209,7 +212,7 @@ class Host:
             conversation = self._find(id) or self._add(
                 id, session, deps, budget, instructions, model, allow, deny, on_permission
             )
-            return Chat(conversation)
+            return Chat(conversation, keep_running)
 
         return self._on_loop(hold)
 
@@ -224,8 +227,11 @@ class Host:
             idle = [
                 key for key, each in self._by_key.items() if isinstance(key, str) and each.is_left_unfinished
             ]
-            ids = dict.fromkeys([*idle, *await self._list(unheld=True)])
-            return [run for run in await asyncio.gather(*(self._resume(id, prepare) for id in ids)) if run]
+            resuming = []
+            for id in dict.fromkeys([*idle, *await self._list(unheld=True)]):
+                resuming.append(asyncio.ensure_future(self._resume(id, prepare)))
+                await asyncio.sleep(0)  # thousands in one turn would stall the loop
+            return [run for run in await asyncio.gather(*resuming) if run]
 
         return spawn(self._system.loop, resume_all)
 
@@ -253,7 +259,8 @@ class Host:
         except InUse:  # another replica came first
             pass
         except Exception:
-            logger.exception("The conversation {} could not be resumed", id)
+            if not self._closed:
+                logger.exception("The conversation {} could not be resumed", id)
         return None
 
     def _on_loop(self, function: Callable[[], T]) -> T:

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
-from retinue.protocol.names import ASK_USER
+from retinue.protocol.names import ASK_USER, DELEGATING
 from retinue.runs.calls import CALL_ID
 from retinue.tools import Provider, ToolError, ToolRegistry, Tools
 from retinue.tools.desk import Desk, Prompt
+from retinue.tools.rules import RUN_BY_DEFAULT
 from retinue.tools.wording import NOT_ANSWERED
 
 
@@ -50,9 +51,12 @@ class Toolbox(ToolRegistry):
         return tools
 
     def replaces_built_in(self, name: str) -> bool:
-        return any(name in each.names for each in self._theirs) and any(
-            name in each.names for each in self._built_in
-        )
+        """Also where this agent lacks it, but for delegation tools: an application may bring those."""
+        if not any(name in each.names for each in self._theirs):
+            return False
+        if name in RUN_BY_DEFAULT and name not in DELEGATING:
+            return True
+        return any(name in each.names for each in self._built_in)
 
 
 def asking_the_user(desk: Desk, prompt: Prompt) -> Provider:

@@ -154,7 +154,10 @@ class Desk:
         """False if no such prompt is open."""
         for opened, transcript, _ in self._on_record():
             if opened.id == prompt_id:
-                self._settle(opened, _read_answer(opened, reply), transcript.record)
+                answer = _read_answer(opened, reply)
+                if opened.tool == ASK_USER and reply in ("once", "always"):  # as to "How often?"
+                    answer = r.PromptAnswered(id=opened.id, reply="text", text=str(reply))
+                self._settle(opened, answer, transcript.record)
                 return True
         return False
 

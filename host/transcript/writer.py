@@ -31,6 +31,7 @@ from retinue.transcript.secrets import Secrets
 LINGER = 0.01  # what nobody waits for is written this much later, with whatever has joined it
 OUTAGE_PATIENCE = 30.0
 _RETRY_AFTER = 0.5
+_STUCK_AFTER = 0.25
 
 
 class Writer:
@@ -40,6 +41,7 @@ class Writer:
         self.scribe, self.store, self.conversation = scribe, scribe.store, conversation
         self.secrets = Secrets()
         self.lock = threading.RLock()  # an application's own records may come from any thread
+        self.writing = threading.Lock()  # held while the store has a batch of its lines
         self.claim: Claim | None = None
         self.closed = self.lost = False
         self.unfinished: bool | None = None
@@ -49,6 +51,7 @@ class Writer:
         self.added = self.stored = 0  # lines, over its whole life
         self.last_event = 0
         self._lines: list[Line] = []
+        self._ready: tuple[int, bool | None] = (0, None)  # `added` and `unfinished`, where a batch may end
         self._blobs: dict[str, bytes] = {}
         self._waiters: list[tuple[int, Promise[None]]] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -120,6 +123,7 @@ class Writer:
     def flush(self) -> None:
         """From any thread. It blocks, and raises what the store does."""
         if self._lines and self.claim and self._process == this_process():
+            self._mark_ready()
             (failure,) = self.scribe.write([self])
             if failure:
                 raise failure
@@ -143,7 +147,8 @@ class Writer:
         with self.lock:
             if self.claim is None:
                 return None
-            return Batch(self.claim, list(self._lines), dict(self._blobs), self.unfinished)
+            added, unfinished = self._ready
+            return Batch(self.claim, self._lines[: added - self.stored], dict(self._blobs), unfinished)
 
     def forget(self, batch: Batch) -> None:
         with self.lock:
@@ -186,7 +191,13 @@ class Writer:
         if self._timer:
             self._timer.cancel()
         self._timer = None
+        self._mark_ready()
         self.scribe.submit(self)
+
+    def _mark_ready(self) -> None:
+        """What one step of the loop adds, such as a record and its event, no crash may part."""
+        with self.lock:
+            self._ready = (self.added, self.unfinished)
 
     def _claim_lost(self) -> None:
         self.lost = True
@@ -201,24 +212,47 @@ class Writer:
 
 
 class Scribe:
-    """Gives a store the batches of all its writers together, so that they share a sync or a round trip."""
+    """Gives a store the batches of all its writers together, so that they share a sync or a round trip.
+
+    If the store is stuck on some, a further thread takes over the rest.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self._due: dict[Writer, None] = {}
-        self._working = False
+        self._in_hand: set[Writer] = set()
+        self._threads = self._rounds = 0
+        self._watched = False
         self._lock = threading.Lock()
-        self._writing = threading.Lock()
 
     def submit(self, writer: Writer) -> None:
+        """On the writer's loop."""
+        assert writer.loop is not None
         with self._lock:
             self._due[writer] = None
-            idle, self._working = not self._working, True
+            idle = not self._threads
         if idle:
-            Context().run(world_of(writer.loop).start_thread, self._work, "store")
+            self._add_thread(writer.loop)
+        elif not self._watched:
+            self._watch(writer.loop, -1)
+
+    def _watch(self, loop: asyncio.AbstractEventLoop, rounds: int) -> None:
+        with self._lock:
+            self._watched = any(writer not in self._in_hand for writer in self._due)
+        if self._watched:
+            if rounds == self._rounds:
+                self._add_thread(loop)
+            loop.call_later(_STUCK_AFTER, self._watch, loop, self._rounds, context=Context())
+
+    def _add_thread(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._lock:
+            self._threads += 1
+        Context().run(world_of(loop).start_thread, self._work, "store")
 
     def write(self, writers: Sequence[Writer]) -> list[TranscriptError | None]:
-        with self._writing:
+        with contextlib.ExitStack() as locks:
+            for writer in writers:
+                locks.enter_context(writer.writing)
             batches = {writer: batch for writer in writers if (batch := writer.batch())}
             failures: dict[Writer, TranscriptError | None]
             try:
@@ -231,13 +265,21 @@ class Scribe:
                     writer.forget(batch)
         return [failures.get(writer) for writer in writers]
 
+    def _next(self, done: Sequence[Writer]) -> list[Writer]:
+        """A thread that is given none ends."""
+        with self._lock:
+            self._in_hand.difference_update(done)
+            writers = [writer for writer in self._due if writer not in self._in_hand]
+            for writer in writers:
+                del self._due[writer]
+            self._in_hand.update(writers)
+            self._rounds += 1
+            self._threads -= not writers
+        return writers
+
     def _work(self) -> None:
-        while True:
-            with self._lock:
-                writers, self._due = list(self._due), {}
-                self._working = bool(writers)
-            if not writers:
-                return
+        writers: list[Writer] = []
+        while writers := self._next(writers):
             by_loop = defaultdict(list)
             for writer, failure in zip(writers, self.write(writers), strict=True):
                 by_loop[writer.loop].append((writer, failure))

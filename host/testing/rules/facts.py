@@ -39,6 +39,7 @@ class ChildFacts:
 class BatchFacts:
     call_ids: list[str]
     questions: set[int]  # open at some time during the batch, and not answered by it
+    hurried: bool = False  # the person has sent a message
     halts: dict[int, ChildFacts] = field(default_factory=dict)  # by the index of the call
     done: m.BatchDone | None = None
 
@@ -97,6 +98,7 @@ class Facts:
             case m.Batch():
                 call_ids = [call.call_id for call in message.calls]
                 opened = scope.open_batches[message.batch] = BatchFacts(call_ids, set(scope.open_questions))
+                opened.hurried = message.hurried
                 for index, call in enumerate(message.calls):
                     if isinstance(call, m.Delegate):
                         self.children[call.child] = ChildFacts(scope)
@@ -113,6 +115,9 @@ class Facts:
             case m.Taken():
                 if done := scope.open_batches.pop(message.batch).done:
                     self._learn_of_results(done)
+            case m.Hurry():
+                for batch in scope.open_batches.values():
+                    batch.hurried = True
             case m.Abandoned():
                 del scope.open_batches[message.batch]
             case m.Ask():

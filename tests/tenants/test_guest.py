@@ -1,0 +1,140 @@
+"""In a process that has other uses for pykka, the event loop, threads and `fork()`."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+
+import pykka
+import pytest
+import uvloop
+
+from retinue import AgentLoop, Host, Tools
+from retinue.stores import FileStore
+from retinue.system.world import current_world
+from retinue.testing import Scripted
+
+from support.harness import Model, forever, of_type, on_threads, start
+from support.projects import Cast, Pause, tool
+from support.tenants import is_end, later, open_prompt, service, until_event, worker
+
+pytestmark = pytest.mark.guarantee("tenant.guest")
+
+
+@pytest.mark.parametrize("message", ["reload", {"command": "reload"}, ["reload"], None])
+@on_threads
+async def test_the_applications_broadcast_is_ignored(system, message):
+    pause = Pause("Report.")
+    cast = Cast(worker("job"), job=[pause])
+    async with service(cast, system) as host:
+        run = host.run("go")
+        await pause.reached.wait()
+        pykka.ActorRegistry.broadcast(message)
+        pause.releasing()(None)
+        assert (await run.result).outcome == "completed"
+    assert cast.results()[0].content.startswith("Report.")
+
+
+def test_every_stalled_request_times_out_under_uvloop():
+    async def main():
+        loops = [AgentLoop([Scripted(forever)], request_timeout=0.3, max_retries=0) for _ in range(300)]
+        runs = []
+        for loop in loops:  # so that the timers are set at every phase of uvloop's coarse clock
+            runs.append(loop.run("go"))
+            await asyncio.sleep(0)
+        async with asyncio.timeout(30):
+            return [await run.result for run in runs]
+
+    assert {("silent for 0.3 s" in result.detail, result.reason) for result in uvloop.run(main())} == {
+        (True, "model-error")
+    }
+
+
+def test_a_host_delegates_asks_suspends_and_resumes_under_uvloop(tmp_path):
+    def pay() -> str:
+        """Pay."""
+        return "paid"
+
+    async def main():
+        options = {"store": FileStore(tmp_path), "tools": Tools(pay), "on_permission": later}
+        async with service(Cast(worker("job"), job=[tool("pay")]), **options) as host:
+            chat = host.conversation(id="ada")
+            chat.send("go")
+            prompt = await open_prompt(chat)
+        async with service(cast, **options) as host:
+            await host.resume_all()
+            chat = host.conversation(id="ada")
+            await chat.answer(prompt.id, "once")
+            return await until_event(chat.events(), is_end)
+
+    cast = Cast("Over.")
+    assert uvloop.run(main())[-1].text == "Over."
+    assert cast.results("job")[0].content == "paid"
+
+
+@on_threads
+async def test_at_the_limit_of_threads_a_run_is_unharmed_and_its_subscriber_catches_up(system, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    async def look() -> str:
+        """Look."""
+        return "seen"
+
+    heard = []
+    current_world().reset()  # so that no idle thread is left to do the work
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        run = start(Tools(look), tool("look"), "Over.", system=system)
+        subscription = run.subscribe(heard.append)
+        assert ((await run.result).text, heard) == ("Over.", [])
+        await run.drained
+    await subscription.done
+    assert [event.content for event in of_type(heard, "tool-ended")] == ["seen"]
+    assert heard[-1].terminal
+
+
+def test_runs_on_one_session_follow_each_other_from_a_plain_thread(tmp_path):
+    with Host(Model(), workspace=False) as host:
+        results = [host.run(f"turn {n}", session=tmp_path / "s.jsonl").result.get(30) for n in range(300)]
+    assert {result.outcome for result in results} == {"completed"}
+
+
+FORKING = """
+import os, sys, warnings
+from retinue import Host
+from retinue.stores import FileStore
+from retinue.testing import Scripted
+
+warnings.simplefilter("ignore", DeprecationWarning)
+
+async def reply(request):
+    return str(len(request.messages))
+
+store = FileStore(sys.argv[1]) if sys.argv[1:] else None
+with Host(Scripted(reply), workspace=False, store=store) as host, host.conversation() as chat:
+    chat.run("go").result.get(10)
+    before = chat.session.path.read_bytes()
+    if (child := os.fork()) == 0:
+        uses = [host.conversation, host.agents, host.unfinished, host.resume_all, chat.prompts, chat.agents]
+        uses += [chat.resume, chat.suspend, chat.events, chat.compact, chat.rewind]
+        uses += [lambda use=use: use("go") for use in (host.run, chat.run, chat.send, chat.stop)]
+        for use in [*uses, lambda: chat.answer("prompt", "once")]:
+            try:
+                use()
+                print("no error from", use)
+            except RuntimeError as error:
+                assert "fork()" in str(error)
+        sys.exit()  # by way of both blocks, and the exit handlers
+    assert os.waitpid(child, 0)[1] == 0
+    assert chat.session.path.read_bytes() == before
+    assert not store or [each.held for each in FileStore(sys.argv[1]).conversations()] == [True]
+    print(chat.run("again").result.get(10).text)
+"""
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_after_a_fork_the_host_raises_at_once_and_leaves_the_parents_files_alone(stored, tmp_path):
+    command = [sys.executable, "-c", FORKING, *[tmp_path] * stored]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=50)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "4\n", "")

@@ -1,0 +1,145 @@
+"""Caps on a wide tree, and runs that a tool starts."""
+
+import asyncio
+
+import pytest
+
+from retinue import AgentLoop, Budget, Tools, current_run
+from retinue.protocol import Reply, Spent
+from retinue.testing import Scripted
+
+from support.harness import Model, everywhere, forever, start, virtual_time
+from support.projects import Cast, Pause, tool
+from support.tenants import service, worker
+
+HUNDRED = Spent(input_tokens=100, cost=0.1)
+
+
+def costing(text="", *calls):
+    return Reply(text, calls, spent=HUNDRED)
+
+
+@pytest.mark.guarantee("tenant.cap")
+@pytest.mark.parametrize(
+    "budget", [Budget(max_total_tokens=500), Budget(max_cost=0.5)], ids=["tokens", "cost"]
+)
+@pytest.mark.parametrize("width", [8, 20])
+@virtual_time
+async def test_a_wide_tree_overshoots_its_cap_by_one_request_at_most(system, budget, width):
+    async def reply(request):
+        await asyncio.sleep(1)
+        if request.messages[-1].content == "go":
+            return costing("", *(worker(f"job {number}") for number in range(width)))
+        return costing("done")
+
+    async with service(Scripted(reply), system, budget=budget) as host:
+        result = await host.run("go").result
+    assert result.reason == "budget-exhausted"
+    assert 500 <= result.spent.total_tokens <= 600
+
+
+@pytest.mark.guarantee("tenant.cap")
+@virtual_time
+async def test_a_cap_that_is_far_off_leaves_the_children_side_by_side(system):
+    async def reply(request):
+        await asyncio.sleep(1)
+        first = request.messages[-1].content == "go"
+        return costing("done", *(worker(f"job {number}") for number in range(8 * first)))
+
+    async with service(Scripted(reply), system, budget=Budget(max_total_tokens=10_000)) as host:
+        result = await host.run("go").result
+    assert (result.outcome, result.spent.total_tokens, round(result.seconds)) == ("completed", 1000, 3)
+
+
+@pytest.mark.guarantee("tenant.cap")
+@everywhere
+async def test_max_agents_counts_the_whole_tree_and_starts_afresh_with_each_run(system):
+    cast = Cast(worker("a"), [worker("c"), worker("d")], "done", worker("e"), a=[worker("b")])
+    async with service(cast, system, budget=Budget(max_agents=3)) as host:
+        chat = host.conversation()
+        await chat.run("go").result
+        await chat.run("again").result
+    assert [bool(cast[name].requests) for name in "abcde"] == [True, True, True, False, True]
+    assert "may start 3 agents" in cast.results()[2].content
+
+
+class Consultant:
+    """A tool that awaits a loop of its own, whose model asks for ever unless it is given an `answer`."""
+
+    def __init__(self, answer=None):
+        self.answer, self.requests, self.busy = answer, 0, asyncio.Event()
+        self.tools = Tools(self.consult)
+
+    async def consult(self) -> str:
+        """Ask an expert."""
+        self.run = AgentLoop([Scripted(self._reply)]).run("well?")
+        return (await self.run.result).text
+
+    async def _reply(self, request):
+        self.requests += 1
+        self.deps = current_run().deps
+        if self.requests == 3:
+            self.busy.set()
+            await forever()
+        return costing(self.answer) if self.answer else costing("", tool("think", about=self.requests))
+
+
+@pytest.mark.guarantee("tenant.nested")
+@everywhere
+async def test_a_tools_own_run_is_billed_once_to_the_caller_also_on_record(system):
+    consultant = Consultant("Yes.")
+    model = Model(costing("", tool("consult")), costing("done"))
+    async with service(model, system, tools=consultant.tools, allow=["consult"]) as host:
+        async with host.conversation(id="ada", deps="ada") as chat:
+            assert (await chat.run("go").result).spent.total_tokens == 300
+        assert (await host.conversation(id="ada").resume().result).spent.total_tokens == 300
+    assert consultant.deps == "ada"
+
+
+@pytest.mark.guarantee("tenant.nested")
+@everywhere
+async def test_a_cancel_stops_and_drains_a_tools_own_run(system):
+    consultant = Consultant()
+    run = start(consultant.tools, tool("consult"), system=system)
+    await consultant.busy.wait()
+    run.cancel()
+    await run.drained
+    assert consultant.run.drained.done()
+    assert (await consultant.run.result).outcome == "cancelled"
+    assert (await run.result).spent.total_tokens == 200
+
+
+@pytest.mark.guarantee("tenant.nested")
+@virtual_time
+async def test_a_calls_deadline_stops_its_run(system):
+    consultant = Consultant()
+    result = await start(consultant.tools, tool("consult"), system=system, tool_timeout=5).result
+    assert (result.outcome, result.spent.total_tokens) == ("completed", 200)
+    assert (await consultant.run.result).outcome == "cancelled"
+
+
+@pytest.mark.guarantee("tenant.nested")
+@everywhere
+async def test_the_callers_cap_binds_a_tools_own_run(system):
+    consultant = Consultant()
+    run = start(consultant.tools, tool("consult"), system=system, budget=Budget(max_total_tokens=200))
+    assert ((await run.result).reason, consultant.requests) == ("budget-exhausted", 2)
+
+
+@pytest.mark.guarantee("tenant.nested")
+@everywhere
+async def test_a_run_that_outlasts_its_call_is_left_alone(system):
+    pause, runs = Pause(costing("Later.")), []
+
+    async def launch() -> str:
+        """Start a job."""
+        runs.append(start(None, pause))
+        await pause.reached.wait()
+        return "started"
+
+    run = start(Tools(launch), tool("launch"), system=system)
+    await run.drained
+    run.cancel()
+    pause.releasing()(None)
+    assert (await runs[0].result).text == "Later."
+    assert run.spent is None
