@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_BIN := .venv-demo/bin
 PEERS_BIN := .venv-peers/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 SOURCES := $(shell find actors host protocol -name '*.py' | sort)
 
-.PHONY: demo demo-quick eval test lint test-real test-ray test-postgres bench install
+.PHONY: demo demo-quick eval test lint test-real test-ray test-postgres test-sweeps bench install
 
 # Where the engine has no wheel, the demo says so and uses its stand-in.
 demo: .venv-demo/ready
@@ -21,7 +22,7 @@ eval: install
 	$(BIN)/python evals/run.py $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
@@ -34,6 +35,9 @@ test-real: install
 
 test-ray: install
 	PYTHON=$(abspath $(BIN)/python) bash tests/ray_cluster/run.sh
+
+test-sweeps: install
+	$(PYTEST) -m 'sweep and not postgres'
 
 test-postgres: install
 	$(BIN)/python -m pytest -m postgres
