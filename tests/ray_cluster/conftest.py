@@ -4,6 +4,7 @@ import pytest
 
 from retinue import System
 
+from support.postgres import dsn, postgres  # noqa: F401
 from support.ray_children import Builder
 
 

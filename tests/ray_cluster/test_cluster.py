@@ -15,7 +15,7 @@ import pytest
 from retinue import AgentType, Session, Subagents, System
 
 from support import ray_children as child
-from support.ray_children import Parent, call, lines, note, noted, task
+from support.ray_children import Parent, call, ended, lines, note, noted, task
 from support.ray_nodes import ADDRESS, HEAD, SECOND, Node
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.timeout(180)]
@@ -35,11 +35,6 @@ async def main():
 
 asyncio.run(main())
 """
-
-
-async def ended(pid):
-    while psutil.pid_exists(int(pid)):
-        await asyncio.sleep(0.02)
 
 
 def is_unknown(result):

@@ -155,6 +155,15 @@ async def test_a_running_child_learns_of_a_cap_that_its_parent_reached(system, s
     assert "budget-exhausted" in waiter.content
 
 
+@guarantee("tenant.cap")
+async def test_max_agents_covers_the_tree(system, spawn):
+    below = [task(child.says, text=text).arguments for text in "abc"]
+    async with Parent(system, spawn, budget=Budget(max_agents=3)) as parent:
+        [result] = await parent.calls(task(child.delegates, calls=below))
+        [late] = await parent.calls(task(child.says, text="never"))
+    assert late.is_error and result.content == f"a+b+{late.content}"
+
+
 @pytest.mark.parametrize("own_limit", [None, 5])
 async def test_max_requests_covers_the_tree(system, spawn, log, own_limit):
     calls = [task(child.spends, log=log, rounds=n, max_requests=own_limit) for n in (3, 4, 5, 6)]

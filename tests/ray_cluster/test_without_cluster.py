@@ -16,6 +16,8 @@ from retinue.integrations.ray.placement import room_for
     ("options", "cause"),
     [
         ({"workers": 0}, "workers"),
+        ({"resume": True}, "resume must be a function"),
+        ({"policy": ["bash"]}, "policy must be a Policy"),
         ({"start_timeout": 0}, "start_timeout"),
         ({"shutdown_grace": -1}, "shutdown_grace"),
         ({"resources": {"GPU": 1}}, "must be a mapping"),

@@ -8,12 +8,29 @@ import asyncio
 import itertools
 import json
 import os
+import signal
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from retinue import AgentLoop, AgentType, Child, Run, Subagents, Tools, Workspace, ask_parent, current_run
+import psutil
+
+from retinue import (
+    AgentLoop,
+    AgentType,
+    Child,
+    Host,
+    Run,
+    Session,
+    Subagents,
+    Tools,
+    Workspace,
+    ask_parent,
+    current_run,
+)
 from retinue.protocol import Reply, Spent, Subagent, Token, ToolCall
+from retinue.stores import PostgresStore
 from retinue.system.handle import core_of
 from retinue.testing import Scripted
 
@@ -58,11 +75,16 @@ async def noted(path, count=1):
     return found
 
 
+async def ended(pid):
+    while psutil.pid_exists(int(pid)):
+        await asyncio.sleep(0.02)
+
+
 class Builder:
     """`get_system` is called where the child is built."""
 
-    def __init__(self, get_system):
-        self.get_system = get_system
+    def __init__(self, get_system, resumes=False):
+        self.get_system, self.resumes = get_system, resumes
 
     def __call__(self, spec):
         name, arguments = json.loads(spec.prompt)
@@ -281,8 +303,8 @@ def watches_the_cap(place, started):
     return Run.start(body)
 
 
-def delegates(place, calls, log=os.devnull):
-    subagents = Subagents(place.build.get_system(), types=TYPES, spawn=place.build)
+def delegates(place, calls, log=os.devnull, spawn=None):
+    subagents = Subagents(place.build.get_system(), types=TYPES, spawn=spawn or place.build)
 
     async def script(request):
         note(log, "start")
@@ -291,6 +313,87 @@ def delegates(place, calls, log=os.devnull):
         return Reply("", tuple(ToolCall(f"g{n}", "task", each) for n, each in enumerate(calls)), PRICE)
 
     return AgentLoop([Scripted(script)], provider=subagents).run("Go.")
+
+
+def makes_calls(place, root, calls):
+    """One in each round, in a workspace. It answers with their results."""
+
+    async def script(request):
+        results = [message.content for message in request.messages if message.role == "tool"]
+        if len(results) == len(calls):
+            return json.dumps(results)
+        return [call(calls[len(results)][0], **calls[len(results)][1])]
+
+    return AgentLoop([Scripted(script)], provider=Workspace(root)).run("Go.")
+
+
+async def delegates_through_a_pool(place, calls):
+    from retinue.integrations.ray import RayPool
+
+    pool = await RayPool(place.build, workers=1).__aenter__()
+    run = delegates(place, calls, spawn=pool.spawn)
+    run.drained.add_done_callback(lambda _: threading.Thread(target=pool.__exit__).start())
+    return Child(run)
+
+
+def tries_again(place):
+    async def script(request):
+        return "second try" if "Try again." in request.messages[-1].content else "first try"
+
+    return loop_of(script)
+
+
+def keeps_a_session(place, folder, steps, stored=True, dsn=None):
+    """Each step is a call that notes its process in a file, and returns once `NAME.go` is there.
+
+    One whose name starts with `read` is safe to repeat, and `read-crash` ends the worker.
+    """
+    folder = Path(folder)
+    note(folder / "builds")
+
+    async def step(name):
+        note(folder / name, os.getpid())
+        if name == "read-crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        await noted(folder / f"{name}.go")
+        return f"{name} done"
+
+    async def write(name: str) -> str:
+        """Has an effect."""
+        return await step(name)
+
+    async def read(name: str) -> str:
+        """Has none."""
+        return await step(name)
+
+    async def script(request):
+        results = [message.content for message in request.messages if message.role == "tool"]
+        if len(results) == len(steps):
+            return Reply(json.dumps(results), spent=PRICE)
+        name = steps[len(results)]
+        arguments = {"question": "Which branch?"} if name == "ask_parent" else {"name": name}
+        return Reply("", (ToolCall(name, name.partition("-")[0], json.dumps(arguments)),), PRICE)
+
+    async def in_postgres():
+        host = Host(
+            Scripted(script),
+            system=place.build.get_system(),
+            store=PostgresStore(dsn, lease=8),
+            workspace=False,
+            tools=Tools(write),
+            allow=["write"],
+        )
+        async with host.conversation(id=place.spec.agent_id, keep_running=True) as chat:
+            return Child(chat.resume() if place.build.resumes else chat.run("Go."))
+
+    if dsn:
+        return in_postgres()
+    session = Session(folder / "child.jsonl" if stored else None)
+    tools = Tools(read, write, ask_parent, safe_to_repeat=["read", "ask_parent"])
+    loop = AgentLoop([Scripted(script)], provider=tools, session=session)
+    run = loop.resume() if place.build.resumes else loop.run("Go.")
+    run.drained.add_done_callback(lambda _: session.close())
+    return Child(run, session.path or "")
 
 
 def repeats_steering(place):
@@ -305,7 +408,7 @@ def repeats_steering(place):
 class Parent:
     """A run that does nothing by itself: the test makes its calls. Use it with `async with`."""
 
-    def __init__(self, system, spawn, *, budget=None, max_requests=None, session=None, **options):
+    def __init__(self, system, spawn, *, budget=None, max_requests=None, session=None, hooks=None, **options):
         self.subagents = Subagents(system, types=TYPES, spawn=spawn, **options)
         self.events = []
 
@@ -316,7 +419,7 @@ class Parent:
         async def script(request):
             return [call("idle")]
 
-        limits = {"budget": budget, "max_requests": max_requests, "session": session}
+        limits = {"budget": budget, "max_requests": max_requests, "session": session, "hooks": hooks}
         self.run = AgentLoop([Scripted(script)], provider=Tools(idle), system=system, **limits).run("Go.")
         self._unread = self.run.events()
 

@@ -21,7 +21,7 @@ class Channel:
     """`changed` is called when the worker becomes ready, and when it is gone."""
 
     def __init__(
-        self, build: bytes, needs: Mapping[str, float], seat: int, changed: Callable[["Channel"], None]
+        self, charter: bytes, needs: Mapping[str, float], seat: int, changed: Callable[["Channel"], None]
     ) -> None:
         loop = asyncio.get_running_loop()
         self.seat, self.began = seat, loop.time()
@@ -34,7 +34,7 @@ class Channel:
         self._outbox = wire.Outbox()
         self._actor = thread_future(lambda: cluster.start_worker(needs, seat))
         self._killed: Promise[None] = Promise(loop)
-        self._tasks = [loop.create_task(self._read(build))]
+        self._tasks = [loop.create_task(self._read(charter))]
         self._tasks[0].add_done_callback(self._broke)
 
     @property
@@ -64,9 +64,9 @@ class Channel:
         finally:
             self._killed.resolve(None)
 
-    async def _read(self, build: bytes) -> None:
+    async def _read(self, charter: bytes) -> None:
         actor = await self._actor
-        await cluster.call(actor.open, build)
+        await cluster.call(actor.open, charter)
         self._tasks.append(asyncio.create_task(self._write(actor)))
         self._tasks[-1].add_done_callback(self._broke)
         self.ready = True

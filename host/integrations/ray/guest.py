@@ -11,27 +11,34 @@ import msgspec
 from retinue.actors.wording import AGENT_ENDED
 from retinue.delegation.child import adopt
 from retinue.delegation.questions import cancelled
-from retinue.delegation.subagents import Spawn
+from retinue.delegation.subagents import Spawn, SpawnSpec
 from retinue.integrations.ray import wire
 from retinue.integrations.ray.far_parent import FarParent
 from retinue.integrations.ray.line import Line, LineClosed
 from retinue.protocol import QuestionOutcome, RunResult
 from retinue.protocol.text import describe
 from retinue.runs.core import CURRENT, RunCore
+from retinue.runs.hooks import watching_children
 from retinue.runs.link import Link
+from retinue.stores.base import InUse
 from retinue.system.future import Future, Promise, call_on, resolved
+from retinue.tools.rules import IN_FORCE
+
+_CLAIM_RETRY = 0.5
 
 
 class Guest(Link[RunCore]):
-    def __init__(self, start: wire.Start, build: Spawn, outbox: wire.Outbox, forget: Callable[[int], object]):
+    def __init__(
+        self, start: wire.Start, charter: wire.Charter, outbox: wire.Outbox, forget: Callable[[int], object]
+    ):
         self._key, self._forget = start.child, forget
         self._line = Line(start.child, outbox)
         self._far = FarParent(self._line, start)
         super().__init__(self._far, "", None, "")
-        self._loop = self._far.loop
+        self._loop, self.hooks = self._far.loop, watching_children(self._far.hooks)
         self._built = False
         self._steered = 0
-        self._building = self._loop.create_task(self._build(build, start.order))
+        self._building = self._loop.create_task(self._build(charter, start))
         self._building.add_done_callback(self._build_over)
 
     def ask(self, message: str, schema: dict[str, Any] | None = None) -> Future[QuestionOutcome]:
@@ -49,6 +56,8 @@ class Guest(Link[RunCore]):
             promise.resolve(await self._line.call(question))
         except LineClosed:
             promise.resolve(cancelled(AGENT_ENDED))
+        except RuntimeError as error:
+            promise.resolve(cancelled(str(error)))
 
     def receive(self, note: wire.Note) -> None:
         match note:
@@ -56,6 +65,8 @@ class Guest(Link[RunCore]):
                 self._line.answer(note)
             case wire.Standing():
                 self._far.catch_up(note.counted)
+            case wire.AgentsLeft():
+                self._far.limit_agents(note)
             case wire.Steer():
                 self._steered += bool(self.run and self.run.post(note.message))
             case wire.Stop():
@@ -64,15 +75,29 @@ class Guest(Link[RunCore]):
                 if self.run:
                     self.run.stop(again=note.again)
 
-    async def _build(self, build: Spawn, order: bytes) -> None:
+    async def _build(self, charter: wire.Charter, start: wire.Start) -> None:
         try:
-            spec, self.answer_format = pickle.loads(order)
+            spec, self.answer_format = pickle.loads(start.order)
             self.agent_id, self.agent_type, self.label = spec.agent_id, spec.type.name, spec.label
             CURRENT.set(self)
-            made = build(spec)
-            self._adopt(await made if inspect.isawaitable(made) else made)
+            IN_FORCE.set(start.in_force)
+            if start.resumed and charter.resume:
+                self._adopt(await self._once_free(charter.resume, spec, charter.patience))
+            else:
+                self._adopt(await _call(charter.build, spec))
         except SystemExit as error:  # it would end the loop that the other children run on
             raise RuntimeError(describe(error)) from None
+
+    async def _once_free(self, resume: Spawn, spec: SpawnSpec, patience: float) -> Any:
+        """A lost worker's claim on the transcript may last until its lease runs out."""
+        deadline = self._loop.time() + patience
+        while True:
+            try:
+                return await _call(resume, spec)
+            except InUse:
+                if self.used or self._loop.time() >= deadline:
+                    raise
+            await asyncio.sleep(_CLAIM_RETRY)
 
     def _adopt(self, made: Any) -> None:
         try:
@@ -98,9 +123,8 @@ class Guest(Link[RunCore]):
             self._close()
 
     def _ended(self, future: Future[RunResult]) -> None:
-        # Its spend has been reported charge by charge, and the parent decodes a typed answer itself.
-        result = msgspec.structs.replace(future.get(), spent=None, output=None)
-        self._line.send(wire.Ended(self._key, result, self._steered))
+        result = msgspec.structs.replace(future.get(), output=None)  # the parent decodes a typed answer
+        self._line.send(wire.Ended(self._key, result, self._steered, self.reviewed))
 
     def _close(self, _: object = None) -> None:
         self._line.send(wire.Drained(self._key))
@@ -108,3 +132,8 @@ class Guest(Link[RunCore]):
         self._line.close()
         self._forget(self._key)
         self._far.abort()
+
+
+async def _call(build: Spawn, spec: SpawnSpec) -> Any:
+    made = build(spec)
+    return await made if inspect.isawaitable(made) else made

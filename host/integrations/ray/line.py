@@ -16,7 +16,7 @@ class LineClosed(Exception):
 
 
 class Line:
-    """`unreported` collects the child's spend, which goes ahead of the next note."""
+    """`unreported` collects the child's spend and new agents, which go ahead of the next note."""
 
     def __init__(self, key: int, outbox: wire.Outbox) -> None:
         self.key, self._outbox = key, outbox
@@ -28,9 +28,9 @@ class Line:
     def send(self, note: wire.Note, linger: float = 0) -> None:
         if self.closed:
             return
-        if spent := self.unreported.spent:
-            self._outbox.put(pickle.dumps(wire.Charged(self.key, spent)))
-            self.unreported.spent = None
+        if (ledger := self.unreported).spent or ledger.agents:
+            self._outbox.put(pickle.dumps(wire.Charged(self.key, ledger.spent, ledger.agents)))
+            ledger.spent, ledger.agents = None, 0
         self._outbox.put(pickle.dumps(note), linger=linger)
 
     async def call(self, wish: wire.Wish) -> Any:
@@ -49,7 +49,10 @@ class Line:
 
     def answer(self, note: wire.Return) -> None:
         if promise := self._calls.get(note.ticket):
-            promise.resolve(note.value)
+            if note.fault is None:
+                promise.resolve(note.value)
+            else:
+                promise.fail(RuntimeError(note.fault))
 
     def close(self) -> None:
         self.closed = True

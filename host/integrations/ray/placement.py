@@ -27,9 +27,9 @@ def room_for(needs: Mapping[str, float], nodes: Sequence[Mapping[str, float]]) -
 class Group:
     """Starts workers as children need them, up to `size`. A lost one is replaced in the same way."""
 
-    def __init__(self, build: bytes, needs: Mapping[str, float], size: int, timeout: float) -> None:
+    def __init__(self, charter: bytes, needs: Mapping[str, float], size: int, timeout: float) -> None:
         self.channels: list[Channel] = []
-        self._build, self._needs, self._size, self._timeout = build, needs, size, timeout
+        self._charter, self._needs, self._size, self._timeout = charter, needs, size, timeout
         self._ready_since: float | None = None  # since when there has been a ready worker
         self._waiters: dict[asyncio.Future[None], None] = {}
 
@@ -60,7 +60,7 @@ class Group:
         seat = min(set(range(len(self.channels) + 1)) - {channel.seat for channel in self.channels})
         # In a context of its own, or the worker's tasks would keep this child's run alive.
         self.channels.append(
-            contextvars.Context().run(Channel, self._build, self._needs, seat, self._changed)
+            contextvars.Context().run(Channel, self._charter, self._needs, seat, self._changed)
         )
 
     def _given_up_at(self, channel: Channel, deadline: float) -> float:

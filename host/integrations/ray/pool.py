@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Self
 
 from retinue.delegation.subagents import Child, Spawn, SpawnSpec
-from retinue.integrations.ray import cluster, wording
+from retinue.integrations.ray import cluster, wire, wording
 from retinue.integrations.ray.channel import Channel
 from retinue.integrations.ray.placement import Group, room_for
 from retinue.integrations.ray.proxy import Proxy
@@ -17,7 +17,9 @@ from retinue.runs.core import CURRENT
 from retinue.runs.link import Link
 from retinue.runs.run import run_of
 from retinue.system.future import Future, on_loop
+from retinue.system.handle import core_of
 from retinue.system.threads import thread_future
+from retinue.tools.policy import Policy
 
 _KILL_TIMEOUT = 5.0  # a cluster that has gone does not answer
 
@@ -29,7 +31,8 @@ class RayPool:
 
     `build` is what a local `spawn` would be, and is called on a worker. `resources` says, by agent type,
     what each of its workers reserves. `workers` is the most that are started for each such set of
-    resources; by default, as many as the cluster holds. Use it with `async with` or `with`.
+    resources; by default, as many as the cluster holds. `policy` judges the children's tool calls. With
+    `resume`, a child whose worker is lost is rebuilt by it on another. Use it with `async with` or `with`.
     """
 
     def __init__(
@@ -41,20 +44,28 @@ class RayPool:
         resources: Mapping[str, Mapping[str, float]] | None = None,
         start_timeout: float = 60,
         shutdown_grace: float = 10,
+        policy: Policy | None = None,
+        resume: Spawn | None = None,
     ) -> None:
         if not callable(build):
             raise ValueError(f"build must be a function, not {build!r}")
+        if not (resume is None or callable(resume)):
+            raise ValueError(f"resume must be a function, not {resume!r}")
+        if not (policy is None or isinstance(policy, Policy)):
+            raise ValueError(f"policy must be a Policy, not {policy!r}")
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise ValueError(f"workers must be a whole number of at least 1, not {workers!r}")
         for name, seconds in (("start_timeout", start_timeout), ("shutdown_grace", shutdown_grace)):
             if not seconds > 0:
                 raise ValueError(f"{name} must be positive, not {seconds!r}")
         self._needs = {name: _read_needs(name, needs) for name, needs in (resources or {}).items()}
+        self._guard, self._resumes = core_of(policy), resume is not None
         try:
-            self._build = cluster.pack(build)
+            self._charter = cluster.pack(wire.Charter(build, resume, start_timeout))
         except Exception as error:
+            name = "build or resume" if resume else "build"
             raise ValueError(
-                f"build cannot be sent to a worker ({describe(error)}): make clients, locks and "
+                f"{name} cannot be sent to a worker ({describe(error)}): make clients, locks and "
                 "sessions inside it, and use worker_system() in place of this process's System"
             ) from error
         self._address, self._workers = address, workers
@@ -67,6 +78,15 @@ class RayPool:
 
     async def spawn(self, spec: SpawnSpec) -> Child:
         """Returns once `build` has, on a worker."""
+        return await self._start(spec, restarted=False)
+
+    async def resume(self, spec: SpawnSpec) -> Child:
+        """For `Subagents(resume=...)`: after a restart of the parent, a worker calls the pool's `resume`."""
+        if not self._resumes:
+            raise RuntimeError("this RayPool cannot rebuild a child: give it a `resume` function")
+        return await self._start(spec, restarted=True)
+
+    async def _start(self, spec: SpawnSpec, restarted: bool) -> Child:
         if not self._is_open:
             raise RuntimeError("this RayPool is not open: use it inside `async with` or `with`")
         if self._loop is None or (self._loop.is_closed() and not self._channels()):
@@ -76,7 +96,8 @@ class RayPool:
         link = CURRENT.get()
         order = cluster.pack((spec, link.answer_format if isinstance(link, Link) else None))
         key = next(self._keys)
-        proxy = Proxy(key, order, self._groups[self._needs.get(spec.type.name, frozenset())])
+        group = self._groups[self._needs.get(spec.type.name, frozenset())]
+        proxy = Proxy(key, order, group, self._guard, resumes=self._resumes, restarted=restarted)
         self._proxies[key] = proxy
         proxy.drained.add_done_callback(lambda _: self._proxies.pop(key))
         while not proxy.built.done():
@@ -94,7 +115,7 @@ class RayPool:
         nodes = cluster.connect(self._address)
         for needs in {frozenset(), *self._needs.values()}:
             size = self._workers or room_for(dict(needs), nodes)
-            self._groups[needs] = Group(self._build, dict(sorted(needs)), size, self._start_timeout)
+            self._groups[needs] = Group(self._charter, dict(sorted(needs)), size, self._start_timeout)
         self._is_open = True
         return self
 

@@ -3,19 +3,31 @@
 import asyncio
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from retinue.integrations.ray import wire, wording
 from retinue.integrations.ray.channel import Channel
+from retinue.integrations.ray.oversight import FarPolicies, NearAuthority
 from retinue.integrations.ray.placement import Group, NoWorker
+from retinue.integrations.ray.steward import Steward, with_output
 from retinue.protocol import AnyEvent, Log, RequestEnded, RequestStarted, RunResult, Token
+from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import one_line
 from retinue.runs.cancel_scope import CANCEL, Stop
 from retinue.runs.core import CANCELLED, RunCore
+from retinue.runs.hooks import GIVES
 from retinue.system.future import Promise
+from retinue.tools.policy import Guard
+from retinue.tools.rules import IN_FORCE
+
+MAX_RESUMES = 3  # the child itself may be what kills its workers
 
 
 class BuildFailed(Exception):
+    pass
+
+
+class WorkerLost(Exception):
     pass
 
 
@@ -25,16 +37,23 @@ class Proxy(RunCore):
     So a remote child that will not stop is unstoppable, and then wedged, by the parent's usual rules.
     """
 
-    def __init__(self, key: int, order: bytes, group: Group) -> None:
+    def __init__(
+        self, key: int, order: bytes, group: Group, policy: Guard | None, *, resumes: bool, restarted: bool
+    ) -> None:
+        """With `resumes` it outlives a worker. With `restarted`, an earlier process began the child."""
         super().__init__()
+        inherited = self.shared.guard.authorities if isinstance(self.shared.guard, FarPolicies) else ()
+        self._authorities = (*inherited, NearAuthority(policy, self.shared.desk)) if policy else inherited
+        self._restarted = restarted
         self._key, self._order, self._group = key, order, group
         self._channel: Channel | None = None  # from its placement until it has drained
-        self._placed = self._signalled = self._steerable = False
+        self._signalled = self._steerable = False
         self._remote_result: Promise[RunResult] = Promise(None)
-        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._resumes_left = MAX_RESUMES if resumes else 0
+        self._steward = Steward(self, self._authorities, self._reply)
         self._caps = self.ledger.caps()
         self._steered: list[str] = []
-        self._tokens: list[str] = []
+        self._tokens: list[str] | None = None  # while a request is open
         self._last_text = ""
         # The session's path, or why there is no child.
         self.built: Promise[str | BaseException] = Promise(None)
@@ -44,6 +63,27 @@ class Proxy(RunCore):
     async def _follow(self, _: RunCore) -> RunResult:
         self.stream.begin()
         await self.save()  # the child may have effects, so its parent's record of it is stored first
+        loss = None
+        while True:
+            try:
+                result = await self._run_on_a_worker(resumed=self._restarted or loss is not None)
+            except WorkerLost as error:
+                loss = str(error)
+                if not (self._resumes_left and self.built.done()) or self.cancel_scope.stopped:
+                    return self._lost(loss)
+                self._resumes_left -= 1
+                self._remote_result = Promise(None)
+                self.publish(Log("warning", f"Its worker is gone ({loss}), so it goes on elsewhere"))
+                continue
+            if loss and result.reason in ("spawn-failed", "no-prompt"):  # the latter: nothing was on record
+                return self._lost(wording.not_resumed(loss, result.detail))
+            return result
+
+    def _lost(self, cause: str) -> RunResult:
+        self.built.resolve("")
+        return RunResult("failed", self._last_text, "worker-lost", detail=wording.lost(cause))
+
+    async def _run_on_a_worker(self, resumed: bool) -> RunResult:
         try:
             channel = await self._group.place()
         except NoWorker as error:
@@ -51,13 +91,23 @@ class Proxy(RunCore):
             return RunResult("failed", reason="spawn-failed", detail=str(error))
         if self.cancel_scope.stopped:
             return CANCELLED
-        self._channel, self._placed = channel, True
+        self._channel = channel
         channel.children[self._key] = self
         self.hold()
         for cap in self._caps:
             cap.watchers[self._send_standing] = None
-        budgets = tuple(cap.budget for cap in self._caps)
-        self._send(wire.Start(self._key, self._order, budgets, self._counted()))
+        start = wire.Start(
+            self._key,
+            self._order,
+            resumed,
+            budgets=tuple(cap.budget for cap in self._caps),
+            counted=self._counted(),
+            agents_left=self._agents_left(),
+            hooks=tuple(tuple(name for name in GIVES if getattr(each, name)) for each in self.hooks),
+            policies=tuple(authority.terms for authority in self._authorities),
+            in_force=IN_FORCE.get(),
+        )
+        self._send(start)
         return await self._remote_result
 
     # To the worker
@@ -67,7 +117,7 @@ class Proxy(RunCore):
             self._channel.send(note)
 
     def stop(self, cause: Stop = CANCEL, again: bool = False) -> None:
-        if not self._placed:
+        if not (self._channel or self._remote_result.done()):
             super().stop(cause, again)
         elif again or not self._signalled:
             self._signalled = True
@@ -81,8 +131,26 @@ class Proxy(RunCore):
         self._send(wire.Steer(self._key, text))
         return True
 
+    def _reply(self, ticket: int, value: Any, fault: str | None) -> None:
+        """The worker hears first of a stop or a cap that forbids what it was about to do."""
+        if self.cancel_scope.stopped and not self._remote_result.done():
+            self.stop()
+        if self._caps:
+            self._send_standing()
+        if agents_left := self._agents_left():
+            self._send(agents_left)
+        self._send(wire.Return(self._key, ticket, value, fault))
+
     def _counted(self) -> wire.Counted:
         return tuple(cap.counted for cap in self._caps)
+
+    def _agents_left(self) -> wire.AgentsLeft | None:
+        limits = [
+            (ledger.budget.max_agents - ledger.agents, ledger.budget.max_agents)
+            for ledger in self.ledger.lineage()
+            if ledger.budget and ledger.budget.max_agents
+        ]
+        return wire.AgentsLeft(self._key, *min(limits)) if limits else None
 
     def _send_standing(self) -> None:
         self._send(wire.Standing(self._key, self._counted()))
@@ -95,13 +163,15 @@ class Proxy(RunCore):
                 self._note_text(note.event)
                 self.publish(note.event)
             case wire.Charged():
-                # Not `charge`: the usage event comes by itself, from whichever run spent it.
-                self.ledger.charge(note.spent)
+                self.ledger.count_agents(note.agents)
+                if note.spent:  # not the run's `charge`: the usage event comes from whichever run spent it
+                    self.ledger.charge(note.spent)
+            case wire.Denied():
+                self.note_denial(note.denial)
             case wire.Call():
-                self._serve(note)
+                self._steward.serve(note)
             case wire.Release():
-                if task := self._calls.get(note.ticket):
-                    task.cancel()
+                self._steward.release(note.ticket)
             case wire.Learned():
                 self._caps[note.cap].learn(note.size, note.spent)
             case wire.Built():
@@ -119,54 +189,23 @@ class Proxy(RunCore):
 
     def lose(self, cause: str) -> None:
         self._steerable = False
-        if not self._remote_result.done():
-            self.built.resolve("")
-            lost = RunResult("failed", self._last_text, "worker-lost", detail=wording.lost(cause))
-            self._remote_result.resolve(lost)
+        self._steered.clear()
+        if self._tokens is not None:
+            self.publish(RequestEnded(wording.WORKER_GONE, bool(self._tokens)))
+            self._tokens = None
+        self._remote_result.fail(WorkerLost(cause))
         self._let_go()
 
     def _note_text(self, event: AnyEvent) -> None:
         """If the worker is lost, this is all that is left of what the child said."""
-        if isinstance(event, Token):
+        if isinstance(event, RequestStarted):
+            self._tokens = []
+        elif isinstance(event, Token) and self._tokens is not None:
             self._tokens.append(event.text)
-        elif isinstance(event, RequestStarted | RequestEnded):
-            text, self._tokens = "".join(self._tokens), []
-            if text.strip() and isinstance(event, RequestEnded) and not event.error:
+        elif isinstance(event, RequestEnded):
+            text, self._tokens = "".join(self._tokens or ()), None
+            if text.strip() and not event.error:
                 self._last_text = text
-
-    def _serve(self, call: wire.Call) -> None:
-        task = self._calls[call.ticket] = self.loop.create_task(self._grant(call.ticket, call.wish))
-        task.add_done_callback(lambda _: self._calls.pop(call.ticket))
-
-    async def _grant(self, ticket: int, wish: wire.Wish) -> None:
-        match wish:
-            case wire.Turn():
-                if self.gate:
-                    await self.gate.enter(self.shared)
-                try:
-                    await self._lend(ticket)
-                finally:
-                    if self.gate:
-                        self.gate.leave()
-            case wire.Reserve():
-                reserved = await self._caps[wish.cap].reserve(wish.size)
-                try:
-                    await self._lend(ticket)
-                finally:
-                    self._caps[wish.cap].release(reserved)
-            case wire.Question():
-                assert self.link is not None
-                schema: Any = None if wish.schema is None else msgspec.json.decode(wish.schema)
-                self._send(wire.Return(self._key, ticket, await self.link.ask(wish.message, schema)))
-
-    async def _lend(self, ticket: int) -> None:
-        """Until the worker gives it back. It hears first of a stop or a cap that forbids the request."""
-        if self.cancel_scope.stopped:
-            self.stop()
-        if self._caps:
-            self._send_standing()
-        self._send(wire.Return(self._key, ticket, None))
-        await self.loop.create_future()
 
     def _end(self, ended: wire.Ended) -> None:
         self._steerable = False
@@ -174,14 +213,18 @@ class Proxy(RunCore):
             self.publish(
                 Log("warning", f"The run ended before this message reached it: {one_line(message, 200)}")
             )
-        self._remote_result.resolve(ended.result)
+        if self.link:
+            self.link.reviewed = ended.reviewed
+        if self._restarted and ended.result.spent:
+            self.ledger.carry_over(spent_beyond(ended.result.spent, self.ledger.spent), None, 0)
+        # Whatever else it spent has been reported charge by charge.
+        self._remote_result.resolve(with_output(self, replace(ended.result, spent=None)))
 
     def _let_go(self) -> None:
         assert self._channel is not None
         del self._channel.children[self._key]
         self._channel = None
-        for task in self._calls.values():
-            task.cancel()
+        self._steward.release_all()
         for cap in self._caps:
             del cap.watchers[self._send_standing]
         self.release()

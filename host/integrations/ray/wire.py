@@ -6,13 +6,32 @@ from typing import Any
 
 import msgspec
 
-from retinue.protocol import AnyEvent, RunResult, Spent
+from retinue.delegation.subagents import Spawn
+from retinue.protocol import AnyEvent, Denial, RunResult, Spent
 from retinue.runs import cancel_scope
 from retinue.runs.budget import Budget
+from retinue.tools.desk import PermissionRequest
+from retinue.tools.rules import Folder, Rules
 
 BATCH = 2048  # messages in one Ray call, so that a backlog cannot hold the receiver's loop for long
 
 Counted = tuple[Spent | None, ...]  # what each of the tree's caps has counted
+
+
+class Charter(msgspec.Struct, frozen=True):
+    """What every worker of a pool is given. `patience` is for a transcript that a lost worker still holds."""
+
+    build: Spawn
+    resume: Spawn | None
+    patience: float
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """As much of a policy as can travel. Without `prompts`, it has nobody to ask."""
+
+    rules: Rules
+    root: Folder | None
+    prompts: bool
 
 
 class Note(msgspec.Struct, frozen=True):
@@ -42,15 +61,55 @@ class Question(Wish, frozen=True):
     schema: bytes | None
 
 
+class Who(msgspec.Struct, frozen=True):
+    """A run on the worker. With no `parent` it is the child itself, and otherwise a descendant."""
+
+    run_id: str
+    agent_id: str
+    agent_type: str
+    label: str | None
+    call_id: str
+    spent: Spent | None
+    parent: "Who | None"
+
+
+class Hook(Wish, frozen=True):
+    """`index` says which of the parent's `Hooks`. The run that a hook about a child takes is `who`."""
+
+    who: Who
+    index: int
+    name: str
+    arguments: tuple[Any, ...]
+
+
+class Grants(Wish, frozen=True):
+    policy: int
+
+
+class Permit(Wish, frozen=True):
+    policy: int
+    who: Who
+    request: PermissionRequest
+
+
 # From the parent
 
 
 class Start(Note, frozen=True):
-    """`order` is the pickled spec and answer format: if it does not load, only this child fails."""
+    """`order` is the pickled spec and answer format: if it does not load, only this child fails.
+
+    `hooks` names those that are set, for each of the parent's `Hooks`. `in_force` are the rules about
+    paths that the delegating call ran under.
+    """
 
     order: bytes
+    resumed: bool
     budgets: tuple[Budget, ...]
     counted: Counted
+    agents_left: "AgentsLeft | None"
+    hooks: tuple[tuple[str, ...], ...]
+    policies: tuple[Terms, ...]
+    in_force: tuple[Rules, ...]
 
 
 class Stop(Note, frozen=True):
@@ -65,10 +124,18 @@ class Steer(Note, frozen=True):
 class Return(Note, frozen=True):
     ticket: int
     value: Any
+    fault: str | None
 
 
 class Standing(Note, frozen=True):
     counted: Counted
+
+
+class AgentsLeft(Note, frozen=True):
+    """Under the nearest to full of the tree's `max_agents`, which is `limit`."""
+
+    left: int
+    limit: int
 
 
 # From the worker
@@ -90,7 +157,12 @@ class Emitted(Note, frozen=True):
 
 
 class Charged(Note, frozen=True):
-    spent: Spent
+    spent: Spent | None
+    agents: int
+
+
+class Denied(Note, frozen=True):
+    denial: Denial
 
 
 class Call(Note, frozen=True):
@@ -113,10 +185,11 @@ class Learned(Note, frozen=True):
 
 
 class Ended(Note, frozen=True):
-    """`steered` counts the steering messages that the run took."""
+    """`steered` counts the steering messages that the run took. With `reviewed`, the hooks have seen it."""
 
     result: RunResult
     steered: int
+    reviewed: bool
 
 
 class Drained(Note, frozen=True):

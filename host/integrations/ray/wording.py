@@ -3,14 +3,19 @@
 from collections.abc import Mapping
 
 POOL_CLOSED = "its pool was closed"
+WORKER_GONE = "its worker is gone"
 DISCONNECTED = "this process is no longer connected to Ray"
 
 
 def lost(cause: str) -> str:
     return (
-        f"its worker is gone ({cause}), so its outcome is unknown. It was not run again, and may have "
+        f"{WORKER_GONE} ({cause}), so its outcome is unknown. It was not run again, and may have "
         "done part or all of its job: check before you repeat it"
     )
+
+
+def not_resumed(cause: str, why: str | None) -> str:
+    return f"{cause}; it could not go on elsewhere: {why}"
 
 
 def no_worker(needs: Mapping[str, float], seconds: float) -> str:

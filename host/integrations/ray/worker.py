@@ -17,9 +17,9 @@ def worker_system() -> System:
 
 
 class Worker:
-    async def open(self, build: bytes) -> None:
+    async def open(self, charter: bytes) -> None:
         global _system
-        self._build = pickle.loads(build)
+        self._charter = pickle.loads(charter)
         sweeper.watch_this_process()
         self._outbox = wire.Outbox()
         self._guests: dict[int, Guest] = {}
@@ -28,7 +28,7 @@ class Worker:
     async def deliver(self, batch: list[bytes]) -> None:
         for note in map(pickle.loads, batch):
             if isinstance(note, wire.Start):
-                self._guests[note.child] = Guest(note, self._build, self._outbox, self._guests.pop)
+                self._guests[note.child] = Guest(note, self._charter, self._outbox, self._guests.pop)
             elif guest := self._guests.get(note.child):
                 guest.receive(note)
 
