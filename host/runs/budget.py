@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from retinue.protocol import Spent
 from retinue.protocol.spend import add_spent
 
-_FIRST_GUESS_OF_OUTPUT = 1000  # tokens
+_OUTPUT_ALLOWED_FOR = 4000  # tokens, until a reply has been longer
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -36,7 +36,10 @@ class Cap:
         self.watchers: dict[Callable[[], object], None] = {}  # told of each charge once it is reached
         self._reserved = 0.0
         self._in_flight = 0
-        self._last: tuple[float, int] | None = None  # what the last request cost, and its size
+        self._last = (0.0, 1)  # what the last request cost, and its size
+        self._longest_output = _OUTPUT_ALLOWED_FOR
+        self._dearest_token: float | None = None
+        self._replies = 0
         self._waiters: deque[tuple[int, asyncio.Future[float]]] = deque()
 
     def count(self, spent: Spent) -> None:
@@ -67,7 +70,14 @@ class Cap:
             raise
 
     def learn(self, size: int, spent: Spent | None) -> None:
-        self._last = (self._fraction(spent), size)
+        self._replies += 1
+        if spent is None:
+            return
+        self._last = (self._fraction(spent), max(1, size))
+        self._longest_output = max(self._longest_output, spent.output_tokens or 0)
+        if spent.cost:
+            tokens = spent.total_tokens or size // _CHARACTERS_PER_TOKEN + 1
+            self._dearest_token = max(self._dearest_token or 0, spent.cost / tokens)
 
     def release(self, reserved: float) -> None:
         self._in_flight -= 1
@@ -87,11 +97,13 @@ class Cap:
             self._waiters.popleft()
 
     def _estimate(self, size: int) -> float:
-        if self._last:
-            return self._last[0] * max(1, size / max(1, self._last[1]))
-        if self.budget.max_cost:  # until one has been priced, it could cost anything
-            return 1
-        return self._fraction(Spent(input_tokens=size // _CHARACTERS_PER_TOKEN + _FIRST_GUESS_OF_OUTPUT))
+        """A cheap request says little of the next: a parent's short reply may start many long ones."""
+        tokens = size // _CHARACTERS_PER_TOKEN + self._longest_output
+        guess = self._fraction(Spent(input_tokens=tokens, cost=tokens * (self._dearest_token or 0)))
+        if self.budget.max_cost and self._dearest_token is None:
+            # It could cost anything. Each reply that was free lets one more go at once.
+            guess = max(guess, 1 / max(1, self._replies))
+        return max(guess, self._last[0] * max(1, size / self._last[1]))
 
     def _fraction(self, spent: Spent | None) -> float:
         if spent is None:
