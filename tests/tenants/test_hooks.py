@@ -79,6 +79,17 @@ async def test_each_hook_sees_each_thing_once_at_every_depth(system):
     }
 
 
+@everywhere
+async def test_a_hook_sees_the_request_for_a_summary(system):
+    (seen, hooks), model = tally(), Model("A long reply. " * 200, "Another. " * 200, "A summary.")
+    async with hosted(model, system, hooks) as host:
+        chat = host.conversation(id="ada")
+        for prompt in ("go", "Go on."):
+            await chat.run(prompt).result
+        await chat.compact()
+    assert seen["request", None] == len(model.requests) == 3
+
+
 def remark_then(turn):
     return [Reply(SECRET, (tool("lookup", key="a"),)), turn]
 

@@ -4,13 +4,14 @@ import asyncio
 
 import pytest
 
-from retinue import Hooks
+from retinue import Budget, Hooks, Tools
+from retinue.protocol import Reply, Spent
 from retinue.stores.memory import MemoryStore
 from retinue.testing import Scripted, any_moment, simulate
 
 from support.harness import Model, everywhere, wait
-from support.projects import Cast, Pause
-from support.tenants import after_a_crash, service, worker
+from support.projects import Cast, Pause, tool
+from support.tenants import after_a_crash, later, open_prompt, service, worker
 
 
 @pytest.mark.guarantee("tenant.send")
@@ -78,6 +79,52 @@ async def test_a_message_right_after_a_cancel_gets_a_run_of_its_own(system):
         second = chat.send("Do this instead.")
         assert (await second.result).text == "Over."
         assert second.id != first.id
+
+
+@pytest.mark.guarantee("tenant.send")
+@pytest.mark.parametrize("crash", [False, True])
+@everywhere
+async def test_a_message_during_a_prompt_is_read_after_it_even_over_a_crash(system, crash):
+    def pay() -> str:
+        """Pay."""
+        return "paid"
+
+    store, model = MemoryStore(), Model(tool("pay"))
+    options = {"tools": Tools(pay), "on_permission": later}
+    async with service(model, system, store=store, **options) as host:
+        chat = host.conversation(id="ada")
+        chat.send("go")
+        prompt = await open_prompt(chat)
+        async with host.conversation(id="ada", keep_running=True) as visit:
+            visit.send("In euros.")
+        store = after_a_crash(store) if crash else store
+    async with service(model, system, store=store, **options) as host:
+        chat = host.conversation(id="ada")
+        assert await chat.answer(prompt.id, "once")
+        await chat.resume().result
+    assert [each.content for each in model.requests[-1].messages[-2:]] == ["paid", "In euros."]
+
+
+@pytest.mark.guarantee("tenant.send")
+@pytest.mark.parametrize(
+    "last",
+    [RuntimeError("broken"), Reply("", (tool("any"),), spent=Spent(input_tokens=9))],
+    ids=["failure", "cap"],
+)
+@everywhere
+async def test_a_message_that_a_failing_run_did_not_read_is_read_by_the_next(system, last):
+    async def ending(request):
+        chat.send("Also this.")
+        if isinstance(last, Exception):
+            raise last
+        return last
+
+    model = Model(ending)
+    async with service(model, system, budget=Budget(max_total_tokens=5)) as host:
+        chat = host.conversation(id="ada")
+        assert (await chat.send("go").result).outcome == "failed"
+        assert (await chat.send("Well?").result).outcome == "completed"
+    assert [each.content for each in model.seen("user")] == ["go", "Also this.", "Well?"]
 
 
 @everywhere
