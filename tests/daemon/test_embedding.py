@@ -1,15 +1,12 @@
 """Retinue inside somebody else's process."""
 
 import asyncio
-import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
-import pytest
-
-from retinue import Session, System
+from retinue import System
 
 from support.fault_stories import SLOTS, Cast, task
 
@@ -43,34 +40,6 @@ def python(*arguments):
 def test_importing_starts_no_thread_and_configures_no_logging():
     done = python("-c", IMPORTS)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
-
-
-@pytest.mark.guarantee("cancel.shutdown")
-def test_the_daemon_example_stops_cleanly_on_sigterm_and_goes_on_after_it(tmp_path):
-    command = [PROJECT / "examples" / "daemon.py", "--state", tmp_path, "--tickets", "100"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *command, "--think", "0.1"], **pipes) as daemon:
-        first = daemon.stdout.readline()
-        daemon.send_signal(signal.SIGTERM)
-        rest, errors = daemon.stdout.read(), daemon.stderr.read()
-    assert (daemon.returncode, errors) == (0, "")
-    assert "completed" in first
-    assert "stopping\n" in rest
-    assert rest.endswith("still working: nothing\n")
-    sessions = list(tmp_path.glob("*.jsonl"))
-    ends = [[r.payload["outcome"] for r in Session.read(path) if r.type == "run-ended"] for path in sessions]
-    assert {tuple(each) for each in ends} == {("completed",), ("cancelled",)}
-
-    again = python(*command, "--think", "0")
-    assert (again.returncode, again.stdout.count("completed: Nothing is wrong."), again.stderr) == (
-        0,
-        100,
-        "",
-    )
-    for path in sessions:
-        stored = [str(record.payload) for record in Session.read(path) if record.type == "message"]
-        assert sum("The logs are clean." in text for text in stored) == 1
-        assert sum("Nothing is wrong." in text for text in stored) == 1
 
 
 def test_the_pykka_example_hears_of_each_child_and_each_end():

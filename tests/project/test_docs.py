@@ -52,7 +52,7 @@ def test_the_example_prints_what_it_should(example, tmp_path):
 
 
 def test_every_example_has_a_test():
-    assert {path.name for path in (ROOT / "examples").glob("*.py")} - {"daemon.py"} == {
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {
         *PRINTED,
         *TESTED_ELSEWHERE,
     }
