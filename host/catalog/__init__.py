@@ -5,7 +5,6 @@ from retinue.catalog.builtins import DEFAULT_AGENT
 from retinue.catalog.catalog import Catalog, Problem, Shadowed
 from retinue.catalog.files import CatalogError
 from retinue.catalog.models import ModelChoice
-from retinue.catalog.notes import project_memory
 from retinue.catalog.skills import Skill
 
 __all__ = [
@@ -17,5 +16,4 @@ __all__ = [
     "Problem",
     "Shadowed",
     "Skill",
-    "project_memory",
 ]

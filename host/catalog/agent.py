@@ -50,7 +50,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def warning(self) -> str | None:
         """What to say on spawning an agent whose tool list held only unknown names."""
-        if self.tools == () and self.unknown_tools and not self.setup.only:
+        if self.tools == () and self.unknown_tools and not (self.setup.only or self.setup.own_servers):
             return wording.no_known_tools(self.name, self.unknown_tools)
         return None
 
@@ -61,6 +61,13 @@ def offers(agent: Agent, tool_name: str) -> bool:
     limited = tuple(filter(None, map(tool_names.tool_of, setup.only)))
     denied = setup.denied_whole if setup.never else agent.disallowed + agent.unknown_denials
     return tool_names.permits(tool_name, None if agent.tools is None else agent.tools + limited, denied)
+
+
+def offers_own(agent: Agent, tool_name: str) -> bool:
+    """For a tool of an MCP server that its file defines. It has them all, unless `tools` names some."""
+    server = "__".join(tool_name.split("__")[:2])
+    chosen = any(f"{entry}__".startswith(f"{server}__") for entry in agent.tools or ())
+    return offers(agent if chosen else msgspec.structs.replace(agent, tools=None), tool_name)
 
 
 def needs_trust(agent: Agent, root: Path) -> bool:

@@ -14,6 +14,7 @@ from retinue.catalog.files import CatalogError, printable_path, read_named, real
 from retinue.catalog.places import claude_folder, project_folders
 
 MAX_LINES, MAX_CHARACTERS = 200, 25_000
+REMEMBER = "remember"
 
 
 class AgentMemory(NamedTuple):

@@ -49,7 +49,7 @@ class Catalog:
     ) -> None:
         if isinstance(roots, str | os.PathLike) or isinstance(plugins, str | os.PathLike):
             raise TypeError("roots and plugins are lists of paths; put a single path in a list")
-        self._bind = dict(bind or {})
+        self.bind = dict(bind or {})
         self._by_name: dict[str, Agent] = {}
         self._shadowed: list[Shadowed] = []
         self._problems: list[Problem] = []
@@ -63,9 +63,9 @@ class Catalog:
             root = absolute(path)
             self._read(root, source=label)
             self._shelves.append(Shelf((root.parent / "skills",), (root.parent / "commands",)))
-        for plugin in dict.fromkeys(
-            found for given in plugins for found in read_plugins(given, self._complain)
-        ):
+        found = (plugin for given in plugins for plugin in read_plugins(given, self._complain))
+        self.plugins: tuple[Plugin, ...] = tuple(dict.fromkeys(found))
+        for plugin in self.plugins:
             for path in plugin.agents:
                 self._read(path, source=plugin.source, plugin=plugin)
             self._shelves.append(Shelf(plugin.skills, plugin.commands, plugin))
@@ -148,7 +148,7 @@ class Catalog:
                 continue
             self._files_read.add(identity)
             try:
-                self._add(read_agent(file, source=source, plugin=plugin, bind=self._bind))
+                self._add(read_agent(file, source=source, plugin=plugin, bind=self.bind))
             except CatalogError as error:
                 self._complain(file, str(error))
 

@@ -1,10 +1,10 @@
 """Agents or skills, listed for a model within a size. What a list leaves out can be searched for."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from retinue.catalog import wording
-from retinue.catalog.agent import Agent, offers
+from retinue.catalog.agent import Agent
 from retinue.catalog.tool_names import tool_of
 from retinue.protocol.text import one_line
 
@@ -14,17 +14,14 @@ _SHORTEST, _LONGEST = 60, 1_000
 _MOST_MATCHES = 15
 
 
-def real_tools(agent: Agent, available: Iterable[str]) -> list[str]:
-    """Those of the tools on offer to a child that this agent will have."""
-    return [tool for tool in available if offers(agent, tool)]
-
-
-def list_agents(agents: Sequence[Agent], available: Sequence[str], size: int) -> str:
-    """`available` names the tools that a child has unless its file narrows them."""
+def list_agents(
+    agents: Sequence[Agent], available: Sequence[str], size: int, tools_of: Callable[[Agent], Sequence[str]]
+) -> str:
+    """`available` names the tools that a child has unless its file narrows them or adds its own."""
     # Built-ins go first where not all fit, since a catalog has them last.
     crowded = len(agents) * _SHORTEST * 2 > size
     ordered = sorted(agents, key=lambda agent: crowded and not agent.builtin)
-    tools = {agent.name: _tools(agent, available) for agent in ordered}
+    tools = {agent.name: _tools(agent, available, tools_of(agent)) for agent in ordered}
     return listing({agent.name: agent.description for agent in ordered}, size, tools)
 
 
@@ -66,9 +63,9 @@ def search(described: Mapping[str, str], words: str) -> str:
     return listing(described if few or not best else {name: described[name] for name in best}, SEARCH_SIZE)
 
 
-def _tools(agent: Agent, available: Sequence[str]) -> str:
-    has = real_tools(agent, available)
+def _tools(agent: Agent, available: Sequence[str], has: Sequence[str]) -> str:
     if has and agent.tools is None:
-        return wording.all_tools([*(tool for tool in available if tool not in has), *agent.setup.never])
+        lacks = [*(tool for tool in available if tool not in has), *agent.setup.never]
+        return wording.all_tools(lacks, [tool for tool in has if tool not in available])
     limits = {tool: [rule for rule in agent.setup.only if tool_of(rule) == tool] for tool in has}
     return wording.some_tools([entry for tool in has for entry in limits[tool] or [tool]], agent.setup.never)

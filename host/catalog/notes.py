@@ -55,14 +55,6 @@ def read_notes(root: StrPath, may_read: MayRead = lambda _: True) -> Notes:
     return Notes("\n\n".join(reader.texts), tuple(reader.problems))
 
 
-def project_memory(project_root: StrPath) -> str:
-    """The text of all the notes. Raises `CatalogError` if any is left out."""
-    notes = read_notes(project_root)
-    if notes.problems:
-        raise CatalogError(notes.problems[0])
-    return notes.text
-
-
 class _Reader:
     """`top` is the folder that a file must not lead out of, and None for the user's own files."""
 

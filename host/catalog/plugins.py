@@ -48,12 +48,20 @@ class _Marketplace(msgspec.Struct):
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
 
 
+class HookSource(NamedTuple):
+    """A file of hooks, or a manifest and the JSON of those that it holds."""
+
+    file: Path
+    inline: bytes = b""
+
+
 class Plugin(NamedTuple):
     name: str
     folder: Path | None
     agents: tuple[Path, ...]
     commands: tuple[Path, ...] = ()
     skills: tuple[Path, ...] = ()
+    hooks: tuple[HookSource, ...] = ()
 
     @property
     def source(self) -> str:
@@ -112,8 +120,7 @@ def _read_folder(folder: Path, entry: _Entry, on_problem: OnProblem) -> list[Plu
     if manifest is None:
         return []
     name = one_line(manifest.name or entry.name, 256) or printable_path(folder.name)
-    if manifest.hooks or entry.hooks or os.path.lexists(folder / "hooks/hooks.json"):
-        on_problem(folder, "a plugin's hooks are not run: copy those that you need into your settings")
+    hooks = _hook_sources(folder, manifest.hooks or entry.hooks)
 
     parts: dict[str, tuple[Path, ...]] = {}
     for part in _PARTS:
@@ -127,7 +134,7 @@ def _read_folder(folder: Path, entry: _Entry, on_problem: OnProblem) -> list[Plu
             parts[part] = (folder / part,)
     if not parts and os.path.lexists(folder / "SKILL.md"):
         parts["skills"] = (folder,)
-    if not parts:
+    if not (parts or hooks):
         loose = tuple(path for path in list_folder(folder, on_problem)[0] if path.stem.lower() != "readme")
         if not loose:
             on_problem(folder, "holds no agents/, commands/ or skills/ folder, and no agent file of its own")
@@ -136,7 +143,18 @@ def _read_folder(folder: Path, entry: _Entry, on_problem: OnProblem) -> list[Plu
     commands = parts.get("commands", (folder / "commands",))
     # Marketplace entries that share a folder each list their own skills.
     skills = parts.get("skills", ()) + (() if entry.skills else (folder / "skills",))
-    return [Plugin(name, folder, parts.get("agents", ()), commands, tuple(dict.fromkeys(skills)))]
+    return [Plugin(name, folder, parts.get("agents", ()), commands, tuple(dict.fromkeys(skills)), hooks)]
+
+
+def _hook_sources(folder: Path, written: object) -> tuple[HookSource, ...]:
+    usual, manifest = folder / "hooks/hooks.json", folder / _MANIFEST
+    sources = [HookSource(usual)] if os.path.lexists(usual) else []
+    for each in filter(None, written if isinstance(written, list) else [written]):
+        if isinstance(each, str):
+            sources.append(HookSource(Path(os.path.normpath(folder / each))))
+        else:
+            sources.append(HookSource(manifest if manifest.exists() else folder, msgspec.json.encode(each)))
+    return tuple(dict.fromkeys(sources))
 
 
 def _decode(file: Path, shape: type[T], on_problem: OnProblem) -> T | None:

@@ -33,6 +33,21 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     denied_whole: tuple[str, ...] = ()
     plugin_root: Path | None = None
 
+    @property
+    def own_servers(self) -> dict[str, Any]:
+        """The MCP servers that the file defines, in the form of a `.mcp.json`."""
+        return {
+            name: entry for each in self._servers() if isinstance(each, dict) for name, entry in each.items()
+        }
+
+    @property
+    def named_servers(self) -> list[str]:
+        """Those that it expects its caller to have."""
+        return lists.items([each for each in self._servers() if isinstance(each, str)])
+
+    def _servers(self) -> list[Any]:
+        return self.mcp_servers if isinstance(self.mcp_servers, list) else [self.mcp_servers]
+
 
 def read_setup(values: Mapping[str, Sequence[Data]], tools: ToolLists, plugin_root: Path | None) -> Setup:
     def once(key: str) -> "Data | None":

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from retinue.catalog import lists
 from retinue.catalog.files import CatalogError
 from retinue.catalog.keys import Data
-from retinue.tools.rules_syntax import CLAUDE_CODE_NAMES, SPAWNING
+from retinue.protocol.names import ASK_PARENT, DELEGATING, STARTING
+from retinue.tools.rules_syntax import CLAUDE_CODE_NAMES
 
 MAX_ENTRIES = 5_000
 
-_DELEGATION = {*SPAWNING, "task_wait", "task_stop", "task_answer", "send_message"}
-_OURS = {*CLAUDE_CODE_NAMES.values(), *_DELEGATION, "multi_edit", "ask_parent"}
+_DELEGATION = set(DELEGATING) - {ASK_PARENT}
+_OURS = {*CLAUDE_CODE_NAMES.values(), *DELEGATING, "multi_edit"}
 _ANY_CASE = {name: name for name in sorted(_OURS)} | {k.lower(): v for k, v in CLAUDE_CODE_NAMES.items()}
 
 _MCP = re.compile(r"mcp__[\w.*-]+")
@@ -168,7 +169,7 @@ def permits(tool: str, allowed: Sequence[str] | None, denied: Sequence[str]) -> 
 
 
 def _covers(entry: str, tool: str) -> bool:
-    if entry in SPAWNING:
+    if entry in STARTING:
         return tool in _DELEGATION
     if entry == "edit_file":
         return tool in ("edit_file", "multi_edit")

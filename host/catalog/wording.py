@@ -78,8 +78,9 @@ def had_no_tools(agent: str) -> str:
 # Listings
 
 
-def all_tools(but: Sequence[str]) -> str:
-    return f" (Tools: All tools except {one_line(', '.join(but), 300)})" if but else " (Tools: *)"
+def all_tools(but: Sequence[str], also: Sequence[str]) -> str:
+    listed = f"All tools except {one_line(', '.join(but), 300)}" if but else "*"
+    return f" (Tools: {listed}; also {one_line(', '.join(also), 300)})" if also else f" (Tools: {listed})"
 
 
 def some_tools(tools: Sequence[str], but: Sequence[str]) -> str:

@@ -92,6 +92,8 @@ class Assignment(Delegation):
         isolated = self.terms.isolated or agent.isolation is not None
         if isolated and not (caller.tree.setup.project and _in_repository(caller.root)):
             raise WorktreeError(wording.no_repository(caller.root))
+        if isolated and not caller.tree.setup.settings.trusts_git:
+            raise WorktreeError(wording.GIT_NOT_TRUSTED)
         transcript = caller.transcript.child(
             self.agent_id, {"agent-id": self.agent_id, "agent-type": agent.name}
         )
@@ -117,7 +119,9 @@ class Assignment(Delegation):
         place = Member(
             tree, transcript, caller.backends, caller.root, caller.rules, None, depth, depth, notes
         )
-        return place.taken_by(agent, self.terms.model)
+        member = place.taken_by(agent, self.terms.model)
+        tree.warn(*member.warnings)
+        return member
 
     def _begin_transcript(self, transcript: Transcript) -> None:
         transcript.begin()

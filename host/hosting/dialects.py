@@ -7,7 +7,7 @@ import msgspec
 
 from retinue.actors.wording import answered
 from retinue.catalog import Agent
-from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents, real_tools
+from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents
 from retinue.delegation.arguments import BadCall, Control
 from retinue.delegation.child import Delegation
 from retinue.delegation.task_tools import PoolTools, control_tools, task_tools
@@ -15,7 +15,7 @@ from retinue.hosting import wording
 from retinue.hosting.agent_tools import AgentMessage, agent_tool, read_agent_call, read_message, send_tool
 from retinue.hosting.assignment import Assignment
 from retinue.hosting.member import Member
-from retinue.hosting.project import ON_REQUEST
+from retinue.hosting.offer import Offer, make_offer
 from retinue.hosting.roster import FORK
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
@@ -25,7 +25,6 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore, current_core
 from retinue.system.threads import thread_future
-from retinue.tools import Provider
 from retinue.transcript.children import Delegated
 
 _NAMES = {
@@ -42,32 +41,26 @@ class Dialect(PoolTools):
         self._caller, self._setup = caller, caller.tree.setup
         self._dialect = "agent" if external else self._setup.dialect
         self._has_bus = self._setup.uses_bus and not external
-        self._available: tuple[str, ...] | None = None
-        self._of_project: tuple[str, ...] | None = None
+        self._offer: Offer | None = None
         super().__init__(caller.tree.pool, _NAMES[self._dialect])
 
     # What the model is told
 
     async def declarations(self) -> Sequence[ToolSpec]:
         caller, setup = self._caller, self._setup
-        self._available = available = await self._tools_of_children()
+        self._offer = offer = await make_offer(caller, _NAMES[self._dialect], self._offer)
         models = setup.models.choices(caller.backends)
-        key = (self._dialect, self._has_bus, available, models, caller.shown_depth > 0)
+        key = (self._dialect, self._has_bus, offer, models, caller.shown_depth > 0)
         if key not in setup.declared:
             if len(setup.declared) >= _DECLARATIONS_KEPT:
                 setup.declared.clear()
-            setup.declared[key] = await self._declare(available, models)
+            setup.declared[key] = self._declare(offer, models)
         return setup.declared[key]
 
-    async def _declare(self, available: Sequence[str], models: Sequence[str]) -> Sequence[ToolSpec]:
+    def _declare(self, offer: Offer, models: Sequence[str]) -> Sequence[ToolSpec]:
         setup, size = self._setup, CHILD_SIZE if self._caller.shown_depth else ROOT_SIZE
-        agents, available = list(setup.roster.agents), list(available)
-        for place, agent in enumerate(agents):
-            if (coded := setup.roster.coded.get(agent.name)) and coded.tools and agent.tools is not None:
-                own = [name for name in await _names_of(coded.tools) if not self._caller.rules.hides(name)]
-                agents[place] = msgspec.structs.replace(agent, tools=(*own, *agent.tools))
-                available += [name for name in own if name not in available]
-        listing = list_agents(agents, available, size)
+        agents = setup.roster.agents
+        listing = list_agents(agents, offer.usual, size, lambda agent: offer.tools_of(agent, setup.settings))
         if self._dialect == "task":
             names = [agent.name for agent in agents]
             return task_tools(names if sum(map(len, names)) <= size else None, listing, self._has_bus)
@@ -75,19 +68,6 @@ class Dialect(PoolTools):
             listing, models, can_send=True, has_bus=self._has_bus, can_isolate=bool(setup.project)
         )
         return (*control_tools(self._has_bus), starting, send_tool(self._has_bus))
-
-    async def _tools_of_children(self) -> tuple[str, ...]:
-        """Those that a child has unless its file narrows them."""
-        caller, setup = self._caller, self._setup
-        if self._of_project is None:
-            names = [name for each in caller.project_tools(None) for name in await _names_of(each)]
-            names += ON_REQUEST if setup.project else ()
-            names += _NAMES[self._dialect] if caller.shown_depth + 1 < setup.max_depth else ()
-            self._of_project = tuple(names)
-        theirs = await _names_of(setup.tools) if setup.tools else []
-        return tuple(
-            name for name in dict.fromkeys((*self._of_project, *theirs)) if not caller.rules.hides(name)
-        )
 
     # Starting
 
@@ -104,8 +84,8 @@ class Dialect(PoolTools):
         self, agent: Agent, terms: AgentEnrolled, call_id: str, tool: str, prompt: str, background: bool
     ) -> Assignment:
         assignment = Assignment(self._caller, agent, terms, call_id, tool, prompt, background)
-        if agent.file and agent.tools is not None and self._available is not None:
-            assignment.has_no_tools = not real_tools(agent, self._available)
+        if agent.file and self._offer and (agent.tools is not None or self._offer.usual):
+            assignment.has_no_tools = not self._offer.tools_of(agent, self._setup.settings)
         return assignment
 
     def start(self, call_id: str, name: str, prompt: str, label: str | None, background: bool) -> Delegation:
@@ -226,7 +206,3 @@ class Dialect(PoolTools):
     async def _execute(self, call: Delegation | Control, run: RunCore | None) -> ToolResult:
         (result,) = await self.pool.execute(run, [call])
         return result
-
-
-async def _names_of(provider: Provider) -> list[str]:
-    return [tool.name for tool in await provider.tools_for_llm()]

@@ -31,6 +31,7 @@ from retinue.runs.budget import Budget
 from retinue.runs.gate import Gate
 from retinue.runs.hooks import Hooks, as_tuple
 from retinue.runs.run import Run, run_of
+from retinue.settings import Settings
 from retinue.stores.base import InUse, Store
 from retinue.system.future import Future, call_and_wait, spawn
 from retinue.system.handle import core_of
@@ -38,7 +39,6 @@ from retinue.system.system import System
 from retinue.system.threads import thread_future
 from retinue.tools import Provider
 from retinue.tools.desk import BrokerQueue, Desk, Prompt
-from retinue.tools.rules import Rules
 from retinue.transcript.session import Session
 
 MAX_ROUNDS = 500
@@ -116,18 +116,23 @@ class Host:
         _check_prompt(on_permission)
         if catalog is None:
             catalog = Catalog.default(folder) if workspace else Catalog([], builtins=False)
+        settings = Settings(folder, catalog, trust=trust, workspace=workspace)
         stores = [getattr(store, "folder", None)]
-        project = Project(folder, catalog, trust, filter(None, stores), allow_private) if workspace else None
-        self._rules = _rules(allow, deny, folder, project)
+        project = Project(settings, catalog, filter(None, stores), allow_private) if workspace else None
+        self._given_rules = settings.given_rules(allow, deny)
+        self._rules = settings.rules(self._given_rules)
         roster = Roster(catalog, agents, main_agent)
         models = Models(model, base_url, agent_models, options, prices)
-        from_settings = project.hooks(self._folder_of, roster.main) if project else None
+        if roster.main:
+            settings.limit(roster.main)  # a file that cannot be obeyed stops the host, and not its first run
+        from_settings = settings.hooks(self._folder_of, roster.main.name if roster.main else "")
         summaries = models.given(compact)[0] if isinstance(compact, str) else compact
         check_compact(summaries)
         self._system, self._owns_system = system or System(), system is None
         self._setup = Setup(
             system=core_of(self._system),
             root=folder,
+            settings=settings,
             project=project,
             roster=roster,
             models=models,
@@ -289,7 +294,10 @@ class Host:
         if self._closed:
             raise RuntimeError("this Host has been closed")
         setup, id = self._setup, key if isinstance(key, str) else None
-        given = self._rules | _rules(allow, deny, setup.root, setup.project) if allow or deny else self._rules
+        given, rules = self._given_rules, self._rules
+        if allow or deny:
+            given |= setup.settings.given_rules(allow, deny)
+            rules = setup.settings.rules(given)
         backends = setup.models.own if model is None else setup.models.given(model)
         before = self._by_key.get(id) if id else None
         taken = (
@@ -305,7 +313,7 @@ class Host:
             pool=Pool(setup.system, uses_bus=setup.uses_bus, max_live=setup.max_live),
             desk=Desk(queue, taken.id, taken.transcript),
             prompt=prompt or self._prompt,
-            rules=given | setup.project.rules if setup.project else given,
+            rules=rules,
             given_rules=given,
             instructions=self._instructions if instructions is None else instructions,
             backends=backends,
@@ -370,10 +378,6 @@ class Host:
                 conversation.release()
             self._shelf.close()
             await self._setup.models.aclose()
-
-
-def _rules(allow: Iterable[str], deny: Iterable[str], root: Path, project: Project | None) -> Rules:
-    return Rules(allow, deny, root=root, project=project.settings.project if project else None)
 
 
 def _check_prompt(on_permission: object) -> None:

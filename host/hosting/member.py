@@ -14,21 +14,24 @@ from retinue.agent_loop.settings import Settings
 from retinue.backends import Backend
 from retinue.catalog import DEFAULT_AGENT, Agent
 from retinue.catalog.agent import offers
-from retinue.catalog.agent_memory import AgentMemory, agent_memory
+from retinue.catalog.agent_memory import REMEMBER, AgentMemory, agent_memory
 from retinue.delegation.ask_parent import ask_parent
 from retinue.hosting import small, wording
-from retinue.hosting.project import ON_REQUEST
+from retinue.hosting.agent_servers import AgentServers, absent_servers, has_tool
+from retinue.hosting.models import with_effort
+from retinue.hosting.project import ON_REQUEST, asks_for
 from retinue.hosting.toolbox import Toolbox, asking_the_user
 from retinue.hosting.tree import Tree
 from retinue.protocol.names import AGENT, ASK_PARENT, STARTING
 from retinue.runs.bus import BusCore
 from retinue.tools import Filtered, Provider, Tools
+from retinue.tools.base import names_of
 from retinue.tools.policy import Guard
 from retinue.tools.rules import Rules
 from retinue.transcript.transcript import Transcript
 
 _ASK_PARENT = Tools(ask_parent, safe_to_repeat=[ASK_PARENT])
-_MAY_REMEMBER = Rules(["remember"])
+_MAY_REMEMBER = Rules([REMEMBER])
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +39,7 @@ class Member:
     """The root's `agent` is the main one, if any. `live` holds its children, by id, until they have drained.
 
     A fork is a copy of its parent, so it is shown the tools of the depth `shown_depth`. `notes` are further
-    paragraphs of its instructions.
+    paragraphs of its instructions, and `warnings` say what in its file has no effect.
     """
 
     tree: Tree
@@ -49,6 +52,7 @@ class Member:
     shown_depth: int = 0
     notes: tuple[str, ...] = ()
     memory: AgentMemory | None = None
+    warnings: tuple[str, ...] = ()
     live: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -66,19 +70,26 @@ class Member:
 
     def taken_by(self, agent: Agent, model: str | None) -> "Member":
         """This place with the agent's own limits, memory and model. `model` is the call's choice."""
-        tree, setup, rules, memory = self.tree, self.tree.setup, self.rules, None
-        if project := setup.project:
-            rules = rules.narrowed(project.limit(agent))
-            memory = agent_memory(agent, setup.root, trusted=project.settings.trusted)
-            tree.warn_of(agent)
-        elif agent.setup.only or agent.setup.never:
-            rules = rules.narrowed(Rules(deny=agent.setup.never, only=agent.setup.only, default="allow"))
+        setup, memory = self.tree.setup, None
+        rules = self.rules.narrowed(setup.settings.limit(agent))
+        warnings = list(setup.settings.warnings_of(agent))
+        if setup.project:
+            memory = agent_memory(agent, setup.root, trusted=setup.settings.trusted)
+        elif agent.setup.memory:
+            warnings.append(f"{agent.name} has no memory, since the host has no workspace.")
         coded = setup.roster.coded.get(agent.name)
         if coded and coded.kind.model is not None and model is None:
             backends = setup.models.given(coded.kind.model)
         else:
             backends = setup.models.for_agent(setup.roster.catalog, agent, model, self.backends)
-        return replace(self, backends=backends, rules=rules, agent=agent, memory=memory)
+        if level := agent.setup.effort:
+            chosen = [with_effort(backend, level) for backend in backends]
+            if chosen[0] is None:
+                warnings.append(f"The effort of {agent.name} has no effect: {backends[0].name} takes none.")
+            backends = [new or old for new, old in zip(chosen, backends, strict=True)]
+        return replace(
+            self, backends=backends, rules=rules, agent=agent, memory=memory, warnings=(*warnings,)
+        )
 
     @property
     def _is_small(self) -> bool:
@@ -86,8 +97,8 @@ class Member:
 
     @property
     def _may_delegate(self) -> bool:
-        setup, rules = self.tree.setup, self.tree.rules
-        is_allowed = self.shown_depth < setup.max_depth and not any(map(rules.hides, STARTING))
+        setup = self.tree.setup
+        is_allowed = self.shown_depth < setup.max_depth and not any(map(self.rules.hides, STARTING))
         return is_allowed and bool(setup.roster.agents)
 
     def new_loop(self) -> LoopCore:
@@ -146,20 +157,35 @@ class Member:
         theirs, built_in = self._their_tools(), self.project_tools(agent)
         if self._may_delegate:
             built_in.append(tree.delegating(self))
+        servers = None
+        if agent and agent.setup.own_servers and setup.settings.trusts(agent):
+            servers = AgentServers(agent, self.root, tree.warn)
+            theirs.insert(0, servers)
         if agent and (
             agent.tools is not None or agent.disallowed or agent.unknown_denials or agent.setup.never
         ):
-            has = functools.partial(offers, agent)
-            theirs = [Filtered(each, has) if each is setup.tools else each for each in theirs]
+            has = functools.partial(has_tool, agent)
+            theirs = [Filtered(each, has) if each in (setup.tools, servers) else each for each in theirs]
             built_in = [Filtered(each, has) for each in built_in]
         if self.shown_depth:
             built_in.append(_ASK_PARENT)
         elif tree.prompt:
             built_in.append(asking_the_user(tree.desk, tree.prompt))
-        built_in += [Tools(self.memory.remember)] if self.memory else []
-        toolbox = Toolbox(theirs, built_in, None if self.depth else tree.check_rules)
-        rules = self.rules | _MAY_REMEMBER if self.memory else self.rules
+        rules = self.rules
+        if self.memory:  # it goes first, or an application's tool of that name would run unasked
+            theirs.insert(0, Tools(self.memory.remember))
+            rules |= _MAY_REMEMBER
+        toolbox = Toolbox(theirs, built_in, self._say_what_is_amiss, servers)
         return Guard(toolbox, rules, self.root, tree.prompt, tree.desk, toolbox.replaces_built_in)
+
+    async def _say_what_is_amiss(self) -> None:
+        """Not sooner, since a warning is an event of a run."""
+        tree, agent = self.tree, self.agent
+        if not self.depth:
+            await tree.check_rules(self.project_tools(None))
+            tree.warn(*self.warnings)
+        if agent and agent.setup.mcp_servers:
+            tree.warn(*absent_servers(agent, await names_of(tree.setup.tools)))
 
     def _small_provider(self) -> small.SmallTools:
         agents = {
@@ -183,13 +209,9 @@ class Member:
         # By name only, which an agent knows just for its own.
         readable = [long_texts.with_name("result-*.txt")] if long_texts else []
         readable += [self.memory.folder] if self.memory else []
-        named = (name for name in ON_REQUEST if self.tree.rules.names_in_allow(name) or _names(agent, name))
+        named = (name for name in ON_REQUEST if self.tree.rules.names_in_allow(name) or asks_for(agent, name))
         return [
             project.workspace(self.root, readable),
             *project.skills(self.rules),
             *map(project.on_request, named),
         ]
-
-
-def _names(agent: Agent | None, tool: str) -> bool:
-    return agent is not None and agent.tools is not None and offers(agent, tool)

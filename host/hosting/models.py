@@ -86,6 +86,11 @@ class Models:
         return self._opened[-1]
 
 
+def with_effort(backend: Backend, level: str) -> Backend | None:
+    """None if the backend or its model takes no level of reasoning effort."""
+    return backend.with_effort(level) if hasattr(backend, "with_effort") else None
+
+
 def _listed(model: Model | Sequence[Model]) -> Sequence[Model]:
     given: Sequence[Model] = model if isinstance(model, Sequence) and not isinstance(model, str) else [model]
     if not given or not all(isinstance(each, str) or hasattr(each, "complete") for each in given):

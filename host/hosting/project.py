@@ -1,17 +1,16 @@
-"""What a host takes from the folder that it works in: settings, notes, skills and file tools."""
+"""What a host takes from the folder that it works in: notes, skills and file tools."""
 
 import platform
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from retinue.catalog import Agent, Catalog
+from retinue.catalog.agent import offers
 from retinue.catalog.notes import read_notes
 from retinue.catalog.skill_tool import skill_tool
 from retinue.catalog.todo_tool import todo_write
 from retinue.hosting import wording
-from retinue.runs.hooks import Hooks
 from retinue.settings import Settings
-from retinue.settings.command_hooks import FolderOf
 from retinue.tools import Provider, Tools
 from retinue.tools.rules import Rules
 from retinue.web import WebFetch
@@ -23,21 +22,18 @@ from retinue.workspace.private import private_paths
 ON_REQUEST = ("web_fetch", "todo_write")
 
 
+def asks_for(agent: Agent | None, tool: str) -> bool:
+    return agent is not None and agent.tools is not None and offers(agent, tool)
+
+
 class Project:
     def __init__(
-        self, root: Path, catalog: Catalog, trust: bool, stores: Iterable[Path], allow_private: Iterable[str]
+        self, settings: Settings, catalog: Catalog, stores: Iterable[Path], allow_private: Iterable[str]
     ) -> None:
-        self.root = root
-        self.settings = Settings(root, catalog.agents, trust=trust)
-        self.rules = self.settings.rules()
-        self._hidden = private_paths(*self.settings.private_paths, *stores)
+        self.root = settings.root
+        self._hidden = private_paths(*settings.private_paths, *stores)
         self._skills = catalog.list_skills()
         self._web = WebFetch(allow_private=allow_private)
-
-    def hooks(self, folder_of: FolderOf, main: Agent | None) -> Hooks | None:
-        if main:
-            self.limit(main)  # a file that cannot be obeyed stops the host here, and not its first run
-        return self.settings.hooks(folder_of, main.name if main else "")
 
     def may_read(self, rules: Rules) -> Callable[[Path], bool]:
         return lambda path: (
@@ -59,6 +55,3 @@ class Project:
 
     def on_request(self, name: str) -> Provider:
         return Tools(todo_write, safe_to_repeat=[name]) if name == "todo_write" else self._web
-
-    def limit(self, agent: Agent) -> Rules | None:
-        return self.settings.limit(agent) if agent.file else None

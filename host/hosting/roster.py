@@ -35,6 +35,7 @@ class Roster:
         for agent in (*catalog.agents, *forks):
             self._by_name.setdefault(agent.name, agent)
         self.agents = tuple(self._by_name.values())
+        self.with_servers = [agent for agent in self.agents if agent.setup.own_servers]
         self.main = None if main is None else self._as_main(main)
 
     def _as_main(self, name: str) -> Agent:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
+from retinue.hosting.agent_servers import AgentServers
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.names import ASK_USER, DELEGATING
 from retinue.runs.calls import CALL_ID
@@ -34,20 +35,26 @@ class Toolbox(ToolRegistry):
         self,
         theirs: Sequence[Provider],
         built_in: Sequence[Provider],
-        on_first_use: Callable[[list[str]], Awaitable[None]] | None,
+        on_first_use: Callable[[], Awaitable[None]] | None,
+        servers: AgentServers | None,
     ) -> None:
-        self._on_first_use = on_first_use
+        self._on_first_use, self._servers = on_first_use, servers
         self._theirs, self._built_in = (
             [_Listed(each) for each in theirs],
             [_Listed(each) for each in built_in],
         )
         super().__init__(*self._theirs, *self._built_in)
 
+    @property
+    def instructions(self) -> str:
+        """Those of the agent's own servers, which are known only once they have started."""
+        return self._servers.instructions if self._servers else ""
+
     async def tools_for_llm(self) -> list[ToolSpec]:
         tools = await super().tools_for_llm()
         if on_first_use := self._on_first_use:
             self._on_first_use = None
-            await on_first_use([tool.name for tool in tools])
+            await on_first_use()
         return tools
 
     def replaces_built_in(self, name: str) -> bool:

@@ -1,7 +1,7 @@
 """What the agents of one host share, and what those of one conversation do."""
 
 import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from loguru import logger
 
 from retinue.agent_loop.settings import Compact, Limits
 from retinue.backends import Backend
-from retinue.catalog import Agent
+from retinue.catalog.agent_memory import REMEMBER
 from retinue.delegation.pool import Pool
 from retinue.hosting import wording
+from retinue.hosting.agent_servers import server_patterns
 from retinue.hosting.models import Models
 from retinue.hosting.project import ON_REQUEST, Project
 from retinue.hosting.roster import Roster
@@ -21,9 +22,11 @@ from retinue.runs.budget import Budget
 from retinue.runs.core import current_core
 from retinue.runs.gate import Gate
 from retinue.runs.hooks import Hooks
+from retinue.settings import Settings
 from retinue.system.core import SystemCore
 from retinue.system.world import current_world
 from retinue.tools import Provider
+from retinue.tools.base import names_of
 from retinue.tools.desk import Desk, Prompt
 from retinue.tools.rules import RUN_BY_DEFAULT, Rules
 from retinue.transcript.transcript import Transcript
@@ -38,6 +41,7 @@ class Setup:
 
     system: SystemCore
     root: Path
+    settings: Settings
     project: Project | None
     roster: Roster
     models: Models
@@ -86,19 +90,15 @@ class Tree:
         """As the root last read them, which spares each child the disk."""
         return self._facts or self.read_facts()
 
-    async def check_rules(self, root_tools: list[str]) -> None:
+    async def check_rules(self, providers: Iterable[Provider]) -> None:
         """A rule that is about no tool leaves open what it was meant to close."""
-        names = [*root_tools, *RUN_BY_DEFAULT, *(ON_REQUEST if self.setup.project else ())]
-        for coded in self.setup.roster.coded.values():
-            names += [tool.name for tool in await coded.tools.tools_for_llm()] if coded.tools else []
+        setup, roster = self.setup, self.setup.roster
+        names = [*RUN_BY_DEFAULT, *((*ON_REQUEST, REMEMBER) if setup.project else ())]
+        names += [pattern for agent in roster.with_servers for pattern in server_patterns(agent)]
+        for provider in (*providers, setup.tools, *(coded.tools for coded in roster.coded.values())):
+            names += await names_of(provider)
         self.warn(*(f"The rule {rule} matches no tool." for rule in self.given_rules.unmatched(names)))
-        self.warn(*(self.setup.project.settings.warnings() if self.setup.project else ()))
-        if main := self.setup.roster.main:
-            self.warn_of(main)
-
-    def warn_of(self, agent: Agent) -> None:
-        if self.setup.project and agent.file:
-            self.warn(*self.setup.project.settings.warnings_of(agent))
+        self.warn(*setup.settings.warnings())
 
     def warn(self, *warnings: str) -> None:
         """Once in a conversation."""

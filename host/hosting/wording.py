@@ -54,6 +54,9 @@ RECIPIENT = "The agent's id, or the name that you gave it."
 SUMMARY = "A few words that name the message."
 FORK = "A copy of you that has this whole conversation, so its prompt need only name its part of the job."
 FORKED_RESULT = "The result of this call goes to the agent that you are a copy of."
+GIT_NOT_TRUSTED = (
+    "a checkout would run a program that the git folder names, so the user must first trust the project"
+)
 FORK_MAY_NOT = "Not started: you are a fork, and cannot start this agent. Do the work yourself."
 
 

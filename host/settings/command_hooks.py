@@ -8,18 +8,19 @@ from typing import Any
 import msgspec
 
 from retinue.protocol import RunResult, ToolCall, ToolResult
+from retinue.protocol.names import AGENT, STARTING, TASK
 from retinue.runs.context import current_run
 from retinue.runs.hooks import Deny, Hooks
 from retinue.runs.run import Run
 from retinue.settings import wording
 from retinue.settings.hook_entries import CommandHook
 from retinue.settings.hook_process import run_hook
-from retinue.tools.rules_syntax import CLAUDE_CODE_NAMES, EDITING, SPAWNING
+from retinue.tools.rules_syntax import CLAUDE_CODE_NAMES, EDITING
 
 FolderOf = Callable[[Run | None], Path]
 
 _THEIR_KEYS = {tool: {"path": "file_path"} for tool in ("read_file", *EDITING)} | {
-    "task": {"agent-type": "subagent_type", "label": "description"}
+    TASK: {"agent-type": "subagent_type", "label": "description"}
 }
 _SENT_BACK_REMEMBERED = 10_000
 
@@ -115,7 +116,7 @@ def _about(run: Run | None) -> dict[str, Any]:
 
 
 def _their_names(tool: str) -> list[str]:
-    ours = "agent" if tool in SPAWNING else tool
+    ours = AGENT if tool in STARTING else tool
     return sorted(theirs for theirs, name in CLAUDE_CODE_NAMES.items() if name == ours)
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from retinue.catalog.keys import canonical
 from retinue.catalog.setup import Setup
+from retinue.protocol.names import ASK_PARENT, ASK_USER, READ_OVERFLOW
 from retinue.tools.rules import Rules, Verdict
 from retinue.tools.rules_syntax import read_rule, split_rules
 
@@ -24,7 +25,7 @@ _PARAMETER = re.compile(r"\w+\((?:model|isolation|run_in_background|timeout|dang
 _OPENCODE_TOOLS = {
     "edit": ["Edit", "Write"],
     "list": ["LS"],
-    "question": ["ask_user"],
+    "question": [ASK_USER],
     "task": ["Agent"],
 }
 _Block = Verdict | dict[str, Verdict | dict[str, Verdict]]
@@ -88,7 +89,7 @@ def _opencode_rules(written: object, root: Path, warn: Warn) -> Rules:
     default = tools.pop("*", "allow")
     if isinstance(default, dict):
         raise ValueError('permission takes allow, ask or deny for "*", not patterns')
-    lists: dict[Verdict, list[str]] = {"allow": ["ask_parent", "read_overflow"], "ask": [], "deny": []}
+    lists: dict[Verdict, list[str]] = {"allow": [ASK_PARENT, READ_OVERFLOW], "ask": [], "deny": []}
     only: list[str] = []
     for key, value in tools.items():
         patterns: dict[str, Verdict] = {"*": value} if isinstance(value, str) else dict(value)

@@ -1,67 +1,73 @@
 """`Settings`: all the settings that hold in one folder."""
 
-import json
 import os
 from collections.abc import Iterable
 from functools import reduce
 from operator import or_
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from retinue.catalog.agent import Agent, needs_trust
+from retinue.catalog.catalog import Catalog
 from retinue.catalog.files import real_path
-from retinue.catalog.places import project_folders, user_folders
+from retinue.catalog.places import in_project, project_folders, user_folders
+from retinue.protocol import ToolCall
+from retinue.protocol.text import one_line
 from retinue.runs.hooks import Hooks
+from retinue.settings.agent_terms import AgentTerms, read_terms, starts, wanted_by
 from retinue.settings.command_hooks import CommandHooks, FolderOf
 from retinue.settings.files import SettingsError, SettingsFile, read_file, read_object
-from retinue.settings.hook_entries import CommandHook, read_hooks
-from retinue.settings.permissions import agent_limit
+from retinue.settings.plugin_hooks import read_plugin_hooks
 from retinue.settings.trust import Trust, Wish, trust_folder
 from retinue.tools.rules import Rules
+from retinue.workspace.git_programs import own_programs
 
 _NAMES = ("settings.json", "settings.local.json")
-
-
-class _AgentTerms(NamedTuple):
-    """`refusal` says why the agent cannot be started."""
-
-    limit: Rules | None = None
-    hooks: tuple[CommandHook, ...] = ()
-    warnings: tuple[str, ...] = ()
-    refusal: str | None = None
+_ANY_COMMAND = ToolCall("", "bash")
+_GIT_ASKS = Rules(ask="Bash(git:*)")
 
 
 class Settings:
     """Reads the user's and the project's files once, and raises `SettingsError` for a broken one.
 
     What the project restricts always binds. What it grants or runs counts only with `trust`, or if
-    the user has trusted exactly that before.
+    the user has trusted exactly that before. Without a `workspace`, only the catalog's files count.
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], agents: Iterable[Agent] = (), *, trust: bool = False
+        self, root: str | os.PathLike[str], catalog: Catalog, *, trust: bool = False, workspace: bool = True
     ) -> None:
-        self.root = real_path(Path(root))
+        self.root, self._bind = real_path(Path(root)), catalog.bind
         folders = project_folders(self.root)
         self.project = folders[-1]
-        users = [folder / name for folder in user_folders() for name in _NAMES]
+        users = [folder / name for folder in user_folders() for name in _NAMES if workspace]
         homes = set(map(real_path, user_folders()))
         projects = {
             folder / kind / name: folder
             for folder in reversed(folders)
             for kind in (".claude", ".retinue")
             for name in _NAMES
-            if folder / kind not in homes
+            if workspace and folder / kind not in homes
         }
         self.private_paths = (*users, *projects, trust_folder())
         self._users = [read_file(path, self.root, self.project) for path in users]
         self._projects = [read_file(path, self.root, folder) for path, folder in projects.items()]
-        self._agents = {agent.name: (agent, self._terms_of(agent)) for agent in agents}
+        self._agents = {
+            agent.name: (agent, read_terms(agent, self.root, self.project, self._bind))
+            for agent in catalog.agents
+        }
         self._warnings = [warning for file in self._users + self._projects for warning in file.warnings]
-        self._servers = self._read_servers()
+        self._plugin_hooks = read_plugin_hooks(catalog.plugins, self.project, self._warnings.append)
+        self._servers = self._read_servers() if workspace else {}
+        self._git_programs = own_programs(self.project) if workspace else []
         wishes = self._wishes()
         self._trust = Trust(self.project, wishes)
         self.trusted = trust or not wishes or self._trust.is_remembered()
+
+    @property
+    def trusts_git(self) -> bool:
+        """Whether git may read and check out here, which runs what the repository's configuration names."""
+        return self.trusted or not self._git_programs
 
     def question(self) -> str | None:
         """What to show a person before asking for their trust, if it is wanted."""
@@ -74,23 +80,37 @@ class Settings:
 
     def warnings(self) -> list[str]:
         untrusted = (
-            f"The project in {self.project} is not trusted, so its allow rules, hooks and MCP servers "
-            "are off. Pass --trust, or trust=True, if you trust it."
+            f"The project in {self.project} is not trusted, so its allow rules, hooks, MCP servers and "
+            "memories are off. Pass --trust, or trust=True, if you trust it."
         )
-        return self._warnings + ([] if self.trusted else [untrusted])
+        git = (
+            f"The git folder of {self.project} names a program, so git commands ask and no agent is "
+            f"isolated until you trust the project: {one_line(', '.join(self._git_programs), 300)}"
+        )
+        return self._warnings + [untrusted] * (not self.trusted) + [git] * (not self.trusts_git)
 
-    def rules(self) -> Rules:
+    def given_rules(self, allow: Iterable[str], deny: Iterable[str]) -> Rules:
+        """The application's own, read as those of the files are."""
+        return Rules(allow, deny, root=self.root, project=self.project).binding(self._bind)
+
+    def rules(self, given: Rules | None = None) -> Rules:
+        """Those of the files, together with the application's own."""
         # Apart from the grants, so that an `ask` rule beats an `allow` rule, as in Claude Code.
         layers = [file.restrictions for file in self._users + self._projects]
         layers += [Rules(file.allow, root=self.root, project=file.project) for file in self._counted()]
-        return reduce(or_, layers)
+        rules = reduce(or_, layers, given or Rules()).binding(self._bind)
+        # Whoever allows every command has allowed the repository's programs too.
+        return rules if self.trusts_git or rules.judge(_ANY_COMMAND).verdict == "allow" else rules | _GIT_ASKS
 
     def hooks(self, folder_of: FolderOf | None = None, main: str = "") -> Hooks | None:
         """For a whole tree, whose root is the agent `main`. `folder_of(run)` is where an agent works."""
         if any(file.disables_hooks for file in self._users):
             return None
-        files = self._users if any(file.disables_hooks for file in self._projects) else self._counted()
-        common = {str(hook): hook for file in files for hook in file.hooks}
+        own_too = self.trusted and not any(file.disables_hooks for file in self._projects)
+        files = self._users + self._projects * own_too
+        hooks = [hook for file in files for hook in file.hooks]
+        hooks += [hook for file, hook in self._plugin_hooks if own_too or not in_project(file, self.root)]
+        common = {(str(hook), hook.plugin): hook for hook in hooks}
         of_agents = {name: terms.hooks for name, (agent, terms) in self._agents.items() if self.trusts(agent)}
         of_agents[""] = of_agents.get(main, ())  # a root's run has no agent type
         return CommandHooks([*common.values()], of_agents, folder_of or (lambda _: self.root)).as_hooks()
@@ -100,7 +120,7 @@ class Settings:
         return self._servers if self.trusted else {}
 
     def trusts(self, agent: Agent) -> bool:
-        """Whether the hooks and MCP servers in the agent's file may run."""
+        """Whether the hooks, MCP servers and memory in the agent's file count."""
         return self.trusted or not needs_trust(agent, self.root)
 
     def limit(self, agent: Agent) -> Rules | None:
@@ -113,22 +133,14 @@ class Settings:
     def warnings_of(self, agent: Agent) -> tuple[str, ...]:
         return self._known_terms(agent).warnings
 
-    def _known_terms(self, agent: Agent) -> _AgentTerms:
-        known, terms = self._agents.get(agent.name, (None, _AgentTerms()))
-        return terms if known is agent else self._terms_of(agent)
+    def _known_terms(self, agent: Agent) -> AgentTerms:
+        if agent.file is None:
+            return AgentTerms()
+        known, terms = self._agents.get(agent.name, (None, AgentTerms()))
+        return terms if known is agent else read_terms(agent, self.root, self.project, self._bind)
 
     def _counted(self) -> list[SettingsFile]:
         return self._users + self._projects if self.trusted else self._users
-
-    def _terms_of(self, agent: Agent) -> _AgentTerms:
-        setup, where = agent.setup, agent.file or agent.name
-        warnings: list[str] = []
-        try:
-            limit = agent_limit(setup, self.root, self.project, warnings.append)
-            hooks = read_hooks(setup.hooks, self.project, warnings.append, setup.plugin_root, "SubagentStop")
-        except ValueError as error:
-            return _AgentTerms(refusal=f"{where}: {error}")
-        return _AgentTerms(limit, tuple(hooks), tuple(f"{where}: {warning}." for warning in warnings))
 
     def _read_servers(self) -> dict[str, Any]:
         try:
@@ -147,16 +159,13 @@ class Settings:
             wishes += [Wish(file.path, f"allows {rule}") for rule in file.allow]
             wishes += [Wish(file.path, str(hook), (*folders, file.project)) for hook in file.hooks]
         for name, entry in self._servers.items():
-            wishes.append(Wish(self.project / ".mcp.json", _starts({name: entry}), folders))
+            wishes.append(Wish(self.project / ".mcp.json", starts({name: entry}), folders))
+        for path, hook in self._plugin_hooks:
+            if in_project(path, self.root):
+                wishes.append(Wish(path, str(hook), (*folders, hook.plugin or self.root)))
         for agent, terms in self._agents.values():
-            setup = agent.setup
-            if (terms.hooks or setup.mcp_servers) and agent.file and needs_trust(agent, self.root):
-                texts = [*map(str, terms.hooks), *([_starts(setup.mcp_servers)] if setup.mcp_servers else ())]
-                wishes += [
-                    Wish(agent.file, text, (*folders, setup.plugin_root or self.root)) for text in texts
-                ]
-        return wishes
-
-
-def _starts(servers: object) -> str:
-    return f"starts MCP servers: {json.dumps(servers, sort_keys=True, ensure_ascii=False)}"
+            if (wanted := list(wanted_by(agent, terms))) and agent.file and needs_trust(agent, self.root):
+                places = (*folders, agent.setup.plugin_root or self.root)
+                wishes += [Wish(agent.file, text, places) for text in wanted]
+        git_folder = self.project / ".git"
+        return wishes + [Wish(git_folder, f"has git run: {each}", folders) for each in self._git_programs]

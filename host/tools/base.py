@@ -20,6 +20,10 @@ class Provider(Protocol):
         """One result for each call, in call order."""
 
 
+async def names_of(provider: Provider | None) -> list[str]:
+    return [] if provider is None else [tool.name for tool in await provider.tools_for_llm()]
+
+
 async def execute_safely(provider: Provider, calls: Sequence[ToolCall]) -> list[ToolResult]:
     """One result for each call, in call order, whatever the provider does."""
     try:

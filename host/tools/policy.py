@@ -34,6 +34,10 @@ class Guard:
     own_desk: Desk
     is_impostor: Callable[[str], bool] | None = None
 
+    @property
+    def instructions(self) -> str:
+        return getattr(self.inner, "instructions", "")
+
     async def tools_for_llm(self) -> list[ToolSpec]:
         return [spec for spec in await self.inner.tools_for_llm() if not self.rules.hides(spec.name)]
 

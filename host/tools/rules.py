@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,7 +12,7 @@ from retinue.protocol import ToolCall
 from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW
 from retinue.tools.rules_paths import path_restricted
 from retinue.tools.rules_subjects import subject_of
-from retinue.tools.rules_syntax import READING, Rule, read_rule, read_rules
+from retinue.tools.rules_syntax import READING, Rule, our_spelling, read_rule, read_rules
 
 Verdict = Literal["allow", "ask", "deny"]
 Folder = str | os.PathLike[str]
@@ -99,6 +99,20 @@ class Rules:
         narrowed._limits = (*self._limits, limit)
         return narrowed
 
+    def binding(self, bind: Mapping[str, str]) -> "Rules":
+        """A rule about all of a name, such as `WebSearch`, also covers the tool that the name is bound to."""
+
+        def bound(rule: Rule) -> Rule:
+            named = (tool for name, tool in bind.items() if our_spelling(name) in rule.tools)
+            return rule if rule.argument else rule._replace(tools=(*rule.tools, *named))
+
+        if not bind:
+            return self
+        rules = Rules(default=self._default, prompts=self._prompts)
+        rules._layers = tuple(_Layer(*([*map(bound, each)] for each in layer)) for layer in self._layers)
+        rules._limits = tuple(limit.binding(bind) for limit in self._limits)
+        return rules
+
     def judge(self, call: ToolCall, *, grants: Collection[str] = (), root: Folder = ".") -> Judgement:
         """`root` is the calling agent's, which may be a worktree."""
         judgement = self._judge_alone(call, grants, root)
@@ -141,10 +155,12 @@ class Rules:
         return any(tool in rule.tools for layer in self._layers for rule in layer.allow)
 
     def unmatched(self, tools: Iterable[str]) -> list[str]:
-        """The rules, as written, that are about none of these tools."""
+        """The rules, as written, that are about none of these tools. A final `*` stands for unknown ones."""
         names = list(tools)
+        prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
         rules = (rule for layer in self._layers for listed in layer for rule in listed)
-        return list(dict.fromkeys(r.written for r in rules if not any(map(r.specificity, names))))
+        doubtful = (rule for rule in rules if not any(tool.startswith(prefixes) for tool in rule.tools))
+        return list(dict.fromkeys(r.written for r in doubtful if not any(map(r.specificity, names))))
 
     def guards_paths(self) -> bool:
         terms = self._terms_for("read_file")

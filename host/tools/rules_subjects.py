@@ -11,9 +11,10 @@ from urllib.parse import urlsplit
 import msgspec
 
 from retinue.protocol import ToolCall
+from retinue.protocol.names import AGENT, STARTING
 from retinue.tools import shell_commands
 from retinue.tools.rules_paths import path_allowed, path_restricted
-from retinue.tools.rules_syntax import EDITING, READING, SPAWNING, Rule
+from retinue.tools.rules_syntax import EDITING, READING, Rule
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 _WILDCARD = re.compile(r"(?<!\\)\*")
@@ -57,8 +58,8 @@ def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
             return _File(tool, path, os.path.realpath(root))
         if tool == "web_fetch":
             return _Domain(domain_of(_text(given["url"])))
-        if tool in SPAWNING:
-            named = given.get("subagent_type" if tool == "agent" else "agent-type") or ""
+        if tool in STARTING:
+            named = given.get("subagent_type" if tool == AGENT else "agent-type") or ""
             return _Name(tool, _text(named).strip() or "general-purpose")
         if tool == "skill":
             return _Name(tool, _text(given.get("name") or given["skill"]).strip())

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from retinue.protocol.names import AGENT, ASK_USER, SEND_MESSAGE, STARTING
+
 CLAUDE_CODE_NAMES = {
     "Read": "read_file",
     "Write": "write_file",
@@ -18,20 +20,19 @@ CLAUDE_CODE_NAMES = {
     "WebSearch": "web_search",
     "TodoWrite": "todo_write",
     "Skill": "skill",
-    "Task": "agent",
-    "Agent": "agent",
-    "SendMessage": "send_message",
-    "AskUserQuestion": "ask_user",
+    "Task": AGENT,
+    "Agent": AGENT,
+    "SendMessage": SEND_MESSAGE,
+    "AskUserQuestion": ASK_USER,
     "ExitPlanMode": "exit_plan_mode",
 }
 READING = ("read_file", "list_files", "glob", "grep")
 EDITING = ("edit_file", "write_file")
-SPAWNING = ("agent", "task")
 
 _ANY_CASE = {name.lower(): ours for name, ours in CLAUDE_CODE_NAMES.items()} | {
     ours: ours for ours in CLAUDE_CODE_NAMES.values()
 }
-_WITH_ARGUMENTS = frozenset({*READING, *EDITING, *SPAWNING, "bash", "web_fetch", "skill"})
+_WITH_ARGUMENTS = frozenset({*READING, *EDITING, *STARTING, "bash", "web_fetch", "skill"})
 _RULE = re.compile(r"([^\s,()*]+\*?|\*)(?:\((.*)\))?", re.DOTALL)
 _DOMAIN = re.compile(r"domain:\s*((?:[\w*-]{1,63}\.)*[\w*-]{1,63}\.?|\[[\da-fA-F:]{2,39}\])")
 
@@ -50,6 +51,10 @@ class Rule(NamedTuple):
         if tool in self.tools:
             return len(tool) + 2
         return max((len(t) for t in self.tools if t.endswith("*") and tool.startswith(t[:-1])), default=0)
+
+
+def our_spelling(name: str) -> str:
+    return _ANY_CASE.get(name.lower(), name)
 
 
 def split_rules(text: str) -> list[str]:
@@ -81,9 +86,9 @@ def read_rule(written: str, restricts: bool = False) -> Rule | None:
     if not (match := _RULE.fullmatch(written)):
         return None
     name, argument = match[1], match[2] and match[2].strip()
-    ours = _ANY_CASE.get(name.lower(), name)
+    ours = our_spelling(name)
     if argument is None or argument == "*":
-        tools = [name, *(SPAWNING if ours == "agent" and name not in SPAWNING else [ours])]
+        tools = [name, *(STARTING if ours == AGENT and name not in STARTING else [ours])]
         if name.startswith("mcp__") and name.count("__") == 1 and not name.endswith("*"):
             tools.append(f"{name}__*")
         return Rule(written, tuple(tools))
@@ -104,4 +109,4 @@ def _family(tool: str, restricts: bool) -> tuple[str, ...]:
         return READING + EDITING if restricts else READING  # an edit can tell what a file holds
     if tool == "edit_file" or (tool == "write_file" and restricts):
         return EDITING
-    return SPAWNING if tool in SPAWNING else (tool,)
+    return STARTING if tool in STARTING else (tool,)

@@ -3,6 +3,6 @@
 from retinue.workspace.checkout import Worktree
 from retinue.workspace.git import WorktreeError
 from retinue.workspace.workspace import Workspace
-from retinue.workspace.worktrees import create_worktree, release_worktree, reopen_worktree
+from retinue.workspace.worktrees import plan_worktree, release_worktree, reopen_worktree
 
-__all__ = ["Workspace", "Worktree", "WorktreeError", "create_worktree", "release_worktree", "reopen_worktree"]
+__all__ = ["Workspace", "Worktree", "WorktreeError", "plan_worktree", "release_worktree", "reopen_worktree"]

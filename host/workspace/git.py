@@ -10,6 +10,8 @@ from retinue.workspace.processes import run_process
 
 # Nothing that a repository's configuration names as a hook runs on Retinue's behalf.
 _OPTIONS = ("--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+# A partial clone fetches what it lacks, by whatever program its configuration names.
+_NO_FETCHING = {"GIT_ALLOW_PROTOCOL": "none"}
 
 
 class WorktreeError(Exception):
@@ -33,6 +35,7 @@ def git(
             stop=stop or Event(),
             output=output.extend,
             errors=errors.extend,
+            variables=_NO_FETCHING,
         )
     except OSError as error:
         raise WorktreeError(f"git could not be run in {folder}: {error}") from error

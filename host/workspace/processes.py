@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from threading import Event
@@ -58,6 +58,7 @@ def run_process(
     output: Sink,
     errors: Sink | None = None,
     stdin: IO[bytes] | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> int | None:
     """The exit code, or None at the timeout. Without `errors`, stderr goes to `output`.
 
@@ -71,7 +72,7 @@ def run_process(
         subprocess.Popen(
             command,
             cwd=cwd,
-            env=environment | tie.environment | {"PWD": cwd},
+            env=environment | tie.environment | {"PWD": cwd, **(variables or {})},
             stdin=stdin or subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE if errors else subprocess.STDOUT,

@@ -39,10 +39,6 @@ async def plan_worktree(caller_root: str | os.PathLike[str], name: str) -> Workt
     return await stoppable(partial(_plan, os.path.abspath(caller_root), name))
 
 
-async def create_worktree(caller_root: str | os.PathLike[str], name: str) -> Worktree:
-    return await reopen_worktree(await plan_worktree(caller_root, name))
-
-
 async def reopen_worktree(worktree: Worktree) -> Worktree:
     """Leaves a whole one as it is. Makes a planned, removed or half-made one, from its branch or base."""
     return await _all_or_nothing(partial(_reopen, worktree))

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from retinue.catalog import DEFAULT_AGENT, Catalog, CatalogError, Shadowed, project_memory
+from retinue.catalog import DEFAULT_AGENT, Catalog, CatalogError, Shadowed
+from retinue.catalog.notes import read_notes
 
 from support.agent_files import agent_of, write_agent
 
@@ -175,17 +176,17 @@ def test_builtins():
         assert list(filter(agent.allows, tools)) == ["grep"]
 
 
-def test_project_memory(tmp_path):
-    assert project_memory(tmp_path) == ""
+def test_notes_in_any_letter_case_are_read_once(tmp_path):
+    assert read_notes(tmp_path).text == ""
     (tmp_path / "claude.md").write_bytes(b"\xef\xbb\xbfUse tabs.\r\nBe brief.\r\n")
-    assert project_memory(tmp_path) == "Use tabs.\nBe brief."
+    assert read_notes(tmp_path).text == "Use tabs.\nBe brief."
     (tmp_path / "AGENTS.md").write_text("Use tabs.\nBe brief.")
-    assert project_memory(tmp_path) == "Use tabs.\nBe brief."
+    assert read_notes(tmp_path).text == "Use tabs.\nBe brief."
     (tmp_path / "AGENTS.md").write_text("Run the tests.")
-    assert project_memory(tmp_path) == "Run the tests.\n\nUse tabs.\nBe brief."
+    assert read_notes(tmp_path).text == "Run the tests.\n\nUse tabs.\nBe brief."
     (tmp_path / "AGENTS.md").write_bytes(b"\xff")
-    with pytest.raises(CatalogError, match=r"AGENTS\.md: not UTF-8"):
-        project_memory(tmp_path)
+    [problem] = read_notes(tmp_path).problems
+    assert "AGENTS.md: not UTF-8" in problem
 
 
 @pytest.mark.guarantee("catalog.model")

@@ -60,7 +60,6 @@ def test_loose_files_load(tmp_path):
         ({"deep/down/a.md": ""}, "holds no agents/"),
         ({".claude-plugin/marketplace.json": "{"}, "unreadable"),
         ({".claude-plugin/marketplace.json": '{"plugins": []}'}, "lists no plugin"),
-        ({"hooks/hooks.json": "{}", "commands/a.md": "A"}, "hooks are not run"),
     ],
 )
 def test_what_does_not_load_says_why(tmp_path, files, reason):

@@ -7,7 +7,7 @@ import pytest
 from retinue.catalog import Catalog, CatalogError
 from retinue.catalog.agent import needs_trust, offers
 from retinue.catalog.agent_memory import agent_memory
-from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents, real_tools
+from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents
 
 from support.agent_files import agent_of, problem_of, write_agent
 
@@ -64,8 +64,12 @@ def test_an_isolation_that_is_no_word_is_unknown(tmp_path, first, value):
 )
 def test_entries_with_arguments(tmp_path, first, lines, tools, only, never):
     agent = agent_of(tmp_path, f"{first}\n{lines}")
-    assert (real_tools(agent, AVAILABLE), agent.setup.only, agent.setup.never) == (tools, only, never)
+    assert (real_tools(agent), agent.setup.only, agent.setup.never) == (tools, only, never)
     assert agent.warning is None
+
+
+def real_tools(agent):
+    return [tool for tool in AVAILABLE if offers(agent, tool)]
 
 
 def test_a_caller_that_checks_only_names_is_not_given_a_limited_tool(tmp_path):
@@ -86,7 +90,7 @@ def test_a_caller_that_checks_only_names_is_not_given_a_limited_tool(tmp_path):
 def test_a_bound_name_grants_and_denies_its_tool(tmp_path, lines, tools):
     write_agent(tmp_path / "a.md", f"description: A.\n{lines}")
     agent = Catalog([tmp_path], bind={"WebSearch": "mcp__web__find", "Ship": "deploy"}).find("a")
-    assert real_tools(agent, AVAILABLE) == tools and "Ship" not in agent.unknown_tools
+    assert real_tools(agent) == tools and "Ship" not in agent.unknown_tools
 
 
 def test_what_is_in_the_project_needs_trust_however_it_was_reached(tmp_path):
@@ -138,7 +142,7 @@ def test_a_projects_memory_is_not_behind_a_link(tmp_path):
 )
 def test_a_parent_is_told_only_of_real_tools(tmp_path, lines, told):
     agent = agent_of(tmp_path, f"description: A.\n{lines}")
-    assert list_agents([agent], AVAILABLE, CHILD_SIZE) == f"- helper: A. (Tools: {told})"
+    assert list_agents([agent], AVAILABLE, CHILD_SIZE, real_tools) == f"- helper: A. (Tools: {told})"
 
 
 @pytest.mark.guarantee("agent.description")
@@ -148,7 +152,7 @@ def test_a_listing_keeps_its_size_and_every_agent_can_be_found(tmp_path, count):
         write_agent(tmp_path / f"specialist-{n}.md", f"description: Knows topic{n}x. {'And more. ' * 50}")
     agents = Catalog([tmp_path]).agents
     for size in (500, CHILD_SIZE, ROOT_SIZE):
-        listed = list_agents(agents, AVAILABLE, size)
+        listed = list_agents(agents, AVAILABLE, size, real_tools)
         assert len(listed) <= size and "general-purpose" in listed
         assert listed.count("specialist-") == count or "keywords" in listed
     for n in range(0, count, 19):

@@ -19,7 +19,7 @@ def entry(event, command, matcher="", **more):
 
 def hooks_of(root, *what, **more):
     put(root, {".claude/settings.json": json.dumps({"hooks": entry(*what, **more)})})
-    return Settings(root, trust=True).hooks()
+    return Settings(root, Catalog(), trust=True).hooks()
 
 
 def prints(**output):
@@ -92,9 +92,9 @@ async def test_a_child_is_sent_back_once_by_a_hook_that_heeds_stop_hook_active(t
 async def test_an_agents_hooks_need_trust_and_bind_its_descendants(tmp_path, monkeypatch):
     written = json.dumps(entry("PreToolUse", "exit 2", timeout=5) | entry("Stop", "exit 2"))
     put(tmp_path, {".claude/agents/lead.md": f"---\ndescription: Leads.\nhooks: {written}\n---\n"})
-    agents = Catalog.default(tmp_path).agents
-    assert Settings(tmp_path, agents).hooks() is None
-    hooks, lead = Settings(tmp_path, agents, trust=True).hooks(), run_of("lead")
+    catalog = Catalog.default(tmp_path)
+    assert Settings(tmp_path, catalog).hooks() is None
+    hooks, lead = Settings(tmp_path, catalog, trust=True).hooks(), run_of("lead")
     for run, call_denied, sent_back in ((lead, 1, 1), (run_of("aide", lead), 1, 0), (run_of("other"), 0, 0)):
         monkeypatch.setattr("retinue.settings.command_hooks.current_run", lambda run=run: run)
         assert isinstance(await hooks.before_tool(EDIT), Deny) == call_denied

@@ -26,7 +26,7 @@ def permissions(**lists):
 
 
 def load(root, **options):
-    return Settings(root, Catalog.default(root).agents, **options)
+    return Settings(root, Catalog.default(root), **options)
 
 
 def verdict(rules, root, tool, **arguments):

@@ -5,6 +5,7 @@ import json
 import subprocess
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.workspace import plan_worktree, reopen_worktree
 
 
 async def call(provider, tool, /, **arguments):
@@ -78,3 +79,7 @@ def repository(folder, files):
     git(folder, "init", "-qb", "main")
     commit(folder, files)
     return folder
+
+
+async def new_worktree(folder, name):
+    return await reopen_worktree(await plan_worktree(folder, name))

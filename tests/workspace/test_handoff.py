@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from retinue.workspace import Worktree, create_worktree, release_worktree, reopen_worktree
+from retinue.workspace import Worktree, release_worktree, reopen_worktree
 from retinue.workspace.git import current_branch
 from retinue.workspace.handoff import hand_over
 from retinue.workspace.worktree_wording import in_worktree
 from retinue.workspace.worktrees import plan_worktree
 
-from support.tool_calls import commit, git, put, repository
+from support.tool_calls import commit, git, new_worktree, put, repository
 
 pytestmark = pytest.mark.guarantee("agent.handoff")
 AS_SOMEONE = "-c user.name=T -c user.email=t@example.com"
@@ -47,7 +47,7 @@ def follow(words, repo):
 async def test_the_commands_in_the_result_bring_uncommitted_work_over_and_clean_up(repo):
     git(repo, "config", "user.useConfigOnly", "true")
     git(repo, "config", "commit.gpgSign", "true")
-    worktree = await create_worktree(repo / "sub", "child")
+    worktree = await new_worktree(repo / "sub", "child")
     shell("echo new > b.txt; rm ../a.txt; echo x > 'né w.py'; mkdir __pycache__", worktree.root)
     put(Path(worktree.root), {"__pycache__/x.pyc": ""})
     assert await release_worktree(worktree)
@@ -73,7 +73,7 @@ async def test_the_commands_in_the_result_bring_uncommitted_work_over_and_clean_
     ],
 )
 async def test_work_arrives_wherever_the_agent_left_it(repo, work):
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     shell(work, worktree.path)
     assert await release_worktree(worktree)
     follow(await hand_over(worktree), repo)
@@ -81,7 +81,7 @@ async def test_work_arrives_wherever_the_agent_left_it(repo, work):
 
 
 async def test_what_no_commit_holds_is_named_and_no_command_deletes_it(repo):
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     put(Path(worktree.root), {"report.log": "findings", **{f"{n}.txt": "" for n in range(40)}})
     words = await hand_over(worktree)
     follow(words, repo)
@@ -90,7 +90,7 @@ async def test_what_no_commit_holds_is_named_and_no_command_deletes_it(repo):
 
 
 async def test_a_conflict_is_not_committed(repo):
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     commit(repo, {"a.txt": "ours\n"})
     tip = commit(Path(worktree.root), {"a.txt": "theirs\n"})
     shell(f"! git {AS_SOMEONE} merge main", worktree.root)
@@ -102,7 +102,7 @@ async def test_tests_run_in_it_and_their_caches_do_not_keep_it(repo, monkeypatch
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     commit(repo, {"test_it.py": "def test_it(): pass\n"})
     put(repo, {"node_modules/left-pad/index.js": ""})
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     path = Path(worktree.path)
     assert ".git" not in path.parts and not path.is_relative_to(repo)
     assert worktree.path in in_worktree(worktree) and (path.parent / "node_modules/left-pad").is_dir()
@@ -114,7 +114,7 @@ async def test_tests_run_in_it_and_their_caches_do_not_keep_it(repo, monkeypatch
 
 async def test_a_home_folder_that_is_the_repository_stays_clean(repo, monkeypatch):
     monkeypatch.setenv("HOME", str(repo))
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     put(Path(worktree.root), {"new.txt": ""})
     assert git(repo, "status", "--porcelain") == "" and "A new.txt" in await hand_over(worktree)
 
@@ -176,7 +176,7 @@ async def test_what_a_killed_process_left_is_taken_up(repo, tmp_path, crash, the
 
 async def test_the_current_branch_needs_no_git(repo, tmp_path, monkeypatch):
     git(repo, "switch", "-c", "fix/größe")
-    worktree, detached = await create_worktree(repo, "child"), await create_worktree(repo, "other")
+    worktree, detached = await new_worktree(repo, "child"), await new_worktree(repo, "other")
     git(detached.path, "switch", "--detach")
     monkeypatch.setenv("PATH", "")
     found = list(map(current_branch, (repo / "sub", worktree.root, detached.root, tmp_path)))

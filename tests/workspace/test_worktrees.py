@@ -11,12 +11,11 @@ from retinue.workspace import (
     Workspace,
     Worktree,
     WorktreeError,
-    create_worktree,
     release_worktree,
     reopen_worktree,
 )
 
-from support.tool_calls import commit, git, put, repository, succeeds, written
+from support.tool_calls import commit, git, new_worktree, put, repository, succeeds, written
 
 pytestmark = pytest.mark.guarantee("agent.worktree")
 
@@ -42,7 +41,7 @@ def intercept_git(monkeypatch, folder, word, action):
 
 
 async def test_twenty_at_once(repo):
-    worktrees = await asyncio.gather(*(create_worktree(repo, "same") for _ in range(20)))
+    worktrees = await asyncio.gather(*(new_worktree(repo, "same") for _ in range(20)))
     assert len({worktree.path for worktree in worktrees}) == 20
     assert all(Path(worktree.root, "a.txt").read_text() == "a\n" for worktree in worktrees)
     assert await asyncio.gather(*map(release_worktree, worktrees)) == [False] * 20
@@ -50,7 +49,7 @@ async def test_twenty_at_once(repo):
 
 
 async def test_the_parent_sees_nothing_of_its_childs_work(repo):
-    worktree = await create_worktree(repo, "writer")
+    worktree = await new_worktree(repo, "writer")
     await succeeds(Workspace(worktree.root), "write_file", path="new.txt", content="needle")
     assert await succeeds(Workspace(worktree.root), "grep", pattern="needle") == "new.txt:1:needle"
     assert "No matches" in await succeeds(Workspace(repo), "grep", pattern="needle")
@@ -60,10 +59,10 @@ async def test_the_parent_sees_nothing_of_its_childs_work(repo):
 async def test_it_starts_at_the_callers_head_and_folder_at_any_depth(repo):
     git(repo, "switch", "-qc", "retinue")
     feature = commit(repo, {"sub/b.txt": "feature\n"})
-    child = await create_worktree(repo / "sub", "child")
+    child = await new_worktree(repo / "sub", "child")
     assert (child.base, Path(child.root, "b.txt").read_text()) == (feature, "feature\n")
     further = commit(Path(child.root), {"b.txt": "further\n"})
-    grandchild = await create_worktree(child.root, "grandchild")
+    grandchild = await new_worktree(child.root, "grandchild")
     assert (grandchild.base, Path(grandchild.root, "b.txt").read_text()) == (further, "further\n")
     assert Path(grandchild.path).parent == Path(child.path).parent
     assert not await release_worktree(grandchild)
@@ -71,7 +70,7 @@ async def test_it_starts_at_the_callers_head_and_folder_at_any_depth(repo):
 
 async def test_a_root_that_is_not_committed_exists_all_the_same(repo):
     (repo / "fresh").mkdir()
-    worktree = await create_worktree(repo / "fresh", "child")
+    worktree = await new_worktree(repo / "fresh", "child")
     assert os.listdir(worktree.root) == []
     assert not await release_worktree(worktree)
 
@@ -97,7 +96,7 @@ async def test_any_change_keeps_it(repo, change):
         ("user.email", "t@example.com"),
     ]:
         git(repo, "config", key, value)
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     subprocess.run(change, shell=True, cwd=worktree.path, check=True, capture_output=True)
     assert await release_worktree(worktree)
     assert Path(worktree.path, "sub/b.txt").exists() and git(repo, "branch", "--list", worktree.branch)
@@ -106,14 +105,14 @@ async def test_any_change_keeps_it(repo, change):
 async def test_a_file_in_a_submodules_empty_folder_keeps_it(repo):
     repository(repo / "library", {"c.txt": "c"})
     commit(repo, {})
-    assert not await release_worktree(await create_worktree(repo, "idle"))
-    worktree = await create_worktree(repo, "child")
+    assert not await release_worktree(await new_worktree(repo, "idle"))
+    worktree = await new_worktree(repo, "child")
     put(Path(worktree.root), {"library/new.txt": "work"})
     assert await release_worktree(worktree)
 
 
 async def test_resuming(repo):
-    stored = msgspec.json.encode(await create_worktree(repo, "child"))
+    stored = msgspec.json.encode(await new_worktree(repo, "child"))
     worktree = msgspec.json.decode(stored, type=Worktree)
     root = Path(worktree.root)
     assert [await release_worktree(worktree), await release_worktree(worktree)] == [False, False]
@@ -130,20 +129,20 @@ async def test_resuming(repo):
 
 @pytest.mark.parametrize("name", ["../../up", "--force", "a b\n@{1}.lock", "", "名前", "x" * 1000])
 async def test_any_name_is_safe(repo, name):
-    worktree = await create_worktree(repo, name)
+    worktree = await new_worktree(repo, name)
     assert Path(worktree.path).parents[1] == Path.home() / ".retinue/worktrees"
     assert git(worktree.path, "branch", "--show-current") == worktree.branch
 
 
 async def test_without_a_repository_a_commit_or_git(tmp_path, monkeypatch):
     with pytest.raises(WorktreeError, match="needs a git repository"):
-        await create_worktree(tmp_path, "child")
+        await new_worktree(tmp_path, "child")
     git(tmp_path, "init", "-q")
     with pytest.raises(WorktreeError, match="no commit"):
-        await create_worktree(tmp_path, "child")
+        await new_worktree(tmp_path, "child")
     monkeypatch.setenv("PATH", "")
     with pytest.raises(WorktreeError, match="git could not be run"):
-        await create_worktree(tmp_path, "child")
+        await new_worktree(tmp_path, "child")
 
 
 async def test_neither_hooks_nor_a_hooks_variables_have_a_say(repo, tmp_path, monkeypatch):
@@ -152,7 +151,7 @@ async def test_neither_hooks_nor_a_hooks_variables_have_a_say(repo, tmp_path, mo
     (repo / ".git/hooks/reference-transaction").chmod(0o755)
     monkeypatch.setenv("GIT_DIR", str(other / ".git"))
     monkeypatch.setenv("GIT_INDEX_FILE", str(other / ".git/index"))
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     assert Path(worktree.root, "a.txt").exists() and not await release_worktree(worktree)
 
 
@@ -160,13 +159,13 @@ async def test_neither_hooks_nor_a_hooks_variables_have_a_say(repo, tmp_path, mo
 async def test_a_failing_git_leaves_nothing_half_made(repo, tmp_path, monkeypatch, step):
     intercept_git(monkeypatch, tmp_path, step, "echo disk on fire >&2; exit 1")
     with pytest.raises(WorktreeError, match="disk on fire"):
-        await create_worktree(repo, "child")
+        await new_worktree(repo, "child")
     assert_no_trace(repo)
 
 
 @pytest.mark.parametrize("step", ["status", "rev-list", "remove"])
 async def test_a_failing_git_keeps_it(repo, tmp_path, monkeypatch, step):
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     intercept_git(monkeypatch, tmp_path, step, "exit 1")
     assert await release_worktree(worktree)
     assert Path(worktree.root, "a.txt").exists()
@@ -186,17 +185,17 @@ async def cancel_at(step, work, folder, monkeypatch):
 
 @pytest.mark.parametrize("step", ["--show-toplevel", "--no-track", "add", "reset"])
 async def test_a_cancelled_create_leaves_nothing(repo, tmp_path, monkeypatch, step):
-    await cancel_at(step, create_worktree(repo, "child"), tmp_path, monkeypatch)
+    await cancel_at(step, new_worktree(repo, "child"), tmp_path, monkeypatch)
     assert_no_trace(repo)
 
 
 async def test_a_cancelled_release_finishes(repo, tmp_path, monkeypatch):
-    await cancel_at("remove", release_worktree(await create_worktree(repo, "child")), tmp_path, monkeypatch)
+    await cancel_at("remove", release_worktree(await new_worktree(repo, "child")), tmp_path, monkeypatch)
     assert_no_trace(repo)
 
 
 async def test_a_cancelled_reopen_spares_the_branch(repo, tmp_path, monkeypatch):
-    worktree = await create_worktree(repo, "child")
+    worktree = await new_worktree(repo, "child")
     work = commit(Path(worktree.root), {"done.txt": "done"})
     git(repo, "worktree", "remove", worktree.path)
     await cancel_at("reset", reopen_worktree(worktree), tmp_path, monkeypatch)

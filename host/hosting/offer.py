@@ -1,0 +1,64 @@
+"""The tools that one agent's children will have, so that it is told of no others."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from retinue.catalog import Agent
+from retinue.hosting.agent_servers import has_tool, server_patterns
+from retinue.hosting.member import Member
+from retinue.hosting.project import ON_REQUEST, asks_for
+from retinue.protocol.names import DELEGATING, STARTING
+from retinue.settings import Settings, SettingsError
+from retinue.tools.base import names_of
+
+Names = tuple[str, ...]
+
+
+class Offer(NamedTuple):
+    """It holds no tool that the parent's rules deny. `own` pairs an agent's name with a tool of its own."""
+
+    built_in: Names
+    on_request: Names
+    own: tuple[tuple[str, str], ...]
+    of_application: Names = ()
+
+    @property
+    def usual(self) -> Names:
+        """Those that a child has unless its file says otherwise."""
+        return tuple(dict.fromkeys((*self.built_in, *self.of_application)))
+
+    def tools_of(self, agent: Agent, settings: Settings) -> list[str]:
+        try:
+            limit = settings.limit(agent)
+        except SettingsError:  # it cannot be started
+            return []
+        tools = [tool for owner, tool in self.own if owner == agent.name]
+        tools += [tool for tool in self.usual if has_tool(agent, tool)]
+        tools += [tool for tool in self.on_request if asks_for(agent, tool)]
+        lost = DELEGATING if limit and any(map(limit.hides, STARTING)) else ()
+        return [
+            tool for tool in dict.fromkeys(tools) if not (limit and limit.hides(tool)) and tool not in lost
+        ]
+
+
+async def make_offer(parent: Member, delegating: Sequence[str], earlier: Offer | None) -> Offer:
+    """Only the application's tools can have changed since an `earlier` one."""
+    offer = earlier or await _lasting_part(parent, delegating)
+    return offer._replace(of_application=_shown(parent, await names_of(parent.tree.setup.tools)))
+
+
+async def _lasting_part(parent: Member, delegating: Sequence[str]) -> Offer:
+    setup, roster = parent.tree.setup, parent.tree.setup.roster
+    built_in = [name for each in parent.project_tools(None) for name in await names_of(each)]
+    built_in += delegating if parent.shown_depth + 1 < setup.max_depth else ()
+    own = {name: await names_of(coded.tools) for name, coded in roster.coded.items()}
+    own |= {each.name: server_patterns(each) for each in roster.with_servers if setup.settings.trusts(each)}
+    return Offer(
+        _shown(parent, built_in),
+        _shown(parent, ON_REQUEST if setup.project else ()),
+        tuple((name, tool) for name, tools in own.items() for tool in _shown(parent, tools)),
+    )
+
+
+def _shown(parent: Member, tools: Iterable[str]) -> Names:
+    return tuple(tool for tool in tools if not parent.rules.hides(tool))

@@ -1,0 +1,45 @@
+"""What one agent's file restricts, and what it wants to run."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from retinue.catalog.agent import Agent
+from retinue.settings.hook_entries import CommandHook, read_hooks
+from retinue.settings.permissions import agent_limit
+from retinue.tools.rules import Rules
+
+
+class AgentTerms(NamedTuple):
+    """`refusal` says why the agent cannot be started."""
+
+    limit: Rules | None = None
+    hooks: tuple[CommandHook, ...] = ()
+    warnings: tuple[str, ...] = ()
+    refusal: str | None = None
+
+
+def read_terms(agent: Agent, root: Path, project: Path, bind: Mapping[str, str]) -> AgentTerms:
+    setup, where = agent.setup, agent.file or agent.name
+    warnings: list[str] = []
+    try:
+        limit = agent_limit(setup, root, project, warnings.append)
+        hooks = read_hooks(setup.hooks, project, warnings.append, setup.plugin_root, "SubagentStop")
+    except ValueError as error:
+        return AgentTerms(refusal=f"{where}: {error}")
+    said = tuple(f"{where}: {warning}." for warning in warnings)
+    return AgentTerms(limit and limit.binding(bind), tuple(hooks), said)
+
+
+def wanted_by(agent: Agent, terms: AgentTerms) -> Iterator[str]:
+    """All in its file that needs trust, in words for a person."""
+    yield from map(str, terms.hooks)
+    if agent.setup.own_servers:
+        yield starts(agent.setup.own_servers)
+    if agent.setup.memory:
+        yield f"reads and writes a memory of the scope {agent.setup.memory}"
+
+
+def starts(servers: Mapping[str, Any]) -> str:
+    return f"starts MCP servers: {json.dumps(servers, sort_keys=True, ensure_ascii=False)}"
