@@ -13,18 +13,10 @@ import time
 from pathlib import Path
 
 from retinue import AgentLoop, AgentType, Child, CompletionBus, Run, Session, Subagents, System, current_run
-from retinue.backends import from_spec
 from retinue.protocol import Missed, Subagent, Token, ToolCall
 from retinue.testing import Scripted
 
 TYPES = [AgentType("worker", "Does one job.")]
-SERVER = """
-import sys
-from support.model_server import ModelServer
-with ModelServer(lambda seen: "answer to " + seen.last.content) as server:
-    print(server.env["OPENAI_BASE_URL"], flush=True)
-    sys.stdin.read()
-"""
 
 
 def call(id, name, **arguments):
@@ -77,17 +69,6 @@ async def transcripts(system):
             return await fan_out(system, 100, Scripted(echo), session)
 
     return {"cpu_us_per_delegation": await median_of(9, measure)}
-
-
-async def real_sdk(system):
-    """The server has a process of its own, so its CPU is not counted."""
-    tests = Path(__file__).parents[1] / "tests"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=tests, **pipes) as server:
-        model = from_spec("openai:model", base_url=server.stdout.readline().strip())
-        figure = await median_of(5, lambda: fan_out(system, 100, model))
-        await model.aclose()
-    return {"cpu_us_per_delegation": figure}
 
 
 async def cancel(system):
@@ -205,7 +186,7 @@ async def start_up(system):
 
 CASES = {
     case.__name__: case
-    for case in (back_to_back, transcripts, real_sdk, cancel, question, wake, tokens, start_up)
+    for case in (back_to_back, transcripts, cancel, question, wake, tokens, start_up)
 }
 
 
@@ -220,8 +201,6 @@ async def main(names):
 
 
 if __name__ == "__main__":
-    for variable in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
-        del os.environ[variable]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or start-up would be mostly compiling
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))

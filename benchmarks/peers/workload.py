@@ -14,6 +14,7 @@ import json
 import os
 import re
 import statistics
+import tempfile
 import threading
 import time
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from importlib.metadata import version
 import psutil
 
 # Peer scripts import this module first, so the peers see these at import time.
+for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "DBOS", "PG"))]:
+    del os.environ[name]
 os.environ.update(
     DO_NOT_TRACK="1",
     LANGSMITH_TRACING="false",
@@ -120,13 +123,17 @@ async def measure(build, n, sleep, repeat):
     }
 
 
-def main(peer, distribution, build, within=None):
-    """`within` is an async context manager that the peer needs around all its runs."""
-    parser = argparse.ArgumentParser(description=f"Fan-out benchmark of {peer}.")
+def parser():
+    parser = argparse.ArgumentParser(description="A parent delegates to children with scripted models.")
     parser.add_argument("--n", type=int, default=10, help="delegations in one parent turn")
     parser.add_argument("--sleep", type=float, default=0, help="seconds per child model call")
     parser.add_argument("--repeat", type=int, default=5, help="timed runs")
-    args = parser.parse_args()
+    return parser
+
+
+def main(peer, distribution, build, within=None):
+    """`within` is an async context manager that the peer needs around all its runs."""
+    args = parser().parse_args()
 
     async def measure_within():
         async with within or contextlib.nullcontext():
@@ -134,3 +141,27 @@ def main(peer, distribution, build, within=None):
 
     numbers = asyncio.run(measure_within())
     print(json.dumps({"peer": peer, "version": version(distribution), **vars(args), **numbers}))
+
+
+def is_postgres(place):
+    return place.startswith("postgresql://")
+
+
+def main_durable(contestant):
+    """`contestant(parent, child, place)` is open for all the runs, as a service is, and gives the run."""
+    durable = parser()
+    durable.add_argument("--postgres", help="the address of a database to use, in place of files")
+    args, scripts = durable.parse_args(), {}
+
+    async def measure_within(place):
+        parent, child = (lambda *seen, role=role: scripts[role](*seen) for role in ("parent", "child"))
+        async with contestant(parent, child, place) as run:
+
+            def build(parent, child):
+                scripts.update(parent=parent, child=child)
+                return run
+
+            return await measure(build, args.n, args.sleep, args.repeat)
+
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps(asyncio.run(measure_within(args.postgres or folder))))

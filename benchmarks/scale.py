@@ -1,0 +1,101 @@
+"""Very many children or conversations at once. One case to a process, since memory is the process's peak."""
+
+import argparse
+import asyncio
+import json
+import resource
+import sys
+import tempfile
+import threading
+import time
+
+from targets import TYPES, fan_out, jobs
+
+from retinue import Host, System
+from retinue.stores import FileStore
+from retinue.testing import Scripted
+
+CHILDREN_EACH = 3
+
+
+class Crowd:
+    """A model that answers nobody until `size` children are waiting on it and `leave` is set."""
+
+    def __init__(self, size):
+        self.missing, self.full, self.leave = size, asyncio.Event(), asyncio.Event()
+
+    async def answer(self, request):
+        self.missing -= 1
+        if not self.missing:
+            self.full.set()
+        await self.leave.wait()
+        return f"answer to {request.messages[-1].content}"
+
+
+def host_of(crowd, children, store):
+    async def model(request):
+        if request.messages[-1].content.startswith("job "):
+            return await crowd.answer(request)
+        answers = [message.content for message in request.messages if message.role == "tool"]
+        assert answers in ([], [f"answer to job {i}" for i in range(children)])
+        return "done" if answers else jobs(children)
+
+    return Host(Scripted(model), store=store, workspace=False, agents=TYPES, dialect="task", max_live=children)
+
+
+async def while_all_wait(crowd, work):
+    task = asyncio.create_task(work)
+    await asyncio.wait([task, asyncio.create_task(crowd.full.wait())], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.sleep(2)  # a store's threads end once they are idle
+    threads = threading.active_count()
+    crowd.leave.set()
+    await task
+    assert crowd.missing == 0
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"peak_mib": round(peak / 2**20), "threads": threads}
+
+
+async def live(count=100_000):
+    crowd = Crowd(count)
+    async with System() as system:
+        return await while_all_wait(crowd, fan_out(system, count, Scripted(crowd.answer)))
+
+
+async def live_in_host(count=100_000):
+    async def converse():
+        async with host_of(crowd, count, FileStore(folder)) as host:
+            assert (await host.run("go").result).text == "done"
+
+    crowd = Crowd(count)
+    with tempfile.TemporaryDirectory() as folder:
+        return await while_all_wait(crowd, converse())
+
+
+async def resume(count=1000):
+    """A new host on the files of one that was closed while all the children waited on their model."""
+    with tempfile.TemporaryDirectory() as folder:
+        crowd = Crowd(count * CHILDREN_EACH)
+        async with host_of(crowd, CHILDREN_EACH, FileStore(folder)) as host:
+            for number in range(count):
+                host.conversation(id=f"ticket-{number}").run("go")
+            await crowd.full.wait()
+        crowd, began = Crowd(count * CHILDREN_EACH), time.perf_counter()
+        async with host_of(crowd, CHILDREN_EACH, FileStore(folder)) as host:
+            runs = await host.resume_all()
+            assert len(runs) == count
+            await crowd.full.wait()
+            working = time.perf_counter() - began
+            crowd.leave.set()
+            assert [(await run.result).text for run in runs] == ["done"] * count
+            answered = time.perf_counter() - began
+    return {"seconds_until_all_ask_again": round(working, 2), "seconds_until_answered": round(answered, 2)}
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (live, live_in_host, resume)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=list(cases))
+    parser.add_argument("count", type=int, nargs="?", help="of children, or of conversations")
+    args = parser.parse_args()
+    figures = asyncio.run(cases[args.case](*[args.count] if args.count else []))
+    print(json.dumps({"case": args.case, **figures}))
