@@ -43,7 +43,7 @@ test-postgres: install
 	$(BIN)/python -m pytest -m postgres
 
 bench: install .venv-peers/ready
-	$(BIN)/python benchmarks/run.py --peer-python $(PEERS_BIN)/python
+	$(BIN)/python benchmarks/run.py --peer-python $(PEERS_BIN)/python $(ARGS)
 
 # mypy and import-linter need a strict editable install. That is a tree of links, one for each
 # file, so it is made again whenever the list of files changes.

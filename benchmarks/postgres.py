@@ -13,7 +13,9 @@ def postgres():
     """Gives its address: a socket in a private folder."""
     initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
     if not initdb:
-        raise SystemExit("PostgreSQL's initdb is not on the PATH: install the server, or leave this table out")
+        raise SystemExit(
+            "PostgreSQL's initdb is not on the PATH: install the server, or leave this table out"
+        )
     user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
     with tempfile.TemporaryDirectory() as folder:
 

@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from postgres import postgres
@@ -13,7 +15,8 @@ HERE = Path(__file__).parent
 STREAMING = ["autogen", "openai_agents", "pydantic_ai", "deepagents"]
 DURABLE = ["deepagents", "dbos"]
 BARE = [*STREAMING, "subagents_pydantic_ai"]
-SECONDS_PER_PROCESS = 900
+WIDE = 200  # from this fan-out on, only the two fastest peers run: the others would take minutes
+SECONDS_PER_PROCESS = 300
 
 
 def fan_out(python, script, n, repeat, *options):
@@ -22,70 +25,104 @@ def fan_out(python, script, n, repeat, *options):
     return json.loads(done.stdout)
 
 
-def compare(args, title, kind, peers, repeats, *options):
-    """`repeats` has the timed runs of one process, by fan-out.
+def costs_at(args, kind, peers, n, repeat, options):
+    """CPU ms per child. Each peer runs once, and the fastest then takes turns with Retinue.
 
-    Rounds alternate between the contestants, so that a slow spell of the machine falls on all.
+    So a slow spell of the machine falls on both sides of the ratio.
     """
+
+    def cost(name):
+        python = sys.executable if name == "retinue" else args.peer_python
+        return fan_out(python, f"{kind}_{name}", n, repeat, *options)["cpu_us_per_delegation"] / 1000
+
+    costs = {name: [cost(name)] for name in ("retinue", *peers)}
+    fastest = min(peers, key=costs.get)
+    for _ in range(args.rounds - 1):
+        for name in ("retinue", fastest):
+            costs[name].append(cost(name))
+    return {name: statistics.median(each) for name, each in costs.items()}
+
+
+def compare(args, title, kind, peers, repeats, *options):
+    """`repeats` has the timed runs of one process, by fan-out."""
     if not (peers := [peer for peer in peers if peer in args.peers]):
         return
-    pythons = {"retinue": sys.executable, **dict.fromkeys(peers, args.peer_python)}
-    costs = {peer: {n: [] for n in repeats} for peer in pythons}
-    for _ in range(args.rounds):
-        for n, repeat in repeats.items():
-            for peer, python in pythons.items():
-                figures = fan_out(python, f"{kind}_{peer}", n, repeat, *options)
-                costs[peer][n].append(figures["cpu_us_per_delegation"] / 1000)
-    medians = {peer: {n: statistics.median(each) for n, each in by_n.items()} for peer, by_n in costs.items()}
+    columns, ratios, ranked = [], [], peers
+    for n, repeat in repeats.items():
+        running = ranked[:2] if n >= WIDE else peers
+        columns.append(costs := costs_at(args, kind, running, n, repeat, options))
+        ranked = sorted(running, key=costs.get)
+        ratios.append(costs[ranked[0]] / costs["retinue"])
     print(f"\n| {title}: CPU ms per child | " + " | ".join(f"{n:,} at once" for n in repeats) + " |")
     print("|---|" + "---:|" * len(repeats))
-    for peer, by_n in medians.items():
-        print(f"| {peer} | " + " | ".join(f"{cost:.3g}" for cost in by_n.values()) + " |")
-    ratios = [min(medians[peer][n] for peer in peers) / medians["retinue"][n] for n in repeats]
-    print("| fastest peer / retinue | " + " | ".join(f"{ratio:.1f}" for ratio in ratios) + " |", flush=True)
+    for name in ("retinue", *peers):
+        print(
+            f"| {name} | "
+            + " | ".join(f"{each[name]:.3g}" if name in each else "" for each in columns)
+            + " |"
+        )
+    print("| fastest peer / retinue | " + " | ".join(f"{ratio:.1f}" for ratio in ratios) + " |")
 
 
 def whole(args):
-    compare(args, "The whole path", "streamed", STREAMING, {1: 9, 20: 3, 200: 1})
+    compare(args, "The whole path", "streamed", STREAMING, {1: 7, 20: 1, 200: 1})
 
 
 def paced(args):
-    compare(args, "The whole path, a token each 10 ms", "streamed", STREAMING, {20: 1}, "--pause=0.01")
+    compare(args, "The whole path, a token each 2 ms", "streamed", STREAMING[:2], {20: 1}, "--pause=0.002")
 
 
 def on_files(args):
-    compare(args, "Durable, on files", "durable", DURABLE, {1: 15, 100: 3})
+    compare(args, "Durable, on files", "durable", DURABLE, {1: 9, 100: 1})
 
 
 def on_postgres(args):
     with postgres() as address:
-        compare(args, "Durable, on PostgreSQL", "durable", DURABLE, {1: 15, 100: 3}, f"--postgres={address}")
+        compare(args, "Durable, on PostgreSQL", "durable", DURABLE, {1: 9, 100: 1}, f"--postgres={address}")
 
 
 def bare(args):
-    compare(args, "Bare delegation", "peer", BARE, {100: 7, 1000: 3})
+    compare(args, "Bare delegation", "peer", BARE, {100: 3, 1000: 1})
 
 
-def own(args):
-    for n, repeat, sleep in ((1, 1, 1), (10_000, 3, 1), (1000, 9, 0), (100_000, 1, 0)):
-        print(json.dumps(fan_out(sys.executable, "peer_retinue", n, repeat, f"--sleep={sleep}")), flush=True)
-    for script in (["targets.py"], ["long_conversation.py"], *(["scale.py", case] for case in SCALE)):
-        subprocess.run([sys.executable, *script], cwd=HERE, check=True)
+def run_script(*command):
+    subprocess.run([sys.executable, *command], cwd=HERE, check=True)
 
 
-SCALE = ["live", "live_in_host", "resume"]
-TABLES = {table.__name__: table for table in (whole, paced, on_files, on_postgres, bare, own)}
+def long_conversation(args):
+    run_script("long_conversation.py")
+
+
+def scale(args):
+    for n, repeat, sleep in ((10_000, 1, 1), (1000, 9, 0), (100_000, 1, 0)):
+        print(json.dumps(fan_out(sys.executable, "peer_retinue", n, repeat, f"--sleep={sleep}")))
+    for case in ("live", "live_in_host", "resume"):
+        run_script("scale.py", case)
+
+
+def latency(args):
+    run_script("targets.py")
+
+
+PARTS = {
+    part.__name__: part
+    for part in (whole, paced, on_files, on_postgres, bare, long_conversation, scale, latency)
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="has the packages of peers/requirements.txt")
-    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
+    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
     parser.add_argument("--peers", nargs="+", choices=sorted({*BARE, *DURABLE}), default=[*BARE, *DURABLE])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of Retinue and the fastest peer")
     args = parser.parse_args()
-    for name in args.tables:
-        TABLES[name](args)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile its imports again
+    sys.stdout.reconfigure(line_buffering=True)
+    for name in args.parts:
+        began = time.monotonic()
+        PARTS[name](args)
+        print(f"({name} took {time.monotonic() - began:.0f} s)\n")
 
 
 if __name__ == "__main__":

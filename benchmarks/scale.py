@@ -40,7 +40,9 @@ def host_of(crowd, children, store):
         assert answers in ([], [f"answer to job {i}" for i in range(children)])
         return "done" if answers else jobs(children)
 
-    return Host(Scripted(model), store=store, workspace=False, agents=TYPES, dialect="task", max_live=children)
+    return Host(
+        Scripted(model), store=store, workspace=False, agents=TYPES, dialect="task", max_live=children
+    )
 
 
 async def while_all_wait(crowd, work):

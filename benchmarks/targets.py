@@ -185,8 +185,7 @@ async def start_up(system):
 
 
 CASES = {
-    case.__name__: case
-    for case in (back_to_back, transcripts, cancel, question, wake, tokens, start_up)
+    case.__name__: case for case in (back_to_back, transcripts, cancel, question, wake, tokens, start_up)
 }
 
 

@@ -1,4 +1,4 @@
-"""openai-agents: a `SQLiteSession` for each agent. `as_tool` takes one session for all calls, so it is not used."""
+"""openai-agents: a `SQLiteSession` for each agent. `as_tool` would give all children the same one."""
 
 import streamed  # isort: skip
 

@@ -1,4 +1,4 @@
-"""Retinue: a `Host` with a `FileStore` that syncs. Every step of every agent is stored, and so are the events."""
+"""Retinue: a `Host` with a `FileStore` that syncs. It stores every step of every agent, and the events."""
 
 import streamed  # isort: skip
 
