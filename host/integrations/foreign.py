@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
 
 from retinue.agent_loop.wording import sent_back
 from retinue.backends.loading import load_aside
+from retinue.integrations.foreign_calls import calling
 from retinue.protocol import RequestEnded, RequestStarted, RunResult, Spent, Token, ToolEnded, ToolStarted
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
@@ -27,7 +29,10 @@ class Reporter:
         self._requests = self._tool_uses = 0
         self._tools: dict[str, str] = {}
         self._limit: LimitReached | None = None
-        self._counted: Spent | None = None
+        self._meter: object = None
+        self._counted: Spent | None = None  # as much of the meter's total as has been charged
+        self._enclosing = _INNERMOST.get()
+        _INNERMOST.set(self)
 
     async def see_through(self, send: Callable[[str], Awaitable[str]], prompt: str) -> RunResult:
         """`send` gives the agent a message and returns its answer. A later message continues the talk."""
@@ -54,7 +59,8 @@ class Reporter:
         corrected = times_sent_back = 0
         while True:
             self._counted = None
-            result = RunResult("completed", await send(message), tool_uses=self._tool_uses)
+            with calling(core):
+                result = RunResult("completed", await send(message), tool_uses=self._tool_uses)
             if form and (result := form.check(result)).outcome != "completed":
                 if corrected >= form.retries:
                     return result
@@ -87,8 +93,11 @@ class Reporter:
         self._requests -= 1
         self._run.emit(RequestEnded(cause))
 
-    def catch_up(self, total: Spent) -> None:
-        """`total` is the framework's own count, which also covers the agents that its tools ran."""
+    def catch_up(self, meter: object, total: Spent) -> None:
+        """`meter` is the framework's own count, which also covers the agents that its tools ran."""
+        self._meter = meter
+        if self.keeper_of(meter) is not self:
+            return
         if self._counted is None:
             self._counted = total
         elif unreported := spent_beyond(total, self._counted):
@@ -106,7 +115,18 @@ class Reporter:
     def _charge(self, spent: Spent) -> None:
         if spent.total_tokens:  # the frameworks count zero where a provider reported nothing
             self._run.add_spend(spent)
-            self._counted = self._counted and self._counted + spent
+            (self.keeper_of(self._meter) or self).count(spent)
+
+    def count(self, charged: Spent) -> None:
+        self._counted = self._counted and self._counted + charged
+
+    def keeper_of(self, meter: object) -> "Reporter | None":
+        """Agents may share a meter. The outermost reads it, so that nothing on it is charged twice."""
+        outer = self._enclosing.keeper_of(meter) if self._enclosing else None
+        return outer or (self if meter is not None and meter is self._meter else None)
+
+
+_INNERMOST: ContextVar[Reporter | None] = ContextVar("retinue_reporter", default=None)
 
 
 def awaits_approval(tools: Iterable[str]) -> RuntimeError:

@@ -1,6 +1,7 @@
 """A LangGraph graph as a child."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
 
@@ -21,6 +22,8 @@ with needs_extra("langgraph"):
 
 __all__ = ["start"]
 
+_INNERMOST: ContextVar["_Reporting"] = ContextVar("retinue_langgraph")
+
 
 def start(
     graph: Pregel[Any, Any, Any, Any],
@@ -39,7 +42,8 @@ def start(
 
     async def body(run: Run) -> RunResult:
         reporter = Reporter(run)
-        watched = merge_configs(config, {"callbacks": [_Reporting(reporter)]})
+        _INNERMOST.set(reporting := _Reporting(reporter))
+        watched = merge_configs(config, {"callbacks": [reporting]})
         history: list[Any] = []
 
         async def send(message: str) -> str:
@@ -74,6 +78,13 @@ class _Reporting(BaseCallbackHandler):
         self._reporter = reporter
         self._models: dict[UUID, tuple[str, str]] = {}
         self._calls: dict[UUID, str] = {}
+
+    @property
+    def ignore_llm(self) -> bool:
+        """A graph that starts inside this one inherits its callbacks, but reports for itself."""
+        return _INNERMOST.get(self) is not self
+
+    ignore_chat_model = ignore_agent = ignore_llm
 
     def on_llm_start(self, serialized: dict[str, Any], prompts: Any, *, run_id: UUID, **more: Any) -> None:
         metadata = more.get("metadata") or {}

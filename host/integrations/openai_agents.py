@@ -35,7 +35,8 @@ def start(agent: Agent[Any], prompt: str, *, budget: Budget | None = None, **opt
             await load_prices()
             items: list[Any] = [*history, {"role": "user", "content": message}]
             result = await Runner.run(speaker, items, hooks=_Reporting(reporter, model), **options)
-            reporter.catch_up(_spent(result.context_wrapper.usage))
+            usage = result.context_wrapper.usage
+            reporter.catch_up(usage, _spent(usage))
             if result.interruptions:
                 raise awaits_approval(call.name or "a tool" for call in result.interruptions)
             history, speaker = [] if keeps_history else result.to_input_list(), result.last_agent
@@ -53,7 +54,7 @@ class _Reporting(RunHooks[Any]):
     async def on_llm_start(
         self, context: RunContextWrapper[Any], agent: Agent[Any], system_prompt: str | None, input_items: Any
     ) -> None:
-        self._reporter.catch_up(_spent(context.usage))
+        self._reporter.catch_up(context.usage, _spent(context.usage))
         self._reporter.request_started(self._model_name(agent))
 
     async def on_llm_end(

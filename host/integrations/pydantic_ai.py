@@ -8,15 +8,16 @@ import msgspec
 
 from retinue.integrations.extras import needs_extra
 from retinue.integrations.foreign import Reporter, as_text, awaits_approval, load_prices, priced
+from retinue.integrations.foreign_calls import execute
 from retinue.protocol import RunResult, Spent, ToolCall, ToolResult
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
 from retinue.runs.budget import Budget
 from retinue.runs.context import current_run
-from retinue.runs.core import CURRENT
+from retinue.runs.core import CURRENT, current_core
 from retinue.runs.run import Run
 from retinue.system.handle import core_of
-from retinue.tools.base import Provider, execute_safely
+from retinue.tools.base import Provider
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import DeferredToolRequests, ModelResponse, RunContext, ToolCallPart, ToolDefinition
@@ -45,7 +46,7 @@ def start(
         async def send(message: str) -> str:
             await load_prices()
             result = await agent.run(message, **{"infer_name": False, **options})
-            reporter.catch_up(_spent(result.usage))
+            reporter.catch_up(result.usage, _spent(result.usage))
             if isinstance(result.output, DeferredToolRequests) and result.output.approvals:
                 raise awaits_approval(call.tool_name for call in result.output.approvals)
             options["message_history"] = result.all_messages()
@@ -64,7 +65,7 @@ class _Reporting(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> ModelResponse:
         model = request_context.model
-        self._reporter.catch_up(_spent(ctx.usage))
+        self._reporter.catch_up(ctx.usage, _spent(ctx.usage))
         self._reporter.request_started(f"{model.system}:{model.model_name}")
         try:
             response: ModelResponse = await handler(request_context)
@@ -157,7 +158,9 @@ class ProviderToolset(AbstractToolset[Any]):
         if current_run() is None:
             self._own_run = self._own_run or Run.start(_until_cancelled)
             CURRENT.set(core_of(self._own_run))
-        return await execute_safely(self._provider, calls)
+        run = current_core()
+        # Inside one of an agent loop's tools, that call has met the hooks and rules, and has the deadline.
+        return await execute(None if run and run.rounds else run, self._provider, calls)
 
     def _bill(self) -> None:
         total = self._own_run.spent if self._own_run else None

@@ -24,7 +24,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.usage import RequestUsage
 
-from retinue import AgentLoop, AgentType, Budget, Child, Subagents, System
+from retinue import AgentLoop, AgentType, Budget, Child, Deny, Hooks, Run, Subagents, System, Tools
 from retinue.integrations import langgraph, openai_agents
 from retinue.integrations import pydantic_ai as pydantic_adapter
 from retinue.protocol import Subagent, ToolCall
@@ -63,7 +63,7 @@ def openai_agent(script, tools=None):
     return agents.Agent("worker", model=model, tools=tools or [agents.function_tool(look)])
 
 
-def graph_of(script):
+def graph_of(script, tool=look):
     class Model(GenericFakeChatModel):
         async def _agenerate(self, messages, **_):
             text = await script([message.content for message in messages if message.type == "human"])
@@ -77,7 +77,7 @@ def graph_of(script):
     async def think(state):
         return {"messages": [await Model(messages=iter(())).ainvoke(state["messages"])]}
 
-    graph = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode([look]))
+    graph = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode([tool]))
     graph.add_edge(START, "think").add_conditional_edges("think", tools_condition).add_edge("tools", "think")
     return graph.compile()
 
@@ -90,7 +90,7 @@ STARTERS = {
 each_framework = pytest.mark.parametrize("start", STARTERS.values(), ids=STARTERS)
 
 
-def delegate(system, start, script, *, budget=None, output=None):
+def delegate(system, start, script, *, budget=None, output=None, hooks=None):
     async def parent(request):
         if request.messages[-1].role == "tool":
             return request.messages[-1].content
@@ -101,7 +101,7 @@ def delegate(system, start, script, *, budget=None, output=None):
         types=[AgentType("guest", "A guest.", output=output)],
         spawn=lambda spec: Child(start(script, spec.prompt)),
     )
-    return AgentLoop([Scripted(parent)], provider=subagents, budget=budget).run("Delegate")
+    return AgentLoop([Scripted(parent)], provider=subagents, budget=budget, hooks=hooks).run("Delegate")
 
 
 def replies(*texts):
@@ -179,6 +179,135 @@ async def test_a_typed_answer_is_asked_for_and_corrected(start):
     assert (result.text, result.spent.total_tokens) == ("3", 20)
     assert "JSON Schema" in script.heard[0]
     assert "not accepted" in script.heard[1]
+
+
+@each_framework
+@pytest.mark.guarantee("hook.once")
+@pytest.mark.parametrize(("said", "outcome"), [(["the secret"], "completed"), ([], "failed")])
+async def test_a_hook_sees_the_end_once_and_can_redact_it(start, said, outcome):
+    seen = []
+
+    def redact(child, result):
+        seen.append((child.agent_id, result.outcome, result.text))
+        return "[removed]"
+
+    async with System() as system:
+        result = await delegate(system, start, replies(*said), hooks=Hooks(child_ended=redact)).result
+    assert seen == [("guest-1", outcome, "".join(said))]
+    assert "[removed]" in result.text and "secret" not in result.text
+
+
+@pytest.mark.guarantee("hook.once")
+async def test_hooks_see_a_pydantic_child_s_calls_to_a_provider():
+    ran = []
+
+    async def touch(name: str) -> str:
+        """Touch."""
+        ran.append(name)
+        return "touched"
+
+    async def model(messages, info):
+        if len(messages) == 1:
+            return pydantic_ai.ModelResponse(
+                [pydantic_ai.ToolCallPart("touch", {"name": name}) for name in ("no", "yes")]
+            )
+        text = "|".join(part.content for part in messages[-1].parts)
+        return pydantic_ai.ModelResponse([pydantic_ai.TextPart(text)])
+
+    agent = pydantic_ai.Agent(FunctionModel(model), toolsets=[pydantic_adapter.ProviderToolset(Tools(touch))])
+    hooks = Hooks(
+        before_tool=lambda call: Deny("Not that.") if '"no"' in call.arguments else None,
+        after_tool=lambda call, result: result.content.upper() if call.name == "touch" else None,
+    )
+    async with System() as system:
+        run = delegate(system, lambda _, prompt: pydantic_adapter.start(agent, prompt), None, hooks=hooks)
+        denied, allowed = (await run.result).text.split("|")
+    assert "Not that." in denied and (allowed, ran) == ("TOUCHED", ["yes"])
+
+
+@each_framework
+async def test_a_hook_sends_the_agent_back_to_work(start):
+    script = replies("3", "wrong", "4")
+    hooks = Hooks(child_ended=lambda child, result: Deny("Count again.") if result.output == 3 else None)
+    async with System() as system:
+        result = await delegate(system, start, script, output=int, hooks=hooks).result
+    assert (result.text, result.spent.total_tokens) == ("4", 30)
+    assert script.heard[0].startswith("Go") and "Count again." in script.heard[1]
+
+
+@each_framework
+async def test_an_agent_that_is_always_sent_back_fails_without_its_text(start):
+    hooks = Hooks(child_ended=lambda child, result: Deny("No."))
+    async with System() as system:
+        result = await delegate(system, start, replies(*["the secret"] * 9), hooks=hooks).result
+    assert "denied" in result.text and "secret" not in result.text
+    assert result.spent.total_tokens == 40
+
+
+@each_framework
+async def test_an_agent_that_one_of_our_tools_starts_is_billed_once(start):
+    async def consult() -> str:
+        """Consult."""
+        return (await start(replies(None, "inner"), "Go").result).text
+
+    async def model(request):
+        return "done" if request.messages[-1].role == "tool" else [ToolCall("1", "consult", "{}")]
+
+    result = await AgentLoop([Scripted(model)], provider=Tools(consult)).run("Go").result
+    assert result.spent.total_tokens == 20
+
+
+def with_tool(framework, script, function):
+    if framework == "pydantic-ai":
+        return pydantic_adapter.start(pydantic_agent(script, [function]), "Go")
+    if framework == "openai-agents":
+        return openai_agents.start(openai_agent(script, [agents.function_tool(function)]), "Go")
+    return langgraph.start(graph_of(script, function), "Go")
+
+
+@each_framework
+@pytest.mark.guarantee("tenant.nested")
+@pytest.mark.parametrize("outer", STARTERS)
+async def test_a_run_that_a_framework_s_tool_starts_is_billed_once(outer, start):
+    async def look(input: str = "") -> str:
+        """Look around."""
+        return (await start(replies("inner"), "Go").result).text
+
+    result = await with_tool(outer, replies(None, "done"), look).result
+    assert (result.text, result.spent.total_tokens) == ("done", 30)
+
+
+async def test_runs_that_share_the_framework_s_own_count_are_billed_once():
+    async def pydantic_look(context: pydantic_ai.RunContext) -> str:
+        agents = [pydantic_agent(replies(None, "inner")) for _ in range(2)]
+        for run in [pydantic_adapter.start(agent, "x", usage=context.usage) for agent in agents]:
+            assert (await run.result).spent.total_tokens == 20
+        return ""
+
+    async def openai_look(context: agents.RunContextWrapper, input: str) -> str:
+        return (await openai_agents.start(openai_agent(replies("inner")), "x", context=context).result).text
+
+    pydantic_look.__name__ = openai_look.__name__ = "look"
+    for framework, tool, tokens in [("pydantic-ai", pydantic_look, 60), ("openai-agents", openai_look, 30)]:
+        result = await with_tool(framework, replies(None, "done"), tool).result
+        assert (result.text, result.spent.total_tokens) == ("done", tokens)
+
+
+@pytest.mark.guarantee("tenant.nested")
+@pytest.mark.parametrize("outer", STARTERS)
+async def test_a_cancel_stops_the_run_that_a_framework_s_tool_started(outer):
+    started = asyncio.Queue()
+
+    async def look(input: str = "") -> str:
+        """Look around."""
+        started.put_nowait(run := Run.start(asyncio.Event().wait))
+        return (await run.result).text
+
+    run = with_tool(outer, replies(None), look)
+    inner = await started.get()
+    run.cancel()
+    await run.drained
+    assert inner.result.done() and inner.result.get().outcome == "cancelled"
 
 
 @pytest.mark.parametrize("framework", ["openai-agents", "langgraph"])

@@ -1,22 +1,28 @@
 import asyncio
+import contextlib
+import gc
 import json
 import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 from mcp import Client, StdioServerParameters, stdio_client, types
 
-from retinue import AgentTools, Catalog, Policy, Tools
+from retinue import AgentTools, AgentType, Catalog, Deny, Hooks, Host, Policy, Tools
 from retinue.integrations.mcp import ask_client, handlers, mcp_server
 from retinue.protocol import ToolCall
+from retinue.system.handle import core_of
+from retinue.testing import Scripted
 
 from support import mcp_served_host
 from support.model_server import ModelServer, Stall
 
 both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
 ACCEPT = types.ElicitResult(action="accept", content={})
+WORKER = AgentType("general-purpose", "Works.")
 AGENT = {"agent-id": "general-purpose-1"}
 
 
@@ -150,6 +156,113 @@ async def test_agent_tools_are_served_with_a_heartbeat(tmp_path, mode, monkeypat
     async with Client(mcp_server(AgentTools(Catalog.default(tmp_path), on_spawn)), mode=mode) as client:
         answer = await call(client, "agent", task("it", subagent_type="Plan"), progress_callback=on_progress)
     assert answer == "Plan did it"
+
+
+@contextlib.asynccontextmanager
+async def client_of(host):
+    """As `serve_host` does, without the pipes."""
+    connected, leave = asyncio.Queue(), asyncio.Event()
+
+    async def serve(provider):
+        async with Client(mcp_server(provider)) as client:
+            connected.put_nowait(client)
+            await leave.wait()
+
+    async with host, host.conversation() as chat:
+        run = core_of(chat).serve(serve)
+        try:
+            yield await connected.get(), run
+        finally:
+            leave.set()
+            await run.drained
+
+
+@pytest.mark.guarantee("hook.once")
+async def test_hooks_see_the_client_s_calls_and_each_answer_once(tmp_path):
+    seen = []
+
+    def before_tool(call):
+        seen.append(call.name)
+        return Deny("Not that.") if "forbidden" in call.arguments else None
+
+    def child_ended(child, result):
+        seen.append((child.agent_id, result.text))
+        return "[removed]"
+
+    hooks = Hooks(
+        before_tool=before_tool, after_tool=lambda call, result: f"{result.content}!", child_ended=child_ended
+    )
+    async with client_of(Host(Scripted(mcp_served_host.model), root=tmp_path, hooks=hooks)) as (client, run):
+        refusal = await call(client, "agent", task("forbidden"))
+        answers = [await call(client, "agent", task("secret")), await call(client, "task_wait", AGENT)]
+    assert refusal.startswith("ERROR") and "Not that." in refusal
+    assert all(each.startswith("[removed]") and each.endswith("!") for each in answers)
+    assert seen == ["agent", "agent", ("general-purpose-1", "heard secret"), "task_wait"]
+    assert [denial.reason for denial in run.denials] == ["Not that."]
+
+
+@both_protocols
+async def test_the_serve_command_sends_no_key(tmp_path, mode):
+    key, progress = "sk-test-0123456789abcdef", []
+
+    def model(seen):
+        if len(seen.results) == 2:
+            return f"It is {key}."
+        # The prompt shows 8,000 characters, which would end inside the second key.
+        arguments = json.dumps({"path": "a.txt", "content": key.ljust(7955) + key})
+        return [ToolCall("w", "write_file", arguments) if seen.results else ToolCall("k", key, "{}")]
+
+    async def on_progress(count, total, message):
+        progress.append(message)
+
+    person = Person(ACCEPT)
+    with ModelServer(model) as server:
+        command = StdioServerParameters(
+            command=sys.executable,
+            args=["-m", "retinue", "serve", "--model", "openai:test"],
+            env=server.env | {"OPENAI_API_KEY": key},
+            cwd=tmp_path,
+        )
+        async with Client(stdio_client(command, sys.stderr), mode=mode, elicitation_callback=person) as c:
+            answer = await call(c, "agent", task("Find the key."), progress_callback=on_progress)
+    assert answer.startswith("It is [key removed].")
+    assert person.prompts[0].count("[key removed]") == 2
+    assert "general-purpose-1: using [key removed]" in progress
+    assert key[:8] not in "".join([answer, *person.prompts, *progress])
+
+
+async def test_a_server_keeps_nothing_of_old_calls(monkeypatch):
+    """What is kept up to a bound gets a small one, so that it has stopped growing before the count."""
+    for bound in (
+        "actors.composer.ANSWERS_KEPT",
+        "actors.supervisor.BRIEFS_TALLIED",
+        "runs.stream.BACKLOG",
+        "stores.file_writer._REMEMBERED_ENDS",
+    ):
+        monkeypatch.setattr(f"retinue.{bound}", 8)
+
+    async def model(request):
+        return "x" * 10_000
+
+    async def held_after(calls):
+        for _ in range(calls):
+            assert (await call(client, "agent", task(f"job {next(numbers)}"))).startswith("xxx")
+        await run.save()
+        run.transcript.checkpoint()  # which would otherwise come at any point of the count
+        await run.save()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], len(gc.get_objects())
+
+    numbers = iter(range(1000))
+    async with client_of(Host(Scripted(model), workspace=False, agents=[WORKER])) as (client, run):
+        await held_after(5)
+        tracemalloc.start()
+        try:
+            before, after = await held_after(40), await held_after(100)
+        finally:
+            tracemalloc.stop()
+    assert after[0] - before[0] < 100 * 500, "bytes"
+    assert after[1] - before[1] < 100, "objects"
 
 
 def deploying(times, outcomes):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import uuid
 from collections.abc import AsyncIterator
 from functools import partial
@@ -15,8 +16,10 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.job import Job
 from retinue.integrations.mcp.prompts import DESK, Desk
+from retinue.runs.core import CURRENT, RunCore, current_core
 from retinue.tools.base import Provider
 from retinue.tools.desk import Answer
+from retinue.transcript.secrets import Secrets
 
 HEARTBEAT = 15.0  # clients give up on a call that shows no progress, commonly after 60 s
 MAX_PROMPTS = 10  # the official clients give up on a call that needs input more often
@@ -28,13 +31,16 @@ _KEY = "permission"
 class Handlers:
     def __init__(self, provider: Provider, prompt_timeout: float) -> None:
         self._provider = provider
-        self._desk = Desk(prompt_timeout)
+        self._secrets = Secrets()
+        self._run: RunCore | None = None
+        self._desk = Desk(prompt_timeout, self._without_keys)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._asking: dict[str, Job] = {}  # by request state: the client is to come back with an answer
         self._handed_on: dict[str, Job] = {}  # by agent id: the client is to come back with `task_wait`
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
+        self._run = current_core()  # a handler has the context of whichever task brought its request
         try:
             yield
         finally:
@@ -70,6 +76,11 @@ class Handlers:
         finally:
             self._desk.carriers.discard(job.changed)
 
+    def _without_keys(self, text: str) -> str:
+        """Those that the transcript is kept free of. A lone surrogate goes too, since it cannot be sent."""
+        writer = self._run.transcript.writer if self._run else None
+        return (writer.secrets if writer else self._secrets).remove(text.encode(errors="replace")).decode()
+
     def _meet(self, session: ServerSession) -> None:
         modes = session.client_capabilities.elicitation if session.client_capabilities else None
         self._desk.can_elicit = modes is not None and (modes.form is not None or modes.url is None)
@@ -81,9 +92,10 @@ class Handlers:
         if params.name == "task_wait" and (job := self._handed_on.pop(str(arguments.get("agent-id")), None)):
             job.prompts = 0
             return job
-        token = DESK.set(self._desk)
-        job = Job(self._provider, params.name, arguments)
-        DESK.reset(token)
+        context = contextvars.copy_context()
+        context.run(DESK.set, self._desk)
+        context.run(CURRENT.set, self._run or current_core())
+        job = context.run(Job, self._provider, params.name, arguments)
         self._tasks.add(job.task)
         job.task.add_done_callback(self._tasks.discard)
         return job
@@ -103,12 +115,12 @@ class Handlers:
             job.changed.clear()
             while job.news:
                 job.reports += 1
-                await session.report_progress(job.reports, message=job.news.popleft())
+                await session.report_progress(job.reports, message=self._without_keys(job.news.popleft()))
             if job.task.done():
                 if job.task.cancelled():
                     return _result(wording.CANCELLED, True)
                 [result] = job.task.result()
-                return _result(result.content, result.is_error)
+                return _result(self._without_keys(result.content), result.is_error)
             if self._desk.queue and job.tool not in _NEVER_CARRY:
                 if job.prompts < MAX_PROMPTS:
                     return self._carry_prompt(job)
@@ -157,5 +169,4 @@ def _answer_in(response: object) -> Answer:
 
 
 def _result(text: str, is_error: bool) -> types.CallToolResult:
-    text = text.encode(errors="replace").decode()  # a lone surrogate cannot be sent
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)

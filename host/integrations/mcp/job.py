@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 
+from retinue.integrations.foreign_calls import execute
 from retinue.integrations.mcp import wording
 from retinue.protocol import AgentChanged, AnyEvent, RequestStarted, Subagent, ToolCall, ToolStarted
 from retinue.runs.core import current_core
-from retinue.tools.base import Provider, execute_safely
+from retinue.tools.base import Provider
 from retinue.tools.desk import Answer
 
 
@@ -30,7 +31,7 @@ class Job:
             self._run.stream.listen(self.offer, from_start=False)
         call = ToolCall(self.id, tool, msgspec.json.encode(arguments).decode())
         self.began = asyncio.get_running_loop().time()
-        self.task = asyncio.create_task(execute_safely(provider, [call]))
+        self.task = asyncio.create_task(execute(self._run, provider, [call]))
         self.task.add_done_callback(self._ended)
 
     def offer(self, event: AnyEvent) -> None:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
+from msgspec.structs import replace
+
 from retinue.integrations.mcp import wording
 from retinue.tools.desk import Answer, PermissionRequest
 
@@ -13,8 +15,8 @@ Prompt = tuple[str, asyncio.Future[Answer]]
 class Desk:
     """One client's prompts. The newer protocol lets a server ask only in reply to a call, so they queue."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float, without_keys: Callable[[str], str]) -> None:
+        self.timeout, self._without_keys = timeout, without_keys
         self.can_elicit = False
         self.ask_directly: Callable[[str], Awaitable[Answer]] | None = None
         self.queue: list[Prompt] = []
@@ -23,7 +25,8 @@ class Desk:
     async def ask(self, request: PermissionRequest) -> Answer:
         if not self.can_elicit:
             raise RuntimeError(wording.CANNOT_ELICIT)
-        message = wording.permission_prompt(request)
+        # Before the arguments are shortened, which could cut a key in two.
+        message = wording.permission_prompt(replace(request, arguments=self._without_keys(request.arguments)))
         try:
             async with asyncio.timeout(self.timeout):
                 return await (self.ask_directly or self._ask_through_a_call)(message)
