@@ -5,13 +5,17 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from retinue.cli.options import AgentsDirs, BaseUrl, Model, Options, Output, Plugins, Root, with_options
+from retinue.cli import options as given
+from retinue.cli.options import Options, with_options
 from retinue.cli.simulate import simulate
+
+if TYPE_CHECKING:
+    from retinue.cli.places import Places
 
 app = typer.Typer(
     help="Run an LLM agent that delegates to child agents.",
@@ -21,7 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-Transcript = Annotated[Path, Argument(metavar="SESSION", help="A transcript that `retinue run` wrote.")]
+Transcript = Annotated[str, Argument(metavar="SESSION", help="A transcript's file, or a session's id.")]
+Stdin = Annotated[str | None, Argument(metavar="[-]", help="Add stdin to the prompt.")]
 
 
 def main() -> None:
@@ -40,11 +45,12 @@ def main() -> None:
 
 @contextlib.contextmanager
 def _errors_as_one_line() -> Iterator[None]:
-    from retinue.cli import streams
+    from retinue.cli import notices, streams
     from retinue.transcript.reading import TranscriptError
 
     try:
-        yield
+        with notices.logged_warnings_shown():
+            yield
     except (streams.UsageError, TranscriptError) as error:
         streams.tell(f"retinue: {' '.join(str(error).splitlines())}")
         sys.exit(streams.BAD_USAGE)
@@ -53,6 +59,14 @@ def _errors_as_one_line() -> Iterator[None]:
     except OSError as error:
         streams.tell(f"retinue: {error}")
         sys.exit(streams.FAILED)
+
+
+@contextlib.contextmanager
+def _sessions_in(store: str | None) -> Iterator["Places"]:
+    from retinue.cli.places import Places
+
+    with _errors_as_one_line(), contextlib.closing(Places(store)) as places:
+        yield places
 
 
 def _print_version(wanted: bool) -> None:
@@ -76,22 +90,28 @@ def _before_any_command(
 @with_options()
 def run(
     options: Options,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="What to do, or - to read it from stdin.")],
-    session: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="A new file for the transcript.  [default: in ~/.retinue/sessions]"),
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="What to do, or - to read it from stdin.")
     ] = None,
-    output: Output = "text",
+    stdin: Stdin = None,
+    session: given.Session = None,
+    store: given.StoreAddress = None,
+    go_on: given.Continue = False,
+    output: given.Output = "text",
+    json_schema: given.JsonSchema = None,
 ) -> None:
     """Run a parent with its agents.
 
     The answer goes to stdout, and progress to stderr. Exits 0 if the run completed, 1 if it failed,
     2 for bad usage and 130 if it was interrupted.
     """
-    from retinue.cli import running
+    from retinue.cli import running, sessions, streams
 
-    with _errors_as_one_line():
-        sys.exit(running.run(options, prompt, session, output))
+    with _sessions_in(store) as places:
+        if prompt is None and not go_on:
+            raise streams.UsageError("give a PROMPT, or - to read it from stdin")
+        chosen = (sessions.earlier if go_on else sessions.new)(options, places, session)
+        sys.exit(running.Job(chosen, prompt, stdin, output, json_schema).start())
 
 
 @app.command()
@@ -99,27 +119,69 @@ def run(
 def resume(
     options: Options,
     session: Transcript,
-    prompt: Annotated[str | None, Argument(metavar="PROMPT", help="A further message.")] = None,
-    output: Output = "text",
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="A further message.")] = None,
+    stdin: Stdin = None,
+    store: given.StoreAddress = None,
+    output: given.Output = "text",
+    json_schema: given.JsonSchema = None,
 ) -> None:
     """Go on after an end, an interrupt or a crash.
 
-    An option that is not given comes from the session, apart from --allow and --mcp-config.
+    An option that is not given comes from the session, unless it permits a tool or starts a program.
     """
-    from retinue.cli import running
+    from retinue.cli import running, sessions
 
-    with _errors_as_one_line():
-        sys.exit(running.resume(options, session, prompt, output))
+    with _sessions_in(store) as places:
+        chosen = sessions.earlier(options, places, session)
+        sys.exit(running.Job(chosen, prompt, stdin, output, json_schema).start())
 
 
 @app.command()
+@with_options()
+def chat(
+    options: Options,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The first message.")] = None,
+    session: given.Session = None,
+    store: given.StoreAddress = None,
+    go_on: given.Continue = False,
+) -> None:
+    """Talk with a parent while its agents work."""
+    from retinue.cli import chatting, sessions
+
+    with _sessions_in(store) as places:
+        chatting.require_terminal()
+        chosen = (sessions.earlier if go_on else sessions.new)(options, places, session)
+        sys.exit(chatting.chat(chosen, prompt))
+
+
+@app.command("sessions")
+def list_sessions(
+    store: given.StoreAddress = None,
+    as_json: Annotated[bool, Option("--json", help="Print the list as JSON.")] = False,
+    limit: Annotated[int, Option(metavar="N", help="List the newest N, or all with 0.")] = 20,
+    prune: Annotated[
+        float | None,
+        Option(metavar="DAYS", help="Delete those that have been idle this long, and list them."),
+    ] = None,
+    unfinished: Annotated[bool, Option("--unfinished", help="Also prune those that have work left.")] = False,
+) -> None:
+    """List sessions with their state and spend, or prune old ones."""
+    from retinue.cli import listing, streams
+
+    with _sessions_in(store) as places:
+        if prune is not None:
+            listing.prune(places, prune, unfinished, as_json)
+        elif unfinished:
+            raise streams.UsageError("--unfinished goes with --prune")
+        else:
+            listing.list_sessions(places, limit, as_json)
+
+
+@app.command()
+@with_options(only=("root", "agents_dir", "plugin", "add_plugin", "bind", "model", "base_url", "agent_model"))
 def agents(
+    options: Options,
     as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
-    root: Root = None,
-    agents_dir: AgentsDirs = None,
-    plugin: Plugins = None,
-    model: Model = None,
-    base_url: BaseUrl = None,
 ) -> None:
     """List the agents, and any problems with their files.
 
@@ -127,7 +189,6 @@ def agents(
     """
     from retinue.cli import inspecting
 
-    options = Options(root=root, agents_dir=agents_dir, plugin=plugin, model=model, base_url=base_url)
     with _errors_as_one_line():
         inspecting.agents(options, as_json)
 
@@ -135,6 +196,7 @@ def agents(
 @app.command()
 def show(
     session: Transcript,
+    store: given.StoreAddress = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline page there instead.")] = None,
     agent: Annotated[
         str | None, Option(metavar="ID", help="Print this agent's conversation. The root is `main`.")
@@ -143,16 +205,16 @@ def show(
     """Print a session's tree, with status, time and cost."""
     from retinue.cli import inspecting
 
-    with _errors_as_one_line():
-        inspecting.show(session, html, agent)
+    with _sessions_in(store) as places:
+        inspecting.show(places.existing(session), html, agent)
 
 
 @app.command()
-@with_options(without=("dialect", "background"))
+@with_options(without=("dialect", "background", "agent"))
 def serve(
     options: Options,
     session: Annotated[
-        Path | None,
+        str | None,
         Option(metavar="FILE", help="The transcript.  [default: a new one in ~/.retinue/sessions]"),
     ] = None,
 ) -> None:

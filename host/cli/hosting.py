@@ -3,26 +3,49 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from retinue.backends import Anthropic, ConfigurationError, Local, OpenAI, from_spec
-from retinue.catalog import Catalog
-from retinue.catalog.models import ALIASES
-from retinue.cli import values
+from retinue.backends import Anthropic, Backend, ConfigurationError, from_spec
+from retinue.catalog import Catalog, CatalogError
+from retinue.catalog.models import choose_model
+from retinue.cli import notices, values
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
 from retinue.display.text import counted
 from retinue.hosting.host import Host
+from retinue.hosting.models import Models
 from retinue.runs.budget import Budget
+from retinue.settings import Settings
+from retinue.stores import Store
 from retinue.tools import Policy, Provider, Tools
 from retinue.tools.desk import Prompt
 
 if TYPE_CHECKING:
-    from retinue.integrations.mcp.elicitation import OnElicit
+    from retinue.mcp_client.elicitation import OnElicit
 
-_PASSED_ON = ("max_live", "max_depth", "max_requests", "request_timeout", "context_window", "toolset")
+_PASSED_ON = (
+    "dialect",
+    "background",
+    "allow",
+    "deny",
+    "allow_private",
+    "max_live",
+    "max_depth",
+    "max_requests",
+    "request_timeout",
+    "context_window",
+    "toolset",
+)
+
+
+@contextlib.contextmanager
+def as_bad_usage(prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, CatalogError, ConfigurationError) as error:
+        raise UsageError(f"{prefix}{error}") from None
 
 
 class Plan:
@@ -35,99 +58,121 @@ class Plan:
         dialect = options.dialect or ("task" if options.background else "agent")
         self.options = options = dataclasses.replace(options, model=model, dialect=dialect)
         values.check_limits(options)
-        self.catalog = load_catalog(options.root, options.agents_dir, options.plugin)
-        try:
+        self.root = options.root or Path()
+        self.catalog = load_catalog(options)
+        with as_bad_usage("--"):
             Policy(Tools(), allow=options.allow or (), deny=options.deny or ())
-        except ValueError as error:
-            raise UsageError(f"--{error}") from None
+        if not model:
+            raise UsageError(
+                "no model: pass --model or set RETINUE_MODEL, to openai:NAME, anthropic:NAME, "
+                "ollama:NAME or local:REPO"
+            )
         self._fields = values.request_options(options.option)
         self._prices = values.prices(options.price, model)
-        self._agent_models = values.pairs(options.agent_model, "--agent-model ALIAS=SPEC")
-        self.backend = _load_backend(model, options.base_url, self._fields, self._prices.get(model))
+        self._agent_models = values.agent_models(options.agent_model)
+        with as_bad_usage():
+            self.backend = from_spec(
+                model, base_url=options.base_url, options=self._fields, price=self._prices.get(model)
+            )
+            self._usable = {model: self.backend, **self._backends_of_agents()}
+            self._trust = bool(options.trust)
+            self.settings = Settings(self.root, self.catalog.agents, trust=self._trust)
+        self._named_servers = _read_servers(options.mcp_config) if options.mcp_config else {}
+
+    def _backends_of_agents(self) -> dict[str, Backend]:
+        """By spec: those that a call or an agent's file may choose."""
+        models = Models(self.backend, None, self._agent_models, self._fields, self._prices)
+        anthropic = isinstance(self.backend, Anthropic) and self.backend.first_party
+        backends = {}
+        for name in dict.fromkeys((*models.aliases, *(agent.model for agent in self.catalog.agents))):
+            if spec := choose_model(name, anthropic=anthropic, agent_models=self._agent_models).model:
+                backends[spec] = models.given(spec)[0]
+            elif (mapped := self._agent_models.get(name or "", "inherit")) != "inherit":
+                raise UsageError(f"--agent-model {name}={mapped} needs a whole spec, such as openai:{mapped}")
+        return backends
 
     def warn(self) -> None:
-        if self.options.max_cost:
-            for name in dict.fromkeys(each.name for each in self._usable_backends() if not each.priced):
+        for spec, backend in self._usable.items() if self.options.max_cost else ():
+            if not getattr(backend, "priced", False):
                 tell(
-                    f"retinue: {name} has no known price, so --max-cost counts only the cost that "
-                    f"its server reports. Give one with --price {name}=IN,OUT."
+                    f"retinue: {spec} has no known price, so --max-cost counts only the cost that "
+                    f"its server reports. Give one with --price {spec}=IN,OUT."
                 )
         if problems := self.catalog.problems:
             tell(f"retinue: {counted(len(problems), 'problem')} with agent files: see `retinue agents`")
 
-    def _usable_backends(self) -> list[OpenAI | Anthropic | Local]:
-        """On Anthropic's own API, a call or an agent's file may choose another model."""
-        if not (isinstance(self.backend, Anthropic) and self.backend.first_party):
-            return [self.backend]
-        declared = (self.catalog.resolve_model(agent, anthropic=True).model for agent in self.catalog.agents)
-        names = [*ALIASES, *(spec.partition(":")[2] for spec in declared if spec)]
-        return [self.backend, *map(self.backend.with_model, dict.fromkeys(names))]
+    def expand(self, prompt: str) -> str:
+        with as_bad_usage():
+            return self.catalog.expand(prompt)
 
-    def host(self, on_permission: Prompt | None, tools: Provider | None) -> Host:
-        options = self.options
-        limits: dict[str, Any] = {
-            name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None
-        }
-        return Host(
-            self.backend,
-            root=options.root or ".",
-            catalog=self.catalog,
-            dialect=options.dialect or "agent",
-            background=bool(options.background),
-            tools=tools,
-            allow=options.allow or (),
-            deny=options.deny or (),
-            on_permission=on_permission,
-            agent_models=self._agent_models,
-            options=self._fields,
-            budget=Budget(**{cap.name: getattr(options, cap.name) for cap in dataclasses.fields(Budget)}),
-            **limits,
-        )
-
-
-@contextlib.asynccontextmanager
-async def mcp_tools(config: Path | None, on_elicit: "OnElicit | None") -> AsyncIterator[Provider | None]:
-    """The servers that the user named, for as long as the block lasts."""
-    if config is None:
-        yield None
-        return
-    from retinue.integrations.mcp import McpTools
-
-    async with contextlib.AsyncExitStack() as stack:
+    def trust(self) -> None:
+        """The host finds it remembered, and so trusts the project only if it is still what was shown."""
         try:
-            tools = await stack.enter_async_context(
-                McpTools.from_config(config, on_elicit=on_elicit, on_left_out=_tell_left_out)
-            )
-        except ValueError as error:
-            raise UsageError(f"--mcp-config: {error}") from None
+            self.settings.remember_trust()
         except OSError as error:
-            raise UsageError(f"--mcp-config: cannot read {config}: {error.strerror}") from None
-        yield tools
+            self._trust = True
+            notices.warn(f"Your trust holds for this run only, as it could not be stored: {error}")
+
+    def host(self, on_permission: Prompt | None, tools: Provider | None, store: Store | None = None) -> Host:
+        options = self.options
+        given = {name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None}
+        with as_bad_usage():
+            return Host(
+                self.backend,
+                root=self.root,
+                catalog=self.catalog,
+                tools=tools,
+                store=store,
+                trust=self._trust,
+                on_permission=on_permission,
+                main_agent=options.agent,
+                agent_models=self._agent_models,
+                options=self._fields,
+                prices=self._prices,
+                budget=Budget(**{cap.name: getattr(options, cap.name) for cap in dataclasses.fields(Budget)}),
+                **given,
+            )
+
+    @contextlib.asynccontextmanager
+    async def mcp_tools(self, on_elicit: "OnElicit | None") -> AsyncIterator[Provider | None]:
+        """The trusted project's servers and those that the user named, for as long as the block lasts."""
+        project = self.settings.project
+        servers = {name: _run_in(project, entry) for name, entry in self.settings.mcp_servers().items()}
+        if not (servers := {**servers, **self._named_servers}):
+            yield None
+            return
+        from retinue.mcp_client.client import McpTools
+
+        async with McpTools(
+            servers, on_elicit=on_elicit, on_left_out=lambda why: notices.warn(f"left out: {why}")
+        ) as tools:
+            yield tools
 
 
-def _tell_left_out(why: str) -> None:
-    tell(f"retinue: left out: {why}")
+def _run_in(project: Path, server: Any) -> Any:
+    """A project's server names its files from the project's top, wherever the command was started."""
+    if isinstance(server, dict) and isinstance(folder := server.get("cwd", ""), str) and "${" not in folder:
+        return {**server, "cwd": str(project / folder)}
+    return server
 
 
-def _load_backend(
-    model: str, base_url: str | None, fields: dict[str, Any], price: tuple[float, ...] | None
-) -> OpenAI | Anthropic | Local:
-    if not model:
-        raise UsageError(
-            "no model: pass --model or set RETINUE_MODEL, to openai:NAME, anthropic:NAME or ollama:NAME"
-        )
+def _read_servers(config: Path) -> Mapping[str, Any]:
+    from retinue.mcp_client.config import read_servers
+
     try:
-        return from_spec(model, base_url=base_url, options=fields, price=price)
-    except ConfigurationError as error:
-        raise UsageError(str(error)) from None
+        with as_bad_usage(f"--mcp-config: {config}: "):
+            return read_servers(config)
+    except OSError as error:
+        raise UsageError(f"--mcp-config: cannot read {config}: {error.strerror}") from None
 
 
-def load_catalog(root: Path | None, folders: list[Path] | None, plugins: list[Path] | None) -> Catalog:
-    if root and not os.path.isdir(root):
-        raise UsageError(f"the root {root} is not a folder: pass another as --root")
-    if not (folders or plugins):
-        return Catalog.default(root or ".")
-    for folder in folders or ():
+def load_catalog(options: Options) -> Catalog:
+    if options.root and not os.path.isdir(options.root):
+        raise UsageError(f"the root {options.root} is not a folder: pass another as --root")
+    added, bind = options.add_plugin or [], values.pairs(options.bind, "--bind NAME=TOOL")
+    if not (options.agents_dir or options.plugin):
+        return Catalog.default(options.root or ".", plugins=added, bind=bind)
+    for folder in options.agents_dir or ():
         if not os.path.exists(os.path.expanduser(folder)):
             tell(f"retinue: --agents-dir {folder} does not exist")
-    return Catalog(folders or (), plugins=plugins or ())
+    return Catalog(options.agents_dir or (), plugins=[*(options.plugin or ()), *added], bind=bind)

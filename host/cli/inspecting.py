@@ -11,10 +11,11 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from retinue.backends import Anthropic, ConfigurationError
-from retinue.cli import sessions, streams
+from retinue.cli import streams, values
 from retinue.cli.hosting import load_catalog
 from retinue.cli.options import Options
-from retinue.cli.recordings import read_recording
+from retinue.cli.places import Place
+from retinue.cli.recordings import read_place
 from retinue.display import catalog_table, dialogue, rows, text, timeline
 from retinue.display.tree import Node
 
@@ -22,30 +23,31 @@ _WIDTH_IN_A_PIPE = 240
 
 
 def agents(options: Options, as_json: bool) -> None:
-    catalog = load_catalog(options.root, options.agents_dir, options.plugin)
-    report = catalog.report(anthropic=_is_on_anthropic(options))
+    catalog = load_catalog(options)
+    report = catalog.report(
+        anthropic=_is_on_anthropic(options), agent_models=values.agent_models(options.agent_model)
+    )
     if as_json:
         streams.write_json(report, indent=2)
     else:
-        _print(catalog_table.draw(report))
+        print_out(catalog_table.draw(report))
 
 
-def show(path: Path, page: Path | None, agent: str | None) -> None:
-    sessions.require_file(path)
-    recording = read_recording(path)
+def show(place: Place, page: Path | None, agent: str | None) -> None:
+    recording = read_place(place)
     if agent is not None:
         recording.root = _find(recording.root, agent)
         if page is None:
             streams.write("\n".join(dialogue.as_text(recording.root, recording.now)))
             return
     if page is None:
-        _print([*rows.draw(recording.root, recording.now, width=_width()), *map(Text, recording.notes)])
+        print_out([*rows.draw(recording.root, recording.now, width=_width()), *map(Text, recording.notes)])
         return
-    if page.suffix == ".jsonl" or (page.exists() and page.samefile(path)):
+    if page.suffix == ".jsonl" or (place.file and page.exists() and page.samefile(place.file)):
         raise streams.UsageError(f"--html would write over a transcript, {page}: name another file")
     # As private as the transcript, whose prompts and answers it holds.
     with open(page, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(timeline.page(recording, path.name))
+        file.write(timeline.page(recording, place.file.name if place.file else place.id))
     streams.tell(f"Wrote {page}")
 
 
@@ -72,7 +74,7 @@ def _width() -> int:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
 
 
-def _print(parts: Iterable[RenderableType]) -> None:
+def print_out(parts: Iterable[RenderableType]) -> None:
     console = Console(width=_width(), markup=False, emoji=False, highlight=False)
     with console.capture() as capture:
         for part in parts:

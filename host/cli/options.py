@@ -1,4 +1,4 @@
-"""The options that `run`, `resume` and `serve` share."""
+"""The options that several commands share."""
 
 import functools
 import inspect
@@ -19,6 +19,14 @@ Plugins = Annotated[
     list[Path] | None,
     Option("--plugin", metavar="DIR", help="Read a plugin's agents, not the default places'. Repeatable."),
 ]
+AddedPlugins = Annotated[
+    list[Path] | None,
+    Option("--add-plugin", metavar="DIR", help="Read a plugin as well as the default places. Repeatable."),
+]
+Bindings = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=TOOL", help="What agent files mean by a name such as WebSearch. Repeatable."),
+]
 Root = Annotated[Path | None, Option(metavar="DIR", help="The project's folder.  [default: .]")]
 Model = Annotated[
     str | None,
@@ -37,6 +45,24 @@ AgentModels = Annotated[
 Output = Annotated[
     Literal["text", "json", "stream-json"],
     Option(help="What goes to stdout: the answer, one JSON object, or each event as a line of JSON."),
+]
+JsonSchema = Annotated[
+    str | None, Option(metavar="FILE", help="The answer must be JSON that fits this schema.")
+]
+StoreAddress = Annotated[
+    str | None,
+    Option(
+        "--store", metavar="DIR|URL", help="A folder or a postgresql:// address, where sessions go by id."
+    ),
+]
+Session = Annotated[
+    str | None,
+    Option(
+        metavar="FILE|ID", help="The transcript, or with --store its id.  [default: in ~/.retinue/sessions]"
+    ),
+]
+Continue = Annotated[
+    bool, Option("--continue", help="Go on with --session, or else with this project's latest session.")
 ]
 
 
@@ -72,6 +98,12 @@ class Options:
     root: Root = None
     agents_dir: AgentsDirs = None
     plugin: Plugins = None
+    add_plugin: AddedPlugins = None
+    bind: Bindings = None
+    agent: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Give the prompt to this agent, with its own tools and model."),
+    ] = None
     dialect: Annotated[
         Literal["agent", "task"] | None,
         Option(help="Which tools the model delegates with.  [default: agent]"),
@@ -85,10 +117,17 @@ class Options:
     ] = None
     allow: Annotated[
         list[str] | None,
-        Option(metavar="TOOL", help="Run this tool, or prefix*, without asking. Repeatable."),
+        Option(metavar="RULE", help="Run without asking, as in Edit or 'Bash(git diff:*)'. Repeatable."),
     ] = None
     deny: Annotated[
-        list[str] | None, Option(metavar="TOOL", help="Never run this tool, or prefix*. Repeatable.")
+        list[str] | None, Option(metavar="RULE", help="Never run, as in bash or 'Read(./.env)'. Repeatable.")
+    ] = None
+    trust: Annotated[
+        bool | None, Option("--trust", help="Let the project's allow rules, hooks and MCP servers count.")
+    ] = None
+    allow_private: Annotated[
+        list[str] | None,
+        Option(metavar="HOST", help="Let web_fetch reach this private host or network. Repeatable."),
     ] = None
     max_live: Annotated[int | None, _count("Children at once, in the whole tree.  [default: 20]")] = None
     max_depth: Annotated[int | None, _count("Levels of children.  [default: 3]")] = None
@@ -103,14 +142,16 @@ class Options:
     max_agents: Annotated[int | None, _count("Children that one run may start, at any depth.")] = None
 
 
-def with_options(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_options(
+    *, only: tuple[str, ...] = (), without: tuple[str, ...] = ()
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Shows typer each field of `Options` in place of a command's first parameter, which then gets them."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         shared = [
             inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=field.type)
             for field in fields(Options)
-            if field.name not in without
+            if field.name not in without and (field.name in only or not only)
         ]
 
         @functools.wraps(command, assigned=("__module__", "__name__", "__doc__"))

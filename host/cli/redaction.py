@@ -7,7 +7,12 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from retinue.protocol import AnyEvent, RequestEnded, RunEnded, Subagent, Token
+from retinue.runs.run import Run
 from retinue.transcript.secrets import Secrets
+
+
+def events_of(run: Run) -> AsyncIterator[AnyEvent]:
+    return without_keys(run.events(), Secrets())
 
 
 async def without_keys(events: AsyncIterator[AnyEvent], secrets: Secrets) -> AsyncIterator[AnyEvent]:

@@ -1,122 +1,104 @@
 """`retinue run` and `retinue resume`."""
 
 import asyncio
-import contextlib
-import shlex
 import sys
 from collections.abc import AsyncIterator
-from pathlib import Path
+from typing import Any
 
-from retinue.cli import sessions, streams
-from retinue.cli.hosting import Plan, mcp_tools
-from retinue.cli.options import Options
-from retinue.cli.redaction import without_keys
+from retinue.cli import prompts, sessions, streams, values
+from retinue.cli.redaction import events_of
+from retinue.cli.sessions import Chosen
 from retinue.cli.signals import Interrupts
 from retinue.cli.streams import UsageError, tell
-from retinue.display import keyboard, progress, text
-from retinue.display.person import Person
+from retinue.display import progress, text
+from retinue.hosting.chat import Chat
 from retinue.protocol import AnyEvent, RunResult
 from retinue.runs.run import Run
-from retinue.transcript.secrets import Secrets
-from retinue.transcript.session import Session
-
-_EXIT_CODES = {"completed": streams.COMPLETED, "failed": streams.FAILED, "cancelled": streams.INTERRUPTED}
 
 
-def run(options: Options, prompt: str, path: Path | None, output: str) -> int:
-    plan = Plan(options)
-    if path and path.exists() and sessions.has_history(sessions.read(path)):
-        raise UsageError(
-            f"{path} already holds a conversation: go on with `retinue resume {shlex.quote(str(path))}`, "
-            "or name a new file"
-        )
-    return _Job(plan, _read_prompt(prompt), path, output).start()
+class Job:
+    """With no prompt, the session goes on."""
 
-
-def resume(options: Options, path: Path, prompt: str | None, output: str) -> int:
-    records = sessions.read(path)
-    if prompt is None and not sessions.has_history(records):
-        raise UsageError(f"{path} holds no conversation to go on with: give a prompt")
-    plan = Plan(sessions.recall(options, records))
-    job = _Job(plan, None if prompt is None else _read_prompt(prompt), path, output)
-    tell(f"Resuming with {plan.backend.name} in {(plan.options.root or Path()).absolute()}")
-    return job.start()
-
-
-def _read_prompt(prompt: str) -> str:
-    if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-    if not prompt.strip():
-        raise UsageError("the prompt is blank")
-    return prompt
-
-
-class _Job:
-    def __init__(self, plan: Plan, prompt: str | None, path: Path | None, output: str) -> None:
-        self._plan, self._prompt, self._path, self._output = plan, prompt, path, output
+    def __init__(
+        self, session: Chosen, prompt: str | None, more: str | None, output: str, schema: str | None
+    ) -> None:
+        if prompt is None and not sessions.holds_conversation(session.history):
+            raise UsageError(f"{session.place.name} holds no conversation to go on with: give a prompt")
+        self._session, self._output = session, output
+        self._schema = None if schema is None else values.json_schema(schema)
+        self._prompt = None if prompt is None else prompts.read(session.plan, prompt, more)
+        self._may_miss_input = prompt is not None and prompts.STDIN not in (prompt, more)
         self._interrupts = Interrupts()
+        self._interrupted = False
 
     def start(self) -> int:
-        self._plan.warn()
+        self._session.plan.warn()
+        self._warn_of_unread_input()
         return self._interrupts.run(self._main)
+
+    def _warn_of_unread_input(self) -> None:
+        if self._may_miss_input and prompts.is_input_waiting():
+            self._may_miss_input = False
+            tell("retinue: the input on stdin is not read. To add it to the prompt, put - after the prompt.")
 
     async def _main(self) -> int:
         # Events on the same terminal would scroll through a tree.
         shown = progress.for_stderr(live=not (self._output == "stream-json" and sys.stdout.isatty()))
-        person = Person(shown) if keyboard.has_person() else None
-        async with contextlib.AsyncExitStack() as stack:
-            tools = await stack.enter_async_context(
-                mcp_tools(self._plan.options.mcp_config, person.fill_in if person else None)
-            )
-            if tools:
-                stack.callback(self._interrupts.cut_next_wait)
-            host = self._plan.host(person.permit if person else None, tools)
-            meta = sessions.to_meta(self._plan.options)
-            session = stack.enter_context(Session(self._path or sessions.new_path(), meta=meta))
-            if self._path is None:
-                tell(f"Session: {session.path}")
-            stack.callback(sessions.tell_of_worktrees, session)
-            await stack.enter_async_context(host)
-            run = host.run(self._prompt, session=session)
-            await self._watch(run, shown)
-        if stragglers := host.system.stragglers:
-            tell(f"retinue: these would not stop: {text.line(', '.join(stragglers))}")
-        return self._report(await run.result, str(session.path))
+        async with self._session.opened(shown, self._interrupts) as chat:
+            if self._prompt is None:
+                run = sessions.go_on(chat, self._session.history, self._schema)
+            else:
+                run = chat.run(self._prompt, output=self._schema)
+            await self._watch(chat, run, shown)
+        self._warn_of_unread_input()  # its writer may have been slow
+        return self._report(await run.result)
 
-    async def _watch(self, run: Run, shown: progress.Progress) -> None:
+    async def _watch(self, chat: Chat, run: Run, shown: progress.Progress) -> None:
         def stop() -> None:
-            run.cancel()
+            self._interrupted = True
+            chat.suspend()
+            shown.follower.suspending = True
             shown.say("Stopping the agents. Interrupt again to cut the wait short.", "yellow")
 
         self._interrupts.stop = stop
         async with asyncio.TaskGroup() as tasks:
             if self._output == "stream-json":
                 streams.stdout().on_error = run.cancel
-                tasks.create_task(_write_events(_events_of(run)))
+                tasks.create_task(_write_events(events_of(run)))
             with shown:
-                await shown.follow(_events_of(run))
+                await shown.follow(events_of(run))
                 await run.drained
             self._interrupts.stop = None
 
-    def _report(self, result: RunResult, session: str) -> int:
+    def _report(self, result: RunResult) -> int:
         if error := streams.stdout().error:
             raise error
+        place, code = self._session.place, streams.FAILED
         if result.outcome != "completed" and self._output == "text" and result.text.strip():
             tell(f"The model's last text:\n{result.text.strip()}\n")
-        if result.outcome == "failed":
-            tell(f"retinue: failed ({result.reason}): {text.line(result.detail or 'no more is known', 2000)}")
-        elif result.outcome == "cancelled":
-            tell(f"retinue: interrupted. To go on: retinue resume {shlex.quote(session)}")
+        if result.outcome == "completed":
+            code = streams.COMPLETED
+        elif result.outcome == "failed":
+            tell(f"retinue: {text.failure(result.reason, result.detail)}")
+        elif self._interrupted:
+            code = streams.INTERRUPTED
+            tell(f"retinue: interrupted. To go on: {place.command('resume')}")
+        else:  # as when the store is out of reach
+            why = text.line(result.detail or result.reason or "cancelled", 2000)
+            tell(f"retinue: stopped ({why}). To go on: {place.command('resume')}")
         if self._output == "json":
-            fields = {name: getattr(result, name) for name in ("outcome", "text", "reason", "spent")}
-            streams.write_json({**fields, "session": session})
+            streams.write_json(_as_json(result, place.name))
         elif self._output == "text" and result.outcome == "completed":
             streams.write(result.text)
-        return _EXIT_CODES[result.outcome]
+        return code
 
 
-def _events_of(run: Run) -> AsyncIterator[AnyEvent]:
-    return without_keys(run.events(), Secrets())
+def _as_json(result: RunResult, session: str) -> dict[str, Any]:
+    fields = {name: getattr(result, name) for name in ("outcome", "text", "reason", "spent")}
+    optional = {"detail": result.detail, "output": result.output, "denials": result.denials or None}
+    return (
+        fields | {"session": session} | {key: value for key, value in optional.items() if value is not None}
+    )
 
 
 async def _write_events(events: AsyncIterator[AnyEvent]) -> None:

@@ -1,30 +1,34 @@
 """`retinue serve`. Its stdin and stdout belong to the MCP client."""
 
-from pathlib import Path
+import contextlib
 
-from retinue.cli import sessions, streams
-from retinue.cli.hosting import Plan, mcp_tools
+from retinue.cli import remembering, sessions, streams
+from retinue.cli.hosting import Plan
 from retinue.cli.options import Options
+from retinue.cli.places import Places
 from retinue.cli.signals import Interrupts
 from retinue.integrations.mcp import serve_host
-from retinue.transcript.session import Session
 
 
-def serve(options: Options, path: Path | None) -> int:
+def serve(options: Options, session: str | None) -> int:
     plan = Plan(options)
     plan.warn()
+    for warning in plan.settings.warnings():
+        streams.tell(f"retinue: {warning}")
 
     async def main() -> int:
-        async with mcp_tools(options.mcp_config, None) as tools:
-            with Session(path or sessions.new_path(), meta=sessions.to_meta(plan.options)) as session:
-                streams.tell(f"Serving MCP on stdin and stdout. Session: {session.path}")
-                try:
-                    await serve_host(lambda on_permission: plan.host(on_permission, tools), session=session)
-                except RuntimeError as error:
-                    streams.tell(f"retinue: {error}")
-                    return streams.FAILED
-                finally:
-                    sessions.tell_of_worktrees(session)
+        async with plan.mcp_tools(None) as tools:
+            place.begin(remembering.to_meta(plan.options))
+            streams.tell(f"Serving MCP on stdin and stdout. Session: {place.name}")
+            try:
+                await serve_host(lambda on_permission: plan.host(on_permission, tools), session=place.file)
+            except RuntimeError as error:
+                streams.tell(f"retinue: {error}")
+                return streams.FAILED
+            finally:
+                sessions.tell_of_worktrees(place)
         return streams.COMPLETED
 
-    return Interrupts().run(main)
+    with contextlib.closing(Places(None)) as places:
+        place = places.named(session)
+        return Interrupts().run(main)

@@ -1,143 +1,103 @@
-"""Where the command keeps a transcript, and what it remembers there for `resume`."""
+"""The session that `run`, `resume` and `chat` work on: chosen, then opened."""
 
+import asyncio
 import contextlib
-import dataclasses
-import ipaddress
-import os
-import secrets
-import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
-from urllib.parse import urlsplit
 
-import msgspec
-
+from retinue.cli import notices, remembering
+from retinue.cli.hosting import Plan, as_bad_usage
 from retinue.cli.options import Options
-from retinue.cli.recordings import read_recording
+from retinue.cli.places import Place, Places
+from retinue.cli.recordings import read_place
+from retinue.cli.signals import Interrupts
 from retinue.cli.streams import UsageError, tell
+from retinue.display import keyboard
+from retinue.display.person import Person
+from retinue.display.progress import Progress
 from retinue.display.recorded import worktree_notes
-from retinue.protocol.records import MessageAdded, Record, SessionOpened, SubagentSpawned
-from retinue.transcript.reading import TranscriptError, payloads, read_file
-from retinue.transcript.session import Session
+from retinue.hosting.chat import Chat
+from retinue.runs.run import Run
+from retinue.stores.base import TranscriptError
+from retinue.transcript.history import History
 
 
-class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=True):
-    """Not `--allow` or `--mcp-config`: a file must not be able to permit a tool or start a program."""
+@dataclass(frozen=True)
+class Chosen:
+    """`history` is as it was found. A session that is `unnamed` was given its name by us."""
 
-    model: str | None = None
-    base_url: str | None = None
-    root: str | None = None
-    agents_dir: list[str] = []
-    plugin: list[str] = []
-    dialect: Literal["agent", "task"] | None = None
-    background: bool | None = None
-    deny: list[str] = []
-    max_live: int | None = None
-    max_depth: int | None = None
-    max_requests: int | None = None
-    max_total_tokens: int | None = None
-    max_cost: float | None = None
-    max_seconds: float | None = None
-    max_agents: int | None = None
+    plan: Plan
+    place: Place
+    history: History
+    unnamed: bool = False
+
+    @contextlib.asynccontextmanager
+    async def opened(self, shown: Progress, interrupts: Interrupts) -> AsyncIterator[Chat]:
+        plan, place, loop = self.plan, self.place, asyncio.get_running_loop()
+        person = Person(shown) if keyboard.has_person() else None
+        if person and (question := plan.settings.question()) and await person.trusts(question):
+            plan.trust()
+        async with contextlib.AsyncExitStack() as stack:
+            tools = await stack.enter_async_context(plan.mcp_tools(person.fill_in if person else None))
+            if tools:
+                stack.callback(interrupts.cut_next_wait)
+            host = plan.host(
+                person.permit if person else None, tools, place.store if place.in_store else None
+            )
+            stack.callback(tell_of_worktrees, place)
+            await stack.enter_async_context(host)
+            await asyncio.to_thread(place.begin, remembering.to_meta(plan.options))
+            if self.unnamed:
+                tell(f"Session: {place.name}")
+            with as_bad_usage():
+                chat = (
+                    host.conversation(id=place.id)
+                    if place.in_store
+                    else host.conversation(session=place.file)
+                )
+            await stack.enter_async_context(chat)
+            with notices.through(lambda warning: loop.call_soon_threadsafe(shown.warn, warning)):
+                yield chat
 
 
-_LIMITS = (
-    "max_live",
-    "max_depth",
-    "max_requests",
-    "max_total_tokens",
-    "max_cost",
-    "max_seconds",
-    "max_agents",
-)
-
-
-def new_path() -> Path:
-    """Under the home folder, so that no project's `git status` shows it."""
-    folder = Path(os.path.expanduser("~/.retinue/sessions"))
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")  # for a home folder that is itself a repository
-    except OSError as error:
+def new(options: Options, places: Places, session: str | None) -> Chosen:
+    plan, place = Plan(options), places.named(session)
+    if holds_conversation(history := place.history()):
         raise UsageError(
-            f"cannot keep a transcript in {folder} ({error.strerror}): pass --session FILE"
-        ) from None
-    return folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.jsonl"
+            f"{place.name} already holds a conversation: go on with `{place.command('resume')}`, "
+            "or name a new one"
+        )
+    return Chosen(plan, place, history, unnamed=session is None)
 
 
-def require_file(path: Path) -> None:
-    if not path.is_file():
-        raise UsageError(f"{path} is not a file" if path.exists() else f"there is no transcript at {path}")
+def earlier(options: Options, places: Places, session: str | None) -> Chosen:
+    """With no name, the project's latest."""
+    place = places.latest(options.root or Path()) if session is None else places.existing(session)
+    history = place.history()
+    plan = Plan(remembering.recall(options, history.meta))
+    tell(f"Resuming with {plan.backend.name} in {plan.root.absolute()}")
+    return Chosen(plan, place, history, unnamed=session is None)
 
 
-def read(path: Path) -> list[Record]:
-    require_file(path)
-    return read_file(path)
+def holds_conversation(history: History) -> bool:
+    return bool(history.length or history.children.by_key or history.inbox)
 
 
-def has_history(records: list[Record]) -> bool:
-    return any(record.type in (MessageAdded.TYPE, SubagentSpawned.TYPE) for record in records)
+def has_work_left(history: History) -> bool:
+    closed = history.run and history.run.closed
+    return history.unfinished or bool(closed and closed.outcome != "completed")
 
 
-def tell_of_worktrees(session: Session) -> None:
+def go_on(chat: Chat, history: History, output: object = None) -> Run:
+    """A run that failed or was cancelled cannot be resumed, so a new one takes up its conversation."""
+    if history.run and has_work_left(history) and not history.unfinished:
+        return chat.run(output=history.run.opened.output if output is None else output)
+    return chat.resume(output=output)
+
+
+def tell_of_worktrees(place: Place) -> None:
     """After an interrupt no model is left to mention them."""
     with contextlib.suppress(TranscriptError):
-        for note in worktree_notes(read_recording(session.path).root) if session.path else ():
+        for note in worktree_notes(read_place(place).root):
             tell(note)
-
-
-def to_meta(options: Options) -> dict[str, Any]:
-    remembered = _Remembered(
-        model=options.model,
-        base_url=options.base_url and _without_secrets(options.base_url),
-        root=os.path.abspath(options.root or "."),
-        agents_dir=[os.path.abspath(folder) for folder in options.agents_dir or ()],
-        plugin=[os.path.abspath(folder) for folder in options.plugin or ()],
-        dialect=options.dialect,
-        background=options.background,
-        deny=options.deny or [],
-        **{limit: getattr(options, limit) for limit in _LIMITS},
-    )
-    return dict(msgspec.to_builtins(remembered))
-
-
-def recall(given: Options, records: list[Record]) -> Options:
-    """What the command line left open, from the session's `meta`."""
-    meta = next((p.meta for _, p in payloads(records[:1]) if isinstance(p, SessionOpened)), {})
-    try:
-        stored = msgspec.convert(meta, _Remembered)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"the session's meta is not what `retinue run` stores: {error}") from None
-    taken: dict[str, Any] = {
-        name: getattr(stored, name) for name in ("model", *_LIMITS) if getattr(given, name) is None
-    }
-    if given.root is None and stored.root:
-        taken["root"] = Path(stored.root)
-    if not (given.agents_dir or given.plugin):
-        taken |= {"agents_dir": [*map(Path, stored.agents_dir)], "plugin": [*map(Path, stored.plugin)]}
-    if not (given.dialect or given.background):
-        taken |= {"dialect": stored.dialect, "background": stored.background}
-    if stored.base_url and not given.base_url and _provider(given.model) in ("", _provider(stored.model)):
-        taken["base_url"] = _trusted(stored.base_url)
-    still_denied = [rule for rule in stored.deny if rule not in (given.allow or ())]
-    return dataclasses.replace(given, **taken, deny=[*still_denied, *(given.deny or ())])
-
-
-def _provider(model: str | None) -> str:
-    return (model or "").partition(":")[0].strip().lower()
-
-
-def _without_secrets(url: str) -> str:
-    scheme, separator, rest = url.strip().partition("?")[0].partition("#")[0].rpartition("://")
-    return scheme + separator + rest.rpartition("@")[2]
-
-
-def _trusted(url: str) -> str:
-    """The key goes to the endpoint, so a file may choose only one on this machine."""
-    try:
-        host = urlsplit(url if "://" in url else f"http://{url}").hostname or ""
-        if _without_secrets(url) == url and (host == "localhost" or ipaddress.ip_address(host).is_loopback):
-            return url
-    except ValueError:
-        pass
-    raise UsageError(f"the session used the endpoint {url}: to send your key there, pass it as --base-url")

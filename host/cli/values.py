@@ -6,6 +6,7 @@ from typing import Any
 
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError
+from retinue.protocol.schemas import schema_problem
 from retinue.protocol.text import excerpt
 
 _LEAST = {
@@ -17,6 +18,7 @@ _LEAST = {
     "context_window": 1,
 }
 _UNITS = {"max_cost": "US dollars", "max_seconds": "seconds", "request_timeout": "seconds"}
+_LARGEST_SCHEMA = 2**20
 
 
 def flag(name: str) -> str:
@@ -43,6 +45,10 @@ def pairs(given: list[str] | None, usage: str) -> dict[str, str]:
     return found
 
 
+def agent_models(given: list[str] | None) -> dict[str, str]:
+    return pairs(given, "--agent-model ALIAS=SPEC")
+
+
 def request_options(given: list[str] | None) -> dict[str, Any]:
     """A value that cannot be meant as JSON, such as `low`, is text."""
     options = {}
@@ -56,7 +62,7 @@ def request_options(given: list[str] | None) -> dict[str, Any]:
     return options
 
 
-def price(text: str) -> tuple[float, ...]:
+def _price(text: str) -> tuple[float, ...]:
     try:
         figures = tuple(map(float, text.split(",")))
     except ValueError:
@@ -72,4 +78,26 @@ def price(text: str) -> tuple[float, ...]:
 def prices(given: list[str] | None, model: str) -> dict[str, tuple[float, ...]]:
     """By spec. One that names none is for `model`."""
     split = (each.rpartition("=") for each in given or ())
-    return {spec.strip() or model: price(text) for spec, _, text in split}
+    return {spec.strip() or model: _price(text) for spec, _, text in split}
+
+
+def json_schema(given: str) -> dict[str, Any]:
+    """From a file, or written out."""
+    source = "--json-schema" if given.lstrip().startswith("{") else f"--json-schema {given}"
+    try:
+        schema = json.loads(given if source == "--json-schema" else _read_schema(given))
+    except OSError as error:
+        raise UsageError(f"{source} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{source} is not valid JSON: {error}") from None
+    if problem := schema_problem(schema) if isinstance(schema, dict) else "it must be an object":
+        raise UsageError(f"{source} is not a valid JSON Schema: {problem}")
+    return dict(schema)
+
+
+def _read_schema(path: str) -> bytes:
+    with open(path, "rb") as file:
+        data = file.read(_LARGEST_SCHEMA + 1)
+    if len(data) > _LARGEST_SCHEMA:
+        raise UsageError(f"--json-schema {path} is larger than the limit of 1 MiB")
+    return data

@@ -13,6 +13,7 @@ class Follower:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.root = Node(ROOT, state="working", spans=[Span(clock())])
         self.clock = clock
+        self.suspending = False  # from then on, whoever is stopped can go on later
         self._calls: dict[Node, dict[str, p.ToolStarted]] = {}
         self._failures: dict[Node, str] = {}
 
@@ -50,6 +51,7 @@ class Follower:
                 node = self._child(node, event)
                 self._change(node, event)
             case p.RunEnded():
+                self.suspending = self.suspending or event.reason == "suspended"
                 self._end(node, event.outcome)
                 node.state = "wedged" if node.state == "wedged" else "draining"
                 node.activity = (event.detail or event.reason or "") if event.outcome == "failed" else ""
@@ -78,7 +80,7 @@ class Follower:
     def _end(self, node: Node, outcome: str) -> None:
         if node.running:
             node.spans[-1].end, node.activity = self.clock(), ""
-        node.outcome = outcome
+        node.outcome = "suspended" if self.suspending and outcome == "cancelled" else outcome
         self._calls.pop(node, None)
         self._failures.pop(node, None)
 

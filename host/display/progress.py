@@ -10,9 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from retinue import protocol as p
-from retinue.display import rows, text
+from retinue.display import keyboard, rows, text
 from retinue.display.following import Follower
-from retinue.display.keyboard import in_background
 from retinue.display.screen import Screen
 from retinue.display.tree import DELEGATING_TOOLS, Node
 from retinue.tools.wording import flags_advised
@@ -30,6 +29,7 @@ class Progress:
         self._held: list[str] | None = None  # while a question is on the screen
         self._announced: set[Node] = set()
         self._retries: dict[Node, str] = {}
+        self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
         self.follower = Follower()  # the clock starts now
@@ -53,11 +53,41 @@ class Progress:
         node, event = self.follower.take(event)
         if (news := self._news(node, event)) is not None:
             seconds = self.follower.root.seconds(self.follower.clock())
-            news = f"[{seconds:6.1f}s] {text.line(node.name, 60)}: {news}"
-            if self._held is None:
-                self.say(news)
-            else:
-                self._held.append(news)
+            self._tell(f"[{seconds:6.1f}s] {text.line(node.name, 60)}: {news}")
+
+    def warn(self, warning: str) -> None:
+        """Once, since a warning may be both logged and an event."""
+        if warning not in self._warned:
+            self._warned.add(warning)
+            self._tell(f"retinue: {text.line(warning, 2000)}", "yellow")
+
+    def _tell(self, news: str, style: str = "") -> None:
+        if self._held is None:
+            self.say(news, style)
+        else:
+            self._held.append(news)
+
+    def _is_news(self, log: p.Log) -> bool:
+        is_new = log.message not in self._warned
+        if log.level != "info":
+            self._warned.add(log.message)
+        return is_new
+
+    def _tell_trouble(self, node: Node, event: p.AnyEvent) -> None:
+        """What a tree's row cannot show."""
+        if isinstance(event, p.Log) and self._is_news(event):
+            self.say(f"{text.line(node.name, 60)}: {text.line(event.message, 500)}", "yellow")
+        elif isinstance(event, p.ToolEnded) and (advice := _advice(event)):
+            self.say(f"{text.line(node.name, 60)}: {advice}", "yellow")
+
+    async def read_answer(self, question: str) -> str | None:
+        """None at the end of input."""
+        try:
+            typed = await keyboard.read_line(lambda typed: self.show_question(question, typed))
+        finally:
+            self.show_question(None)
+        self.keep_answer(question, typed or "")
+        return typed
 
     def say(self, message: str, style: str = "") -> None:
         """Text that stays on the screen."""
@@ -106,7 +136,9 @@ class Progress:
                 if not is_early and self._retries.get(node) != node.activity:
                     self._retries[node] = node.activity
                     return text.line(node.activity, 500)
-            case p.Log():
+            case p.Compacted():
+                return text.compaction(event)
+            case p.Log() if self._is_news(event):
                 return f"{event.level}: {text.line(event.message, 500)}"
             case p.Missed():
                 return f"{event.count} events were not shown"
@@ -137,11 +169,7 @@ class LiveProgress(Progress):
             self._screen.say(Text("\n").join([Text(), *self._rows(0), Text()]))
 
     def take(self, event: p.AnyEvent) -> None:
-        node, event = self.follower.take(event)
-        if isinstance(event, p.Log):
-            self.say(f"{text.line(node.name, 60)}: {text.line(event.message, 500)}", "yellow")
-        elif isinstance(event, p.ToolEnded) and (advice := _advice(event)):
-            self.say(f"{text.line(node.name, 60)}: {advice}", "yellow")
+        self._tell_trouble(*self.follower.take(event))
 
     def say(self, message: str, style: str = "") -> None:
         self._screen.say(Text(text.inert(message), style=style))
@@ -184,10 +212,14 @@ def _advice(event: p.ToolEnded) -> str | None:
     return None
 
 
+def stderr_console() -> Console:
+    return Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
+
+
 def for_stderr(*, live: bool = True) -> Progress:
     stream = sys.stderr
-    if live and stream.isatty() and not in_background(stream.fileno()):
-        console = Console(file=stream, markup=False, emoji=False, highlight=False)
+    if live and stream.isatty() and not keyboard.in_background(stream.fileno()):
+        console = stderr_console()
         if console.is_interactive:
             return LiveProgress(console)
     return Progress(stream)

@@ -24,24 +24,25 @@ class Screen:
     def draw(self, rows: Sequence[Text]) -> None:
         """No row may be wider than the terminal."""
         rows = rows[-max(self._console.height - 1, 1) :]
-        frame = "".join(f"\n{self._styled(row)}" for row in rows) + f"\r\x1b[{len(rows)}A"
+        frame = "".join(f"\n{styled(self._console, row)}" for row in rows) + f"\r\x1b[{len(rows)}A"
         self._write(("" if self._frame else _HIDE_CURSOR) + _ERASE + frame)
         self._frame = frame
 
     def say(self, words: Text) -> None:
-        self._write(f"{_ERASE if self._frame else ''}{self._styled(words)}\n{self._frame}")
+        self._write(f"{_ERASE if self._frame else ''}{styled(self._console, words)}\n{self._frame}")
 
     def clear(self) -> None:
         if self._frame:
             self._write(_ERASE + _SHOW_CURSOR)
         self._frame = ""
 
-    def _styled(self, words: Text) -> str:
-        with self._console.capture() as capture:
-            self._console.print(words, end="", soft_wrap=True)
-        return capture.get()
-
     def _write(self, data: str) -> None:
         with contextlib.suppress(OSError):  # the terminal may have hung up
             self._console.file.write(data)
             self._console.file.flush()
+
+
+def styled(console: Console, words: Text) -> str:
+    with console.capture() as capture:
+        console.print(words, end="", soft_wrap=True)
+    return capture.get()

@@ -3,7 +3,7 @@
 import json
 import re
 
-from retinue.protocol import Spent
+from retinue.protocol import Compacted, Spent
 from retinue.protocol.text import excerpt
 
 # C0 and C1 controls but tab and newline, line separators, the bidi controls, and lone surrogates.
@@ -72,6 +72,14 @@ def spend(spent: Spent | None) -> str:
 
 def figures(seconds: float, spent: Spent | None) -> str:
     return ", ".join(filter(None, (duration(seconds), spend(spent))))
+
+
+def failure(reason: str | None, detail: str | None) -> str:
+    return f"failed ({line(reason or 'error')}): {line(detail or 'no more is known', 2000)}"
+
+
+def compaction(event: Compacted) -> str:
+    return f"shortened its conversation from {event.before:,} to {event.after:,} characters ({event.step})"
 
 
 def counted(number: int, noun: str) -> str:

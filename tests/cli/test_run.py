@@ -111,9 +111,9 @@ def test_background_children_ask_and_every_event_is_a_line_of_json(project):
 def test_a_signal_stops_the_tree_and_leaves_a_transcript_that_resumes(project, tmp_path, number, dialect):
     def model(seen):
         if is_child(seen):
-            return Stall("thinking")
+            return Stall("thinking") if server.count <= 4 else "Read at last."
         if seen.results:
-            return f"{len(seen.results)} were stopped; {dialect in seen.tools}"
+            return f"{''.join(seen.results).count('Read at last.')} answered; {dialect in seen.tools}"
         if dialect == "task":
             return [call("task", **{"agent-type": "reader", "prompt": f"Part {n}"}) for n in range(3)]
         return [call("agent", subagent_type="reader", description="d", prompt=f"Part {n}") for n in range(3)]
@@ -131,11 +131,10 @@ def test_a_signal_stops_the_tree_and_leaves_a_transcript_that_resumes(project, t
         assert json.loads(out)["outcome"] == "cancelled"
         assert b"retinue resume" in err and b"Traceback" not in err
         assert b"test-key" not in session.read_bytes()
+        assert retinue("resume", session, server=server).stdout == "3 answered; True\n"
         with Session(session) as stored:
-            check_pairs(stored.messages())
+            check_pairs(stored.messages()[:-1])
             assert [record.type for record in stored.records()].count("subagent-settled") == 3
-        if number == signal.SIGINT:
-            assert retinue("resume", session, server=server).stdout == "3 were stopped; True\n"
     assert not server.rejected
 
 

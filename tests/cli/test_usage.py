@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from retinue import Session
-from retinue.cli import main, sessions
+from retinue.cli import main, remembering
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError
 from retinue.protocol import Message
@@ -128,14 +128,14 @@ def test_show_prints_a_tree_or_writes_a_page_but_never_over_a_transcript(retinue
 
 
 def recalled(meta, **given):
-    return sessions.recall(Options(**given), Session(meta=meta).records())
+    return remembering.recall(Options(**given), meta)
 
 
 def test_resume_falls_back_on_the_session_and_the_command_line_wins():
     first = Options(
         model="ollama:a", base_url="http://localhost:1", dialect="task", background=True, max_cost=2.0
     )
-    meta = sessions.to_meta(first)
+    meta = remembering.to_meta(first)
 
     same = recalled(meta)
     assert (same.model, same.base_url, same.root) == ("ollama:a", "http://localhost:1", Path.cwd())
@@ -163,5 +163,5 @@ def test_a_session_cannot_send_the_key_to_another_machine(url):
 
 
 def test_secrets_in_an_endpoint_are_not_stored():
-    meta = sessions.to_meta(Options(base_url="https://me:secret@models.example/v1?key=secret"))
+    meta = remembering.to_meta(Options(base_url="https://me:secret@models.example/v1?key=secret"))
     assert meta["base-url"] == "https://models.example/v1"

@@ -1,0 +1,221 @@
+"""A conversation at a terminal: what was said, the live tree, and the line at which the person types."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Self
+
+from prompt_toolkit import ANSI, PromptSession
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.filters import Condition
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output.vt100 import Vt100_Output
+from prompt_toolkit.shortcuts import CompleteStyle
+from rich.text import Text
+
+from retinue import protocol as p
+from retinue.display import rows, text
+from retinue.display.following import Follower
+from retinue.display.progress import FRAME_SECONDS, Progress, stderr_console
+from retinue.display.screen import styled
+
+_MARK = "> "
+
+
+class ChatScreen(Progress):
+    """Each run is followed inside a `with`. A line that starts with one of `commands` answers no question."""
+
+    def __init__(self, commands: Sequence[str]) -> None:
+        super().__init__(sys.stderr)
+        self._console, self._commands = stderr_console(), commands
+        output = Vt100_Output.from_pty(sys.stderr)
+        output.enable_cpr = False
+        self._editor: PromptSession[None] = PromptSession(
+            self._frame,
+            output=output,
+            completer=WordCompleter(list(commands), sentence=True),
+            complete_style=CompleteStyle.COLUMN,
+            complete_while_typing=False,
+            reserve_space_for_menu=0,
+            erase_when_done=True,
+            prompt_continuation=" " * len(_MARK),
+        )
+        self._app, self._line = self._editor.app, self._editor.default_buffer
+        self._line.accept_handler = self._accept
+        self._line.on_text_changed += lambda _: self._offer_question()
+        self._lines: asyncio.Queue[str | None] = asyncio.Queue()
+        self._timer: asyncio.TimerHandle | None = None  # while a run is followed
+        self._unended: list[str] = []  # the last line of the reply, which is still growing
+        self._has_replied = False
+        self._question: tuple[str, asyncio.Future[str | None]] | None = None
+        self._is_answering = False
+
+    # Typing
+
+    async def lines(self, on_ctrl_c: Callable[[], None]) -> AsyncIterator[str]:
+        """Until the person leaves."""
+        self._editor.key_bindings = self._keys(on_ctrl_c)
+        editing = asyncio.create_task(self._edit())
+        try:
+            while (line := await self._lines.get()) is not None:
+                yield line
+        finally:
+            editing.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await editing
+
+    def submit(self, line: str) -> None:
+        self.say(f"{_MARK}{line}", "bold")
+        self._lines.put_nowait(line)
+
+    def leave(self) -> None:
+        self._lines.put_nowait(None)
+
+    async def _edit(self) -> None:
+        try:
+            with contextlib.suppress(EOFError):
+                await self._editor.prompt_async(handle_sigint=False, set_exception_handler=False)
+        finally:
+            self.leave()
+
+    def _keys(self, on_ctrl_c: Callable[[], None]) -> KeyBindings:
+        keys = KeyBindings()
+
+        @keys.add("c-c")
+        def clear_or_stop(event: KeyPressEvent) -> None:
+            if self._line.text:
+                self._line.text = ""
+            else:
+                on_ctrl_c()
+
+        @keys.add("c-d", filter=Condition(lambda: self._is_answering and not self._line.text))
+        def refuse(event: KeyPressEvent) -> None:
+            self._answer(None)
+
+        @keys.add("escape", "enter")
+        def break_line(event: KeyPressEvent) -> None:
+            self._line.insert_text("\n")
+
+        return keys
+
+    def _accept(self, line: Buffer) -> bool:
+        typed = line.text
+        line.append_to_history()
+        if self._is_answering and typed.partition(" ")[0] not in self._commands:
+            self._answer(typed)
+        elif typed.strip():
+            self.submit(typed)
+        line.text = ""
+        return False
+
+    # Questions
+
+    async def read_answer(self, question: str) -> str | None:
+        if not self._app.is_running:  # such as the question of trust
+            return await super().read_answer(question)
+        answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._question = (question, answer)
+        self._offer_question()
+        try:
+            return await answer
+        finally:
+            if self._is_answering:  # half an answer is no message
+                self._is_answering, self._question, self._line.text = False, None, ""
+            self._question = None
+            self._app.invalidate()
+
+    def _offer_question(self) -> None:
+        """What was being typed when a question came is no answer to it, so it waits for an empty line."""
+        if self._question and not self._line.text:
+            self._is_answering = True
+        self._app.invalidate()
+
+    def _answer(self, typed: str | None) -> None:
+        assert self._question is not None
+        (question, answer), self._question, self._is_answering = self._question, None, False
+        self.say(f"{question} {typed or ''}")
+        if not answer.done():
+            answer.set_result(typed)
+
+    # A run
+
+    def __enter__(self) -> Self:
+        self.follower, self._has_replied = Follower(), False
+        self._tick()
+        return self
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        self._end_line()
+        root = self.follower.root
+        if root.children:
+            self._keep(Text("\n").join([Text(), *self._rows(), Text()]))
+        else:
+            self.say(f"{text.figures(root.seconds(self.follower.clock()), root.spent)}\n", "dim")
+
+    def take(self, event: p.AnyEvent) -> None:
+        """The root's events are the ones that come unwrapped."""
+        self._tell_trouble(*self.follower.take(event))
+        match event:
+            case p.RequestStarted():
+                self._has_replied = False
+            case p.Token():
+                self._add_to_reply(event.text)
+            case p.RequestEnded():
+                self._end_line()
+                if event.discarded and self._has_replied:
+                    self.say("That reply broke off, and does not count.", "dim")
+            case p.ToolStarted():
+                self.say(f"· {text.call_summary(event.name, event.arguments)}", "dim")
+            case p.Compacted():
+                self.say(f"· {text.compaction(event)}", "dim")
+            case p.RunEnded(outcome="completed") if event.text and not self._has_replied:
+                self.say(event.text)
+
+    def _add_to_reply(self, words: str) -> None:
+        self._has_replied = self._has_replied or bool(words)
+        whole, line_end, rest = words.rpartition("\n")
+        if line_end:
+            self.say("".join([*self._unended, whole]).removesuffix("\r"))
+            self._unended = []
+        self._unended.append(rest)
+
+    def _end_line(self) -> None:
+        if line := "".join(self._unended):
+            self.say(line)
+        self._unended = []
+
+    # Drawing
+
+    def say(self, message: str, style: str = "") -> None:
+        self._keep(Text(text.inert(message), style=style))
+
+    def _keep(self, words: Text) -> None:
+        if self._app.is_running:
+            self._app.renderer.erase()
+            self._app.invalidate()
+        self._write(f"{styled(self._console, words)}\n")
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._tick)
+        self._app.invalidate()
+
+    def _frame(self) -> ANSI:
+        console, lines = self._console, []
+        room = max(console.height // 3, 1)
+        if growing := "".join(self._unended)[-room * console.width :]:
+            lines += Text(text.inert(growing)).wrap(console, console.width - 1)[-room:]
+        if self._timer:
+            lines += [Text(), *self._rows(height=room + 2)]
+        if self._question:
+            asked = self._question[0] if self._is_answering else "A question waits: send or clear your line."
+            lines += [Text(), *Text(text.inert(asked), "bold yellow").wrap(console, console.width - 1)]
+        return ANSI(styled(console, Text("\n").join([*lines, Text("? " if self._is_answering else _MARK)])))
+
+    def _rows(self, height: int | None = None) -> list[Text]:
+        width, tallest = self._console.size
+        return rows.draw(self.follower.root, self.follower.clock(), width=width - 1, height=height or tallest)
