@@ -76,7 +76,7 @@ class Plan:
             )
             self._usable = {model: self.backend, **self._backends_of_agents()}
             self._trust = bool(options.trust)
-            self.settings = Settings(self.root, self.catalog.agents, trust=self._trust)
+            self.settings = Settings(self.root, self.catalog, trust=self._trust)
         self._named_servers = _read_servers(options.mcp_config) if options.mcp_config else {}
 
     def _backends_of_agents(self) -> dict[str, Backend]:
