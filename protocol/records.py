@@ -95,6 +95,13 @@ class CallStarted(Payload, frozen=True, kw_only=True):
     rewritten: ToolCall | None = None
 
 
+class CallWithheld(Payload, frozen=True, kw_only=True):
+    """The run stopped while it waited for the call's start to be stored, so the call never ran."""
+
+    TYPE = "tool-withheld"
+    call_id: str
+
+
 class CallDenied(Payload, frozen=True, kw_only=True):
     """On the root's transcript, for a call at any depth."""
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -90,7 +91,8 @@ class LongTexts:
     async def read(self, call: ToolCall, most: int = _EXCERPT) -> ToolResult:
         try:
             page = msgspec.json.decode(call.arguments, type=_Page)
-            text = await thread_future(lambda: self._fetch(Path(page.path).name), "store")
+            fetch, writer = partial(self._fetch, Path(page.path).name), self._transcript.writer
+            text = await (writer.read(fetch) if writer else thread_future(fetch, "store"))
         except (OSError, ValueError, msgspec.DecodeError, TranscriptError) as error:
             return ToolResult(call.id, wording.not_an_overflow_file(str(error)), True)
         end = min(page.offset + min(most, _EXCERPT), len(text))

@@ -16,7 +16,6 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.budget import Budget
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Family
-from retinue.system.threads import thread_future
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import RunState
 
@@ -50,6 +49,7 @@ async def begin(conversation: Conversation, plan: Plan, find_families: FindFamil
     if memory.active and not memory.active.drained.done():
         with run.clock:
             await _wait_for(memory.active, conversation.settings.limits.drain_grace)
+    is_alone = memory.active is None or memory.active.drained.done()
     memory.active = run
     await run.transcript.open()
     history = conversation.history
@@ -61,7 +61,9 @@ async def begin(conversation: Conversation, plan: Plan, find_families: FindFamil
     run.stream.begin()
     if state and state.closed:
         return _result_on_record(run, state, state.closed, plan)
-    must_recover = bool(history.open_run or not memory.recovered) and bool(
+    # As a run leaves them that is cancelled while it resumes.
+    has_left_overs = is_alone and (history.calls or history.children.unsettled())
+    must_recover = bool(history.open_run or has_left_overs or not memory.recovered) and bool(
         history.length or history.children.by_key
     )
     families = await _prepare_recovery(conversation, find_families) if must_recover else ()
@@ -89,8 +91,8 @@ async def _prepare_recovery(conversation: Conversation, find_families: FindFamil
             grants.update(history.grants)
     if not history.children.unsettled():
         return ()
-    if run.is_stored and not run.transcript.is_as_opened:
-        await thread_future(run.transcript.read_unsettled, "store")
+    if (writer := run.transcript.writer) and not run.transcript.is_as_opened:
+        await writer.read(run.transcript.read_unsettled)
     return await find_families()
 
 

@@ -24,7 +24,6 @@ from retinue.protocol.records import AgentEnrolled, SubagentTold
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore, current_core
-from retinue.system.threads import thread_future
 from retinue.transcript.children import Delegated
 
 _NAMES = {
@@ -174,8 +173,8 @@ class Dialect(PoolTools):
         if result := await self._answer_in_prose(agent_id, message.message, call_id, run):
             return result
         transcript = caller.transcript.child(agent_id)
-        if not transcript.loaded:
-            await thread_future(transcript.load_if_there, "store")
+        if transcript.writer and not transcript.loaded:
+            await transcript.writer.read(transcript.load_if_there)
         if not transcript.loaded:
             raise BadCall(wording.no_history(agent_id))
         current: Assignment | None = caller.live.get(agent_id)

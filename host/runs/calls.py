@@ -83,16 +83,25 @@ class CallBatch:
         run, open_calls = self.run, self.run.transcript.history.calls
         await halt_if_winding_down(run)
         guarded = [call for call in calls if call.id in self.guarded and call.id in open_calls]
-        for call in guarded:
-            if not (known := open_calls[call.id]).started:
-                run.record(r.CallStarted(call_id=call.id, rewritten=None if call == known.call else call))
+        fresh = [call for call in guarded if not open_calls[call.id].started]
+        for call in fresh:
+            rewritten = None if call == open_calls[call.id].call else call
+            run.record(r.CallStarted(call_id=call.id, rewritten=rewritten))
         writer = run.transcript.writer
         if guarded:
             self.flights.enter_context(in_flight(run))
-        if guarded or (writer and not writer.holds_claim):
-            await run.save()
-        if self.cancel_scope.stopped:
-            raise asyncio.CancelledError
+        try:
+            if guarded or (writer and not writer.holds_claim):
+                await run.save()
+            if self.cancel_scope.stopped and (task := asyncio.current_task()):
+                task.cancel()  # a bare CancelledError would pass for the tool's own failure
+                await asyncio.sleep(0)
+        except BaseException:
+            for call in fresh:
+                if (known := open_calls.get(call.id)) and known.started:
+                    # Straight to the transcript, since a suspended run records nothing.
+                    run.transcript.record(r.CallWithheld(call_id=call.id))
+            raise
         self.started.update(call.id for call in calls)
 
     def nest(self, run: RunCore) -> None:

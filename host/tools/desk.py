@@ -100,6 +100,17 @@ class Desk:
     def grants(self) -> set[str]:
         return set(self._root.history.grants) if self._root else self._granted
 
+    @property
+    def can_be_answered_later(self) -> bool:
+        return self._root is not None
+
+    @staticmethod
+    def answers_on_record(call: ToolCall) -> list[r.PromptAnswered]:
+        """What the person has said about this very call, perhaps to an earlier process."""
+        run = current_core()
+        prompts = run.transcript.history.prompts.values() if run else ()
+        return [each.answer for each in prompts if each.answer and each.opened.call_id == call.id]
+
     async def ask(
         self,
         prompt: Prompt,
@@ -142,7 +153,7 @@ class Desk:
                     opened, link.agent_id if link else None, link.agent_type if link else None
                 )
                 given = await call_back(prompt, request)
-                if not (given == "later" and self._root):
+                if not (given == "later" and self.can_be_answered_later):
                     self._settle(opened, _read_answer(opened, given), run.record if run else None)
         except Exception as error:
             waiter.answer.fail(error)

@@ -62,6 +62,9 @@ class Guard:
     async def _refusal(self, call: ToolCall) -> str | None:
         desk = self._desk()
         verdict, rules = self._judge(call, desk)
+        given = desk.answers_on_record(call)
+        if refused := next((answer for answer in given if answer.reply == "deny"), None):
+            return _refused(call, refused.text)  # whatever has been granted since
         if verdict == "allow":
             return None
         if verdict == "deny":
@@ -71,6 +74,8 @@ class Guard:
             known = [spec.name for spec in await self.tools_for_llm()]
             if call.name not in known:  # nobody is asked about a tool that a model made up
                 return wording.unknown_tool(call.name, known)
+            if self.prompt is None and given and self.own_desk.can_be_answered_later:
+                return None  # it was approved before this process began
             if self.prompt is None:
                 return denied(call, "there is nobody to ask", wording.nobody_to_ask(call.name, rules))
             answer = await desk.ask(
@@ -82,11 +87,11 @@ class Guard:
                 f"asking failed: {describe(error)}",
                 wording.nobody_to_ask(call.name, rules, describe(error)),
             )
-        if answer.reply in ("once", "always"):
-            return None
-        return denied(
-            call, answer.text or "the user refused it", wording.denied_by_user(call.name, answer.text)
-        )
+        return None if answer.reply in ("once", "always") else _refused(call, answer.text)
+
+
+def _refused(call: ToolCall, reason: str) -> str:
+    return denied(call, reason or "the user refused it", wording.denied_by_user(call.name, reason))
 
 
 def denied(call: ToolCall, reason: str, text: str) -> str:

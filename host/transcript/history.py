@@ -68,6 +68,14 @@ class RunState(State):
     def answer(self) -> str:
         return self.text if self.closed is None or self.closed.text is None else self.closed.text
 
+    @property
+    def unreported(self) -> Spent | None:
+        """A crash gives no result, and a cancel can give one before a child's last reply is in."""
+        counted = self.closed.spent if self.closed else None
+        beyond = spent_beyond(add_spent(self.inherited, self.spent) or Spent(), counted or self.reported)
+        # Costs that are added up in another order differ by a rounding error.
+        return beyond if beyond and (beyond.total_tokens or not counted) else None
+
 
 class History(State):
     """`budgeted` is the spend since the last prompt. `facts` stand in the instructions, and `told` differ."""
@@ -138,8 +146,8 @@ class History(State):
         last, run = self.run, RunState(record, at)
         if last:
             run.text, run.text_is_cut = last.answer, last.text_is_cut
-            if last.closed is None and record.call_id is None:  # a child's is billed when it is settled
-                run.inherited = spent_beyond(add_spent(last.inherited, last.spent) or Spent(), last.reported)
+            if record.call_id is None:  # a child's is billed when it is settled
+                run.inherited = last.unreported
         self.run, self.runs = run, self.runs + 1
         self.prompts.clear()
 
@@ -226,6 +234,10 @@ class History(State):
     def on_call_started(self, record: r.CallStarted, at: float) -> None:
         if call := self.calls.get(record.call_id):
             call.started, call.cleared = True, record.rewritten or call.call
+
+    def on_call_withheld(self, record: r.CallWithheld, at: float) -> None:
+        if call := self.calls.get(record.call_id):
+            call.started = False
 
     def on_prompt_opened(self, record: r.PromptOpened, at: float) -> None:
         self.prompts[record.id] = Prompt(record)

@@ -16,7 +16,7 @@ from loguru import logger
 from retinue.protocol import Spent
 from retinue.protocol import records as r
 from retinue.protocol.spend import add_spent
-from retinue.stores.base import EVENTS, TranscriptError
+from retinue.stores.base import EVENTS, StoreUnreachable, TranscriptError
 from retinue.stores.files import FileStore
 from retinue.system.future import Future
 from retinue.system.threads import thread_future
@@ -76,7 +76,9 @@ class Transcript:
         """Without holding up the event loop."""
         if self._after:
             await self._after
-        if not self.loaded:
+        if self.writer and self.log and not self.loaded:  # a child's, so a run is under way and can wait
+            await self.writer.read(self.load)
+        elif not self.loaded:
             opening = self._opening = self._opening or thread_future(self.load, "store")
             try:
                 await opening
@@ -151,8 +153,8 @@ class Transcript:
         self.unsettled = tuple(filter(None, map(self._read_child, self.history.children.unsettled())))
 
     def _read_child(self, child: Delegated) -> "Transcript | None":
-        """A parent goes on without a child's transcript that cannot be read."""
-        with contextlib.suppress(TranscriptError):
+        """A parent goes on without a child's transcript that is spoilt. One out of reach will come back."""
+        try:
             own, file = self.child(child.agent_id), child_file(self.path, child.path)
             if file and file.resolve() != own.path:
                 return read_only(file, child.agent_id)
@@ -161,7 +163,10 @@ class Transcript:
             else:
                 own.load_if_there()
             return own if own.loaded else None
-        return None
+        except StoreUnreachable:
+            raise
+        except TranscriptError:
+            return None
 
     def load_if_there(self) -> None:
         """It blocks."""
@@ -278,8 +283,8 @@ class Transcript:
         if writer is None or not children.retired:
             return None
 
-        def fetch(kind: str, name: str) -> Future[bytes | None]:
-            return thread_future(lambda: writer.blob(self._key(kind, name)), "store")
+        async def fetch(kind: str, name: str) -> bytes | None:
+            return await writer.read(lambda: writer.blob(self._key(kind, name)))
 
         if found := await fetch("agent", id_or_name):
             return msgspec.json.decode(found, type=Delegated)

@@ -7,6 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import Context
+from typing import TypeVar
 
 from loguru import logger
 
@@ -24,6 +25,7 @@ from retinue.stores.base import (
     TranscriptError,
 )
 from retinue.system.future import Future, Promise, call_on, running_loop
+from retinue.system.threads import thread_future
 from retinue.system.world import current_world, this_process, world_of
 from retinue.transcript.reading import encode, read_records
 from retinue.transcript.secrets import Secrets
@@ -32,6 +34,8 @@ LINGER = 0.01  # what nobody waits for is written this much later, with whatever
 OUTAGE_PATIENCE = 30.0
 _RETRY_AFTER = 0.5
 _STUCK_AFTER = 0.25
+
+T = TypeVar("T")
 
 
 class Writer:
@@ -101,6 +105,19 @@ class Writer:
     def blob(self, key: str) -> bytes | None:
         """It blocks."""
         return self._blobs.get(key) or self.store.blob(self.conversation, key)
+
+    async def read(self, function: Callable[[], T]) -> T:
+        """Call a function that reads the store, off the loop. An outage is waited out as for a write."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + OUTAGE_PATIENCE
+        while True:
+            try:
+                return await thread_future(function, "store")
+            except StoreUnreachable as failure:
+                if loop.time() >= deadline or self.closed:
+                    self._trouble(str(failure))
+                    raise
+            await asyncio.sleep(_RETRY_AFTER)
 
     def unsaved(self) -> list[Line]:
         with self.lock:

@@ -204,7 +204,8 @@ async def test_a_run_that_was_stopped_at_any_event_is_resumed(tmp_path, log, mod
                 await run.drained
         crash = Snapshot.of(session)
         result = await go_on(mixed_host(folder, catalog, mode), session)
-        check_recovery(session, mode, [crash], result.text, result.spent.total_tokens if result.spent else 0)
+        tokens = sum(each.spent.total_tokens for each in (await run.result, result) if each.spent)
+        check_recovery(session, mode, [crash], result.text, tokens)
     assert log == []
 
 

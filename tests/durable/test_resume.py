@@ -1,0 +1,191 @@
+"""The same run goes on with its whole tree, and no model can tell."""
+
+import asyncio
+import shutil
+import threading
+
+import pytest
+
+from retinue import AgentLoop, AgentType, Child, CompletionBus, Host, Session, current_run
+from retinue.stores import FileStore
+from retinue.testing import Scripted
+from retinue.transcript import transcript
+
+from support.harness import Model, answer, call, forever, subagents, task, virtual_time, wait
+from support.projects import Cast, Pause, agent, background, send, stop
+from support.restarts import Lives, delegate, every_dialect, every_way, standstill
+
+pytestmark = pytest.mark.guarantee("durable.resume")
+
+
+def relay(request):
+    return request.messages[-1].content
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@every_way
+@every_dialect
+@virtual_time
+async def test_only_the_request_in_flight_is_made_again(system, how, dialect, checkpoints, monkeypatch):
+    if checkpoints:
+        monkeypatch.setattr(transcript, "CHECKPOINT_EVERY", 1)
+    waiting = ["Waiting."] * (dialect == "task-background")
+    cast = Cast(
+        delegate(dialect, "middle"),
+        *waiting,
+        relay,
+        middle=[delegate(dialect, "leaf"), *waiting, relay],
+        leaf=[forever, forever, "THE ANSWER"],
+    )
+    async with Lives(system, cast, how, dialect) as lives:
+        first = lives.chat.run("go")
+        (await lives.restart()).resume()
+        run = (await lives.restart()).resume()
+        await standstill()
+        assert (run.id, (await run.result).outcome) == (first.id, "completed")
+        assert (await run.result).text.count("THE ANSWER") == lives.heard().count("THE ANSWER") == 1
+        assert (await lives.chat.resume().result).text == (await run.result).text
+        assert any(b'"checkpoint"' in line for line in lives.store.read("c", "")) == checkpoints
+    assert cast["leaf"].requests == [cast["leaf"].requests[0]] * 3
+    assert len(cast.root.requests) == len(cast["middle"].requests) == 2 + len(waiting)
+
+
+@every_way
+@every_dialect
+@pytest.mark.parametrize("answered", [False, True], ids=["open", "answered"])
+@virtual_time
+async def test_a_question_is_put_once_and_its_answer_reaches_the_child(system, how, dialect, answered):
+    waiting = ["Waiting."] * (dialect == "task-background")
+    turns = [answer("worker-1", "Blue."), wait("worker-1")]
+    turns.insert(answered, forever)
+    cast = Cast(job=[call("ask_parent", question="Which colour?"), *[forever] * answered, relay])
+    cast.root.turns = [delegate(dialect, "job"), *turns]
+
+    def until_asked(request):
+        if "Which colour?" not in request.messages[-1].content:
+            cast.root.turns.insert(0, until_asked)
+            return "Waiting."
+        turn = cast.root.turns.pop(0)
+        return turn(request) if callable(turn) else turn
+
+    cast.root.turns[1:1] = [until_asked] * len(waiting)
+    async with Lives(system, cast, how, dialect) as lives:
+        lives.chat.run("go")
+        assert (await lives.resumed()).outcome == "completed"
+        assert lives.heard().count("Which colour?") == 1
+    assert [result.content for result in cast.results("job")] == ["Blue."]
+
+
+@every_way
+@virtual_time
+async def test_a_child_that_was_told_to_stop_is_not_resumed(system, how):
+    async def deaf(request):
+        try:
+            await working(request)
+        finally:
+            await asyncio.sleep(5)
+
+    working = Pause()
+    cast = Cast(background("job", "worker"), working.after(stop("worker-1")), job=[deaf])
+    async with Lives(system, cast, how) as lives:
+        lives.chat.run("go")
+        assert (await lives.resumed()).outcome == "completed"
+    assert len(cast["job"].requests) == 1
+
+
+@every_way
+@virtual_time
+async def test_a_continued_agent_goes_on_in_its_second_generation(system, how):
+    cast = Cast(
+        agent("job", "worker"), send("worker-1", "More."), "Waiting.", job=["first", forever, "second"]
+    )
+    async with Lives(system, cast, how) as lives:
+        lives.chat.run("go")
+        await lives.resumed()
+    assert [each["result"] for each in cast.notifications()] == ["second"]
+    assert cast["job"].requests[1] == cast["job"].requests[2]
+
+
+@every_way
+@virtual_time
+async def test_a_fork_goes_on_with_its_parents_prefix(system, how, tmp_path):
+    root, fork = Model(agent("branch off", "fork"), relay), Model(forever, "forked answer")
+
+    async def model(request):
+        own = fork if "branch off" in request.messages[-1].content else root
+        return await own.complete(request, lambda text: None)
+
+    async with Lives(system, Scripted(model), how, workspace=True, root=tmp_path) as lives:
+        lives.chat.run("go")
+        assert (await lives.resumed()).text.startswith("forked answer")
+    assert fork.requests[0] == fork.requests[1]
+
+
+@every_way
+@every_dialect
+@virtual_time
+async def test_a_new_prompt_reports_the_old_children_as_interrupted(system, how, dialect):
+    cast = Cast(delegate(dialect, "job"), job=[forever])
+    async with Lives(system, cast, how, dialect) as lives:
+        first = lives.chat.run("go")
+        run = (await lives.restart()).run("Something else.")
+        assert ((await run.result).outcome, run.id == first.id) == ("completed", False)
+        assert lives.heard().count("worker-1 was interrupted") == 1
+    assert len(cast["job"].requests) == 1
+
+
+@virtual_time
+async def test_a_child_whose_type_is_gone_is_reported_as_interrupted(system):
+    async with Lives(system, Cast(agent("job", "worker"), relay, job=[forever])) as lives:
+        lives.chat.run("go")
+        chat = await lives.restart(agents=[AgentType("other", "Does another job.")])
+        assert "worker-1 was interrupted" in (await chat.resume().result).text
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+@pytest.mark.parametrize("can_resume", [False, True])
+@virtual_time
+async def test_an_agent_loop_resumes_the_children_that_it_can_rebuild(
+    system, tmp_path, in_background, can_resume
+):
+    parent, child = Model(task(), *["Waiting."] * in_background, relay), Model(forever, "THE ANSWER")
+
+    def build(spec, start):
+        own = current_run().session.child(spec.agent_id)
+        return Child(start(AgentLoop([child], session=own)), own.path)
+
+    def loop(session):
+        provider = subagents(
+            system,
+            lambda spec: build(spec, lambda loop: loop.run(spec.prompt)),
+            resume=(lambda spec: build(spec, AgentLoop.resume)) if can_resume else None,
+            background=in_background,
+        )
+        bus = CompletionBus(system) if in_background else None
+        return AgentLoop([parent], provider=provider, session=session, bus=bus, system=system)
+
+    with Session(tmp_path / "before" / "s.jsonl") as session:
+        first = loop(session).run("go")
+        await standstill()
+        shutil.copytree(tmp_path / "before", tmp_path / "after", ignore=shutil.ignore_patterns("*.writer"))
+        first.cancel()
+        await first.drained
+    with Session(tmp_path / "after" / "s.jsonl") as session:
+        run = loop(session).resume()
+        await run.drained
+    assert run.id == first.id
+    assert ("THE ANSWER" if can_resume else "worker-1 was interrupted") in (await run.result).text
+    assert child.requests == [child.requests[0]] * (1 + can_resume)
+
+
+async def test_a_large_transcript_is_read_off_the_event_loop(tmp_path, monkeypatch):
+    with Session(path := tmp_path / "large.jsonl") as session:
+        for _ in range(20):
+            session.append("note", "x" * 100_000)
+    readers, read_back = set(), FileStore.read_back
+    monkeypatch.setattr(
+        FileStore, "read_back", lambda *given: readers.add(threading.current_thread()) or read_back(*given)
+    )
+    async with Host(Model(), workspace=False) as host:
+        assert (await host.run("go", session=path).result).text == "done"
+    assert readers and threading.current_thread() not in readers

@@ -1,0 +1,131 @@
+"""A run whose store goes away, or is taken over by another writer."""
+
+import asyncio
+import json
+
+import pytest
+
+from retinue import Host, Tools, TranscriptError
+from retinue.stores import InUse, StoreUnreachable
+
+from support.harness import call, forever, now, virtual_time
+from support.projects import Cast, Pause, agent, send, tool
+from support.restarts import Lives, standstill
+
+
+def effects(ran):
+    async def effect() -> str:
+        """Has an effect."""
+        ran.append(now())
+        return "done"
+
+    return {"tools": Tools(effect), "allow": ["effect"]}
+
+
+@pytest.mark.guarantee("store.one-writer")
+@virtual_time
+async def test_a_second_host_is_refused_until_the_first_lets_go(system):
+    cast = Cast(forever)
+    async with Lives(system, cast) as lives, Host(cast, store=lives.store, **lives.options) as other:
+        lives.chat.run("go")
+        await standstill()
+        with pytest.raises(InUse):
+            await other.conversation(id="c").__aenter__()
+        assert (await other.unfinished(), await other.resume_all()) == (["c"], [])
+        await lives.chat.__aexit__()
+        (run,) = await other.resume_all()
+        assert (await run.result).outcome == "completed"
+
+
+@pytest.mark.guarantee("store.one-writer")
+@pytest.mark.parametrize("told", [False, True])
+@virtual_time
+async def test_a_writer_that_has_lost_its_claim_stops_its_tree(system, told):
+    ran, thinking = [], Pause(call("effect"))
+    cast = Cast([agent("a", "worker"), agent("b", "worker")], a=[thinking, call("effect")], b=[forever])
+    async with Lives(system, cast, **effects(ran)) as lives:
+        run = lives.chat.run("go")
+        await standstill()
+        written = len(lives.store.batches)
+        lives.store.expire(tell=told)
+        thinking.releasing()(None)
+        await run.drained
+        assert ((await run.result).reason, await lives.host.agents()) == ("suspended", [])
+        assert (ran, len(lives.store.batches)) == ([], written)
+        with pytest.raises(TranscriptError, match="another writer"):
+            lives.chat.resume()
+        (run,) = await lives.host.resume_all()
+        assert ((await run.result).outcome, len(ran)) == ("completed", 1)
+
+
+@pytest.mark.guarantee("store.outage")
+@pytest.mark.parametrize("seconds", [20, 200])
+@virtual_time
+async def test_a_run_waits_for_the_store_and_then_suspends(system, seconds):
+    ran, thinking = [], Pause(call("effect"))
+    cast = Cast(agent("job", "worker"), job=[thinking])
+    async with Lives(system, cast, **effects(ran)) as lives:
+        run = lives.chat.run("go")
+        await standstill()
+        lives.store.away = True
+        thinking.releasing()(None)
+        await asyncio.sleep(seconds)
+        assert (ran, run.result.done()) == ([], seconds > 30)
+        lives.store.away = False
+        if seconds > 30:
+            assert (await run.result).reason == "suspended"
+            (run,) = await lives.host.resume_all()
+        assert (await run.result).outcome == "completed"
+        for log in ("", "worker-1"):
+            numbers = [json.loads(line)["id"] for line in lives.store.read("c", log)]
+            assert numbers == list(range(1, len(numbers) + 1))
+    assert (len(ran), len(cast["job"].requests)) == (1, 2)
+
+
+@pytest.mark.guarantee("store.outage")
+@virtual_time
+async def test_an_answer_leaves_only_once_it_is_stored(system):
+    thinking = Pause("THE ANSWER")
+    async with Lives(system, Cast(thinking), "leave") as lives:
+        run = lives.chat.run("go")
+        await standstill()
+        lives.store.away = True
+        thinking.releasing()(None)
+        assert (await run.result).reason == "suspended"
+        lives.store.away = False
+        assert (await lives.resumed()).text == "THE ANSWER"
+
+
+@pytest.mark.guarantee("store.outage")
+@virtual_time
+async def test_a_childs_transcript_that_cannot_be_reached_is_not_taken_for_missing(system):
+    ran, cast = [], Cast(agent("job", "worker"), job=[call("effect"), forever])
+    async with Lives(system, cast, "leave", **effects(ran)) as lives:
+        lives.chat.run("go")
+        await standstill()
+        lives.store.missed_logs = {"worker-1"}
+        with pytest.raises(StoreUnreachable):
+            await lives.restart()
+        await lives.resumed()
+    assert (len(ran), cast["job"].requests[1]) == (1, cast["job"].requests[2])
+
+
+@pytest.mark.guarantee("store.outage")
+@pytest.mark.parametrize("seconds", [20, 200])
+@pytest.mark.parametrize("reads", ["a finished agent", "a long result"])
+@virtual_time
+async def test_a_read_waits_for_the_store_too(system, reads, seconds):
+    def read(request):
+        lives.store.away = True
+        (key,) = {key for batch in lives.store.batches for key in batch.blobs}
+        return send("worker-1") if reads == "a finished agent" else tool("read_overflow", path=key)
+
+    cast = Cast(agent("job", "worker"), job=["long " * 9000])
+    async with Lives(system, cast, "leave") as lives:
+        await lives.chat.run("go").result
+        cast.root.turns = [read]
+        (await lives.restart()).run("Again.")
+        await asyncio.sleep(seconds)
+        lives.store.away = False
+        assert (await lives.chat.resume().result).outcome == "completed"
+    assert [result.is_error for result in cast.results()] == [False, False]
