@@ -20,6 +20,7 @@ from support.harness import Model, call, events_of, everywhere, of_type, records
 
 pytestmark = pytest.mark.guarantee("transcript.format")
 SAMPLE = Path(__file__).with_name("version-1.jsonl")  # files like it exist: never regenerate it
+LATER_SAMPLE = SAMPLE.with_name("version-1-resumed.jsonl")  # nor this, which has the types added since
 
 
 @pytest.fixture
@@ -36,10 +37,11 @@ def add(path, data):
     path.write_bytes(path.read_bytes() + data)
 
 
-def test_the_sample_has_every_type_and_each_reads_without_loss():
-    lines = records(SAMPLE)
+def test_the_samples_have_every_type_and_each_reads_without_loss():
+    files = sorted(SAMPLE.parent.rglob("*.jsonl"))
+    lines = [line for file in files for line in records(file)]
     assert {line["type"] for line in lines} == {*PAYLOADS, "ticket-updated"}
-    assert msgspec.to_builtins(Session.read(SAMPLE)) == lines
+    assert msgspec.to_builtins([record for file in files for record in Session.read(file)]) == lines
     for line in lines:
         if kind := PAYLOADS.get(line["type"]):
             assert json.loads(msgspec.json.encode(msgspec.convert(line["payload"], kind))) == line["payload"]
@@ -60,6 +62,19 @@ async def test_the_sample_opens_whole_and_goes_on(system, sample):
     assert prompt.content == "And now?"
     assert records(sample, "subagent-spawned")[-1]["agent-id"] == "worker-3"
     assert sample.read_bytes().startswith(SAMPLE.read_bytes())
+
+
+@pytest.mark.parametrize("spoilt", [b'"type":"checkpoint"', b'"type":"summary"'], ids=str)
+async def test_the_later_sample_opens_alike_from_its_checkpoint_and_from_its_records(path, spoilt):
+    """Without the summaries, which come before it, only the checkpoint can give the right conversation."""
+    requests = []
+    for data in (whole := LATER_SAMPLE.read_bytes(), whole.replace(spoilt, b'"type":"note"')):
+        path.write_bytes(data)
+        with Session(path) as session:
+            await AgentLoop([model := Model()], session=session).run("And now?").drained
+        requests += model.requests
+    assert requests[0] == requests[1]
+    assert [message.content for message in requests[0].messages[-2:]] == ["Branched.", "And now?"]
 
 
 def test_each_record_is_one_line_and_on_disk_at_once(path):
