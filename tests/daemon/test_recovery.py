@@ -9,7 +9,8 @@ import pytest
 
 from retinue import Catalog
 
-from support.crashing import crasher
+from support import mixed_run
+from support.crashing import NEVER, crasher
 from support.mixed_run import (
     MODES,
     Snapshot,
@@ -21,7 +22,6 @@ from support.mixed_run import (
 )
 
 POINTS = 40  # for each mode
-NEVER = 10**9
 
 pytestmark = pytest.mark.guarantee("transcript.recovery")
 
@@ -32,9 +32,9 @@ def agents(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def live(agents):
-    with crasher(agents) as live:
-        yield live
+def live(agents, tmp_path_factory):
+    with crasher(mixed_run, agents, tmp_path_factory.mktemp("warm") / "session.jsonl", "agent") as live:
+        yield lambda session, mode, kill_at=None: live(agents, session, mode, kill_at=kill_at)
 
 
 @pytest.fixture(scope="module")

@@ -1,32 +1,36 @@
-"""Runs the mixed run in real processes, which die of SIGKILL after a given number of function calls.
+"""Runs a story in real processes, which die of SIGKILL after a given number of function calls.
 
 Each is forked from one process that has done the imports, which is what makes hundreds affordable.
+A story is a module with `async def life(*arguments)`, whose arguments and result are JSON.
 """
 
 import asyncio
 import contextlib
+import importlib
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from pathlib import Path
 
-from retinue import Catalog
-
-from support.mixed_run import go_on, mixed_host
+NEVER = 10**9
 
 
 @contextlib.contextmanager
-def crasher(agents):
-    """Gives `live(session, mode, kill_at=None)`, which returns the process's report, or None if killed."""
-    command = [sys.executable, "-m", "support.crashing", str(agents)]
+def crasher(story, *warm_up):
+    """Gives `live(*arguments, kill_at=None)`, which returns the process's report, or None if it was killed.
+
+    The life with the arguments `warm_up` comes before any fork, so that every lazy import is done once.
+    """
+    command = [sys.executable, "-m", "support.crashing", story.__name__, json.dumps(warm_up, default=str)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], **pipes) as server:
 
-        def live(session, mode, kill_at=None):
-            print(json.dumps([str(session), mode, kill_at]), file=server.stdin, flush=True)
+        def live(*arguments, kill_at=None):
+            print(json.dumps([arguments, kill_at], default=str), file=server.stdin, flush=True)
             report = json.loads(server.stdout.readline())
             assert not isinstance(report, int), f"the process ended with status {report}"
             return report
@@ -34,7 +38,8 @@ def crasher(agents):
         yield live
 
 
-def _live(catalog, session, mode, kill_at, counting):
+def _live(story, arguments, kill_at):
+    """Calls count on every thread, so the kill also falls inside the store's writes."""
     calls = 0
 
     def count(frame, event, argument):
@@ -43,28 +48,20 @@ def _live(catalog, session, mode, kill_at, counting):
         if calls == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    host = mixed_host(session.parent, catalog, mode)
-    signal.alarm(30)
-    sys.setprofile(count if counting else None)
-    result = asyncio.run(go_on(host, session))
-    sys.setprofile(None)
-    tokens = result.spent.total_tokens if result.spent else 0
-    return {"text": result.text, "tokens": tokens, "detail": result.detail, "calls": calls}
+    threading.settrace(count if kill_at else None)
+    sys.settrace(count if kill_at else None)
+    report = asyncio.run(story.life(*arguments))
+    sys.settrace(None)
+    return report | {"calls": calls}
 
 
-def _serve(agents):
-    import tempfile
-
-    catalog = Catalog([agents], builtins=False)
-    with tempfile.TemporaryDirectory() as folder:  # so that every lazy import is done before the forks
-        _live(catalog, Path(folder, "session.jsonl"), "agent", None, False)
-    signal.alarm(0)
+def _serve(story, warm_up):
+    _live(story, warm_up, None)
     for line in sys.stdin:
-        session, mode, kill_at = json.loads(line)
         if not (pid := os.fork()):
             try:
-                report = _live(catalog, Path(session), mode, kill_at, kill_at is not None)
-                print(json.dumps(report), flush=True)
+                signal.alarm(30)
+                print(json.dumps(_live(story, *json.loads(line))), flush=True)
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
@@ -74,4 +71,4 @@ def _serve(agents):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(importlib.import_module(sys.argv[1]), json.loads(sys.argv[2]))

@@ -11,6 +11,7 @@ import os
 import re
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 from retinue import Catalog, Host, Tools
 from retinue.protocol import Reply, Spent, ToolCall
@@ -150,6 +151,13 @@ async def go_on(host, session):
     """What a supervisor does at each start: the prompt is given again only if it was never stored."""
     async with host:
         return await host.run(None if Snapshot.of(session).messages else "Begin.", session=session).result
+
+
+async def life(agents, session, mode):
+    """For `crasher`."""
+    result = await go_on(mixed_host(Path(session).parent, agents, mode), Path(session))
+    tokens = result.spent.total_tokens if result.spent else 0
+    return {"text": result.text, "tokens": tokens, "detail": result.detail}
 
 
 def whole_records(path):

@@ -1,0 +1,1 @@
+from support.postgres import dsn, postgres  # noqa: F401
