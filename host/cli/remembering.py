@@ -6,7 +6,8 @@ A transcript may come from anyone, so nothing in it may permit a tool, start a p
 import dataclasses
 import ipaddress
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -15,9 +16,11 @@ import msgspec
 
 from retinue.catalog import Catalog
 from retinue.catalog.agent import needs_trust
+from retinue.catalog.places import in_project
 from retinue.cli import values
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
+from retinue.settings.plugin_hooks import read_plugin_hooks
 
 
 class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=True):
@@ -102,13 +105,19 @@ def _folders(given: Options, stored: _Remembered, root: Path) -> dict[str, list[
     folders = {name: [*map(Path, getattr(stored, name))] for name in names}
     for name, paths in folders.items():
         catalog = Catalog(paths) if name == "agents_dir" else Catalog(plugins=paths)
-        for agent in catalog.agents:
-            if (agent.setup.hooks or agent.setup.mcp_servers) and not needs_trust(agent, root):
-                raise UsageError(
-                    f"the session used {agent.file}, which starts programs: "
-                    f"to let it, pass {' '.join(f'{values.flag(name)} {path}' for path in paths)} again"
-                )
+        if file := next(_files_that_start_programs_unasked(catalog, root), None):
+            flags = " ".join(f"{values.flag(name)} {shlex.quote(str(path))}" for path in paths)
+            raise UsageError(f"the session used {file}, which starts programs: to let it, pass {flags} again")
     return folders
+
+
+def _files_that_start_programs_unasked(catalog: Catalog, root: Path) -> Iterator[Path]:
+    for agent in catalog.agents:
+        if agent.file and (agent.setup.hooks or agent.setup.mcp_servers) and not needs_trust(agent, root):
+            yield agent.file
+    for file, _ in read_plugin_hooks(catalog.plugins, root, lambda warning: None):
+        if not in_project(file, root):
+            yield file
 
 
 def _provider(model: str | None) -> str:
