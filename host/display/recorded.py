@@ -87,6 +87,9 @@ def _complete(node: Node, said: Hearsay, live: bool) -> None:
         node.state, node.outcome = "done", said.outcome or "unknown"
         if node.outcome != "failed":
             node.activity = ""
+    # Only the root records a suspend, which holds for all that were at work below it.
+    if node.outcome == "unknown" and not said.outcome and node.parent and node.parent.outcome == "suspended":
+        node.state, node.outcome = "done", "suspended"
     for span in node.spans if node.state == "done" else node.spans[:-1]:
         if span.end is None:
             span.end = span.start
