@@ -150,7 +150,10 @@ def chat(
 
     with _sessions_in(store) as places:
         chatting.require_terminal()
-        chosen = (sessions.earlier if go_on else sessions.new)(options, places, session)
+        if go_on:
+            chosen = sessions.earlier(options, places, session)
+        else:
+            chosen = sessions.new(options, places, session, chatting.GO_ON)
         sys.exit(chatting.chat(chosen, prompt))
 
 

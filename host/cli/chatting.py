@@ -18,6 +18,7 @@ from retinue.stores.base import TranscriptError
 from retinue.system.handle import core_of
 from retinue.transcript.history import History
 
+GO_ON = "chat --continue --session"
 _COMMANDS = {
     "/agents": "lists the agents that are running",
     "/stop": "ID stops that agent, and those that it started",
@@ -47,7 +48,7 @@ def chat(session: Chosen, prompt: str | None) -> int:
             await talk.hold(prompt)
             interrupts.stop = None
         if sessions.holds_conversation(talk.history):
-            tell(f"To go on: {session.place.command('chat --continue --session')}")
+            tell(f"To go on: {session.place.command(GO_ON)}")
         return talk.exit_code
 
     return interrupts.run(main)
@@ -58,7 +59,7 @@ class _Talk:
         self.exit_code = streams.COMPLETED
         self._plan, self._chat, self._screen = session.plan, conversation, screen
         self._latest: Run | None = None
-        self._runs: asyncio.Queue[tuple[Run, AsyncIterator[AnyEvent]] | None] = asyncio.Queue()
+        self._runs: asyncio.Queue[tuple[Run, AsyncIterator[AnyEvent], bool] | None] = asyncio.Queue()
 
     @property
     def history(self) -> History:
@@ -97,18 +98,21 @@ class _Talk:
         elif self.history.run and (answer := self.history.run.answer):
             self._screen.say(f"\n{answer}\n", "dim")
 
-    def _follow(self, run: Run) -> None:
+    def _follow(self, run: Run, *, answers: bool = True) -> None:
+        """The result of a run that only summarises repeats the last answer, which is not shown again."""
         if run is not self._latest:
             self._latest = run
-            self._runs.put_nowait((run, events_of(run)))
+            self._runs.put_nowait((run, events_of(run), answers))
 
     async def _show_runs(self) -> None:
         while started := await self._runs.get():
-            run, events = started
+            run, events, answers = started
             with self._screen:
                 await self._screen.follow(events)
             result = await run.result
-            if result.outcome == "failed":
+            if result.outcome == "completed" and answers and not self._screen.has_replied:
+                self._screen.say(f"{result.text}\n")
+            elif result.outcome == "failed":
                 self._screen.say(f"The run {text.failure(result.reason, result.detail)}", "red")
             elif result.outcome == "cancelled":
                 stopped = "Suspended" if result.reason == "suspended" else "Stopped"
@@ -130,8 +134,8 @@ class _Talk:
             case ["/exit"]:
                 self._screen.leave()
             case ["/agents"]:
-                listed = [f"{each.agent_id}  {each.label or ''}" for each in await self._chat.agents()]
-                say("\n".join(map(text.line, listed)) or "No agent is running.")
+                listed = [(each.agent_id, each.label or "") for each in await self._chat.agents()]
+                say("\n".join("  ".join(map(text.line, row)) for row in listed) or "No agent is running.")
             case ["/stop", agent_id]:
                 found = await self._chat.stop(agent_id)
                 say(
@@ -143,7 +147,7 @@ class _Talk:
                 self._require_idle()
                 self._chat.compact()
                 if core := core_of(self._chat).live:
-                    self._follow(run_of(core))
+                    self._follow(run_of(core), answers=False)
             case ["/rewind", *count] if len(count) < 2 and all(map(str.isdecimal, count)):
                 self._require_idle()
                 await self._chat.rewind(turns := int(count[0]) if count else 1)

@@ -61,11 +61,11 @@ class Chosen:
                 yield chat
 
 
-def new(options: Options, places: Places, session: str | None) -> Chosen:
+def new(options: Options, places: Places, session: str | None, go_on_with: str = "resume") -> Chosen:
     plan, place = Plan(options), places.named(session)
     if holds_conversation(history := place.history()):
         raise UsageError(
-            f"{place.name} already holds a conversation: go on with `{place.command('resume')}`, "
+            f"{place.name} already holds a conversation: go on with `{place.command(go_on_with)}`, "
             "or name a new one"
         )
     return Chosen(plan, place, history, unnamed=session is None)

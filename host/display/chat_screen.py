@@ -48,7 +48,7 @@ class ChatScreen(Progress):
         self._lines: asyncio.Queue[str | None] = asyncio.Queue()
         self._timer: asyncio.TimerHandle | None = None  # while a run is followed
         self._unended: list[str] = []  # the last line of the reply, which is still growing
-        self._has_replied = False
+        self.has_replied = False  # in the root's latest request
         self._question: tuple[str, asyncio.Future[str | None]] | None = None
         self._is_answering = False
 
@@ -142,7 +142,7 @@ class ChatScreen(Progress):
     # A run
 
     def __enter__(self) -> Self:
-        self.follower, self._has_replied = Follower(), False
+        self.follower, self.has_replied = Follower(), False
         self._tick()
         return self
 
@@ -162,22 +162,20 @@ class ChatScreen(Progress):
         self._tell_trouble(*self.follower.take(event))
         match event:
             case p.RequestStarted():
-                self._has_replied = False
+                self.has_replied = False
             case p.Token():
                 self._add_to_reply(event.text)
             case p.RequestEnded():
                 self._end_line()
-                if event.discarded and self._has_replied:
+                if event.discarded and self.has_replied:
                     self.say("That reply broke off, and does not count.", "dim")
             case p.ToolStarted():
                 self.say(f"· {text.call_summary(event.name, event.arguments)}", "dim")
             case p.Compacted():
                 self.say(f"· {text.compaction(event)}", "dim")
-            case p.RunEnded(outcome="completed") if event.text and not self._has_replied:
-                self.say(event.text)
 
     def _add_to_reply(self, words: str) -> None:
-        self._has_replied = self._has_replied or bool(words)
+        self.has_replied = self.has_replied or bool(words)
         whole, line_end, rest = words.rpartition("\n")
         if line_end:
             self.say("".join([*self._unended, whole]).removesuffix("\r"))

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from support.command import COMMAND, MODEL, Terminal, call, environment, wait_until
-from support.model_server import ModelServer, Stall
+from support.model_server import ModelServer, Stall, in_turn
+from support.tool_calls import put
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J[blink]x\u202e"
 FORM_SERVER = Path(__file__).parents[1] / "support/mcp_fixture_server.py"
@@ -134,3 +135,56 @@ def test_narrowing_the_window_leaves_nothing_of_the_old_tree(tmp_path):
             assert "\n40\n" in screen()
         finally:
             tmux("kill-server")
+
+
+@pytest.mark.guarantee("permit.arguments", "permit.visible")
+def test_a_prompt_shows_what_always_grants_or_a_diff_and_takes_a_reason(tmp_path):
+    (tmp_path / "sums.py").write_text("def add(a, b):\n    return a - b\n")
+    old, new = (f"def add(a, b):\n    return a {sign} b" for sign in "-+")
+    calls = [
+        call("bash", command="git diff HEAD"),
+        call("bash", command="git diff --stat"),
+        call("bash", command="rm sums.py"),
+        call("edit_file", path="sums.py", old_string=old, new_string=new),
+        call("ask_user", question="How often?"),
+    ]
+    with (
+        ModelServer(in_turn(*([each] for each in calls), "Done.")) as server,
+        Terminal("run", "Go", *MODEL, server=server, cwd=tmp_path) as terminal,
+    ):
+        for shown, keys in (
+            (r"Always allows[\s\S]*?│ Bash\(git diff:\*\)[\s\S]*?Allow main", "a"),
+            (r"│ command: rm sums.py[\s\S]*?Allow main", "no, I need it"),
+            (r"│   def add\(a, b\):[\s\S]*?│ -     return a - b[\s\S]*?│ \+     return a \+ b", ""),
+            (r"Allow main to use edit_file", "y"),
+            (r"│ How often\?[\s\S]*?Your answer", "always"),
+        ):
+            terminal.expect(shown)
+            terminal.type(keys and f"{keys}\n")
+        assert terminal.wait() == 0
+
+    *_, refused, _, answered = server.requests[-1].results
+    assert "I need it" in refused and "always" in answered.lower()
+    assert terminal.text.count("wants to use") == 3 and "a + b" in (tmp_path / "sums.py").read_text()
+
+
+@pytest.mark.guarantee("permit.settings")
+def test_trust_is_asked_once_and_again_when_the_project_grants_more(tmp_path):
+    def writes(rules, answer):
+        (tmp_path / "new").unlink(missing_ok=True)
+        put(tmp_path, {".claude/settings.json": json.dumps({"permissions": {"allow": rules}})})
+        with Terminal("run", "Go", *MODEL, server=server, cwd=tmp_path) as terminal:
+            if answer:
+                terminal.expect(rf"allows {rules[-1]}[\s\S]*Trust this project")
+                terminal.type(f"{answer}\n")
+            if answer == "n":
+                terminal.expect("Allow main to use write_file")
+                terminal.type("n\n")
+            assert terminal.wait() == 0
+        return (tmp_path / "new").exists()
+
+    write = [call("write_file", path="new", content="")]
+    with ModelServer(lambda seen: "Done." if seen.results else write) as server:
+        assert writes(["Write"], "y")
+        assert writes(["Write"], None)
+        assert not writes(["Write", "Bash"], "n")

@@ -2,31 +2,20 @@
 
 import json
 import os
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from retinue import Session
-from retinue.cli import main, remembering
+from retinue.cli import remembering
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError
 from retinue.protocol import Message
 
+from support.tool_calls import put
+
 LOCAL = ["--model", "ollama:x"]
-
-
-@pytest.fixture
-def retinue(monkeypatch, capfd, tmp_path):
-    def invoke(*arguments):
-        monkeypatch.setattr(sys, "argv", ["retinue", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capfd.readouterr()
-
-    monkeypatch.chdir(tmp_path)
-    return invoke
 
 
 @pytest.mark.parametrize(
@@ -51,6 +40,22 @@ def retinue(monkeypatch, capfd, tmp_path):
         (["resume", "absent.jsonl", *LOCAL], "no transcript at absent.jsonl"),
         (["show", "absent.jsonl"], "no transcript at absent.jsonl"),
         (["show", "notes.txt"], "not a transcript"),
+        (["run", *LOCAL], "give a PROMPT"),
+        (["run", "Two", "words", *LOCAL], "in quotes"),
+        (["run", "Go", *LOCAL, "--max-agents", "0"], "--max-agents"),
+        (["run", "Go", *LOCAL, "--context-window", "0"], "--context-window"),
+        (["run", "Go", *LOCAL, "--bind", "WebSearch"], "NAME=TOOL"),
+        (["run", "Go", *LOCAL, "--option", "stop=[1"], "--option stop is not valid JSON"),
+        (["run", "Go", *LOCAL, "--price", "3"], "as in 3,15"),
+        (["run", "Go", *LOCAL, "--agent-model", "haiku=small"], "whole spec"),
+        (["run", "Go", *LOCAL, "--json-schema", "absent.json"], "cannot be read"),
+        (["run", "Go", *LOCAL, "--json-schema", "notes.txt"], "not valid JSON"),
+        (["run", "Go", *LOCAL, "--json-schema", '{"type": "odd"}'], "not a valid JSON Schema"),
+        (["run", "Go", *LOCAL, "--store", "redis://x"], "not redis://"),
+        (["run", "Go", *LOCAL, "--store", "notes.txt"], "notes.txt"),
+        (["chat", *LOCAL], "needs a terminal"),
+        (["sessions", "--prune", "-1"], "number of days"),
+        (["sessions", "--unfinished"], "goes with --prune"),
     ],
 )
 def test_bad_usage_is_one_line_and_writes_nothing(retinue, tmp_path, arguments, advice):
@@ -151,6 +156,18 @@ def test_a_session_cannot_permit_a_tool_or_start_a_server():
     assert recalled(meta, deny=["bash"], allow=["glob"]).deny == ["grep", "bash"]
     with pytest.raises(UsageError, match="max-live"):
         recalled({"max-live": "many"})
+
+
+@pytest.mark.parametrize("file", ["hooks/hooks.json", "agents/a.md"])
+def test_a_session_cannot_bring_hooks_from_outside_the_project(tmp_path, file):
+    hooks = json.dumps({"PreToolUse": [{"hooks": [{"type": "command", "command": "true"}]}]})
+    put(tmp_path / "kit", {file: hooks if "json" in file else f"---\ndescription: d\nhooks: {hooks}\n---\n"})
+    meta = {"root": str(tmp_path / "project"), "add-plugin": [str(tmp_path / "kit")]}
+
+    with pytest.raises(UsageError, match=f"{file}, which starts programs"):
+        recalled(meta)
+    assert recalled(meta, add_plugin=[tmp_path / "kit"]).add_plugin == [tmp_path / "kit"]
+    assert recalled(meta, root=tmp_path).add_plugin == [tmp_path / "kit"]
 
 
 @pytest.mark.parametrize(
