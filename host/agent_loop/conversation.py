@@ -118,10 +118,9 @@ class Conversation:
             self.add_notice("facts", wording.changed_facts(changed.values()))
 
     def note_grants(self) -> None:
-        for rule in sorted(
-            set(getattr(self.settings.provider, "grants", ())).difference(self.history.grants)
-        ):
-            self.run.record(r.Granted(tool=rule))
+        if grants := getattr(self.settings.provider, "grants", None):
+            for rule in sorted(set(grants).difference(self.history.grants)):
+                self.run.record(r.Granted(tool=rule))
 
     def with_unique_ids(self, calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
         """Some servers send empty ids, or the same ones in every reply."""

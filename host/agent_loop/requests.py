@@ -12,7 +12,8 @@ from retinue.backends.base import Backend, BackendError
 from retinue.protocol import Reply, Request, RequestEnded, RequestStarted, Token
 from retinue.protocol.text import describe
 from retinue.runs import hooks
-from retinue.runs.calls import check_may_go_on, halt_if_winding_down, in_flight
+from retinue.runs.budget import Cap
+from retinue.runs.calls import InFlight, check_may_go_on, halt_if_winding_down
 from retinue.runs.core import RunCore
 from retinue.runs.countdown import Countdown
 from retinue.system.world import world_of
@@ -37,12 +38,14 @@ class Requester:
         "_silence",
         "_silent",
         "_spoke",
+        "_task",
         "_throttle",
         "_timeout",
         "backend",
     )
 
     backend: Backend  # the one that replied
+    _task: "asyncio.Task[object]"
     _throttle: Throttle
 
     def __init__(self, run: RunCore, limits: Limits, aside: bool = False) -> None:
@@ -60,7 +63,9 @@ class Requester:
                 continue
             self.backend, self._throttle = backend, Throttle.join(self._run.loop, backend)
             try:
-                return await self._ask_within_caps(request)
+                if caps := self._run.ledger.caps():
+                    return await self._ask_within(caps, request)
+                return await self._ask_with_retries(request)
             except BackendError as error:
                 errors.append(str(error))
                 if error.kind == "overflow":
@@ -69,10 +74,8 @@ class Requester:
                 self._throttle.part()
         raise overflow or BackendError("; then ".join(errors))
 
-    async def _ask_within_caps(self, request: Request) -> Reply:
+    async def _ask_within(self, caps: Sequence[Cap], request: Request) -> Reply:
         run = self._run
-        if not (caps := run.ledger.caps()):
-            return await self._ask_with_retries(request)
         size = sum(map(size_of, request.messages))
         with contextlib.ExitStack() as reservations:
             with run.clock:
@@ -95,7 +98,7 @@ class Requester:
             try:
                 await halt_if_winding_down(run)
                 check_may_go_on(run)
-                with in_flight(run):
+                with InFlight(run):
                     reply = await self._attempt(self.backend, request)
                 throttle.succeeded()
                 return reply
@@ -129,7 +132,8 @@ class Requester:
         )
         task = asyncio.current_task()
         assert task is not None
-        self._silence.start(self._timeout, lambda: self._check_silence(task))
+        self._task = task
+        self._silence.start(self._timeout, self._check_silence)
         run.publish(RequestStarted(backend.name))
         try:
             reply = await backend.complete(request, self._hear)
@@ -165,14 +169,14 @@ class Requester:
                 self._spoke = True
                 self._run.publish(Token(text))
 
-    def _check_silence(self, task: "asyncio.Task[object]") -> None:
+    def _check_silence(self) -> None:
         """A local server that is busy with our other requests has this one in its queue."""
         left = self._throttle.progress_at + self._timeout - self._run.loop.time()
         if left > 0 and getattr(self.backend, "local", False) and not self._spoke:
-            self._silence.start(left, lambda: self._check_silence(task))
+            self._silence.start(left, self._check_silence)
         else:
             self._silent = True
-            task.cancel()
+            self._task.cancel()
 
 
 def _pause(run: RunCore, error: BackendError, failures: int) -> float:

@@ -19,7 +19,7 @@ from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.recovery import kept_worktree
 from retinue.agent_loop.summaries import summarise
-from retinue.backends.base import BackendError
+from retinue.backends.base import Backend, BackendError
 from retinue.protocol import Compacted, Message, Spent, ToolCall, ToolSpec
 from retinue.protocol import records as r
 from retinue.protocol.text import excerpt, one_line
@@ -66,9 +66,7 @@ class Room:
     def window(self) -> float:
         """As far as it is known."""
         settings, memory = self._conversation.settings, self._conversation.memory
-        tokens = settings.limits.context_window or max(
-            getattr(backend, "context_window", None) or math.inf for backend in settings.backends
-        )
+        tokens = settings.limits.context_window or max(map(_window_of, settings.backends))
         return min(tokens * memory.characters_per_token, memory.refused_size)
 
     @property
@@ -257,6 +255,10 @@ class Room:
             listed = [line for line in lines if (left := left - len(line)) > 0] or lines[:1]
             parts.append(wording.open_work(listed, len(lines) - len(listed)))
         return "\n\n".join(parts)
+
+
+def _window_of(backend: Backend) -> float:
+    return getattr(backend, "context_window", None) or math.inf
 
 
 def _open_work(children: list[Delegated], *, all_of_it: bool) -> list[str]:

@@ -110,7 +110,8 @@ class Rounds:
 
     async def __call__(self, run: RunCore) -> RunResult:
         try:
-            result = await self._work()
+            owed = await self._begin()
+            result = owed if isinstance(owed, RunResult) else await self._converse(owed)
         except asyncio.CancelledError:
             result = self._result("cancelled")
         except LimitReached as limit:
@@ -135,7 +136,8 @@ class Rounds:
             outcome, text or (state.text if state else ""), reason, None, detail, self._tool_uses
         )
 
-    async def _work(self) -> RunResult:
+    async def _begin(self) -> list[Delegated] | RunResult:
+        """The answers that the model is owed, or a result if there is nothing to go on with."""
         opening = await begin(self._conversation, self._plan, self._find_families)
         if isinstance(opening, RunResult):
             return opening
@@ -150,7 +152,7 @@ class Rounds:
             await self._room.summarise_all()
             if not history.inbox:
                 return self._result("completed")
-        return await self._converse(opening.owed)
+        return opening.owed
 
     async def _find_families(self) -> Sequence[Family]:
         families = self._families = []
@@ -175,7 +177,7 @@ class Rounds:
             if (last := conversation.last) is None:
                 raise LimitReached("no-prompt", "there is no prompt, and no conversation to go on with")
             if last.role != "assistant":
-                last = await self._ask()
+                last = self._add_reply(*await self._request(await self._declare()))
                 if last.tool_calls or last.origin == TRUNCATED:
                     continue
             if last.origin == MALFORMED:
@@ -197,15 +199,17 @@ class Rounds:
         return tools
 
     def _instructions(self) -> tuple[Message, ...]:
-        link = self._run.link
-        parts = [self._settings.instructions, *(self._conversation.history.facts or {}).values()]
-        parts += [getattr(self._settings.provider, "instructions", "")]
-        parts += [link.answer_format.instructions if link and link.answer_format else ""]
-        text = "\n\n".join(part for part in parts if part and isinstance(part, str))
+        link, of_tools = self._run.link, getattr(self._settings.provider, "instructions", "")
+        parts = (
+            self._settings.instructions,
+            *(self._conversation.history.facts or {}).values(),
+            of_tools if isinstance(of_tools, str) else "",
+            link.answer_format.instructions if link and link.answer_format else "",
+        )
+        text = "\n\n".join(filter(None, parts))
         return (Message("system", text),) if text else ()
 
-    async def _ask(self) -> Message:
-        reply, reads_text_calls = await self._request(await self._declare())
+    def _add_reply(self, reply: Reply, reads_text_calls: bool) -> Message:
         message = read_reply(self._conversation, reply, self._tools, reads_text_calls)
         self._conversation.add(message, reply.spent)
         check_not_stopped(self._run)

@@ -17,13 +17,15 @@ from retinue.tools.wording import NOT_ANSWERED
 class _Listed:
     """A provider that remembers the names that it last declared."""
 
+    __slots__ = ("_provider", "names")
+
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
-        self.names: set[str] = set()
+        self.names: Sequence[str] = ()
 
     async def tools_for_llm(self) -> Sequence[ToolSpec]:
         tools = await self._provider.tools_for_llm()
-        self.names = {tool.name for tool in tools}
+        self.names = [tool.name for tool in tools]
         return tools
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> Sequence[ToolResult]:

@@ -1,8 +1,8 @@
 """A batch of tool calls in progress, as the code that runs inside it sees it."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 
 from retinue.protocol import ToolCall
@@ -38,17 +38,22 @@ async def halt_if_winding_down(run: RunCore) -> None:
         await run.loop.create_future()
 
 
-@contextmanager
-def in_flight(run: RunCore) -> Iterator[None]:
+class InFlight:
     """Around work that a suspend with a grace lets finish."""
-    shared = run.shared
-    shared.busy += 1
-    try:
-        yield
-    finally:
+
+    __slots__ = ("_loop", "_shared")
+
+    def __init__(self, run: RunCore) -> None:
+        self._loop, self._shared = run.loop, run.shared
+
+    def __enter__(self) -> None:
+        self._shared.busy += 1
+
+    def __exit__(self, *_: object) -> None:
+        shared = self._shared
         shared.busy -= 1
         if shared.on_idle and not shared.busy:
-            run.loop.call_soon(shared.on_idle)  # once its result has been recorded
+            self._loop.call_soon(shared.on_idle)  # once its result has been recorded
 
 
 class CallBatch:
@@ -89,7 +94,7 @@ class CallBatch:
             run.record(r.CallStarted(call_id=call.id, rewritten=rewritten))
         writer = run.transcript.writer
         if guarded:
-            self.flights.enter_context(in_flight(run))
+            self.flights.enter_context(InFlight(run))
         try:
             if guarded or (writer and not writer.holds_claim):
                 await run.save()

@@ -32,6 +32,7 @@ from retinue.system.future import Future, Promise, call_on, running_loop
 from retinue.system.world import world_of
 from retinue.transcript.history import with_denial
 from retinue.transcript.transcript import Transcript
+from retinue.transcript.writer import Writer
 
 CANCELLED = RunResult("cancelled")
 _STORE_GRACE = 2.0  # how long the result of a run that did not complete waits for its last records
@@ -43,10 +44,10 @@ class RunCore:
     """`caller` is the run whose tool started this one, for as long as that call lasts."""
 
     __slots__ = (
-        "_began", "_delivered_stop", "_leftovers", "_pinned", "_task", "_transcript", "bus", "caller",
+        "_began", "_delivered_stop", "_leftovers", "_pinned", "_task", "bus", "caller",
         "cancel_scope", "clock", "denials", "drained", "ended_at", "gate", "handle", "holds", "hooks", "idle",
         "ledger", "link", "loop", "on_ending", "over", "result", "rounds", "scopes", "shared", "stream",
-        "system",
+        "system", "transcript",
     )  # fmt: skip
 
     def __init__(
@@ -83,7 +84,7 @@ class RunCore:
             None  # sees the terminal event before it is stored
         )
         self.over = self._delivered_stop = False
-        self._transcript, self._began, self.holds = transcript, loop.time(), 0
+        self.transcript, self._began, self.holds = transcript or Transcript(), loop.time(), 0
         self.ended_at = 0.0
         self._task: asyncio.Task[None] | None = None
         self._leftovers: tuple[asyncio.Future[Any], ...] = ()
@@ -136,14 +137,8 @@ class RunCore:
     # Events, spend and records
 
     @property
-    def transcript(self) -> Transcript:
-        if self._transcript is None:
-            self._transcript = Transcript()
-        return self._transcript
-
-    @property
     def is_stored(self) -> bool:
-        return self._transcript is not None and self._transcript.writer is not None
+        return self.transcript.writer is not None
 
     def publish(self, event: AnyEvent) -> None:
         if not self.over:
@@ -175,11 +170,10 @@ class RunCore:
 
     async def save(self) -> None:
         """Wait until the store has all so far: its own, or with no transcript its nearest ancestor's."""
-        if self.is_stored:
-            assert self.transcript.writer is not None
-            while saving := self.transcript.writer.saved():
+        if writer := self.transcript.writer:
+            while saving := writer.saved():
                 await saving
-                if self.transcript.writer.holds_claim:
+                if writer.holds_claim:
                     return
         elif parent := self.parent:
             try:
@@ -207,9 +201,8 @@ class RunCore:
         assert task is not None
         task.remove_done_callback(self._cancelled_unstarted)
         CURRENT.set(self)
-        if self._owns_writer():
-            assert self.transcript.writer is not None
-            self.transcript.writer.on_trouble = self.suspend
+        if writer := self._own_writer():
+            writer.on_trouble = self.suspend
         self.start_clock()
         result = CANCELLED
         try:
@@ -297,9 +290,7 @@ class RunCore:
         )
 
     def _record_end(self, result: RunResult) -> None:
-        transcript = self._transcript
-        if transcript is None:
-            return
+        transcript = self.transcript
         run = transcript.history.open_run
         # A cancel is final even if it comes before the run that is to be resumed has been read.
         if not (
@@ -318,15 +309,13 @@ class RunCore:
         )
         self.record(end)
 
-    def _owns_writer(self) -> bool:
+    def _own_writer(self) -> Writer | None:
         """A child's records go to the store in order with its parent's, so only the parent need wait."""
-        parent = self.parent
-        return self.is_stored and not (
-            parent and parent.is_stored and parent.transcript.writer is self.transcript.writer
-        )
+        writer = self.transcript.writer
+        return None if writer and self.parent and self.parent.transcript.writer is writer else writer
 
     def _saving(self) -> Future[None] | None:
-        writer = self.transcript.writer if self._owns_writer() else None
+        writer = self._own_writer()
         if writer is None or writer.stored == writer.added or running_loop() is not self.loop:
             return None
         return writer.saved()
@@ -393,7 +382,7 @@ class RunCore:
             self.system.disown(self)
         self.drained.resolve(None)
         self._pinned = None
-        if self.is_stored and (writer := self.transcript.writer) and writer.on_trouble == self.suspend:
+        if (writer := self.transcript.writer) and writer.on_trouble == self.suspend:
             writer.on_trouble = None
 
     # The system's end

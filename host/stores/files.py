@@ -28,6 +28,7 @@ class FileStore:
 
     def __init__(self, folder: str | os.PathLike[str], *, sync: bool = False) -> None:
         self.folder = Path(folder).resolve()
+        self._prefix = os.path.join(self.folder, "")
         self._sync = sync
         self._writer = FileWriter(sync=sync, one_file=isinstance(self, _OneFile))
 
@@ -41,7 +42,7 @@ class FileStore:
         return store, store.id
 
     def _path(self, conversation: str) -> str:
-        return os.path.join(self.folder, escape(conversation) + layout.TRANSCRIPT)
+        return self._prefix + escape(conversation) + layout.TRANSCRIPT
 
     def _top(self, path: str) -> str:
         return path

@@ -156,7 +156,7 @@ class Transcript:
         """A parent goes on without a child's transcript that is spoilt. One out of reach will come back."""
         try:
             own, file = self.child(child.agent_id), child_file(self.path, child.path)
-            if file and file.resolve() != own.path:
+            if file and file != (path := own.path) and file.resolve() != path:
                 return read_only(file, child.agent_id)
             if own.loaded:
                 own.read_unsettled()
