@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 
+import psutil
 from targets import TYPES, fan_out, jobs
 
 from retinue import Host, System
@@ -45,16 +46,26 @@ def host_of(crowd, children, store):
     )
 
 
+def resident():
+    return psutil.Process().memory_info().rss
+
+
 async def while_all_wait(crowd, work):
-    task = asyncio.create_task(work)
+    count, before, task = crowd.missing, resident(), asyncio.create_task(work)
     await asyncio.wait([task, asyncio.create_task(crowd.full.wait())], return_when=asyncio.FIRST_COMPLETED)
     await asyncio.sleep(2)  # a store's threads end once they are idle
-    threads = threading.active_count()
+    threads, waiting = threading.active_count(), resident()
     crowd.leave.set()
     await task
     assert crowd.missing == 0
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"peak_mib": round(peak / 2**20), "threads": threads}
+    return {
+        "children": count,
+        "mib_while_waiting": round(waiting / 2**20),
+        "kib_each": round((waiting - before) / count / 2**10, 1),
+        "threads": threads,
+        "peak_mib": round(peak / 2**20),
+    }
 
 
 async def live(count=100_000):
@@ -63,7 +74,9 @@ async def live(count=100_000):
         return await while_all_wait(crowd, fan_out(system, count, Scripted(crowd.answer)))
 
 
-async def live_in_host(count=100_000):
+async def live_in_host(count=10_000):
+    """Fewer, since each child has a file."""
+
     async def converse():
         async with host_of(crowd, count, FileStore(folder)) as host:
             assert (await host.run("go").result).text == "done"
