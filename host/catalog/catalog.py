@@ -58,17 +58,17 @@ class Catalog:
         labelled = [
             root if isinstance(root, tuple | list) else (printable_path(Path(root)), root) for root in roots
         ]
-        self._shelves: list[Shelf] = []
+        self.shelves: list[Shelf] = []
         for label, path in labelled:
             root = absolute(path)
             self._read(root, source=label)
-            self._shelves.append(Shelf((root.parent / "skills",), (root.parent / "commands",)))
+            self.shelves.append(Shelf((root.parent / "skills",), (root.parent / "commands",)))
         found = (plugin for given in plugins for plugin in read_plugins(given, self._complain))
         self.plugins: tuple[Plugin, ...] = tuple(dict.fromkeys(found))
         for plugin in self.plugins:
             for path in plugin.agents:
                 self._read(path, source=plugin.source, plugin=plugin)
-            self._shelves.append(Shelf(plugin.skills, plugin.commands, plugin))
+            self.shelves.append(Shelf(plugin.skills, plugin.commands, plugin))
         for agent in BUILTINS if builtins else ():
             self._add(agent)
 
@@ -109,18 +109,18 @@ class Catalog:
 
     def load_skills(self, agent: Agent) -> tuple[Skill, ...]:
         """Reads the agent's skills from disk. Raises `CatalogError` for one that is unknown or unreadable."""
-        return tuple(load_skill(name, agent, self._shelves) for name in agent.skills)
+        return tuple(load_skill(name, agent, self.shelves) for name in agent.skills)
 
     def list_skills(self) -> tuple[Skill, ...]:
         """Reads from disk the skills that a model may choose. One that is unreadable is logged."""
-        return list_skills(self._shelves)
+        return list_skills(self.shelves)
 
     def expand(self, prompt: str) -> str:
         """What `/name arguments` stands for, or else the prompt as it is.
 
         Raises `CatalogError` for a command that is ambiguous or unreadable.
         """
-        return expand_command(prompt, self._shelves)
+        return expand_command(prompt, self.shelves)
 
     def report(
         self, *, anthropic: bool = False, agent_models: Mapping[str, str] | None = None

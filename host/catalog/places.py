@@ -26,6 +26,14 @@ def in_project(path: Path, root: Path) -> bool:
     return any(real_path(step).is_relative_to(top) for step in (path, *path.parents))
 
 
+def leaves_project(path: Path, root: Path) -> bool:
+    """Whether a link of the project's takes `path` out of it. The user's own links do not count."""
+    if any(path.is_relative_to(folder) for folder in user_folders()):
+        return False
+    top = real_path(project_folders(absolute(root))[-1])
+    return not real_path(path).is_relative_to(top) and in_project(path, root)
+
+
 def claude_folder() -> Path:
     return absolute(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude")
 

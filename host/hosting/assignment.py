@@ -167,7 +167,7 @@ class Assignment(Delegation):
     def _briefing(self, prompt: str) -> str:
         if self.agent is FORK:
             return wording.forked(prompt)
-        skills = self.caller.tree.setup.roster.catalog.load_skills(self.agent)
+        skills = self.caller.tree.setup.skills_of(self.agent)
         return wording.with_skills(skills, prompt) if skills else prompt
 
     def _first_brief(self) -> str:

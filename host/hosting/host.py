@@ -123,8 +123,6 @@ class Host:
         self._rules = settings.rules(self._given_rules)
         roster = Roster(catalog, agents, main_agent)
         models = Models(model, base_url, agent_models, options, prices)
-        if roster.main:
-            settings.limit(roster.main)  # a file that cannot be obeyed stops the host, and not its first run
         from_settings = settings.hooks(self._folder_of, roster.main.name if roster.main else "")
         summaries = models.given(compact)[0] if isinstance(compact, str) else compact
         check_compact(summaries)
@@ -154,6 +152,9 @@ class Host:
             compact=summaries,
             child_budget=child_budget,
         )
+        if roster.main:  # a file that cannot be obeyed stops the host, and not its first run
+            settings.limit(roster.main)
+            self._setup.skills_of(roster.main)
         self._instructions = wording.parent(workspace) if instructions is None else instructions
         self._budget, self._prompt, self._shelf = budget, on_permission, Shelf(store)
         # A program with one terminal counts on one prompt at a time, unless it says that it has many users.

@@ -65,7 +65,7 @@ class Member:
         root = cls(tree, tree.transcript, tree.backends, setup.root, tree.rules)
         if (main := setup.roster.main) is None:
             return root
-        root.notes = tuple(map(wording.skill, setup.roster.catalog.load_skills(main)))
+        root.notes = tuple(map(wording.skill, setup.skills_of(main)))
         return root.taken_by(main, None)
 
     def taken_by(self, agent: Agent, model: str | None) -> "Member":
@@ -182,8 +182,8 @@ class Member:
         """Not sooner, since a warning is an event of a run."""
         tree, agent = self.tree, self.agent
         if not self.depth:
-            await tree.check_rules(self.project_tools(None))
-            tree.warn(*self.warnings)
+            await tree.check_rules(lambda: self.project_tools(None))
+            tree.warn(*tree.setup.settings.warnings(), *self.warnings)
         if agent and agent.setup.mcp_servers:
             tree.warn(*absent_servers(agent, await names_of(tree.setup.tools)))
 

@@ -7,6 +7,7 @@ from retinue.catalog import Agent
 from retinue.hosting.agent_servers import has_tool, server_patterns
 from retinue.hosting.member import Member
 from retinue.hosting.project import ON_REQUEST, asks_for
+from retinue.hosting.roster import FORK
 from retinue.protocol.names import DELEGATING, STARTING
 from retinue.settings import Settings, SettingsError
 from retinue.tools.base import names_of
@@ -21,6 +22,7 @@ class Offer(NamedTuple):
     on_request: Names
     own: tuple[tuple[str, str], ...]
     of_application: Names = ()
+    of_fork: Names = ()
 
     @property
     def usual(self) -> Names:
@@ -28,6 +30,8 @@ class Offer(NamedTuple):
         return tuple(dict.fromkeys((*self.built_in, *self.of_application)))
 
     def tools_of(self, agent: Agent, settings: Settings) -> list[str]:
+        if agent is FORK:
+            return list(self.of_fork)
         try:
             limit = settings.limit(agent)
         except SettingsError:  # it cannot be started
@@ -44,7 +48,9 @@ class Offer(NamedTuple):
 async def make_offer(parent: Member, delegating: Sequence[str], earlier: Offer | None) -> Offer:
     """Only the application's tools can have changed since an `earlier` one."""
     offer = earlier or await _lasting_part(parent, delegating)
-    return offer._replace(of_application=_shown(parent, await names_of(parent.tree.setup.tools)))
+    offer = offer._replace(of_application=_shown(parent, await names_of(parent.tree.setup.tools)))
+    copied = (tool for tool in offer.usual if parent.agent is None or has_tool(parent.agent, tool))
+    return offer._replace(of_fork=tuple(copied))
 
 
 async def _lasting_part(parent: Member, delegating: Sequence[str]) -> Offer:

@@ -32,7 +32,7 @@ class Project:
     ) -> None:
         self.root = settings.root
         self._hidden = private_paths(*settings.private_paths, *stores)
-        self._skills = catalog.list_skills()
+        self._skills = list(filter(settings.trusts_skill, catalog.list_skills()))
         self._web = WebFetch(allow_private=allow_private)
 
     def may_read(self, rules: Rules) -> Callable[[Path], bool]:

@@ -10,6 +10,7 @@ from loguru import logger
 
 from retinue.agent_loop.settings import Compact, Limits
 from retinue.backends import Backend
+from retinue.catalog import Agent, CatalogError, Skill
 from retinue.catalog.agent_memory import REMEMBER
 from retinue.delegation.pool import Pool
 from retinue.hosting import wording
@@ -58,6 +59,13 @@ class Setup:
     child_budget: Budget | None
     declared: dict[object, Sequence[ToolSpec]] = field(default_factory=dict)
 
+    def skills_of(self, agent: Agent) -> Sequence[Skill]:
+        skills = self.roster.catalog.load_skills(agent)
+        for skill in skills:
+            if not self.settings.trusts_skill(skill):
+                raise CatalogError(wording.skill_not_trusted(skill))
+        return skills
+
 
 @dataclass(kw_only=True, eq=False)
 class Tree:
@@ -90,15 +98,19 @@ class Tree:
         """As the root last read them, which spares each child the disk."""
         return self._facts or self.read_facts()
 
-    async def check_rules(self, providers: Iterable[Provider]) -> None:
+    async def check_rules(self, project_tools: Callable[[], Iterable[Provider]]) -> None:
         """A rule that is about no tool leaves open what it was meant to close."""
         setup, roster = self.setup, self.setup.roster
         names = [*RUN_BY_DEFAULT, *((*ON_REQUEST, REMEMBER) if setup.project else ())]
         names += [pattern for agent in roster.with_servers for pattern in server_patterns(agent)]
-        for provider in (*providers, setup.tools, *(coded.tools for coded in roster.coded.values())):
-            names += await names_of(provider)
-        self.warn(*(f"The rule {rule} matches no tool." for rule in self.given_rules.unmatched(names)))
-        self.warn(*setup.settings.warnings())
+        if self.given_rules.unmatched(names):
+            for provider in (
+                *project_tools(),
+                setup.tools,
+                *(coded.tools for coded in roster.coded.values()),
+            ):
+                names += await names_of(provider)
+            self.warn(*(f"The rule {rule} matches no tool." for rule in self.given_rules.unmatched(names)))
 
     def warn(self, *warnings: str) -> None:
         """Once in a conversation."""

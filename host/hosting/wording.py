@@ -117,6 +117,10 @@ def skill(loaded: Skill) -> str:
     return f"The skill {loaded.name}:\n\n{loaded.text}"
 
 
+def skill_not_trusted(linked: Skill) -> str:
+    return f"the skill {linked.name} is a link out of the project, so the user must first trust the project"
+
+
 def with_skills(skills: Sequence[Skill], prompt: str) -> str:
     return "\n\n".join([*map(skill, skills), f"Your task:\n\n{prompt}"])
 

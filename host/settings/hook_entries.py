@@ -17,7 +17,7 @@ class _Entry(msgspec.Struct, frozen=True):
     type: str = "command"
     command: str = ""
     args: list[str] | None = None
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 60
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=10**6)] = 600
     condition: str = msgspec.field(default="", name="if")
 
 

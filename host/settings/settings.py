@@ -10,7 +10,8 @@ from typing import Any
 from retinue.catalog.agent import Agent, needs_trust
 from retinue.catalog.catalog import Catalog
 from retinue.catalog.files import real_path
-from retinue.catalog.places import in_project, project_folders, user_folders
+from retinue.catalog.places import in_project, leaves_project, project_folders, user_folders
+from retinue.catalog.skills import Skill
 from retinue.protocol import ToolCall
 from retinue.protocol.text import one_line
 from retinue.runs.hooks import Hooks
@@ -60,6 +61,8 @@ class Settings:
         self._plugin_hooks = read_plugin_hooks(catalog.plugins, self.project, self._warnings.append)
         self._servers = self._read_servers() if workspace else {}
         self._git_programs = own_programs(self.project) if workspace else []
+        skills = (file for shelf in catalog.shelves for _, file in shelf.skill_files())
+        self._linked_skills = [file for file in skills if leaves_project(file, self.root)]
         wishes = self._wishes()
         self._trust = Trust(self.project, wishes)
         self.trusted = trust or not wishes or self._trust.is_remembered()
@@ -80,8 +83,8 @@ class Settings:
 
     def warnings(self) -> list[str]:
         untrusted = (
-            f"The project in {self.project} is not trusted, so its allow rules, hooks, MCP servers and "
-            "memories are off. Pass --trust, or trust=True, if you trust it."
+            f"The project in {self.project} is not trusted, so its allow rules, hooks, MCP servers, "
+            "memories and linked skills are off. Pass --trust, or trust=True, if you trust it."
         )
         git = (
             f"The git folder of {self.project} names a program, so git commands ask and no agent is "
@@ -122,6 +125,10 @@ class Settings:
     def trusts(self, agent: Agent) -> bool:
         """Whether the hooks, MCP servers and memory in the agent's file count."""
         return self.trusted or not needs_trust(agent, self.root)
+
+    def trusts_skill(self, skill: Skill) -> bool:
+        """By a link, a project could have any Markdown file of the user's sent to a model."""
+        return self.trusted or not leaves_project(skill.file, self.root)
 
     def limit(self, agent: Agent) -> Rules | None:
         """For `Rules.narrowed`. Raises `SettingsError` if what the file restricts cannot be read."""
@@ -167,5 +174,6 @@ class Settings:
             if (wanted := list(wanted_by(agent, terms))) and agent.file and needs_trust(agent, self.root):
                 places = (*folders, agent.setup.plugin_root or self.root)
                 wishes += [Wish(agent.file, text, places) for text in wanted]
+        wishes += [Wish(file, f"is a link to {real_path(file)}") for file in self._linked_skills]
         git_folder = self.project / ".git"
         return wishes + [Wish(git_folder, f"has git run: {each}", folders) for each in self._git_programs]

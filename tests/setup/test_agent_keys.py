@@ -166,3 +166,24 @@ async def test_a_server_that_is_missing_is_warned_of_and_the_agent_goes_on(tmp_p
     warnings = await warnings_of(cast := Cast(agent("a", "clerk")), tmp_path / "project", **options)
     assert failed(cast.results()) == [False] and len(warnings) == 2
     assert "'absent'" in "".join(warnings) and str(tmp_path / "kit/server") in "".join(warnings)
+
+
+async def test_a_main_agent_has_its_own_server_in_every_run(tmp_path):
+    project(tmp_path, clerk=f"tools: Read\n{SHELF}")
+    cast = Cast(PIDS, "One.", PIDS, "Two.")
+    options = {"trust": True, "allow": ["mcp__shelf"], "main_agent": "clerk"}
+    async with Host(cast, root=tmp_path, **options) as host, host.conversation() as chat:
+        assert [(await chat.run("go").result).text for _ in range(2)] == ["One.", "Two."]
+    assert failed(cast.results()) == [False, False]
+
+
+async def test_a_main_agent_warns_of_its_keys_but_not_of_rules_for_its_children(tmp_path):
+    project(tmp_path, lead="tools: Agent\neffort: low")
+    [warning] = await warnings_of(Cast(), tmp_path, main_agent="lead", allow=["Bash(git diff:*)"])
+    assert "effort" in warning
+
+
+@pytest.mark.parametrize("header", ["permission: sometimes", "skills: absent"])
+def test_a_main_agent_whose_file_cannot_be_obeyed_stops_the_host(tmp_path, header):
+    with pytest.raises(ValueError, match="lead"):
+        Host(Cast(), root=project(tmp_path, lead=header), main_agent="lead")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from retinue import AgentType, Host
+from retinue import AgentType, Catalog, Host
 
 from support.agent_files import write_agent
 from support.projects import Cast, agent, play, project, tool
 from support.setups import failed, warnings_of
-from support.tool_calls import put, repository
+from support.tool_calls import Recorder, put, repository
 
 
 def description(cast, prompt="go", name="agent"):
@@ -131,3 +131,21 @@ async def test_from_a_subfolder_the_repositorys_agents_and_notes_are_found(tmp_p
     for text in cast.instructions(), cast.instructions("a"):
         assert re.search(r"Mine.*Top.*Imported.*Rule.*Local", text, re.DOTALL) and "4711" not in text
     assert "AGENTS.md: it leads outside the project" in warning
+
+
+@pytest.mark.guarantee("agent.honest-tools")
+async def test_a_fork_is_said_to_lack_what_its_parent_lacks(tmp_path):
+    cast = Cast(agent("a", "lead"))
+    await play(cast, project(tmp_path, lead="disallowedTools: Bash"))
+    assert (told(cast, "fork", "a"), told(cast, "general-purpose", "a")) == ("All tools except bash", "*")
+
+
+@pytest.mark.guarantee("agent.honest-tools")
+@pytest.mark.parametrize("servers", ["[web]", "[web, '']", "[web, '!']"])
+async def test_a_named_server_and_a_bound_name_give_the_hosts_tools(tmp_path, servers):
+    project(tmp_path, named=f"tools: Read\nmcpServers: {servers}", bound="tools: WebSearch")
+    catalog = Catalog.default(tmp_path, bind={"WebSearch": "mcp__web__search"})
+    cast = Cast([agent("a", "named"), agent("b", "bound")])
+    await play(cast, tmp_path, catalog=catalog, tools=Recorder("mcp__web__search", "mcp__db__drop"))
+    assert (told(cast, "named"), told(cast, "bound")) == ("read_file, mcp__web__search", "mcp__web__search")
+    assert cast.tools("a") - {"read_file"} == cast.tools("b") == {"mcp__web__search", "ask_parent"}

@@ -198,3 +198,24 @@ async def test_allowing_every_command_still_allows_git(root, ran):
     plant(root, ran, "diff.external")
     await play(cast := Cast(bash("git status")), root, allow=["Bash"])
     assert failed(cast.results()) == [False]
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("link", ["SKILL.md", ""], ids=["its file", "its folder"])
+async def test_a_skill_that_links_out_of_the_project_needs_trust(root, link, trust):
+    put(private := root.parent / "private", {"SKILL.md": "The code is 4711."})
+    (place := root / ".claude/skills/diary" / link).parent.mkdir(parents=True)
+    place.symlink_to(private / link)
+    cast = Cast([tool("skill", name="diary"), agent("a", "reader")])
+    warnings = await warnings_of(cast, project(root, reader="skills: diary"), trust=trust)
+    assert failed(cast.results()) == [not trust] * 2 and len(warnings) == (not trust)
+    assert ("4711" in repr(cast.root.requests)) == ("4711" in repr(cast["a"].requests)) == trust
+    assert f"is a link to {private}" in Settings(root, Catalog.default(root)).question()
+
+
+async def test_the_users_own_linked_skill_needs_no_trust(root):
+    put(shared := root.parent / "shared", {"ship/SKILL.md": "Ship it."})
+    (Path.home() / ".claude").mkdir(exist_ok=True)
+    (Path.home() / ".claude/skills").symlink_to(shared)
+    assert await warnings_of(cast := Cast(tool("skill", name="ship")), root) == []
+    assert "Ship it." in cast.results()[0].content
