@@ -1,6 +1,7 @@
 """Refusals that come before any call into Ray."""
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from retinue.integrations.ray import RayPool, worker_system
+from retinue.integrations.ray import RayPool, wire, worker_system
 from retinue.integrations.ray.placement import room_for
+from retinue.protocol import Spent, Usage
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,12 @@ def test_there_is_no_worker_system_in_the_parent():
 )
 def test_the_default_size_is_what_the_nodes_hold(needs, room):
     assert room_for(needs, [{"CPU": 4}, {"CPU": 8, "GPU": 2}]) == room
+
+
+def test_an_event_is_packed_without_the_name_that_pickle_must_search_every_module_for():
+    note = wire.Emitted(1, Usage(Spent(input_tokens=7), seq=3))
+    assert pickle.loads(wire.pack(note)) == note
+    assert b"UNSET" in pickle.dumps(note) and b"UNSET" not in wire.pack(note)
 
 
 def test_a_missing_extra_is_named():

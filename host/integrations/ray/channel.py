@@ -43,7 +43,7 @@ class Channel:
 
     def send(self, note: wire.Note) -> None:
         if self.gone is None:
-            self._outbox.put(pickle.dumps(note))
+            self._outbox.put(wire.pack(note))
 
     def close(self, cause: str) -> Future[None]:
         """A worker that cannot be reached may still be alive, so it is killed whatever the cause."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import pickle
 from typing import Any
 
 from retinue.integrations.ray import wire
@@ -29,9 +28,9 @@ class Line:
         if self.closed:
             return
         if (ledger := self.unreported).spent or ledger.agents:
-            self._outbox.put(pickle.dumps(wire.Charged(self.key, ledger.spent, ledger.agents)))
+            self._outbox.put(wire.pack(wire.Charged(self.key, ledger.spent, ledger.agents)))
             ledger.spent, ledger.agents = None, 0
-        self._outbox.put(pickle.dumps(note), linger=linger)
+        self._outbox.put(wire.pack(note), linger=linger)
 
     async def call(self, wish: wire.Wish) -> Any:
         """Cancelling it cancels the parent's work on it."""

@@ -1,6 +1,8 @@
 """What a parent and a worker say to each other. Each direction keeps its order."""
 
 import asyncio
+import io
+import pickle
 from collections import deque
 from typing import Any
 
@@ -194,6 +196,17 @@ class Ended(Note, frozen=True):
 
 class Drained(Note, frozen=True):
     pass
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        """Every event holds `UNSET`, which names no module, so pickle would search them all for it."""
+        return (msgspec.UnsetType, ()) if obj is msgspec.UNSET else NotImplemented
+
+
+def pack(note: Note) -> bytes:
+    _Pickler(packed := io.BytesIO()).dump(note)
+    return packed.getvalue()
 
 
 class Outbox:
