@@ -36,6 +36,7 @@ from retinue.testing import Scripted
 
 PRICE = Spent(input_tokens=7, output_tokens=3, cost=0.1)
 _call_numbers = itertools.count()
+_hosts = {}
 
 
 @dataclass
@@ -375,7 +376,7 @@ def keeps_a_session(place, folder, steps, stored=True, dsn=None):
         return Reply("", (ToolCall(name, name.partition("-")[0], json.dumps(arguments)),), PRICE)
 
     async def in_postgres():
-        host = Host(
+        host = _hosts[dsn] = _hosts.get(dsn) or Host(
             Scripted(script),
             system=place.build.get_system(),
             store=PostgresStore(dsn, lease=8),
