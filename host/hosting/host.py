@@ -161,6 +161,7 @@ class Host:
         self._one_queue = None if store or not workspace else BrokerQueue(self._setup.system.port)
         self._open: dict[OpenConversation, None] = {}
         self._by_key: dict[str | Session | Path, OpenConversation] = {}
+        self._listings: dict[object, set[str]] = {}  # the ids opened during each one that is under way
         self._closed = False
 
     @property
@@ -224,7 +225,11 @@ class Host:
 
     def unfinished(self) -> Future[list[str]]:
         """The ids of the store's conversations that have work left, whoever holds them."""
-        return spawn(self._system.loop, lambda: self._list(unheld=False))
+
+        async def listing() -> list[str]:
+            return await thread_future(self._shelf.unfinished, "store")
+
+        return spawn(self._system.loop, listing)
 
     def resume_all(self, prepare: Prepare | None = None) -> Future[list[Run]]:
         """Resume those that nobody is running. `prepare(id)` gives the options for `conversation`."""
@@ -234,7 +239,7 @@ class Host:
                 key for key, each in self._by_key.items() if isinstance(key, str) and each.is_left_unfinished
             ]
             resuming = []
-            for id in dict.fromkeys([*idle, *await self._list(unheld=True)]):
+            for id in dict.fromkeys([*idle, *await self._list_unheld()]):
                 resuming.append(asyncio.ensure_future(self._resume(id, prepare)))
                 await asyncio.sleep(0)  # thousands in one turn would stall the loop
             return [run for run in await asyncio.gather(*resuming) if run]
@@ -250,8 +255,14 @@ class Host:
 
         return spawn(self._system.loop, gather)
 
-    async def _list(self, *, unheld: bool) -> list[str]:
-        return await thread_future(lambda: self._shelf.unfinished(unheld=unheld), "store")
+    async def _list_unheld(self) -> list[str]:
+        """To the store, one that is being opened here looks as held as another replica's."""
+        opening = {each.id for each in self._open if not each.transcript.loaded}
+        self._listings[token := object()] = opening
+        try:
+            return await thread_future(lambda: self._shelf.unfinished(if_held=opening.__contains__), "store")
+        finally:
+            del self._listings[token]
 
     async def _resume(self, id: str, prepare: Prepare | None) -> Run | None:
         """One conversation that cannot be resumed holds up no other."""
@@ -327,6 +338,8 @@ class Host:
         )
         key = taken.id if session is None else key
         self._open[conversation] = None
+        for opening in self._listings.values():
+            opening.add(taken.id)
         if key is not None:
             self._by_key[key] = conversation
         conversation.closed.add_done_callback(lambda _: self._forget(key, conversation))

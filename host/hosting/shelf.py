@@ -82,12 +82,12 @@ class Shelf:
             raise
         return Taken(writer.conversation, transcript, path is not None, release)
 
-    def unfinished(self, *, unheld: bool) -> list[str]:
-        """It blocks."""
+    def unfinished(self, if_held: Callable[[str], bool] = lambda id: True) -> list[str]:
+        """It blocks. One that has a writer is listed only `if_held`."""
         found = []
         for stored in self.store.conversations(unfinished=True) if self.store and self._scribe else ():
             try:
-                if not (unheld and stored.held) and (stored.unfinished or self._peek(stored.id)):
+                if (not stored.held or if_held(stored.id)) and (stored.unfinished or self._peek(stored.id)):
                     found.append(stored.id)
             except TranscriptError as error:
                 logger.error("The conversation {} is passed over: {}", stored.id, error)
