@@ -91,7 +91,8 @@ def _lead(job, messages, calls, mode):
         for agent_id in set(re.findall(rf'task_answer with agent-id "{AGENT}"', news))
     ]
     waits = set(re.findall(rf"STATUS: interim\n{AGENT}", news)) if mode == "task" else ()
-    replies += [call("task_wait", **{"agent-id": agent_id}) for agent_id in sorted(waits)]
+    waits = [each for each in sorted(waits) if each.partition("-")[0] in set(missing).difference(todo)]
+    replies += [call("task_wait", **{"agent-id": agent_id}) for agent_id in waits]
     replies += [made for each, made in todo.items() if each in missing]
     return replies or (f"Waiting for {missing}." if missing else answer(job))
 
