@@ -187,12 +187,16 @@ class Composer(Logic):
             self.release_wave(scope, batch, [], [])
 
     def finish(
-        self, scope: Waits, batch: OpenBatch, carried: tuple[tuple[m.Question, str], ...] = ()
+        self,
+        scope: Waits,
+        batch: OpenBatch,
+        carried: tuple[tuple[m.Question, str], ...] = (),
+        listed: tuple[int, ...] = (),
     ) -> None:
         batch.state = "done"
         batch.to_park.clear()
         verdicts = tuple(batch.verdicts[index] for index in range(len(batch.verdicts)))
-        self.tell("host", m.BatchDone(scope.id, batch.id, verdicts, carried))
+        self.tell("host", m.BatchDone(scope.id, batch.id, verdicts, carried, listed))
         self.announce_if_uncarried(scope)
 
     def on_taken(self, message: m.Taken) -> None:
@@ -359,7 +363,8 @@ class Composer(Logic):
             text = wording.interim(call.child.agent_id, asking, own, others, more, bool(scope.bus))
             _leave(call)
             self.answer(scope, call, m.Verdict(text), "interim")
-        self.finish(scope, batch, tuple((q, call.id) for call, own in in_full.items() for q in own))
+        carried = tuple((question, call.id) for call, own in in_full.items() for question in own)
+        self.finish(scope, batch, carried, tuple(question.token for question in known))
 
     def announce_if_uncarried(self, scope: Waits) -> None:
         if scope.bus and scope.asking and all(batch.state == "done" for batch in scope.batches.values()):

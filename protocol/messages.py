@@ -174,11 +174,15 @@ class Hurry(ActorMessage, frozen=True):
 
 
 class BatchDone(ActorMessage, frozen=True):
-    """composer > host. `carried` pairs a question with the call that has its full text."""
+    """composer > host. `carried` pairs a question with the call that has its full text.
+
+    `listed` are the tokens of those that it gives in one line only.
+    """
 
     batch: int
     verdicts: tuple[Verdict, ...]
     carried: tuple[tuple[Question, str], ...] = ()
+    listed: tuple[int, ...] = ()
 
 
 class Taken(ActorMessage, frozen=True):

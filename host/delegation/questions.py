@@ -69,6 +69,11 @@ class Questions:
         else:  # it closed while the result was on its way, but the model reads it all the same
             self._record_question(question, call_id, None)
 
+    def listed(self, token: int) -> None:
+        """The model may answer on the strength of one line, before the question's turn has come."""
+        if asked := self.open.get(token):
+            self._note_seen(asked, None)
+
     def shown(self, token: int, call_id: str | None) -> None:
         if asked := self.open.get(token):
             asked.in_view = True

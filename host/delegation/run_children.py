@@ -117,6 +117,8 @@ class RunChildren:
         self._send(m.Taken(self.id, key))
         for question, call_id in done.carried:
             self.questions.carried(question, call_id)
+        for token in done.listed:
+            self.questions.listed(token)
         for call, verdict in zip(batch.calls, done.verdicts, strict=True):
             if self.run and self.run.rounds:
                 self.run.rounds.note_answer(call.call_id, verdict.origin)
@@ -239,7 +241,7 @@ class RunChildren:
             return
         if asked.answer:
             self.questions.keep_for(key, resolved(outcome_of(asked.answer)))
-        elif asked.shown:
+        else:
             promise: Promise[QuestionOutcome] = Promise(self.port.loop)
             schema = check_question(asked.question.message, asked.question.schema)
             self.questions.keep_for(key, promise)
