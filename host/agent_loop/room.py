@@ -115,6 +115,8 @@ class Room:
         if history.size > room * _AFTER_POINTERS and (oldest := self._oldest_turns(room)):
             await self._summarise(oldest, room)
         if history.size > room * _FULL:
+            self._cut_summary(room)
+        if history.size > room * _FULL:
             self._excerpt_unread(room * (_FULL - 0.05), with_request=False)
         if history.size > room:
             self._excerpt_unread(room * _AFTER_POINTERS, with_request=True)
@@ -217,10 +219,18 @@ class Room:
         head = self._head(before, kept, room, [] if text else [wording.CUT])
         self._record("summary" if text else "cut", r.Summarised(before=before, text=kept, head=head))
 
+    def _cut_summary(self, room: float) -> None:
+        """One that was written when the window seemed larger."""
+        window, most = self._conversation.history.window, max(int(room * _SUMMARY), 1)
+        if len(window.summary) > most + 1:
+            kept = excerpt(window.summary, most)
+            head = self._head(window.base, kept, room)
+            self._record("cut", r.Summarised(before=window.base, text=kept, head=head))
+
     def _set_unread_aside(self, room: float) -> None:
         history = self._conversation.history
         window, unread = history.window, history.window.messages[self._first_unread() :]
-        whole = "\n\n".join(map(wording.as_text, window.messages)).encode(errors="replace")
+        whole = "\n\n".join(map(wording.as_text, history.view())).encode(errors="replace")
         if window.messages and (place := self._conversation.memory.long_texts.keep(whole)):
             agents = ", ".join(
                 each.origin.agent_id for each in unread if each.origin and each.origin.agent_id
@@ -244,12 +254,16 @@ class Room:
         lines = _open_work(list(history.children.by_key.values()), all_of_it=base > 0)
         if not (base or lines):
             return ""
+        if history.window.head and not (notices or self._first_unread()):  # the model has not read it yet
+            notices = wording.UNREAD_NOTICE.findall(history.window.head.content)
         parts = [wording.SHORTENED, *([wording.summary(summary)] if summary else []), *notices]
         if base and history.told:
             parts.append(wording.changed_facts(history.told.values()))
         if request := [text for index, text in history.window.request if index < base]:
             text, most = wording.current_request(request), int(room * _AFTER_POINTERS)
-            parts.append(text if len(text) <= room * _FULL else long_texts.excerpt(text, most))
+            parts.append(
+                text if len(text) <= max(room * _FULL, most + _NOTICE) else long_texts.excerpt(text, most)
+            )
         if lines:
             left = max(room * _OPEN_WORK, 1000)
             listed = [line for line in lines if (left := left - len(line)) > 0] or lines[:1]

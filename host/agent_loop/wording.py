@@ -106,6 +106,9 @@ def unread(count: int, agent_ids: str, place: str) -> str:
     )
 
 
+UNREAD_NOTICE = re.compile(r"^\d+ messages that you have not read did not fit.*", re.MULTILINE)
+
+
 def open_work(lines: Sequence[str], more: int) -> str:
     return "\n".join(["Your agents, as they stood then:", *lines, *([f"- and {more} more"] if more else [])])
 
