@@ -25,6 +25,9 @@ def simulate(
         int | None, Option(metavar="COUNT", min=1, help=f"How many to run.  [default: {DEFAULT_SEEDS}]")
     ] = None,
     trace: Annotated[bool, Option("--trace", help="Print every step of every seed.")] = False,
+    crashes: Annotated[
+        bool, Option("--crashes", help="Draw scenarios whose process is killed or suspended, and resumed.")
+    ] = False,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Try every ordering of the small scenarios.")
     ] = False,
@@ -39,7 +42,7 @@ def simulate(
     """
     from retinue.testing import Violation
 
-    with_seeds = not exhaustive or seed is not None or seeds is not None
+    with_seeds = not exhaustive or seed is not None or seeds is not None or crashes
     if mermaid and not mermaid.absolute().parent.is_dir():
         raise typer.BadParameter(f"{mermaid.parent} is not a folder", param_hint="--mermaid")
     if trace and not with_seeds:
@@ -48,24 +51,27 @@ def simulate(
     try:
         finished = _explore_small_scenarios() if exhaustive else True
         if with_seeds:
-            _draw(_run_seeds(range(first, first + count), trace), mermaid)
+            _draw(_run_seeds(range(first, first + count), crashes, trace), mermaid)
     except Violation as violation:
         print(violation)
         if violation.seed is not None:
-            print(f"To see every step: retinue simulate --seed {violation.seed} --trace")
+            print(
+                f"To see every step: retinue simulate{' --crashes' * crashes} --seed {violation.seed} --trace"
+            )
         _draw(violation.trace, mermaid)
         raise typer.Exit(1) from None
     if not finished:
         raise typer.Exit(1)
 
 
-def _run_seeds(seeds: range, print_traces: bool) -> "Trace":
+def _run_seeds(seeds: range, crashes: bool, print_traces: bool) -> "Trace":
+    from retinue.testing.scenarios.crashed import crashed
     from retinue.testing.scenarios.generated import generated
 
     began, steps = time.process_time(), 0
     with _progress("seeds", len(seeds), hidden=print_traces) as show:
         for done, seed in enumerate(seeds, 1):
-            simulation = generated(seed)
+            simulation = crashed(seed) if crashes else generated(seed)
             try:
                 simulation.run()
             finally:

@@ -2,9 +2,9 @@
 
 from retinue.testing.conformance import StoreConformance
 from retinue.testing.scripted import Scripted
+from retinue.testing.simulator.crashing import simulate
 from retinue.testing.simulator.exploration import Exploration, explore
 from retinue.testing.simulator.loop import any_moment, settle
-from retinue.testing.simulator.simulation import simulate
 from retinue.testing.simulator.trace import Trace, Violation
 
 __all__ = [

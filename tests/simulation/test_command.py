@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from retinue.cli.app import app
 from retinue.testing.scenarios import small
 
-from support.planted import no_sweep, unconfirmed_withdrawal
+from support.planted import no_sweep, started_call_is_repeated, unconfirmed_withdrawal
 
 
 def simulate(*arguments):
@@ -23,16 +23,18 @@ def one_small_scenario(monkeypatch):
     monkeypatch.setattr(small, "SMALL", {"settle": small.SMALL["settle, wait, drain"]})
 
 
-def test_clean_seeds_exit_0_with_one_line():
-    result = simulate("--seed", 10, "--seeds", 5)
+@pytest.mark.parametrize("kind", [(), ("--crashes",)])
+def test_clean_seeds_exit_0_with_one_line(kind):
+    result = simulate(*kind, "--seed", 10, "--seeds", 5)
     assert result.exit_code == 0
     assert result.output.startswith("Seeds 10 to 14: no rule broken")
     assert result.output.count("\n") == 1
 
 
-def test_a_violation_exits_1_and_its_seed_repeats_it(monkeypatch, tmp_path):
-    no_sweep(monkeypatch)
-    result = simulate("--mermaid", tmp_path / "failure.mmd")
+@pytest.mark.parametrize(("plant", "kind"), [(no_sweep, ()), (started_call_is_repeated, ("--crashes",))])
+def test_a_violation_exits_1_and_its_seed_repeats_it(plant, kind, monkeypatch, tmp_path):
+    plant(monkeypatch)
+    result = simulate(*kind, "--mermaid", tmp_path / "failure.mmd")
     assert result.exit_code == 1
     assert (tmp_path / "failure.mmd").read_text().startswith("sequenceDiagram")
     again = simulate(*result.output.splitlines()[-1].partition("retinue simulate ")[2].split())

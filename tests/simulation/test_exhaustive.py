@@ -41,6 +41,7 @@ def explore_small(name):
 as_built = functools.cache(explore_small)
 
 
+@pytest.mark.sweep
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", SMALL)
 def test_no_ordering_breaks_a_rule(name):
@@ -49,6 +50,7 @@ def test_no_ordering_breaks_a_rule(name):
     assert found.orderings > 1
 
 
+@pytest.mark.sweep
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("race", "name", "fault"), RACES, ids=[race for race, *_ in RACES])
 def test_a_race_is_closed_and_would_be_found_if_it_were_open(race, name, fault, monkeypatch):

@@ -48,13 +48,19 @@ def things_in(simulation):
             yield f"an ending is {what.ending}"
         elif isinstance(what, m.Wedged):
             yield "a child is wedged"
-        elif isinstance(what, str) and what.startswith("injected"):
+        elif isinstance(what, str) and what.startswith(("injected", "a summary")):
             yield what
     for run in simulation.host.watch.facts.runs:
         yield f"depth {depth_of(run)}"
         yield f"a run ends for {run.result.get().reason}"
 
 
+def test_the_first_seeds_break_no_rule():
+    for seed in range(300):
+        generated(seed).run()
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "thing",
     [
@@ -62,6 +68,7 @@ def things_in(simulation):
         "an agent is continued",
         "an agent is stopped",
         "a child is wedged",
+        "a summary is written",
         *(f"a question is met with {action}" for action in ("accept", "decline", "cancel")),
         *(f"an ending is {ending}" for ending in ("final", "error", "unstoppable")),
         *(f"a run ends for {reason}" for reason in ("transcript-error", "budget-exhausted", "timeout")),
@@ -72,6 +79,7 @@ def test_the_fixed_seeds_break_no_rule_and_cover(thing, survey):
     assert survey[thing]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("actor", "kind"), HANDLERS, ids=[f"{a}-{kind.__name__}" for a, kind in HANDLERS])
 def test_a_fault_or_a_death_in_any_handler_breaks_no_rule(actor, kind, survey):
     seeds = survey[actor, kind][:SEEDS_FOR_EACH_HANDLER]

@@ -4,6 +4,7 @@ import pytest
 
 from retinue.testing import Violation
 from retinue.testing.rules.checkers import CHECKERS
+from retinue.testing.scenarios.crashed import crashed
 from retinue.testing.scenarios.generated import generated
 
 from support.planted import PLANTED
@@ -11,14 +12,17 @@ from support.planted import PLANTED
 SEEDS = range(3000)
 
 
+@pytest.mark.sweep
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_is_caught_by_generated_scenarios(name, monkeypatch):
     plant, rule = PLANTED[name]
+    kind = crashed if rule.startswith("durable.") else generated
     with monkeypatch.context() as patch:
         plant(patch)
-        seed = next((seed for seed in SEEDS if broken_rule(seed) == rule), None)
+        seed = next((seed for seed in SEEDS if broken_rule(kind(seed)) == rule), None)
     assert seed is not None, f"no seed broke {rule}"
-    assert broken_rule(seed) is None
+    assert broken_rule(kind(seed)) is None
 
 
 def test_every_rule_with_a_checker_has_a_planted_fault():
@@ -26,9 +30,9 @@ def test_every_rule_with_a_checker_has_a_planted_fault():
     assert checked <= {rule for _, rule in PLANTED.values()}
 
 
-def broken_rule(seed):
+def broken_rule(simulation):
     try:
-        generated(seed).run()
+        simulation.run()
     except Violation as violation:
         return violation.rule
     return None

@@ -8,19 +8,28 @@ from retinue.actors.broker import QuestionBroker
 from retinue.actors.bus import CompletionBus
 from retinue.actors.composer import Composer
 from retinue.actors.supervisor import ChildSupervisor
+from retinue.agent_loop import opening, room, rounds
+from retinue.agent_loop import wording as loop_wording
 from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.long_texts import LongTexts
+from retinue.agent_loop.room import Room
 from retinue.delegation.batch import PendingBatch
 from retinue.delegation.child import Delegation
 from retinue.delegation.run_children import RunChildren
+from retinue.delegation.task_tools import PoolTools
 from retinue.hosting.assignment import Assignment
+from retinue.hosting.dialects import Dialect
 from retinue.protocol import Log, Message, Origin
 from retinue.protocol import messages as m
+from retinue.protocol.records import PromptAnswered
 from retinue.runs.budget import Ledger
+from retinue.runs.calls import current_batch
 from retinue.runs.cancel_scope import CancelScope
 from retinue.runs.core import RunCore
 from retinue.runs.stream import Stream
 from retinue.system.port import Port
 from retinue.testing.simulator.sabotage import InjectedFault
+from retinue.transcript.transcript import Transcript
 
 PLANTED = {}
 
@@ -288,3 +297,122 @@ def pool_is_never_forgotten(patch):
 @caught_by("system.supervision")
 def fault_fails_every_scope(patch):
     patch.setattr(RunChildren, "depends_on", lambda scope, failed: True)
+
+
+# Small windows
+
+
+@caught_by("context.unread")
+def unread_results_become_pointers_with_no_file(patch):
+    patch.setattr(LongTexts, "keep", lambda *_: "nowhere")
+
+
+@caught_by("context.unread")
+def unread_messages_are_summarised(patch):
+    patch.setattr(Room, "_first_unread", lambda room: len(room._conversation.history.window.messages))
+
+
+@caught_by("context.open-work")
+def summary_names_no_agent(patch):
+    patch.setattr(room, "_open_work", lambda *_, **__: [])
+
+
+@caught_by("context.open-work")
+def summary_drops_an_open_question(patch):
+    patch.setattr(loop_wording, "asking", lambda agent_id, question: f"- {agent_id}")
+
+
+@caught_by("context.open-work")
+def summary_drops_the_request(patch):
+    patch.setattr(loop_wording, "current_request", lambda texts: "")
+
+
+@caught_by("context.endless")
+def failed_summary_cuts_nothing(patch):
+    def record(real, room, step, payload):
+        if step != "cut":
+            real(room, step, payload)
+
+    around(patch, Room, "_record", record)
+
+
+# Crashes
+
+
+@caught_by("durable.effects")
+def started_call_is_repeated(patch):
+    patch.setattr(rounds, "may_have_started", lambda history: set())
+
+
+@caught_by("durable.effects")
+def tool_runs_before_its_start_is_stored(patch):
+    around(patch, RunCore, "save", lambda real, run: asyncio.sleep(0) if current_batch() else real(run))
+
+
+@caught_by("durable.paid-once")
+def request_does_not_wait_for_the_store(patch):
+    around(patch, RunCore, "save", lambda real, run: real(run) if current_batch() else asyncio.sleep(0))
+
+
+@caught_by("durable.paid-once")
+def resumed_child_gets_its_brief_again(patch):
+    def start(real, assignment, *args):
+        earlier, assignment.earlier = assignment.earlier, None
+        try:
+            return real(assignment, *args)
+        finally:
+            assignment.earlier = earlier
+
+    around(patch, Assignment, "_start", start)
+
+
+@caught_by("durable.spend")
+def unsettled_childrens_spend_is_forgotten(patch):
+    patch.setattr(Transcript, "spent_below", nothing)
+
+
+@caught_by("durable.spend")
+def resumed_child_bills_its_parent_again(patch):
+    def carry_over(real, ledger, spent, *more):
+        real(ledger, spent, *more)
+        if spent and ledger.parent:
+            ledger.parent.charge(spent)
+
+    around(patch, Ledger, "carry_over", carry_over)
+
+
+@caught_by("durable.same")
+def answer_on_record_is_never_told(patch):
+    patch.setattr(Conversation, "add_answer", nothing)
+
+
+@caught_by("durable.same")
+def stored_message_is_read_again(patch):
+    def resume(real, conversation, *more):
+        for message in conversation.history.view():
+            if message.content.endswith("_read") and message.role == "user":
+                conversation.run.post(message.content)
+        return real(conversation, *more)
+
+    around(patch, opening, "_resume", resume)
+
+
+@caught_by("durable.resume")
+def children_are_not_resumed(patch):
+    patch.setattr(PoolTools, "replay", lambda tools, call, run: None)
+    patch.setattr(Dialect, "can_resume", lambda *_: False)
+
+
+@caught_by("durable.resume")
+def question_is_not_reopened(patch):
+    patch.setattr(RunChildren, "_reopen_question", nothing)
+
+
+@caught_by("durable.prompt")
+def open_prompt_passes_for_approved(patch):
+    def resume(real, conversation, *more):
+        for prompt in conversation.history.prompts.values():
+            prompt.answer = PromptAnswered(id=prompt.opened.id, reply="once")
+        return real(conversation, *more)
+
+    around(patch, opening, "_resume", resume)

@@ -18,12 +18,12 @@ def long_question(number: int) -> str:
 
 
 def problems_in(messages: Sequence[Message]) -> Iterator[Problem]:
-    yield from _each_call_has_one_result(messages)
+    yield from each_call_has_one_result(messages)
     yield from _each_question_is_whole_once(messages)
     yield from _each_answer_is_said_once(messages)
 
 
-def _each_call_has_one_result(messages: Sequence[Message]) -> Iterator[Problem]:
+def each_call_has_one_result(messages: Sequence[Message]) -> Iterator[Problem]:
     calls = [call.id for message in messages for call in message.tool_calls]
     results = [message.tool_call_id for message in messages if message.role == "tool"]
     if calls != results:

@@ -47,6 +47,7 @@ class BatchFacts:
 @dataclass(slots=True, eq=False)
 class QuestionFacts:
     child: ChildFacts
+    message: str
     outcome: Future[Any]
     shown: bool = False
     resolved_at: int | None = None
@@ -123,7 +124,9 @@ class Facts:
             case m.Ask():
                 token = message.question.token
                 outcome = self._host_scope(message).questions.open[token].promise
-                question = QuestionFacts(self.children[message.question.child], outcome)
+                question = QuestionFacts(
+                    self.children[message.question.child], message.question.message, outcome
+                )
                 self.questions[token] = scope.open_questions[token] = question
                 for batch in scope.open_batches.values():
                     batch.questions.add(token)

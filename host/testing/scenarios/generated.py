@@ -40,6 +40,8 @@ FAULTS = {
     "shutdown": 0.04,
     "handler raises": 0.15,
     "thread dies": 0.06,
+    "small window": 0.3,
+    "summary fails": 0.4,
 }
 _MAX_STEPS = 200_000
 
@@ -83,7 +85,7 @@ class GeneratedScenario:
 
     async def _successive_runs(self, start: Callable[[str], Run]) -> None:
         for _ in range(self.choose.choice((1, 1, 2, 3))):
-            run = start("go on")
+            run = start(f"[request {self.stage.number()}]")
             if self.cast.happens("cancel", 0.6):
                 self._meddle(f"{run.id} is cancelled", run.cancel)
             if self.choose.random() < 0.1:
@@ -250,9 +252,7 @@ class AgentScenario(GeneratedScenario):
     def _check_messages(self) -> None:
         """A message that was accepted is read once, unless its recipient came to a bad end."""
         stage, facts = self.stage, self.stage.facts
-        transcripts = dict.fromkeys(run.transcript for run in facts.runs) if self.cast.sent else {}
-        last_opened = {transcript.log: transcript for transcript in transcripts}
-        messages = [message for each in last_opened.values() for message in each.history.view()]
+        messages = stage.messages
         ends = [(child.agent_id, child.end) for child in facts.children.values()]
         for result in messages:
             if result.tool_call_id in self.cast.sent:

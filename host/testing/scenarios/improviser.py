@@ -7,9 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from retinue.protocol import Message, ToolCall, ToolResult, ToolSpec
+from retinue.backends.base import BackendError
+from retinue.protocol import Message, Reply, ToolCall, ToolResult, ToolSpec
 from retinue.runs.context import current_run
 from retinue.runs.run import Run
+from retinue.testing.rules.window import AGENT_ID, split_at_unread
+from retinue.testing.scenarios.narrow import Window
 from retinue.testing.scenarios.stage import Stage
 from retinue.testing.simulator.loop import any_moment
 
@@ -17,7 +20,6 @@ MAX_DEPTH = 3
 GRACE = 30.0
 SCHEMA = {"type": "object", "properties": {"way": {"type": "string"}}, "required": ["way"]}
 
-_AGENT_ID = re.compile(r"\b(?:worker|general-purpose)-\d+")
 _ASKER = re.compile(r"(?:^- |Your agent |^)((?:worker|general-purpose)-\d+)(?::| asks)", re.MULTILINE)
 _DELAYS = (1.0, GRACE / 2, GRACE, GRACE, GRACE + 1)  # some end just as a grace does
 
@@ -27,7 +29,6 @@ class Mind:
     """What one run's model remembers."""
 
     moves_left: int
-    read: int = 0
     children: list[str] = field(default_factory=list)
     askers: list[str] = field(default_factory=list)
 
@@ -39,9 +40,11 @@ class Improviser:
         self.stage, self.choose, self._faults = stage, choose, faults
         self.sent: dict[str, tuple[str, str]] = {}  # a call of `send_message`: its recipient and its text
         self._dialect = dialect
-        self._children_left = choose.choice((1, 2, 2, 3, 4, 6))
+        self._children_left = choose.choice((4, 6) if "never drains" in faults else (1, 2, 2, 3, 4, 6))
         self._curiosity = choose.choice((0.0, 0.4, 0.8))
         self._minds: dict[Run, Mind] = {}
+        if "small window" in faults:
+            stage.window = Window(choose.choice((2500, 4000, 6000)), choose.random() < 0.5, self._summarise)
 
     def happens(self, fault: str, chance: float) -> bool:
         return fault in self._faults and self.choose.random() < chance
@@ -62,14 +65,29 @@ class Improviser:
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(until - loop.time())
 
+    def padded(self, text: str) -> str:
+        """Long enough to fill a small window, if there is one."""
+        lengths = (0, 100, 100, 200, 400, 1500, 4000) if self.stage.window else (0,)
+        return text + " word" * self.choose.choice(lengths)
+
     # As a model
+
+    async def _summarise(self) -> Reply:
+        """The worst that is still a summary: it names nothing."""
+        await self.pause("a summary is written")
+        if self.happens("summary fails", 0.6):
+            raise BackendError("on purpose", kind=self.choose.choice(("permanent", "overflow")))
+        return self.stage.summary(
+            "" if self.happens("summary fails", 0.5) else self.padded("So far, so good.")
+        )
 
     async def script(self, run: Run, messages: Sequence[Message]) -> str | list[ToolCall]:
         choose, depth = self.choose, depth_of(run)
-        if run not in self._minds:
+        is_new = run not in self._minds
+        if is_new:
             self._minds[run] = Mind(choose.randint(1, 4) if depth == 0 else choose.choice((0, 1, 1, 2, 3)))
         mind = self._minds[run]
-        self._read(mind, messages)
+        self._read(mind, messages if is_new else split_at_unread(messages)[1])
         await self.pause(f"the model of {run.agent_id or run.id} replies")
         if depth and self.happens("model fails", 0.15):
             raise RuntimeError("on purpose")
@@ -79,14 +97,13 @@ class Improviser:
             for _ in range(choose.choice((1, 1, 2, 3))):
                 calls += self._move(mind, depth)
             choose.shuffle(calls)
-        return calls or f"answer {self.stage.number()}"
+        return calls or self.padded(f"answer {self.stage.number()}")
 
     def _read(self, mind: Mind, messages: Sequence[Message]) -> None:
-        for message in messages[mind.read :]:
+        for message in messages:
             if message.role in ("user", "tool") and not message.content.startswith("{"):
-                mind.children += _AGENT_ID.findall(message.content)
+                mind.children += AGENT_ID.findall(message.content)
                 mind.askers += _ASKER.findall(message.content)
-        mind.read = len(messages)
 
     def _answers(self, mind: Mind) -> list[ToolCall]:
         stage, choose, calls = self.stage, self.choose, []
@@ -124,7 +141,7 @@ class Improviser:
         if self._children_left > 0 and depth < MAX_DEPTH and (depth == 0 or choose.random() < 0.8):
             self._children_left -= 1
             return [self._start()]
-        return [stage.call("work", {"n": stage.number()})] if choose.random() < 0.4 else []
+        return [stage.call("work", {"n": self.padded(str(stage.number()))})] if choose.random() < 0.4 else []
 
     def _start(self) -> ToolCall:
         prompt = f"job {self.choose.randrange(3)}"
@@ -176,7 +193,7 @@ class Improviser:
         if self.happens("never drains", 0.6):
             await self.resist()
         await self.pause(f"a tool of {run.agent_id or run.id} ends")
-        return "worked"
+        return self.padded(f"worked {self.stage.number()}")
 
     # As another framework's agent
 
@@ -190,9 +207,12 @@ class Improviser:
             await self.resist()
         if asked and self.choose.random() < 0.6:
             await asyncio.wait(asked)
-        await self.pause(f"{run.agent_id} ends")
+        if asked and self.choose.random() < 0.5:
+            await asyncio.sleep(0)  # its end follows hard on its question
+        else:
+            await self.pause(f"{run.agent_id} ends")
         self.stage.spend(run)
-        return f"answer {self.stage.number()}"
+        return self.padded(f"answer {self.stage.number()}")
 
 
 def depth_of(run: Run) -> int:

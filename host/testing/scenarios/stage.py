@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from retinue.agent_loop.loop import AgentLoop
+from retinue.backends.base import Backend
 from retinue.delegation.subagents import AgentType, Spawn, Subagents
+from retinue.hosting.assignment import Assignment
 from retinue.protocol import Message, Reply, Request, Spent, ToolCall
-from retinue.protocol.records import Payload, SubagentSettled
+from retinue.protocol.records import MessageAdded, Payload, SubagentSettled
 from retinue.runs.bus import BusCore
 from retinue.runs.context import current_run
 from retinue.runs.core import RunCore
@@ -22,7 +24,9 @@ from retinue.stores.memory import MemoryStore
 from retinue.system.handle import core_of
 from retinue.system.port import SystemFailure
 from retinue.system.system import System
-from retinue.testing.rules.conversations import long_question, problems_in
+from retinue.testing.rules.conversations import each_call_has_one_result, long_question, problems_in
+from retinue.testing.rules.window import Shown
+from retinue.testing.scenarios.narrow import Narrow, Window
 from retinue.testing.scripted import Scripted
 from retinue.testing.simulator.loop import settle
 from retinue.testing.simulator.system import SimulatedSystem
@@ -42,11 +46,20 @@ class _CountingTranscript(Transcript):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.settled: Counter[str | None] = Counter()  # by the starting call
+        self._kept: set[Transcript] = set()
+        self.recorded: list[Message] = []  # as they entered, whatever has been shortened since
 
     def record(self, payload: Payload) -> None:
         if isinstance(payload, SubagentSettled):
             self.settled[payload.call_id] += 1
+        elif isinstance(payload, MessageAdded):
+            self.recorded.append(payload.message)
         super().record(payload)
+
+    def child(self, agent_id: str, meta: Mapping[str, Any] | None = None) -> Transcript:
+        child = super().child(agent_id, meta)
+        self._kept.add(child)  # or one that is continued would be read again, and have counted nothing
+        return child
 
 
 class _RefusingStore(MemoryStore):
@@ -74,7 +87,8 @@ class Stage:
         self.system, self.core = system, system.simulated
         self.facts, self.report = self.core.watch.facts, self.core.watch.report
         self.note, self.number = self.core.note, itertools.count(1).__next__
-        self.transcripts: dict[Transcript, None] = {}
+        self.window: Window | None = None
+        self._transcripts: dict[_CountingTranscript, None] = {}
         self._tokens: Counter[RunCore] = Counter()
         self._parked: Counter[tuple[str, str, str]] = Counter()
 
@@ -92,7 +106,7 @@ class Stage:
     def answer(self, agent_id: str) -> ToolCall:
         return self.call("task_answer", {"agent-id": agent_id, "answer": f"for {agent_id}"})
 
-    def model(self, script: Script) -> Scripted:
+    def model(self, script: Script) -> Backend:
         """Each reply costs one token."""
 
         async def reply(request: Request) -> Reply:
@@ -105,12 +119,12 @@ class Stage:
                 Reply(said, spent=_ONE_TOKEN) if isinstance(said, str) else Reply("", tuple(said), _ONE_TOKEN)
             )
 
-        return Scripted(reply)
+        return Narrow(Scripted(reply), self.window) if self.window else Scripted(reply)
 
     def loop(self, script: Script, session: CountingSession | None = None, **options: Any) -> AgentLoop:
         session = session or CountingSession()
         loop = AgentLoop([self.model(script)], system=self.system, session=session, **options)
-        self.transcripts[core_of(session)] = None
+        self._follow(core_of(session))
         return loop
 
     def subagents(self, spawn: Spawn, after_hook: Callable[[], Any] = bool, **options: Any) -> Subagents:
@@ -130,6 +144,13 @@ class Stage:
     def spend(self, run: Run) -> None:
         if run.add_spend(_ONE_TOKEN):
             self._count_token(core_of(run))
+
+    def summary(self, text: str) -> Reply:
+        """It costs one token too."""
+        run = current_run()
+        assert run is not None
+        self._count_token(core_of(run))
+        return Reply(text, spent=_ONE_TOKEN)
 
     async def ask(self, run: Run, schema: dict[str, Any] | None = None) -> str:
         outcome = await run.ask_parent(long_question(self.number()), schema)
@@ -153,18 +174,33 @@ class Stage:
 
     async def finish(self) -> None:
         await self.all_drained()
-        self._check_for_errors()
+        self.check_for_errors()
         for run in self.facts.runs:
             self._check_spend(run)
         for key in +self._parked:
             self.report("question.park-hooks", f"{key[1]} parked on {key[0]}, and never unparked")
-        conversations = {transcript: transcript.history.view() for transcript in self.transcripts}
-        for messages in conversations.values():
-            for problem in problems_in(messages):
+        for transcript in self._transcripts:
+            for problem in problems_in(transcript.recorded):
                 self.report(*problem)
         self._check_records()
         if not self.core.closing:
-            await self._check_buses([message for each in conversations.values() for message in each])
+            await self._check_buses(self.messages)
+
+    @property
+    def messages(self) -> list[Message]:
+        """Of all conversations, also those that never came to a request."""
+        transcripts = dict.fromkeys([*self._transcripts, *(run.transcript for run in self.facts.runs)])
+        return [
+            message
+            for each in transcripts
+            if isinstance(each, _CountingTranscript)
+            for message in each.recorded
+        ]
+
+    def _follow(self, transcript: Transcript) -> _CountingTranscript:
+        assert isinstance(transcript, _CountingTranscript)
+        self._transcripts[transcript] = None
+        return transcript
 
     def _count_token(self, run: RunCore | None) -> None:
         while run and not run.over:
@@ -181,9 +217,8 @@ class Stage:
 
     def _check_request(self, run: RunCore, messages: Sequence[Message]) -> None:
         self._check_spend(run)
-        session = run.transcript
-        assert isinstance(session, _CountingTranscript)
-        self.transcripts[session] = None
+        session = self._follow(run.transcript)
+        self._check_window(run, session, messages)
         for message in messages:
             if (
                 message.origin
@@ -193,6 +228,27 @@ class Stage:
                 self.report(
                     "life.settle-once", f"a model saw the end of {message.origin.agent_id} unrecorded"
                 )
+
+    def _check_window(self, run: RunCore, session: _CountingTranscript, messages: Sequence[Message]) -> None:
+        assert session.writer is not None
+        shown = Shown(messages, session.recorded, session.writer.blob)
+        children = [
+            child
+            for child in self.facts.children.values()
+            if (parent := child.scope.run) and parent.transcript is session
+            if not (child.end or child.scope.failed) or (child.run and isinstance(child.run.link, Assignment))
+        ]
+        questions = [
+            question.message
+            for question in self.facts.questions.values()
+            if question.child in children and not question.outcome.done()
+        ]
+        for problem in (
+            *shown.problems_with_unread(),
+            *shown.problems_with_open_work(children, questions),
+            *each_call_has_one_result(messages),
+        ):
+            self.report(*problem)
 
     def _check_records(self) -> None:
         for child in self.facts.children.values():
@@ -231,7 +287,7 @@ class Stage:
                     "background.said-once", f"the answer of {child.agent_id} was lost", child.scope.id
                 )
 
-    def _check_for_errors(self) -> None:
+    def check_for_errors(self) -> None:
         facts = self.facts
         injected = {fault.scope for fault in facts.faults if "InjectedFault" in fault.error}
         related = injected | {s.id for s in facts.scopes.values() if injected & {s.bus, s.pool.id}}
@@ -247,5 +303,7 @@ class Stage:
             result = run.result.get()
             if result.reason == "park-idle":
                 self.report("system.no-deadlock", f"{run.stream.run_id} waited in vain: {result.detail}")
+            elif result.reason == "context-overflow":
+                self.report("context.endless", f"{run.stream.run_id} found no room: {result.detail}")
             elif result.reason in ("error", "model-error") and "on purpose" not in str(result.detail):
                 self.report("system.supervision", f"{run.stream.run_id} failed: {result.detail}")

@@ -22,6 +22,7 @@ from retinue.testing.rules.watch import Breach
 from retinue.testing.simulator.host_side import Scenario, leftovers, running
 from retinue.testing.simulator.host_tree import HostNode, HostTree, Input
 from retinue.testing.simulator.network import Channel
+from retinue.testing.simulator.real_threads import NO_THREADS
 from retinue.testing.simulator.trace import Trace, Violation
 
 _ACTORS: tuple[Address, ...] = ("composer", "supervisor", "broker", "bus")
@@ -119,7 +120,7 @@ class Explorer:
 
     def _enter(self, state: State) -> None:
         host, actors, channels = state
-        if host.error:
+        if host.error and not (host.breach and host.breach.rule == NO_THREADS):
             host.error.add_note(f"in this ordering:\n{core_of(self._trace()).shortened(0).story()}")
             raise host.error
         breach: Breach | None = host.breach
@@ -131,8 +132,8 @@ class Explorer:
         if not host.done:
             moves += [post for i, post in enumerate(channels) if i == 0 or channels[i - 1][0] != post[0]]
             moves += host.own_moves
-            if host.may_rest and not channels:
-                moves.append("rest")
+            if not channels:
+                moves += host.rests
         self._path.append(_Frame(state, iter(moves)))
 
     def _after(self, state: State, move: Move) -> State:

@@ -13,6 +13,7 @@ from retinue.system.port import Transport
 from retinue.system.system import System
 from retinue.testing.rules.watch import Breach
 from retinue.testing.simulator.loop import Moment, VirtualLoop
+from retinue.testing.simulator.real_threads import NO_THREADS, blame
 from retinue.testing.simulator.system import SimulatedSystem
 from retinue.testing.simulator.trace import Trace
 
@@ -24,8 +25,8 @@ _CLEANUP_STEPS = 1_000_000
 
 
 class HostSide(Generic[T]):
-    def __init__(self, scenario: Scenario[T], transport: Transport, trace: Trace, seed: int) -> None:
-        self.loop = VirtualLoop(seed)
+    def __init__(self, scenario: Scenario[T], transport: Transport, trace: Trace, loop: VirtualLoop) -> None:
+        self.loop, self.returned = loop, False
         self.system = SimulatedSystem(transport, core_of(trace))
         self.core = self.system.simulated
         self.port, self.watch = self.core.port, self.core.watch
@@ -34,6 +35,7 @@ class HostSide(Generic[T]):
     async def _main(self, scenario: Scenario[T]) -> T:
         async with self.system:
             result = await scenario(self.system)
+            self.returned = True
             await self.core.wind_down()
             return result
 
@@ -43,23 +45,37 @@ class HostSide(Generic[T]):
 
     def let_happen(self, moment: Moment) -> None:
         self.loop.moments.remove(moment)
-        self.core.note(moment.name)
-        release(moment.waiter)
+        if not moment.name.startswith("store thread"):  # they would crowd the story
+            self.core.note(moment.name)
+        moment.happen()
 
-    def rest(self) -> None:
+    def rest(self, timer: asyncio.TimerHandle | None) -> None:
         """Nothing is left to run or deliver: wake whoever waits for that, or else move the clock."""
         loop = self.loop
         self.watch.at_rest()
+        loop.real_threads.wait_for_new()
         if loop.settling:
             release(loop.settling.pop(0))
-        elif loop.next_timer() is not None:
-            loop.fire_timer()
+        elif timer:
+            loop.fire_timer(timer)
+        elif threads := loop.real_threads.suspects():
+            self.watch.report(NO_THREADS, blame(threads))
         else:
             self.watch.report("system.no-deadlock", "deadlock: the scenario waits, and nothing can wake it")
+
+    @property
+    def breach(self) -> Breach | None:
+        caller = self.loop.real_threads.caller
+        return Breach(NO_THREADS, blame([caller])) if caller else self.watch.breach
 
     def close(self) -> None:
         """Let what is left run its `finally` blocks here, and not whenever it is collected."""
         loop = self.loop
+        for task in loop.tasks:  # first, so that nothing which the abort wakes can go on
+            task.cancel()
+        for moment in loop.moments:
+            if not (moment.waiter or moment.lane):  # a thread has done its work, and a task waits to hear
+                moment.happen()
         if self.port.started:
             self.core.abort()
         for _ in range(_CLEANUP_ROUNDS):

@@ -8,12 +8,20 @@ from retinue.protocol.messages import ActorMessage, Address
 from retinue.system.handle import core_of
 from retinue.testing.rules.watch import Breach
 from retinue.testing.simulator.host_side import HostSide, Scenario
+from retinue.testing.simulator.loop import VirtualLoop, VirtualWorld
 from retinue.testing.simulator.trace import Step, Trace
 
 Post = tuple[ActorMessage, ...]
-Input = Literal["rest", "timer"] | int  # a number is one of the open moments
 
 _STEPS_FOR_ONE_INPUT = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """`which` of the open moments, or of the timers that are next."""
+
+    kind: Literal["moment", "timer", "rest"]
+    which: int
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +34,7 @@ class HostNode:
     notes: list[Step]
     time: float
     own_moves: list[Input]
-    may_rest: bool
+    rests: list[Input]
     done: bool
     wound_down: bool
     breach: Breach | None
@@ -78,8 +86,12 @@ class HostTree:
         if parent is not None and parent is not self._at:
             self._replay(parent)
         host = self._give(cause)
-        moments: list[Input] = list(range(len(host.loop.open_moments())))
-        timer: list[Input] = ["timer"] if host.timer_within(self._latency) else []
+        loop = host.loop
+        moments = [Input("moment", which) for which in range(len(loop.open_moments()))]
+        tied = range(len(loop.next_timers()))
+        timers = [Input("timer", which) for which in tied] if host.timer_within(self._latency) else []
+        may_rest = not (moments or host.timer_within(0) or (timers and not loop.settling))
+        rests = [Input("rest", which) for which in (tied if tied and not loop.settling else [0])]
         done = host.task.done()
         self._at = HostNode(
             parent,
@@ -87,11 +99,11 @@ class HostTree:
             tuple(self._outbox.posts),
             list(core_of(self._trace).all),
             host.loop.time(),
-            own_moves=moments + timer,
-            may_rest=not (moments or host.timer_within(0) or (timer and not host.loop.settling)),
+            own_moves=moments + timers,
+            rests=rests if may_rest else [],
             done=done,
             wound_down=host.core.wound_down,
-            breach=host.watch.breach,
+            breach=host.breach,
             error=host.task.exception() if done else None,
         )
         return self._at
@@ -116,12 +128,12 @@ class HostTree:
         core_of(self._trace).all.clear()
         if isinstance(cause, tuple):
             loop.call_soon(host.port.deliver, cause)
-        elif isinstance(cause, int):
-            host.let_happen(loop.open_moments()[cause])
-        elif cause == "rest":
-            host.rest()
-        elif cause == "timer":
-            loop.fire_timer()
+        elif cause and cause.kind == "moment":
+            host.let_happen(loop.open_moments()[cause.which])
+        elif cause and cause.kind == "timer":
+            loop.fire_timer(loop.next_timers()[cause.which])
+        elif cause:
+            host.rest(timers[cause.which] if (timers := loop.next_timers()) else None)
         for _ in range(_STEPS_FOR_ONE_INPUT):
             if not loop.ready:
                 return host
@@ -133,6 +145,8 @@ class HostTree:
         self.close()
         self.replays += 1
         self._outbox, self._trace = _Outbox(), Trace()
-        self._host = HostSide(self._scenario, self._outbox, self._trace, 0)
+        self._host = HostSide(
+            self._scenario, self._outbox, self._trace, VirtualLoop(VirtualWorld(0), frugal=True)
+        )
         asyncio._set_running_loop(self._host.loop)  # noqa: SLF001
         return self._host

@@ -1,12 +1,16 @@
 """One run of a scenario, under the ordering that a seed chooses."""
 
+import contextlib
 import random
-from typing import Generic, TypeVar
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
 
 from retinue.protocol.messages import Address
 from retinue.system.handle import core_of
 from retinue.testing.simulator.host_side import HostSide, Scenario, leftovers, running
+from retinue.testing.simulator.loop import VirtualLoop, VirtualWorld
 from retinue.testing.simulator.network import DEATH_NOTICE, Channel, Network, Post
+from retinue.testing.simulator.real_threads import NO_THREADS
 from retinue.testing.simulator.sabotage import Sabotage, receive_and_raise
 from retinue.testing.simulator.trace import Trace, Violation
 
@@ -15,16 +19,9 @@ MAX_STEPS = 5_000_000
 _ADDRESSES: tuple[Address, ...] = ("host", "composer", "supervisor", "broker", "bus")
 
 
-def simulate(scenario: Scenario[T], *, seed: int = 0, latency: float = 0.0, trace: Trace | None = None) -> T:
-    """Run `async def scenario(system)` on one thread in virtual time, and return its result.
-
-    A broken rule raises `Violation`. A timer that is due within `latency` seconds may fire ahead of
-    messages in flight. Every step is added to `trace`.
-    """
-    return Simulation(scenario, seed, latency, trace).run()
-
-
 class Simulation(Generic[T]):
+    """One process. It may come `after` one that has crashed."""
+
     def __init__(
         self,
         scenario: Scenario[T],
@@ -33,6 +30,7 @@ class Simulation(Generic[T]):
         trace: Trace | None = None,
         sabotage: Sabotage | None = None,
         max_steps: int = MAX_STEPS,
+        after: "Simulation[Any] | None" = None,
     ) -> None:
         if not isinstance(seed, int):
             raise TypeError(f"seed must be a whole number, not {seed!r}")
@@ -41,21 +39,30 @@ class Simulation(Generic[T]):
         self.trace = Trace() if trace is None else trace
         self._steps = core_of(self.trace)
         self._seed, self._latency, self.sabotage, self._max_steps = seed, latency, sabotage, max_steps
-        self._choose = random.Random(f"order {seed}")
-        self.network = Network(singly=self._choose.random() < 0.5)
-        self.host = HostSide(scenario, self.network, self.trace, seed)
+        self._steps.closed, self.step = False, 0
+        self.processes: int = after.processes + 1 if after else 1
+        choose = self._choose = random.Random(f"order {seed}" + " again" * (self.processes - 1))
+        self.network = Network(singly=choose.random() < 0.5)
+        world = after.host.loop.world if after else VirtualWorld(seed)
+        self.host: HostSide[T] = HostSide(scenario, self.network, self.trace, VirtualLoop(world))
+        if after:  # so that a number means one thing in the whole story
+            self.host.port.new_id = after.host.port.new_id
+        # Each seed has a temper: how eager the host is, and which channels lag far behind the others.
+        self._eagerness = choose.choice((0.3, 0.6, 0.9, 0.97))
+        lagging = choose.choice((0.0, 0.15, 0.4))
+        self._speed = {
+            (a, b): 0.02 if choose.random() < lagging else 1.0 for a in _ADDRESSES for b in _ADDRESSES
+        }
 
     def run(self) -> T:
-        host = self.host
-        with running(host.loop):
+        with self.alive():
+            return self.finish()
+
+    @contextlib.contextmanager
+    def alive(self) -> Iterator[None]:
+        with running(self.host.loop):
             try:
-                self._step_to_the_end()
-                breach = host.watch.breach
-                if breach is None and host.core.wound_down:
-                    breach = leftovers(self.network.actors.values())
-                if breach and not (host.task.done() and not host.task.cancelled() and host.task.exception()):
-                    raise Violation(breach.rule, breach.detail, self._seed, self.trace, breach.scope)
-                return host.task.result()
+                yield
             except Violation:
                 raise
             except BaseException as error:
@@ -65,42 +72,56 @@ class Simulation(Generic[T]):
                 raise
             finally:
                 self._steps.closed = True
-                host.close()
+                self.host.close()
 
-    def _step_to_the_end(self) -> None:
-        host, loop, choose = self.host, self.host.loop, self._choose
-        # Each seed has a temper: how eager the host is, and which channels lag far behind the others.
-        eagerness = choose.choice((0.3, 0.6, 0.9, 0.97))
-        lagging = choose.choice((0.0, 0.15, 0.4))
-        speed = {(a, b): 0.02 if choose.random() < lagging else 1.0 for a in _ADDRESSES for b in _ADDRESSES}
-        for step in range(self._max_steps):
-            if host.watch.breach or host.task.done():
+    def finish(self) -> T:
+        host = self.host
+        self.advance(self._max_steps)
+        breach = host.breach
+        if breach is None and host.core.wound_down:
+            breach = leftovers(self.network.actors.values())
+        has_raised = host.task.done() and not host.task.cancelled() and host.task.exception()
+        if breach and (breach.rule == NO_THREADS or not has_raised):
+            raise Violation(breach.rule, breach.detail, self._seed, self.trace, breach.scope)
+        return host.task.result()
+
+    def advance(self, steps: int) -> None:
+        """Fewer, if the scenario ends or breaks a rule."""
+        host, last = self.host, min(self.step + steps, self._max_steps)
+        while not (host.breach or host.task.done()):
+            if self.step == self._max_steps:
+                host.watch.report("system.no-deadlock", f"the scenario did not end within {self.step} steps")
+            if self.step == last:
                 return
-            if loop.moments and self._moment_comes(step):
-                continue
-            if loop.ready and choose.random() < eagerness:
-                loop.run_next()
-            elif choose.random() < 0.2 and host.timer_within(self._latency):
-                loop.fire_timer()
-            elif waiting := self.network.open_channels():
-                channel = waiting[int(choose.random() * len(waiting))]
-                if choose.random() < speed[channel] or not (loop.ready or len(waiting) > 1):
-                    self._deliver(channel)
-            elif loop.ready:
-                loop.run_next()
-            elif moments := loop.open_moments():
-                host.let_happen(choose.choice(moments))
-            elif host.timer_within(0):
-                loop.fire_timer()
-            else:
-                host.rest()
-        host.watch.report("system.no-deadlock", f"the scenario did not end within {self._max_steps} steps")
+            self.step += 1
+            if not (host.loop.moments and self._moment_comes()):
+                self._take_a_step()
 
-    def _moment_comes(self, step: int) -> bool:
-        for moment in self.host.loop.moments:
+    def _take_a_step(self) -> None:
+        host, loop, choose = self.host, self.host.loop, self._choose
+        if loop.ready and choose.random() < self._eagerness:
+            loop.run_next()
+        elif choose.random() < 0.2 and host.timer_within(self._latency):
+            loop.fire_timer(choose.choice(loop.next_timers()))
+        elif waiting := self.network.open_channels():
+            channel = waiting[int(choose.random() * len(waiting))]
+            if choose.random() < self._speed[channel] or not (loop.ready or len(waiting) > 1):
+                self._deliver(channel)
+        elif loop.ready:
+            loop.run_next()
+        elif moments := loop.open_moments():
+            host.let_happen(choose.choice(moments))
+        elif host.timer_within(0):
+            loop.fire_timer(choose.choice(loop.next_timers()))
+        else:
+            host.rest(choose.choice(timers) if (timers := loop.next_timers()) else None)
+
+    def _moment_comes(self) -> bool:
+        for moment in self.host.loop.open_moments():
             if moment.due is None:
-                moment.due = step + self._choose.randrange(self._choose.choice((8, 40, 200, 600)))
-            if moment.due <= step and not moment.waiter.done():
+                delays = (8, 40, 200, 600) if moment.waiter else (2, 2, 8, 40, 200)
+                moment.due = self.step + self._choose.randrange(self._choose.choice(delays))
+            if moment.due <= self.step:
                 self.host.let_happen(moment)
                 return True
         return False

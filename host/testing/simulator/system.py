@@ -62,7 +62,7 @@ class SimulatedCore(SystemCore):
             self.watch.follow(work)
 
     def note(self, text: str) -> None:
-        self._steps.add(self.port.loop.time(), "host", "host", text)
+        self._steps.add(asyncio.get_running_loop().time(), "host", "host", text)
 
     async def wind_down(self) -> None:
         """Stop what the scenario left running, and drop every handle. The actors should then be empty."""
