@@ -265,7 +265,8 @@ class History(State):
         if self.run and child.generation == 1:
             self.run.agents += len(self.children.by_key) - known
         if isinstance(record, r.SubagentSettled):
-            self._charge(record.spent)
+            if child.run == self.runs:  # one that outlived its run was billed to that run
+                self._charge(record.spent)
         elif call := self.calls.get(child.call_id or ""):
             call.child = key_of(child.agent_id, child.generation)
 

@@ -307,3 +307,31 @@ def test_a_wrappers_own_result_for_an_abandoned_call_does_not_pass_for_the_child
         assert results == [("Too slow.", None)] * 2
 
     simulate(scenario)
+
+
+def test_a_child_that_ends_during_a_later_run_is_not_billed_again():
+    async def scenario(system):
+        stage = Stage(system)
+
+        async def child(run):
+            stage.spend(run)
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+            await asyncio.sleep(5)
+            return "answer"
+
+        async def script(run, messages):
+            if len(messages) == 1:
+                return [stage.task("job")]
+            await asyncio.sleep(10)
+            return "done"
+
+        subagents = stage.subagents(lambda spec: Child(Run.start(child, system=system)))
+        loop = stage.loop(script, provider=subagents, drain_grace=1)
+        first = loop.run("go")
+        await settle()
+        first.cancel()
+        later = [await loop.run(prompt).result for prompt in ("again", "once more")]
+        return [result.spent.total_tokens for result in (first.result.get(), *later)]
+
+    assert simulate(scenario) == [2, 1, 1]
