@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+import msgspec
+
 from retinue.stores import postgres_sql as sql
 from retinue.stores.base import Batch, Claim, ClaimLost, Stored, StoreUnreachable, TranscriptError
 from retinue.stores.forks import in_forked_child
@@ -160,17 +162,25 @@ def _statements(batches: Sequence[Batch], places: list[int]) -> Iterator[list[in
         yield list(taken.values())
 
 
-def _columns(batches: list[Batch]) -> dict[str, Sequence[object]]:
+def _columns(batches: list[Batch]) -> dict[str, object]:
     by_serial = {_claim_of(batch).serial: batch for batch in batches}
     lines = [line for batch in batches for line in batch.lines]
     return {
-        "serials": list(by_serial),
-        "states": [batch.unfinished for batch in batches],
-        "line_serials": [serial for serial, batch in by_serial.items() for _ in batch.lines],
-        "logs": [line.log for line in lines],
-        "numbers": [line.number for line in lines],
+        "serials": _array(list(by_serial)),
+        "states": _array([batch.unfinished for batch in batches]),
+        "line_serials": _array([serial for serial, batch in by_serial.items() for _ in batch.lines]),
+        "logs": _array([line.log for line in lines]),
+        "numbers": _array([line.number for line in lines]),
         "lines": [line.data for line in lines],
-        "blob_serials": [serial for serial, batch in by_serial.items() for _ in batch.blobs],
-        "keys": [key for batch in batches for key in batch.blobs],
+        "blob_serials": _array([serial for serial, batch in by_serial.items() for _ in batch.blobs]),
+        "keys": _array([key for batch in batches for key in batch.blobs]),
         "blobs": [data for batch in batches for data in batch.blobs.values()],
     }
+
+
+def _array(values: Sequence[int | str | None]) -> str:
+    """PostgreSQL reads numbers, truth values and checked names as JSON writes them.
+
+    psycopg would adapt a list item by item, in Python, which costs more than the rest of the call.
+    """
+    return f"{{{msgspec.json.encode(values)[1:-1].decode()}}}"
