@@ -86,16 +86,14 @@ def read_backward(path: str, quiet: AbstractContextManager[object]) -> Iterator[
     later: list[bytes] = []  # the pieces of a line that began before the pages read so far
     while position != 0:
         try:
-            with quiet, _open(path) as file:
-                end = file.seek(0, os.SEEK_END) if position is None else position
-                position = file.seek(max(0, end - size))
-                page = file.read(end - position)
+            with quiet:
+                position, page = _page_before(path, position, size)
         except FileNotFoundError:
             return
         except OSError as error:
             raise failure("read", path, error) from error
         size = min(size * 2, _PAGE_BYTES)
-        pieces = page.split(b"\n")
+        pieces, end = page.split(b"\n"), position + len(page)
         for place in reversed(range(len(pieces))):
             later.append(pieces[place])
             start = end - len(pieces[place])
@@ -106,6 +104,17 @@ def read_backward(path: str, quiet: AbstractContextManager[object]) -> Iterator[
                 line = line if start else line.removeprefix(codecs.BOM_UTF8)
                 if line and not line.isspace():
                     yield start, line.rstrip(b"\r")
+
+
+def _page_before(path: str, end: int | None, size: int) -> tuple[int, bytes]:
+    """Its offset and its bytes. A file object would take twice the system calls, and a restart reads many."""
+    file = open_private(path, os.O_RDONLY)
+    try:
+        end = os.fstat(file).st_size if end is None else end
+        start = max(0, end - size)
+        return start, os.pread(file, end - start, start)
+    finally:
+        os.close(file)
 
 
 class End(msgspec.Struct, frozen=True, gc=False):
@@ -143,9 +152,8 @@ def mend_end(path: str) -> End:
 
 
 def _end_line(path: str, size: int) -> int:
-    with _open(path) as file:
-        if os.pread(file.fileno(), 1, size - 1) == b"\n":
-            return size
+    if _page_before(path, size, 1)[1] == b"\n":
+        return size
     with open(path, "r+b", opener=open_private) as file:
         write_at(file.fileno(), b"\n", size)
     return size + 1

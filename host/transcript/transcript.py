@@ -36,8 +36,8 @@ class Transcript:
 
     __slots__ = (
         "__weakref__", "_after", "_children", "_early", "_loading", "_opened_at", "_opening", "_owed_bytes",
-        "_since_checkpoint", "handle", "history", "last_id", "loaded", "log", "unsettled", "warnings",
-        "writer",
+        "_path", "_since_checkpoint", "handle", "history", "last_id", "loaded", "log", "unsettled",
+        "warnings", "writer",
     )  # fmt: skip
 
     def __init__(
@@ -59,10 +59,13 @@ class Transcript:
         self._early: tuple[r.Payload, ...] = ()
         self._loading = threading.Lock() if writer else contextlib.nullcontext()
         self._opening: Future[None] | None = None
+        self._path: Path | None = None
 
     @property
     def path(self) -> Path | None:
-        return self.writer.store.locate(self.writer.conversation, self.log) if self.writer else None
+        if self.writer and self._path is None:
+            self._path = self.writer.store.locate(self.writer.conversation, self.log)
+        return self._path
 
     @property
     def name(self) -> str:
@@ -156,7 +159,7 @@ class Transcript:
         """A parent goes on without a child's transcript that is spoilt. One out of reach will come back."""
         try:
             own, file = self.child(child.agent_id), child_file(self.path, child.path)
-            if file and file != (path := own.path) and file.resolve() != path:
+            if file and file != own.path and file.resolve() != own.path:
                 return read_only(file, child.agent_id)
             if own.loaded:
                 own.read_unsettled()
