@@ -24,7 +24,7 @@ from retinue.protocol import ToolCall
 
 SHORT, LONG = 10, 500
 TURNS = 5  # measured in each conversation, around its nominal length
-CONVERSATIONS = 4
+CONVERSATIONS = 2
 UNREAD_ROUTE = "/nowhere"
 
 

@@ -16,6 +16,7 @@ STREAMING = ["autogen", "openai_agents", "pydantic_ai", "deepagents"]
 DURABLE = ["deepagents", "dbos"]
 BARE = [*STREAMING, "subagents_pydantic_ai"]
 WIDE = 200  # from this fan-out on, only the two fastest peers run: the others would take minutes
+LONG_MS = 8000  # a run of this much CPU has evened out the drift, and is not repeated
 SECONDS_PER_PROCESS = 300
 
 
@@ -37,8 +38,9 @@ def costs_at(args, kind, peers, n, repeat, options):
 
     costs = {name: [cost(name)] for name in ("retinue", *peers)}
     fastest = min(peers, key=costs.get)
+    is_long = costs[fastest][0] * n * repeat > LONG_MS
     for _ in range(args.rounds - 1):
-        for name in ("retinue", fastest):
+        for name in ["retinue"] if is_long else ["retinue", fastest]:
             costs[name].append(cost(name))
     return {name: statistics.median(each) for name, each in costs.items()}
 

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import resource
 import sys
@@ -88,12 +89,17 @@ async def live_in_host(count=10_000):
 
 async def resume(count=1000):
     """A new host on the files of one that was closed while all the children waited on their model."""
-    with tempfile.TemporaryDirectory() as folder:
+
+    async def leave_unfinished():
         crowd = Crowd(count * CHILDREN_EACH)
         async with host_of(crowd, CHILDREN_EACH, FileStore(folder)) as host:
             for number in range(count):
                 host.conversation(id=f"ticket-{number}").run("go")
             await crowd.full.wait()
+
+    with tempfile.TemporaryDirectory() as folder:
+        await leave_unfinished()
+        gc.collect()  # a new process would not have the old host's garbage
         crowd, began = Crowd(count * CHILDREN_EACH), time.perf_counter()
         async with host_of(crowd, CHILDREN_EACH, FileStore(folder)) as host:
             runs = await host.resume_all()
