@@ -79,12 +79,17 @@ class MessageAdded(Payload, frozen=True, kw_only=True):
 
 
 class Posted(Payload, frozen=True, kw_only=True):
-    """A message that waits to be read. An `urgent` one releases the calls that are parked on children."""
+    """A message that waits to be read. An `urgent` one releases the calls that are parked on children.
+
+    The prompt of a run that was suspended before it had opened brings that run's `output` and `budget`.
+    """
 
     TYPE = "inbox"
     id: str
     text: str
     urgent: bool = False
+    output: dict[str, Any] | None = None
+    budget: dict[str, Any] | None = None
 
 
 class CallStarted(Payload, frozen=True, kw_only=True):

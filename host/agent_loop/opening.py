@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
@@ -16,6 +16,7 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.budget import Budget
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Family
+from retinue.system.world import world_of
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import RunState
 
@@ -102,13 +103,8 @@ def _result_on_record(run: RunCore, state: RunState, closed: r.RunClosed, plan: 
     if run.link:
         run.link.reviewed = closed.reviewed
     result = RunResult(closed.outcome, state.answer, closed.reason, None, closed.detail, state.tool_uses)
-    form = None if run.link else _format_on_record(state, plan)
+    form = None if run.link else _on_stored_terms(run, plan, state.opened).answer_format
     return form.check(result) if form else result
-
-
-def _format_on_record(state: RunState, plan: Plan) -> AnswerFormat | None:
-    schema = state.opened.output
-    return plan.answer_format or (None if schema is None else AnswerFormat(schema, OUTPUT_RETRIES))
 
 
 async def _resume(
@@ -116,28 +112,48 @@ async def _resume(
 ) -> Opening:
     run, history = conversation.run, conversation.history
     run.record(r.RunResumed(run_id=state.opened.run_id))
-    if state.opened.budget and plan.budget is None:
-        run.ledger.limit_to(Budget(**state.opened.budget))
-        run.start_clock()
+    plan = _on_stored_terms(run, plan, state.opened)
     below = run.transcript.spent_below()
     spent = add_spent(add_spent(state.inherited, state.spent), below)
     run.ledger.carry_over(spent, add_spent(history.budgeted, below), state.agents)
     run.denials = state.denials
     owed = await take_up(conversation, families)
-    form = run.link.answer_format if run.link else _format_on_record(state, plan)
-    return Opening(True, form, owed if run.bus else [])
+    return Opening(True, run.link.answer_format if run.link else plan.answer_format, owed if run.bus else [])
+
+
+def postpone(run: RunCore, plan: Plan) -> None:
+    """Leave a prompt in the inbox, where the next run finds it. Only the user's plain text can go there."""
+    if all(message == Message("user", message.content) for message in plan.messages):
+        for message in plan.messages:
+            run.record(
+                r.Posted(id=world_of(run.loop).new_id("message"), text=message.content, **_terms(plan))
+            )
+
+
+def _terms(plan: Plan) -> dict[str, Any]:
+    return {
+        "output": plan.answer_format.schema if plan.answer_format else None,
+        "budget": dataclasses.asdict(plan.budget) if plan.budget else None,
+    }
+
+
+def _on_stored_terms(run: RunCore, plan: Plan, stored: r.RunOpened | r.Posted) -> Plan:
+    """The run is held to the stored budget and type of answer, unless the plan has its own."""
+    if stored.budget and plan.budget is None:
+        plan = plan._replace(budget=Budget(**stored.budget))
+        run.ledger.limit_to(plan.budget)
+        run.start_clock()
+    if stored.output is not None and plan.answer_format is None:
+        plan = plan._replace(answer_format=AnswerFormat(stored.output, OUTPUT_RETRIES))
+    return plan
 
 
 def _open(conversation: Conversation, plan: Plan) -> Opening:
-    run, history, form = conversation.run, conversation.history, plan.answer_format
-    opened = r.RunOpened(
-        run_id=run.stream.run_id,
-        durable=True,
-        call_id=run.link.call_id if run.link else None,
-        output=form.schema if form else None,
-        budget=dataclasses.asdict(plan.budget) if plan.budget else None,
-    )
-    run.record(opened)
+    run, history = conversation.run, conversation.history
+    if history.inbox and not plan.messages:
+        plan = _on_stored_terms(run, plan, next(iter(history.inbox.values())))
+    form, call_id = plan.answer_format, run.link.call_id if run.link else None
+    run.record(r.RunOpened(run_id=run.stream.run_id, durable=True, call_id=call_id, **_terms(plan)))
     if plan.messages or history.inbox or history.facts is None:
         conversation.note_facts()
     if form:  # not in the instructions, which stay the same from run to run

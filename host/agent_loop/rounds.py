@@ -13,7 +13,7 @@ from loguru import logger
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.long_texts import READER
-from retinue.agent_loop.opening import Plan, begin
+from retinue.agent_loop.opening import Plan, begin, postpone
 from retinue.agent_loop.parking import park, take_arrivals
 from retinue.agent_loop.recovery import may_have_started
 from retinue.agent_loop.replies import MALFORMED, Repeats, read_reply
@@ -93,6 +93,10 @@ class Rounds:
     def offer(self, family: Family) -> None:
         if self._families is not None:
             self._families.append(family)
+
+    def keep_prompt(self) -> None:
+        if not (self._begun or self._run.link):  # a child's is in its parent's transcript
+            postpone(self._run, self._plan)
 
     def leave(self) -> None:
         conversation = self._conversation

@@ -237,6 +237,8 @@ class RunCore:
 
     def suspend(self, detail: str | None = None) -> None:
         if not (self.over or self.cancel_scope.stopped):
+            if self.rounds:
+                self.rounds.keep_prompt()
             if self.transcript.loaded and self.transcript.history.open_run:
                 self.record(r.RunSuspended(detail=detail, spent=self.ledger.spent))
             self.stop(Stop(SUSPENDED, detail))

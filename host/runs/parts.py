@@ -45,6 +45,9 @@ class Rounds(Protocol):
     def is_replay(self, call_id: str) -> bool:
         """Whether the call is being made again after a restart."""
 
+    def keep_prompt(self) -> None:
+        """The run is about to be suspended, perhaps before it has recorded what it was asked."""
+
     def leave(self) -> None:
         """The run is ending, and the conversation must be left fit for the next."""
 

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from retinue import Tools
+from retinue import Budget, Host, Tools
 
-from support.harness import call, forever, now, virtual_time
+from support.harness import Model, call, forever, now, virtual_time
 from support.model_wire import check_pairs
 from support.projects import Cast, Pause, agent, background
-from support.restarts import Lives, every_way, standstill
+from support.restarts import Disk, Lives, every_way, paid, standstill
 
 pytestmark = pytest.mark.guarantee("durable.suspend")
 
@@ -29,6 +29,26 @@ async def test_a_suspended_run_is_listed_and_resumed(system, how):
         (resumed,) = await lives.host.resume_all()
         assert ending(await resumed.result) == ("completed", None)
         assert await lives.host.unfinished() == await lives.host.resume_all() == []
+
+
+@pytest.mark.parametrize("entered", [True, False])
+@pytest.mark.parametrize(("cap", "ends"), [(1000, ("completed", None)), (50, ("failed", "budget-exhausted"))])
+@virtual_time
+async def test_a_run_that_is_suspended_before_its_first_step_keeps_its_prompt_and_terms(
+    system, entered, cap, ends
+):
+    cast = Model(paid("no number"), paid("7"))
+    options = {"system": system, "store": Disk(), "workspace": False}
+    async with Host(cast, **options) as host:
+        chat = host.conversation(id="c")
+        if entered:
+            await chat.__aenter__()
+        run = chat.run("go", output={"type": "integer"}, budget=Budget(max_total_tokens=cap))
+    assert ending(await run.result) == ("cancelled", "suspended")
+    async with Host(cast, **options) as host:
+        (resumed,) = await host.resume_all()
+        result = await resumed.result
+    assert (ending(result), result.output) == (ends, 7 if cap == 1000 else None)
 
 
 @pytest.mark.parametrize("grace", [3, 60])
