@@ -38,7 +38,7 @@ def at_limit(detail: str) -> str:
 
 
 def denied_by_hook(reason: str) -> str:
-    return f"This call was denied, and did not run: {reason or 'a hook refused it'}."
+    return f"This call was denied, and did not run: {reason.removesuffix('.') or 'a hook refused it'}."
 
 
 def sent_back(reason: str) -> str:
@@ -95,7 +95,7 @@ def summary(text: str) -> str:
 
 
 def current_request(texts: Sequence[str]) -> str:
-    return "The request that you are working on, word for word:\n\n" + "\n\n".join(texts)
+    return "The user's latest request at that point, word for word:\n\n" + "\n\n".join(texts)
 
 
 def unread(count: int, agent_ids: str, place: str) -> str:
