@@ -113,7 +113,7 @@ class RunCore:
         self.cancel_scope.parent = link.cancel_scope
         if parent := link.parent:
             self.stream.attach(parent.stream, link)
-            self.ledger.parent, self.shared = parent.ledger, parent.shared
+            self.ledger.parent, self.shared = parent.ledger, self.shared.under(parent.shared)
             if parent.hooks:
                 self.hooks = (*parent.hooks, *(own for own in self.hooks if own not in parent.hooks))
             if parent.gate:

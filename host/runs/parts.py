@@ -64,3 +64,10 @@ class Shared:
         self.deps, self.desk, self.busy = deps, desk, 0
         self.guard: Callable[[Any], Any] | None = None  # puts the tree's rules around each loop's provider
         self.on_idle: Callable[[], object] | None = None  # set while the tree is winding down to a suspend
+
+    def under(self, parents: "Shared") -> "Shared":
+        """A child has its parent's, unless it is a conversation with a desk of its own."""
+        if self.desk is None or self is parents:
+            return parents
+        self.deps, self.guard = parents.deps if self.deps is None else self.deps, parents.guard
+        return self

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from retinue import Budget, Policy, Tools, current_run
+from retinue import AgentLoop, AgentType, Budget, Child, Policy, Subagents, Tools, current_run
 from retinue.protocol import Reply, Spent
 from retinue.testing import Scripted
 from retinue.tools import Filtered, ToolRegistry
 
-from support.harness import Model, everywhere, of_type
+from support.harness import Model, everywhere, of_type, task
 from support.projects import Cast, tool
 from support.tenants import is_end, later, open_prompt, service, until_event, worker
 
@@ -143,3 +143,15 @@ async def test_a_prompt_is_listed_and_answered_only_in_its_own_conversation(syst
         assert not other.result.done()
         waits = of_type(await until_event(ada.events(), is_end), "state")
         assert [(each.state, each.awaiting) for each in waits] == [("waiting", (hers.id,)), ("working", ())]
+
+
+@pytest.mark.guarantee("tenant.apart")
+@everywhere
+async def test_a_conversation_that_serves_as_a_child_keeps_its_deps(system):
+    options = {"tools": Tools(refund), "allow": ["refund"]}
+    async with service(Scripted(refunding), system, **options) as host, host.conversation(deps="ada") as chat:
+        types = [AgentType("clerk", "Refunds.")]
+        subagents = Subagents(system, types=types, spawn=lambda spec: Child(chat.run(spec.prompt)))
+        parent = Model(task("Refund it.", "clerk"))
+        await AgentLoop([parent], provider=subagents, system=system).run("go").result
+    assert parent.seen("tool")[0].content == "refunded 7 for ada"
