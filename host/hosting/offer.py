@@ -54,8 +54,11 @@ async def make_offer(parent: Member, delegating: Sequence[str], earlier: Offer |
 
 
 async def _lasting_part(parent: Member, delegating: Sequence[str]) -> Offer:
-    setup, roster = parent.tree.setup, parent.tree.setup.roster
-    built_in = [name for each in parent.project_tools(None) for name in await names_of(each)]
+    tree, setup, roster = parent.tree, parent.tree.setup, parent.tree.setup.roster
+    if tree.project_tool_names is None:
+        names = [name for each in parent.project_tools(None) for name in await names_of(each)]
+        tree.project_tool_names = tuple(names)
+    built_in = list(tree.project_tool_names)
     built_in += delegating if parent.shown_depth + 1 < setup.max_depth else ()
     own = {name: await names_of(coded.tools) for name, coded in roster.coded.items()}
     own |= {each.name: server_patterns(each) for each in roster.with_servers if setup.settings.trusts(each)}

@@ -82,6 +82,7 @@ class Tree:
     backends: Sequence[Backend]
     budget: Budget | None
     delegating: Callable[[Any], Provider]
+    project_tool_names: tuple[str, ...] | None = None  # the same for all its agents, and costly to find
     _facts: dict[str, str] | None = None
     _warned: set[str] = field(default_factory=set)
 
