@@ -130,6 +130,5 @@ if __name__ == "__main__":
     given = parser.parse_args()
     with contextlib.closing((PostgresStore if "://" in given.store else FileStore)(given.store)) as store:
         app = create_app(os.environ.get("RETINUE_MODEL") or stand_in(), store)
-        uvicorn.run(
-            app, port=given.port, timeout_graceful_shutdown=1
-        )  # event streams never end by themselves
+        # Event streams never end by themselves.
+        uvicorn.run(app, port=given.port, timeout_graceful_shutdown=1)

@@ -223,8 +223,7 @@ class Delegation(Link[RunCore]):
         self.give_up()
         return [self.agent_id, *(self.run.abort() if self.run else ())]
 
-    # Ending: check the answer's type, hooks, record, tell the supervisor. The ledger has had the bill all
-    # along.
+    # Ending: check the answer's type, hooks, record, tell the supervisor. Spend was billed as it came.
 
     def _run_ended(self, future: Future[RunResult]) -> None:
         self._conclude(

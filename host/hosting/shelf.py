@@ -21,9 +21,8 @@ from retinue.transcript.transcript import Transcript, in_file, peek
 from retinue.transcript.writer import Scribe, Writer
 
 SessionLike = Session | str | os.PathLike[str]
-_READ_AT_ONCE = (
-    1 << 20
-)  # bytes; a larger file is read off the event loop, and its faults come with the first use
+# Bytes. A larger file is read off the event loop, and its faults come with the first use.
+_READ_AT_ONCE = 1 << 20
 
 
 class Taken(NamedTuple):

@@ -80,9 +80,8 @@ class RunCore:
         self.rounds: Rounds | None = None  # while an agent loop is its body
         self.scopes: tuple[RunScope, ...] = ()
         self.denials: tuple[Denial, ...] = ()
-        self.on_ending: Callable[[RunEnded], object] | None = (
-            None  # sees the terminal event before it is stored
-        )
+        # It sees the terminal event before that is stored.
+        self.on_ending: Callable[[RunEnded], object] | None = None
         self.over = self._delivered_stop = False
         self.transcript, self._began, self.holds = transcript or Transcript(), loop.time(), 0
         self.ended_at = 0.0

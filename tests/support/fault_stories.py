@@ -208,13 +208,13 @@ async def interrupted_host(cast):
         return [ToolCall("1", "deploy")] if request.messages[-1].content == "Deploy." else "Done."
 
     options = {"workspace": False, "catalog": Catalog(), "system": cast.system, "tools": Tools(deploy)}
-    async with Host(Scripted(model), on_permission=lambda _: "once", **options) as host:
-        async with host.conversation() as chat:
-            run = cast.keep(chat.run("Go."))
-            await first_of(began.wait(), run.result)
-            cast.keep(chat.send("Leave it."))
-            chat.stop("general-purpose-1")
-            await cast.settle()
+    host = Host(Scripted(model), on_permission=lambda _: "once", **options)
+    async with host, host.conversation() as chat:
+        run = cast.keep(chat.run("Go."))
+        await first_of(began.wait(), run.result)
+        cast.keep(chat.send("Leave it."))
+        chat.stop("general-purpose-1")
+        await cast.settle()
 
 
 # Each with whether its pool delegates in the background.
