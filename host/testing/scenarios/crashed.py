@@ -189,7 +189,9 @@ class _Process:
 
 
 def _is_begun(job: Job, chat: Chat) -> bool:
-    return any(message.content == job.brief for message in chat.messages)
+    """A suspend before a run's first step leaves its prompt in the inbox."""
+    waiting = [posted.text for posted in core_of(chat).transcript.history.inbox.values()]
+    return job.brief in (*waiting, *(message.content for message in chat.messages))
 
 
 def _go_on(job: Job, chat: Chat) -> Run:

@@ -10,11 +10,13 @@ from typing import Any
 from retinue.agent_loop.loop import AgentLoop
 from retinue.catalog import Catalog
 from retinue.delegation.subagents import Child, SpawnSpec, Subagents
+from retinue.hosting.conversation import OpenConversation
 from retinue.hosting.host import Host
 from retinue.protocol import Deliverable, ToolCall, ToolResult, ToolSpec
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
 from retinue.runs.run import Run
+from retinue.system.handle import core_of
 from retinue.system.port import SystemFailure
 from retinue.system.system import System
 from retinue.testing.scenarios.improviser import GRACE, Improviser
@@ -23,6 +25,7 @@ from retinue.testing.simulator.loop import any_moment
 from retinue.testing.simulator.sabotage import HANDLER_FAULTS, Harm, Sabotage
 from retinue.testing.simulator.simulation import Simulation
 from retinue.testing.simulator.trace import Trace
+from retinue.tools.desk import PermissionRequest
 
 # Each is switched on or off for a whole scenario, so that some scenarios have none and some many.
 FAULTS = {
@@ -238,16 +241,32 @@ class AgentScenario(GeneratedScenario):
             catalog=_built_in_agents(),
             system=self.stage.system,
             tools=self.cast,
-            allow=("ask", "work"),
+            allow=self.choose.choice((("ask", "work"), ("ask",))),
+            on_permission=self._approve,
             budget=self._budget(),
             child_budget=self._budget(),
             max_live=self.choose.choice((1, 2, 4, 20)),
             max_requests=self.choose.choice((None, None, 1, 2)),
         )
         async with host, host.conversation(session=CountingSession()) as chat:
+            self._meddle_as_the_person(core_of(chat))
             await self._successive_runs(chat.run)
             await self.stage.all_drained()
         self._check_messages()
+
+    async def _approve(self, request: PermissionRequest) -> str:
+        await self.cast.pause(f"the person is asked about {request.call_id}")
+        return self.choose.choice(("once", "once", "always", "deny"))
+
+    def _meddle_as_the_person(self, conversation: OpenConversation) -> None:
+        def send() -> None:
+            if run := conversation.live:
+                run.post("a word from the person", urgent=True)
+
+        if self.choose.random() < 0.3:
+            self._meddle("the person sends a message", send)
+        if self.cast.happens("cancel", 0.5):
+            self._meddle("the person stops an agent", lambda: conversation.stop("general-purpose-1"))
 
     def _check_messages(self) -> None:
         """A message that was accepted is read once, unless its recipient came to a bad end."""

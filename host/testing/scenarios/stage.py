@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -90,6 +90,8 @@ class Stage:
         self.window: Window | None = None
         self._transcripts: dict[_CountingTranscript, None] = {}
         self._tokens: Counter[RunCore] = Counter()
+        self._late: Counter[Transcript] = Counter()  # tokens of children, after their parent's result
+        self._taken_over: dict[Transcript, dict[RunCore, int]] = defaultdict(dict)
         self._parked: Counter[tuple[str, str, str]] = Counter()
 
     # Parts
@@ -206,10 +208,15 @@ class Stage:
         while run and not run.over:
             self._tokens[run] += 1
             run = run.parent
+        if run:
+            self._late[run.transcript] += 1
 
     def _check_spend(self, run: RunCore) -> None:
-        billed = run.ledger.spent.total_tokens if run.ledger.spent else 0
-        if billed != self._tokens[run]:
+        """A root may also report what came too late for an earlier run of its conversation, but only once."""
+        billed = (run.ledger.spent and run.ledger.spent.total_tokens) or 0
+        taken_over = self._taken_over[run.transcript]
+        excess = taken_over[run] = billed - self._tokens[run]
+        if excess < 0 or (excess and run.link) or sum(taken_over.values()) > self._late[run.transcript]:
             self.report(
                 "spend.subtree",
                 f"{run.stream.run_id} was billed {billed} tokens for {self._tokens[run]} spent",
