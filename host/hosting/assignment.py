@@ -157,9 +157,8 @@ class Assignment(Delegation):
         if self.earlier and self.caller.transcript.of_unsettled(self.earlier):
             plan = Plan("resume")
         else:
-            if (
-                self.generation > 1 and not member.transcript.history.length
-            ):  # it was stopped before its first step
+            if self.generation > 1 and not member.transcript.history.length:
+                # It was stopped before its first step.
                 brief = f"{self._briefing(self._first_brief())}\n\n{brief}"
             plan = Plan("new", (Message("user", brief),))
         return _Started(run_of(member.new_loop().start(plan)), member.transcript.path or "")
@@ -196,9 +195,8 @@ class Assignment(Delegation):
                 self._kept = None
                 return
             self._handoff = await hand_over(worktree)
-        if (
-            self.parent and self.parent.cancel_scope.stopped
-        ):  # no result will name it, so the next run is told
+        if self.parent and self.parent.cancel_scope.stopped:
+            # No result will name it, so the next run is told.
             news = wording.orphaned_worktree(self.agent_id, self._worktree_words())
             logger.warning("{}", news)
             self.home.push(Deliverable("worktree", news))

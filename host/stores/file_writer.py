@@ -82,9 +82,8 @@ class FileWriter:
     def _joined(self, claim: FileClaim) -> _Group | None:
         if not (group := self._newest) or not group.claims:
             return None
-        if (
-            claim.name in group.journal.tops
-        ):  # frames of an earlier claim, since when anything may have happened
+        if claim.name in group.journal.tops:
+            # Frames of an earlier claim, since when anything may have happened.
             group.journal.add(group.lock.file, [Frame(claim.name, [])])
         try:
             os.link(group.any_link(), claim.top + WRITER)
