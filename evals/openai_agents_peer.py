@@ -66,13 +66,16 @@ async def _run(job: Job, root: Path, arguments: argparse.Namespace) -> Seen:
     tally = Tally()
     async with AsyncOpenAI(base_url=arguments.peer, api_key="none") as client:
         model = agents.OpenAIChatCompletionsModel(arguments.model.partition(":")[2], client)
-        child = agents.Agent("child", instructions=CHILD, tools=file_tools(root), model=model)
-        delegate = child.as_tool("agent", TOOLS["agent"][0], hooks=tally)
-        parent = agents.Agent(
-            "parent", instructions=PARENT.replace("its prompt", "its input"), tools=[delegate], model=model
-        )
+        shared = {"model": model, "model_settings": agents.ModelSettings(include_usage=True)}
+        child = agents.Agent("child", instructions=CHILD, tools=file_tools(root), **shared)
+        # Both stream, as Retinue's agents do.
+        delegate = child.as_tool("agent", TOOLS["agent"][0], hooks=tally, on_stream=lambda event: None)
+        instructions = PARENT.replace("its prompt", "its input")
+        parent = agents.Agent("parent", instructions=instructions, tools=[delegate], **shared)
+        result = agents.Runner.run_streamed(parent, job.prompts[0], hooks=tally)
         try:
-            result = await agents.Runner.run(parent, job.prompts[0], hooks=tally)
+            async for _ in result.stream_events():
+                pass
         except agents.AgentsException as error:
             return Seen([], tokens=tally.tokens, failure=f"failed: {type(error).__name__}")
     return Seen([str(result.final_output)], tally.children, tokens=tally.tokens)

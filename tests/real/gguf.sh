@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Converts a model on Hugging Face to an 8-bit GGUF file, for llama.cpp or Ollama.
+# Converts a model on Hugging Face to a GGUF file, for llama.cpp or Ollama.
 #
 #   bash tests/real/gguf.sh REPOSITORY FILE [TEMPLATE]
 #
 # TEMPLATE gets a chat template that has tools, for a model whose own leaves them out.
+# The file is 8-bit. With TYPE=f16 it is one that Ollama can quantise further.
 set -euo pipefail
 
 fail() { echo "gguf: $*" >&2; exit 1; }
@@ -25,7 +26,7 @@ weights=$("$python" -c '
 import sys, huggingface_hub
 print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.jinja", "*.safetensors"]))' "$1") ||
     fail "$1 could not be downloaded from Hugging Face"
-"$python" "$work/llama.cpp/convert_hf_to_gguf.py" "$weights" --outtype q8_0 --outfile "$work/model.gguf" \
-    >"$2.log" 2>&1 || fail "the conversion failed: see $2.log"
+"$python" "$work/llama.cpp/convert_hf_to_gguf.py" "$weights" --outtype "${TYPE:-q8_0}" \
+    --outfile "$work/model.gguf" >"$2.log" 2>&1 || fail "the conversion failed: see $2.log"
 [ -z "${3:-}" ] || cp "$work/llama.cpp/models/templates/Qwen-Qwen2.5-7B-Instruct.jinja" "$3"
 mv "$work/model.gguf" "$2"

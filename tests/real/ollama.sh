@@ -4,7 +4,7 @@
 #   bash tests/real/ollama.sh NAME MODELFILE COMMAND...
 #
 # Ollama calls outside addresses, so both get a network namespace that has only loopback. They get a
-# process namespace too, and so nothing outlives this script.
+# process namespace too, and so nothing outlives this script. QUANTIZE=q4_K_M quantises a 16-bit model.
 set -euo pipefail
 
 CACHE=$(cd "$(dirname "$0")/../.." && pwd)/.cache/real
@@ -35,5 +35,6 @@ until ollama list >/dev/null 2>&1; do
     [ "$SECONDS" -lt 60 ] || fail "Ollama did not start: see $CACHE/ollama.log"
     sleep 0.5
 done
-ollama create "$name" -f "$modelfile" >"$CACHE/create.log" 2>&1 || fail "see $CACHE/create.log"
+ollama create "$name" -f "$modelfile" ${QUANTIZE:+--quantize "$QUANTIZE"} >"$CACHE/create.log" 2>&1 ||
+    fail "see $CACHE/create.log"
 "$@"
