@@ -147,14 +147,25 @@ def _read(text: str, start: int) -> tuple[list[Any], int]:
         return _read_tags(text, tag)
     if _PYTHON_CALL.match(text, start):
         return _read_python(text, start)
-    value, end = _read_json(text, start)
+    value, end = _read_object(text, start)
     if isinstance(value, dict) and isinstance(value.get("tool_calls"), list):
         value = value["tool_calls"]
     values = value if isinstance(value, list) else [value]
     while gap := _BETWEEN_VALUES.match(text, end):
-        value, end = _read_json(text, gap.end())
+        value, end = _read_object(text, gap.end())
         values.append(value)
     return values, end
+
+
+def _read_object(text: str, start: int) -> tuple[Any, int]:
+    """Models lose count of closing braces. Before a closing tag, the call was not cut off and one is added."""
+    try:
+        return _read_json(text, start)
+    except json.JSONDecodeError as error:
+        written = text[start : error.pos].rstrip()
+        if not (written.endswith("}") and _CLOSING.match(text, error.pos)):
+            raise
+        return _read_json(written + "}")[0], error.pos
 
 
 def _read_tags(text: str, tag: re.Match[str]) -> tuple[list[Any], int]:

@@ -25,6 +25,8 @@ CALL = '{"name": "read_file", "arguments": {"path": "a"}}'
         (f"<tools>{CALL}</tools>", 1, ""),
         (f"<tools>\n{CALL}\n{CALL}\n</tools>", 2, ""),
         (f"<tool_call>\r\n{CALL}", 1, ""),
+        (f'<tools>\n{{"type": "function", "function": {CALL}\n</tools>', 1, ""),
+        (f"<tools>\n{CALL}\n{CALL[:-1]}</tools>", 2, ""),
         (f"{CALL}\n</tool_call>", 1, ""),
         (f"<think>Use {{it}}.</think>\n{CALL}", 1, ""),
         (f"I will look.\n<tool_call>{CALL}</tool_call><tool_call>{CALL}</tool_call>", 2, "I will look."),
@@ -58,6 +60,8 @@ def test_arguments_may_hold_a_closing_tag_or_a_fence():
     "text",
     [
         '<tool_call>{"name": "read_file", "arguments": {"path": </tool_call>',
+        f"<tool_call>{CALL[:-1]}",
+        f"<tool_call>{CALL[:-2]}</tool_call>",
         '<tool_call>{"name": "other", "arguments": {}}</tool_call>',
         '{"name": "other", "arguments": {}}',
         '{"name": "read_file", "arguments": {"junk": 1}}',
