@@ -11,10 +11,15 @@ from pathlib import Path
 import agents
 from jobs import Job, Seen
 from openai import AsyncOpenAI
+from pydantic import BaseModel
 
 from retinue import Workspace
-from retinue.hosting.small_wording import CHILD, PARENT, TOOLS
+from retinue.hosting import small_wording as wording
 from retinue.protocol import ToolCall
+
+
+class Brief(BaseModel):
+    prompt: str
 
 
 class Tally(agents.RunHooks):
@@ -52,7 +57,7 @@ def file_tools(root: Path) -> list[agents.Tool]:
         return await run("edit_file", path=path, old_string=old_string, new_string=new_string)
 
     return [
-        agents.function_tool(function, description_override=TOOLS[function.__name__][0])
+        agents.function_tool(function, description_override=wording.TOOLS[function.__name__][0])
         for function in (read_file, grep, write_file, edit_file)
     ]
 
@@ -67,11 +72,16 @@ async def _run(job: Job, root: Path, arguments: argparse.Namespace) -> Seen:
     async with AsyncOpenAI(base_url=arguments.peer, api_key="none") as client:
         model = agents.OpenAIChatCompletionsModel(arguments.model.partition(":")[2], client)
         shared = {"model": model, "model_settings": agents.ModelSettings(include_usage=True)}
-        child = agents.Agent("child", instructions=CHILD, tools=file_tools(root), **shared)
-        # Both stream, as Retinue's agents do.
-        delegate = child.as_tool("agent", TOOLS["agent"][0], hooks=tally, on_stream=lambda event: None)
-        instructions = PARENT.replace("its prompt", "its input")
-        parent = agents.Agent("parent", instructions=instructions, tools=[delegate], **shared)
+        child = agents.Agent("child", instructions=wording.CHILD, tools=file_tools(root), **shared)
+        delegate = child.as_tool(
+            "agent",
+            wording.TOOLS["agent"][0],
+            parameters=Brief,
+            input_builder=lambda given: wording.job(given["params"]["prompt"]),
+            hooks=tally,
+            on_stream=lambda event: None,  # so that the child streams, as Retinue's do
+        )
+        parent = agents.Agent("parent", instructions=wording.PARENT, tools=[delegate], **shared)
         result = agents.Runner.run_streamed(parent, job.prompts[0], hooks=tally)
         try:
             async for _ in result.stream_events():

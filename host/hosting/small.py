@@ -57,6 +57,7 @@ class SmallTools:
         self._inner, self._is_child, self._root = inner, is_child, root
         self._agents = dict(agents or {DEFAULT_AGENT: ""})
         self._theirs, self._their_names = theirs, set[str]()
+        self._has_jobs = False
         if hasattr(inner, "grants"):
             self.grants = inner.grants
 
@@ -64,6 +65,7 @@ class SmallTools:
         tools = await self._inner.tools_for_llm()
         self._their_names = {tool.name for each in self._theirs for tool in await each.tools_for_llm()}
         ours = {tool.name: tool for tool in tools if tool.name not in self._their_names}
+        self._has_jobs = self._is_child and "read_file" in ours
         if self._is_child or not ours.keys() & _TYPE_KEYS.keys():
             names: tuple[str, ...] = _FOR_WORK
         elif "agent" in ours:
@@ -106,7 +108,7 @@ class SmallTools:
 
     def shorten(self, messages: Sequence[Message]) -> tuple[Message, ...]:
         """The conversation as the small model reads it."""
-        return shorten(messages, self._their_names)
+        return shorten(messages, self._their_names, has_jobs=self._has_jobs)
 
     def _agent_id(self, written: str) -> str:
         """For `general-purpose-1` such a model writes `agent_general_purpose_1`, or just `1`."""

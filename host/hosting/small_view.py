@@ -9,6 +9,7 @@ from collections.abc import Container, Sequence
 
 from msgspec.structs import replace
 
+from retinue.agent_loop.wording import NOT_A_CALL
 from retinue.backends.model_text import json_object
 from retinue.hosting import small_wording as wording
 from retinue.protocol import Message, ToolCall
@@ -31,7 +32,8 @@ _NOTIFICATION = re.compile(
 )
 
 
-def shorten(messages: Sequence[Message], their_tools: Container[str]) -> tuple[Message, ...]:
+def shorten(messages: Sequence[Message], their_tools: Container[str], *, has_jobs: bool) -> tuple[Message, ...]:
+    """With `has_jobs`, each prompt is a job on files: put as a question, such a model says that it cannot."""
     calls: dict[str | None, ToolCall] = {}
     shown = []
     for message in messages:
@@ -41,6 +43,8 @@ def shorten(messages: Sequence[Message], their_tools: Container[str]) -> tuple[M
             message = replace(message, content=_result(calls[message.tool_call_id], message))
         elif message.role == "user" and message.origin:
             message = replace(message, content=_news(message.content))
+        elif message.role == "user" and has_jobs:
+            message = replace(message, content=wording.job(message.content))
         shown.append(message)
     return tuple(shown)
 
@@ -68,6 +72,8 @@ def _result(call: ToolCall, result: Message) -> str:
 
 
 def _news(text: str) -> str:
+    if text == NOT_A_CALL:
+        return wording.NOT_A_CALL  # Offered the choice of an answer in words, it makes one up.
     if found := _ASKS_LATER.search(text) or _REMINDER.search(text):
         return wording.question(found[1], html.unescape(found[2]))
     return _NOTIFICATION.sub(

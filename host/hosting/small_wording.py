@@ -11,6 +11,7 @@ CHILD = (
     "that path. When the job is done, report the result in one short sentence."
 )
 NO_MATCH = "No match. If the job names a file, call read_file on it."
+NOT_A_CALL = "That call was malformed, and nothing was run. Write it again, in <tool_call> tags."
 
 BACKGROUND = "background_agent"
 _AGENT = "Give an agent one job. It reads, searches and changes files."
@@ -30,6 +31,10 @@ TOOLS: dict[str, tuple[str, tuple[str, ...]]] = {
     "bash": ("Run a shell command.", ("command",)),
     "ask_parent": ("Ask your parent, only if the job says to.", ("question",)),
 }
+
+
+def job(text: str) -> str:
+    return f"{text}\nUse your tools for this. To see a file, call read_file. Begin with <tool_call>."
 
 
 def report(agent_id: str, text: str) -> str:

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from retinue import AgentType, Catalog, Hooks, Host, Tools
+from retinue.hosting import small_wording as wording
 from retinue.hosting.small import SmallTools
 from retinue.protocol import ToolCall
 from retinue.testing import Scripted
@@ -107,6 +108,14 @@ async def test_a_finished_child_takes_a_follow_up(root):
     model = Model(parent, ["First.", "Second."])
     assert await run(model, root, "Go", "Again") == "2"
     assert model.read("parent")[-1] == f"Report from {CHILD}: Second."
+    first, second = model.read("child")
+    assert first == wording.job("One") and second.endswith(wording.job("Two"))
+
+
+async def test_a_malformed_call_is_asked_for_again_with_no_other_choice(root):
+    model = Model(['<tools>{"name": "agent", "arguments": {"prompt": </tools>', "Done"])
+    await run(model, root)
+    assert model.read("parent") == ["Go", wording.NOT_A_CALL]
 
 
 async def test_hooks_and_rules_see_the_full_call(root):
