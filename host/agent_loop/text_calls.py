@@ -158,7 +158,7 @@ def _read(text: str, start: int) -> tuple[list[Any], int]:
 
 
 def _read_object(text: str, start: int) -> tuple[Any, int]:
-    """Models lose count of closing braces. Before a closing tag, the call was not cut off and one is added."""
+    """Models lose count of braces. A closing tag shows that the call was not cut off, so one is added."""
     try:
         return _read_json(text, start)
     except json.JSONDecodeError as error:

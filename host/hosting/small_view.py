@@ -32,7 +32,9 @@ _NOTIFICATION = re.compile(
 )
 
 
-def shorten(messages: Sequence[Message], their_tools: Container[str], *, has_jobs: bool) -> tuple[Message, ...]:
+def shorten(
+    messages: Sequence[Message], their_tools: Container[str], *, has_jobs: bool
+) -> tuple[Message, ...]:
     """With `has_jobs`, each prompt is a job on files: put as a question, such a model says that it cannot."""
     calls: dict[str | None, ToolCall] = {}
     shown = []

@@ -50,7 +50,9 @@ def test_a_job_needs_its_answer_and_its_feature_and_is_run_once(tmp_path):
     assert re.match(r"look-up .* right\nbackground .* WRONG: no background\n1 of 2 right", report)
 
 
-@pytest.mark.parametrize(("model", "verdict"), [(inventive, "the answer lacks"), ("Who knows?", "0 children")])
+@pytest.mark.parametrize(
+    ("model", "verdict"), [(inventive, "the answer lacks"), ("Who knows?", "0 children")]
+)
 def test_an_answer_that_was_not_looked_up_is_wrong(model, verdict, tmp_path):
     with ModelServer(model) as server:
         assert f"WRONG: {verdict}" in evaluate(server, tmp_path, "--only", "look-up")
