@@ -6,6 +6,9 @@ PEERS_BIN := .venv-peers/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 SOURCES := $(shell find actors host protocol -name '*.py' | sort)
 
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo demo-quick eval test lint test-real test-ray test-postgres test-sweeps bench install
 
 # Where the engine has no wheel, the demo says so and uses its stand-in.

@@ -20,7 +20,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from stand_in import stand_in
 
-from retinue import AgentType, Budget, Chat, Host, TranscriptError, current_run
+from retinue import AgentType, Budget, Chat, Host, Tools, TranscriptError, current_run
 from retinue.stores import FileStore, PostgresStore
 
 INSTRUCTIONS = (
@@ -44,9 +44,8 @@ def options(user: str) -> dict:
 
 
 def create_app(model, store, system=None) -> FastAPI:
-    clerk = AgentType(
-        "clerk", "Looks into an order.", instructions="Refund it if it is late.", tools=[find_order, refund]
-    )
+    tools = [Tools(find_order, safe_to_repeat=["find_order"]), refund]
+    clerk = AgentType("clerk", "Looks into an order.", instructions="Refund it if it is late.", tools=tools)
     host = Host(
         model,
         store=store,
