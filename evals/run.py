@@ -8,6 +8,7 @@ Each result is kept as soon as it is known, so a run that was interrupted goes o
 import argparse
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ def through_retinue(job: Job, root: Path, session: Path, arguments: argparse.Nam
         options += ["--option", f"num_ctx={SMALL_WINDOW}"] if arguments.model.startswith("ollama:") else []
     events = []
     session.unlink(missing_ok=True)
+    shutil.rmtree(f"{session}.d", ignore_errors=True)  # the children of an attempt that was interrupted
     for number, prompt in enumerate(job.prompts):
         start = ["resume", str(session), prompt] if number else ["run", prompt, "--session", str(session)]
         done = subprocess.run(
