@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,7 @@ from retinue.agent_loop.settings import Settings
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.runs.core import RunCore
+from retinue.system.future import Future
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import History
 from retinue.transcript.wording import earlier_result
@@ -26,6 +28,7 @@ class Memory:
     refused_size: float = math.inf
     characters_per_token: float = 3.0
     active: RunCore | None = None  # the last run that got its turn
+    draining: tuple[Future[Any], ...] = ()  # earlier runs that outlasted the wait for them
 
 
 class Conversation:

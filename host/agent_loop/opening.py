@@ -50,7 +50,8 @@ async def begin(conversation: Conversation, plan: Plan, find_families: FindFamil
     if memory.active and not memory.active.drained.done():
         with run.clock:
             await _wait_for(memory.active, conversation.settings.limits.drain_grace)
-    is_alone = memory.active is None or memory.active.drained.done()
+        memory.draining += (memory.active.drained,) if memory.active else ()
+    memory.draining = tuple(drained for drained in memory.draining if not drained.done())
     memory.active = run
     await run.transcript.open()
     history = conversation.history
@@ -63,7 +64,7 @@ async def begin(conversation: Conversation, plan: Plan, find_families: FindFamil
     if state and state.closed:
         return _result_on_record(run, state, state.closed, plan)
     # As a run leaves them that is cancelled while it resumes.
-    has_left_overs = is_alone and (history.calls or history.children.unsettled())
+    has_left_overs = not memory.draining and (history.calls or history.children.unsettled())
     must_recover = bool(history.open_run or has_left_overs or not memory.recovered) and bool(
         history.length or history.children.by_key
     )

@@ -335,3 +335,30 @@ def test_a_child_that_ends_during_a_later_run_is_not_billed_again():
         return [result.spent.total_tokens for result in (first.result.get(), *later)]
 
     assert simulate(scenario) == [2, 1, 1]
+
+
+def test_a_child_that_outlives_two_runs_is_settled_once():
+    async def scenario(system):
+        stage = Stage(system)
+
+        async def child():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+            await asyncio.sleep(5)
+            return "answer"
+
+        async def script(run, messages):
+            return [stage.task("job")] if len(messages) == 1 else "done"
+
+        subagents = stage.subagents(lambda spec: Child(Run.start(child, system=system)))
+        loop = stage.loop(script, provider=subagents, drain_grace=1)
+        first = loop.run("go")
+        await settle()
+        first.cancel()
+        for prompt in ("again", "once more"):
+            await loop.run(prompt).drained
+        await first.drained
+        await stage.finish()
+        return [each.content for each in loop.messages if "interrupted" in each.content]
+
+    assert simulate(scenario) == []
