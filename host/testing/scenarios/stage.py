@@ -248,7 +248,7 @@ class Stage:
         questions = [
             question.message
             for question in self.facts.questions.values()
-            if question.child in children and not question.outcome.done()
+            if question.child in children and not (question.child.end or question.outcome.done())
         ]
         for problem in (
             *shown.problems_with_unread(),
