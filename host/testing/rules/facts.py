@@ -73,6 +73,7 @@ class Facts:
         self.starting_calls: set[tuple[RunCore | None, str]] = set()
         self.drains: dict[int, int] = {}  # ticket: when it was sent
         self.said: dict[str, Literal["a call", "a turn"]] = {}  # by operation
+        self.put_back: set[str] = set()  # operations
         self.faults: list[m.Fault] = []
         self.deaths: list[m.Address] = []
         self.host_errors: list[str] = []
@@ -183,8 +184,10 @@ class Facts:
                         self.said[operation] = "a turn"
             case m.Restore():
                 for turn in message.deliverables:
-                    if (operation := operation_in(turn)) and self.said.get(operation) == "a turn":
-                        del self.said[operation]
+                    if operation := operation_in(turn):
+                        self.put_back.add(operation)
+                        if self.said.get(operation) == "a turn":
+                            del self.said[operation]
 
     def question_in(self, turn: Deliverable) -> QuestionFacts | None:
         return self.questions.get(turn.origin.question or 0) if turn.origin else None

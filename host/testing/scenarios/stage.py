@@ -25,6 +25,7 @@ from retinue.system.handle import core_of
 from retinue.system.port import SystemFailure
 from retinue.system.system import System
 from retinue.testing.rules.conversations import each_call_has_one_result, long_question, problems_in
+from retinue.testing.rules.facts import is_stand_in
 from retinue.testing.rules.window import Shown
 from retinue.testing.scenarios.narrow import Narrow, Window
 from retinue.testing.scripted import Scripted
@@ -226,6 +227,7 @@ class Stage:
         self._check_spend(run)
         session = self._follow(run.transcript)
         self._check_window(run, session, messages)
+        self._check_said_once(session.recorded)
         for message in messages:
             if (
                 message.origin
@@ -235,6 +237,16 @@ class Stage:
                 self.report(
                     "life.settle-once", f"a model saw the end of {message.origin.agent_id} unrecorded"
                 )
+
+    def _check_said_once(self, recorded: Sequence[Message]) -> None:
+        """A wait may ask for an answer again, but no turn repeats one."""
+        heard = set()
+        for message in recorded:
+            origin = message.origin
+            if origin and origin.kind == "subagent" and origin.operation and not is_stand_in(message.content):
+                if origin.operation in heard and message.role == "user":
+                    self.report("background.said-once", f"a model heard {origin.agent_id} twice")
+                heard.add(origin.operation)
 
     def _check_window(self, run: RunCore, session: _CountingTranscript, messages: Sequence[Message]) -> None:
         assert session.writer is not None
