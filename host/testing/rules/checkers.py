@@ -168,8 +168,10 @@ def no_turn_repeats_an_answer(facts: Facts, drained: m.Turns) -> str | None:
     if facts.faults or facts.deaths:
         return None  # a withdrawal may be lost, and then the history leaves the turn out
     for operation in operations:
-        if operation in facts.put_back and facts.said.get(operation) == "a call":
-            continue  # nor can a turn that was put back be withdrawn
+        # A call cannot withdraw a turn that was put back, or is on the bus of its agent's earlier generation.
+        out_of_reach = operation in facts.put_back or facts.withdrawn_from.get(operation) != drained.scope
+        if out_of_reach and facts.said.get(operation) == "a call":
+            continue
         if operation in facts.said or operations.count(operation) > 1:
             first = facts.said.get(operation, "a turn")
             return f"the answer of {operation} was drained as a turn, after {first} had carried it"

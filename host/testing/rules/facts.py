@@ -73,7 +73,8 @@ class Facts:
         self.starting_calls: set[tuple[RunCore | None, str]] = set()
         self.drains: dict[int, int] = {}  # ticket: when it was sent
         self.said: dict[str, Literal["a call", "a turn"]] = {}  # by operation
-        self.put_back: set[str] = set()  # operations
+        self.withdrawn_from: dict[str, int] = {}  # by operation: the bus of the call that carried it
+        self.put_back: set[str] = set()  # operations whose turns no call can withdraw any more
         self.faults: list[m.Fault] = []
         self.deaths: list[m.Address] = []
         self.host_errors: list[str] = []
@@ -116,7 +117,7 @@ class Facts:
                         child.halted |= not message.verdicts[index].is_error
             case m.Taken():
                 if done := scope.open_batches.pop(message.batch).done:
-                    self._learn_of_results(done)
+                    self._learn_of_results(scope, done)
             case m.Hurry():
                 for batch in scope.open_batches.values():
                     batch.hurried = True
@@ -144,12 +145,13 @@ class Facts:
                 slots = self.slots[scope.pool.id]
                 slots -= {child for child in slots if self.children[child].scope is scope}
 
-    def _learn_of_results(self, done: m.BatchDone) -> None:
+    def _learn_of_results(self, scope: ScopeFacts, done: m.BatchDone) -> None:
         for question, _ in done.carried:
             self.questions[question.token].shown = True
         for verdict in done.verdicts:
             if verdict.origin and verdict.origin.operation and not is_stand_in(verdict.text):
                 self.said[verdict.origin.operation] = "a call"
+                self.withdrawn_from[verdict.origin.operation] = scope.bus
 
     def _learn_of_child(self, scope: ScopeFacts, child: ChildFacts, message: m.ChildMessage) -> None:
         slots = self.slots[scope.pool.id]
