@@ -53,6 +53,7 @@ class Project:
         check_recovery(self.session, self.mode, [crash], report["text"], report["spent"]["input-tokens"])
 
 
+@pytest.mark.sweep
 @pytest.mark.guarantee("transcript.recovery")
 @pytest.mark.parametrize(
     ("wire", "mode", "job", "after"),

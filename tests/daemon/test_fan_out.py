@@ -245,6 +245,7 @@ def test_a_backend_that_only_refuses_ends_a_wide_run_soon():
     assert result.seconds < 600
 
 
+@pytest.mark.sweep
 @pytest.mark.guarantee("loop.retry")
 @pytest.mark.parametrize(
     ("wire", "headers", "max_requests"),

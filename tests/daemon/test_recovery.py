@@ -45,6 +45,7 @@ def length(live, tmp_path_factory):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(POINTS))
 @pytest.mark.parametrize("mode", MODES)
 def test_a_killed_process_is_resumed(tmp_path, live, length, mode, seed):
@@ -88,6 +89,7 @@ async def resume(session, catalog, mode):
         return await go_on(mixed_host(session.parent, catalog, mode), session)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("torn", [False, True], ids=["between lines", "in mid-line"])
 @pytest.mark.parametrize("mode", MODES)
 async def test_the_transcripts_of_a_tree_can_be_cut_anywhere(tmp_path, agents, mode, torn):

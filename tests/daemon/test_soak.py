@@ -9,6 +9,7 @@ import pytest
 SOAK = Path(__file__).parents[2] / "benchmarks" / "soak.py"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("part", "expected"),
     [
