@@ -1,11 +1,11 @@
 """A conversation reworded for a small model. The transcript keeps the full text.
 
-Each message is reworded on its own, so the prefix that an engine has cached stays valid.
+Each turn is reworded on its own, so the prefix that an engine has cached stays valid.
 """
 
 import html
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -38,9 +38,11 @@ def shorten(
     """With `has_jobs`, each prompt is a job on files: put as a question, such a model says that it cannot."""
     calls: dict[str | None, ToolCall] = {}
     shown = []
-    for message in messages:
+    for message in _without_failed_guesses(messages):
         if message.tool_calls:
             calls = {call.id: call for call in message.tool_calls if call.name not in their_tools}
+            # Beside a call it makes an answer up. Shown that, it goes on adding a call to every answer.
+            message = replace(message, content="")
         elif message.role == "tool" and message.tool_call_id in calls:
             message = replace(message, content=_result(calls[message.tool_call_id], message))
         elif message.role == "user" and message.origin:
@@ -49,6 +51,20 @@ def shorten(
             message = replace(message, content=wording.job(message.content))
         shown.append(message)
     return tuple(shown)
+
+
+def _without_failed_guesses(messages: Sequence[Message]) -> Iterator[Message]:
+    """It guesses a call beside its question. Shown that the guess failed, it ignores the answer."""
+    failed: set[str | None] = set()
+    for index, message in enumerate(messages):
+        if calls := message.tool_calls:
+            failed = set()
+            if questions := {call.id for call in calls if call.name == "ask_parent"}:
+                results = messages[index + 1 : index + 1 + len(calls)]
+                failed = {result.tool_call_id for result in results if result.is_error} - questions
+            yield replace(message, tool_calls=tuple(call for call in calls if call.id not in failed))
+        elif message.tool_call_id not in failed:
+            yield message
 
 
 def _result(call: ToolCall, result: Message) -> str:
@@ -79,5 +95,5 @@ def _news(text: str) -> str:
     if found := _ASKS_LATER.search(text) or _REMINDER.search(text):
         return wording.question(found[1], html.unescape(found[2]))
     return _NOTIFICATION.sub(
-        lambda found: wording.report(found[1], html.unescape(found[2]).strip() + found[3]), text
+        lambda found: wording.late_report(found[1], html.unescape(found[2]).strip() + found[3]), text
     )

@@ -2,9 +2,8 @@
 
 PARENT = (
     "You lead agents. You cannot see the project's files, but they can. Call the agent tool once for each "
-    "job. An agent knows only its prompt, so write a full sentence with the file's path and what to do. "
-    "If a report only points to another file, call agent again for that file. Then answer the user in "
-    "one short sentence."
+    "job. An agent knows only its prompt, so copy the user's own words for the job into it, with any file "
+    "name. Never make up a path or a value. When the reports are in, answer the user in one short sentence."
 )
 CHILD = (
     "You do one job on a project's files, with tools. If the job names a file, first call read_file with "
@@ -41,12 +40,16 @@ def report(agent_id: str, text: str) -> str:
     return f"Report from {agent_id}: {text}"
 
 
+def late_report(agent_id: str, text: str) -> str:
+    return f"{report(agent_id, text)}\nNow tell the user what they asked for."
+
+
 def question(agent_id: str, text: str) -> str:
     return f"{agent_id} asks: {text}\nCall send_message to answer it."
 
 
 def working(agent_id: str) -> str:
-    return f"{agent_id} is working, and its report will come later. Call no tool, and reply: Waiting."
+    return f"{agent_id} is working. No report yet. Without any tool call, say OK."
 
 
 def still_working(agent_id: str) -> str:

@@ -81,7 +81,7 @@ def able(seen):
         return f"{last} {ticket}"
     if " asks: " in last or last.startswith("Send that same"):
         return call("send_message", to="1", message=path)
-    if last.endswith(("Waiting.", "meet again.")):
+    if last.endswith(("say OK.", "meet again.")):
         return "OK"
     if quoted := re.search(r'"(.*)"', last):
         return call("agent", prompt=quoted[1])

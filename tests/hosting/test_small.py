@@ -5,7 +5,7 @@ import pytest
 from retinue import AgentType, Catalog, Hooks, Host, Tools
 from retinue.hosting import small_wording as wording
 from retinue.hosting.small import SmallTools
-from retinue.protocol import ToolCall
+from retinue.protocol import Reply, ToolCall
 from retinue.testing import Scripted
 
 CHILD_TOOLS = ["read_file", "grep", "write_file", "edit_file", "bash", "ask_parent"]
@@ -29,7 +29,7 @@ class Model:
     async def _reply(self, request):
         role = "child" if "ask_parent" in [tool.name for tool in request.tools] else "parent"
         self.requests[role].append(request)
-        return "Waiting." if request.messages[-1].content.endswith("Waiting.") else self.replies[role].pop(0)
+        return "OK" if request.messages[-1].content.endswith("say OK.") else self.replies[role].pop(0)
 
     def read(self, role):
         """All that the role had been told by its last request, after its instructions."""
@@ -89,11 +89,29 @@ async def test_a_question_and_a_late_report_are_worded_for_the_tools_on_offer(ro
 
     heard = model.read("parent")
     assert f"{CHILD} asks: Is a < b?\nCall send_message to answer it." in heard
-    assert heard[-1] == f"Report from {CHILD}: So a < b."
+    assert heard[-1] == f"Report from {CHILD}: So a < b.\nNow tell the user what they asked for."
     assert not [text for text in heard if "task_" in text]
     assert model.read("child")[-1].startswith("Your parent answers: a < b\n")
     earlier, later = model.requests["parent"][1], model.requests["parent"][-1]
     assert later.messages[: len(earlier.messages)] == earlier.messages
+
+
+async def test_an_answer_made_up_beside_a_call_is_not_shown_again(root):
+    model = Model([Reply("The sum is 15.", tuple(call("agent", prompt="Add"))), "31"], ["31"])
+    assert await run(model, root) == "31"
+    [past] = [each for each in model.requests["parent"][-1].messages if each.role == "assistant"]
+    assert (past.content, [each.name for each in past.tool_calls]) == ("", ["agent"])
+
+
+async def test_only_a_guess_that_failed_beside_a_question_is_not_shown_again(root):
+    guesses = call("read_file", path="made-up.txt") + call("read_file", path="src/a.py")
+    child = [call("ask_parent", question="Which?") + guesses, call("read_file", path="b.py"), "7"]
+    model = Model([call("agent", prompt="Ask"), call("send_message", to="1", message="b.py"), "7"], child)
+    await run(model, root)
+    messages = model.requests["child"][-1].messages
+    calls = [each for message in messages for each in message.tool_calls]
+    assert [json.loads(each.arguments).get("path") for each in calls] == [None, "src/a.py", "b.py"]
+    assert [each.tool_call_id for each in messages if each.role == "tool"] == [each.id for each in calls]
 
 
 async def test_a_reminder_names_the_tool_on_offer(root):
@@ -107,7 +125,7 @@ async def test_a_finished_child_takes_a_follow_up(root):
     parent = [call("agent", prompt="One"), "1", call("send_message", to=CHILD, message="Two"), "2"]
     model = Model(parent, ["First.", "Second."])
     assert await run(model, root, "Go", "Again") == "2"
-    assert model.read("parent")[-1] == f"Report from {CHILD}: Second."
+    assert model.read("parent")[-1].startswith(f"Report from {CHILD}: Second.\n")
     first, second = model.read("child")
     assert first == wording.job("One") and second.endswith(wording.job("Two"))
 
