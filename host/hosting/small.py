@@ -28,6 +28,7 @@ _FOR_AGENTS = ("agent", "send_message", BACKGROUND)
 _FOR_TASKS = ("task", "task_answer", "task_wait")
 _REPLACED = {*wording.TOOLS, "list_files", "glob", "multi_edit", "task_stop", "ask_user", "skill"}
 _TYPE_KEYS = {"agent": "subagent_type", BACKGROUND: "subagent_type", "task": "agent-type"}
+_PLACEHOLDER_FOLDER = re.compile(r"\A/path/to(/(your|the|my))?(/project)?(?=/|\Z)")
 _LABEL_CHARACTERS = 60
 _DEEPEST_PATH = 32
 _CONTEXT_LINES = 2
@@ -123,7 +124,7 @@ class SmallTools:
         """For `src/a.py` such a model writes `/src/a.py`, or makes up a place, as in `/home/me/src/a.py`."""
         if not path.startswith("/") or Path(path).is_relative_to(self._root):
             return path
-        parts = Path(path).parts[1:]
+        parts = Path(_PLACEHOLDER_FOLDER.sub("", path)).parts[1:]
         if len(parts) > _DEEPEST_PATH:
             return path
         # A real file elsewhere, such as a long result that was put aside, is meant as it is written.

@@ -191,6 +191,10 @@ async def test_the_applications_tools_and_agents_pass_through(root):
         ("read_file", __file__, __file__),
         ("edit_file", "/made/up/src/a.py", "src/a.py"),
         ("write_file", "/new/src/a.py", "new/src/a.py"),
+        ("write_file", "/path/to/your/project/NEW.txt", "NEW.txt"),
+        ("write_file", "/path/to/new/b.py", "new/b.py"),
+        ("write_file", "/path/tools/b.py", "path/tools/b.py"),
+        ("grep", "/path/to/project", "."),
         ("read_file", "/a\0b", "a\0b"),
     ],
 )
