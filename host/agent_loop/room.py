@@ -23,7 +23,7 @@ from retinue.backends.base import Backend, BackendError
 from retinue.protocol import Compacted, Message, Spent, ToolCall, ToolSpec
 from retinue.protocol import records as r
 from retinue.protocol.text import excerpt, one_line
-from retinue.transcript.children import Delegated
+from retinue.transcript.children import Children
 from retinue.transcript.history import size_of
 from retinue.transcript.reading import encode
 
@@ -251,7 +251,7 @@ class Room:
     def _head(self, base: int, summary: str, room: float, notices: Sequence[str] = ()) -> str:
         """The first message, which stands for those before `base` and names the work that is open."""
         history, long_texts = self._conversation.history, self._conversation.memory.long_texts
-        lines = _open_work(list(history.children.by_key.values()), all_of_it=base > 0)
+        lines = _open_work(history.children, all_of_it=base > 0)
         if not (base or lines):
             return ""
         if history.window.head and not (notices or self._first_unread()):  # the model has not read it yet
@@ -275,11 +275,13 @@ def _window_of(backend: Backend) -> float:
     return getattr(backend, "context_window", None) or math.inf
 
 
-def _open_work(children: list[Delegated], *, all_of_it: bool) -> list[str]:
+def _open_work(children: Children, *, all_of_it: bool) -> list[str]:
     """The most pressing first. A pointer keeps an agent's id, so only a summary calls for `all_of_it`."""
     asking, running, kept = [], [], []
     finished: list[str] = []
-    for child in reversed(children):
+    for child in reversed(children.by_key.values()):
+        if child.settled and child is not children.get(child.agent_id):  # it has been continued since
+            continue
         name = child.terms.name if child.terms else None
         if child.settled is None and child.asked and child.asked.shown and not child.asked.answer:
             asking.append(wording.asking(child.agent_id, one_line(child.asked.question.message, 600)))

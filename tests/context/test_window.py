@@ -105,6 +105,27 @@ async def test_the_request_and_open_work_stay_in_view(system, summary):
 
 
 @guarantee("context.open-work")
+@virtual_time
+async def test_an_agent_that_was_often_continued_is_listed_once_and_crowds_out_no_other(system):
+    def script(request):
+        last = request.messages[-1].content
+        if is_child(request):
+            return "Done."
+        if last == "go":
+            return [agent("one"), agent("two")]
+        if last == "again":
+            return call("send_message", to="general-purpose-2", message="More.")
+        return "word " * 400 if last == "talk" else "Heard."
+
+    model = Windowed(20_000, script)
+    async with host_of(model, system) as host, host.conversation(session=Session()) as chat:
+        for prompt in ["go", *["again"] * 25, *["talk"] * 15]:
+            await chat.run(prompt).result
+    head = model.accepted[-1].messages[1].content
+    assert re.findall(r"(?m)^- (\S+) has ended", head) == ["general-purpose-2", "general-purpose-1"]
+
+
+@guarantee("context.open-work")
 async def test_a_kept_worktree_stays_in_view(tmp_path):
     def script(request):
         if is_child(request):
