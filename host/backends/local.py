@@ -64,7 +64,7 @@ class Local:
         self._rates = None if price is None else Rates.given(price)
         self._declarations = Declarations(self.name, strict=False)
         self._engines: dict[asyncio.AbstractEventLoop, Engine] = {}
-        if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub"))):
+        if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub", "psutil"))):
             raise ConfigurationError("local: models need an extra: pip install 'retinue[local]'")
 
     @property

@@ -18,6 +18,11 @@ from retinue.backends.sse import LONGEST_EVENT
 from retinue.protocol.text import one_line
 
 REMINDER_SECONDS = 20.0
+QUANTISING = "quantising, which is done once and takes minutes"
+# mistral.rs 0.9.5 can deadlock as it quantises, if the weights leave a little over 11 GiB of memory free:
+# later jobs use up the budget that an earlier one waits for. Wider floats leave another amount free.
+_READ_AS = ("BF16", "F32")
+_EQUAL_READINGS_OF_A_HANG = 3
 _OVERFLOW = "sequence length is greater than"
 
 
@@ -48,21 +53,18 @@ class Engine:
     async def load(self, on_progress: Callable[[str], None]) -> None:
         if self._process and self._process.returncode is None:
             return
-        self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "retinue.backends.local_worker", *self._arguments),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL,
-            env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
-            limit=LONGEST_EVENT,
-            start_new_session=True,  # Ctrl-C is for our own process to handle.
-        )
-        self._keeper = asyncio.create_task(_keep(self._process))
-        try:
-            await self._follow_loading(on_progress)
-        except BaseException:
+        for read_as in _READ_AS:
+            try:
+                if await self._follow_loading(await self._start(read_as), on_progress):
+                    return
+            except BaseException:
+                await self.stop()
+                raise
             await self.stop()
-            raise
+            on_progress(f"{self._name}: the engine hung, and was stopped")
+        raise BackendError(
+            f"{self._name} cannot be loaded: its engine hangs. Free some memory, and try again"
+        )
 
     async def ask(self, fields: dict[str, Any], on_event: Callable[[Event], None]) -> Event:
         """Gives the last event. A cancel ends the process, since nothing else stops it reading a prompt."""
@@ -87,21 +89,40 @@ class Engine:
             _kill(process)
             await asyncio.wait([self._keeper])
 
-    async def _follow_loading(self, on_progress: Callable[[str], None]) -> None:
+    async def _start(self, read_as: str) -> int:
+        self._process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "retinue.backends.local_worker", *self._arguments, read_as),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+            env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
+            limit=LONGEST_EVENT,
+            start_new_session=True,  # Ctrl-C is for our own process to handle.
+        )
+        self._keeper = asyncio.create_task(_keep(self._process))
+        return self._process.pid
+
+    async def _follow_loading(self, pid: int, on_progress: Callable[[str], None]) -> bool:
+        """False if it hangs."""
         now = asyncio.get_running_loop().time
         stage, since = "starting", now()
+        readings: list[float] = []
         while True:
             try:
                 async with asyncio.timeout(REMINDER_SECONDS):
                     event = await self._next()
             except TimeoutError:
+                if stage == QUANTISING:
+                    readings.append(_cpu_seconds(pid))
+                    if readings.count(readings[-1]) >= _EQUAL_READINGS_OF_A_HANG:
+                        return False
                 on_progress(f"{self._name}: {stage} ({now() - since:.0f} s so far)")
                 continue
             if event.error:
                 raise BackendError(f"{self._name} cannot be loaded: {one_line(event.error, 400)}")
             if event.done:
                 self.window = event.window
-                return
+                return True
             stage, since = event.stage, now()
             on_progress(f"{self._name}: {stage}")
 
@@ -121,6 +142,17 @@ async def _keep(process: asyncio.subprocess.Process) -> None:
     finally:
         _kill(process)
         await process.wait()
+
+
+def _cpu_seconds(pid: int) -> float:
+    """To a tenth, since an idle thread still wakes now and then."""
+    import psutil
+
+    try:
+        times = psutil.Process(pid).cpu_times()
+    except psutil.NoSuchProcess:
+        return 0.0
+    return round(times.user + times.system, 1)
 
 
 def _kill(process: asyncio.subprocess.Process) -> None:

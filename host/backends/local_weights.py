@@ -12,6 +12,8 @@ import mistralrs
 from filelock import FileLock
 from huggingface_hub.utils.tqdm import tqdm
 
+from retinue.backends.local_engine import QUANTISING
+
 _FILES = ["*.json", "*.jinja", "*.safetensors"]
 _NOT_FILES = ["*/*", "consolidated*"]  # Copies of the weights in other layouts.
 _TEMPLATE = "chat_template.jinja"
@@ -19,13 +21,14 @@ _TEMPLATE = "chat_template.jinja"
 Say = Callable[[str], None]
 
 
-def load(model: str, quantization: str, say: Say) -> mistralrs.Runner:
+def load(model: str, quantization: str, read_as: str, say: Say) -> mistralrs.Runner:
+    """`read_as` is the type of float that the weights are held in while they are quantised."""
     kept = _kept_folder(model, quantization)
     with FileLock(kept.with_name(f"{kept.name}.lock")):
         if not kept.is_dir():
             source = Path(model) if Path(model).is_dir() else _download(model, say)
-            say("quantising, which is done once and takes minutes")
-            _quantise(source, quantization, kept)
+            say(QUANTISING)
+            _quantise(source, quantization, read_as, kept)
     say("loading")
     shards = sorted(path.name for path in kept.glob("*.uqff"))
     return _runner(mistralrs.Which.Plain(model_id=str(kept), from_uqff=shards))
@@ -63,14 +66,15 @@ def _download(repository: str, say: Say) -> Path:
     return Path(folder)
 
 
-def _quantise(source: Path, quantization: str, kept: Path) -> None:
+def _quantise(source: Path, quantization: str, read_as: str, kept: Path) -> None:
     """`kept` appears whole or not at all."""
     if not any(source.glob("*.safetensors")):
         raise ValueError("it has no safetensors weights")
     partial = kept.with_name(f"{kept.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    which = mistralrs.Which.Plain(model_id=str(source), write_uqff=str(partial / "model.uqff"))
+    dtype = getattr(mistralrs.ModelDType, read_as)
+    which = mistralrs.Which.Plain(model_id=str(source), write_uqff=str(partial / "model.uqff"), dtype=dtype)
     _runner(which, in_situ_quant=quantization)
     if (source / _TEMPLATE).exists():
         shutil.copyfile(source / _TEMPLATE, partial / _TEMPLATE)

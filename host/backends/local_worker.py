@@ -1,18 +1,23 @@
 """The process that holds a `local:` model. It reads a request on each line, and answers in lines of JSON.
 
-`python -m retinue.backends.local_worker MODEL QUANTIZATION`. It ends when its input does.
+`python -m retinue.backends.local_worker MODEL QUANTIZATION READ_AS`. It ends when its input does.
 """
 
+import ctypes
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
 Send = Callable[..., None]
+_PR_SET_PDEATHSIG = 1
 
 
-def main(model: str, quantization: str) -> None:
+def main(model: str, quantization: str, read_as: str) -> None:
+    if sys.platform == "linux":  # A busy engine reads no input, and would outlive a parent that was killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The engine logs to stdout.
 
@@ -22,7 +27,7 @@ def main(model: str, quantization: str) -> None:
     try:
         from retinue.backends.local_weights import load
 
-        runner = load(model, quantization, lambda stage: send(stage=stage))
+        runner = load(model, quantization, read_as, lambda stage: send(stage=stage))
     except Exception as error:
         send(error=_first_line(error))
         return

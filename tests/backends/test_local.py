@@ -3,13 +3,17 @@
 import asyncio
 import importlib.util
 import json
+import os
+import select
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 from retinue import AgentLoop
-from retinue.backends import BackendError, ConfigurationError, Local, from_spec
+from retinue.backends import BackendError, ConfigurationError, Local, from_spec, local_engine
 from retinue.protocol import Log, Message, Spent, ToolCall
 
 from support.asking import HELLO, ask, failure_of
@@ -54,7 +58,7 @@ async def test_a_call_that_ends_at_the_cap_is_not_run(folder):
 async def test_progress_is_shown_and_whole_weights_are_kept(folder, monkeypatch, tmp_path):
     model = Local(folder)
     with monkeypatch.context() as patch:
-        patch.setenv("STAND_IN_STALLS", "1")
+        patch.setenv("STAND_IN_STALLS", "BF16")
         run = AgentLoop([model]).run("Hello")
         async for event in run.events():
             if isinstance(event, Log) and "quantising" in event.message:
@@ -67,6 +71,33 @@ async def test_progress_is_shown_and_whole_weights_are_kept(folder, monkeypatch,
     await model.load(second.append)
     assert "quantising" in first[0]
     assert second == [f"local:{folder}: loading"]
+
+
+async def test_an_engine_that_hangs_as_it_quantises_gets_one_more_try(folder, monkeypatch):
+    monkeypatch.setattr(local_engine, "REMINDER_SECONDS", 0.5)
+    monkeypatch.setenv("STAND_IN_STALLS", "BF16 F32")
+    with pytest.raises(BackendError, match="its engine hangs"):
+        await Local(folder).load()
+
+    monkeypatch.setenv("STAND_IN_STALLS", "BF16")
+    said = []
+    await Local(folder).load(said.append)
+    assert sum("hung" in line for line in said) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals a parent's death")
+def test_a_busy_engine_ends_when_its_parent_is_killed(folder, monkeypatch):
+    monkeypatch.setenv("STAND_IN_STALLS", "BF16")
+    program = f"import asyncio, retinue.backends as b; asyncio.run(b.Local({folder!r}).load(print))"
+    with subprocess.Popen([sys.executable, "-uc", program], stdout=subprocess.PIPE, text=True) as parent:
+        next(line for line in parent.stdout if "quantising" in line)
+        (engine,) = psutil.Process(parent.pid).children()
+        ended = os.pidfd_open(engine.pid)
+        parent.kill()
+    try:
+        assert select.select([ended], [], [], 20)[0]
+    finally:
+        os.close(ended)
 
 
 async def test_a_cancel_stops_the_engine_and_the_next_request_works(folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace as Plain
 
 Which = Plain(Plain=Plain)
+ModelDType = Plain(BF16="BF16", F32="F32")
 ToolChoice = Plain(Auto="auto")
 ChatCompletionRequest = dict
 
@@ -16,7 +17,7 @@ class Runner:
         print("a log line on stdout", flush=True)
         if target := getattr(which, "write_uqff", None):
             Path(target).write_text("quantised")
-            if os.environ.get("STAND_IN_STALLS"):
+            if which.dtype in os.environ.get("STAND_IN_STALLS", ""):
                 signal.pause()
 
     def max_sequence_length(self):
