@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -22,7 +22,7 @@ QUANTISING = "quantising, which is done once and takes minutes"
 # mistral.rs 0.9.5 can deadlock as it quantises, if the weights leave a little over 11 GiB of memory free:
 # later jobs use up the budget that an earlier one waits for. Wider floats leave another amount free.
 _READ_AS = ("BF16", "F32")
-_EQUAL_READINGS_OF_A_HANG = 3
+_IDLE_SHARE = 0.05  # of a core: a thread that waits for Python's lock uses about 0.01
 _OVERFLOW = "sequence length is greater than"
 
 
@@ -38,6 +38,11 @@ class Event(msgspec.Struct):
     finish_reason: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+
+
+class _Usage(NamedTuple):
+    cpu_seconds: float
+    memory: int
 
 
 class Engine:
@@ -106,15 +111,15 @@ class Engine:
         """False if it hangs."""
         now = asyncio.get_running_loop().time
         stage, since = "starting", now()
-        readings: list[float] = []
+        readings: list[_Usage] = []
         while True:
             try:
                 async with asyncio.timeout(REMINDER_SECONDS):
                     event = await self._next()
             except TimeoutError:
                 if stage == QUANTISING:
-                    readings.append(_cpu_seconds(pid))
-                    if readings.count(readings[-1]) >= _EQUAL_READINGS_OF_A_HANG:
+                    readings = [*readings[-2:], _usage(pid)]
+                    if len(readings) == 3 and _is_idle(readings[0], readings[2], 2 * REMINDER_SECONDS):
                         return False
                 on_progress(f"{self._name}: {stage} ({now() - since:.0f} s so far)")
                 continue
@@ -144,15 +149,20 @@ async def _keep(process: asyncio.subprocess.Process) -> None:
         await process.wait()
 
 
-def _cpu_seconds(pid: int) -> float:
-    """To a tenth, since an idle thread still wakes now and then."""
+def _usage(pid: int) -> _Usage:
     import psutil
 
     try:
-        times = psutil.Process(pid).cpu_times()
+        process = psutil.Process(pid)
+        times = process.cpu_times()
+        return _Usage(times.user + times.system, process.memory_info().rss)
     except psutil.NoSuchProcess:
-        return 0.0
-    return round(times.user + times.system, 1)
+        return _Usage(0, 0)
+
+
+def _is_idle(before: _Usage, after: _Usage, seconds: float) -> bool:
+    """Reading from a slow disk takes little CPU too, but memory grows."""
+    return after.cpu_seconds - before.cpu_seconds < _IDLE_SHARE * seconds and after.memory <= before.memory
 
 
 def _kill(process: asyncio.subprocess.Process) -> None:

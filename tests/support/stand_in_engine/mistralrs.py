@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 from types import SimpleNamespace as Plain
 
@@ -17,8 +18,8 @@ class Runner:
         print("a log line on stdout", flush=True)
         if target := getattr(which, "write_uqff", None):
             Path(target).write_text("quantised")
-            if which.dtype in os.environ.get("STAND_IN_STALLS", ""):
-                signal.pause()
+            while which.dtype in os.environ.get("STAND_IN_STALLS", ""):
+                time.sleep(0.005)  # A hung engine still has a thread that polls for Python's lock.
 
     def max_sequence_length(self):
         return 4096
