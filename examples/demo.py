@@ -13,7 +13,7 @@ from pathlib import Path
 from demo_model import real
 from demo_model.stand_in import stand_in
 
-from retinue import Catalog, Host, TranscriptError
+from retinue import Budget, Catalog, Host, TranscriptError
 from retinue.backends import ConfigurationError
 from retinue.display import progress, text  # the command's own display, which is not public
 
@@ -31,7 +31,7 @@ async def main(arguments: list[str]) -> int:
     if model:
         print(f"Using {model}.\n", flush=True)
     if "--real" in arguments and (chosen := model or await real.embedded_model()):
-        answer = await run_job(chosen, real.PROMPT, session)
+        answer = await run_job(chosen, real.PROMPT, session, real.BUDGET)
         return 0 if answer is not None and real.check(answer, REPOSITORY) else 1
     if not model:
         print(
@@ -42,9 +42,9 @@ async def main(arguments: list[str]) -> int:
     return 1 if await run_job(model or stand_in, PROMPT, session) is None else 0
 
 
-async def run_job(model, prompt: str, session: str | None) -> str | None:
-    read_only = ["write_file", "edit_file", "multi_edit", "bash", "web_fetch"]
-    async with Host(model, root=REPOSITORY, catalog=Catalog(), deny=read_only) as host:
+async def run_job(model, prompt: str, session: str | None, budget: Budget | None = None) -> str | None:
+    read_only = ["write_file", "edit_file", "bash", "web_fetch"]
+    async with Host(model, root=REPOSITORY, catalog=Catalog(), deny=read_only, budget=budget) as host:
         run = host.run(prompt, session=session)
         # The stand-in is done in a blink, so lines that stay show more than a live tree would.
         with progress.for_stderr(live=model is not stand_in) as shown:

@@ -4,14 +4,18 @@ import os
 import re
 from pathlib import Path
 
+from retinue import Budget
 from retinue.backends import BackendError, ConfigurationError, Local
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 GIB_TO_QUANTISE = 12
+# A small model that has lost its way goes on starting agents.
+BUDGET = Budget(max_agents=6, max_seconds=1200)
 # Short files, since on a CPU the model reads about 30 tokens a second.
 CONSTANTS = {"host/workspace/limits.py": "GLOB_ALTERNATIVES", "host/catalog/todo_tool.py": "MAX_TODOS"}
 PROMPT = (
-    "Have one agent read the value of {1} in {0}, and another the value of {3} in {2}. Tell me both values."
+    "Call the agent tool twice. First job: read {0} and report {1}. Second job: read {2} and report {3}. "
+    "What is {1}, and what is {3}?"
 ).format(*(word for pair in CONSTANTS.items() for word in pair))
 
 
@@ -20,7 +24,7 @@ async def embedded_model() -> Local | None:
     print(
         f"This runs {MODEL} on this machine. To use another model, set RETINUE_MODEL.\n"
         "The first run downloads 6.2 GB from Hugging Face, and keeps that and 1.8 GB of quantised weights.\n"
-        "On two cores, quantising and the job take about 3 minutes each. `make demo-quick` needs neither.\n",
+        "On two cores, quantising and the job take about 2 minutes each. `make demo-quick` needs neither.\n",
         flush=True,
     )
     if (gib := memory() / 2**30) < GIB_TO_QUANTISE:
