@@ -24,7 +24,7 @@ async def embedded_model() -> Local | None:
     print(
         f"This runs {MODEL} on this machine. To use another model, set RETINUE_MODEL.\n"
         "The first run downloads 6.2 GB from Hugging Face, and keeps that and 1.8 GB of quantised weights.\n"
-        "On two cores, quantising and the job take about 2 minutes each. `make demo-quick` needs neither.\n",
+        "On two cores, quantising and the job take 2 to 3 minutes each. `make demo-quick` needs neither.\n",
         flush=True,
     )
     if (gib := memory() / 2**30) < GIB_TO_QUANTISE:
