@@ -20,7 +20,7 @@ async def counter(request: Request) -> str:
 
 
 async def parent(request: Request) -> str | list[ToolCall]:
-    if len(request.messages) == 1:
+    if not any(message.role == "assistant" for message in request.messages):
         return [ToolCall("", "task", json.dumps({"agent-type": "counter", "prompt": text})) for text in TEXTS]
     arrivals = [message for message in request.messages if message.role == "user" and message.origin]
     return f"I have {len(arrivals)} of 3 results."

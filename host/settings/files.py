@@ -48,7 +48,9 @@ def read_object(path: Path) -> dict[str, Any]:
         text = read_text(path) if os.path.lexists(path) else ""
         document = json.loads(text, object_pairs_hook=_without_repeats) if text.strip() else {}
         return msgspec.convert(document, dict[str, Any])
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise SettingsError(f"{path}: it is nested too deeply") from None
+    except ValueError as error:
         cause = f"not valid JSON: {error}" if isinstance(error, json.JSONDecodeError) else error
         raise SettingsError(f"{path}: {cause}") from None
 

@@ -86,8 +86,9 @@ async def test_requests_past_the_cap_wait_and_are_not_taken_for_silent():
 
     with ModelServer(handler) as server:
         backend = server.backend(max_connections=2)
-        asking = [asyncio.create_task(ask(backend)) for _ in range(4)]
+        asking = [asyncio.create_task(ask(backend)) for _ in range(2)]
         await server.until(lambda: server.active == 2)
+        asking += [asyncio.create_task(ask(backend)) for _ in range(2)]
         last = asyncio.create_task(ask(backend.with_model("other"), on_text=lambda text: reassured.set()))
         await reassured.wait()
         assert server.count == 2

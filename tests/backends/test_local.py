@@ -3,8 +3,6 @@
 import asyncio
 import importlib.util
 import json
-import os
-import select
 import subprocess
 import sys
 from pathlib import Path
@@ -91,13 +89,12 @@ def test_a_busy_engine_ends_when_its_parent_is_killed(folder, monkeypatch):
     program = f"import asyncio, retinue.backends as b; asyncio.run(b.Local({folder!r}).load(print))"
     with subprocess.Popen([sys.executable, "-uc", program], stdout=subprocess.PIPE, text=True) as parent:
         next(line for line in parent.stdout if "quantising" in line)
-        (engine,) = psutil.Process(parent.pid).children()
-        ended = os.pidfd_open(engine.pid)
         parent.kill()
-    try:
-        assert select.select([ended], [], [], 20)[0]
-    finally:
-        os.close(ended)
+
+    monkeypatch.delenv("STAND_IN_STALLS")
+    said = []
+    asyncio.run(Local(folder).load(said.append))  # An engine that lived on would hold the weights' lock.
+    assert said[-1].endswith("loading")
 
 
 async def test_a_cancel_stops_the_engine_and_the_next_request_works(folder):

@@ -87,7 +87,7 @@ def test_a_restriction_binds_however_it_was_saved(root, text):
         ('{"permissions": {"deny": ["Bash"], "deny": []}}', "twice"),
         ('{"hooks": {"PreToolUse": [{"matcher": "(", "hooks": []}]}}', "matcher"),
         ('{"hooks": {"PreToolUse": [{"command": "x"}]}}', "hooks"),
-        pytest.param("[" * 100_000, "recursion", id="deep"),
+        pytest.param("[" * 1_000_000, "nested too deeply", id="deep"),
         pytest.param(" " * 2**21, "1 MiB", id="large"),
     ],
 )
