@@ -18,7 +18,7 @@ from retinue.backends.history import tidy
 from retinue.backends.local_engine import Engine, Event
 from retinue.backends.prices import Rates
 from retinue.backends.settings import ConfigurationError
-from retinue.protocol import Log, Message, Reply, Request, Spent, ToolCall
+from retinue.protocol import Log, Message, Reply, Request, Spent
 from retinue.runs.context import current_run
 
 # The engine's other fields make it run code or search the web, outside our permission rules.
@@ -88,7 +88,6 @@ class Local:
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         text: list[str] = []
-        calls: list[ToolCall] = []
 
         def on_progress(message: str) -> None:
             on_text("")
@@ -96,18 +95,9 @@ class Local:
 
         def on_event(event: Event) -> None:
             text.append(event.text)
-            calls.extend(ToolCall("", name, arguments) for name, arguments in event.calls)
             on_text(event.text)
 
-        fields = {
-            "messages": [_message(message) for message in tidy(request.messages, _ANY_ID)],
-            "tool_schemas": [
-                encode({"type": "function", "function": tool._asdict()}).decode()
-                for tool in self._declarations.of(request.tools)
-            ]
-            or None,
-            **self._fields,
-        }
+        fields = {"messages": self._messages(request), **self._fields}
         engine = self._engine()
         async with engine.turn:
             await self._load(engine, on_progress)
@@ -120,10 +110,22 @@ class Local:
             reason = end.finish_reason or "no finish signal"
             raise BackendError(f"{self.name} gave no whole answer ({reason})", kind="transient", spent=spent)
         capped = finish == "truncated" or end.output_tokens == self._fields.get("max_tokens", -1)
-        return Reply("".join(text), tuple(calls[:-1] if capped else calls), spent, truncated=capped)
+        return Reply("".join(text), spent=spent, truncated=capped)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+    def _messages(self, request: Request) -> list[dict[str, str]]:
+        """Tools go in the instructions, and the loop reads calls from the text.
+
+        The engine's own layout is half as long again, and with it a small model picks the wrong tool.
+        """
+        messages = [_message(message) for message in tidy(request.messages, _ANY_ID)]
+        if tools := [encode(tool._asdict()).decode() for tool in self._declarations.of(request.tools)]:
+            system = [messages.pop(0)["content"]] if messages and messages[0]["role"] == "system" else []
+            content = "\n\n".join([*system, wording.tool_listing(tools)])
+            messages.insert(0, {"role": "system", "content": content})
+        return messages
 
     def _engine(self) -> Engine:
         loop = asyncio.get_running_loop()

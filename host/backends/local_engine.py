@@ -31,7 +31,6 @@ class Event(msgspec.Struct):
 
     stage: str = ""
     text: str = ""
-    calls: list[tuple[str, str]] = []
     error: str = ""
     done: bool = False
     window: int | None = None

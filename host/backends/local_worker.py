@@ -42,14 +42,11 @@ def main(model: str, quantization: str, read_as: str) -> None:
 def _answer(runner: Any, fields: dict[str, Any], send: Send) -> None:
     import mistralrs
 
-    if fields.get("tool_schemas"):
-        fields["tool_choice"] = mistralrs.ToolChoice.Auto
     request = mistralrs.ChatCompletionRequest(model="default", stream=True, **fields)
     ending: dict[str, Any] = {}
     for chunk in runner.send_chat_completion_request(request):
         (choice,) = chunk.choices
-        calls = [(call.function.name, call.function.arguments) for call in choice.delta.tool_calls or ()]
-        send(text=choice.delta.content or "", calls=calls)
+        send(text=choice.delta.content or "")
         if choice.finish_reason:
             ending["finish_reason"] = choice.finish_reason
         if chunk.usage:

@@ -1,5 +1,7 @@
 """What a model reads in place of something that a provider would refuse."""
 
+from collections.abc import Iterable
+
 EMPTY_RESULT = "(no output)"
 EMPTY_MESSAGE = "(no message)"
 CONTINUE = "Continue."
@@ -17,3 +19,11 @@ def past_result(content: str) -> str:
 
 def written_call(name: str, arguments: str) -> str:
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def tool_listing(declarations: Iterable[str]) -> str:
+    listed, example = "\n".join(declarations), '{"name": <function-name>, "arguments": <args-json-object>}'
+    return (
+        f"### Tools\n\nYou can call these functions:\n<tools>\n{listed}\n</tools>\n\n"
+        f"Write each call as JSON in <tool_call></tool_call> tags:\n<tool_call>\n{example}\n</tool_call>"
+    )

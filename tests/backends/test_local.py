@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from retinue import AgentLoop
+from retinue import AgentLoop, Tools
 from retinue.backends import BackendError, ConfigurationError, Local, from_spec, local_engine
 from retinue.protocol import Log, Message, Spent, ToolCall
 
@@ -38,19 +38,27 @@ async def test_a_request_and_its_reply(folder):
     echoed, calling = await asyncio.gather(ask(model, *history), ask(model, say("call")))
 
     sent = json.loads(echoed.text)
-    assert sent["messages"][1]["content"] == '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
-    assert [json.loads(tool)["function"]["name"] for tool in sent["tool_schemas"]] == ["read_file", "now"]
+    assert sent["messages"][2]["content"] == '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    listed = sent["messages"][0]["content"].partition("<tools>\n")[2].partition("</tools>")[0]
+    assert [json.loads(tool)["name"] for tool in listed.splitlines()] == ["read_file", "now"]
     assert (sent["temperature"], sent["enable_thinking"]) == (0.5, False)
-    assert calling.tool_calls == (ToolCall("", "now", "{}"),)
     assert calling.spent == Spent(input_tokens=7, output_tokens=3, cost=7)
 
     error = await failure_of(model, say("too long"))
     assert (error.kind, error.window, model.context_window) == ("overflow", 4096, 4096)
 
 
-async def test_a_call_that_ends_at_the_cap_is_not_run(folder):
-    reply = await ask(Local(folder, options={"max_tokens": 3}), say("call"))
-    assert (reply.truncated, reply.tool_calls) == (True, ())
+@pytest.mark.parametrize(("cap", "runs"), [(4, 1), (3, 0)])
+async def test_a_call_is_run_unless_it_ends_at_the_cap(folder, cap, runs):
+    ran = []
+
+    def now() -> str:
+        """The time."""
+        ran.append("now")
+        return "noon"
+
+    await AgentLoop([Local(folder, options={"max_tokens": cap})], provider=Tools(now)).run("call").result
+    assert len(ran) == runs
 
 
 async def test_progress_is_shown_and_whole_weights_are_kept(folder, monkeypatch, tmp_path):

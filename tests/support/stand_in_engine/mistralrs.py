@@ -9,7 +9,6 @@ from types import SimpleNamespace as Plain
 
 Which = Plain(Plain=Plain)
 ModelDType = Plain(BF16="BF16", F32="F32")
-ToolChoice = Plain(Auto="auto")
 ChatCompletionRequest = dict
 
 
@@ -34,13 +33,13 @@ class Runner:
                 yield _chunk(str(os.getpid()))
                 signal.pause()
             case "call":
-                yield _chunk(calls=[Plain(function=Plain(name="now", arguments="{}"))], finish="tool_calls")
+                yield _chunk('<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', finish="stop")
             case "pid":
                 yield _chunk(str(os.getpid()), finish="stop")
             case _:
                 yield _chunk(json.dumps(request), finish="stop")
 
 
-def _chunk(text=None, calls=None, finish=None):
-    choice = Plain(delta=Plain(content=text, tool_calls=calls), finish_reason=finish)
+def _chunk(text, finish=None):
+    choice = Plain(delta=Plain(content=text), finish_reason=finish)
     return Plain(choices=[choice], usage=finish and Plain(prompt_tokens=7, completion_tokens=3))
