@@ -326,4 +326,13 @@ class SubagentSettled(Payload, frozen=True, kw_only=True):
     generation: int = 1
 
 
+class SubagentSpent(Payload, frozen=True, kw_only=True):
+    """What a child, or an agent below it, spent after its end was recorded."""
+
+    TYPE = "subagent-spent"
+    agent_id: str
+    generation: int = 1
+    spent: Spent
+
+
 PAYLOADS: dict[str, type[Payload]] = {kind.TYPE: kind for kind in Payload.__subclasses__()}

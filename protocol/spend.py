@@ -39,12 +39,12 @@ def add_spent(first: Spent | None, second: Spent | None) -> Spent | None:
     return second if first is None else first if second is None else first + second
 
 
-def spent_beyond(total: Spent, counted: Spent | None) -> Spent | None:
+def spent_beyond(total: Spent | None, counted: Spent | None) -> Spent | None:
     """The part of `total` that `counted` does not cover, if there is any."""
     known = msgspec.structs.asdict(counted or Spent())
     beyond = {
         name: figure - (known[name] or 0)
-        for name, figure in msgspec.structs.asdict(total).items()
+        for name, figure in msgspec.structs.asdict(total or Spent()).items()
         if figure is not None and (known[name] is None or figure > known[name])
     }
     return Spent(**beyond) if beyond else None

@@ -353,6 +353,10 @@ class Delegation(Link[RunCore]):
             spent=self.run.ledger.spent if self.run else None,
         )
         record_end(parent, report)
+        if self.run and self.run.is_working:
+            self.run.ledger.on_charge = lambda spent: parent.record(
+                r.SubagentSpent(agent_id=self.agent_id, generation=self.generation, spent=spent)
+            )
 
 
 def adopt(link: Link[RunCore], made: Any, loop: asyncio.AbstractEventLoop) -> tuple[RunCore, str]:

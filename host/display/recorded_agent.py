@@ -151,6 +151,9 @@ class Reader:
                 self._child(payload.agent_id)[0].worktree = payload.worktree
             case r.SubagentReport() | r.SubagentSettled():
                 self._settle(payload, at)
+            case r.SubagentSpent():
+                said = self._child(payload.agent_id)[1]
+                said.spent[payload.generation] = add_spent(said.spent.get(payload.generation), payload.spent)
             case r.SubagentQuestion():
                 asked = self._questions[payload.agent_id, payload.token] = Exchange(at, payload.message)
                 self._child(payload.agent_id)[0].exchanges.append(asked)

@@ -115,15 +115,18 @@ class Cap:
 
 
 class Ledger:
-    """Usage is charged up the ancestors as it arrives, so a cap also sees children that are still running."""
+    """Usage is charged up the ancestors as it arrives, so a cap also sees children that are still running.
 
-    __slots__ = ("agents", "budget", "cap", "closed", "parent", "spent")
+    It goes on counting after its run's result, since a stopped descendant may yet get a reply.
+    """
+
+    __slots__ = ("agents", "budget", "cap", "on_charge", "parent", "spent")
 
     def __init__(self, budget: Budget | None) -> None:
         self.parent: Ledger | None = None
         self.spent: Spent | None = None
         self.agents = 0
-        self.closed = False
+        self.on_charge: Callable[[Spent], object] | None = None
         self.limit_to(budget)
 
     def limit_to(self, budget: Budget | None) -> None:
@@ -147,10 +150,12 @@ class Ledger:
 
     def charge(self, spent: Spent) -> None:
         ledger: Ledger | None = self
-        while ledger is not None and not ledger.closed:
+        while ledger is not None:
             ledger.spent = add_spent(ledger.spent, spent)
             if ledger.cap:
                 ledger.cap.count(spent)
+            if ledger.on_charge:
+                ledger.on_charge(spent)
             ledger = ledger.parent
 
     def exhausted(self) -> str | None:

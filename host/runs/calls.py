@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 
-from retinue.protocol import ToolCall
+from retinue.protocol import Spent, ToolCall
 from retinue.protocol import records as r
 from retinue.runs.cancel_scope import CancelScope
 from retinue.runs.core import CURRENT, Body, RunCore
@@ -130,15 +130,20 @@ class CallBatch:
                 if returned:
                     nested.detach()
                 else:
+                    if nested.caller:
+                        nested.ledger.on_charge = self._record_spend
                     call_on(nested.loop, nested.stop)
                     self.run.hold_until(nested.drained)
 
     def _bill(self, nested: RunCore) -> None:
         if spent := nested.ledger.spent:
             if nested.caller:  # the ledger has had it all along
-                self.run.record(r.SpendAdded(spent=spent))
+                self._record_spend(spent)
             else:
                 self.run.charge(spent, record=True)
+
+    def _record_spend(self, spent: Spent) -> None:
+        self.run.record(r.SpendAdded(spent=spent))
 
 
 BATCH: ContextVar[CallBatch | None] = ContextVar("retinue_batch", default=None)

@@ -257,7 +257,7 @@ class RunCore:
             self.rounds.leave()
         result = self._concluded(result)
         self._record_end(result)
-        self.over = self.ledger.closed = True
+        self.over = True
         self.ended_at = self.loop.time()
         self._task = self.rounds = None
         self.clock.cancel()

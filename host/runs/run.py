@@ -58,8 +58,8 @@ class Run(Handle[RunCore]):
 
     @property
     def spent(self) -> Spent | None:
-        """So far, descendants included."""
-        return self._core.ledger.spent
+        """So far, descendants included. It stops at the result: a later run reports what comes after that."""
+        return self.result.get().spent if self.result.done() else self._core.ledger.spent
 
     @property
     def exhausted(self) -> str | None:

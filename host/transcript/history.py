@@ -72,13 +72,22 @@ class RunState(State):
     def unreported(self) -> Spent | None:
         """A crash gives no result, and a cancel can give one before a child's last reply is in."""
         counted = self.closed.spent if self.closed else None
-        beyond = spent_beyond(add_spent(self.inherited, self.spent) or Spent(), counted or self.reported)
+        beyond = spent_beyond(add_spent(self.inherited, self.spent), counted or self.reported)
         # Costs that are added up in another order differ by a rounding error.
         return beyond if beyond and (beyond.total_tokens or not counted) else None
 
+    @property
+    def unrecorded(self) -> Spent | None:
+        """What its result counted for children that have not settled."""
+        return spent_beyond(self.closed.spent, add_spent(self.inherited, self.spent)) if self.closed else None
+
 
 class History(State):
-    """`budgeted` is the spend since the last prompt. `facts` stand in the instructions, and `told` differ."""
+    """`facts` stand in the instructions, and `told` differ.
+
+    `budgeted` is the spend since the last prompt, and `prepaid` what earlier runs reported for children that
+    outlived them.
+    """
 
     meta: dict[str, Any] = {}
     window: r.Window = msgspec.field(default_factory=r.Window)
@@ -94,6 +103,7 @@ class History(State):
     runs: int = 0
     run: RunState | None = None
     budgeted: Spent | None = None
+    prepaid: Spent | None = None
 
     @property
     def length(self) -> int:
@@ -148,6 +158,7 @@ class History(State):
             run.text, run.text_is_cut = last.answer, last.text_is_cut
             if record.call_id is None:  # a child's is billed when it is settled
                 run.inherited = last.unreported
+            self.prepaid = add_spent(self.prepaid, last.unrecorded) if self.children.unsettled() else None
         self.run, self.runs = run, self.runs + 1
         self.prompts.clear()
 
@@ -163,13 +174,14 @@ class History(State):
             if record.outcome == "completed":
                 self.budgeted = None
 
-    def on_spend(self, record: r.SpendAdded, at: float) -> None:
+    def on_spend(self, record: r.SpendAdded | r.SubagentSpent, at: float) -> None:
         self._charge(record.spent)
 
     def _charge(self, spent: Spent | None) -> None:
-        if spent and self.run and not (self.run.closed and self.run.closed.outcome == "completed"):
-            self.run.spent = add_spent(self.run.spent, spent)
-            self.budgeted = add_spent(self.budgeted, spent)
+        if spent and (run := self.run):
+            run.spent = add_spent(run.spent, spent)
+            if not (run.closed and run.closed.outcome == "completed"):
+                self.budgeted = add_spent(self.budgeted, spent)
 
     # Messages
 
@@ -265,8 +277,10 @@ class History(State):
         if self.run and child.generation == 1:
             self.run.agents += len(self.children.by_key) - known
         if isinstance(record, r.SubagentSettled):
-            if child.run == self.runs:  # one that outlived its run was billed to that run
-                self._charge(record.spent)
+            spent = record.spent
+            if child.run < self.runs:
+                spent, self.prepaid = spent_beyond(spent, self.prepaid), spent_beyond(self.prepaid, spent)
+            self._charge(spent)
         elif call := self.calls.get(child.call_id or ""):
             call.child = key_of(child.agent_id, child.generation)
 

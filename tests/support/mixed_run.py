@@ -216,23 +216,7 @@ def check_recovery(session, mode, crashes, text, tokens):
     assert len(effects) == len(set(effects)), "a tool call was repeated"
     _check_children(end, session)
     if tokens is not None and not crashes[-1].completed:
-        assert end.replies - _late_replies(end, session) <= tokens <= end.replies
-
-
-def _late_replies(end, session):
-    """A grandchild's that were stored after its cancelled parent had ended. No result need count them."""
-    by_name, late = {path.stem: records for path, records in end.records.items()}, 0
-    for records in (records for path, records in end.records.items() if path != session):
-        ends = [
-            r["ts"] for r in records if r["type"] == "run-ended" and r["payload"]["outcome"] == "cancelled"
-        ]
-        children = {r["payload"]["agent-id"] for r in records if r["type"] == "subagent-spawned"}
-        late += sum(
-            r["type"] == "message" and r["payload"]["message"]["role"] == "assistant" and r["ts"] >= ends[0]
-            for child in (children if ends else ())
-            for r in by_name.get(child, ())
-        )
-    return late
+        assert tokens == end.replies
 
 
 def _check_children(end, session):

@@ -206,11 +206,10 @@ class Stage:
         return transcript
 
     def _count_token(self, run: RunCore | None) -> None:
-        while run and not run.over:
+        while run:
             self._tokens[run] += 1
+            self._late[run.transcript] += run.over
             run = run.parent
-        if run:
-            self._late[run.transcript] += 1
 
     def _check_spend(self, run: RunCore) -> None:
         """A root may also report what came too late for an earlier run of its conversation, but only once."""
