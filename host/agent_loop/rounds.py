@@ -309,9 +309,11 @@ class Rounds:
             return not inbox
         self._mail = run.loop.create_future()
         try:
-            return await park(run, run.bus, self._settings, self._mail) and not inbox
+            quiet = await park(run, run.bus, self._settings, self._mail)
         finally:
             self._mail = None
+        check_not_stopped(run)  # an ancestor's stop quiets the bus too, and may do so before it gets here
+        return quiet and not inbox
 
     async def _answer(self, last: Message) -> RunResult | None:
         """None if the model has been sent back to work."""

@@ -362,3 +362,34 @@ def test_a_child_that_outlives_two_runs_is_settled_once():
         return [each.content for each in loop.messages if "interrupted" in each.content]
 
     assert simulate(scenario) == []
+
+
+@pytest.mark.guarantee("cancel.cascade")
+def test_a_waiting_child_whose_own_child_is_stopped_first_does_not_pass_for_finished():
+    """The cancel reaches the grandchild at its next step, and the child only through the supervisor."""
+
+    async def scenario(system):
+        stage, runs, may_answer = Stage(system), {}, asyncio.Event()
+
+        async def script(run, messages):
+            if run.agent_id == "worker-2":
+                await may_answer.wait()
+                return "the answer"
+            return [stage.task("job")] if len(messages) == 1 else "I am waiting."
+
+        def start():
+            return stage.loop(script, provider=subagents, bus=CompletionBus(system)).run("go")
+
+        def spawn(spec):
+            runs[spec.agent_id] = start()
+            return Child(runs[spec.agent_id])
+
+        subagents = stage.subagents(spawn, background=True)
+        root = start()
+        await settle()
+        may_answer.set()
+        root.cancel()
+        await root.drained
+        return runs["worker-1"].result.get().outcome
+
+    assert {simulate(scenario, seed=seed) for seed in SEEDS} == {"cancelled"}
