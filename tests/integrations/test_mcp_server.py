@@ -250,6 +250,9 @@ async def test_a_server_keeps_nothing_of_old_calls(monkeypatch):
         await run.save()
         run.transcript.checkpoint()  # which would otherwise come at any point of the count
         await run.save()
+        for _ in range(1000):  # asyncio keeps cancelled timers until there are many
+            asyncio.get_running_loop().call_later(60, print).cancel()
+        await asyncio.sleep(0)
         gc.collect()
         return tracemalloc.get_traced_memory()[0], len(gc.get_objects())
 
