@@ -1,4 +1,4 @@
-"""What a model reads in place of something that a provider would refuse."""
+"""What a model reads from a backend: stand-ins for what a provider would refuse, and a list of tools."""
 
 from collections.abc import Iterable
 
