@@ -79,6 +79,7 @@ async def test_progress_is_shown_and_whole_weights_are_kept(folder, monkeypatch,
     assert second == [f"local:{folder}: loading"]
 
 
+@pytest.mark.sweep
 async def test_an_engine_that_hangs_as_it_quantises_gets_one_more_try(folder, monkeypatch):
     monkeypatch.setattr(local_engine, "REMINDER_SECONDS", 0.5)
     monkeypatch.setenv("STAND_IN_STALLS", "BF16 F32")

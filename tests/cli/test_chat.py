@@ -11,6 +11,7 @@ from support.command import MODEL, Terminal, call
 from support.model_server import ModelServer, Stall
 from support.tool_calls import put
 
+pytestmark = pytest.mark.sweep
 THEN_IDLE = r".*\n.*15 tokens\s+>\Z"
 
 

@@ -11,6 +11,7 @@ from retinue.workspace.limits import GLOB_ALTERNATIVES
 from support.command import environment
 from support.model_server import ModelServer
 
+pytestmark = pytest.mark.sweep
 REPOSITORY = Path(__file__).resolve().parents[2]
 
 

@@ -31,6 +31,7 @@ from support.command import (
 )
 from support.model_server import ModelServer
 
+pytestmark = pytest.mark.sweep
 KEY = "sk-made-up-0123456789abcdef"
 
 

@@ -107,6 +107,7 @@ def test_background_children_ask_and_every_event_is_a_line_of_json(project):
     assert not server.rejected
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("number", "dialect"), [(signal.SIGINT, "task"), (signal.SIGTERM, "agent")])
 def test_a_signal_stops_the_tree_and_leaves_a_transcript_that_resumes(project, tmp_path, number, dialect):
     def model(seen):

@@ -16,6 +16,7 @@ from support.command import COMMAND, MODEL, Terminal, call, environment, wait_un
 from support.model_server import ModelServer, Stall, in_turn
 from support.tool_calls import put
 
+pytestmark = pytest.mark.sweep
 HOSTILE = "\x1b]0;title\x07\x1b[2J[blink]x\u202e"
 FORM_SERVER = Path(__file__).parents[1] / "support/mcp_fixture_server.py"
 

@@ -47,6 +47,7 @@ def delegating(request):
     return wait(last.split()[1]) if last.startswith("Wait") else last[:300]
 
 
+@pytest.mark.sweep
 @guarantee("context.flat")
 async def test_reopening_reads_and_holds_no_more_after_many_turns_and_reaches_the_first_agent():
     store, costs = Metered(), []

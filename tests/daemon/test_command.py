@@ -80,6 +80,7 @@ def test_a_killed_command_is_resumed(tmp_path, wire, mode, job, after):
         project.check_resumes(server)
 
 
+@pytest.mark.sweep
 def test_a_full_disk_ends_the_command_with_its_cause(tmp_path):
     project = Project(tmp_path, "agent")
     with ModelServer(project.handle) as server:

@@ -186,6 +186,7 @@ async def test_a_reply_that_was_cut_off_is_not_taken_for_the_answer_after_a_cras
         assert (await host.run(session=path).result).text == "The answer is 42."
 
 
+@pytest.mark.sweep
 @pytest.mark.guarantee("transcript.recovery")
 @pytest.mark.parametrize("how", ["cancel", "leave the host"])
 @pytest.mark.parametrize("mode", ["agent", "task-background"])

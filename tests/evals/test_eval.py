@@ -13,6 +13,7 @@ from retinue.protocol import ToolCall
 from support.command import environment
 from support.model_server import ModelServer
 
+pytestmark = pytest.mark.sweep
 RUN = Path(__file__).resolve().parents[2] / "evals/run.py"
 
 

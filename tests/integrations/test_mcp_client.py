@@ -16,6 +16,7 @@ from retinue.testing import Scripted
 from support.command import EARLY_MCP_SERVER as EARLY
 from support.command import wait_until_gone
 
+pytestmark = pytest.mark.sweep
 FIXTURE = str(Path(__file__).parents[1] / "support" / "mcp_fixture_server.py")
 PROTOCOLS = {"new": "2026-07-28", "old": "2025-11-25"}
 

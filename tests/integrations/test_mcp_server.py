@@ -20,6 +20,7 @@ from retinue.testing import Scripted
 from support import mcp_served_host
 from support.model_server import ModelServer, Stall
 
+pytestmark = pytest.mark.sweep
 both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
 ACCEPT = types.ElicitResult(action="accept", content={})
 WORKER = AgentType("general-purpose", "Works.")

@@ -45,6 +45,7 @@ PRINTED = {
 TESTED_ELSEWHERE = {"demo.py", "pykka_app.py", "simulated_test.py"}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("example", PRINTED)
 def test_the_example_prints_what_it_should(example, tmp_path):
     printed = run_python(ROOT / "examples" / example, cwd=tmp_path)

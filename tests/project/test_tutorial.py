@@ -7,10 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from retinue.protocol import ToolCall
 
 from support.model_server import ModelServer
 
+pytestmark = pytest.mark.sweep
 TUTORIAL = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
 FILES = dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", TUTORIAL, re.DOTALL))
 

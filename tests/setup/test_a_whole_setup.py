@@ -15,6 +15,7 @@ from support.projects import project
 from support.setups import hook, settings
 from support.tool_calls import commit, git, put, repository
 
+pytestmark = pytest.mark.sweep
 REVIEWERS = ("bugs", "docs", "speed", "style")
 BUGGY, FIXED = "def add(a, b):\n    return a - b\n", "def add(a, b):\n    return a + b\n"
 

@@ -98,6 +98,7 @@ def test_a_fault_or_a_death_in_any_handler_breaks_no_rule(actor, kind, survey):
             assert aimed.hit
 
 
+@pytest.mark.sweep
 def test_a_seed_gives_the_same_trace_in_any_process():
     program = (
         "from retinue.testing.scenarios.generated import generated\n"

@@ -22,6 +22,7 @@ from support.model_server import ModelServer
 from support.postgres import dsn, postgres  # noqa: F401
 from support.tenants import after_a_crash
 
+pytestmark = pytest.mark.sweep
 FOLDER = Path(__file__).parents[2] / "examples" / "service"
 TEXT = "<b>7</b> & 8 are late"
 ENDING = "Order 7 is refunded to ada. clerk-2 was cancelled."

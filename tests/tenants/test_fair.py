@@ -86,6 +86,7 @@ async def test_requests_take_turns_conversation_by_conversation(system):
         assert (await wide.result).seconds > 10
 
 
+@pytest.mark.sweep
 @on_threads
 async def test_sixty_fan_outs_fit_in_a_thousand_descriptors(system, tmp_path):
     async def reply(seen):
