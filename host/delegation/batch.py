@@ -41,10 +41,8 @@ class PendingBatch:
         assert self.done is not None
         return self.done
 
-    def receive(self, message: m.BatchDone | m.Parked | m.Unparked) -> None:
+    def receive(self, message: m.Parked | m.Unparked) -> None:
         match message:
-            case m.BatchDone():
-                self.finish(message)
             case m.Parked():
                 self.park(message)
             case m.Unparked():

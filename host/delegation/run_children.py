@@ -50,6 +50,7 @@ class RunChildren:
         self.questions = Questions(run)
         self.is_open = True
         self._batches: dict[int, PendingBatch] = {}
+        self._held: dict[int, m.BatchDone] = {}  # by the child whose admission each waits for
         self._fault: str | None = None
 
         self.port.endpoints[self.id] = directory.of_run[run] = self
@@ -112,6 +113,18 @@ class RunChildren:
             call.earlier is not None,
         )
 
+    def _finish_batch(self, done: m.BatchDone) -> None:
+        """An interim result can overtake its child's admission. Stored first, it would name a child that a
+        crash then loses.
+        """
+        if (batch := self._batches.get(done.batch)) is None:
+            return
+        for call in reversed(batch.calls):
+            if isinstance(call, Delegation) and not call.admitted and call.key in self.children:
+                self._held[call.key] = done
+                return
+        batch.finish(done)
+
     def _take(self, key: int, batch: PendingBatch, done: m.BatchDone) -> None:
         del self._batches[key]
         self._send(m.Taken(self.id, key))
@@ -146,7 +159,9 @@ class RunChildren:
         if isinstance(message, m.ChildMessage):
             if child := self.children.get(message.child):
                 self._command(child, message)
-        elif isinstance(message, (m.BatchDone, m.Parked, m.Unparked)):
+        elif isinstance(message, m.BatchDone):
+            self._finish_batch(message)
+        elif isinstance(message, (m.Parked, m.Unparked)):
             if batch := self._batches.get(message.batch):
                 batch.receive(message)
         elif isinstance(message, m.Resolved):
@@ -184,6 +199,8 @@ class RunChildren:
         if child.earlier:
             self._reopen_question(child)
         child.start()
+        if done := self._held.pop(admitted.child, None):
+            self._finish_batch(done)
 
     def _drop(self, child: Delegation) -> None:
         if self.run and child.is_new_agent:

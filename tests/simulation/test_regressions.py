@@ -393,3 +393,29 @@ def test_a_waiting_child_whose_own_child_is_stopped_first_does_not_pass_for_fini
         return runs["worker-1"].result.get().outcome
 
     assert {simulate(scenario, seed=seed) for seed in SEEDS} == {"cancelled"}
+
+
+@pytest.mark.guarantee("durable.resume")
+def test_an_interim_result_names_no_child_that_is_not_yet_on_record():
+    """A crash would lose that child. Its admission and the result reach the host by different roads."""
+
+    async def scenario(system):
+        stage, spawned, named = Stage(system), [], []
+
+        async def asks(run):
+            return await stage.ask(run)
+
+        async def script(run, messages):
+            turn = sum(message.role == "assistant" for message in messages)
+            if turn == 2:
+                named.append(("worker-2" in messages[-1].content, len(spawned)))
+            return [stage.task(f"job {turn}")] if turn < 2 else "done"
+
+        def spawn(spec):
+            spawned.append(spec)
+            return Child(Run.start(asks, system=system))
+
+        await stage.loop(script, provider=stage.subagents(spawn)).run("go").drained
+        return named
+
+    assert {each for seed in SEEDS for each in simulate(scenario, seed=seed)} == {(True, 2)}
