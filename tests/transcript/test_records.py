@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import json
 import shutil
 
@@ -44,11 +45,18 @@ def recorded_children(system, session, *turns):
     return subagents(system, spawn)
 
 
-def break_disk(path):
-    """Writing fails until the returned function is called."""
-    aside = path.rename(path.with_name("aside"))
-    path.mkdir()
-    return lambda: path.rmdir() or aside.rename(path)
+@pytest.fixture
+def break_disk(monkeypatch):
+    """Writing fails until the returned function is called. Swapping the file would race with a retry."""
+
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def break_it():
+        monkeypatch.setattr("retinue.stores.journal.carry_out", refuse)
+        return monkeypatch.undo
+
+    return break_it
 
 
 @guarantee("transcript.records")
@@ -163,9 +171,9 @@ async def test_a_spawn_line_alone_reserves_its_id(system, path):
 
 @guarantee("transcript.shielded")
 @everywhere
-async def test_a_record_that_cannot_be_written_becomes_a_log_event(system, path):
+async def test_a_record_that_cannot_be_written_becomes_a_log_event(system, path, break_disk):
     async def parent():
-        break_disk(path)
+        break_disk()
         return (await one(subagents(system), task("a"))).content
 
     with Session(path) as session:
@@ -177,10 +185,10 @@ async def test_a_record_that_cannot_be_written_becomes_a_log_event(system, path)
 
 @guarantee("transcript.shielded")
 @everywhere
-async def test_a_loop_runs_no_call_that_it_could_not_store_and_catches_up_later(system, path):
+async def test_a_loop_runs_no_call_that_it_could_not_store_and_catches_up_later(system, path, break_disk):
     repairs, provider = [], Recorder()
     with Session(path) as session:
-        model = Model(lambda _: repairs.append(break_disk(path)) or call("pay"))
+        model = Model(lambda _: repairs.append(break_disk()) or call("pay"))
         loop = AgentLoop([model], provider=provider, session=session)
         result = await loop.run("one").result
         assert (result.reason, provider.batches) == ("transcript-error", [])
