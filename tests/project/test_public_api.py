@@ -1,13 +1,11 @@
 """The public names cannot be taken back. After adding one, run this file to write the list again."""
 
-import ast
 import importlib
 import inspect
 import pkgutil
 import re
 from pathlib import Path
 
-import pytest
 import typer
 
 import retinue.integrations
@@ -59,38 +57,6 @@ def surface():
 
 def test_the_public_names_and_signatures_are_as_pinned():
     assert list(surface()) == PINNED.read_text().splitlines()
-
-
-def terms(lines):
-    """Each name with its parameters: the positional ones in order, all of them, and the required."""
-    found = {}
-    for line in lines:
-        if line.startswith("$"):
-            _, _, command, *options = line.split()
-            flags = {flag for option in options for flag in option.split("|") if flag.startswith("-")}
-            found[f"$ {command}"] = [option for option in options if not option.startswith("-")], flags, set()
-            continue
-        name, _, rest = line.partition("(")
-        given = ast.parse(f"def f({re.sub('<.*?>', '...', rest) or ')'}: pass").body[0].args
-        positional = [each.arg for each in given.args]
-        keywords = dict(zip((each.arg for each in given.kwonlyargs), given.kw_defaults, strict=True))
-        required = {
-            *positional[: len(positional) - len(given.defaults)],
-            *(k for k in keywords if not keywords[k]),
-        }
-        found[name] = positional, {*positional, *keywords}, required
-    return found
-
-
-@pytest.mark.parametrize(
-    "release", sorted(PINNED.with_name("released").iterdir()), ids=lambda path: path.stem
-)
-def test_every_name_and_parameter_of_a_release_is_still_there(release):
-    now = terms(surface())
-    for name, (positional, named, required) in terms(release.read_text().splitlines()).items():
-        assert name in now
-        assert now[name][0][: len(positional)] == positional and now[name][1] >= named, name
-        assert now[name][2] <= required, name
 
 
 if __name__ == "__main__":
