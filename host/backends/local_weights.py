@@ -10,10 +10,12 @@ from typing import Any
 import huggingface_hub
 import mistralrs
 from filelock import FileLock
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub import constants
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from retinue.backends.local_engine import QUANTISING
 
+_CONFIG = "config.json"
 _FILES = ["*.json", "*.jinja", "*.safetensors"]
 _NOT_FILES = ["*/*", "consolidated*"]  # Copies of the weights in other layouts.
 _TEMPLATE = "chat_template.jinja"
@@ -26,7 +28,7 @@ def load(model: str, quantization: str, read_as: str, say: Say) -> mistralrs.Run
     kept = _kept_folder(model, quantization)
     with FileLock(kept.with_name(f"{kept.name}.lock")):
         if not kept.is_dir():
-            source = Path(model) if Path(model).is_dir() else _download(model, say)
+            source = Path(model) if Path(model).is_dir() else download(model, say)
             say(QUANTISING)
             _quantise(source, quantization, read_as, kept)
     say("loading")
@@ -45,25 +47,27 @@ def _kept_folder(model: str, quantization: str) -> Path:
     return parent / f"{quantization.lower()}-{importlib.metadata.version('mistralrs')}"
 
 
-def _download(repository: str, say: Say) -> Path:
-    said = [-1]
+def download(repository: str, say: Say) -> Path:
+    """Gives the model's folder in the cache. Each file is fetched by name, which any mirror can serve."""
+    done = 0.0
 
     class Progress(tqdm):
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if self.in_bytes and self.total and (half_gigabytes := int(self.n // 5e8)) > said[0]:
-                said[0] = half_gigabytes
-                say(f"downloading, {self.n / 1e9:.1f} GB done")
-
         def __init__(self, *args: Any, **options: Any) -> None:
-            self.in_bytes = options.get("unit") == "B"
             super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
 
+        def update(self, n: float | None = 1) -> None:
+            nonlocal done
+            before, done = done, done + (n or 0)
+            if done // 5e8 > before // 5e8:
+                say(f"downloading, {done / 1e9:.1f} GB done")
+
     say("downloading")
-    folder = huggingface_hub.snapshot_download(
-        repository, allow_patterns=_FILES, ignore_patterns=_NOT_FILES, tqdm_class=Progress
-    )
-    return Path(folder)
+    folder = Path(huggingface_hub.hf_hub_download(repository, _CONFIG)).parent
+    names = [] if constants.HF_HUB_OFFLINE else huggingface_hub.list_repo_files(repository)
+    for name in filter_repo_objects(names, allow_patterns=_FILES, ignore_patterns=_NOT_FILES):
+        # The folder is named after its commit, so every file comes from the same one.
+        huggingface_hub.hf_hub_download(repository, name, revision=folder.name, tqdm_class=Progress)
+    return folder
 
 
 def _quantise(source: Path, quantization: str, read_as: str, kept: Path) -> None:

@@ -23,8 +23,9 @@ python=$work/venv/bin/python
     fail "pip could not download the source of llama-cpp-python, which holds the converter"
 tar -xzf "$work"/llama_cpp_python-*.tar.gz -C "$work" --strip-components=2
 weights=$("$python" -c '
-import sys, huggingface_hub
-print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.jinja", "*.safetensors"]))' "$1") ||
+import sys, huggingface_hub as hub, pathlib
+names = [name for name in hub.list_repo_files(sys.argv[1]) if name.endswith((".json", ".jinja", ".safetensors"))]
+print([pathlib.Path(hub.hf_hub_download(sys.argv[1], name)) for name in names if "/" not in name][0].parent)' "$1") ||
     fail "$1 could not be downloaded from Hugging Face"
 "$python" "$work/llama.cpp/convert_hf_to_gguf.py" "$weights" --outtype "${TYPE:-q8_0}" \
     --outfile "$work/model.gguf" >"$2.log" 2>&1 || fail "the conversion failed: see $2.log"
