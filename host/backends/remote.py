@@ -9,14 +9,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 from msgspec.structs import replace
 
 from retinue.backends.base import BackendError
-from retinue.backends.declarations import Declarations
-from retinue.backends.encoding import Encodings
-from retinue.backends.endpoint import Endpoint
-from retinue.backends.finish import meaning
 from retinue.backends.prices import Price, Rates
-from retinue.backends.reader import Reader
+from retinue.backends.reply.finish import meaning
+from retinue.backends.reply.reader import Reader
+from retinue.backends.request.declarations import Declarations
+from retinue.backends.request.encoding import Encodings
 from retinue.backends.settings import ConfigurationError, Service, resolve
-from retinue.backends.slots import default_connections
+from retinue.backends.transport.endpoint import Endpoint
+from retinue.backends.transport.slots import default_connections
 from retinue.protocol import Reply, Request, Spent
 
 _NOT_OPTIONS = ("model", "messages", "input", "system", "tools", "stream")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from retinue.backends.anthropic import Anthropic
-from retinue.backends.local import Local
-from retinue.backends.ollama import Ollama
-from retinue.backends.openai import OpenAI
+from retinue.backends.anthropic.backend import Anthropic
+from retinue.backends.local.backend import Local
+from retinue.backends.ollama.backend import Ollama
+from retinue.backends.openai.backend import OpenAI
 from retinue.backends.settings import ConfigurationError
 from retinue.protocol.text import excerpt
 

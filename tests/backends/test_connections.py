@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 
-from retinue.backends.slots import default_connections
+from retinue.backends.transport.slots import default_connections
 
 from support.asking import all_wires, ask
 from support.model_server import ModelServer, Stall

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 import pytest
 
 from retinue import AgentLoop, Tools
-from retinue.backends.declarations import Declarations
-from retinue.backends.schemas import inline_refs
+from retinue.backends.request.declarations import Declarations
+from retinue.backends.request.schemas import inline_refs
 from retinue.protocol import Message, ToolCall, ToolResult, ToolSpec
 from retinue.protocol.schemas import misfit
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from retinue.backends import encoding
-from retinue.backends.encoding import Encodings
-from retinue.backends.openai_chat import Messages
+from retinue.backends.openai.chat import Messages
+from retinue.backends.request import encoding
+from retinue.backends.request.encoding import Encodings
 from retinue.protocol import Message, ToolCall
 
 from support.asking import HELLO, TOOLS, all_wires, ask, stored

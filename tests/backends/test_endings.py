@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retinue.backends import endpoint, reader
-from retinue.backends.openai_stream import ChunkReader
+from retinue.backends.openai.chat_stream import ChunkReader
+from retinue.backends.reply import reader
+from retinue.backends.transport import endpoint
 from retinue.protocol import ToolCall
 
 from support.asking import all_wires, ask, both_wires, failure_of

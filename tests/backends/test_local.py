@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from retinue import AgentLoop, Tools
-from retinue.backends import BackendError, ConfigurationError, Local, from_spec, local_engine
+from retinue.backends import BackendError, ConfigurationError, Local, from_spec
+from retinue.backends.local import engine as local_engine
 from retinue.protocol import Log, Message, Spent, ToolCall
 
 from support.asking import HELLO, ask, failure_of

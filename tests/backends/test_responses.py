@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from retinue import AgentLoop, Tools
 from retinue.backends import from_spec
-from retinue.backends.client import Client
+from retinue.backends.transport.client import Client
 from retinue.protocol import Message, ToolCall
 
 from support.asking import HELLO, ask, failure_of, stored

@@ -1,6 +1,6 @@
 """The process that holds a `local:` model. It reads a request on each line, and answers in lines of JSON.
 
-`python -m retinue.backends.local_worker MODEL QUANTIZATION READ_AS`. It ends when its input does.
+`python -m retinue.backends.local.worker MODEL QUANTIZATION READ_AS`. It ends when its input does.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ def main(model: str, quantization: str, read_as: str) -> None:
         print(json.dumps(event), file=channel, flush=True)
 
     try:
-        from retinue.backends.local_weights import load
+        from retinue.backends.local.weights import load
 
         runner = load(model, quantization, read_as, lambda stage: send(stage=stage))
     except Exception as error:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from retinue.backends.base import BackendError
-from retinue.backends.sse import LONGEST_EVENT
+from retinue.backends.reply.sse import LONGEST_EVENT
 from retinue.protocol.text import one_line
 
 REMINDER_SECONDS = 20.0
@@ -95,7 +95,7 @@ class Engine:
 
     async def _start(self, read_as: str) -> int:
         self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "retinue.backends.local_worker", *self._arguments, read_as),
+            *(sys.executable, "-P", "-m", "retinue.backends.local.worker", *self._arguments, read_as),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.DEVNULL,

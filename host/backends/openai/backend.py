@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from retinue.backends import effort, openai_chat, responses
-from retinue.backends.openai_stream import ChunkReader
+from retinue.backends.openai import chat as openai_chat
+from retinue.backends.openai import responses
+from retinue.backends.openai.chat_stream import ChunkReader
+from retinue.backends.openai.responses_stream import ResponseReader
 from retinue.backends.remote import Exchange, RemoteBackend
-from retinue.backends.responses_stream import ResponseReader
+from retinue.backends.request import effort
 from retinue.backends.settings import OPENAI, ConfigurationError
 from retinue.protocol import Request
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from retinue.backends.calls import Draft
-from retinue.backends.finish import meaning
 from retinue.backends.model_text import well_formed
-from retinue.backends.reader import PART_SIZE, Reader, reported_cost
-from retinue.backends.sse import Reported
+from retinue.backends.reply.calls import Draft
+from retinue.backends.reply.finish import meaning
+from retinue.backends.reply.reader import PART_SIZE, Reader, reported_cost
+from retinue.backends.reply.sse import Reported
 from retinue.protocol import ProviderData, Reply, Spent
 
 _TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")

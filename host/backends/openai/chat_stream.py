@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from retinue.backends.calls import CallAssembler, Draft, uncut
-from retinue.backends.finish import meaning
 from retinue.backends.model_text import well_formed
-from retinue.backends.reader import PART_SIZE, Reader, reported_cost
-from retinue.backends.sse import Reported
+from retinue.backends.reply.calls import CallAssembler, Draft, uncut
+from retinue.backends.reply.finish import meaning
+from retinue.backends.reply.reader import PART_SIZE, Reader, reported_cost
+from retinue.backends.reply.sse import Reported
 from retinue.protocol import ProviderData, Reply, Spent
 
 

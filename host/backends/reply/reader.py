@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from retinue.backends.model_text import well_formed
-from retinue.backends.sse import Events, TooLarge
+from retinue.backends.reply.sse import Events, TooLarge
 from retinue.protocol import Reply, Spent
 
 LONGEST_REPLY = 8 * 2**20  # characters of text, thinking and arguments

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from retinue.backends import wording
 from retinue.backends.base import BackendError
-from retinue.backends.declarations import Declarations
-from retinue.backends.encoding import encode
-from retinue.backends.finish import meaning
-from retinue.backends.history import tidy
-from retinue.backends.local_engine import Engine, Event
+from retinue.backends.local.engine import Engine, Event
 from retinue.backends.prices import Rates
+from retinue.backends.reply.finish import meaning
+from retinue.backends.request.declarations import Declarations
+from retinue.backends.request.encoding import encode
+from retinue.backends.request.history import tidy
 from retinue.backends.settings import ConfigurationError
 from retinue.protocol import Log, Message, Reply, Request, Spent
 from retinue.runs.context import current_run

@@ -10,8 +10,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from retinue.backends.history import Tidier
 from retinue.backends.model_text import well_formed
+from retinue.backends.request.history import Tidier
 from retinue.protocol import Message
 
 Json = dict[str, Any]

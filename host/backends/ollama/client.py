@@ -9,7 +9,7 @@ from typing import Any, cast
 import httpx
 import ollama
 
-from retinue.backends.sse import LONGEST_EVENT
+from retinue.backends.reply.sse import LONGEST_EVENT
 
 Refused = ollama.ResponseError
 Disconnected = (httpx.HTTPError, ConnectionError)

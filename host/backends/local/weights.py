@@ -13,7 +13,7 @@ from filelock import FileLock
 from huggingface_hub import constants
 from huggingface_hub.utils import filter_repo_objects, tqdm
 
-from retinue.backends.local_engine import QUANTISING
+from retinue.backends.local.engine import QUANTISING
 
 _CONFIG = "config.json"
 _FILES = ["*.json", "*.jinja", "*.safetensors"]

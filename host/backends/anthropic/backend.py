@@ -6,13 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from retinue.backends import effort, wording
+from retinue.backends import wording
 from retinue.backends.aliases import ANTHROPIC_ALIASES
-from retinue.backends.anthropic_stream import THINKING, EventReader
-from retinue.backends.encoding import Json, encode
-from retinue.backends.history import kept_data
+from retinue.backends.anthropic.stream import THINKING, EventReader
 from retinue.backends.model_text import json_object
 from retinue.backends.remote import Exchange, RemoteBackend
+from retinue.backends.request import effort
+from retinue.backends.request.encoding import Json, encode
+from retinue.backends.request.history import kept_data
 from retinue.backends.settings import ANTHROPIC
 from retinue.protocol import Message, Request
 

@@ -7,19 +7,19 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from retinue.backends import failures
 from retinue.backends.base import BackendError
 from retinue.backends.loading import load_aside
-from retinue.backends.reader import LONGEST_REPLY, Reader
+from retinue.backends.reply.reader import LONGEST_REPLY, Reader
+from retinue.backends.reply.sse import Reported, StreamFault, TooLarge
 from retinue.backends.settings import Settings
-from retinue.backends.slots import Slots
-from retinue.backends.sse import Reported, StreamFault, TooLarge
+from retinue.backends.transport import failures
+from retinue.backends.transport.slots import Slots
 from retinue.protocol.text import describe, one_line
 
 if TYPE_CHECKING:
     from httpx2 import Response
 
-    from retinue.backends.client import Client
+    from retinue.backends.transport.client import Client
 
 CONNECT_SECONDS = 10.0
 USAGE_SECONDS = 2.0  # the wait for usage, which may follow the finish signal
@@ -150,7 +150,7 @@ class Endpoint:
         return connections.client
 
     def _new_client(self) -> "Client":
-        from retinue.backends.client import Client
+        from retinue.backends.transport.client import Client
 
         return Client(self.settings, self._headers, self._max_connections, CONNECT_SECONDS)
 

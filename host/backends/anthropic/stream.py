@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from retinue.backends.calls import Draft, uncut
 from retinue.backends.model_text import well_formed
-from retinue.backends.reader import PART_SIZE, Reader, reported_cost
-from retinue.backends.sse import Reported, Unreadable
+from retinue.backends.reply.calls import Draft, uncut
+from retinue.backends.reply.reader import PART_SIZE, Reader, reported_cost
+from retinue.backends.reply.sse import Reported, Unreadable
 from retinue.protocol import ProviderData, Reply, Spent
 
 THINKING = ("thinking", "redacted_thinking")

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from retinue.backends.declarations import Declared
-from retinue.backends.encoding import Json
-from retinue.backends.history import kept_data
+from retinue.backends.request.declarations import Declared
+from retinue.backends.request.encoding import Json
+from retinue.backends.request.history import kept_data
 from retinue.protocol import Message, ToolCall
 
 _CHAT_ONLY = (

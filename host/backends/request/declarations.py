@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 from loguru import logger
 
-from retinue.backends import schemas
-from retinue.backends.encoding import encode
+from retinue.backends.request import schemas
+from retinue.backends.request.encoding import encode
 from retinue.protocol import Log, ToolSpec
 from retinue.protocol.text import one_line
 from retinue.runs.context import current_run

@@ -11,17 +11,18 @@ import msgspec
 from loguru import logger
 from msgspec.structs import replace
 
-from retinue.backends import effort, failures
 from retinue.backends.base import BackendError
-from retinue.backends.encoding import encode
-from retinue.backends.endpoint import CONNECT_SECONDS
-from retinue.backends.history import kept_data, tidy
 from retinue.backends.loading import load_aside
-from retinue.backends.ollama_stream import NativeReader
-from retinue.backends.openai import OpenAI
-from retinue.backends.reader import LONGEST_REPLY
+from retinue.backends.ollama.stream import NativeReader
+from retinue.backends.openai.backend import OpenAI
+from retinue.backends.reply.reader import LONGEST_REPLY
+from retinue.backends.reply.sse import LONGEST_EVENT
+from retinue.backends.request import effort
+from retinue.backends.request.encoding import encode
+from retinue.backends.request.history import kept_data, tidy
 from retinue.backends.settings import OLLAMA, ConfigurationError, variable
-from retinue.backends.sse import LONGEST_EVENT
+from retinue.backends.transport import failures
+from retinue.backends.transport.endpoint import CONNECT_SECONDS
 from retinue.protocol import Message, Reply, Request
 from retinue.protocol.text import describe
 
@@ -227,6 +228,6 @@ def _chosen_window(option: object) -> int | None:
 
 
 def _load_client() -> Any:
-    module = importlib.import_module("retinue.backends.ollama_client")
+    module = importlib.import_module("retinue.backends.ollama.client")
     module.certificates()
     return module

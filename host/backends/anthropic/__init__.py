@@ -1,0 +1,1 @@
+"""Claude's messages protocol, and the services that speak it."""

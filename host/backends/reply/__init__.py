@@ -1,0 +1,1 @@
+"""What every protocol needs to put a reply together from a stream."""

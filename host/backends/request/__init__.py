@@ -1,0 +1,1 @@
+"""What every protocol does to a conversation and its tools before it sends them."""
