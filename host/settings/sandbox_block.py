@@ -1,0 +1,116 @@
+"""The `sandbox` block of a settings file, in Claude Code's form."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from retinue.tools.sandbox import Sandbox, Shell, launcher
+
+
+class _Files(msgspec.Struct, frozen=True, rename="camel"):
+    allow_write: list[str] = []
+    deny_write: list[str] = []
+    deny_read: list[str] = []
+
+
+class _Network(msgspec.Struct, frozen=True, rename="camel"):
+    allowed_domains: list[str] = []
+    denied_domains: list[str] = []
+
+
+class _Written(msgspec.Struct, frozen=True, rename="camel"):
+    enabled: bool | None = None
+    auto_allow_bash_if_sandboxed: bool | None = None
+    allow_unsandboxed_commands: bool = True
+    fail_if_unavailable: bool = False
+    excluded_commands: list[str] = []
+    filesystem: _Files = _Files()
+    network: _Network = _Network()
+
+
+class Block(NamedTuple):
+    """`denials` are deny rules, which bind the file tools too."""
+
+    written: _Written = _Written()
+    writable: tuple[str, ...] = ()
+    denials: tuple[str, ...] = ()
+
+    def wishes(self) -> Iterator[str]:
+        """All in it that needs trust, in words for a person."""
+        written = self.written
+        if written.enabled is False:
+            yield "turns the sandbox off"
+        if written.auto_allow_bash_if_sandboxed or (
+            written.enabled and written.auto_allow_bash_if_sandboxed is None
+        ):
+            yield "allows every command that runs in the sandbox"
+        if "*" in written.network.allowed_domains:
+            yield "opens the network to commands"
+        yield from (f"runs outside the sandbox: {command}" for command in written.excluded_commands)
+        yield from (f"lets commands write to {path}" for path in self.writable)
+
+
+def read_block(given: Any, project: Path, warn: Callable[[str], object]) -> Block:
+    try:
+        written = msgspec.convert({"enabled": given} if isinstance(given, bool) else given or {}, _Written)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"sandbox: {error}") from None
+    for key in _unknown_keys(given if isinstance(given, dict) else {}, msgspec.to_builtins(written)):
+        warn(f"sandbox.{key} is not supported, and has no effect")
+    if (domains := written.network.allowed_domains) and (
+        "*" not in domains or written.network.denied_domains
+    ):
+        warn('the sandbox cannot tell domains apart, so it has no network unless allowedDomains is ["*"]')
+
+    def absolute(path: str) -> str:
+        return os.path.normpath(project / os.path.expanduser(path)).replace("//", "/")
+
+    def rule(tool: str, path: str) -> str:
+        return f"{tool}(/{absolute(path)})" if path.startswith(("/", "~")) else f"{tool}(/{path})"
+
+    files = written.filesystem
+    denials = [rule("Read", path) for path in files.deny_read] + [
+        rule("Edit", path) for path in files.deny_write
+    ]
+    return Block(
+        written, tuple(absolute(path.removesuffix("/**")) for path in files.allow_write), tuple(denials)
+    )
+
+
+def under_blocks(given: Shell, every: Sequence[Block], counted: Sequence[Block]) -> Shell:
+    """What any block restricts binds. Only the `counted` ones widen, and a later one overrides an earlier."""
+    if given.sandbox is None:
+        return given
+    binding, trusted = [block.written for block in every], [block.written for block in counted]
+    if any(each.fail_if_unavailable for each in binding) and not launcher():
+        raise ValueError(
+            "The settings have sandbox.failIfUnavailable, and no sandbox can be made here. "
+            "Install bubblewrap, or pass --no-sandbox or sandbox=False."
+        )
+    enabled = next((each.enabled for each in reversed(trusted) if each.enabled is not None), None)
+    is_open = any("*" in each.network.allowed_domains for each in trusted)
+    sandbox = Sandbox(
+        network=given.sandbox.network
+        or (is_open and not any(each.network.denied_domains for each in binding)),
+        writable=[*given.sandbox.writable, *(path for block in counted for path in block.writable)],
+    )
+    excluded = (command for each in trusted for command in each.excluded_commands)
+    return given._replace(
+        sandbox=None if enabled is False else sandbox,
+        required=enabled is not False and any(each.enabled for each in binding),
+        auto_allow=(enabled or any(each.auto_allow_bash_if_sandboxed for each in trusted))
+        and not any(each.auto_allow_bash_if_sandboxed is False for each in binding),
+        may_leave=all(each.allow_unsandboxed_commands for each in binding),
+        excluded=tuple(command if "*" in command else f"{command}:*" for command in excluded),
+    )
+
+
+def _unknown_keys(given: dict[str, Any], known: dict[str, Any]) -> Iterator[str]:
+    for key, value in given.items():
+        if key not in known:
+            yield key
+        elif isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in _unknown_keys(value, known[key]))

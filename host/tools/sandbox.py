@@ -1,0 +1,99 @@
+"""The terms on which `bash` runs commands, and whether this machine has a sandbox for them."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import MappingProxyType
+from typing import NamedTuple
+
+_SANDBOX_EXEC = "/usr/bin/sandbox-exec"
+_ISOLATED = ("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL")
+_TRIAL = (
+    "--unshare-net",
+    "--ro-bind",
+    "/",
+    "/",
+    "--dev",
+    "/dev",
+    "--proc",
+    "/proc",
+    "--perms",
+    "0",
+    "--tmpfs",
+    "/tmp",
+    "/bin/sh",
+    "-c",
+    ":",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sandbox:
+    """Widens the sandbox: commands may use the `network`, and write in the `writable` folders too."""
+
+    network: bool = False
+    writable: Sequence[str | os.PathLike[str]] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.network, bool):  # a list of domains would otherwise open all of it
+            raise TypeError(f"network must be True or False, not {self.network!r}.")
+        given = [self.writable] if isinstance(self.writable, str | os.PathLike) else self.writable
+        object.__setattr__(self, "writable", tuple(os.path.abspath(os.path.expanduser(p)) for p in given))
+
+
+class Shell(NamedTuple):
+    """All that decides how a command runs. The rules and the `bash` tool read the same value."""
+
+    sandbox: Sandbox | None = Sandbox()
+    waived: bool = False  # the user has chosen to do without a sandbox, and not just a settings file
+    required: bool = False  # settings count on one
+    auto_allow: bool = False  # every command that stays inside runs unasked
+    may_leave: bool = True
+    excluded: tuple[str, ...] = ()  # patterns of the commands that run outside
+    hidden: tuple[str, ...] = ()  # Retinue's own files, wherever they are
+    protected: tuple[str, ...] = ()  # further files that something will run later
+    passed: tuple[str, ...] = ()  # the variables that a command gets although they look like secrets
+    variables: Mapping[str, str] = MappingProxyType({})
+
+    @classmethod
+    def given(cls, sandbox: Sandbox | bool, pass_env: Iterable[str]) -> "Shell":
+        """From the options of a `Host` or a `Workspace`."""
+        if not isinstance(sandbox, Sandbox | bool):
+            raise TypeError(f"sandbox must be True, False or a Sandbox, not {sandbox!r}.")
+        names = (pass_env,) if isinstance(pass_env, str) else tuple(pass_env)
+        if not all(isinstance(name, str) and name and "=" not in name for name in names):
+            raise ValueError("pass_env takes the names of variables, without values.")
+        return cls(Sandbox() if sandbox is True else sandbox or None, waived=not sandbox, passed=names)
+
+    @property
+    def is_sandboxed(self) -> bool:
+        return self.sandbox is not None and bool(launcher())
+
+
+def launcher() -> tuple[str, ...]:
+    """The first words of a command line that makes a sandbox here. It is empty if none can be made."""
+    return _working_launcher(os.environ.get("PATH", os.defpath))
+
+
+@lru_cache(maxsize=8)
+def _working_launcher(path: str) -> tuple[str, ...]:
+    """Each is tried once, since a container or a security module may forbid what is installed."""
+    trials: dict[tuple[str, ...], tuple[str, ...]] = {}
+    if sys.platform == "darwin":
+        trials[(_SANDBOX_EXEC,)] = ("-p", "(version 1)(allow default)", "/usr/bin/true")
+    elif bwrap := shutil.which("bwrap", path=os.pathsep.join(filter(os.path.isabs, path.split(os.pathsep)))):
+        # Root can do without a user namespace, in which other users' files would be out of its reach.
+        trials = {(bwrap, *_ISOLATED): _TRIAL, (bwrap, "--unshare-user", *_ISOLATED): _TRIAL}
+    for words, trial in trials.items():
+        try:
+            subprocess.run(
+                [*words, *trial], stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=10
+            )
+        except (OSError, subprocess.SubprocessError):
+            continue
+        return words
+    return ()
