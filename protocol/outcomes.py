@@ -9,6 +9,9 @@ from retinue.protocol.value import Value
 Outcome = Literal["completed", "failed", "cancelled"]
 
 
+NOBODY_TO_ASK = "there is nobody to ask"  # the reason of a denial that a rule or a person could have spared
+
+
 class Denial(Value, frozen=True, gc=False):
     """A call that a rule, a hook or the person refused. The root agent has no id."""
 

@@ -220,6 +220,13 @@ class Granted(Payload, frozen=True, kw_only=True):
     tool: str
 
 
+class Narrowed(Payload, frozen=True, kw_only=True):
+    """These deny rules bind the agent and its descendants until its next run."""
+
+    TYPE = "narrowed"
+    deny: tuple[str, ...]
+
+
 class SubagentAdmitted(Payload, frozen=True, kw_only=True):
     """The child has an id, and its async `spawn` has yet to return."""
 

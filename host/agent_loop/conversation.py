@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 from retinue.agent_loop import wording
-from retinue.agent_loop.long_texts import LongTexts
+from retinue.agent_loop.long_texts import RESULT_LIMIT, SKILL_LIMIT, LongTexts
 from retinue.agent_loop.settings import Settings
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
+from retinue.protocol.names import SKILL
 from retinue.runs.core import RunCore
 from retinue.system.future import Future
 from retinue.transcript.children import Delegated
@@ -65,7 +66,9 @@ class Conversation:
         return count
 
     def add_result(self, result: ToolResult, origin: Origin | None = None) -> str:
-        text = self.memory.long_texts.fit(result.content)
+        known = self.history.calls.get(result.call_id)
+        limit = SKILL_LIMIT if known and known.call.name == SKILL else RESULT_LIMIT
+        text = self.memory.long_texts.fit(result.content, limit)
         self.add(Message("tool", text, (), result.call_id, result.is_error, None, origin))
         return text
 

@@ -18,6 +18,7 @@ from retinue.system.threads import thread_future
 from retinue.transcript.transcript import Transcript
 
 RESULT_LIMIT = 16_384
+SKILL_LIMIT = 2**18  # instructions are of little use in part
 _EXCERPT = 12_000
 _PREFIX = "result-"
 
@@ -46,8 +47,8 @@ class LongTexts:
     def __init__(self, transcript: Transcript, folder: Path | None) -> None:
         self._transcript, self._folder = transcript, folder
 
-    def fit(self, text: str) -> str:
-        return text if len(text) <= RESULT_LIMIT else self.excerpt(text, _EXCERPT, is_new=True)
+    def fit(self, text: str, limit: int = RESULT_LIMIT) -> str:
+        return text if len(text) <= limit else self.excerpt(text, _EXCERPT, is_new=True)
 
     def excerpt(self, text: str, size: int, agent_id: str | None = None, *, is_new: bool = False) -> str:
         """If it cannot be kept, the text stays whole: too long is better than lost."""

@@ -11,6 +11,7 @@ import msgspec
 from loguru import logger
 
 from retinue.agent_loop import wording
+from retinue.agent_loop.additions import prepare_request
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.long_texts import READER
 from retinue.agent_loop.opening import Plan, begin, postpone
@@ -42,6 +43,7 @@ from retinue.transcript.history import TRUNCATED
 MAX_CUT_OFFS = 3
 MAX_MALFORMED = 3
 _MAX_REFUSALS = 40
+_MAX_ROOT_SENT_BACK = 8
 
 
 class Rounds:
@@ -181,6 +183,7 @@ class Rounds:
             if (last := conversation.last) is None:
                 raise LimitReached("no-prompt", "there is no prompt, and no conversation to go on with")
             if last.role != "assistant":
+                await prepare_request(conversation)
                 last = self._add_reply(*await self._request(await self._declare()))
                 if last.tool_calls or last.origin == TRUNCATED:
                     continue
@@ -331,11 +334,17 @@ class Rounds:
                 conversation.add_notice("correction", form.correction(checked.detail or ""))
                 return None
             result = checked
-        if not (link and link.hooks):
+        if not (link.hooks if link else self._run.hooks):
             return result
-        self._open = False  # what came now would be read after the hooks had seen the end
         sent_back = conversation.count_notices("sent-back", in_a_row=False)
-        ruling = await review_answer(self._run, result, sent_back)
+        if link:
+            self._open = False  # what came now would be read after the hooks had seen the end
+            ruling = await review_answer(self._run, result, sent_back)
+        else:
+            refusal = await hooks.before_answer(self._run, result, may_go_on=sent_back < _MAX_ROOT_SENT_BACK)
+            if conversation.history.inbox and not refusal:
+                return None
+            ruling = refusal or result
         if isinstance(ruling, hooks.Deny):
             self._open = True
             conversation.add_notice("sent-back", wording.sent_back(ruling.reason))

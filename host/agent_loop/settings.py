@@ -1,13 +1,13 @@
 """All that an agent loop is told, as one frozen value."""
 
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from retinue.backends.base import Backend
-from retinue.protocol import Message
+from retinue.protocol import Message, ToolCall
 from retinue.protocol.names import CONCURRENT
 from retinue.runs.budget import Budget
 from retinue.runs.hooks import Hooks
@@ -47,6 +47,7 @@ shared_limits = functools.lru_cache(maxsize=64)(Limits)
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """`facts` gives what may change under a conversation, such as the date, each as a paragraph by name.
 
+    `notes_near` gives the standing instructions that apply where a call works.
     A provider that `asks_first` stores a call's start itself, once the person has agreed. With
     `reads_long_texts`, the model is offered the tool for that.
     """
@@ -63,6 +64,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     on_park: Callable[..., Any] | None = None
     on_unpark: Callable[..., Any] | None = None
     facts: Callable[[], dict[str, str]] | None = None
+    notes_near: Callable[[ToolCall], Iterable[str]] | None = None
     asks_first: bool = False
     reads_long_texts: bool = True
 

@@ -118,6 +118,8 @@ class ToolRound:
             if self._run.hooks:
                 with batch.deadline:
                     ruling = await hooks.before_tool(self._run, call)
+                if isinstance(ruling, hooks.Ask) and self._settings.asks_first:
+                    batch.doubted[call.id], ruling = ruling.reason, ruling.call or call
                 if isinstance(ruling, hooks.Deny):
                     reason = ruling.reason or "a hook denied it"
                     return ToolResult(

@@ -45,6 +45,13 @@ def sent_back(reason: str) -> str:
     return f"{AUTOMATED} Your answer was not accepted, so go on with the job. {reason}".rstrip()
 
 
+PROMPT_BLOCKED = f"{AUTOMATED} The user sent a message here, and a hook kept it from you."
+
+
+def added_context(text: str) -> str:
+    return f"{AUTOMATED} {text}"
+
+
 def changed_facts(paragraphs: Iterable[str]) -> str:
     return "\n\n".join([f"{AUTOMATED} This has changed since your instructions were written:", *paragraphs])
 

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+from loguru import logger
+
 from retinue.catalog import frontmatter, wording
 from retinue.catalog.files import (
     MAX_FILE_BYTES,
@@ -20,6 +23,8 @@ from retinue.catalog.files import (
     real_path,
 )
 from retinue.catalog.places import claude_folder, project_folders
+from retinue.protocol import ToolCall
+from retinue.tools.rules_syntax import EDITING
 
 MAX_IMPORT_HOPS = 5
 MAX_FILES = 1_000
@@ -47,12 +52,30 @@ def read_notes(root: StrPath, may_read: MayRead = lambda _: True) -> Notes:
     reader.rules(user / "rules", None)
     top = folders[-1]
     for folder in reversed(folders):
-        reader.note(folder, "AGENTS.md", top)
-        reader.note(folder, "CLAUDE.md", top)
-        reader.note(folder / ".claude", "CLAUDE.md", top)
-        reader.rules(folder / ".claude/rules", top)
-        reader.note(folder, "CLAUDE.local.md", top)
+        reader.folder(folder, top)
     return Notes("\n\n".join(reader.texts), tuple(reader.problems))
+
+
+def notes_below(root: Path, call: ToolCall, may_read: MayRead) -> Iterator[str]:
+    """The notes of each folder between `root` and the file that a call reads or edits, the highest first."""
+    if call.name not in ("read_file", *EDITING):
+        return
+    try:
+        file = real_path(root / msgspec.json.decode(call.arguments, type=_OnFile).path)
+    except (ValueError, RecursionError):  # the tool has refused it
+        return
+    for folder in reversed(file.parents):
+        if root in folder.parents and os.path.isdir(folder):
+            reader = _Reader(may_read)
+            reader.folder(folder, project_folders(root)[-1])
+            for problem in reader.problems:
+                logger.warning("{}", problem)
+            if reader.texts:
+                yield wording.notes_of(printable_path(folder.relative_to(root)), reader.texts)
+
+
+class _OnFile(msgspec.Struct):
+    path: str
 
 
 class _Reader:
@@ -64,6 +87,13 @@ class _Reader:
         self._may_read = may_read
         self._seen: set[Path] = set()
         self._characters = 0
+
+    def folder(self, folder: Path, top: Path) -> None:
+        self.note(folder, "AGENTS.md", top)
+        self.note(folder, "CLAUDE.md", top)
+        self.note(folder / ".claude", "CLAUDE.md", top)
+        self.rules(folder / ".claude/rules", top)
+        self.note(folder, "CLAUDE.local.md", top)
 
     def note(self, folder: Path, name: str, top: Path | None) -> None:
         try:

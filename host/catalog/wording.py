@@ -1,6 +1,6 @@
 """The words of the catalog that models read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from retinue.protocol.text import one_line
 
@@ -147,6 +147,10 @@ REMEMBERED = "Saved."
 
 def imported(file: str) -> str:
     return f"The text of {file}:\n\n"
+
+
+def notes_of(folder: str, texts: Iterable[str]) -> str:
+    return "\n\n".join([f"The project has these further instructions for files under {folder}/:", *texts])
 
 
 def only_for(patterns: str) -> str:

@@ -82,6 +82,7 @@ class Host:
         agents: Iterable[AgentType] = (),
         hooks: Hooks | Sequence[Hooks] | None = None,
         trust: bool = False,
+        settings_file: str | os.PathLike[str] | None = None,
         options: Mapping[str, Any] | None = None,
         request_timeout: float | None = None,
         tool_timeout: float | None = 900,
@@ -116,7 +117,8 @@ class Host:
         _check_prompt(on_permission)
         if catalog is None:
             catalog = Catalog.default(folder) if workspace else Catalog([], builtins=False)
-        settings = Settings(folder, catalog, trust=trust, workspace=workspace)
+        settings = Settings(folder, catalog, trust=trust, workspace=workspace, file=settings_file)
+        catalog = settings.catalog
         stores = [getattr(store, "folder", None)]
         project = Project(settings, catalog, filter(None, stores), allow_private) if workspace else None
         self._given_rules = settings.given_rules(allow, deny)

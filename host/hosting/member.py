@@ -104,6 +104,7 @@ class Member:
     def new_loop(self) -> LoopCore:
         tree, setup, agent = self.tree, self.tree.setup, self.agent
         max_turns = agent and agent.max_turns
+        noted = not self._is_small and (not self.depth or agent is None or agent.memory)
         settings = Settings(
             backends=tuple(self.backends),
             limits=msgspec.structs.replace(setup.limits, max_rounds=max_turns) if max_turns else setup.limits,
@@ -113,6 +114,7 @@ class Member:
             hooks=setup.hooks,
             compact=setup.compact,
             facts=None if self.is_fork or self._is_small else self._facts,
+            notes_near=setup.project.notes_near(self.root, self.rules) if setup.project and noted else None,
             asks_first=True,
             reads_long_texts=not (self._is_small and setup.project),  # it has `read_file` for them
         )

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from retinue.catalog import Agent, Catalog
 from retinue.catalog.agent import offers
-from retinue.catalog.notes import read_notes
+from retinue.catalog.notes import notes_below, read_notes
 from retinue.catalog.skill_tool import skill_tool
 from retinue.catalog.todo_tool import todo_write
 from retinue.hosting import wording
+from retinue.protocol import ToolCall
+from retinue.protocol.names import SKILL
 from retinue.settings import Settings
 from retinue.tools import Provider, Tools
 from retinue.tools.rules import Rules
@@ -35,9 +37,10 @@ class Project:
         self._skills = list(filter(settings.trusts_skill, catalog.list_skills()))
         self._web = WebFetch(allow_private=allow_private)
 
-    def may_read(self, rules: Rules) -> Callable[[Path], bool]:
+    def may_read(self, rules: Rules, root: Path | None = None) -> Callable[[Path], bool]:
+        root = root or self.root
         return lambda path: (
-            not (rules.denies_path(path, self.root) or rules.asks_path(path, self.root) or self._hidden(path))
+            not (rules.denies_path(path, root) or rules.asks_path(path, root) or self._hidden(path))
         )
 
     def facts(self, rules: Rules) -> tuple[dict[str, str], Iterable[str]]:
@@ -46,12 +49,15 @@ class Project:
         facts = {"platform": wording.platform(platform.system(), current_branch(self.root))}
         return facts | ({"notes": wording.notes(notes)} if notes else {}), problems
 
+    def notes_near(self, root: Path, rules: Rules) -> Callable[[ToolCall], Iterable[str]]:
+        return lambda call: notes_below(root, call, self.may_read(rules, root))
+
     def workspace(self, root: Path, readable: Iterable[Path]) -> Provider:
         return Workspace(root, readable=readable, hidden=self._hidden)
 
     def skills(self, rules: Rules) -> list[Provider]:
         tool = skill_tool(self._skills, may_read=self.may_read(rules)) if self._skills else None
-        return [Tools(tool, safe_to_repeat=[tool.__name__])] if tool else []
+        return [Tools(tool, safe_to_repeat=[SKILL])] if tool else []
 
     def on_request(self, name: str) -> Provider:
         return Tools(todo_write, safe_to_repeat=[name]) if name == "todo_write" else self._web

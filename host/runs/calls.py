@@ -63,6 +63,7 @@ class CallBatch:
         "_nested",
         "cancel_scope",
         "deadline",
+        "doubted",
         "flights",
         "guarded",
         "open",
@@ -77,6 +78,7 @@ class CallBatch:
         self.cancel_scope = CancelScope(run.cancel_scope)
         self.guarded: set[str] = set()
         self.started: set[str] = set()
+        self.doubted: dict[str, str] = {}  # why a hook wants a person to approve a call, by its id
         self.prompts: list[str] = []  # the id of the call, for each prompt so far
         self.flights = ExitStack()
         self.open = True

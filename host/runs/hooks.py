@@ -26,7 +26,17 @@ class Deny:
     reason: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Ask(Deny):
+    """A person must approve `call`, whatever the rules allow. Where no policy can ask, it is a refusal."""
+
+    call: ToolCall | None = None
+
+
 GIVES: dict[str, tuple[type, ...]] = {  # what each hook may return, beside None
+    "before_prompt": (str, Deny),
+    "add_context": (str,),
+    "before_answer": (Deny,),
     "before_request": (Request, Deny),
     "before_tool": (ToolCall, Deny),
     "after_tool": (ToolResult, str, Deny),
@@ -42,6 +52,9 @@ class Hooks:
     A hook that raises, or takes longer than `timeout` seconds, denies what it guards.
     """
 
+    before_prompt: Callable[[str], _Given[str | Deny]] | None = None
+    add_context: Callable[[], _Given[str]] | None = None
+    before_answer: Callable[[RunResult], _Given[Deny]] | None = None
     before_request: Callable[[Request], _Given[Request | Deny]] | None = None
     before_tool: Callable[[ToolCall], _Given[ToolCall | Deny]] | None = None
     after_tool: Callable[[ToolCall, ToolResult], _Given[ToolResult | str]] | None = None
@@ -83,6 +96,20 @@ async def call_hook(hooks: Hooks, name: str, *args: Any) -> Any:
     return given if GIVES[name] else None
 
 
+async def answers(run: RunCore, name: str, *args: Any) -> list[Any]:
+    """What each of the run's hooks of this name gives, for those that give anything."""
+    return [given for hooks in run.hooks if (given := await call_hook(hooks, name, *args))]
+
+
+async def before_answer(run: RunCore, result: RunResult, *, may_go_on: bool) -> Deny | None:
+    """Why the root must go on working, if it must. A refusal that it cannot act on fails the run."""
+    for given in await answers(run, "before_answer", result):
+        if isinstance(given, _Broken) or not may_go_on:
+            raise LimitReached("denied", given.reason or "a hook refused the answer", result.text)
+        return Deny(given.reason)
+    return None
+
+
 async def before_request(run: RunCore, request: Request) -> Request:
     for hooks in run.hooks:
         given = await call_hook(hooks, "before_request", request)
@@ -93,12 +120,15 @@ async def before_request(run: RunCore, request: Request) -> Request:
 
 
 async def before_tool(run: RunCore, call: ToolCall) -> ToolCall | Deny:
+    asking = None
     for hooks in run.hooks:
         given = await call_hook(hooks, "before_tool", call)
+        if isinstance(given, Ask):  # a later hook may still refuse the call
+            asking, given = given, given.call
         if isinstance(given, Deny):
             return given
         call = replace(given, id=call.id) if given else call
-    return call
+    return Ask(asking.reason, call) if asking else call
 
 
 async def after_tool(run: RunCore, call: ToolCall, result: ToolResult) -> ToolResult:

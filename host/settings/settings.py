@@ -9,7 +9,7 @@ from typing import Any
 
 from retinue.catalog.agent import Agent, needs_trust
 from retinue.catalog.catalog import Catalog
-from retinue.catalog.files import real_path
+from retinue.catalog.files import StrPath, absolute, real_path
 from retinue.catalog.places import in_project, leaves_project, project_folders, user_folders
 from retinue.catalog.skills import Skill
 from retinue.protocol import ToolCall
@@ -36,12 +36,23 @@ class Settings:
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], catalog: Catalog, *, trust: bool = False, workspace: bool = True
+        self,
+        root: StrPath,
+        catalog: Catalog,
+        *,
+        trust: bool = False,
+        workspace: bool = True,
+        file: StrPath | None = None,
     ) -> None:
+        self.catalog = catalog
         self.root, self._bind = real_path(Path(root)), catalog.bind
         folders = project_folders(self.root)
         self.project = folders[-1]
         users = [folder / name for folder in user_folders() for name in _NAMES if workspace]
+        if file is not None:
+            if not os.path.exists(file):
+                raise SettingsError(f"{file}: there is no such file")
+            users.append(absolute(file))
         homes = set(map(real_path, user_folders()))
         projects = {
             folder / kind / name: folder

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, MutableSet, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from retinue.protocol import Denial, ToolCall, ToolResult, ToolSpec
+from retinue.protocol import Denial, Log, ToolCall, ToolResult, ToolSpec
+from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.protocol.text import describe, excerpt
 from retinue.runs.calls import current_batch
 from retinue.runs.core import current_core
@@ -45,7 +46,7 @@ class Guard:
         refusals = [await self._refusal(call) for call in calls]
         if batch := current_batch():
             await batch.starting([call for call, refusal in zip(calls, refusals, strict=True) if not refusal])
-        with self.rules.in_force():
+        with self._rules_now().in_force():
             return await execute_unrefused(self.inner, calls, refusals)
 
     def _desk(self) -> Desk:
@@ -53,10 +54,18 @@ class Guard:
         run = current_core()
         return (run and run.shared.desk) or self.own_desk
 
+    def _rules_now(self) -> Rules:
+        """A skill may have narrowed them for this run, or for one above it."""
+        run = current_core()
+        states = (each.transcript.history.run for each in run.lineage()) if run else ()
+        deny = [rule for state in states if state for rule in state.narrowed]
+        return self.rules.narrowed(Rules(deny=deny, default="allow") if deny else None)
+
     def _judge(self, call: ToolCall, desk: Desk) -> Judgement:
         root = self.root or getattr(self.inner, "root", None)
         grants = desk.grants if desk is self.own_desk else desk.grants | self.own_desk.grants
-        rules = self.rules | _ASKING if self.is_impostor and self.is_impostor(call.name) else self.rules
+        rules = self._rules_now()
+        rules = rules | _ASKING if self.is_impostor and self.is_impostor(call.name) else rules
         return rules.judge(call, grants=grants, root=root if isinstance(root, str | Path) else ".")
 
     async def _refusal(self, call: ToolCall) -> str | None:
@@ -65,7 +74,9 @@ class Guard:
         given = desk.answers_on_record(call)
         if refused := next((answer for answer in given if answer.reply == "deny"), None):
             return _refused(call, refused.text)  # whatever has been granted since
-        if verdict == "allow":
+        batch = current_batch()
+        doubt = batch.doubted.get(call.id) if batch else None
+        if verdict == "allow" and doubt is None:
             return None
         if verdict == "deny":
             named = call.name if self.rules.hides(call.name) else f"this call to {call.name}"
@@ -76,11 +87,17 @@ class Guard:
                 return wording.unknown_tool(call.name, known)
             if self.prompt is None and given and self.own_desk.can_be_answered_later:
                 return None  # it was approved before this process began
-            if self.prompt is None:
-                return denied(call, "there is nobody to ask", wording.nobody_to_ask(call.name, rules))
-            answer = await desk.ask(
-                self.prompt, call, rules, lambda: self._judge(call, desk).verdict == "allow"
-            )
+            if batch and doubt:
+                batch.run.publish(Log("warning", doubt))
+            if self.prompt is None or not self.rules.may_prompt():
+                text = wording.unconfirmed(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
+                return denied(call, NOBODY_TO_ASK, text)
+            if doubt is None:
+                answer = await desk.ask(
+                    self.prompt, call, rules, lambda: self._judge(call, desk).verdict == "allow"
+                )
+            else:  # no grant answers for the person
+                answer = await desk.ask(self.prompt, call)
         except Exception as error:
             return denied(
                 call,

@@ -61,6 +61,10 @@ def nobody_to_ask(tool: str, rules: Sequence[str], failure: str | None = None) -
     )
 
 
+def unconfirmed(doubt: str) -> str:
+    return f"Permission denied: nobody can be asked, so the call did not run. Do not try it again. {doubt}"
+
+
 def flags_advised(result: str) -> str | None:
     """Those of a result that `nobody_to_ask` worded."""
     found = _ADVICE.match(result)

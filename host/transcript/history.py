@@ -14,6 +14,7 @@ import msgspec
 from retinue.protocol import Denial, Message, Origin, Spent, ToolCall
 from retinue.protocol import records as r
 from retinue.protocol.handlers import handlers_by_type
+from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.transcript import wording
 from retinue.transcript.children import Asked, ChildRecord, Children, Delegated, State, key_of
@@ -63,6 +64,7 @@ class RunState(State):
     tool_uses: int = 0
     agents: int = 0
     denials: tuple[Denial, ...] = ()
+    narrowed: tuple[str, ...] = ()
 
     @property
     def answer(self) -> str:
@@ -265,6 +267,10 @@ class History(State):
     def on_granted(self, record: r.Granted, at: float) -> None:
         self.grants += (record.tool,)
 
+    def on_narrowed(self, record: r.Narrowed, at: float) -> None:
+        if self.run:
+            self.run.narrowed += record.deny
+
     def on_denied(self, record: r.CallDenied, at: float) -> None:
         if self.run:
             self.run.denials = with_denial(self.run.denials, record.denial)
@@ -368,7 +374,12 @@ def _note_reply(run: RunState, reply: Message) -> None:
 
 
 def with_denial(denials: tuple[Denial, ...], denial: Denial) -> tuple[Denial, ...]:
-    return (*denials[1 - _DENIALS_KEPT :], denial)
+    """Past the limit the oldest goes, but no other kind pushes out one that decides the exit code."""
+    if len(denials) < _DENIALS_KEPT:
+        return (*denials, denial)
+    kept = [each.reason == NOBODY_TO_ASK for each in denials]
+    gone = 1 if kept[0] and not any(kept[1:]) else 0
+    return (*denials[:gone], *denials[gone + 1 :], denial)
 
 
 def size_of(message: Message) -> int:
