@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from retinue.hosting.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
     from retinue.hosting.chat import Chat
     from retinue.hosting.host import Host
+    from retinue.protocol import Attachment
     from retinue.runs.budget import Budget
     from retinue.runs.bus import CompletionBus, OperationRefused
     from retinue.runs.context import current_run, waiting
@@ -34,6 +35,7 @@ __all__ = [
     "AgentMessage",
     "AgentTools",
     "AgentType",
+    "Attachment",
     "Budget",
     "CallContext",
     "Catalog",
@@ -76,6 +78,7 @@ _MODULES = {
     "delegation.subagents": ("AgentType", "Child", "SpawnSpec", "Subagents"),
     "agent_loop.loop": ("AgentLoop",),
     "tools": ("PermissionRequest", "Policy", "Provider", "ToolError", "ToolRegistry", "Tools"),
+    "protocol": ("Attachment",),
     "runs.budget": ("Budget",),
     "runs.bus": ("CompletionBus", "OperationRefused"),
     "runs.context": ("current_run", "waiting"),

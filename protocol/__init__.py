@@ -1,5 +1,6 @@
 """The immutable values that Retinue and its users exchange. Nothing here does I/O."""
 
+from retinue.protocol.attachments import Attachment
 from retinue.protocol.chat import (
     Message,
     Origin,
@@ -44,6 +45,7 @@ from retinue.protocol.spend import Spent
 __all__ = [
     "AgentChanged",
     "AnyEvent",
+    "Attachment",
     "Compacted",
     "Deliverable",
     "Denial",

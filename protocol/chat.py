@@ -1,7 +1,10 @@
 """A conversation with a model, in a form that belongs to no provider."""
 
+import re
+from collections.abc import Iterable
 from typing import Any, Literal
 
+from retinue.protocol.attachments import Attachment
 from retinue.protocol.spend import Spent
 from retinue.protocol.value import Value
 
@@ -30,6 +33,7 @@ class ToolResult(Value, frozen=True, gc=False):
     call_id: str
     content: str
     is_error: bool = False
+    attachments: tuple[Attachment, ...] = ()
 
 
 class ProviderData(Value, frozen=True, gc=False):
@@ -59,6 +63,7 @@ class Message(Value, frozen=True, gc=False):
     is_error: bool = False
     provider_data: ProviderData | None = None
     origin: Origin | None = None
+    attachments: tuple[Attachment, ...] = ()
 
 
 class Request(Value, frozen=True):
@@ -76,3 +81,13 @@ class Reply(Value, frozen=True, gc=False):
     spent: Spent | None = None
     truncated: bool = False
     provider_data: ProviderData | None = None
+
+
+def named_in(brief: str, messages: Iterable[Message]) -> tuple[Attachment, ...]:
+    """The attachments that a brief names. A name means the latest message that has one of that name."""
+    found: dict[str, list[Attachment]] = {}
+    for message in messages:
+        for name in [each.name for each in message.attachments]:
+            if re.search(rf"(?<![\w./-])(\./)?{re.escape(name)}(?![\w/-]|\.\w)", brief):
+                found[name] = [each for each in message.attachments if each.name == name]
+    return tuple(each for named in found.values() for each in named)

@@ -69,7 +69,7 @@ class Conversation:
         known = self.history.calls.get(result.call_id)
         limit = SKILL_LIMIT if known and known.call.name == SKILL else RESULT_LIMIT
         text = self.memory.long_texts.fit(result.content, limit)
-        self.add(Message("tool", text, (), result.call_id, result.is_error, None, origin))
+        self.add(Message("tool", text, (), result.call_id, result.is_error, None, origin, result.attachments))
         return text
 
     def add_turn(self, turn: Deliverable) -> None:

@@ -11,7 +11,8 @@ from retinue.agent_loop.opening import Plan
 from retinue.agent_loop.rounds import Rounds
 from retinue.agent_loop.settings import Compact, Settings, check_compact, shared_limits
 from retinue.backends.base import Backend
-from retinue.protocol import Message
+from retinue.protocol import Attachment, Message
+from retinue.protocol.attachments import as_attachments
 from retinue.protocol.names import CONCURRENT
 from retinue.runs.budget import Budget
 from retinue.runs.bus import BusCore, CompletionBus
@@ -98,9 +99,14 @@ class LoopCore:
             self.latest = None
 
 
-def as_messages(prompt: str | Sequence[Message] | None) -> Sequence[Message]:
+def as_messages(
+    prompt: str | Sequence[Message] | None, attachments: Sequence[Attachment] = ()
+) -> Sequence[Message]:
+    attachments = as_attachments(attachments)
     if isinstance(prompt, str):
-        return (Message("user", prompt),)
+        return (Message("user", prompt, attachments=attachments),)
+    if attachments:
+        raise TypeError("attachments go with a prompt that is text: a Message has attachments of its own")
     check_well_formed(messages := tuple(prompt or ()))
     return messages
 
@@ -131,6 +137,7 @@ class AgentLoop(Handle[LoopCore]):
         max_retries: int = 4,
         max_requests: int | None = None,
         request_timeout: float | None = None,
+        outage_timeout: float = 3600,
         tool_timeout: float | None = 900,
         park_idle_timeout: float = 1800,
         drain_grace: float = 30,
@@ -163,6 +170,7 @@ class AgentLoop(Handle[LoopCore]):
             park_idle_timeout,
             drain_grace,
             context_window,
+            outage_timeout,
         )
         settings = Settings(
             backends=tuple(backends),
@@ -192,9 +200,11 @@ class AgentLoop(Handle[LoopCore]):
         """The conversation as the model last saw it, without the instructions."""
         return self._core.transcript.history.view()
 
-    def run(self, prompt: str | Sequence[Message] | None = None) -> Run:
+    def run(
+        self, prompt: str | Sequence[Message] | None = None, *, attachments: Sequence[Attachment] = ()
+    ) -> Run:
         """Start a run, which takes its first step once the last has drained. No prompt means: go on."""
-        return run_of(self._core.start(Plan("new", as_messages(prompt))))
+        return run_of(self._core.start(Plan("new", as_messages(prompt, attachments))))
 
     def resume(self) -> Run:
         """Go on with the run that a crash or a suspend left unfinished. If it had ended, give its result."""

@@ -220,6 +220,8 @@ class Rounds:
         message = read_reply(self._conversation, reply, self._tools, reads_text_calls)
         self._conversation.add(message, reply.spent)
         check_not_stopped(self._run)
+        if any(cap.unpriced for cap in self._run.ledger.caps()):  # even if this reply is the answer
+            check_may_go_on(self._run)
         return message
 
     async def _request(self, tools: tuple[ToolSpec, ...]) -> tuple[Reply, bool]:

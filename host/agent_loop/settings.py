@@ -29,13 +29,14 @@ class Limits(msgspec.Struct, frozen=True, gc=False):
     park_idle_timeout: float = 1800
     drain_grace: float = 30
     context_window: int | None = None
+    outage_timeout: float = 3600
 
     def __post_init__(self) -> None:
         optional = ("max_requests", "request_timeout", "tool_timeout", "context_window")
         for name, value in msgspec.structs.asdict(self).items():
-            if name == "max_retries":
-                if value is None or value < 0:
-                    raise ValueError(f"max_retries must be 0 or more, not {value!r}")
+            if name in ("max_retries", "outage_timeout"):
+                if value is None or not value >= 0:
+                    raise ValueError(f"{name} must be 0 or more, not {value!r}")
             elif not (name in optional if value is None else value > 0):
                 raise ValueError(f"{name} must be positive, not {value!r}")
 

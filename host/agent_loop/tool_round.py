@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
 from retinue.protocol import Origin, ToolCall, ToolEnded, ToolResult, ToolSpec, ToolStarted
@@ -75,7 +77,7 @@ class ToolRound:
 
     def _store(self, calls: Sequence[OpenCall], results: list[ToolResult], remark: str) -> None:
         if remark:
-            results[-1] = ToolResult(results[-1].call_id, results[-1].content + remark, results[-1].is_error)
+            results[-1] = replace(results[-1], content=results[-1].content + remark)
         for each, result in zip(calls, results, strict=True):
             text = self._conversation.add_result(result, self.answers.get(result.call_id))
             self._run.publish(ToolEnded(result.call_id, each.call.name, text, result.is_error))

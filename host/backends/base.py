@@ -22,7 +22,8 @@ class BackendError(Exception):
 
     `transient` and `rate-limit` are retried, `overflow` makes the loop shorten the conversation,
     and `permanent` goes on to the next backend. `spent` is what the attempt cost all the same.
-    `window` is the limit in tokens that an overflow names, if it does.
+    `window` is the limit in tokens that an overflow names, if it does. `down` is True if the server says
+    that it is overloaded or unavailable, and False if the fault lies in this one reply.
     """
 
     def __init__(
@@ -33,9 +34,11 @@ class BackendError(Exception):
         retry_after: float | None = None,
         spent: Spent | None = None,
         window: int | None = None,
+        down: bool | None = None,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
         self.spent = spent
         self.window = window
+        self.down = down

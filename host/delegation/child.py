@@ -9,9 +9,10 @@ from typing import Any, Literal, Protocol
 from loguru import logger
 
 from retinue.delegation import wording
-from retinue.protocol import AgentChanged, Deliverable, Origin, QuestionOutcome, RunResult
+from retinue.protocol import AgentChanged, Attachment, Deliverable, Origin, QuestionOutcome, RunResult
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
+from retinue.protocol.chat import named_in
 from retinue.protocol.text import describe
 from retinue.runs import hooks
 from retinue.runs.answer_format import AnswerFormat
@@ -85,6 +86,11 @@ class Delegation(Link[RunCore]):
     def spawn(self) -> Any:
         """Something with `run` and `session_path`, or an awaitable of it."""
         raise NotImplementedError
+
+    @property
+    def attachments(self) -> tuple[Attachment, ...]:
+        """Those of the parent's that the brief names."""
+        return named_in(self.prompt, self.parent.transcript.history.window.messages) if self.parent else ()
 
     @property
     def has_wrap_up(self) -> bool:

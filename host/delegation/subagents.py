@@ -13,7 +13,15 @@ from retinue.delegation.batch import Hook
 from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
 from retinue.delegation.task_tools import PoolTools, task_tools
-from retinue.protocol import LiveAgent, PendingQuestion, QuestionOutcome, ToolCall, ToolResult, ToolSpec
+from retinue.protocol import (
+    Attachment,
+    LiveAgent,
+    PendingQuestion,
+    QuestionOutcome,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+)
 from retinue.protocol.names import TASK
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import current_core
@@ -48,12 +56,13 @@ class AgentType:
 
 
 class SpawnSpec(msgspec.Struct, frozen=True):
-    """What `spawn` is asked to build."""
+    """What `spawn` is asked to build. `attachments` are those of the parent's that `prompt` names."""
 
     agent_id: str
     type: AgentType
     prompt: str
     label: str | None
+    attachments: tuple[Attachment, ...] = ()
 
 
 class Child(msgspec.Struct, frozen=True):
@@ -80,7 +89,7 @@ class _Task(Delegation):
     type: AgentType
 
     def spawn(self) -> Any:
-        return self.host_spawn(SpawnSpec(self.agent_id, self.type, self.prompt, self.label))
+        return self.host_spawn(SpawnSpec(self.agent_id, self.type, self.prompt, self.label, self.attachments))
 
 
 class _TaskTools(PoolTools):

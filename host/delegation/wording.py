@@ -45,7 +45,7 @@ ANSWER = (
 )
 STOP = "Stop one of your running agents, and everything that it started."
 AGENT_ID = "The id from the agent's earlier result."
-BRIEF = "The whole brief."
+BRIEF = "The whole brief. An attachment that it names goes with it."
 LABEL = "A few words that name the job."
 PROSE = "Your answer, in prose."
 FIELDS = "Your answer, if the question has a schema."

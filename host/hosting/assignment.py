@@ -160,7 +160,7 @@ class Assignment(Delegation):
             if self.generation > 1 and not member.transcript.history.length:
                 # It was stopped before its first step.
                 brief = f"{self._briefing(self._first_brief())}\n\n{brief}"
-            plan = Plan("new", (Message("user", brief),))
+            plan = Plan("new", (Message("user", brief, attachments=self.attachments),))
         return _Started(run_of(member.new_loop().start(plan)), member.transcript.path or "")
 
     def _briefing(self, prompt: str) -> str:

@@ -9,7 +9,7 @@ from retinue.agent_loop.loop import as_messages
 from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
 from retinue.hosting.conversation import OpenConversation
 from retinue.hosting.events import read_cursor
-from retinue.protocol import AnyEvent, LiveAgent, Message, RunResult
+from retinue.protocol import AnyEvent, Attachment, LiveAgent, Message, RunResult
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.budget import Budget
 from retinue.runs.run import Run, run_of
@@ -50,13 +50,15 @@ class Chat(Handle[OpenConversation]):
         *,
         output: Any = None,
         budget: Budget | None = None,
+        attachments: Sequence[Attachment] = (),
     ) -> Run:
         """Start a new run, one at a time.
 
         With `output`, a type or a JSON Schema, the result has a typed answer.
         """
         check_budget("budget", budget)
-        return run_of(self._open().start(Plan("new", as_messages(prompt), _format(output), budget)))
+        plan = Plan("new", as_messages(prompt, attachments), _format(output), budget)
+        return run_of(self._open().start(plan))
 
     def resume(self, *, output: Any = None) -> Run:
         """Go on with the unfinished run and its whole tree. If the last run has ended, give its result."""

@@ -34,6 +34,7 @@ class Cap:
         self.budget = budget
         self.counted: Spent | None = None
         self.watchers: dict[Callable[[], object], None] = {}  # told of each charge once it is reached
+        self.unpriced: str | None = None  # why the cost cannot be counted
         self._reserved = 0.0
         self._in_flight = 0
         self._last = (0.0, 1)  # what the last request cost, and its size
@@ -44,9 +45,18 @@ class Cap:
 
     def count(self, spent: Spent) -> None:
         self.counted = add_spent(self.counted, spent)
+        if spent.cost is None and spent.total_tokens:
+            self.note_unpriced("a model")
         if self.watchers and self.reached():
             for watcher in self.watchers:
                 watcher()
+
+    def note_unpriced(self, model: str) -> None:
+        if self.budget.max_cost is not None and not self.unpriced:
+            self.unpriced = (
+                f"max-cost: {model} has no known price or reports no usage, so the cap cannot be kept. Give "
+                "it a price with --price SPEC=IN,OUT, the host's prices= or the backend's price="
+            )
 
     def reached(self) -> str | None:
         budget, spent = self.budget, self.counted or Spent()
@@ -55,7 +65,7 @@ class Cap:
             return f"max-total-tokens: {tokens} tokens spent, and the cap is {budget.max_total_tokens}"
         if budget.max_cost and cost >= budget.max_cost:
             return f"max-cost: ${cost:.4f} spent, and the cap is ${budget.max_cost:g}"
-        return None
+        return self.unpriced
 
     async def reserve(self, size: int) -> float:
         """For a request of `size` characters. One request may always go, so that the cap can be reached."""

@@ -8,6 +8,8 @@ from retinue.protocol import Reply, Request, ToolCall
 class Scripted:
     """`function(request)` returns text, a list of `ToolCall`, or a whole `Reply`, which can carry usage."""
 
+    free = True  # so a reply with no usage does not make a cap on cost unsafe
+
     def __init__(
         self,
         function: Callable[[Request], Awaitable[str | Sequence[ToolCall] | Reply]],

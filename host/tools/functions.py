@@ -1,6 +1,7 @@
 """Plain typed functions as tools."""
 
 import asyncio
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -8,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol import Attachment, ToolCall, ToolResult, ToolSpec
+from retinue.protocol.attachments import media_type_of
 from retinue.protocol.text import describe
 from retinue.runs.calls import CALL_ID
 from retinue.runs.context import in_thread
@@ -50,9 +52,11 @@ class Tools:
 
     async def _execute(self, call: ToolCall) -> ToolResult:
         is_error = True
+        attachments: list[Attachment] = []
         CALL_ID.set(call.id)
         try:
-            text, is_error = _as_text(call.name, await self._call(call)), False
+            text, attachments = _as_result(call.name, await self._call(call))
+            is_error = False
         except ToolError as error:
             text = str(error)
         except (Exception, SystemExit) as error:
@@ -65,7 +69,7 @@ class Tools:
             text = wording.tool_failed(call.name, describe(error))
         if not text.isascii():  # lone surrogates, as in file names, can be neither stored nor sent
             text = text.encode(errors="replace").decode()
-        return ToolResult(call.id, text, is_error)
+        return ToolResult(call.id, text, is_error, tuple(attachments))
 
     async def _call(self, call: ToolCall) -> object:
         if call.name not in self._tools:
@@ -84,11 +88,30 @@ class Tools:
         return await value if inspect.isawaitable(value) else value
 
 
-def _as_text(tool: str, value: object) -> str:
+def _as_result(tool: str, value: object) -> tuple[str, list[Attachment]]:
+    """An attachment may stand alone or beside text. Inside other data, it leaves its name in the JSON."""
     if isinstance(value, str):
-        return value
+        return value, []
+    found: list[Attachment] = []
+
+    def without_attachments(part: object) -> object:
+        if isinstance(part, bytes | bytearray) and media_type_of(bytes(part[:12])):
+            part = Attachment(bytes(part))
+        if isinstance(part, Attachment):
+            found.append(part)
+            return part.name
+        if isinstance(part, msgspec.Struct) or dataclasses.is_dataclass(part) or hasattr(part, "model_dump"):
+            part = msgspec.to_builtins(part, builtin_types=(bytes, bytearray), enc_hook=_plain)
+        if isinstance(part, dict):
+            return {key: without_attachments(each) for key, each in part.items()}
+        return list(map(without_attachments, part)) if isinstance(part, list | tuple) else part
+
     try:
-        return msgspec.json.encode(value, enc_hook=_plain).decode()
+        data = without_attachments(value)
+        parts = value if isinstance(value, list | tuple) else [value]
+        if found and all(isinstance(part, str | bytes | bytearray | Attachment) for part in parts):
+            return "\n".join(part for part in parts if isinstance(part, str)), found
+        return msgspec.json.encode(data, enc_hook=_plain).decode(), found
     except (TypeError, ValueError, RecursionError) as error:
         raise ToolError(wording.result_not_json(tool, describe(error))) from None
 

@@ -238,7 +238,7 @@ def test_a_backend_that_only_refuses_ends_a_wide_run_soon():
         return str(sum("429" in text for text in results)) if results else tasks(*map(str, range(200)))
 
     async def scenario(system):
-        return await tree(system, Scripted(model)).run("root").result
+        return await tree(system, Scripted(model), child={"outage_timeout": 200}).run("root").result
 
     result = simulate(scenario)
     assert result.text == "200"

@@ -39,7 +39,7 @@ def members(kind):
     fields = {*getattr(kind, "__struct_fields__", ()), *getattr(kind, "__dataclass_fields__", ())}
     for name in sorted(names if kind.__name__ in MADE_FOR_YOU else names - fields):
         member = getattr(kind, name)
-        yield name + (parameters(member) if inspect.isroutine(member) else "")
+        yield name + (parameters(member) if inspect.isroutine(member) and callable(member) else "")
 
 
 def surface():

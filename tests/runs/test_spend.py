@@ -51,7 +51,7 @@ async def test_the_root_counts_its_whole_tree_once(system):
 @everywhere
 async def test_a_child_over_the_cap_keeps_its_answer_and_ends_the_parent(system, budget, cap):
     provider = subagents(system, lambda spec: Child(start(None, costing(99, cost=2.0))))
-    model = Model(costing(1, task(), call("look")))
+    model = Model(costing(1, task(), call("look"), cost=0))
     loop = AgentLoop([model], provider=provider, budget=budget)
     result = await loop.run("go").result
     assert (result.outcome, result.reason, result.text) == ("failed", "budget-exhausted", "so far")

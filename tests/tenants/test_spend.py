@@ -44,8 +44,8 @@ async def test_a_wide_tree_overshoots_its_cap_by_one_request_at_most(system, bud
 @pytest.mark.parametrize("each", [100, 3000])
 @pytest.mark.parametrize(
     "parents",
-    [None, Spent(), Spent(input_tokens=5, cost=0.005), Spent(input_tokens=5)],
-    ids=["silent", "empty", "cheap", "unpriced"],
+    [None, Spent(), Spent(input_tokens=5, cost=0.005), Spent(input_tokens=5, cost=0)],
+    ids=["silent", "empty", "cheap", "free"],
 )
 @virtual_time
 async def test_a_parents_cheap_request_does_not_let_all_its_children_go(system, by, each, parents):
