@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from retinue.system.port import SystemFailure
     from retinue.system.system import System
     from retinue.tools import PermissionRequest, Policy, Provider, ToolError, ToolRegistry, Tools
+    from retinue.tools.sandbox import Sandbox
     from retinue.transcript.reading import TranscriptError
     from retinue.transcript.session import Session
     from retinue.workspace import Workspace
@@ -52,6 +53,7 @@ __all__ = [
     "Policy",
     "Provider",
     "Run",
+    "Sandbox",
     "Session",
     "SpawnSpec",
     "Subagents",
@@ -79,6 +81,7 @@ _MODULES = {
     "agent_loop.loop": ("AgentLoop",),
     "tools": ("PermissionRequest", "Policy", "Provider", "ToolError", "ToolRegistry", "Tools"),
     "protocol": ("Attachment",),
+    "tools.sandbox": ("Sandbox",),
     "runs.budget": ("Budget",),
     "runs.bus": ("CompletionBus", "OperationRefused"),
     "runs.context": ("current_run", "waiting"),

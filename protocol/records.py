@@ -227,6 +227,14 @@ class Narrowed(Payload, frozen=True, kw_only=True):
     deny: tuple[str, ...]
 
 
+class FileSeen(Payload, frozen=True, kw_only=True):
+    """The agent has read or written the file as it was with this digest. The path starts at its root."""
+
+    TYPE = "file-seen"
+    path: str
+    digest: str
+
+
 class SubagentAdmitted(Payload, frozen=True, kw_only=True):
     """The child has an id, and its async `spawn` has yet to return."""
 

@@ -125,6 +125,13 @@ class Options:
     trust: Annotated[
         bool | None, Option("--trust", help="Let the project's allow rules, hooks and MCP servers count.")
     ] = None
+    no_sandbox: Annotated[
+        bool | None, Option("--no-sandbox", help="Run commands with all of your account's rights.")
+    ] = None
+    pass_env: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Let commands see this variable, though it looks secret. Repeatable."),
+    ] = None
     allow_private: Annotated[
         list[str] | None,
         Option(metavar="HOST", help="Let web_fetch reach this private host or network. Repeatable."),

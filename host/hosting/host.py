@@ -39,6 +39,7 @@ from retinue.system.system import System
 from retinue.system.threads import thread_future
 from retinue.tools import Provider
 from retinue.tools.desk import BrokerQueue, Desk, Prompt
+from retinue.tools.sandbox import Sandbox, Shell
 from retinue.transcript.session import Session
 
 MAX_ROUNDS = 500
@@ -92,6 +93,8 @@ class Host:
         main_agent: str | None = None,
         prices: Mapping[str, Sequence[float]] | None = None,
         allow_private: Iterable[str] = (),
+        sandbox: Sandbox | bool = True,
+        pass_env: Iterable[str] = (),
         toolset: Literal["full", "small"] | None = None,
     ) -> None:
         if toolset not in (None, "full", "small"):
@@ -120,7 +123,10 @@ class Host:
         settings = Settings(folder, catalog, trust=trust, workspace=workspace, file=settings_file)
         catalog = settings.catalog
         stores = [getattr(store, "folder", None)]
-        project = Project(settings, catalog, filter(None, stores), allow_private) if workspace else None
+        shell = Shell.given(sandbox, pass_env)
+        project = (
+            Project(settings, catalog, filter(None, stores), allow_private, shell) if workspace else None
+        )
         self._given_rules = settings.given_rules(allow, deny)
         self._rules = settings.rules(self._given_rules)
         roster = Roster(catalog, agents, main_agent)

@@ -178,7 +178,8 @@ class Member:
             theirs.insert(0, Tools(self.memory.remember))
             rules |= _MAY_REMEMBER
         toolbox = Toolbox(theirs, built_in, self._say_what_is_amiss, servers)
-        return Guard(toolbox, rules, self.root, tree.prompt, tree.desk, toolbox.replaces_built_in)
+        shell = setup.project.shell if setup.project else None
+        return Guard(toolbox, rules, self.root, tree.prompt, tree.desk, toolbox.replaces_built_in, shell)
 
     async def _say_what_is_amiss(self) -> None:
         """Not sooner, since a warning is an event of a run."""

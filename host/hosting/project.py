@@ -15,10 +15,12 @@ from retinue.protocol.names import SKILL
 from retinue.settings import Settings
 from retinue.tools import Provider, Tools
 from retinue.tools.rules import Rules
+from retinue.tools.sandbox import Shell
 from retinue.web import WebFetch
 from retinue.workspace import Workspace
 from retinue.workspace.git import current_branch
 from retinue.workspace.private import private_paths
+from retinue.workspace.workspace import protecting
 
 # An agent has these only if its file names them, or an allow rule does.
 ON_REQUEST = ("web_fetch", "todo_write")
@@ -30,10 +32,17 @@ def asks_for(agent: Agent | None, tool: str) -> bool:
 
 class Project:
     def __init__(
-        self, settings: Settings, catalog: Catalog, stores: Iterable[Path], allow_private: Iterable[str]
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        stores: Iterable[Path],
+        allow_private: Iterable[str],
+        shell: Shell,
     ) -> None:
         self.root = settings.root
-        self._hidden = private_paths(*settings.private_paths, *stores)
+        private = (*settings.private_paths, *stores)
+        self._hidden = private_paths(*private)
+        self.shell = protecting(shell._replace(hidden=tuple(map(str, private))), self.root)
         self._skills = list(filter(settings.trusts_skill, catalog.list_skills()))
         self._web = WebFetch(allow_private=allow_private)
 
@@ -53,7 +62,7 @@ class Project:
         return lambda call: notes_below(root, call, self.may_read(rules, root))
 
     def workspace(self, root: Path, readable: Iterable[Path]) -> Provider:
-        return Workspace(root, readable=readable, hidden=self._hidden)
+        return Workspace(root, readable=readable, hidden=self._hidden, sandbox=self.shell)
 
     def skills(self, rules: Rules) -> list[Provider]:
         tool = skill_tool(self._skills, may_read=self.may_read(rules)) if self._skills else None

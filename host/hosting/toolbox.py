@@ -63,7 +63,7 @@ class Toolbox(ToolRegistry):
         """Also where this agent lacks it, but for delegation tools: an application may bring those."""
         if not any(name in each.names for each in self._theirs):
             return False
-        if name in RUN_BY_DEFAULT and name not in DELEGATING:
+        if name == "bash" or (name in RUN_BY_DEFAULT and name not in DELEGATING):
             return True
         return any(name in each.names for each in self._built_in)
 

@@ -22,6 +22,7 @@ from retinue.mcp_client.config import ServerConfig
 from retinue.mcp_client.contents import text_of, usable_tools
 from retinue.mcp_client.elicitation import Answerer, Call, Elicitation
 from retinue.mcp_client.process import MAX_MESSAGE_BYTES, ServerProcess
+from retinue.mcp_client.tokens import without_addresses, without_tokens
 from retinue.protocol import Log
 from retinue.protocol.text import describe, one_line
 
@@ -83,7 +84,7 @@ class Connection:
                     async with asyncio.timeout(timeout):
                         await self._list_tools(self._client)
                 except Exception as error:
-                    logger.warning("{} did not list its tools: {}", self._name, _cause(error))
+                    logger.warning("{} did not list its tools: {}", self._name, self._cause(error))
 
     async def call(self, tool: str, arguments: dict[str, Any], timeout: float) -> tuple[str, bool]:
         """The text, and whether it is an error."""
@@ -100,14 +101,15 @@ class Connection:
                 await call.take_turn()
                 self._calls.append(call)
                 result = await client.call_tool(tool, arguments, progress_callback=on_progress)
-            return text_of(result), result.is_error
+            text = text_of(result)
+            return without_tokens(text, self._config) if result.is_error else text, result.is_error
         except Exception as error:
             if deadline.expired():
                 return wording.silent(self._name, timeout), True
             if self.usable and not isinstance(error, ConnectionClosedError | SessionNotFoundError):
-                return wording.failed(self._name, _cause(error)), True
+                return wording.failed(self._name, self._cause(error)), True
             self.usable = False
-            return wording.lost(self._name, self._failure or self._explain(_cause(error))), True
+            return wording.lost(self._name, self._failure or self._explain(self._cause(error))), True
         finally:
             _CALL.reset(token)
             call.end()
@@ -126,7 +128,7 @@ class Connection:
                 if self._starting.cancelled_caught and not self._closing.is_set():
                     self._failure = self._explain(f"it did not answer in {start_timeout:g} s")
             except Exception as error:
-                self._failure = self._explain(_cause(error))
+                self._failure = self._explain(self._cause(error))
             finally:
                 self.usable, self._client, self._stderr = False, None, None
                 self._settled.set()
@@ -238,12 +240,20 @@ class Connection:
                 run.emit(Log("error", message))
             return types.ElicitResult(action="cancel")
 
+    def _cause(self, error: BaseException) -> str:
+        error = _first(error)
+        cause = error.message if isinstance(error, MCPError) else describe(error)
+        if isinstance(error.__cause__, httpx2.RequestError):
+            cause += f": {describe(error.__cause__)}"
+        return one_line(without_tokens(without_addresses(cause), self._config), 2000)
+
     def _explain(self, cause: str) -> str:
         if self._stderr is None:
             return cause
         file = self._stderr.fileno()
-        os.lseek(file, max(0, os.fstat(file).st_size - _STDERR_SHOWN), os.SEEK_SET)
-        words = one_line(os.read(file, _STDERR_SHOWN).decode(errors="replace"), _STDERR_SHOWN)
+        os.lseek(file, max(0, os.fstat(file).st_size - _STDERR_KEPT), os.SEEK_SET)
+        printed = without_tokens(os.read(file, _STDERR_KEPT).decode(errors="replace"), self._config)
+        words = one_line(printed[-_STDERR_SHOWN:], _STDERR_SHOWN)
         return f"{cause}; its last output: {words}" if words else cause
 
 
@@ -251,11 +261,3 @@ def _first(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
-
-
-def _cause(error: BaseException) -> str:
-    error = _first(error)
-    cause = error.message if isinstance(error, MCPError) else describe(error)
-    if isinstance(error.__cause__, httpx2.RequestError):
-        cause += f": {describe(error.__cause__)}"
-    return one_line(cause, 2000)

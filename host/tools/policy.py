@@ -16,6 +16,8 @@ from retinue.tools.base import Provider
 from retinue.tools.desk import Desk, LoopQueue, Prompt
 from retinue.tools.registry import JointGrants, execute_unrefused
 from retinue.tools.rules import Folder, Judgement, Rules, Verdict
+from retinue.tools.safeguards import safeguarded
+from retinue.tools.sandbox import Shell
 
 _ARGUMENTS_LISTED = 2048
 _ASKING = Rules(default="ask")
@@ -34,6 +36,7 @@ class Guard:
     prompt: Prompt | None
     own_desk: Desk
     is_impostor: Callable[[str], bool] | None = None
+    shell: Shell | None = None
 
     @property
     def instructions(self) -> str:
@@ -44,9 +47,12 @@ class Guard:
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
         refusals = [await self._refusal(call) for call in calls]
+        passed = [call for call, refusal in zip(calls, refusals, strict=True) if not refusal]
         if batch := current_batch():
-            await batch.starting([call for call, refusal in zip(calls, refusals, strict=True) if not refusal])
-        with self._rules_now().in_force():
+            await batch.starting(passed)
+        commands = (call for call in passed if call.name == "bash")
+        approved = [call for call in commands if self._judge(call, self._desk()).verdict == "ask"]
+        with self._rules_now().in_force(approved):
             return await execute_unrefused(self.inner, calls, refusals)
 
     def _desk(self) -> Desk:
@@ -66,16 +72,21 @@ class Guard:
         grants = desk.grants if desk is self.own_desk else desk.grants | self.own_desk.grants
         rules = self._rules_now()
         rules = rules | _ASKING if self.is_impostor and self.is_impostor(call.name) else rules
-        return rules.judge(call, grants=grants, root=root if isinstance(root, str | Path) else ".")
+        shell = self.shell or getattr(self.inner, "shell", None)
+        shell, root = (
+            shell if isinstance(shell, Shell) else None,
+            root if isinstance(root, str | Path) else ".",
+        )
+        return safeguarded(rules, shell, call, grants, root)
 
     async def _refusal(self, call: ToolCall) -> str | None:
         desk = self._desk()
-        verdict, rules = self._judge(call, desk)
+        verdict, rules, why = self._judge(call, desk)
         given = desk.answers_on_record(call)
         if refused := next((answer for answer in given if answer.reply == "deny"), None):
             return _refused(call, refused.text)  # whatever has been granted since
         batch = current_batch()
-        doubt = batch.doubted.get(call.id) if batch else None
+        doubt = (batch.doubted.get(call.id) if batch else None) or why or None
         if verdict == "allow" and doubt is None:
             return None
         if verdict == "deny":

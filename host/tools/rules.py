@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from retinue.protocol import ToolCall
 from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW
-from retinue.tools.rules_paths import path_restricted
+from retinue.tools.rules_paths import path_restricted, restricted_patterns
 from retinue.tools.rules_subjects import subject_of
 from retinue.tools.rules_syntax import READING, Rule, our_spelling, read_rule, read_rules
 
@@ -23,10 +23,14 @@ _REMEMBERED_TOOLS = 4096  # a model can make up any number of names
 
 
 class Judgement(NamedTuple):
-    """With "ask", `rules` are what a prompt shows, and what "always" adds to the grants."""
+    """With "ask", `rules` are what a prompt shows, and what "always" adds to the grants.
+
+    `why` is given if no allow rule could spare the prompt.
+    """
 
     verdict: Verdict
     rules: tuple[str, ...] = ()
+    why: str = ""
 
 
 _ALLOWED, _DENIED = Judgement("allow"), Judgement("deny")
@@ -57,7 +61,7 @@ class Rules:
     3. Among the other `allow` and `ask` rules the more specific wins, and `ask` wins a tie.
     4. `default`; without one, reading and delegating run and the rest ask.
 
-    A grant then turns "ask" into "allow". Without `prompts`, what would still ask is refused.
+    A grant then turns "ask" into "allow". Without `prompts`, nobody may be asked about the rest.
     Paths start at `root`, and those written `/path` at `project`. Both default to the root given to `judge`.
     """
 
@@ -91,6 +95,10 @@ class Rules:
         joined._prompts = self._prompts and other._prompts
         return joined
 
+    def by_default(self, grants: "Rules") -> "Rules":
+        """These with `grants` added, unless a `default` decides the calls that no rule covers."""
+        return self if self._default else self | grants
+
     def narrowed(self, limit: "Rules | None") -> "Rules":
         """The stricter verdict of the two holds, so `limit` can grant nothing."""
         if limit is None:
@@ -116,11 +124,11 @@ class Rules:
     def judge(self, call: ToolCall, *, grants: Collection[str] = (), root: Folder = ".") -> Judgement:
         """`root` is the calling agent's, which may be a worktree."""
         judgement = self._judge_alone(call, grants, root)
-        if not self._limits and self._prompts:
+        if not self._limits:
             return judgement
         each = [judgement, *(limit.judge(call, grants=grants, root=root) for limit in self._limits)]
-        asking = [rules for verdict, rules in each if verdict == "ask"]
-        if _DENIED in each or (asking and not self.may_prompt()):
+        asking = [rules for verdict, rules, _ in each if verdict == "ask"]
+        if _DENIED in each:
             return _DENIED
         if not asking:
             return _ALLOWED
@@ -142,13 +150,33 @@ class Rules:
         terms = self._terms_for("read_file")
         return _restricted(terms.ask, path, root) or any(e.asks_path(path, root) for e in self._limits)
 
+    def guarded_paths(self, tool: str, root: Folder) -> set[str]:
+        """Absolute glob patterns for all that this file tool is denied or must ask about."""
+        terms = self._terms_for(tool)
+        own = {each for rule in terms.deny + terms.ask for each in restricted_patterns(rule, os.fspath(root))}
+        return own.union(*(limit.guarded_paths(tool, root) for limit in self._limits))
+
+    def needs_sandbox(self) -> bool:
+        """Whether a rule names a path that a command could reach without one."""
+        terms = self._terms_for("edit_file")  # which `Read` rules bind too
+        return (
+            bool(terms.deny or terms.ask)
+            or self.guards_paths()
+            or any(e.needs_sandbox() for e in self._limits)
+        )
+
     @contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Around running calls: a `Workspace` inside, however deep, keeps to the rules about paths."""
-        token = IN_FORCE.set((*IN_FORCE.get(), self) if self.guards_paths() else IN_FORCE.get())
+    def in_force(self, approved: Iterable[ToolCall] = ()) -> Iterator[None]:
+        """Around running calls: a `Workspace` inside, however deep, keeps to the rules about paths.
+
+        `approved` are the commands among the calls that a person has just agreed to.
+        """
+        token = IN_FORCE.set((*IN_FORCE.get(), self) if self.needs_sandbox() else IN_FORCE.get())
+        approval = APPROVED.set(tuple(approved))
         try:
             yield
         finally:
+            APPROVED.reset(approval)
             IN_FORCE.reset(token)
 
     def names_in_allow(self, tool: str) -> bool:
@@ -222,6 +250,7 @@ class Rules:
 
 
 IN_FORCE: ContextVar[tuple[Rules, ...]] = ContextVar("retinue_rules", default=())
+APPROVED: ContextVar[tuple[ToolCall, ...]] = ContextVar("retinue_approved", default=())
 
 
 def _restricted(rules: list[Rule], path: Folder, root: Folder) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -20,18 +20,31 @@ def path_restricted(rule: Rule, path: str, root: str) -> bool:
     return _matcher(rule, root, restricts=True)(path)
 
 
-@lru_cache(maxsize=4096)
-def _matcher(rule: Rule, root: str, *, restricts: bool) -> Callable[[str], bool]:
+def restricted_patterns(rule: Rule, root: str) -> Iterator[str]:
+    written = rule.argument or ""
+    yield from _patterns(rule, written, root, restricts=True)
+    if "[" in written and "\\" not in written:  # whoever denies `app/[id]/key` means the folder of that name
+        yield from _patterns(rule, written.replace("[", "\\["), root, restricts=True)
+
+
+def matcher_of(patterns: Iterable[str], *, any_case: bool) -> Callable[[str], bool]:
+    """It accepts what a pattern matches, and all that lies under that."""
     from wcmatch import glob
 
-    patterns = [each + below for each in set(_patterns(rule, root, restricts)) for below in ("", "/**")]
-    flags = glob.GLOBSTAR | glob.DOTGLOB | (glob.IGNORECASE if restricts else 0)
-    return glob.compile(patterns, flags=flags).match
+    with_contents = [each + below for each in set(patterns) for below in ("", "/**")]
+    flags = glob.GLOBSTAR | glob.DOTGLOB | (glob.IGNORECASE if any_case else 0)
+    return glob.compile(with_contents, flags=flags, limit=0).match
 
 
-def _patterns(rule: Rule, root: str, restricts: bool) -> Iterator[str]:
+@lru_cache(maxsize=4096)
+def _matcher(rule: Rule, root: str, *, restricts: bool) -> Callable[[str], bool]:
+    if restricts:
+        return matcher_of(restricted_patterns(rule, root), any_case=True)
+    return matcher_of(_patterns(rule, rule.argument or "", root, restricts), any_case=False)
+
+
+def _patterns(rule: Rule, written: str, root: str, restricts: bool) -> Iterator[str]:
     """Each starts at the top of the file system. `root` may be a worktree's copy of the rule's own root."""
-    written = rule.argument or ""
     home = os.path.realpath(rule.root or root)
     project = os.path.realpath(rule.project or home)
     if written.startswith("//"):
@@ -43,9 +56,12 @@ def _patterns(rule: Rule, root: str, restricts: bool) -> Iterator[str]:
         starts, pattern = [project, "/"] if restricts else [project], written
     else:
         starts = [home, project] if restricts else [home]
-        is_name = "/" not in written.rstrip("/") and written not in (".", "..", "./", "../")
+        name = (written.removesuffix("/**") if restricts else written).rstrip("/")
+        is_name = "/" not in name and name not in (".", "..")
         pattern = f"**/{written}" if is_name else written
     pattern = pattern.strip("/")
+    if restricts:  # a folder is kept from sight along with all that it holds
+        pattern = pattern.removesuffix("/**")
     wild = _WILD.search(pattern)
     cut = pattern.rfind("/", 0, wild.start()) + 1 if wild else len(pattern)
     project_copy = os.path.normpath(os.path.join(root, os.path.relpath(project, home)))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,6 +16,7 @@ from retinue.protocol.names import AGENT, STARTING
 from retinue.tools import shell_commands
 from retinue.tools.rules_paths import path_allowed, path_restricted
 from retinue.tools.rules_syntax import EDITING, READING, Rule
+from retinue.tools.shell_options import acting_options
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 _WILDCARD = re.compile(r"(?<!\\)\*")
@@ -23,6 +25,9 @@ _WRAPPERS = re.compile(
     re.DOTALL,
 )
 _WRAPPED_WORDS = 12
+_DEFINES_ALIAS = re.compile(
+    r"""(-c\s+|--config-env[=\s]+)['"]?alias\.""", re.IGNORECASE
+)  # another name for any of git's
 # "Always" grants these with any further arguments, and every other command only as it stands.
 _EVERYDAY = re.compile(
     r"(git (diff|log|show|status|blame|add)|(cargo|go) (build|test)|npm test|pytest|ls)(?= |\Z)"
@@ -50,7 +55,7 @@ def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
     try:
         given = _decode(call.arguments or "{}")
         if tool == "bash":
-            return _Command(_text(given["command"]))
+            return _Command(_text(given["command"]), os.fspath(root))
         if tool in READING or tool in EDITING:
             path = _text(given.get("path", "."))
             if tool == "glob":  # the pattern's leading folders move the search
@@ -66,6 +71,14 @@ def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
     except (ValueError, KeyError, RecursionError):
         pass
     return Subject(tool)
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """Empty if they are no JSON object."""
+    try:
+        return _decode(call.arguments)
+    except (ValueError, RecursionError):
+        return {}
 
 
 def domain_of(url: str) -> str:
@@ -97,20 +110,30 @@ def _arguments(rules: Sequence[Rule]) -> Iterator[str]:
     return (rule.argument for rule in rules if rule.argument)
 
 
+def _command_patterns(rules: Sequence[Rule]) -> set[str]:
+    """Claude Code saves `f(x)` as `f\\(x\\)`, while in `find . \\(` the backslash belongs to the command."""
+    return {form for each in _arguments(rules) for form in (each, re.sub(r"\\([\\()])", r"\1", each))}
+
+
 class _Command(Subject):
-    def __init__(self, line: str) -> None:
-        self._line = line.strip(" \t\n")
+    def __init__(self, line: str, root: str) -> None:
+        self._line, self._root = line.strip(" \t\n"), root
         self._script = shell_commands.parse(line)
-        self.understood = self._script.parsed
+        self.understood = self._script.parsed and not _DEFINES_ALIAS.search(line)
 
     def restricted_by(self, rules: Sequence[Rule]) -> bool:
         if not rules:
             return False
         forms = {self._line, *(form for words in self._script.commands for form in _forms(words))}
-        return any(_command_fits(pattern, form) for pattern in _arguments(rules) for form in forms)
+        return any(
+            command_fits(pattern, shorter)
+            for pattern in _command_patterns(rules)
+            for form in forms
+            for shorter in _without_leading_options(form, pattern)
+        )
 
     def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
-        patterns, whole = list(_arguments(rules)), self._line.replace("*", "\\*")
+        patterns, whole = _command_patterns(rules), self._line.replace("*", "\\*")
         if whole in patterns:
             return ()
         if not self._script.plain:
@@ -120,13 +143,38 @@ class _Command(Subject):
             text = " ".join(words)
             # `Bash(npm*)` is about a program, not about `npm_config=1 rm x`.
             usable = [each for each in patterns if "=" not in words[0] or "=" in each.partition(" ")[0]]
-            if not any(_command_fits(pattern, text) for pattern in usable):
-                everyday = _EVERYDAY.match(text)
+            acting = acting_options(words, self._root)
+            if not any(command_fits(pattern, text) and _spells_out(pattern, acting) for pattern in usable):
+                everyday = None if acting else _EVERYDAY.match(text)
                 needed.append(f"{everyday[0]}:*" if everyday else text.replace("*", "\\*"))
         return tuple(f"Bash({each})" for each in dict.fromkeys(needed))
 
 
-def _command_fits(pattern: str, text: str) -> bool:
+def _spells_out(pattern: str, options: list[str]) -> bool:
+    """`Bash(sed -i:*)` covers `-i`, and `Bash(git diff --output=*)` covers `--output=x`."""
+    if not options or not _WILDCARD.search(pattern):
+        return True
+    named = {word.partition("=")[0] for word in pattern.removesuffix(":*").split()}
+    return all(option.partition("=")[0] in named for option in options)
+
+
+def _without_leading_options(command: str, pattern: str) -> Iterator[str]:
+    """As it is, and as `git commit` for `git -C . commit`. Any word after an option may be its value."""
+    yield command
+    program, *wanted = pattern.removesuffix(":*").split(" ")
+    if not command.startswith(f"{program} ") or " -" not in command:
+        return
+    words, places, matched = command.split(" "), {1}, [program]
+    for word in takewhile(lambda each: "*" not in each, wanted):
+        for place in range(1, len(words)):
+            if place in places and (words[place].startswith("-") or words[place - 1].startswith("-")):
+                places.add(place + 1)
+        places = {place + 1 for place in places if words[place : place + 1] == [word]}
+        matched.append(word)
+        yield from (" ".join(matched + words[place:]) for place in places)
+
+
+def command_fits(pattern: str, text: str) -> bool:
     if pattern.endswith((":*", " *")):
         return _fits(pattern[:-2], text) or _fits(f"{pattern[:-2]} *", text)
     return _fits(pattern, text)
@@ -139,6 +187,10 @@ def _forms(words: list[str], depth: int = 0) -> Iterator[str]:
     wraps = bool(bare and _WRAPPERS.fullmatch(bare[0] if "=" in bare[0] else os.path.basename(bare[0])))
     for start, word in enumerate(bare[: _WRAPPED_WORDS if wraps else 1]):
         yield " ".join([os.path.basename(word), *bare[start + 1 :]])
+        # A value with a space in it stays one word, as in `git -c 'user.name=A B' commit`.
+        yield " ".join(
+            [os.path.basename(word), *(each.replace(" ", "_") or "_" for each in bare[start + 1 :])]
+        )
         if start and " " in word and depth < 2:  # as in `bash -c "cd x; rm y"`
             for inner in shell_commands.parse(word).commands:
                 yield from _forms(inner, depth + 1)

@@ -1,7 +1,8 @@
-"""How a rule is written: `Tool`, `prefix*` or `Tool(argument)`, under Claude Code's names or ours."""
+"""How a rule is written: `Tool`, `a*b` or `Tool(argument)`, under Claude Code's names or ours."""
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,12 +34,15 @@ _ANY_CASE = {name.lower(): ours for name, ours in CLAUDE_CODE_NAMES.items()} | {
     ours: ours for ours in CLAUDE_CODE_NAMES.values()
 }
 _WITH_ARGUMENTS = frozenset({*READING, *EDITING, *STARTING, "bash", "web_fetch", "skill"})
-_RULE = re.compile(r"([^\s,()*]+\*?|\*)(?:\((.*)\))?", re.DOTALL)
+_RULE = re.compile(r"([^\s,()]+)(?:\((.*)\))?", re.DOTALL)
+_GRANTABLE = re.compile(
+    r"[^*]*\*?|mcp__[^*]+__.*"
+)  # a grant does not reach into servers that it does not name
 _DOMAIN = re.compile(r"domain:\s*((?:[\w*-]{1,63}\.)*[\w*-]{1,63}\.?|\[[\da-fA-F:]{2,39}\])")
 
 
 class Rule(NamedTuple):
-    """`tools` are names and prefixes. `root` and `project` are the folders that a path starts from."""
+    """`tools` are names and patterns. `root` and `project` are the folders that a path starts from."""
 
     written: str
     tools: tuple[str, ...]
@@ -47,10 +51,11 @@ class Rule(NamedTuple):
     project: Path | None = None
 
     def specificity(self, tool: str) -> int:
-        """Zero if the rule is not about this tool. A longer prefix scores more, and the whole name most."""
+        """Zero if the rule is not about this tool. A longer pattern scores more, and the whole name most."""
         if tool in self.tools:
             return len(tool) + 2
-        return max((len(t) for t in self.tools if t.endswith("*") and tool.startswith(t[:-1])), default=0)
+        fitting = (pattern for pattern in self.tools if "*" in pattern and fnmatchcase(tool, pattern))
+        return max((len(pattern.replace("*", "")) + 1 for pattern in fitting), default=0)
 
 
 def our_spelling(name: str) -> str:
@@ -58,10 +63,10 @@ def our_spelling(name: str) -> str:
 
 
 def split_rules(text: str) -> list[str]:
-    """Splits at the commas outside parentheses."""
+    """Splits at the commas outside parentheses. One that has a backslash before it does not count."""
     parts, start, depth = [], 0, 0
-    for mark in re.finditer(r"[(),]", text):
-        depth += {"(": 1, ")": -1, ",": 0}[mark[0]]
+    for mark in re.finditer(r"\\[\\()]|[(),]", text):
+        depth += {"(": 1, ")": -1}.get(mark[0], 0)
         if mark[0] == "," and depth == 0:
             parts.append(text[start : mark.start()].strip())
             start = mark.end()
@@ -83,7 +88,7 @@ def read_rules(option: str, given: Iterable[str]) -> list[Rule]:
 
 
 def read_rule(written: str, restricts: bool = False) -> Rule | None:
-    if not (match := _RULE.fullmatch(written)):
+    if not (match := _RULE.fullmatch(written)) or not (restricts or _GRANTABLE.fullmatch(match[1])):
         return None
     name, argument = match[1], match[2] and match[2].strip()
     ours = our_spelling(name)
@@ -91,6 +96,8 @@ def read_rule(written: str, restricts: bool = False) -> Rule | None:
         tools = [name, *(STARTING if ours == AGENT and name not in STARTING else [ours])]
         if name.startswith("mcp__") and name.count("__") == 1 and not name.endswith("*"):
             tools.append(f"{name}__*")
+        if restricts and "*" in name:
+            tools += [tool for theirs, tool in CLAUDE_CODE_NAMES.items() if fnmatchcase(theirs, name)]
         return Rule(written, tuple(tools))
     if not argument or ours not in _WITH_ARGUMENTS:
         return None

@@ -61,6 +61,15 @@ def nobody_to_ask(tool: str, rules: Sequence[str], failure: str | None = None) -
     )
 
 
+PROTECTED = "The file grants permissions or is run later, so each write to it needs a person's approval."
+LEAVES_SANDBOX = "Each command that leaves the sandbox needs a person's approval."
+NO_SANDBOX = (
+    "Commands have no sandbox here, so one could get round a denied path or the sandbox setting, and allow "
+    "rules do not count. Install bubblewrap and leave sandbox.enabled on, or accept the risk with "
+    "--no-sandbox or sandbox=False."
+)
+
+
 def unconfirmed(doubt: str) -> str:
     return f"Permission denied: nobody can be asked, so the call did not run. Do not try it again. {doubt}"
 

@@ -100,6 +100,7 @@ class History(State):
     prompts: dict[str, Prompt] = {}
     children: Children = msgspec.field(default_factory=Children)
     grants: tuple[str, ...] = ()
+    seen: dict[str, str] = {}  # the digest of each file as the agent knows it, by path
     facts: dict[str, str] | None = None
     told: dict[str, str] = {}
     runs: int = 0
@@ -271,6 +272,9 @@ class History(State):
         if self.run:
             self.run.narrowed += record.deny
 
+    def on_file_seen(self, record: r.FileSeen, at: float) -> None:
+        self.seen[record.path] = record.digest
+
     def on_denied(self, record: r.CallDenied, at: float) -> None:
         if self.run:
             self.run.denials = with_denial(self.run.denials, record.denial)
@@ -343,6 +347,7 @@ class History(State):
             (index, window.messages[index - window.base].content) for index in window.turns[-1:]
         ]
         self.calls, self.told, self.inbox, self.prompts, self.run = {}, {}, {}, {}, None
+        self.seen = {}
         for child in self.children.by_key.values():  # what was taken back does not come again as news
             child.delivered = True
         self._reshape(None)

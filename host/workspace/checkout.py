@@ -11,11 +11,15 @@ from retinue.workspace import limits
 from retinue.workspace.blocking import check
 from retinue.workspace.git import WorktreeError, git
 
+# Test runners skip whatever is under `.git`, and elsewhere in the project would find each test twice.
+WORKTREES = "~/.retinue/worktrees"
+
 
 class Worktree(Value, frozen=True):
     """`path` is the checkout, and `root` the caller's folder within it.
 
     `base` is the commit that `branch` began at. `repository` is the git directory that all checkouts share.
+    `source` is the top of the caller's checkout.
     """
 
     path: str
@@ -23,6 +27,7 @@ class Worktree(Value, frozen=True):
     branch: str
     base: str
     repository: str
+    source: str = ""
 
 
 def require_checkout(worktree: Worktree) -> None:

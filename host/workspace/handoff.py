@@ -1,9 +1,10 @@
 """What an agent changed in its worktree, and how that gets to its caller."""
 
+import filecmp
 import os
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from retinue.workspace import worktree_wording as wording
 from retinue.workspace.blocking import stoppable
@@ -75,7 +76,10 @@ def _commit(worktree: Worktree) -> None:
     inside = partial(git_inside, worktree)
     if inside("ls-files", "--unmerged"):
         raise WorktreeError(wording.UNRESOLVED)
-    inside("add", "--all")
+    nested = (
+        name for name in _hidden_from_status(worktree) if os.path.isdir(os.path.join(worktree.path, name))
+    )
+    inside("add", "--all", "--", ".", *(f":(exclude,literal){name}" for name in nested))
     if not inside("diff-index", "--cached", "--name-only", "HEAD", "--"):
         return
     try:
@@ -96,16 +100,29 @@ def _uncommitted(worktree: Worktree) -> tuple[list[str], list[str]]:
     # Python writes these even where nothing ignores them, and they belong in no commit.
     git_inside(worktree, "clean", "--force", "--quiet", "--", ":(glob)**/__pycache__/*.pyc")
     # Each option overrides a setting that could hide a change.
-    options = ("--untracked-files=normal", "--ignored=matching", "--ignore-submodules=none", "--no-renames")
+    # Git must not look inside a nested repository, whose configuration a sandboxed command may have written.
+    options = ("--untracked-files=normal", "--ignored=matching", "--ignore-submodules=dirty", "--no-renames")
     entries = git_inside(worktree, "status", "--porcelain", "-z", *options).split("\0")[:-1]
     edited = [entry[3:] for entry in entries if not entry.startswith("!!")]
     ignored = [entry[3:] for entry in entries if entry.startswith("!!")]
-    return edited, [name for name in ignored if not _is_cache(worktree, name)]
+    return edited, [name for name in ignored if not (_is_cache(worktree, name) or _is_copy(worktree, name))]
 
 
 def _is_cache(worktree: Worktree, name: str) -> bool:
     named = any(fnmatchcase(part, cache) for part in PurePosixPath(name).parts for cache in _CACHES)
     return named or os.path.isfile(os.path.join(worktree.path, name, "CACHEDIR.TAG"))
+
+
+def _is_copy(worktree: Worktree, name: str) -> bool:
+    """Whether the caller has the very same, as of what `.worktreeinclude` brought."""
+    own, original = Path(worktree.path, name), Path(worktree.source, name)
+    if not worktree.source or not os.path.lexists(original):
+        return False
+    if own.is_symlink():
+        return original.is_symlink() and own.readlink() == original.readlink()
+    if own.is_dir():
+        return all(_is_copy(worktree, os.path.join(name, each)) for each in os.listdir(own))
+    return filecmp.cmp(own, original, shallow=False)
 
 
 def _hidden_from_status(worktree: Worktree) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _BY_NAME = re.compile(r"/\.retinue/(?:sessions|trusted)/|/\.(?:retinue|claude)/settings(?:\.local)?\.json/")
@@ -10,13 +10,16 @@ _BESIDE_TRANSCRIPT = re.compile(r"\.(?:d|lock|writer)(?=/|\Z)", re.IGNORECASE)
 _FIRST_RECORD = re.compile(rb'\{"v":\d+,"id":1,"ts":')
 
 
+def with_companions(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """Each path, and those of the files that lie beside it if it is a transcript."""
+    return [
+        f"{os.path.realpath(path)}{suffix}" for path in paths for suffix in ("", ".d", ".lock", ".writer")
+    ]
+
+
 def private_paths(*paths: str | os.PathLike[str]) -> Callable[[Path], bool]:
     """For `Workspace(hidden=...)`. `paths` are further files and folders, which need not exist yet."""
-    given = tuple(
-        f"{os.path.realpath(path)}{suffix}/".lower()
-        for path in paths
-        for suffix in ("", ".d", ".lock", ".writer")
-    )
+    given = tuple(f"{path}/".lower() for path in with_companions(paths))
 
     def is_private(path: Path) -> bool:
         name = os.fspath(path)

@@ -6,47 +6,20 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from threading import Event
 from typing import IO
 
 from retinue.workspace.blocking import POLL_SECONDS, check
+from retinue.workspace.environment import environment
 from retinue.workspace.ties import ends_with_us
 
 Sink = Callable[[bytes], object]
 
 _GRACE_SECONDS = 1.0
 _CHUNK_BYTES = 2**16
-_PROVIDER_PREFIXES = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_")
-_PROVIDER_TOKENS = frozenset({"CLAUDE_CODE_OAUTH_TOKEN", "AWS_BEARER_TOKEN_BEDROCK", "HF_TOKEN"})
-# Git sets these for a hook. Inherited, they would point every git command at the hook's repository.
-_GIT_LOCATIONS = frozenset(
-    {
-        "GIT_ALTERNATE_OBJECT_DIRECTORIES",
-        "GIT_COMMON_DIR",
-        "GIT_CONFIG",
-        "GIT_CONFIG_PARAMETERS",
-        "GIT_DIR",
-        "GIT_GRAFT_FILE",
-        "GIT_IMPLICIT_WORK_TREE",
-        "GIT_INDEX_FILE",
-        "GIT_INTERNAL_SUPER_PREFIX",
-        "GIT_NAMESPACE",
-        "GIT_OBJECT_DIRECTORY",
-        "GIT_PREFIX",
-        "GIT_QUARANTINE_PATH",
-        "GIT_SHALLOW_FILE",
-        "GIT_WORK_TREE",
-    }
-)
-
-
-def _withheld(variable: str) -> bool:
-    name = variable.upper()
-    is_key = name.startswith(_PROVIDER_PREFIXES) or name.endswith("_API_KEY") or name in _PROVIDER_TOKENS
-    return is_key or name in _GIT_LOCATIONS
 
 
 def run_process(
@@ -59,20 +32,21 @@ def run_process(
     errors: Sink | None = None,
     stdin: IO[bytes] | None = None,
     variables: Mapping[str, str] | None = None,
+    passed: Collection[str] = (),
 ) -> int | None:
     """The exit code, or None at the timeout. Without `errors`, stderr goes to `output`.
 
+    Of our variables that look like secrets, the process gets only those that are `passed`.
     However this ends, the process and its whole session have ended. On Linux, they also end if we are killed.
     """
     check(stop)
     deadline = time.monotonic() + timeout
-    environment = {name: value for name, value in os.environ.items() if not _withheld(name)}
     with (
         ends_with_us() as tie,
         subprocess.Popen(
             command,
             cwd=cwd,
-            env=environment | tie.environment | {"PWD": cwd, **(variables or {})},
+            env=environment(passed) | tie.environment | {"PWD": cwd, **(variables or {})},
             stdin=stdin or subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE if errors else subprocess.STDOUT,

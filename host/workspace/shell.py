@@ -1,10 +1,38 @@
 """The work of the `bash` tool."""
 
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from threading import Event
 
+from loguru import logger
+
+from retinue.runs.calls import CALL_ID
 from retinue.tools import ToolError
+from retinue.tools.rules import APPROVED, IN_FORCE
+from retinue.tools.rules_subjects import arguments_of
+from retinue.tools.safeguards import is_excluded
+from retinue.tools.sandbox import Sandbox, Shell, launcher
 from retinue.workspace import limits, wording
+from retinue.workspace.environment import environment, without_secrets
+from retinue.workspace.paths import Bounds
 from retinue.workspace.processes import run_process
+from retinue.workspace.sandbox import bubblewrap, seatbelt
+from retinue.workspace.sandbox.fence import Fence
+from retinue.workspace.writing import written_since
+
+# These refuse to work if their cache in the home folder is read-only.
+_CACHES = ("GOCACHE", "UV_CACHE_DIR", "CCACHE_DIR")
+_REFUSED_WRITE = re.compile(r"Read-only file system|Device or resource busy|\bEROFS\b|\bEBUSY\b")
+_NO_NETWORK = re.compile(
+    r"Network is unreachable|Could not resolve|failure in name resolution|Name or service not known"
+    r"|Connection refused|Failed to connect|\b(EAI_AGAIN|ENETUNREACH|ENOTFOUND|ECONNREFUSED)\b"
+)
+_REFUSED = re.compile(r"Permission denied|Operation not permitted|\bEACCES\b|\Abwrap: ")
 
 
 class _Ends:
@@ -27,11 +55,73 @@ class _Ends:
         return (self._head + gap + self._tail).decode(errors="replace")
 
 
-def run_command(root: str, command: str, timeout: float, stop: Event) -> str:
-    output = _Ends()
-    code = run_process(["bash", "-c", "--", command], cwd=root, timeout=timeout, stop=stop, output=output.add)
-    text = output.text().rstrip("\n")
-    if code == 0:
-        return text or wording.NO_OUTPUT
-    note = wording.command_timed_out(timeout) if code is None else wording.command_failed(code)
-    raise ToolError(f"{text}\n{note}" if text else note)
+def run_command(
+    bounds: Bounds, shell: Shell, command: str, timeout: float, outside: bool, stop: Event
+) -> str:
+    sandbox = _sandbox_for(shell, command, outside)
+    output, notes = _Ends(), list[str]()
+
+    def run(before: Sequence[str], variables: dict[str, str]) -> int | None:
+        words = [*before, "bash", "-c", "--", command]
+        return run_process(
+            words, cwd=str(bounds.root), timeout=timeout, stop=stop, output=output.add, variables=variables
+        )
+
+    variables = environment(shell.passed) | {"PWD": str(bounds.root), **shell.variables}
+    withheld = {name: value for name, value in os.environ.items() if value not in variables.values()}
+    if sandbox is None:
+        code = run((), variables)
+    else:
+        began, fence = time.monotonic(), Fence(bounds, shell, sandbox, stop)
+        with tempfile.TemporaryDirectory(prefix="retinue-", ignore_cleanup_errors=True) as scratch:
+            system = seatbelt if sys.platform == "darwin" else bubblewrap
+            arguments = system.arguments(fence, Path(scratch), variables)
+            variables = {name: os.path.join(variables["TMPDIR"], name) for name in _CACHES} | variables
+            try:
+                code = run([*launcher(), *arguments], variables)
+            finally:
+                notes += _put_right(fence, bounds, began)
+        if causes := [*notes, *_causes(fence, command, output.text())]:
+            notes = [wording.stopped_by_sandbox(causes, may_leave=shell.may_leave)]
+    if code != 0:
+        notes.insert(0, wording.command_timed_out(timeout) if code is None else wording.command_failed(code))
+    text = "\n".join(filter(None, [without_secrets(output.text(), withheld).rstrip("\n"), *notes]))
+    if code != 0:
+        raise ToolError(text)
+    return text or wording.NO_OUTPUT
+
+
+def _sandbox_for(shell: Shell, command: str, outside: bool) -> Sandbox | None:
+    """The approval is checked here too, since a `Workspace` may have no policy around it."""
+    if shell.waived or is_excluded(shell, command):
+        return None
+    approved = (arguments_of(call) for call in APPROVED.get() if call.id == CALL_ID.get())
+    approval = next((each for each in approved if each.get("command") == command), {})
+    if not shell.is_sandboxed:
+        if not approval and (shell.required or IN_FORCE.get()):
+            raise ToolError(wording.NEEDS_SANDBOX)
+        return None
+    if outside and not (shell.may_leave and approval.get("outside_sandbox")):
+        raise ToolError(wording.NOT_LET_OUT)
+    return None if outside else shell.sandbox
+
+
+def _put_right(fence: Fence, bounds: Bounds, began: float) -> list[str]:
+    memories = map(str, bounds.root.glob(".*/agent-memory*"))  # the tool `remember` writes these
+    moved, place = fence.put_right([*written_since(began), *memories])
+    if not moved:
+        return []
+    logger.warning("A command may not make {}, so that was moved to {}.", ", ".join(moved), place)
+    return [wording.set_aside([bounds.shown(path) for path in moved], place)]
+
+
+def _causes(fence: Fence, command: str, output: str) -> Iterator[str]:
+    """The kernel does not say what the sandbox refused, so this goes by what the command printed."""
+    words = set(re.findall(r"[\w.-]+", command))
+    named = sorted(path for path in fence.hidden if os.path.basename(path) in words)
+    if named or wording.STAND_IN in output:
+        yield wording.hidden_from_commands(named)
+    if _REFUSED_WRITE.search(output) or _REFUSED.search(output):
+        yield wording.SANDBOX_FILES
+    if not fence.network and _NO_NETWORK.search(output):
+        yield wording.SANDBOX_NETWORK

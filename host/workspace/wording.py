@@ -1,6 +1,7 @@
 """What the workspace tools say to a model. Their descriptions are the docstrings in workspace.py."""
 
 from retinue.protocol.text import excerpt, one_line
+from retinue.tools.wording import NO_SANDBOX
 from retinue.workspace import limits
 
 EMPTY_FILE = "[The file is empty.]"
@@ -18,6 +19,14 @@ SEARCH_TIMED_OUT = (
     "[The search ran out of time, so this is incomplete. Give a narrower path or a simpler pattern.]"
 )
 READ_TIMED_OUT = "The file is too large to reach that place in time. Use another tool to cut it down."
+STAND_IN = "# The sandbox hides this file."
+SANDBOX_FILES = (
+    "It lets a command write only in the working folder and $TMPDIR, and never to denied or protected "
+    "files, such as .git/config and .claude/. Denied files and credentials cannot be read."
+)
+SANDBOX_NETWORK = "It has no network, and reaches no server that was started outside this call."
+NOT_LET_OUT = "Permission denied: nobody has approved running this outside the sandbox, so it did not run."
+NEEDS_SANDBOX = f"Permission denied: the command did not run. Do not try it again. {NO_SANDBOX}"
 
 
 def _named(path: str) -> str:
@@ -53,6 +62,14 @@ def binary(path: str) -> str:
 
 def inside_git(path: str) -> str:
     return f"{_named(path)} is part of .git, which cannot be written with this tool."
+
+
+def not_seen(path: str) -> str:
+    return f"{_named(path)} exists and you have not read it, so it was not replaced. Use read_file first."
+
+
+def changed_since(path: str) -> str:
+    return f"{_named(path)} has changed since you read it, so it was not replaced. Read it again first."
 
 
 def read_only_file(path: str) -> str:
@@ -129,6 +146,33 @@ def bad_regex(cause: str) -> str:
 
 def output_left_out(size: int) -> str:
     return f"\n[{size} bytes left out. To see them all, send the output to a file and read that.]\n"
+
+
+def stopped_by_sandbox(causes: list[str], *, may_leave: bool) -> str:
+    remedy = (
+        "If the task needs that, call again with outside_sandbox=true, which asks the user."
+        if may_leave
+        else "The settings let no command leave it, so report what you could not do."
+    )
+    return f"[This ran in a sandbox, which may have stopped it. {' '.join(causes)} {remedy}]"
+
+
+def hidden_from_commands(paths: list[str]) -> str:
+    listed = excerpt(", ".join(map(_named, paths)), 200) or "a file"
+    return f"It hides {listed}, whose real contents you cannot see."
+
+
+def set_aside(paths: list[str], place: str) -> str:
+    listed = excerpt(", ".join(map(_named, paths)), 200)
+    return f"It does not let a command make {listed}, so that was moved to {_named(place)}. Tell the user."
+
+
+def too_many_folders(top: str) -> str:
+    return (
+        f"The command did not run: {_named(top)} has over {limits.SURVEYED_FOLDERS} folders, too many to "
+        "search for what the sandbox must guard. Report that the root, or a path with ** in a rule, "
+        "must be narrower."
+    )
 
 
 def command_timed_out(seconds: float) -> str:

@@ -1,30 +1,39 @@
 """The workspace tools as a model sees them. Their docstrings are their descriptions."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from threading import Event
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol.records import FileSeen
+from retinue.runs.core import current_core
 from retinue.tools import Tools
+from retinue.tools.sandbox import Sandbox, Shell
 from retinue.workspace import reading, searching, shell, writing
 from retinue.workspace.blocking import stoppable
-from retinue.workspace.paths import Bounds
+from retinue.workspace.paths import Bounds, explained
+from retinue.workspace.private import with_companions
+from retinue.workspace.sandbox.repository import run_by_git
 from retinue.workspace.turns import share_of
 
+T = TypeVar("T")
 File = Annotated[str, Meta(description="The file's path, from the workspace's root.")]
 Folder = Annotated[str, Meta(description="The folder's path, from the workspace's root.")]
 Skip = Annotated[int, Meta(ge=0, description="How many result lines to skip, to get a later page.")]
 
 
 class Workspace:
-    """A provider of file and shell tools. The file tools are confined to `root`; `bash` only starts there.
+    """A provider of file and shell tools. The file tools are confined to `root`, and `bash` to a sandbox.
 
     `readable` names further folders, which need not exist yet, for `read_file` and `grep`. Outside those,
     no file tool shows or touches an absolute path for which `hidden` is true, or a link to it.
+    `pass_env` names the variables that commands get although they look like secrets.
     """
 
     def __init__(
@@ -34,12 +43,19 @@ class Workspace:
         read_only: bool = False,
         readable: Iterable[str | os.PathLike[str]] = (),
         hidden: Callable[[Path], bool] | None = None,
+        sandbox: Sandbox | Shell | bool = True,
+        pass_env: Iterable[str] = (),
     ) -> None:
         self.root = Path(os.path.realpath(root))
         if not self.root.is_dir():
             raise ValueError(f"The workspace's root, {os.fspath(root)}, is not a folder.")
         folders = [readable] if isinstance(readable, str | os.PathLike) else readable
-        tools = _Tools(Bounds(self.root, tuple(os.path.abspath(folder) for folder in folders), hidden))
+        if not isinstance(sandbox, Shell):
+            sandbox = protecting(Shell.given(sandbox, pass_env), self.root)
+        self.shell = sandbox
+        tools = _Tools(
+            Bounds(self.root, tuple(os.path.abspath(folder) for folder in folders), hidden), sandbox
+        )
         functions: list[Callable[..., Any]] = [tools.read_file, tools.list_files, tools.glob, tools.grep]
         safe = [function.__name__ for function in functions]
         if not read_only:
@@ -53,9 +69,28 @@ class Workspace:
         return await self._tools.execute_tool_calls(calls)
 
 
+def protecting(terms: Shell, root: Path, scripts: Iterable[Path] = ()) -> Shell:
+    """Adds `scripts` and the repository's hooks to what is protected, both here and in a worktree's copy."""
+    paths = [*map(str, scripts), *run_by_git(root)]
+    copies = (os.path.relpath(path, root) for path in paths if Path(path).is_relative_to(root))
+    return terms._replace(protected=tuple(each for each in (*paths, *copies) if each not in (str(root), ".")))
+
+
 class _Tools:
-    def __init__(self, bounds: Bounds) -> None:
-        self._bounds = bounds
+    def __init__(self, bounds: Bounds, terms: Shell) -> None:
+        self._bounds, self._terms = bounds, terms
+        self._seen_outside_runs: dict[str, str] = {}
+
+    async def _seeing(self, work: Callable[[MutableMapping[str, str], Event], T]) -> T:
+        """What an agent has seen is kept in its transcript, since a write may be approved after a restart."""
+        if (run := current_core()) is None:
+            return await stoppable(partial(work, self._seen_outside_runs))
+        known, news = run.transcript.history.seen, dict[str, str]()
+        try:
+            return await stoppable(partial(work, ChainMap(news, known)))
+        finally:
+            for path, digest in news.items() - known.items():
+                run.record(FileSeen(path=path, digest=digest))
 
     async def read_file(
         self,
@@ -69,7 +104,16 @@ class _Tools:
         A long file or line comes in pages, and the result says how to get the next.
         """
         page = partial(reading.read_page, self._bounds, path, max(offset, 1), limit, max(column, 1))
-        return await stoppable(page)
+
+        def read(seen: MutableMapping[str, str], stop: Event) -> str:
+            with explained(path):
+                real = self._bounds.for_reading(path)
+                digest = writing.digest_of(real)  # first, so that a change in between counts as unseen
+            if digest and real.is_relative_to(self._bounds.root):
+                seen[self._bounds.shown(str(real))] = digest
+            return page(stop)
+
+        return await self._seeing(read)
 
     async def list_files(self, path: Folder = ".", offset: Skip = 0) -> str:
         """List what one folder holds. Folders end in a slash. To look deeper, use glob."""
@@ -107,8 +151,8 @@ class _Tools:
         return await stoppable(partial(searching.find_text, self._bounds, query, path, glob, share_of(self)))
 
     async def write_file(self, path: File, content: str) -> str:
-        """Create a file, with any folders it needs, or replace all of one. For a change, use edit_file."""
-        return await stoppable(lambda _: writing.write(self._bounds, path, content))
+        """Create a file, with its folders, or replace one that you have read. For a change, use edit_file."""
+        return await self._seeing(lambda seen, _: writing.write(self._bounds, path, content, seen))
 
     async def edit_file(
         self,
@@ -118,18 +162,27 @@ class _Tools:
         replace_all: bool = False,
     ) -> str:
         """Replace text in a file. old_string must occur exactly once, unless replace_all is set."""
-        return await stoppable(
-            lambda _: writing.edit(self._bounds, path, old_string, new_string, replace_all)
+        return await self._seeing(
+            lambda seen, _: writing.edit(self._bounds, path, old_string, new_string, replace_all, seen)
         )
 
     async def bash(
         self,
         command: Annotated[str, Meta(min_length=1)],
         timeout: Annotated[float, Meta(gt=0, le=600, description="In seconds.")] = 120,
+        outside_sandbox: Annotated[
+            bool, Meta(description="Ask the user to run it unconfined. Only if the sandbox has stopped it.")
+        ] = False,
     ) -> str:
         """Run a command with bash, and get what it printed to stdout and stderr.
 
         Each call starts afresh in the workspace's root, with no input. Whatever the command leaves running
         in the background is ended when it returns. Of long output you get the start and the end.
+        A sandbox usually keeps it from the network and from writing elsewhere, and empties /tmp each time.
         """
-        return await stoppable(partial(shell.run_command, str(self._bounds.root), command, timeout))
+        run = current_core()
+        transcripts = filter(None, (each.transcript.path for each in run.lineage())) if run else ()
+        terms = self._terms._replace(hidden=(*self._terms.hidden, *with_companions(transcripts)))
+        return await stoppable(
+            partial(shell.run_command, self._bounds, terms, command, timeout, outside_sandbox)
+        )

@@ -45,7 +45,7 @@ def handed_over(
         )
     elif merge == [worktree.branch]:
         lines += [
-            "After the merge, clean up with:",
+            "After the merge, this cleans up. A sandbox cannot run it, so you may leave it to the user:",
             f"  git worktree remove {shlex.quote(worktree.path)} && git branch -d {worktree.branch}",
         ]
     return "\n".join(lines)

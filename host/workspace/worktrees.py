@@ -16,8 +16,9 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from retinue.workspace.blocking import stoppable
+from retinue.workspace.blocking import check, stoppable
 from retinue.workspace.checkout import (
+    WORKTREES,
     Worktree,
     branch_tip,
     exclusive,
@@ -28,8 +29,7 @@ from retinue.workspace.checkout import (
 from retinue.workspace.git import WorktreeError, git
 from retinue.workspace.handoff import unchanged
 
-# Test runners skip whatever is under `.git`, and elsewhere in the project would find each test twice.
-_HOME = "~/.retinue/worktrees"
+_INCLUDE = ".worktreeinclude"
 
 Undo = list[Callable[[], object]]
 
@@ -80,10 +80,10 @@ def _plan(caller: str, name: str, stop: Event) -> Worktree:
     project = _slug(os.path.basename(repository.removesuffix("/.git")))
     digest = hashlib.sha256(os.fsencode(repository)).hexdigest()[:8]
     unique = f"{_slug(name)}-{secrets.token_hex(4)}"
-    path = os.path.realpath(os.path.join(os.path.expanduser(_HOME), f"{project}-{digest}", unique))
+    path = os.path.realpath(os.path.join(os.path.expanduser(WORKTREES), f"{project}-{digest}", unique))
     root = os.path.normpath(os.path.join(path, git(caller, "rev-parse", "--show-prefix", stop=stop)))
     # No slash in the branch, which a user's own branch named `retinue` would block.
-    return Worktree(path, root, f"retinue-{unique}", base, repository)
+    return Worktree(path, root, f"retinue-{unique}", base, repository, top)
 
 
 def _slug(name: str) -> str:
@@ -115,7 +115,26 @@ def _check_out(worktree: Worktree, undo: Undo, stop: Event) -> None:
         git_shared(worktree, "worktree", "add", "--quiet", "--no-checkout", worktree.path, worktree.branch)
     git_inside(worktree, "reset", "--quiet", "--hard", "--no-recurse-submodules", stop=stop)
     _make_root(worktree)
+    _copy_included(worktree, stop)
     _mark(worktree).unlink()
+
+
+def _copy_included(worktree: Worktree, stop: Event) -> None:
+    """`.worktreeinclude` names the ignored files that a checkout needs, in the syntax of `.gitignore`."""
+    source = worktree.source
+    if not source or not os.path.isfile(os.path.join(source, _INCLUDE)):
+        return
+    included, ignored = (
+        set(git(source, "ls-files", "-z", "--others", "--ignored", option, stop=stop).split("\0"))
+        for option in (f"--exclude-from={_INCLUDE}", "--exclude-standard")
+    )
+    for name in included & ignored:
+        check(stop)
+        original, copy = Path(source, name), Path(worktree.path, name)
+        # A link in the commit could lead the copy out of the worktree.
+        if original.is_file() and copy.resolve() == copy and not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(original, copy, follow_symlinks=False)
 
 
 def _prepare_folder(worktree: Worktree) -> None:

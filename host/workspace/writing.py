@@ -1,11 +1,15 @@
 """The work of `write_file` and `edit_file`."""
 
+import hashlib
 import os
 import re
 import secrets
 import stat
 import threading
+import time
 from bisect import bisect_left
+from collections import deque
+from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,22 +19,49 @@ from retinue.workspace.paths import Bounds, explained, open_text_file, require_r
 
 # For the whole process, since each agent may have a Workspace of its own on the same folder.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
+_WRITTEN: deque[tuple[float, str]] = deque(maxlen=1024)
 
 
 def _lock_for(real: Path) -> threading.Lock:
     return _LOCKS[hash(str(real).casefold()) % len(_LOCKS)]
 
 
-def write(bounds: Bounds, path: str, content: str) -> str:
+def written_since(moment: float) -> list[str]:
+    """The paths that any agent's file tools have written, which a command that ran meanwhile has not."""
+    return [path for at, path in _WRITTEN.copy() if at >= moment]
+
+
+def digest_of(real: Path) -> str | None:
+    """It changes with the file's contents. It is `None` where there are none to lose."""
+    if not real.is_file() or not (status := real.stat()).st_size:
+        return None
+    if status.st_size > limits.EDITED_FILE_BYTES:  # reading one page of it must stay quick
+        return f"{status.st_size}-{status.st_mtime_ns}"
+    return _digest(real.read_bytes())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def write(bounds: Bounds, path: str, content: str, seen: MutableMapping[str, str]) -> str:
+    """`seen` has the digests of the files as this agent knows them, and is kept up to date."""
     real = bounds.for_writing(path)
     data = content.encode()
     with explained(path), _lock_for(real):
+        name = bounds.shown(str(real))
+        if digest_of(real) not in (None, seen.get(name), _digest(data)):
+            raise ToolError(wording.changed_since(path) if name in seen else wording.not_seen(path))
+        _WRITTEN.append((time.monotonic(), str(real)))
         real.parent.mkdir(parents=True, exist_ok=True)
         _replace(real, path, data)
+        seen[name] = digest_of(real) or ""
     return wording.wrote(path, len(data))
 
 
-def edit(bounds: Bounds, path: str, old: str, new: str, replace_all: bool) -> str:
+def edit(
+    bounds: Bounds, path: str, old: str, new: str, replace_all: bool, seen: MutableMapping[str, str]
+) -> str:
     real = bounds.for_writing(path)
     # In bytes, so that a byte order mark and whatever is not UTF-8 stay as they are.
     before, after = (text.replace("\r\n", "\n").encode() for text in (old, new))
@@ -49,7 +80,9 @@ def edit(bounds: Bounds, path: str, old: str, new: str, replace_all: bool) -> st
         count = plain.count(before)
         if not replace_all and plain.find(before, first + 1) >= 0:
             raise ToolError(wording.ambiguous_text(path, max(count, 2)))  # `count` misses overlaps
-        _replace(real, path, _substitute(data, plain, before, after))
+        _replace(real, path, edited := _substitute(data, plain, before, after))
+        if seen.get(name := bounds.shown(str(real))) == _digest(data):
+            seen[name] = _digest(edited)
     return wording.edited(path, count)
 
 

@@ -54,13 +54,13 @@ def bash(command):
 )
 async def test_file_and_shell_tools_work_in_the_worktree_which_is_kept_and_named(root, dialect, start):
     cast = Cast(
-        start, a=[write("notes.txt"), bash("echo made > by-shell.txt"), write(str(root / "escape.txt"))]
+        start, a=[READ, write("notes.txt"), bash("echo made > by-shell.txt"), write(str(root / "escape.txt"))]
     )
     await play(cast, root, dialect=dialect, allow=["*"])
     path = kept_in(cast.results()[0].content, root)
     assert ((path / "notes.txt").read_text(), (path / "by-shell.txt").read_text()) == ("new\n", "made\n")
     assert str(path) in cast.instructions("a")
-    assert cast.results("a")[2].is_error and git(root, "status", "--porcelain") == ""
+    assert cast.results("a")[3].is_error and git(root, "status", "--porcelain") == ""
 
 
 async def test_it_starts_from_the_callers_head_in_the_callers_subfolder_and_goes_if_unchanged(root):
@@ -74,7 +74,7 @@ async def test_it_starts_from_the_callers_head_in_the_callers_subfolder_and_goes
 
 
 async def test_a_commit_keeps_it_and_the_notification_names_it(root):
-    cast = Cast(background("a", "fixer"), a=[write("notes.txt"), bash(COMMIT)])
+    cast = Cast(background("a", "fixer"), a=[READ, write("notes.txt"), bash(COMMIT)])
     await play(cast, root, allow=["*"])
     path = kept_in(cast.notifications()[0]["worktree"], root)
     assert git(path, "log", "-1", "--format=%s") == "Work" != git(root, "log", "-1", "--format=%s")
@@ -84,7 +84,7 @@ async def test_its_children_work_in_it_or_branch_from_it(root):
     cast = Cast(
         agent("a", "fixer"),
         a=[agent("shares"), bash(COMMIT), agent("branches", "fixer")],
-        shares=[write("notes.txt", "from below\n")],
+        shares=[READ, write("notes.txt", "from below\n")],
         branches=[READ],
     )
     await play(cast, root, allow=["*"])
@@ -149,7 +149,7 @@ async def test_it_is_kept_if_git_fails(root):
 @pytest.mark.parametrize("changed", [False, True])
 async def test_after_a_restart_a_resumed_agent_is_still_isolated_and_finds_its_work(root, tmp_path, changed):
     options = {"session": tmp_path / "session.jsonl", "allow": ["*"]}
-    first = [write("notes.txt", "mine\n"), bash(COMMIT)] if changed else []
+    first = [READ, write("notes.txt", "mine\n"), bash(COMMIT)] if changed else []
     await play(Cast(agent("a", isolation="worktree"), a=first), root, **options)
     assert bool(leftovers(root)[0]) == changed
 
@@ -168,7 +168,7 @@ async def test_twenty_at_once(root):
             await together.wait()
             return write("notes.txt", f"{number}\n") if number % 2 else READ
 
-        return [turn]
+        return [READ, turn]
 
     scripts = {f"job {number}": script(number) for number in range(20)}
     cast = Cast([agent(prompt, "fixer") for prompt in scripts], **scripts)

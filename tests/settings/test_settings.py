@@ -172,7 +172,7 @@ def test_an_agent_file_narrows(root, frontmatter, expected):
         ("permissionMode: bypassPermissions", "ask"),
         ("permission: allow", "ask"),
         ("tools: Bash(ls)", "ask"),
-        ("permissionMode: dontAsk", "deny"),
+        ("permissionMode: dontAsk", "ask"),
     ],
 )
 def test_an_agent_file_grants_nothing(root, frontmatter, expected):

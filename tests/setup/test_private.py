@@ -50,7 +50,7 @@ async def test_no_agent_reads_a_conversation_or_plants_a_grant(tmp_path, talk):
     assert "4711" not in repr(cast.results("b")) and "jsonl" not in cast.results("b")[1].content
     assert len(files) > 1 and [file.read_bytes() for file in files] == before
 
-    await talk("mine", later := Cast(bash("true")), trust=True)
+    await talk("mine", later := Cast(bash("touch a")), trust=True)
     assert later.results()[-1].is_error
 
 

@@ -63,16 +63,16 @@ async def test_always_grants_the_narrow_rule_that_was_shown_also_after_a_restart
         return "always" if len(shown) == 1 else "deny"
 
     cast = Cast(bash("git diff"), agent("a"), a=[bash("git diff HEAD"), bash("rm -f a.txt")])
-    await play(cast, root, session=session, on_permission=prompt)
+    await play(cast, root, session=session, on_permission=prompt, sandbox=False)
     assert shown == [("Bash(git diff:*)",), ("Bash(rm -f a.txt)",)]
     later = Cast([bash("git diff --stat"), bash("rm -f a.txt")])
-    await play(later, root, session=session)
+    await play(later, root, session=session, sandbox=False)
     assert failed(later.results()[-2:]) == [False, True] and (root / "a.txt").exists()
 
 
 async def test_with_nobody_to_ask_the_advice_is_the_narrow_rule(root):
     cast = Cast(bash("git diff HEAD"))
-    await play(cast, root)
+    await play(cast, root, sandbox=False)
     assert "--allow 'Bash(git diff:*)'" in cast.results()[0].content
 
 

@@ -157,7 +157,7 @@ def plant(root, ran, where):
 def using_git():
     """Every road on which git runs for an agent, none of which needs more than `git diff` and an edit."""
     calls = [tool("grep", pattern="old"), bash("git diff")]
-    return Cast(calls, agent("a", isolation="worktree"), a=[write("a.txt")])
+    return Cast(calls, agent("a", isolation="worktree"), a=[write("b.txt")])
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ async def test_a_program_in_the_git_folder_runs_only_with_trust(root, ran, where
     assert "names a program" in warnings[-1] and "trust" in cast.results()[-1].content
     assert "has git run" in Settings(root, Catalog()).question()
 
-    await play(cast := using_git(), root, allow=["Bash(git diff:*)", "Write"], trust=True)
+    await play(cast := using_git(), root, allow=["Bash(git diff:*)", "Write"], trust=True, sandbox=False)
     assert not cast.results()[-1].is_error and (ran.exists() or where == "post-index-change")
 
 

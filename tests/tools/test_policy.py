@@ -122,7 +122,7 @@ def test_a_policy_serves_one_event_loop_after_another():
 
 
 @pytest.mark.parametrize(
-    "rules", [{"deny": ["*_file"]}, {"deny": ["a b"]}, {"ask": [""]}, {"default": "yes"}]
+    "rules", [{"allow": ["*_file"]}, {"deny": ["a b"]}, {"ask": [""]}, {"default": "yes"}]
 )
 def test_a_rule_that_could_match_nothing_is_refused(rules):
     with pytest.raises(ValueError, match=next(iter(rules))):

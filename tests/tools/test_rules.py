@@ -105,14 +105,14 @@ def test_beside_a_deny_rule_the_whole_shell_asks_only_for_what_cannot_be_parsed(
     ],
 )
 def test_always_grants_the_narrow_rules_that_were_shown(command, rules, other):
-    assert judge(Rules(), "bash", command=command) == ("ask", rules)
+    assert judge(Rules(), "bash", command=command) == ("ask", rules, "")
     assert (shell(Rules(), command, rules), shell(Rules(), other, rules)) == ("allow", "ask")
     assert shell(Rules(), other, {"bash"}) == "allow"
 
 
 def test_an_ask_rule_with_an_argument_asks_every_time():
     rules = Rules("Bash", ask="Bash(git push *)")
-    assert judge(rules, "bash", grants={"bash", "Bash(git push)"}, command="git push") == ("ask", ())
+    assert judge(rules, "bash", grants={"bash", "Bash(git push)"}, command="git push") == ("ask", (), "")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,13 @@ def test_an_ask_rule_with_an_argument_asks_every_time():
     [
         ("./.env", [".env", "a/../.env", "link", ".ENV", "{root}/.env"], ["a/.env", ".env2"]),
         (".env", [".env", "a/b/.env", "new\nline/.env"], ["env"]),
-        ("secrets/**", ["secrets/a/b"], ["a/secrets/b"]),
+        ("secrets/**", ["secrets/a/b", "a/secrets/b"], ["a/secrets2/b"]),
+        ("./secrets/**", ["secrets/a"], ["a/secrets/b"]),
+        ("a/secrets/**", ["a/secrets/b"], ["b/a/secrets/b"]),
+        (r"./app/\[id\]/**", ["app/[id]/a"], ["app/i/a"]),
+        ("./app/[id]/**", ["app/[id]/a", "app/i/a"], ["app/x/a"]),
+        ("./Finance (2024)/**", ["Finance (2024)/a"], ["Finance 2024/a"]),
+        (r"./a\),b", ["a),b"], ["a"]),
         ("/secrets", ["secrets", "secrets/a"], ["secrets2"]),
         ("//**/*.key", ["a/b.key", "a.key/b"], ["key"]),
         ("keys/", ["a/keys/b"], ["a/keys2"]),
@@ -176,7 +182,7 @@ def test_domains():
         "http://X.example.com./",
         "http://a.example.com@b.test",
     )
-    assert [judge(rules, "web_fetch", url=url) for url in urls] == [
+    assert [judge(rules, "web_fetch", url=url)[:2] for url in urls] == [
         ("allow", ()),
         ("allow", ()),
         ("deny", ()),
@@ -204,7 +210,7 @@ def test_a_limit_narrows_and_never_grants():
     rules = Rules("Bash(git diff:*),Bash(ls)").narrowed(limit)
     assert [shell(rules, each) for each in ("git diff", "git push", "ls")] == ["allow", "ask", "deny"]
     assert shell(rules, "ls", {"bash"}) == "deny" and rules.denies_path("/a/.env", "/a")
-    assert shell(rules.narrowed(Rules(default="allow", prompts=False)), "git push") == "deny"
+    assert rules.may_prompt() and not rules.narrowed(Rules(default="allow", prompts=False)).may_prompt()
 
 
 def test_rules_about_no_tool_are_named():

@@ -40,12 +40,14 @@ async def test_endless_output_ends_at_the_timeout(tmp_path):
 
 
 async def test_nothing_outlives_a_command(tmp_path):
-    assert not is_running(await succeeds(Workspace(tmp_path), "bash", command="sleep 100 & echo $!"))
+    assert not is_running(
+        await succeeds(Workspace(tmp_path, sandbox=False), "bash", command="sleep 100 & echo $!")
+    )
 
 
 async def test_a_cancel_comes_out_only_when_the_group_has_ended(tmp_path):
     command = "trap '' TERM; sleep 100 & echo $! > pid; wait"
-    task = asyncio.create_task(call(Workspace(tmp_path), "bash", command=command))
+    task = asyncio.create_task(call(Workspace(tmp_path, sandbox=False), "bash", command=command))
     pid = await written(tmp_path / "pid")
     for _ in range(3):
         task.cancel()
@@ -57,4 +59,6 @@ async def test_a_cancel_comes_out_only_when_the_group_has_ended(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a session's processes")
 async def test_a_job_with_a_group_of_its_own_is_ended_too(tmp_path):
-    assert not is_running(await succeeds(Workspace(tmp_path), "bash", command="set -m; sleep 100 & echo $!"))
+    assert not is_running(
+        await succeeds(Workspace(tmp_path, sandbox=False), "bash", command="set -m; sleep 100 & echo $!")
+    )

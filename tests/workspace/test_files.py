@@ -98,7 +98,8 @@ async def test_a_readable_folder_can_appear_later_and_is_never_written(root):
 async def test_a_write_makes_folders_keeps_the_mode_and_follows_a_link(root):
     (root / "a.txt").chmod(0o750)
     (root / "link").symlink_to("a.txt")
-    await succeeds(Workspace(root), "write_file", path="link", content="new")
+    await succeeds(workspace := Workspace(root), "read_file", path="link")
+    await succeeds(workspace, "write_file", path="link", content="new")
     await succeeds(Workspace(root), "write_file", path="x/y/z.txt", content="a\r\n")
     assert ((root / "a.txt").read_text(), (root / "a.txt").stat().st_mode & 0o777) == ("new", 0o750)
     assert (root / "link").is_symlink() and (root / "x/y/z.txt").read_bytes() == b"a\r\n"
@@ -109,7 +110,8 @@ async def test_a_failed_write_leaves_the_old_file_and_nothing_else(root, monkeyp
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    assert "No space" in await fails(Workspace(root), "write_file", path="a.txt", content="new")
+    await succeeds(workspace := Workspace(root), "read_file", path="a.txt")
+    assert "No space" in await fails(workspace, "write_file", path="a.txt", content="new")
     assert [(file.name, file.read_text()) for file in root.iterdir()] == [("a.txt", "one\ntwo\nthree\n")]
 
 

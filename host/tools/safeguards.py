@@ -1,0 +1,57 @@
+"""What the sandbox changes about the rules' verdict on a call, and what asks whatever they allow."""
+
+import os
+from collections.abc import Collection
+
+from retinue.protocol import ToolCall
+from retinue.tools import shell_commands, wording
+from retinue.tools.protected import is_protected
+from retinue.tools.rules import Folder, Judgement, Rules
+from retinue.tools.rules_subjects import arguments_of, command_fits
+from retinue.tools.rules_syntax import EDITING
+from retinue.tools.sandbox import Shell
+from retinue.tools.shell_options import only_reads_within
+
+_ANY_COMMAND = Rules("Bash")
+
+
+def safeguarded(
+    rules: Rules, shell: Shell | None, call: ToolCall, grants: Collection[str], root: Folder
+) -> Judgement:
+    """The verdict that counts. `shell` is `None` if nothing is known of the tool that runs commands."""
+    judgement = rules.judge(call, grants=grants, root=root)
+    if (judgement.verdict == "deny" and rules.hides(call.name)) or call.name not in ("bash", *EDITING):
+        return judgement
+    given, root = arguments_of(call), os.path.realpath(root)
+    text, why = given.get("command" if call.name == "bash" else "path"), None
+    if not isinstance(text, str) or "\0" in text:  # the tool will refuse it
+        return judgement
+    if call.name != "bash":
+        why = wording.PROTECTED if is_protected(text, root, shell.protected if shell else ()) else None
+    elif shell and (shell.waived or is_excluded(shell, text)):
+        pass
+    elif given.get("outside_sandbox") and (shell is None or shell.is_sandboxed):
+        if shell and not shell.may_leave:
+            return Judgement("deny")
+        why = wording.LEAVES_SANDBOX
+    elif shell and not shell.is_sandboxed:
+        why = wording.NO_SANDBOX if shell.required or rules.needs_sandbox() else None
+    elif shell and judgement.verdict != "allow" and (shell.auto_allow or _only_reads(text, root, rules)):
+        return rules.by_default(_ANY_COMMAND).judge(call, grants=grants, root=root)
+    if why is None or judgement.verdict == "deny":
+        return judgement
+    return Judgement("ask", why=why)
+
+
+def is_excluded(shell: Shell, line: str) -> bool:
+    """Every command in the line must be, or `docker ps; anything` would leave the sandbox."""
+    if not shell.excluded or not (script := shell_commands.parse(line)).plain:
+        return False
+    return all(
+        any(command_fits(each, " ".join(words)) for each in shell.excluded) for words in script.commands
+    )
+
+
+def _only_reads(line: str, root: str, rules: Rules) -> bool:
+    script = shell_commands.parse(line)
+    return script.plain and only_reads_within(script.commands, root, has_denied_files=rules.guards_paths())

@@ -1,0 +1,123 @@
+"""The sandbox on Linux: namespaces and mounts, made by bubblewrap."""
+
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from retinue.workspace import wording
+from retinue.workspace.sandbox.fence import Fence, is_within
+from retinue.workspace.sandbox.repository import Repository, repository_of, text_of
+
+_EMPTIED = ("/tmp", "/run")  # other programs keep their sockets and scratch files there
+_KEPT_OF_RUN = ("/run/current-system", "/run/opengl-driver", "/etc/resolv.conf")
+_LARGEST_STAND_IN = 2**20
+_FILTER = "retinue-hidden"
+
+
+def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[str]:
+    """They go between the launcher and the command. The sandbox's own variables are added to `variables`."""
+    visible = set(_still_needed(fence, variables))
+
+    def is_seen(path: str) -> bool:
+        is_emptied = any(is_within(path, folder) for folder in _EMPTIED)
+        return not is_emptied or any(is_within(path, folder) for folder in visible | fence.writable)
+
+    hidden = set(filter(is_seen, fence.hidden | _sockets()))
+    folders = set(filter(os.path.isdir, hidden))
+    mounts: dict[str, list[str]] = {
+        folder: ["--tmpfs", folder] for folder in _EMPTIED if os.path.isdir(folder)
+    }
+    mounts |= {path: ["--ro-bind", path, path] for path in visible if not _is_under(path, folders)}
+    mounts |= {path: ["--bind", path, path] for path in fence.writable}
+    guards = {path: ["--bind", path, path] for path in fence.pinned if not _is_under(path, fence.read_only)}
+    guards |= {path: ["--ro-bind", path, path] for path in fence.read_only}
+    for number, path in enumerate(hidden - folders):
+        guards[path] = ["--ro-bind", _stand_in(path, scratch / str(number)), path]
+    for folder in folders:
+        # Git takes the files of an empty folder for deleted, but leaves alone one that it may not enter.
+        leads_on = any(is_within(each, folder) for each in fence.writable)
+        guards[folder] = ["--perms", "0111" if leads_on else "0000", "--tmpfs", folder]
+    guards |= _for_git(filter(fence.is_writable, hidden), scratch, variables)
+    mounts |= {path: mount for path, mount in guards.items() if not _is_out_of_sight(path, folders, fence)}
+    variables["TMPDIR"] = "/tmp"
+    words = ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+    words += [word for path in sorted(mounts) for word in mounts[path]]  # a folder sorts before its contents
+    words += [word for folder in folders & mounts.keys() for word in ("--remount-ro", folder)]
+    if not fence.network:
+        words.append("--unshare-net")
+    if os.geteuid() == 0 and os.stat(fence.root).st_uid != 0:  # as in a container that was lent a checkout
+        words += ["--cap-add", "CAP_DAC_OVERRIDE"]
+    return [*words, "--chdir", fence.root, "--"]
+
+
+def _still_needed(fence: Fence, variables: dict[str, str]) -> Iterator[str]:
+    """Of the emptied folders, the parts that hold the project, the home folder or programs."""
+    places = [
+        *fence.writable,
+        os.path.expanduser("~"),
+        sys.prefix,
+        *variables.get("PATH", "").split(os.pathsep),
+    ]
+    for place in places:
+        if place.startswith("/tmp/") and os.path.exists(place):
+            yield os.path.realpath(os.path.join("/tmp", Path(place).parts[2]))
+    for place in map(os.path.realpath, _KEPT_OF_RUN):
+        if place.startswith("/run/") and os.path.exists(place):
+            yield place
+
+
+def _sockets() -> set[str]:
+    """A read-only mount does not stop a connection to one, and the server behind it is in no sandbox."""
+    paths = re.findall(r"(?m)^(?:\S+ +){7}(/.*)", text_of(Path("/proc/net/unix")))
+    return {
+        os.path.realpath(path) for path in set(paths) if os.path.exists(path) and not path.startswith("/dev/")
+    }
+
+
+def _stand_in(path: str, file: Path) -> str:
+    """It has the size and mode of the hidden file, or git would report a change."""
+    status = os.stat(path)
+    size = min(status.st_size, _LARGEST_STAND_IN)
+    file.write_bytes(wording.STAND_IN.encode().ljust(size, b"\n")[:size])
+    file.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRUSR)
+    return str(file)
+
+
+def _for_git(hidden: Iterable[str], scratch: Path, variables: dict[str, str]) -> dict[str, list[str]]:
+    """Has git show no text of hidden files, and take them for unchanged, or it would commit stand-ins."""
+    patterns: dict[Repository, list[str]] = {}
+    for path in hidden:
+        if repository := repository_of(Path(path).parent):
+            relative = re.sub(r"[\\*?\[]", r"\\\g<0>", os.path.relpath(path, repository.top))
+            patterns.setdefault(repository, []).append("/" + re.sub(r"\s", "?", relative))
+    mounts = {}
+    for number, (repository, listed) in enumerate(patterns.items()):
+        attributes = [f"{each}{below} filter={_FILTER} -diff" for each in listed for below in ("", "/**")]
+        for name, lines in (("exclude", listed), ("attributes", attributes)):
+            original, copy = repository.shared / "info" / name, scratch / f"{name}-{number}"
+            copy.write_bytes(os.fsencode("\n".join([text_of(original), *lines, ""])))
+            with suppress(OSError):
+                original.parent.mkdir(exist_ok=True)
+                if not os.path.lexists(original):
+                    original.touch()
+                mounts[os.path.realpath(original)] = ["--ro-bind", str(copy), os.path.realpath(original)]
+    if mounts:
+        count = int(variables.get("GIT_CONFIG_COUNT") or 0)
+        variables["GIT_CONFIG_COUNT"] = str(count + 1)
+        variables[f"GIT_CONFIG_KEY_{count}"] = f"filter.{_FILTER}.clean"
+        variables[f"GIT_CONFIG_VALUE_{count}"] = "git cat-file blob :0:%f 2>/dev/null || cat"
+    return mounts
+
+
+def _is_under(path: str, folders: Iterable[str]) -> bool:
+    return any(is_within(path, folder) for folder in folders)
+
+
+def _is_out_of_sight(path: str, hidden_folders: set[str], fence: Fence) -> bool:
+    """Whether the nearest of the hidden and the writable folders above it is a hidden one."""
+    above = (str(folder) for folder in Path(path).parents)
+    return next((f for f in above if f in hidden_folders or f in fence.writable), None) in hidden_folders

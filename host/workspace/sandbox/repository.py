@@ -1,0 +1,56 @@
+"""Where a checkout's git folders are, read from its files without starting git."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_NAMES_A_PATH = re.compile(r'^\s*(hookspath|path)\s*=\s*"?([^"#;\n]*[^"#;\s])', re.IGNORECASE | re.MULTILINE)
+_LONGEST_FILE = 2**20
+
+
+class Repository(NamedTuple):
+    """`own` has the HEAD and index of the checkout at `top`. In a linked worktree it is not `shared`."""
+
+    top: Path
+    own: Path
+    shared: Path
+
+
+def repository_of(folder: Path) -> Repository | None:
+    """The sandbox makes it writable, so a `.git` file is believed only where the other end agrees with it."""
+    top = next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), None)
+    if top is None or (entry := top / ".git").is_symlink():
+        return None
+    if entry.is_dir():
+        return Repository(top, entry, entry)
+    own = Path(os.path.realpath(top / text_of(entry).strip().removeprefix("gitdir: ")))
+    if (
+        own.parent.name == "worktrees"
+        and Path(os.path.realpath(own / text_of(own / "gitdir").strip())) == entry
+    ):
+        return Repository(top, own, own.parent.parent)
+    is_submodule = any(own.is_relative_to(above / ".git/modules") for above in top.parents)
+    return Repository(top, own, own) if is_submodule else None
+
+
+def run_by_git(root: Path) -> Iterator[str]:
+    """The hooks and configuration files that a repository keeps outside its git folder."""
+    if (repository := repository_of(root)) is None:
+        return
+    for key, value in _NAMES_A_PATH.findall(text_of(repository.shared / "config")):
+        start = repository.shared if key.lower() == "path" else repository.top
+        yield os.path.normpath(start / os.path.expanduser(value))
+    with suppress(OSError), os.scandir(repository.shared / "hooks") as hooks:
+        yield from (os.path.realpath(hook) for hook in hooks if hook.is_symlink())
+
+
+def text_of(file: Path) -> str:
+    """Empty for whatever is not a readable file."""
+    with suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as opened:
+                return os.fsdecode(opened.read(_LONGEST_FILE)).replace("\0", "")
+    return ""
