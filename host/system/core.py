@@ -8,8 +8,7 @@ from typing import Any, Protocol
 
 from loguru import logger
 
-from retinue.actors import four_actors
-from retinue.actors.shell import Threads
+from retinue.system.actor_threads import ActorThreads
 from retinue.system.future import call_on, release
 from retinue.system.port import Port, Transport
 
@@ -54,7 +53,7 @@ class SystemCore:
                 call_on(loop, port.actor_died, address)
 
         process = os.getpid()
-        return Threads(four_actors(), to_host, on_exit)
+        return ActorThreads(to_host, on_exit)
 
     async def close(self) -> None:
         if self.port.inherited:

@@ -8,6 +8,8 @@ import pytest
 
 from retinue import AgentLoop, CompletionBus, System, SystemFailure
 from retinue.actors import four_actors
+from retinue.protocol import Deliverable
+from retinue.protocol import messages as m
 from retinue.system.handle import core_of
 from retinue.testing import Scripted
 
@@ -22,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExc
 def kill_thread(system, address):
     """The thread dies outside any handler, with no word from pykka."""
     seat = core_of(system).port.transport.seats[address]
+    seat.ref.ask("are you there?")
     thread = seat.thread
     seat.ref.actor_inbox.put(None)
     thread.join(PATIENCE)
@@ -114,6 +117,23 @@ async def test_a_thread_that_died_while_idle_costs_the_next_run_nothing(address)
         kill_thread(system, address)
         await asyncio.sleep(0)
         assert (await cast.start(parent, CompletionBus(system)).result).text == "did quick"
+
+
+async def test_mail_that_is_sent_while_an_actor_has_no_thread_arrives_in_order():
+    async with asyncio.timeout(PATIENCE), System() as system:
+        transport, bus = core_of(system).port.transport, CompletionBus(system)
+        seat = transport.seats["bus"]
+
+        def push(text):
+            transport.post("bus", [m.Push(core_of(bus).id, Deliverable("news", text))])
+
+        stopped = seat.ref.stop(block=False)
+        push("behind the stop")
+        stopped.get(timeout=PATIENCE)
+        seat.thread.join(PATIENCE)
+        push("to nobody")
+        await asyncio.sleep(0)
+        assert [turn.head for turn in await bus.drain()] == ["behind the stop", "to nobody"]
 
 
 @pytest.mark.guarantee("cancel.shutdown")
