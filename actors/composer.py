@@ -26,6 +26,7 @@ class Child:
     starting_call: "Call | None" = None
     waiters: "tuple[Call, ...]" = ()
     verdict: m.Verdict | None = None
+    queued: bool = False
     stopped: bool = False
     asked_early: bool = False
     handed_over: bool = False
@@ -245,16 +246,17 @@ class Composer(Logic):
         if scope is None:
             return
         child = scope.by_id[message.agent_id] = scope.running[message.child]
-        child.agent_id, child.operation = message.agent_id, message.operation
+        child.agent_id, child.operation, child.queued = message.agent_id, message.operation, message.queued
         if child.starting_call and not child.starting_call.background:
             self.rule_on_start(scope, child, None)
         if child.asked_early and _may_ask(scope, child.key):
             self.offer_question(scope, child)
 
-    def on_launched(self, message: m.Queued | m.Started) -> None:
+    def on_launched(self, message: m.Spawning | m.Started) -> None:
         scope = self.scopes.get(message.scope)
         if scope and (child := scope.running.get(message.child)):
-            self.rule_on_start(scope, child, m.Verdict(wording.started(child.agent_id, bool(scope.bus))))
+            text = wording.started(child.agent_id, bool(scope.bus), child.queued)
+            self.rule_on_start(scope, child, m.Verdict(text))
 
     def rule_on_start(self, scope: Waits, child: Child, verdict: m.Verdict | None) -> None:
         """Make the call that started `child` ready: answered with `verdict`, or else waiting."""

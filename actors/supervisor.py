@@ -3,6 +3,7 @@
 A child's slot goes through these states:
 
     opening    admitted, and waiting for the bus to open its operation
+    queued     it waits for its turn under `max_live`         Dequeued     > starting
     starting   the host is calling `spawn`                    Started      > running
     running    it has a run                                   Ended        > draining
     draining   it has a result, and something is still busy   drain grace  > wedged
@@ -10,9 +11,13 @@ A child's slot goes through these states:
 
 `Drained` ends any state. A stop starts the cancel grace of a child with no result; when that runs
 out the host is told to give up, and its `Ended` takes the child straight to wedged.
+
+In a pool that queues, a child that delegates lends its slot to its own children, and gets it back from the
+last of them. So every branch of a tree always has a slot, and nobody waits to get one back.
 """
 
 import hashlib
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,6 +35,7 @@ class Pool:
     last_number: int = 0
     live: int = 0
     slots: dict[int, "Slot"] = field(default_factory=dict)
+    queue: "Queue" = field(default_factory=OrderedDict)
     tally: dict[bytes, int] = field(default_factory=dict)
 
 
@@ -40,6 +46,7 @@ class Scope:
     bus: int
     bus_limit: int
     tally: dict[bytes, int]
+    parent: "Slot | None"
     unwedged: dict[int, "Slot"] = field(default_factory=dict)
     stopped: bool = False
     closing: bool = False
@@ -47,6 +54,8 @@ class Scope:
 
 @dataclass(slots=True, eq=False)
 class Slot:
+    """It is `seated` from its turn until it drains or is wedged. `borrowers` counts its seated children."""
+
     child: int
     scope: Scope
     agent_id: str
@@ -54,15 +63,30 @@ class Slot:
     label: str | None
     background: bool
     brief: bytes | None
-    state: Literal["opening", "starting", "running", "draining", "wedged"] = "starting"
+    state: Literal["opening", "queued", "starting", "running", "draining", "wedged"] = "starting"
     operation: str | None = None
     session_path: str = ""
     stopped: bool = False
     has_asked: bool = False
+    seated: bool = False
+    borrowers: int = 0
+    queue: "Queue" = field(default_factory=OrderedDict)  # its own children
+
+    @property
+    def is_counted(self) -> bool:
+        return self.seated and not self.borrowers
+
+    @property
+    def queues(self) -> list["Queue"]:
+        scope = self.scope
+        return [scope.pool.queue, scope.parent.queue] if scope.parent else [scope.pool.queue]
 
     @property
     def has_result(self) -> bool:
         return self.state in ("draining", "wedged")
+
+
+Queue = OrderedDict[int, Slot]  # a plain dict gets slow at finding its first key
 
 
 class ChildSupervisor(Logic):
@@ -84,7 +108,8 @@ class ChildSupervisor(Logic):
         pool = self.pools.setdefault(message.pool.id, Pool(message.pool))
         pool.last_number = max(pool.last_number, message.last_number)
         tally = pool.tally if message.pool.tally_for_life else {}
-        self.scopes[message.scope] = Scope(message.scope, pool, message.bus, message.bus_limit, tally)
+        parent = self.slots.get(message.parent) if message.pool.queues else None
+        self.scopes[message.scope] = Scope(message.scope, pool, message.bus, message.bus_limit, tally, parent)
 
     def on_close_scope(self, message: m.CloseScope) -> None:
         if scope := self.scopes.get(message.scope):
@@ -112,14 +137,27 @@ class ChildSupervisor(Logic):
         if scope is None:
             self.tell("composer", m.ScopeClosed(message.scope, message.bus))
             return
-        pool = scope.pool
-        pool.slots = {child: slot for child, slot in self.slots.items() if slot.scope.pool is pool}
-        pool.live = sum(slot.state != "wedged" for slot in pool.slots.values())
+        self.recount(scope.pool)
         scope.unwedged = {
             slot.child: slot for slot in own if slot.child in working and slot.state != "wedged"
         }
         scope.stopped = scope.closing = True
         self.close_if_idle(scope)
+
+    def recount(self, pool: Pool) -> None:
+        pool.slots = {child: slot for child, slot in self.slots.items() if slot.scope.pool is pool}
+        pool.live = 0
+        pool.queue.clear()
+        for slot in pool.slots.values():  # parents come before their children
+            was_seated, slot.seated, slot.borrowers = slot.seated, False, 0
+            slot.queue.clear()
+            if was_seated and slot.state != "wedged":
+                self.seat(slot, True)
+            elif slot.state == "queued" and not slot.stopped:
+                self.enqueue(slot)
+        for slot in pool.slots.values():
+            self.serve(slot.queue)
+        self.serve(pool.queue)
 
     def close_if_idle(self, scope: Scope) -> None:
         if scope.closing and not scope.unwedged:
@@ -135,7 +173,7 @@ class ChildSupervisor(Logic):
             return
         brief = None if message.agent_id else _digest(message.agent_type, message.prompt)
         if refusal := self.refusal(scope, message, brief):
-            self.refuse(scope, message.child, refusal)
+            self.tell("composer", m.NotAdmitted(scope.id, message.child, refusal, not scope.stopped))
             return
         pool = scope.pool
         agent_id = message.agent_id
@@ -150,7 +188,8 @@ class ChildSupervisor(Logic):
             message.child, scope, agent_id, message.agent_type, message.label, message.background, brief
         )
         self.slots[slot.child] = pool.slots[slot.child] = scope.unwedged[slot.child] = slot
-        pool.live += 1
+        if not pool.rules.queues:
+            self.seat(slot, True)
         if scope.bus:
             self.open_operation(slot, scope.bus_limit if slot.background and not message.resumed else 0)
         else:
@@ -162,7 +201,7 @@ class ChildSupervisor(Logic):
             return wording.RUN_STOPPING
         if brief and scope.tally.get(brief, 0) >= rules.max_identical:
             return wording.too_many_identical(call.agent_type, rules.max_identical)
-        if scope.pool.live >= rules.max_live and not call.resumed:
+        if scope.pool.live >= rules.max_live and not (rules.queues or call.resumed):
             return wording.too_many_live(scope.pool.live, rules.max_live, bool(scope.unwedged))
         return None
 
@@ -180,25 +219,62 @@ class ChildSupervisor(Logic):
             self.tell("bus", m.Revoke(message.bus, message.operation))
             return
         if message.refusal is None:
-            slot.state = "starting"
             self.admit(slot)
             return
         if slot.brief in slot.scope.tally:
             slot.scope.tally[slot.brief] -= 1
-        self.refuse(slot.scope, slot.child, wording.not_opened(message.refusal))
+        self.tell("composer", m.NotAdmitted(slot.scope.id, slot.child, wording.not_opened(message.refusal)))
         self.remove(slot)
 
     def admit(self, slot: Slot) -> None:
-        admitted = m.Admitted(slot.scope.id, slot.child, slot.agent_id, slot.operation, slot.stopped)
+        if slot.seated or self.has_room_for(slot):
+            slot.state = "starting"
+            self.seat(slot, True)
+        else:
+            slot.state = "queued"
+            if not slot.stopped:
+                self.enqueue(slot)
+        admitted = m.Admitted(
+            slot.scope.id, slot.child, slot.agent_id, slot.operation, slot.stopped, not slot.seated
+        )
         self.tell("composer", admitted)
         self.tell("host", admitted)
 
-    def refuse(self, scope: Scope, child: int, text: str) -> None:
-        self.tell("composer", m.NotAdmitted(scope.id, child, text))
+    # Slots and the queue
+
+    def has_room_for(self, slot: Slot) -> bool:
+        pool, parent = slot.scope.pool, slot.scope.parent
+        return pool.live < pool.rules.max_live or (parent is not None and parent.is_counted)
+
+    def seat(self, slot: Slot, seated: bool) -> None:
+        if slot.seated == seated:
+            return
+        pool, parent = slot.scope.pool, slot.scope.parent
+        affected = (slot, parent) if parent else (slot,)
+        pool.live -= sum(each.is_counted for each in affected)
+        slot.seated = seated
+        if parent:
+            parent.borrowers += 1 if seated else -1
+        pool.live += sum(each.is_counted for each in affected)
+
+    def enqueue(self, slot: Slot) -> None:
+        for queue in slot.queues:
+            queue[slot.child] = slot
+
+    def unqueue(self, slot: Slot) -> None:
+        for queue in slot.queues:
+            queue.pop(slot.child, None)
+
+    def serve(self, queue: Queue) -> None:
+        while queue and self.has_room_for(slot := next(iter(queue.values()))):
+            self.tell("host", m.Dequeued(slot.scope.id, slot.child))
+            self.unqueue(slot)
+            slot.state = "starting"
+            self.seat(slot, True)
 
     # A child's life
 
-    def on_queued(self, message: m.Queued) -> None:
+    def on_spawning(self, message: m.Spawning) -> None:
         self.tell("composer", message)
 
     def on_started(self, message: m.Started) -> None:
@@ -250,7 +326,10 @@ class ChildSupervisor(Logic):
 
     def free(self, slot: Slot) -> None:
         if slot.scope.unwedged.pop(slot.child, None):
-            slot.scope.pool.live -= 1
+            self.unqueue(slot)
+            self.seat(slot, False)
+            for queue in reversed(slot.queues):
+                self.serve(queue)
             self.close_if_idle(slot.scope)
 
     # Stopping
@@ -280,6 +359,7 @@ class ChildSupervisor(Logic):
         again, slot.stopped = slot.stopped, True
         if slot.state == "opening":
             return
+        self.unqueue(slot)
         self.tell("host", m.StopChild(slot.scope.id, slot.child))
         if not again and not slot.has_result:
             self.sweep(slot, wording.AGENT_STOPPED)
@@ -314,6 +394,7 @@ class ChildSupervisor(Logic):
                 starting=slot.state in ("opening", "starting"),
                 draining=slot.has_result,
                 wedged=slot.state == "wedged",
+                queued=slot.state == "queued",
             )
             for slot in self.slots_of(message.scope)
         )

@@ -48,7 +48,7 @@ def not_opened(refusal: str) -> str:
     return f"Not started: {refusal}. Call again once one of them has reported."
 
 
-def started(agent_id: str, has_bus: bool) -> str:
+def started(agent_id: str, has_bus: bool, queued: bool = False) -> str:
     where = (
         "Its answer will arrive by itself, as an automated message in this conversation. "
         "Go on with other work, or end your turn: that is safe, and you will be woken. "
@@ -56,6 +56,8 @@ def started(agent_id: str, has_bus: bool) -> str:
         if has_bus
         else "Its answer will not arrive by itself. Call task_wait with this agent-id to get it."
     )
+    if queued:
+        where += " It is queued, and begins when another agent has finished."
     return f"STATUS: started\nagent-id: {agent_id}\n{where}"
 
 

@@ -13,7 +13,7 @@ import time
 import psutil
 from targets import TYPES, fan_out, jobs
 
-from retinue import Host, System
+from retinue import Budget, Host, System
 from retinue.stores import FileStore
 from retinue.testing import Scripted
 
@@ -43,7 +43,13 @@ def host_of(crowd, children, store):
         return "done" if answers else jobs(children)
 
     return Host(
-        Scripted(model), store=store, workspace=False, agents=TYPES, dialect="task", max_live=children
+        Scripted(model),
+        store=store,
+        workspace=False,
+        agents=TYPES,
+        dialect="task",
+        max_live=children,
+        budget=Budget(max_agents=10**9),
     )
 
 

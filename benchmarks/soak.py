@@ -26,6 +26,7 @@ import psutil
 from retinue import (
     AgentLoop,
     AgentType,
+    Budget,
     Catalog,
     Child,
     CompletionBus,
@@ -226,7 +227,13 @@ async def wide(options: argparse.Namespace, root: str) -> list[Finding]:
             return str(sum(text.startswith("ok") for text in results))
         return [call("agent", description="job", prompt=f"Job {n}") for n in range(options.children)]
 
-    async with Host(Scripted(reply), root=root, catalog=Catalog([]), max_live=options.children) as host:
+    async with Host(
+        Scripted(reply),
+        root=root,
+        catalog=Catalog([]),
+        max_live=options.children,
+        budget=Budget(max_agents=10**9),
+    ) as host:
         async with asyncio.timeout(300):
             result = await host.run("Delegate.", session=Path(root, "s.jsonl")).result
     written = sum(b'"completed"' in path.read_bytes() for path in Path(root).glob("s.jsonl.d/*.jsonl"))

@@ -92,14 +92,15 @@ class Compacted(Event, frozen=True, tag="compacted"):
 class AgentChanged(Event, frozen=True, tag="agent"):
     """News of one of this run's own children. `text` is the question, when it is `asking`.
 
-    A child is `starting` from admission, `working` once built, and `draining` from its result until `done`.
+    A child is `queued` until it has a slot, `starting` until it is built, then `working`, and `draining`
+    from its result until `done`.
     """
 
     agent_id: str
     agent_type: str
     label: str | None
     call_id: str
-    state: Literal["starting", "working", "asking", "draining", "wedged", "done"]
+    state: Literal["queued", "starting", "working", "asking", "draining", "wedged", "done"]
     outcome: str | None = None
     text: str | None = None
 

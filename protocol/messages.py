@@ -26,6 +26,8 @@ class ActorMessage(Value, frozen=True, tag=True, gc=False):
 
 
 class PoolRules(Value, frozen=True, gc=False):
+    """A pool that `queues` refuses nobody for want of a slot, and its parents lend theirs."""
+
     id: int
     max_live: int
     max_identical: int
@@ -33,6 +35,7 @@ class PoolRules(Value, frozen=True, gc=False):
     cancel_grace: float
     drain_grace: float
     park_hooks: bool
+    queues: bool = False
 
 
 class Verdict(Value, frozen=True, gc=False):
@@ -64,12 +67,16 @@ class Question(Value, frozen=True, gc=False):
 
 
 class OpenScope(ActorMessage, frozen=True):
-    """host > composer > supervisor. `bus` is 0 for none; agent numbers go on from `last_number`."""
+    """host > composer > supervisor. `bus` is 0 for none; agent numbers go on from `last_number`.
+
+    `parent` is the child whose run this is, if that is in the same pool.
+    """
 
     pool: PoolRules
     bus: int = 0
     bus_limit: int = 0
     last_number: int = 0
+    parent: int = 0
 
 
 class Stop(ActorMessage, frozen=True):
@@ -226,6 +233,7 @@ class NotAdmitted(ChildMessage, frozen=True):
     """supervisor > composer > host."""
 
     text: str
+    by_limit: bool = True
 
 
 class Admitted(ChildMessage, frozen=True):
@@ -234,9 +242,14 @@ class Admitted(ChildMessage, frozen=True):
     agent_id: str
     operation: str | None = None
     stopped: bool = False
+    queued: bool = False
 
 
-class Queued(ChildMessage, frozen=True):
+class Dequeued(ChildMessage, frozen=True):
+    """supervisor > host: a queued child has its slot."""
+
+
+class Spawning(ChildMessage, frozen=True):
     """host > supervisor > composer: a background child's async `spawn` is under way."""
 
 

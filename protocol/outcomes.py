@@ -13,7 +13,7 @@ NOBODY_TO_ASK = "there is nobody to ask"  # the reason of a denial that a rule o
 
 
 class Denial(Value, frozen=True, gc=False):
-    """A call that a rule, a hook or the person refused. The root agent has no id."""
+    """A call that a rule, a hook, a limit or the person refused. The root agent has no id."""
 
     tool: str
     arguments: str
@@ -60,6 +60,7 @@ class LiveAgent(Value, frozen=True, gc=False):
     draining: bool
     wedged: bool
     conversation_id: str | None = None
+    queued: bool = False
 
 
 class PendingQuestion(Value, frozen=True, gc=False):

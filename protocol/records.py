@@ -236,7 +236,7 @@ class FileSeen(Payload, frozen=True, kw_only=True):
 
 
 class SubagentAdmitted(Payload, frozen=True, kw_only=True):
-    """The child has an id, and its async `spawn` has yet to return."""
+    """The child has an id, and is `queued`, or its async `spawn` has yet to return."""
 
     TYPE = "subagent-admitted"
     agent_id: str
@@ -246,6 +246,7 @@ class SubagentAdmitted(Payload, frozen=True, kw_only=True):
     generation: int = 1
     prompt: str | None = None
     background: bool = False
+    queued: bool = False
 
 
 class SubagentSpawned(Payload, frozen=True, kw_only=True):

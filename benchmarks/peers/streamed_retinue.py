@@ -4,7 +4,7 @@ import streamed  # isort: skip
 
 from contextlib import asynccontextmanager
 
-from retinue import AgentType, Host
+from retinue import AgentType, Budget, Host
 from retinue.backends import OpenAI
 from retinue.stores import FileStore
 
@@ -15,7 +15,15 @@ async def contestant(url, folder):
         "worker", streamed.DESCRIPTION, instructions=streamed.INSTRUCTIONS, tools=[streamed.look_up]
     )
     model, store = OpenAI("model", base_url=url, api_key=streamed.KEY), FileStore(folder, sync=True)
-    host = Host(model, store=store, workspace=False, agents=[worker], allow=["look_up"], max_live=1000)
+    host = Host(
+        model,
+        store=store,
+        workspace=False,
+        agents=[worker],
+        allow=["look_up"],
+        max_live=1000,
+        budget=Budget(max_agents=10**9),
+    )
 
     async def converse(prompt):
         async with host.conversation() as chat:

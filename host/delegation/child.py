@@ -20,7 +20,7 @@ from retinue.runs.core import CURRENT, RunCore
 from retinue.runs.ending import record_end, review
 from retinue.runs.link import Link
 from retinue.runs.run import Run
-from retinue.system.future import Future
+from retinue.system.future import Future, Promise
 from retinue.system.handle import core_of
 from retinue.system.port import Port
 from retinue.transcript.children import Delegated
@@ -50,7 +50,7 @@ class Delegation(Link[RunCore]):
 
     __slots__ = (
         "_concluding", "_spawning", "_timer", "admitted", "background", "context", "earlier", "ending",
-        "generation", "home", "key", "operation", "prompt", "tool", "verdict", "wedged",
+        "generation", "home", "key", "operation", "prompt", "slot", "tool", "verdict", "wedged",
     )  # fmt: skip
 
     home: Home
@@ -76,6 +76,7 @@ class Delegation(Link[RunCore]):
         self.verdict: m.Verdict | None = None
         self.ending: m.Ending | None = None
         self.earlier: Delegated | None = None
+        self.slot: Promise[None] | None = None  # only one that was queued has to wait for it
         self.admitted = self.wedged = False
         self._spawning: asyncio.Future[Any] | None = None
         self._concluding: asyncio.Future[None] | None = None
@@ -115,6 +116,14 @@ class Delegation(Link[RunCore]):
     def forgotten(self) -> None:
         """It was refused, or has drained."""
 
+    async def wait_for_slot(self) -> None:
+        """In a pool that queues, `spawn` must await this before it starts any work."""
+        if self.slot:
+            await self.slot
+            if self.cancel_scope.stopped:
+                raise asyncio.CancelledError
+            self.show("starting")
+
     def ask(self, message: str, schema: dict[str, Any] | None = None) -> Future[QuestionOutcome]:
         return self.home.ask(self, message, schema)
 
@@ -138,11 +147,11 @@ class Delegation(Link[RunCore]):
             return
         self._spawning = made
         made.add_done_callback(self._spawn_returned)
-        self.show("starting")
+        self.show("queued" if self.slot else "starting")
         if self.earlier is None:
-            self._record(r.SubagentAdmitted)
+            self._record(r.SubagentAdmitted, queued=self.slot is not None)
         if self.background:
-            self._tell_supervisor(m.Queued(self.home.id, self.key))
+            self._tell_supervisor(m.Spawning(self.home.id, self.key))
 
     def _call_spawn(self) -> Any:
         CURRENT.set(self)
@@ -325,7 +334,7 @@ class Delegation(Link[RunCore]):
 
     def show(
         self,
-        state: Literal["starting", "working", "asking", "draining", "wedged", "done"],
+        state: Literal["queued", "starting", "working", "asking", "draining", "wedged", "done"],
         outcome: str | None = None,
         text: str | None = None,
     ) -> None:

@@ -33,6 +33,7 @@ class Pool:
         drain_grace: float = 30,
         has_park_hooks: bool = False,
         unanswered: Literal["cancel", "wait"] = "cancel",
+        queues: bool = True,
     ) -> None:
         for name, limit in (("max_live", max_live), ("max_identical_spawns", max_identical_spawns)):
             if not isinstance(limit, int) or limit < 1:
@@ -55,6 +56,7 @@ class Pool:
             cancel_grace,
             drain_grace,
             has_park_hooks,
+            queues,
         )
         self.directory = Directory(system, self.rules, uses_bus, unanswered == "wait")
 
@@ -74,12 +76,14 @@ class Pool:
         refusals = [self._refusal(run, call) for call in calls]
         verdicts: Sequence[m.Verdict] = ()
         if passed := [call for call, refusal in zip(calls, refusals, strict=True) if refusal is None]:
-            scope = self.directory.of_run.get(run) or RunChildren(self.directory, run)
             with no_deadline():
-                verdicts = await scope.submit(passed, hooks)
+                verdicts = await self._scope_of(run).submit(passed, hooks)
         given = iter(verdicts)
         each = (next(given) if refusal is None else m.Verdict(refusal, True) for refusal in refusals)
         return [ToolResult(call.call_id, v.text, v.is_error) for call, v in zip(calls, each, strict=True)]
+
+    def _scope_of(self, run: RunCore | None) -> RunChildren:
+        return self.directory.of_run.get(run) or RunChildren(self.directory, run)
 
     def _refusal(self, run: RunCore | None, call: Delegation | Control) -> str | None:
         refusal = None
@@ -90,10 +94,7 @@ class Pool:
         elif run and run.cancel_scope.stopped:
             refusal = wording.RUN_OVER
         elif run and isinstance(call, Delegation) and call.is_new_agent:
-            if limit := run.ledger.agent_limit_reached():
-                refusal = wording.too_many_agents(limit)
-            else:
-                run.ledger.count_agents(1)
+            refusal = self._scope_of(run).quota.take(run, call)
         if refusal and isinstance(call, Delegation):
             call.forgotten()
         return refusal

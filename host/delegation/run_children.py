@@ -13,6 +13,7 @@ from retinue.delegation.arguments import Control
 from retinue.delegation.batch import ParkHooks, PendingBatch
 from retinue.delegation.child import Delegation
 from retinue.delegation.questions import Questions, cancelled, check_question, outcome_of
+from retinue.delegation.quota import Quota, note_refusal
 from retinue.protocol import Deliverable, QuestionOutcome
 from retinue.protocol import messages as m
 from retinue.protocol.names import TASK
@@ -36,6 +37,12 @@ class Directory:
     of_run: dict[RunCore | None, "RunChildren"] = field(default_factory=dict)
     of_agent: dict[str, tuple["RunChildren", Delegation]] = field(default_factory=dict)
 
+    def place_of(self, run: RunCore | None) -> tuple["RunChildren", Delegation] | tuple[None, None]:
+        """The scope in which `run` is a child, and that child, if they are in this pool."""
+        link = run.link if run else None
+        found = self.of_agent.get(link.agent_id) if link else None
+        return found if found and found[1] is link else (None, None)
+
 
 class RunChildren:
     """It keeps its run from draining until the actors have closed it, and lasts while any child does."""
@@ -52,6 +59,8 @@ class RunChildren:
         self._batches: dict[int, PendingBatch] = {}
         self._held: dict[int, m.BatchDone] = {}  # by the child whose admission each waits for
         self._fault: str | None = None
+        above, parent = directory.place_of(run)
+        self.quota: Quota = above.quota if above and above.quota.has_defaults else Quota(run, self.rules)
 
         self.port.endpoints[self.id] = directory.of_run[run] = self
         directory.system.own(self)
@@ -63,8 +72,11 @@ class RunChildren:
             self.bus.use()
             self.bus.listeners.append(self._note_drained)
         last_number = run.transcript.history.children.last_number if run else 0
+        bus_limit = self.bus.limit if self.bus else 0
         self._send(
-            m.OpenScope(self.id, self.rules, self._bus_id, self.bus.limit if self.bus else 0, last_number)
+            m.OpenScope(
+                self.id, self.rules, self._bus_id, bus_limit, last_number, parent.key if parent else 0
+            )
         )
 
     def _send(self, message: m.ActorMessage) -> None:
@@ -179,7 +191,11 @@ class RunChildren:
         match message:
             case m.Admitted():
                 self._admit(child, message)
+            case m.Dequeued() if child.slot:
+                child.slot.resolve(None)
             case m.NotAdmitted():
+                if message.by_limit and self.run:
+                    note_refusal(self.run, child, message.text)
                 self._drop(child)
             case m.StopChild():
                 child.stop()
@@ -194,6 +210,8 @@ class RunChildren:
     def _admit(self, child: Delegation, admitted: m.Admitted) -> None:
         child.agent_id, child.operation, child.admitted = admitted.agent_id, admitted.operation, True
         self._directory.of_agent[child.agent_id] = (self, child)
+        if admitted.queued:
+            child.slot = Promise(self.port.loop)
         if admitted.stopped:
             child.cancel_scope.stop()
         if child.earlier:
@@ -204,7 +222,7 @@ class RunChildren:
 
     def _drop(self, child: Delegation) -> None:
         if self.run and child.is_new_agent:
-            self.run.ledger.count_agents(-1)
+            self.quota.count(self.run, -1)
         self.forget(child)
 
     # For its children

@@ -182,6 +182,7 @@ class Subagents:
             drain_grace=drain_grace,
             has_park_hooks=bool(on_child_park or on_child_unpark),
             unanswered=unanswered,
+            queues=False,
         )
         self._tools = _TaskTools(self._pool, named, spawn, resume, inner)
         self._tools.park_hooks = (on_child_park, on_child_unpark)

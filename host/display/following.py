@@ -68,7 +68,7 @@ class Follower:
     def _child(self, parent: Node, event: p.Subagent | p.AgentChanged) -> Node:
         node = parent.child(event.agent_id)
         node.label = node.label or event.label or ""
-        if not node.spans:
+        if not (node.spans or (isinstance(event, p.AgentChanged) and event.state == "queued")):
             self._begin(node)
         return node
 

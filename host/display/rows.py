@@ -21,6 +21,7 @@ _STYLES = {
     "waiting": "yellow",
     "draining": "blue",
     "starting": "dim",
+    "queued": "dim",
     "interrupted": "yellow",
     "suspended": "yellow",
     "cancelled": "yellow",

@@ -104,7 +104,7 @@ class Assignment(Delegation):
             self._begin_transcript(transcript)
         if self.earlier is None:
             self._enrol(agent_id=self.agent_id, isolated=isolated)
-        if isolated or self._previous or not transcript.loaded:
+        if isolated or self.slot or self._previous or not transcript.loaded:
             return self._prepare_and_start(member, brief)
         return self._start(member, brief)
 
@@ -140,6 +140,7 @@ class Assignment(Delegation):
             raise TimeoutError(wording.still_working(self.agent_id))
         self._previous = None
         await member.transcript.open()
+        await self.wait_for_slot()
         if self.terms.isolated:
             if not self.terms.worktree:
                 self._enrol(

@@ -22,7 +22,7 @@ from retinue.transcript.children import Asked, ChildRecord, Children, Delegated,
 TRUNCATED = Origin(kind="truncated")  # marks a reply that the output cap ended: it is no final answer
 _HEAD = Origin(kind="summary")
 _STEERS_KEPT = 8
-_DENIALS_KEPT = 100
+_DENIALS_KEPT = 10_000
 _MESSAGE_OVERHEAD = 12  # characters, for its role and delimiters
 
 

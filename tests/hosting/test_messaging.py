@@ -99,19 +99,18 @@ async def test_a_resume_can_be_repeated_and_waited_for_and_each_is_said_once(sys
 
 
 @everywhere
-async def test_a_resume_needs_a_slot_and_can_be_tried_again(system, tmp_path):
+async def test_a_resume_waits_for_a_slot(system, tmp_path):
     busy = Pause()
     cast = Cast(
         agent("a"),
         background("b"),
-        send(FIRST, "Refused."),
-        busy.releasing(wait("general-purpose-2")),
         send(FIRST, "Taken."),
+        busy.releasing(wait("general-purpose-2")),
         a=["First."],
         b=[busy],
     )
     await play(cast, tmp_path, system, max_live=1)
-    assert cast.results()[2].is_error and "limit is 1" in cast.results()[2].content
+    assert "queued" in cast.results()[2].content
     assert history(cast["a"]) == ["a", "First.", "Taken."]
 
 

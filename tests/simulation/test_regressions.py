@@ -65,7 +65,7 @@ def test_a_second_cancelled_run_does_not_drop_the_first_runs_answer():
     assert explore(scenario).finished
 
 
-def test_a_message_is_not_swallowed_by_a_continuation_that_was_refused(tmp_path):
+def test_a_message_is_not_swallowed_by_a_continuation_that_is_queued(tmp_path):
     async def scenario(system):
         stage = Stage(system)
 
@@ -79,7 +79,11 @@ def test_a_message_is_not_swallowed_by_a_continuation_that_was_refused(tmp_path)
 
         turns = [[start("quick", False)], [start("slow", True)], [send(), send()]]
 
+        heard = []
+
         async def script(run, messages):
+            if run.agent_id == "general-purpose-1":
+                heard[:] = [message for message in messages if message.content.endswith("more")]
             if run.parent and messages[-1].content == "slow":
                 await asyncio.sleep(10)
             return turns.pop(0) if turns and not run.parent else "done"
@@ -87,10 +91,10 @@ def test_a_message_is_not_swallowed_by_a_continuation_that_was_refused(tmp_path)
         host = Host(stage.model(script), root=tmp_path, catalog=Catalog(), system=system, max_live=1)
         async with host, host.conversation(session=CountingSession()) as chat:
             await chat.run("go").drained
-            return [message.is_error for message in chat.messages if message.role == "tool"]
+            return len(heard)
 
     for seed in SEEDS:
-        assert simulate(scenario, seed=seed) == [False, False, True, True]
+        assert simulate(scenario, seed=seed) == 2
 
 
 def test_an_answer_is_not_said_twice_when_its_withdrawal_dies_with_the_bus():

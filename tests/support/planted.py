@@ -85,6 +85,18 @@ def slot_freed_at_result(patch):
     around(patch, ChildSupervisor, "start_draining", lambda real, it, slot: (real(it, slot), it.free(slot)))
 
 
+@caught_by("guard.queue")
+def queue_never_served(patch):
+    patch.setattr(ChildSupervisor, "serve", nothing)
+
+
+@caught_by("guard.lend")
+def slot_never_lent(patch):
+    around_handler(
+        patch, ChildSupervisor, m.OpenScope, lambda real, it, got: real(it, replace(got, parent=0))
+    )
+
+
 @caught_by("life.slot")
 def drained_reported_at_result(patch):
     patch.setattr(Delegation, "is_busy", property(lambda child: child._spawning is not None))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from retinue.protocol import AnyEvent, RequestStarted, Subagent
 from retinue.protocol import messages as m
-from retinue.testing.rules.facts import Facts, RunFacts, ScopeFacts, operation_in
+from retinue.testing.rules.facts import ChildFacts, Facts, RunFacts, ScopeFacts, operation_in
 
 Checker = TypeVar("Checker", bound=Callable[..., str | None])
 
@@ -44,13 +44,40 @@ def one_result_for_each_call(facts: Facts, done: m.BatchDone) -> str | None:
 # Slots and ends
 
 
-@checks("guard.max-live", m.Admitted)
-def never_over_max_live(facts: Facts, admitted: m.Admitted) -> str | None:
-    pool = facts.scopes[admitted.scope].pool
-    if len(facts.slots[pool.id]) < pool.max_live:
+@checks("guard.max-live", m.Admitted, m.Dequeued)
+def never_over_max_live(facts: Facts, message: m.Admitted | m.Dequeued) -> str | None:
+    pool = facts.scopes[message.scope].pool
+    if (isinstance(message, m.Admitted) and message.queued) or facts.children[message.child].end:
         return None
-    holders = ", ".join(facts.children[child].agent_id for child in sorted(facts.slots[pool.id]))
-    return f"{admitted.agent_id} was admitted beside {holders}, and max_live is {pool.max_live}"
+    before, after = facts.holders(pool.id), facts.holders(pool.id, message.child)
+    if len(after) <= max(pool.max_live, len(before)):
+        return None
+    holders = ", ".join(child.agent_id for child in before)
+    return f"a child got a slot beside {holders}, and max_live is {pool.max_live}"
+
+
+@checks("guard.queue", AT_REST)
+def nobody_queues_beside_a_free_slot(facts: Facts, scope: ScopeFacts) -> str | None:
+    has_failed = any(each.failed for each in facts.scopes.values())  # its children's slots are not followed
+    if (
+        (child := _first_queued(scope))
+        and not has_failed
+        and len(facts.holders(scope.pool.id)) < scope.pool.max_live
+    ):
+        return f"{child.agent_id} is queued, and a slot is free"
+    return None
+
+
+@checks("guard.lend", AT_REST)
+def a_parent_lends_its_slot(facts: Facts, scope: ScopeFacts) -> str | None:
+    has_failed = any(each.failed for each in facts.scopes.values())
+    if (child := _first_queued(scope)) and not has_failed and scope.parent in facts.holders(scope.pool.id):
+        return f"{child.agent_id} is queued, and its parent holds a slot"
+    return None
+
+
+def _first_queued(scope: ScopeFacts) -> ChildFacts | None:
+    return next((child for child in scope.unended.values() if child.queued and not child.told_to_stop), None)
 
 
 @checks("life.slot", m.Ended, m.Drained)

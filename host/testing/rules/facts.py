@@ -17,6 +17,7 @@ class ScopeFacts:
     run: RunCore | None
     pool: m.PoolRules
     bus: int
+    parent: "ChildFacts | None"
     stopped: bool = False
     failed: bool = False
     unended: dict[int, "ChildFacts"] = field(default_factory=dict)
@@ -32,6 +33,7 @@ class ChildFacts:
     run: RunCore | None = None
     halted: bool = False  # its parent's model was told that it will stop
     told_to_stop: bool = False
+    queued: bool = False
     end: m.Ended | None = None
 
 
@@ -83,7 +85,8 @@ class Facts:
         self.count += 1
         if isinstance(message, m.OpenScope):
             run = self._host_scope(message).run
-            self.scopes[message.scope] = ScopeFacts(message.scope, run, message.pool, message.bus)
+            parent = self.children.get(getattr(run and run.link, "key", 0)) if message.pool.queues else None
+            self.scopes[message.scope] = ScopeFacts(message.scope, run, message.pool, message.bus, parent)
             self.open_pools[message.pool.id] = None
         elif isinstance(message, m.ClosePool):
             self.open_pools.pop(message.scope, None)
@@ -158,9 +161,13 @@ class Facts:
         match message:
             case m.Admitted():
                 child.agent_id, child.operation = message.agent_id, message.operation
-                child.told_to_stop = message.stopped
+                child.told_to_stop, child.queued = message.stopped, message.queued
                 scope.unended[message.child] = child
-                if not scope.failed:
+                if not (scope.failed or child.queued):
+                    slots.add(message.child)
+            case m.Dequeued():
+                child.queued = False
+                if not (scope.failed or child.end):
                     slots.add(message.child)
             case m.Started():
                 child.run = self._host_scope(message).children[message.child].run
@@ -190,6 +197,12 @@ class Facts:
                         self.put_back.add(operation)
                         if self.said.get(operation) == "a turn":
                             del self.said[operation]
+
+    def holders(self, pool: int, *more: int) -> list[ChildFacts]:
+        """The children that count towards `max_live`: those with a slot that they have not lent."""
+        seated = [self.children[child] for child in sorted({*self.slots[pool], *more})]
+        lenders = {child.scope.parent for child in seated}
+        return [child for child in seated if child not in lenders]
 
     def question_in(self, turn: Deliverable) -> QuestionFacts | None:
         return self.questions.get(turn.origin.question or 0) if turn.origin else None

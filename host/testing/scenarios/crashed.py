@@ -49,6 +49,9 @@ class _Service:
         self.plan = Plan(choose)
         self.witness = Witness(self.plan)
         self.hooked = choose.random() < 0.4
+        # A child that holds still for a note would keep the slot from a sibling that the note waits for.
+        holds_still = any(step.kind == "hold" for step in self.plan.steps.values())
+        self.max_live = 20 if holds_still else choose.choice((1, 2, 20))
         self.noted: set[str] = set()
         self._crashes_seen = 0
         self.outage: tuple[float, float] | None = None
@@ -88,6 +91,7 @@ class _Process:
             agents=[AgentType("worker", "Does a job.")],
             dialect="agent" if style == "agent" else "task",
             background=style == "background task",
+            max_live=self._service.max_live,
             tools=self,
             allow=("effect", "look", "hold"),
             on_permission=self._approve,

@@ -245,7 +245,7 @@ class AgentScenario(GeneratedScenario):
             on_permission=self._approve,
             budget=self._budget(),
             child_budget=self._budget(),
-            max_live=self.choose.choice((1, 2, 4, 20)),
+            max_live=self.choose.choice((1, 1, 2, 20)),
             max_requests=self.choose.choice((None, None, 1, 2)),
         )
         async with host, host.conversation(session=CountingSession()) as chat:

@@ -24,8 +24,11 @@ _PHRASES: dict[type, Callable[[Any, str], str]] = {
     m.Parked: lambda it, _: f"call {it.call_id} parks on {it.agent_id}",
     m.Unparked: lambda it, _: f"a call of batch {it.batch} unparks as {it.outcome}",
     m.NotAdmitted: lambda it, who: f"{who} is refused: {_quote(it.text)}",
-    m.Admitted: lambda it, who: f"{who} is admitted" + (", and stopped already" if it.stopped else ""),
-    m.Queued: lambda _, who: f"the spawn of {who} is under way",
+    m.Admitted: lambda it, who: (
+        f"{who} is {'queued' if it.queued else 'admitted'}" + (", and stopped already" if it.stopped else "")
+    ),
+    m.Dequeued: lambda _, who: f"{who} has its slot",
+    m.Spawning: lambda _, who: f"the spawn of {who} is under way",
     m.Started: lambda _, who: f"{who} has started",
     m.StopChild: lambda _, who: f"stop {who}",
     m.GiveUp: lambda _, who: f"give up on {who}",
