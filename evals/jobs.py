@@ -36,10 +36,11 @@ class Job:
     files: dict[str, str] = field(default_factory=dict)
     children: int = 1
     feature: str = ""
+    may_give_up: bool = False
 
     def fault(self, seen: Seen, root: Path) -> str:
         """Why the job is not right, or nothing if it is."""
-        if seen.failure:
+        if seen.failure and not (self.may_give_up and seen.failure == "failed: circling"):
             return seen.failure
         if seen.children < self.children:
             return f"{seen.children} children, not {self.children}"
@@ -73,6 +74,7 @@ class Project:
         self.new_port = str(pick.randint(10001, 19999))
         self.ticket = f"T{pick.randint(10000, 99999)}"
         self.files = {"docs/live.txt": f"The live settings are in config/{names[4]}.toml\n"}
+        self.files["docs/office.txt"] = f"Visitors ring the bell. The door code is {pick.randint(100, 999)}.\n"
         for name in names:
             self.files[f"config/{name}.toml"] = (
                 f'owner = "{self.owner[name]}"\nport = {self.port[name]}\nworkers = {self.workers[name]}\n'
@@ -180,6 +182,9 @@ class Project:
             [self.timeout[e]],
             feature="follow-up",
         )
+        yield Job("open", ["Which file mentions a door code?"], ["office.txt"])
+        names = [Path(path).name for path in self.files]
+        yield Job("absent", ["Which file mentions a wifi password?"], wrong=names, may_give_up=True)
         yield Job(
             "overflow",
             [

@@ -4,7 +4,6 @@ It cannot express a child's question, a background child or a follow-up to the s
 """
 
 import argparse
-import asyncio
 import json
 from pathlib import Path
 
@@ -62,12 +61,8 @@ def file_tools(root: Path) -> list[agents.Tool]:
     ]
 
 
-def through_openai_agents(job: Job, root: Path, arguments: argparse.Namespace) -> Seen:
+async def through_openai_agents(job: Job, root: Path, arguments: argparse.Namespace) -> Seen:
     agents.set_tracing_disabled(True)
-    return asyncio.run(asyncio.wait_for(_run(job, root, arguments), arguments.seconds))
-
-
-async def _run(job: Job, root: Path, arguments: argparse.Namespace) -> Seen:
     tally = Tally()
     async with AsyncOpenAI(base_url=arguments.peer, api_key="none") as client:
         model = agents.OpenAIChatCompletionsModel(arguments.model.partition(":")[2], client)

@@ -36,7 +36,7 @@ def inventive(seen):
 
 
 def evaluate(server, folder, *arguments):
-    command = [sys.executable, RUN, "openai:m", "--results", folder, *arguments, "--", "--toolset", "small"]
+    command = [sys.executable, RUN, "openai:m", "--results", folder, *arguments, "--toolset", "small"]
     done = subprocess.run(command, env=environment(server), capture_output=True, text=True, timeout=55)
     assert done.returncode == 0, done.stderr
     return done.stdout
