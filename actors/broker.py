@@ -93,9 +93,7 @@ class QuestionBroker(Logic):
         elif problem := _problem(entry.question, response):
             self.reject(message, wording.misfit(entry.question, problem))
         else:
-            verdict = m.Verdict(
-                wording.answered(response.agent_id, response.form == "decline", bool(entry.bus))
-            )
+            verdict = wording.answered(response.agent_id, response.form == "decline", bool(entry.bus))
             resolved = _resolution(message.scope, entry.question.token, response)
             self.close(
                 entry, "composer", m.Judged(message.scope, message.batch, message.index, verdict, resolved)

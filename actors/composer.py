@@ -255,8 +255,7 @@ class Composer(Logic):
     def on_launched(self, message: m.Spawning | m.Started) -> None:
         scope = self.scopes.get(message.scope)
         if scope and (child := scope.running.get(message.child)):
-            text = wording.started(child.agent_id, bool(scope.bus), child.queued)
-            self.rule_on_start(scope, child, m.Verdict(text))
+            self.rule_on_start(scope, child, wording.started(child.agent_id, bool(scope.bus), child.queued))
 
     def rule_on_start(self, scope: Waits, child: Child, verdict: m.Verdict | None) -> None:
         """Make the call that started `child` ready: answered with `verdict`, or else waiting."""
@@ -362,9 +361,9 @@ class Composer(Logic):
             others = [question for question in nearest if question.token not in tokens]
             more = len(questions) - len(own) - len(others)
             asking = call.child.key in scope.asking
-            text = wording.interim(call.child.agent_id, asking, own, others, more, bool(scope.bus))
+            verdict = wording.interim(call.child.agent_id, asking, own, others, more, bool(scope.bus))
             _leave(call)
-            self.answer(scope, call, m.Verdict(text), "interim")
+            self.answer(scope, call, verdict, "interim")
         carried = tuple((question, call.id) for call, own in in_full.items() for question in own)
         self.finish(scope, batch, carried, tuple(question.token for question in known))
 

@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 
 from retinue.protocol.chat import Origin
-from retinue.protocol.messages import Question
+from retinue.protocol.messages import Question, Verdict
 from retinue.protocol.outcomes import Deliverable
 from retinue.protocol.text import one_line
 
@@ -48,7 +48,7 @@ def not_opened(refusal: str) -> str:
     return f"Not started: {refusal}. Call again once one of them has reported."
 
 
-def started(agent_id: str, has_bus: bool, queued: bool = False) -> str:
+def started(agent_id: str, has_bus: bool, queued: bool = False) -> Verdict:
     where = (
         "Its answer will arrive by itself, as an automated message in this conversation. "
         "Go on with other work, or end your turn: that is safe, and you will be woken. "
@@ -58,7 +58,7 @@ def started(agent_id: str, has_bus: bool, queued: bool = False) -> str:
     )
     if queued:
         where += " It is queued, and begins when another agent has finished."
-    return f"STATUS: started\nagent-id: {agent_id}\n{where}"
+    return _working(agent_id, f"STATUS: started\nagent-id: {agent_id}\n{where}")
 
 
 def unknown_agent(agent_id: str) -> str:
@@ -84,7 +84,7 @@ def interim(
     others: Sequence[Question],
     more: int,
     has_bus: bool,
-) -> str:
+) -> Verdict:
     state = "is waiting for your answer" if asking else "is still running"
     parts = [f"STATUS: interim\n{agent_id} {state}. This is not its result."]
     parts += [f"{q.agent_id} asks:\n{q.message}\n\n{_how_to_answer(q)}" for q in in_full]
@@ -102,7 +102,8 @@ def interim(
         )
     else:
         parts.append(f"The user has sent a message, which follows. Attend to it. As for {agent_id}: {then}")
-    return "\n\n".join(parts)
+    questions = tuple((question.agent_id, question.message) for question in in_full)
+    return Verdict("\n\n".join(parts), origin=Origin(kind="interim", agent_id=agent_id, questions=questions))
 
 
 def question_turn(question: Question) -> Deliverable:
@@ -139,9 +140,15 @@ NEEDS_FIELDS = "this question has a schema, so prose does not answer it"
 NEEDS_PROSE = "this question has no schema, so it takes no fields"
 
 
-def answered(agent_id: str, declined: bool, has_bus: bool) -> str:
+def answered(agent_id: str, declined: bool, has_bus: bool) -> Verdict:
     then = "Its result will arrive by itself." if has_bus else "Call task_wait for its result."
-    return f"{agent_id} has your {'refusal' if declined else 'answer'} and goes on. {then}"
+    return _working(
+        agent_id, f"{agent_id} has your {'refusal' if declined else 'answer'} and goes on. {then}"
+    )
+
+
+def _working(agent_id: str, text: str) -> Verdict:
+    return Verdict(text, origin=Origin(kind="working", agent_id=agent_id))
 
 
 def _how_to_answer(question: Question) -> str:
@@ -153,9 +160,9 @@ def _how_to_answer(question: Question) -> str:
 def _turn(kind: str, question: Question, head: str, body: str, tail: str) -> Deliverable:
     extras = (("agent-id", question.agent_id), ("token", str(question.token)))
     body = html.escape(body, quote=False) if question.escape else body
-    return Deliverable(
-        kind, head, body, tail, extras, Origin(kind=kind, agent_id=question.agent_id, question=question.token)
-    )
+    questions = ((question.agent_id, question.message),)
+    origin = Origin(kind=kind, agent_id=question.agent_id, question=question.token, questions=questions)
+    return Deliverable(kind, head, body, tail, extras, origin)
 
 
 def _line(question: Question) -> str:

@@ -44,7 +44,11 @@ class ProviderData(Value, frozen=True, gc=False):
 
 
 class Origin(Value, frozen=True, kw_only=True, gc=False):
-    """Where a message came from, when it carries an automated turn or a child's answer."""
+    """Where a message came from, when it is an automated turn or news of a child.
+
+    `questions` pairs each agent that asks with its words. Of a child's answer, `remarks` are what we add
+    about its work, and `footer` is all that follows its own words in a call's result.
+    """
 
     kind: str
     operation: str | None = None
@@ -53,9 +57,23 @@ class Origin(Value, frozen=True, kw_only=True, gc=False):
     generation: int = 1
     question: int | None = None
     extras: tuple[tuple[str, str], ...] = ()
+    questions: tuple[tuple[str, str], ...] = ()
+    remarks: tuple[str, ...] = ()
+    footer: str = ""
+
+
+class Excerpt(Value, frozen=True, gc=False):
+    """Only the first `head` and the last `tail` of `length` characters are shown. All are kept at `place`."""
+
+    place: str
+    length: int
+    head: int
+    tail: int
 
 
 class Message(Value, frozen=True, gc=False):
+    """`envelope` counts our own characters before and after its body. `excerpt` says how that was cut."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
@@ -64,6 +82,14 @@ class Message(Value, frozen=True, gc=False):
     provider_data: ProviderData | None = None
     origin: Origin | None = None
     attachments: tuple[Attachment, ...] = ()
+    envelope: tuple[int, int] = (0, 0)
+    excerpt: Excerpt | None = None
+
+    @property
+    def body(self) -> str:
+        """The content without our envelope, such as a child's own words."""
+        before, after = self.envelope
+        return self.content[before : len(self.content) - after]
 
 
 class Request(Value, frozen=True):

@@ -139,6 +139,26 @@ class Briefed(Payload, frozen=True, kw_only=True):
     facts: dict[str, str]
 
 
+class LoadedSkill(Value, frozen=True):
+    """`index` is that of the message which brought it."""
+
+    index: int
+    text: str
+
+
+class SetAside(Value, frozen=True, kw_only=True):
+    """What is kept of the messages that have left the model's view.
+
+    They can be read at `place`. `unsummarised` has the places of those that still wait for a summary, and
+    `unread` is the notice of those that the model never saw.
+    """
+
+    place: str = ""
+    unsummarised: tuple[str, ...] = ()
+    unread: str = ""
+    skills: tuple[LoadedSkill, ...] = ()
+
+
 class Window(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=True):
     """What the model sees: `head`, which stands for the first `base` messages, and then the rest.
 
@@ -148,6 +168,7 @@ class Window(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=True):
     base: int = 0
     head: Message | None = None
     summary: str = ""
+    aside: SetAside = SetAside()
     messages: list[Message] = []
     turns: list[int] = []
     request: list[tuple[int, str]] = []
@@ -169,6 +190,7 @@ class Summarised(Payload, frozen=True, kw_only=True):
     before: int
     text: str = ""
     head: str
+    aside: SetAside = SetAside()
 
 
 class Rewound(Payload, frozen=True, kw_only=True):

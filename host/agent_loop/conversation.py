@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.long_texts import RESULT_LIMIT, SKILL_LIMIT, LongTexts
@@ -68,17 +69,27 @@ class Conversation:
     def add_result(self, result: ToolResult, origin: Origin | None = None) -> str:
         known = self.history.calls.get(result.call_id)
         limit = SKILL_LIMIT if known and known.call.name == SKILL else RESULT_LIMIT
-        text = self.memory.long_texts.fit(result.content, limit)
-        self.add(Message("tool", text, (), result.call_id, result.is_error, None, origin, result.attachments))
-        return text
+        message = Message(
+            "tool", result.content, (), result.call_id, result.is_error, None, origin, result.attachments
+        )
+        if origin and origin.footer:
+            after = len(origin.footer) if result.content.endswith(origin.footer) else 0  # a hook may edit it
+            message = replace(message, origin=replace(origin, footer=""), envelope=(0, after))
+        self.add(message := self.memory.long_texts.fit(message, limit))
+        return message.content
 
     def add_turn(self, turn: Deliverable) -> None:
         origin = turn.origin or Origin(kind=turn.kind, extras=turn.extras)
         child = self.history.children.get(origin.agent_id, origin.generation) if origin.agent_id else None
         if child and child.delivered and child.report and child.report.turn == turn:
             return  # the transcript and the bus both had it
-        parts = (turn.head, self.memory.long_texts.fit(turn.body), turn.tail)
-        self.add(Message("user", "\n".join(part for part in parts if part), origin=origin))
+        content = "\n".join(part for part in (turn.head, turn.body, turn.tail) if part)
+        before, after = (
+            len(part) + 1 if part and turn.body else len(part) for part in (turn.head, turn.tail)
+        )
+        self.add(
+            self.memory.long_texts.fit(Message("user", content, origin=origin, envelope=(before, after)))
+        )
 
     def add_answer(self, child: Delegated) -> None:
         """One that is on record, and that no bus or call is left to bring."""
@@ -86,7 +97,7 @@ class Conversation:
             turn = report.turn or earlier_result(
                 child.agent_id, child.task, report.text, escape=bool(child.terms)
             )
-            self.add_turn(msgspec.structs.replace(turn, origin=child.origin))
+            self.add_turn(replace(turn, origin=child.origin))
 
     def close_calls(
         self, started: Collection[str], unknown: str, never_ran: str
@@ -102,7 +113,7 @@ class Conversation:
                 )
             else:
                 result, origin = ToolResult(call.id, unknown if call.id in started else never_ran, True), None
-            closed.append((call, msgspec.structs.replace(result, content=self.add_result(result, origin))))
+            closed.append((call, replace(result, content=self.add_result(result, origin))))
         return closed
 
     def read_inbox(self) -> None:

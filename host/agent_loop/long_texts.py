@@ -2,15 +2,20 @@
 
 import hashlib
 import os
+import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from retinue.agent_loop import wording
-from retinue.protocol import ToolCall, ToolResult, ToolSpec
-from retinue.protocol.names import READ_OVERFLOW
+from retinue.backends.model_text import json_object
+from retinue.protocol import Attachment, Message, ToolCall, ToolResult, ToolSpec
+from retinue.protocol.chat import Excerpt
+from retinue.protocol.names import DELEGATING, READ_OVERFLOW
 from retinue.stores.base import TranscriptError
 from retinue.stores.disk import make_private_folder
 from retinue.system.scratch import scratch_folder
@@ -20,7 +25,15 @@ from retinue.transcript.transcript import Transcript
 RESULT_LIMIT = 16_384
 SKILL_LIMIT = 2**18  # instructions are of little use in part
 _EXCERPT = 12_000
+NOTICE_SIZE = 260  # about that of an excerpt's notice
+_SIZE_PER_ENVELOPE = 4  # An answer that is cut shorter than this many times its envelope goes without it.
 _PREFIX = "result-"
+# What we put where a text is incomplete: an excerpt, a page of one, a command's output, a line of a file.
+_MARKER = re.compile(
+    rf"{_PREFIX}[0-9a-f]{{16}}\.txt and {READ_OVERFLOW} can read it\.\]|\[Characters \d+ to \d+ of \d+\."
+    r"|\[\d+ bytes left out\. To see|\[part of a long line, from column \d"
+    r"|goes on\. Call again with offset=\d"
+)
 
 READER = ToolSpec(
     READ_OVERFLOW,
@@ -47,34 +60,78 @@ class LongTexts:
     def __init__(self, transcript: Transcript, folder: Path | None) -> None:
         self._transcript, self._folder = transcript, folder
 
-    def fit(self, text: str, limit: int = RESULT_LIMIT) -> str:
-        return text if len(text) <= limit else self.excerpt(text, _EXCERPT, is_new=True)
+    def fit(self, message: Message, limit: int = RESULT_LIMIT) -> Message:
+        """Gives a new message as it is to enter the conversation."""
+        return message if len(message.body) <= limit else self.shorten(message, _EXCERPT)
 
-    def excerpt(self, text: str, size: int, agent_id: str | None = None, *, is_new: bool = False) -> str:
+    def shorten(self, message: Message, size: int) -> Message:
+        """Cuts its body to `size`, if that saves anything. An excerpt of an excerpt points to the whole."""
+        body, origin = message.body, message.origin
+        # A request often ends with what is wanted, and a result with its id or its verdict.
+        tail = size // 2 if message.role == "user" and not origin else size // 12
+        agent_id = origin.agent_id if origin and origin.kind == "subagent" else None
+        text, excerpt = self._cut(body, message.excerpt, size, tail, agent_id)
+        if text is body:
+            return message
+        before, after = (
+            message.content[: message.envelope[0]],
+            message.content[message.envelope[0] + len(body) :],
+        )
+        if origin and agent_id and size < _SIZE_PER_ENVELOPE * (len(before) + len(after)):
+            before = wording.from_agent(agent_id) if message.role == "user" else ""
+            after = "".join(f"\n{remark}" for remark in origin.remarks)
+        return replace(
+            message, content=before + text + after, envelope=(len(before), len(after)), excerpt=excerpt
+        )
+
+    def excerpt(self, text: str, size: int, *, tail: int | None = None) -> str:
+        """Cuts a text that is not a whole message, if that saves anything."""
+        return self._cut(text, None, size, size // 12 if tail is None else tail, None)[0]
+
+    def _cut(
+        self, text: str, earlier: Excerpt | None, size: int, tail: int, agent_id: str | None
+    ) -> tuple[str, Excerpt | None]:
         """If it cannot be kept, the text stays whole: too long is better than lost."""
-        # An excerpt of an excerpt keeps the pointer to the whole. A new text only quotes such a notice.
-        if not is_new and (earlier := wording.EXCERPT_NOTICE.search(text)):
-            start, end, length, place = (
-                text[: earlier.start()],
-                text[earlier.end() :],
-                int(earlier[1]),
-                earlier[2],
-            )
+        if len(text) <= size + NOTICE_SIZE or (earlier and earlier.head + earlier.tail <= size):
+            return text, earlier
+        if earlier:
+            start, end = text[: earlier.head], text[len(text) - earlier.tail :]
+            place, length = earlier.place, earlier.length
         else:
-            data = text.encode(errors="replace")
-            if writer := self._transcript.writer:  # before the cut, which could leave half a key
-                data = writer.secrets.remove(data)
-            if (place := self.keep(data)) is None:
-                return text
-            start = end = data.decode()
-            length = len(start)
-        tail = size // 12  # a result's last lines often hold its id or its verdict
+            start = end = self._without_secrets(text).decode()  # before the cut, which could leave half a key
+            place, length = self.keep(start) or "", len(start)
+        if not place:
+            return text, None
         start, end = start[: size - tail], end[max(0, len(end) - tail) :]
-        return start + wording.excerpt_notice(length, len(start), len(end), place, agent_id) + end
+        excerpt = Excerpt(place, length, len(start), len(end))
+        return start + wording.excerpt_notice(excerpt, agent_id) + end, excerpt
 
-    def keep(self, data: bytes) -> str | None:
+    def without_attachments(self, message: Message) -> Message:
+        """Each that can be kept gives way to a pointer."""
+        pointers, left = "", []
+        for each in message.attachments:
+            if place := self._keep(each.data, each.media_type.partition("/")[2]):
+                pointers += wording.attachment_pointer(each.name, place)
+            else:
+                left.append(each)
+        if not pointers:
+            return message
+        before, after = message.envelope
+        envelope = (before, after + len(pointers))
+        return replace(
+            message, content=message.content + pointers, attachments=tuple(left), envelope=envelope
+        )
+
+    def _without_secrets(self, text: str) -> bytes:
+        data, writer = text.encode(errors="replace"), self._transcript.writer
+        return writer.secrets.remove(data) if writer else data
+
+    def keep(self, text: str) -> str | None:
         """Where it is now, if anywhere."""
-        name, writer = f"{_PREFIX}{hashlib.sha256(data).hexdigest()[:16]}.txt", self._transcript.writer
+        return self._keep(self._without_secrets(text), "txt")
+
+    def _keep(self, data: bytes, suffix: str) -> str | None:
+        name, writer = f"{_PREFIX}{hashlib.sha256(data).hexdigest()[:16]}.{suffix}", self._transcript.writer
         if writer and self._folder is None:
             writer.put_blob(name, data)
             return str(writer.store.locate(writer.conversation, blob=name) or name)
@@ -92,8 +149,13 @@ class LongTexts:
     async def read(self, call: ToolCall, most: int = _EXCERPT) -> ToolResult:
         try:
             page = msgspec.json.decode(call.arguments, type=_Page)
-            fetch, writer = partial(self._fetch, Path(page.path).name), self._transcript.writer
-            text = await (writer.read(fetch) if writer else thread_future(fetch, "store"))
+            data = await self._data_at(page.path)
+            if Path(page.path).suffix != ".txt":
+                attachment = Attachment(data)
+                return ToolResult(
+                    call.id, wording.attachment_again(attachment.name), attachments=(attachment,)
+                )
+            text = data.decode()
         except (OSError, ValueError, msgspec.DecodeError, TranscriptError) as error:
             return ToolResult(call.id, wording.not_an_overflow_file(str(error)), True)
         end = min(page.offset + min(most, _EXCERPT), len(text))
@@ -101,10 +163,39 @@ class LongTexts:
             call.id, text[page.offset : end] + wording.overflow_page(page.offset, end, len(text))
         )
 
-    def _fetch(self, name: str) -> str:
+    async def messages_at(self, place: str) -> list[Message]:
+        """Gives those that were kept as JSON, or none if their temporary folder has gone."""
+        try:
+            return msgspec.json.decode(await self._data_at(place), type=list[Message])
+        except (OSError, ValueError, msgspec.DecodeError):
+            return []
+
+    async def _data_at(self, place: str) -> bytes:
+        fetch, writer = partial(self._fetch, Path(place).name), self._transcript.writer
+        return await (writer.read(fetch) if writer else thread_future(fetch, "store"))
+
+    def _fetch(self, name: str) -> bytes:
         data, writer = None, self._transcript.writer
         if name.startswith(_PREFIX):
             data = (self._folder / name).read_bytes() if self._folder else writer and writer.blob(name)
         if not data:
             raise ValueError("it is not one of this conversation's results")
-        return data.decode()
+        return data
+
+
+def copies_an_excerpt(call: ToolCall) -> bool:
+    """Whether it would pass part of a text off as the whole. An edit may name a marker to remove it."""
+    if call.name in DELEGATING or not _MARKER.search(call.arguments):
+        return False
+    arguments = json_object(call.arguments) or {}
+    return any(_MARKER.search(str(value)) for key, value in arguments.items() if key != "old_string")
+
+
+def fair_share(sizes: Iterable[int], total: float) -> int:
+    """The size to which the longest of these must be cut for all to fit in `total`."""
+    ascending = sorted(sizes)
+    for done, size in enumerate(ascending):
+        if size * (len(ascending) - done) > total:
+            return int(total / (len(ascending) - done))
+        total -= size
+    return max(ascending, default=0)

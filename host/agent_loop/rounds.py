@@ -12,6 +12,7 @@ from loguru import logger
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.additions import prepare_request
+from retinue.agent_loop.compaction import Compactor
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.long_texts import READER
 from retinue.agent_loop.opening import Plan, begin, postpone
@@ -19,7 +20,6 @@ from retinue.agent_loop.parking import park, take_arrivals
 from retinue.agent_loop.recovery import may_have_started
 from retinue.agent_loop.replies import MALFORMED, Repeats, read_reply
 from retinue.agent_loop.requests import Requester
-from retinue.agent_loop.room import Room
 from retinue.agent_loop.tool_round import ToolRound
 from retinue.backends.base import BackendError
 from retinue.protocol import Message, Origin, Reply, Request, RunResult, ToolSpec
@@ -48,13 +48,28 @@ _MAX_ROOT_SENT_BACK = 8
 
 class Rounds:
     __slots__ = (
-        "_begun", "_conversation", "_families", "_format", "_interrupted", "_mail", "_open", "_plan",
-        "_repeats", "_replayed", "_room", "_round", "_rounds", "_run", "_settings", "_tool_uses", "_tools",
+        "_begun",
+        "_compactor",
+        "_conversation",
+        "_families",
+        "_format",
+        "_interrupted",
+        "_mail",
+        "_open",
+        "_plan",
+        "_repeats",
+        "_replayed",
+        "_round",
+        "_rounds",
+        "_run",
+        "_settings",
+        "_tool_uses",
+        "_tools",
     )  # fmt: skip
 
     def __init__(self, conversation: Conversation, plan: Plan) -> None:
         self._conversation, self._run, self._settings = conversation, conversation.run, conversation.settings
-        self._plan, self._room, self._repeats = plan, Room(conversation), Repeats()
+        self._plan, self._compactor, self._repeats = plan, Compactor(conversation), Repeats()
         self._open, self._begun = True, False
         self._rounds = self._tool_uses = 0
         self._tools: Mapping[str, ToolSpec] = {}
@@ -155,7 +170,7 @@ class Rounds:
             self._tool_uses = history.run.tool_uses - len(history.calls)
             await self._declare()
         if self._plan.mode == "compact":
-            await self._room.summarise_all()
+            await self._compactor.summarise_all()
             if not history.inbox:
                 return self._result("completed")
         return opening.owed
@@ -225,12 +240,12 @@ class Rounds:
         return message
 
     async def _request(self, tools: tuple[ToolSpec, ...]) -> tuple[Reply, bool]:
-        run, room, settings = self._run, self._room, self._settings
+        run, compactor, settings = self._run, self._compactor, self._settings
         check_may_go_on(run)
         self._conversation.note_grants()
         instructions = self._instructions()
-        room.fix(instructions, tools)
-        await room.keep_within()
+        compactor.fix(instructions, tools)
+        await compactor.keep_within()
         for _ in range(_MAX_REFUSALS):
             await run.save()  # so that a crash loses no reply but the one in flight
             messages = self._conversation.history.view()
@@ -244,9 +259,9 @@ class Rounds:
                     raise
                 refusal = error
             else:
-                room.learn(reply.spent)
+                compactor.learn(reply.spent)
                 return reply, not getattr(requester.backend, "native_calls", False)
-            if not await room.make_after(refusal):
+            if not await compactor.make_after(refusal):
                 break
         raise LimitReached("context-overflow", str(refusal))
 
@@ -266,7 +281,12 @@ class Rounds:
             await self._last_words(
                 "repeated-calls", f"it called {name} with the same arguments in {repeats} rounds in a row"
             )
-        self._round = ToolRound(conversation, self._tools, self._interrupted, self._room.page)
+        giving_up = getattr(self._settings.provider, "giving_up", None)
+        if giving_up and (words := giving_up(conversation.history.window.messages)):
+            conversation.close_calls((), "", wording.NEVER_RAN)
+            conversation.add(Message("assistant", words))
+            raise LimitReached("circling", "it kept starting agents, and they got no further", words)
+        self._round = ToolRound(conversation, self._tools, self._interrupted, self._compactor.page)
         try:
             await self._round.execute(wording.REPEATING if 1 < repeats == limits.max_identical_calls else "")
         finally:

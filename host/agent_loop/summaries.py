@@ -5,10 +5,11 @@ from typing import cast
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.long_texts import fair_share
 from retinue.agent_loop.requests import Requester
 from retinue.backends.base import Backend, BackendError
-from retinue.protocol import Log, Message, Request
-from retinue.protocol.text import describe, excerpt
+from retinue.protocol import Log, Message, Origin, Request
+from retinue.protocol.text import describe
 from retinue.runs.calls import LimitReached
 from retinue.runs.context import call_back
 
@@ -16,22 +17,31 @@ _CHARACTERS_PER_WORD = 7
 _SHARES_OF_ROOM = (0.8, 0.4, 0.15)  # for each try, since the summary's own request may overflow
 
 
-async def summarise(conversation: Conversation, messages: Sequence[Message], most: int, room: float) -> str:
-    """Empty if none can be had. `most` and `room` are in characters."""
+async def summarise(
+    conversation: Conversation, earlier: str, messages: Sequence[Message], most: int, room: float
+) -> str:
+    """Gives a summary of the `earlier` one and the messages, or nothing if no whole one can be had.
+
+    `most` and `room` are in characters.
+    """
     compact = conversation.settings.compact
+    if earlier:
+        messages = [Message("user", wording.summary(earlier), origin=Origin(kind="summary")), *messages]
     try:
         if hasattr(compact, "complete"):
-            return await _ask(conversation, [cast(Backend, compact)], messages, most, room)
-        if callable(compact):
-            return str(await call_back(compact, tuple(messages)) or "").strip()
-        return await _ask(conversation, conversation.settings.backends, messages, most, room)
+            text = await _ask(conversation, [cast(Backend, compact)], messages, most, room)
+        elif callable(compact):
+            text = str(await call_back(compact, tuple(messages)) or "").strip()
+        else:
+            text = await _ask(conversation, conversation.settings.backends, messages, most, room)
+        problem = "it was empty or cut off"
     except LimitReached:
         raise
     except Exception as error:
-        conversation.run.publish(
-            Log("warning", f"No summary could be made, so old turns are cut: {describe(error)}")
-        )
-        return ""
+        text, problem = "", describe(error)
+    if not text:
+        conversation.run.publish(Log("warning", f"No summary could be made this time: {problem}"))
+    return text
 
 
 async def _ask(
@@ -44,9 +54,9 @@ async def _ask(
     instructions = Message(
         "system", wording.SUMMARISE.format(words=max(30, min(1500, most // _CHARACTERS_PER_WORD)))
     )
-    texts = [wording.as_text(message) for message in messages]
+    room = min(room, len(wording.as_text(messages)) / _SHARES_OF_ROOM[0] + 1)
     for share in _SHARES_OF_ROOM:
-        request = Request((instructions, Message("user", _within(texts, int(room * share)))))
+        request = Request((instructions, Message("user", _within(messages, room * share))))
         try:
             reply = await Requester(conversation.run, conversation.settings.limits, aside=True).ask(
                 backends, request
@@ -55,17 +65,21 @@ async def _ask(
             if error.kind != "overflow" or share == _SHARES_OF_ROOM[-1]:
                 raise
         else:
-            return reply.text.strip()
+            return "" if reply.truncated else reply.text.strip()
     return ""
 
 
-def _within(texts: list[str], size: int) -> str:
-    """Each loses the same share of its end, but for the first: the earlier summary or the prompt."""
-    first = excerpt(texts[0], max(1, size // 4 if len(texts) > 1 else size))
-    share = min(1, (size - len(first)) / max(1, sum(len(text) + 2 for text in texts[1:])))
-    return "\n\n".join(
-        [
-            first,
-            *(text if share == 1 else excerpt(text, max(1, int(len(text) * share))) for text in texts[1:]),
-        ]
-    )
+def _within(messages: Sequence[Message], size: float) -> str:
+    """The longest lose their middles. The first, an earlier summary or the prompt, is spared more."""
+    texts = [wording.quoted(message, wording.said_in(message)) for message in messages]
+    spared = min(len(texts[0]), int(size / 4))
+    share = fair_share([len(texts[0]) - spared, *map(len, texts[1:])], size - spared - 2 * len(texts))
+    return "\n\n".join([_ends(texts[0], spared + share), *(_ends(text, share) for text in texts[1:])])
+
+
+def _ends(text: str, size: int) -> str:
+    """The end goes on in the line where the start stops, so it cannot begin a line of its own."""
+    if len(text) <= size:
+        return text
+    tail = max(0, size // 3)
+    return f"{text[: max(0, size - tail - 1)]}…{text[len(text) - tail :]}"

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.long_texts import copies_an_excerpt
 from retinue.protocol import Origin, ToolCall, ToolEnded, ToolResult, ToolSpec, ToolStarted
 from retinue.protocol.names import READ_OVERFLOW
 from retinue.runs import hooks
@@ -131,6 +132,8 @@ class ToolRound:
         if not ((tool := self._tools.get(call.name)) and tool.safe_to_repeat):
             if call.id in self._interrupted and not known.child:
                 return ToolResult(call.id, INTERRUPTED, True)
+            if copies_an_excerpt(call):
+                return ToolResult(call.id, wording.COPIED_EXCERPT, True)
             batch.guarded.add(call.id)
         return call
 

@@ -100,6 +100,10 @@ class Delegation(Link[RunCore]):
     async def wrap_up(self) -> None:
         """Work to do between the result and its report, on every way out but a suspend."""
 
+    def remarks(self) -> list[str]:
+        """What the parent should know of the child's work, beside its answer."""
+        return []
+
     def word_result(self, result: RunResult) -> str:
         return wording.result_text(self.agent_id, result)
 
@@ -284,7 +288,8 @@ class Delegation(Link[RunCore]):
         text, parent = self.word_result(result), self.parent
         outcome = "unknown" if result.reason in ("unstoppable", "worker-lost") else result.outcome
         turn = self._turn(result, text) if self.operation else None
-        self.verdict = m.Verdict(text, outcome != "completed", self._origin())
+        footer = text.removeprefix(wording.result_text(self.agent_id, result))
+        self.verdict = m.Verdict(text, outcome != "completed", self._origin(footer))
         if parent:
             self._record_end(parent, outcome, text, turn)
             if parent.cancel_scope.stopped:
@@ -312,13 +317,15 @@ class Delegation(Link[RunCore]):
         self.home.forget(self)
         self.run, self.used, self.key = None, True, 0
 
-    def _origin(self) -> Origin:
+    def _origin(self, footer: str = "") -> Origin:
         return Origin(
             kind="subagent",
             operation=self.operation,
             call_id=self.call_id,
             agent_id=self.agent_id,
             generation=self.generation,
+            remarks=tuple(self.remarks()),
+            footer=footer,
         )
 
     def _turn(self, result: RunResult, text: str) -> Deliverable:

@@ -132,15 +132,14 @@ class PoolTools:
         history = run.transcript.history
         known = history.calls[call.id]
         if known.done and call.name == TASK_ANSWER and isinstance(answer := read_control(call), m.Answer):
-            return ToolResult(call.id, answered(answer.agent_id, answer.form == "decline", bool(run.bus)))
+            return replayed(run, call.id, answered(answer.agent_id, answer.form == "decline", bool(run.bus)))
         if (child := history.children.by_key.get(known.child or "")) is None:
             return None
         if (verdict := recorded_verdict(child)) is None:
             return self._resumed(child, bool(child.order and child.order.background))
         if child.order and child.order.background and child.report and child.report.turn:
-            return ToolResult(call.id, started(child.agent_id, True))
-        run.rounds.note_answer(call.id, verdict.origin)
-        return ToolResult(call.id, verdict.text, verdict.is_error)
+            verdict = started(child.agent_id, True)
+        return replayed(run, call.id, verdict)
 
     async def resume(self, children: Sequence[Delegated]) -> None:
         """Those whose starting call has returned already."""
@@ -153,3 +152,10 @@ class PoolTools:
         delegation.agent_id, delegation.generation = child.agent_id, child.generation
         delegation.earlier, delegation.background = child, background
         return delegation
+
+
+def replayed(run: RunCore | None, call_id: str, verdict: m.Verdict) -> ToolResult:
+    """The result of a call that had its effect before a restart."""
+    if run and run.rounds:
+        run.rounds.note_answer(call_id, verdict.origin)
+    return ToolResult(call_id, verdict.text, verdict.is_error)

@@ -213,7 +213,7 @@ class Assignment(Delegation):
     def _worktree_words(self) -> str:
         return self._handoff or (worktree_kept(self._kept.path, self._kept.branch) if self._kept else "")
 
-    def _remarks(self) -> list[str]:
+    def remarks(self) -> list[str]:
         return [
             each
             for each in (had_no_tools(self.agent.name) * self.has_no_tools, self._worktree_words())
@@ -223,17 +223,17 @@ class Assignment(Delegation):
     def word_result(self, result: RunResult) -> str:
         text = super().word_result(result)
         if self.tool == TASK:
-            return "\n\n".join([text, *self._remarks()])
+            return "\n\n".join([text, *self.remarks()])
         if self.run is None and not self._kept:
             return text
-        return wording.report(text, None if self.agent.one_shot else self.agent_id, result, self._remarks())
+        return wording.report(text, None if self.agent.one_shot else self.agent_id, result, self.remarks())
 
     def word_turn(self, result: RunResult, text: str) -> tuple[str, str, str]:
         if self.tool == TASK:
             return super().word_turn(result, text)
         bare, label = super().word_result(result), self.label or self.prompt
         return wording.notification(
-            bare, self.agent_id, self.call_id, label, result, self._kept, self._remarks()
+            bare, self.agent_id, self.call_id, label, result, self._kept, self.remarks()
         )
 
     def forgotten(self) -> None:

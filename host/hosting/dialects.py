@@ -10,7 +10,7 @@ from retinue.catalog import Agent
 from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents
 from retinue.delegation.arguments import BadCall, Control
 from retinue.delegation.child import Delegation
-from retinue.delegation.task_tools import PoolTools, control_tools, task_tools
+from retinue.delegation.task_tools import PoolTools, control_tools, replayed, task_tools
 from retinue.hosting import wording
 from retinue.hosting.agent_tools import AgentMessage, agent_tool, read_agent_call, read_message, send_tool
 from retinue.hosting.assignment import Assignment
@@ -145,10 +145,10 @@ class Dialect(PoolTools):
 
     async def _send_safely(self, call: ToolCall, run: RunCore | None) -> ToolResult:
         try:
-            if isinstance(replayed := self.replay(call, run), ToolResult):
-                return replayed
-            if replayed:
-                return await self._execute(replayed, run)
+            if isinstance(earlier := self.replay(call, run), ToolResult):
+                return earlier
+            if earlier:
+                return await self._execute(earlier, run)
             with no_deadline():
                 return await self._send(read_message(call), call.id, run)
         except BadCall as refusal:
@@ -165,11 +165,9 @@ class Dialect(PoolTools):
         if agent.one_shot:
             raise BadCall(wording.one_shot(agent_id))
         if (known := caller.transcript.history.calls.get(call_id)) and known.done:  # before a restart
-            was_answer = child.asked and child.asked.answer and child.asked.answer.call_id == call_id
-            return ToolResult(
-                call_id,
-                answered(agent_id, False, self._has_bus) if was_answer else wording.delivered(agent_id),
-            )
+            if child.asked and child.asked.answer and child.asked.answer.call_id == call_id:
+                return replayed(run, call_id, answered(agent_id, False, self._has_bus))
+            return ToolResult(call_id, wording.delivered(agent_id))
         if result := await self._answer_in_prose(agent_id, message.message, call_id, run):
             return result
         transcript = caller.transcript.child(agent_id)

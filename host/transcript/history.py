@@ -335,7 +335,7 @@ class History(State):
     def on_summarised(self, record: r.Summarised, at: float) -> None:
         window = self.window
         del window.messages[: record.before - window.base]
-        window.base, window.summary = record.before, record.text
+        window.base, window.summary, window.aside = record.before, record.text, record.aside
         window.turns = [index for index in window.turns if index >= record.before]
         self._reshape(record.head)
 
@@ -391,6 +391,8 @@ def size_of(message: Message) -> int:
     size = _MESSAGE_OVERHEAD + len(message.content)
     for call in message.tool_calls:
         size += _MESSAGE_OVERHEAD + len(call.name) + len(call.arguments)
+    for attachment in message.attachments:
+        size += attachment.weight
     return size
 
 

@@ -101,7 +101,7 @@ async def test_the_request_and_open_work_stay_in_view(system, summary):
         text = text_of(request)
         assert "Read it all, and mind the\ncommas." in text and "Which colour, of all that there are?" in text
         assert all(f"general-purpose-{n}" in text for n in (1, 2, 3)) and "Make the call again" not in text
-    assert ("were cut" in text) == isinstance(summary, Exception) and "named ada" in text
+    assert ("no summary yet" in text) == isinstance(summary, Exception) and "named ada" in text
 
 
 @guarantee("context.open-work")

@@ -8,11 +8,11 @@ from retinue.actors.broker import QuestionBroker
 from retinue.actors.bus import CompletionBus
 from retinue.actors.composer import Composer
 from retinue.actors.supervisor import ChildSupervisor
-from retinue.agent_loop import opening, room, rounds
+from retinue.agent_loop import head, opening, rounds
 from retinue.agent_loop import wording as loop_wording
+from retinue.agent_loop.compaction import Compactor
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.long_texts import LongTexts
-from retinue.agent_loop.room import Room
 from retinue.delegation.batch import PendingBatch
 from retinue.delegation.child import Delegation
 from retinue.delegation.run_children import RunChildren
@@ -321,12 +321,12 @@ def unread_results_become_pointers_with_no_file(patch):
 
 @caught_by("context.unread")
 def unread_messages_are_summarised(patch):
-    patch.setattr(Room, "_first_unread", lambda room: len(room._conversation.history.window.messages))
+    patch.setattr(Compactor, "_first_unread", lambda room: len(room._conversation.history.window.messages))
 
 
 @caught_by("context.open-work")
 def summary_names_no_agent(patch):
-    patch.setattr(room, "_open_work", lambda *_, **__: [])
+    patch.setattr(head, "_open_work", lambda *_, **__: [])
 
 
 @caught_by("context.open-work")
@@ -345,7 +345,7 @@ def failed_summary_cuts_nothing(patch):
         if step != "cut":
             real(room, step, payload)
 
-    around(patch, Room, "_record", record)
+    around(patch, Compactor, "_record", record)
 
 
 # Crashes

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +12,13 @@ import huggingface_hub
 import mistralrs
 from filelock import FileLock
 from huggingface_hub import constants
-from huggingface_hub.utils import filter_repo_objects, tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from retinue.backends.local.engine import QUANTISING
 
 _CONFIG = "config.json"
-_FILES = ["*.json", "*.jinja", "*.safetensors"]
-_NOT_FILES = ["*/*", "consolidated*"]  # Copies of the weights in other layouts.
+# A subfolder, or a file called "consolidated", holds a copy of the weights in another layout.
+_NEEDED = re.compile(r"(?!consolidated)[^/]+\.(json|jinja|safetensors)")
 _TEMPLATE = "chat_template.jinja"
 
 Say = Callable[[str], None]
@@ -64,7 +65,7 @@ def download(repository: str, say: Say) -> Path:
     say("downloading")
     folder = Path(huggingface_hub.hf_hub_download(repository, _CONFIG)).parent
     names = [] if constants.HF_HUB_OFFLINE else huggingface_hub.list_repo_files(repository)
-    for name in filter_repo_objects(names, allow_patterns=_FILES, ignore_patterns=_NOT_FILES):
+    for name in filter(_NEEDED.fullmatch, names):
         # The folder is named after its commit, so every file comes from the same one.
         huggingface_hub.hf_hub_download(repository, name, revision=folder.name, tqdm_class=Progress)
     return folder

@@ -152,7 +152,7 @@ def nobody_waits_while_owing_an_answer(facts: Facts, scope: ScopeFacts) -> str |
 @checks("question.answer", m.BatchDone)
 def interim_needs_an_open_question(facts: Facts, done: m.BatchDone) -> str | None:
     batch = facts.scopes[done.scope].open_batches.get(done.batch)
-    interim = any(not v.origin and v.text.startswith("STATUS: interim") for v in done.verdicts)
+    interim = any(verdict.origin and verdict.origin.kind == "interim" for verdict in done.verdicts)
     if batch and interim and not (batch.questions or batch.hurried):
         return f"batch {done.batch} came back interim, though it left no question unanswered"
     return None

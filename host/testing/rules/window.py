@@ -43,18 +43,18 @@ class Shown:
         is_answer = message.origin and message.origin.kind == "subagent"
         return any(
             (each.origin, each.tool_call_id) == (message.origin, message.tool_call_id)
-            and each.content.startswith(message.content[:_HEAD])
+            and each.body.startswith(message.body[:_HEAD])
             and not (is_answer and message.origin and str(message.origin.agent_id) not in each.content)
-            and self._leads_to(each.content, message.content)
+            and self._leads_to(each.content, message.body)
             for each in self._request
         )
 
     def _is_set_aside(self, message: Message) -> bool:
-        return self._leads_to(self._head, message.content)
+        return self._leads_to(self._head, message.body)
 
     def _leads_to(self, text: str, whole: str) -> bool:
         """What entered as an excerpt already is kept by its own pointer."""
-        if any(each in text for each in (whole, *_POINTER.findall(whole))):
+        if any(each in text for each in (whole, "\n> ".join(whole.splitlines()), *_POINTER.findall(whole))):
             return True
         files = (self._fetch(name) or b"" for name in _POINTER.findall(text))
         return any(self._leads_to(file.decode(), whole) for file in files)

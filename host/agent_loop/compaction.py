@@ -2,10 +2,10 @@
 
 Each step is taken only if those before it leave too much:
 
-    pointers   results, arguments and answers that the model has read
-    summary    the oldest turns; if no summary can be had, they are cut
+    pointers   results, arguments, answers and attachments that the model has read
+    summary    the oldest turns, which go behind a pointer too; a summary that fails is tried at the next
     excerpts   what the model has yet to read, and last of all the request itself
-    cut        if even excerpts are too many, the unread messages go to one file
+    cut        if even excerpts are too many, the unread messages go behind that pointer as well
 """
 
 import math
@@ -17,27 +17,32 @@ from msgspec.structs import replace
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
-from retinue.agent_loop.recovery import kept_worktree
+from retinue.agent_loop.head import OPEN_WORK, skills_in_use, write_head
+from retinue.agent_loop.long_texts import NOTICE_SIZE, fair_share
 from retinue.agent_loop.summaries import summarise
 from retinue.backends.base import Backend, BackendError
 from retinue.protocol import Compacted, Message, Spent, ToolCall, ToolSpec
 from retinue.protocol import records as r
-from retinue.protocol.text import excerpt, one_line
-from retinue.transcript.children import Children
+from retinue.protocol.text import excerpt
+from retinue.runs.calls import LimitReached
 from retinue.transcript.history import size_of
 from retinue.transcript.reading import encode
 
 # Shares of the room that the instructions and tools leave. Steps are large, so that the prompt cache holds
 # between them.
-_FULL, _AFTER_POINTERS, _KEPT_BY_SUMMARY, _SUMMARY, _OPEN_WORK = 0.85, 0.5, 0.2, 0.12, 0.15
+_FULL, _AFTER_POINTERS, _KEPT_BY_SUMMARY, _SUMMARY = 0.85, 0.5, 0.2, 0.12
+_UNREAD_ATTACHMENTS = 0.7
 _BELOW_REFUSAL = (0.9, 0.7)  # the first time, and after that
 _WORTH_A_POINTER = 600
 _POINTER_HEAD = 120
-_NOTICE = 260  # about the size of an excerpt's notice
-_FINISHED_LISTED = 20
+_BACKLOG = 8  # stretches that wait for a summary; older ones stay behind the pointer only
+
+Step = Literal["pointers", "summary", "cut", "excerpts"]
 
 
-class Room:
+class Compactor:
+    """Shortens one conversation for one run, before a request or after the model has refused one."""
+
     __slots__ = ("_conversation", "_preamble", "_refusals")
 
     def __init__(self, conversation: Conversation) -> None:
@@ -103,9 +108,15 @@ class Room:
         return history.size < size
 
     async def summarise_all(self) -> None:
-        window = self._conversation.history.window
-        if read := self._boundary_before(self._first_unread()):
-            await self._summarise(read, min(self._room, max(4000, 4 * sum(map(size_of, window.messages)))))
+        """Nothing has to go, so nothing does unless there is a summary for it."""
+        history = self._conversation.history
+        read = self._boundary_before(self._first_unread())
+        if read or history.window.aside.unsummarised:
+            most = int(min(self._room, max(4000, 4 * history.size)) * _SUMMARY)
+            summary, waiting = await self._summarise(read, most)
+            if waiting is not None:
+                raise LimitReached("model-error", "no summary could be made, so nothing was changed")
+            self._set_aside(read, summary, None)
 
     async def _shorten(self) -> None:
         history, room = self._conversation.history, self._room
@@ -113,9 +124,11 @@ class Room:
         if not self._conversation.settings.compact:
             return
         if history.size > room * _AFTER_POINTERS and (oldest := self._oldest_turns(room)):
-            await self._summarise(oldest, room)
+            self._set_aside(oldest, *await self._summarise(oldest, int(room * _SUMMARY)))
         if history.size > room * _FULL:
-            self._cut_summary(room)
+            self._cut_head(room)
+        if history.size > room:
+            self._point_to_unread_attachments(room * _UNREAD_ATTACHMENTS)
         if history.size > room * _FULL:
             self._excerpt_unread(room * (_FULL - 0.05), with_request=False)
         if history.size > room:
@@ -136,14 +149,19 @@ class Room:
             index -= 1
         return index
 
+    def _skills(self) -> set[int]:
+        """Where the skills in use stand among the messages in view."""
+        history = self._conversation.history
+        return {skill.index - history.window.base for skill in skills_in_use(history, self._room)}
+
     # Pointers and excerpts
 
     def _point_to_what_is_read(self) -> None:
         history = self._conversation.history
         excess = history.size - self._room * _AFTER_POINTERS
-        shorter = {}
+        shorter, skills = {}, self._skills()
         for index, message in enumerate(history.window.messages[: self._first_unread()]):
-            if excess > 0 and size_of(message) > _WORTH_A_POINTER:
+            if excess > 0 and size_of(message) > _WORTH_A_POINTER and index not in skills:
                 pointer = self._pointer_to(message)
                 if (saved := size_of(message) - size_of(pointer)) > 0:
                     shorter[index], excess = pointer, excess - saved
@@ -152,8 +170,10 @@ class Room:
     def _pointer_to(self, message: Message) -> Message:
         if message.role == "assistant":
             return replace(message, tool_calls=tuple(map(self._with_short_arguments, message.tool_calls)))
-        is_answer = message.origin is not None and message.origin.kind == "subagent"
-        return self._excerpt(message, _POINTER_HEAD) if message.role == "tool" or is_answer else message
+        long_texts = self._conversation.memory.long_texts
+        if message.role == "tool" or (message.origin and message.origin.kind == "subagent"):
+            message = long_texts.shorten(message, _POINTER_HEAD)
+        return long_texts.without_attachments(message)
 
     def _with_short_arguments(self, call: ToolCall) -> ToolCall:
         if len(call.arguments) <= _WORTH_A_POINTER:
@@ -168,31 +188,35 @@ class Room:
                 arguments[key] = self._conversation.memory.long_texts.excerpt(text, _POINTER_HEAD)
         return replace(call, arguments=msgspec.json.encode(arguments).decode())
 
-    def _excerpt(self, message: Message, size: int) -> Message:
-        whose = message.origin.agent_id if message.origin and message.origin.kind == "subagent" else None
-        text = self._conversation.memory.long_texts.excerpt(message.content, size, whose)
-        return replace(message, content=text) if len(text) < len(message.content) else message
+    def _point_to_unread_attachments(self, left: float) -> None:
+        """An attachment cannot be cut, so the first that fit are shown, and the rest can be asked for."""
+        messages, first, shorter = self._conversation.history.window.messages, self._first_unread(), {}
+        for index, message in enumerate(messages[first:], first):
+            if (weight := sum(each.weight for each in message.attachments)) <= left:
+                left -= weight
+            else:
+                shorter[index] = self._conversation.memory.long_texts.without_attachments(message)
+        self._replace("excerpts", shorter)
 
     def _excerpt_unread(self, target: float, *, with_request: bool) -> None:
         """The longest lose the most: all are cut to one size."""
         history = self._conversation.history
-        window, first = history.window, self._boundary_before(self._first_unread())
+        window, first, skills = history.window, self._boundary_before(self._first_unread()), self._skills()
         sizes = {
             index: len(message.content)
             for index, message in enumerate(window.messages[first:], first)
-            if with_request or message.role != "user" or message.origin
+            if with_request or ((message.role != "user" or message.origin) and index not in skills)
         }
-        share = _fair_share(sorted(sizes.values()), target - (history.size - sum(sizes.values())))
-        size = max(_POINTER_HEAD, int(share) - _NOTICE)
-        longer = (index for index in sizes if sizes[index] > size + _NOTICE)
-        excerpts = {index: self._excerpt(window.messages[index], size) for index in longer}
+        share = fair_share(sizes.values(), target - (history.size - sum(sizes.values())))
+        size, shorten = max(_POINTER_HEAD, share - NOTICE_SIZE), self._conversation.memory.long_texts.shorten
+        excerpts = {index: shorten(window.messages[index], size) for index in sizes if sizes[index] > share}
         self._replace("excerpts", {i: each for i, each in excerpts.items() if each is not window.messages[i]})
 
-    def _replace(self, step: Literal["pointers", "excerpts"], shorter: dict[int, Message]) -> None:
+    def _replace(self, step: Step, shorter: dict[int, Message]) -> None:
         if shorter:
             window = self._conversation.history.window
             messages = tuple((window.base + index, message) for index, message in shorter.items())
-            head = self._head(window.base, window.summary, self._room)
+            head = self._head(window.base, window.summary, self._aside())
             self._record(step, r.Shrunk(before=messages[-1][0] + 1, messages=messages, head=head))
 
     # Summaries
@@ -210,94 +234,88 @@ class Room:
         count = self._boundary_before(count)
         return count if sum(map(size_of, messages[:count])) > room * _SUMMARY else 0
 
-    async def _summarise(self, count: int, room: float) -> None:
-        window = self._conversation.history.window
-        before, most = window.base + count, int(room * _SUMMARY)
-        earlier = [Message("user", wording.summary(window.summary))] if window.summary else []
-        text = await summarise(self._conversation, [*earlier, *window.messages[:count]], most, room)
-        kept = excerpt(text or window.summary, max(most, 1))
-        head = self._head(before, kept, room, [] if text else [wording.CUT])
-        self._record("summary" if text else "cut", r.Summarised(before=before, text=kept, head=head))
+    async def _summarise(self, count: int, most: int) -> tuple[str, tuple[str, ...] | None]:
+        """Works the stretches that wait for a summary into it, and then the first `count` messages.
 
-    def _cut_summary(self, room: float) -> None:
-        """One that was written when the window seemed larger."""
-        window, most = self._conversation.history.window, max(int(room * _SUMMARY), 1)
-        if len(window.summary) > most + 1:
-            kept = excerpt(window.summary, most)
-            head = self._head(window.base, kept, room)
-            self._record("cut", r.Summarised(before=window.base, text=kept, head=head))
+        Gives the summary as far as it got and, unless that was all the way, the stretches that still wait.
+        """
+        conversation, long_texts = self._conversation, self._conversation.memory.long_texts
+        window = conversation.history.window
+        summary, waiting = window.summary, window.aside.unsummarised
+        for done in range(len(waiting) + 1):
+            messages = (
+                await long_texts.messages_at(waiting[done]) if waiting[done:] else window.messages[:count]
+            )
+            if messages:
+                text = await summarise(conversation, summary, messages, most, self._room)
+                if not text:
+                    return summary, waiting[done:]
+                summary = long_texts.excerpt(text, most)
+        return summary, None
+
+    def _set_aside(self, count: int, summary: str, waiting: tuple[str, ...] | None, unread: str = "") -> None:
+        """Puts the first `count` messages behind a pointer. With `waiting`, `summary` does not cover them.
+
+        The old head goes with them, so each pointer leads to the one before.
+        """
+        history, long_texts = self._conversation.history, self._conversation.memory.long_texts
+        window, aside = history.window, self._aside()
+        base, leaving = (
+            window.base + count,
+            list(map(long_texts.without_attachments, window.messages[:count])),
+        )
+        place = long_texts.keep(wording.as_text([window.head, *leaving] if window.head else leaving))
+        if waiting is not None:
+            stretch = long_texts.keep(encode(leaving).decode())
+            if not (place and stretch):
+                return  # too long is better than lost
+            waiting = (*waiting, stretch)[-_BACKLOG:]
+        aside = r.SetAside(
+            place=place or aside.place,
+            unsummarised=waiting or (),
+            unread=unread or aside.unread,
+            skills=tuple(skill for skill in skills_in_use(history, self._room) if skill.index < base),
+        )
+        head = self._head(base, summary, aside)
+        if not unread or len(head) < history.size:
+            record = r.Summarised(before=base, text=summary, head=head, aside=aside)
+            self._record("cut" if waiting else "summary", record)
 
     def _set_unread_aside(self, room: float) -> None:
-        history = self._conversation.history
-        window, unread = history.window, history.window.messages[self._first_unread() :]
-        whole = "\n\n".join(map(wording.as_text, history.view())).encode(errors="replace")
-        if window.messages and (place := self._conversation.memory.long_texts.keep(whole)):
-            agents = ", ".join(
-                each.origin.agent_id for each in unread if each.origin and each.origin.agent_id
-            )
-            notice = wording.unread(len(unread), excerpt(agents, max(1, int(room * _OPEN_WORK))), place)
-            head = self._head(history.length, window.summary, room, [notice])
-            if len(head) < history.size:
-                self._record("cut", r.Summarised(before=history.length, text=window.summary, head=head))
+        window = self._conversation.history.window
+        if window.messages:
+            unread = window.messages[self._first_unread() :]
+            origins = (each.origin for each in unread if each.origin and each.origin.kind == "subagent")
+            agents = excerpt(", ".join(str(each.agent_id) for each in origins), max(1, int(room * OPEN_WORK)))
+            notice = wording.unread(len(unread), agents)
+            self._set_aside(len(window.messages), window.summary, window.aside.unsummarised, notice)
 
-    def _record(self, step: Literal["pointers", "summary", "cut", "excerpts"], record: r.Payload) -> None:
+    def _cut_head(self, room: float) -> None:
+        """Its summary and skills may have been chosen when the window seemed larger."""
+        window, aside = self._conversation.history.window, self._aside()
+        if window.head and window.base:
+            summary = self._conversation.memory.long_texts.excerpt(window.summary, int(room * _SUMMARY))
+            head = self._head(window.base, summary, aside)
+            if len(head) + NOTICE_SIZE < len(window.head.content):
+                self._record("cut", r.Summarised(before=window.base, text=summary, head=head, aside=aside))
+
+    def _aside(self) -> r.SetAside:
+        """The notice of unread messages is dropped once the model has read it."""
+        aside = self._conversation.history.window.aside
+        return replace(aside, unread="") if self._first_unread() else aside
+
+    def _head(self, base: int, summary: str, aside: r.SetAside) -> str:
+        conversation = self._conversation
+        return write_head(
+            conversation.history, conversation.memory.long_texts, base, summary, aside, self._room
+        )
+
+    def _record(self, step: Step, record: r.Payload) -> None:
         run, history = self._conversation.run, self._conversation.history
         before = history.size
         run.record(record)
         run.publish(Compacted(step, before, history.size))
 
-    # What must stay in view
-
-    def _head(self, base: int, summary: str, room: float, notices: Sequence[str] = ()) -> str:
-        """The first message, which stands for those before `base` and names the work that is open."""
-        history, long_texts = self._conversation.history, self._conversation.memory.long_texts
-        lines = _open_work(history.children, all_of_it=base > 0)
-        if not (base or lines):
-            return ""
-        if history.window.head and not (notices or self._first_unread()):  # the model has not read it yet
-            notices = wording.UNREAD_NOTICE.findall(history.window.head.content)
-        parts = [wording.SHORTENED, *([wording.summary(summary)] if summary else []), *notices]
-        if base and history.told:
-            parts.append(wording.changed_facts(history.told.values()))
-        if request := [text for index, text in history.window.request if index < base]:
-            text, most = wording.current_request(request), int(room * _AFTER_POINTERS)
-            parts.append(
-                text if len(text) <= max(room * _FULL, most + _NOTICE) else long_texts.excerpt(text, most)
-            )
-        if lines:
-            left = max(room * _OPEN_WORK, 1000)
-            listed = [line for line in lines if (left := left - len(line)) > 0] or lines[:1]
-            parts.append(wording.open_work(listed, len(lines) - len(listed)))
-        return "\n\n".join(parts)
-
 
 def _window_of(backend: Backend) -> float:
     return getattr(backend, "context_window", None) or math.inf
-
-
-def _open_work(children: Children, *, all_of_it: bool) -> list[str]:
-    """The most pressing first. A pointer keeps an agent's id, so only a summary calls for `all_of_it`."""
-    asking, running, kept = [], [], []
-    finished: list[str] = []
-    for child in reversed(children.by_key.values()):
-        if child.settled and child is not children.get(child.agent_id):  # it has been continued since
-            continue
-        name = child.terms.name if child.terms else None
-        if child.settled is None and child.asked and child.asked.shown and not child.asked.answer:
-            asking.append(wording.asking(child.agent_id, one_line(child.asked.question.message, 600)))
-        elif child.settled is None:
-            running.append(wording.running(child.agent_id, child.task))
-        elif worktree := kept_worktree(child):
-            kept.append(wording.finished(child.agent_id, name, child.task, worktree))
-        elif child.terms and len(finished) < _FINISHED_LISTED:
-            finished.append(wording.finished(child.agent_id, name, child.task, None))
-    return [*asking, *running, *kept, *finished] if all_of_it or asking or kept else []
-
-
-def _fair_share(sizes: list[int], total: float) -> float:
-    """The size to which the longest of these, in ascending order, must be cut for all to fit in `total`."""
-    for done, size in enumerate(sizes):
-        if size * (len(sizes) - done) > total:
-            return total / (len(sizes) - done)
-        total -= size
-    return max(sizes, default=0) + _NOTICE
