@@ -74,7 +74,9 @@ class Project:
         self.new_port = str(pick.randint(10001, 19999))
         self.ticket = f"T{pick.randint(10000, 99999)}"
         self.files = {"docs/live.txt": f"The live settings are in config/{names[4]}.toml\n"}
-        self.files["docs/office.txt"] = f"Visitors ring the bell. The door code is {pick.randint(100, 999)}.\n"
+        self.files["docs/office.txt"] = (
+            f"Visitors ring the bell. The door code is {pick.randint(100, 999)}.\n"
+        )
         for name in names:
             self.files[f"config/{name}.toml"] = (
                 f'owner = "{self.owner[name]}"\nport = {self.port[name]}\nworkers = {self.workers[name]}\n'

@@ -32,7 +32,9 @@ async def through_retinue(
     shutil.rmtree(f"{session}.d", ignore_errors=True)  # the children of an attempt that was interrupted
     events = []
     rules = {"allow": ["write_file", "edit_file"], "deny": ["bash"]}
-    host = Host(model, root=root, catalog=Catalog(), toolset=arguments.toolset, context_window=window, **rules)
+    host = Host(
+        model, root=root, catalog=Catalog(), toolset=arguments.toolset, context_window=window, **rules
+    )
     async with host, host.conversation(session=session) as chat:
         for prompt in job.prompts:
             async with asyncio.timeout(arguments.seconds):
@@ -109,7 +111,11 @@ async def main() -> None:
     jobs = [job for job in project.jobs() if not (arguments.peer and job.feature)]
     if unknown := set(arguments.only or ()) - {job.name for job in jobs}:
         sys.exit(f"no job is named {', '.join(unknown)}: choose from {', '.join(job.name for job in jobs)}")
-    setting = [arguments.model, "peer" if arguments.peer else arguments.toolset or "", f"seed{arguments.seed}"]
+    setting = [
+        arguments.model,
+        "peer" if arguments.peer else arguments.toolset or "",
+        f"seed{arguments.seed}",
+    ]
     folder = arguments.results / re.sub(r"[^\w.=]+", "-", " ".join(setting))
     folder.mkdir(parents=True, exist_ok=True)
     results = []

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from retinue.backends.model_text import json_object
 from retinue.catalog import DEFAULT_AGENT
 from retinue.hosting import small_wording as wording
+from retinue.hosting.small_circles import is_circling, last_words
 from retinue.hosting.small_view import shorten
 from retinue.hosting.small_wording import BACKGROUND
 from retinue.protocol import Message, ToolCall, ToolResult, ToolSpec
@@ -58,7 +59,7 @@ class SmallTools:
         self._inner, self._is_child, self._root = inner, is_child, root
         self._agents = dict(agents or {DEFAULT_AGENT: ""})
         self._theirs, self._their_names = theirs, set[str]()
-        self._has_jobs = False
+        self._has_jobs = self._has_agent_tool = False
         if hasattr(inner, "grants"):
             self.grants = inner.grants
 
@@ -67,6 +68,7 @@ class SmallTools:
         self._their_names = {tool.name for each in self._theirs for tool in await each.tools_for_llm()}
         ours = {tool.name: tool for tool in tools if tool.name not in self._their_names}
         self._has_jobs = self._is_child and "read_file" in ours
+        self._has_agent_tool = "agent" in ours
         if self._is_child or not ours.keys() & _TYPE_KEYS.keys():
             names: tuple[str, ...] = _FOR_WORK
         elif "agent" in ours:
@@ -109,7 +111,13 @@ class SmallTools:
 
     def shorten(self, messages: Sequence[Message]) -> tuple[Message, ...]:
         """The conversation as the small model reads it."""
-        return shorten(messages, self._their_names, has_jobs=self._has_jobs)
+        return shorten(
+            messages, self._their_names, has_jobs=self._has_jobs, has_agent_tool=self._has_agent_tool
+        )
+
+    def giving_up(self, messages: Sequence[Message]) -> str | None:
+        """The last words of a parent whose newest calls would only go round in a circle."""
+        return last_words(messages) if is_circling(self.shorten(messages)) else None
 
     def _agent_id(self, written: str) -> str:
         """For `general-purpose-1` such a model writes `agent_general_purpose_1`, or just `1`."""

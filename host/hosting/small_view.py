@@ -4,52 +4,47 @@ Each turn is reworded on its own, so the prefix that an engine has cached stays 
 """
 
 import html
-import re
 from collections.abc import Container, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from retinue.agent_loop.wording import NOT_A_CALL
+from retinue.agent_loop.replies import MALFORMED
 from retinue.backends.model_text import json_object
 from retinue.hosting import small_wording as wording
-from retinue.protocol import Message, ToolCall
+from retinue.protocol import Message, Origin, ToolCall
 from retinue.workspace.wording import NO_MATCHES
-
-_LINE_NUMBER = re.compile(r"(?m)^ *\d+\t")
-_USAGE = re.compile(r"\n<usage>[^<]*</usage>\Z")
-_AGENT_ID = re.compile(r"\nagentId: (\S+) \(send_message continues it\)")
-_WORKING = re.compile(r"STATUS: started\nagent-id: (\S+)|(\S+) has your answer and goes on\. Its result will")
-_INTERIM = re.compile(r"STATUS: interim\n(\S+) ")
-_ASKS = re.compile(r"\n\n(\S+) asks:\n(.*?)\n\nCall task_answer with agent-id", re.DOTALL)
-_ASKS_LATER = re.compile(
-    r"Your agent (\S+) asks, and waits for your answer:\s*(.*?)\s*Call task_answer with [^\n]*", re.DOTALL
-)
-_REMINDER = re.compile(r"with a question still open:\s*- (\S+): ([^\n]*)")
-_NOTIFICATION = re.compile(
-    r"<task-notification>\n<task-id>([^<]*)</task-id>.*?<result>([^<]*)</result>\n<usage>[^<]*</usage>\n"
-    r"(.*?)</task-notification>",
-    re.DOTALL,
-)
 
 
 def shorten(
-    messages: Sequence[Message], their_tools: Container[str], *, has_jobs: bool
+    messages: Sequence[Message], their_tools: Container[str], *, has_jobs: bool, has_agent_tool: bool
 ) -> tuple[Message, ...]:
-    """With `has_jobs`, each prompt is a job on files: put as a question, such a model says that it cannot."""
+    """With `has_jobs`, each prompt is a job on files: put as a question, such a model says that it cannot.
+
+    Without `has_agent_tool`, news of children already names the tools on offer.
+    """
     calls: dict[str | None, ToolCall] = {}
     shown = []
+    may_search = True  # It is told to once, or it goes back and forth between reading and searching.
     for message in _without_failed_guesses(messages):
+        text, origin = message.content, message.origin
         if message.tool_calls:
             calls = {call.id: call for call in message.tool_calls if call.name not in their_tools}
             # Beside a call it makes an answer up. Shown that, it goes on adding a call to every answer.
-            message = replace(message, content="")
-        elif message.role == "tool" and message.tool_call_id in calls:
-            message = replace(message, content=_result(calls[message.tool_call_id], message))
-        elif message.role == "user" and message.origin:
-            message = replace(message, content=_news(message.content))
-        elif message.role == "user" and has_jobs:
-            message = replace(message, content=wording.job(message.content))
-        shown.append(message)
+            text = ""
+        elif origin == MALFORMED:
+            continue  # Shown its mistake, it makes the same one again.
+        elif origin and origin.kind == "not-a-call":
+            text = wording.NOT_A_CALL  # Offered the choice of an answer in words, it makes one up.
+        elif origin and origin.agent_id and has_agent_tool:
+            text = _news(message, origin, origin.agent_id)
+        elif call := calls.get(message.tool_call_id):
+            text = _result(call, message)
+            if may_search and call.name == "read_file" and message.is_error:
+                text, may_search = f"{text} {wording.SEARCH}", False
+            may_search &= call.name != "grep"
+        elif message.role == "user" and has_jobs and not origin:
+            text = wording.job(text)
+        shown.append(replace(message, content=text, envelope=(0, 0)))
     return tuple(shown)
 
 
@@ -71,29 +66,29 @@ def _result(call: ToolCall, result: Message) -> str:
     text = result.content
     if call.name == "read_file" and not result.is_error:
         path = (json_object(call.arguments) or {}).get("path", ".")
-        return wording.file_text(path, _LINE_NUMBER.sub("", text))
+        return wording.file_text(path, "\n".join(map(_without_number, text.split("\n"))))
     if call.name == "grep" and text == NO_MATCHES:
         return wording.NO_MATCH
     if call.name == "ask_parent" and not result.is_error:
         return wording.answer(text)
-    if call.name not in ("agent", wording.BACKGROUND, "send_message"):
-        return text
-    if found := _WORKING.match(text):
-        return wording.working(found[1] or found[2])
-    if found := _INTERIM.match(text):
-        asked = [wording.question(*each) for each in _ASKS.findall(text)]
-        return "\n".join(asked) or wording.still_working(found[1])
-    text = _USAGE.sub("", text)
-    if ids := list(_AGENT_ID.finditer(text)):
-        return wording.report(ids[-1][1], (text[: ids[-1].start()] + text[ids[-1].end() :]).strip())
-    return text.strip()
+    return text
 
 
-def _news(text: str) -> str:
-    if text == NOT_A_CALL:
-        return wording.NOT_A_CALL  # Offered the choice of an answer in words, it makes one up.
-    if found := _ASKS_LATER.search(text) or _REMINDER.search(text):
-        return wording.question(found[1], html.unescape(found[2]))
-    return _NOTIFICATION.sub(
-        lambda found: wording.late_report(found[1], html.unescape(found[2]).strip() + found[3]), text
+def _without_number(line: str) -> str:
+    number, tab, rest = line.partition("\t")
+    return rest if tab and number.lstrip(" ").isdecimal() else line
+
+
+def _news(message: Message, origin: Origin, agent_id: str) -> str:
+    if origin.kind == "working":
+        return wording.working(agent_id)
+    if origin.kind == "subagent":
+        answer = message.body if message.role == "tool" else html.unescape(message.body)
+        return wording.report(agent_id, "\n".join([answer.strip(), *origin.remarks]))
+    if origin.questions and not message.excerpt:
+        return "\n".join(wording.question(*each) for each in origin.questions)
+    return (
+        wording.still_working(agent_id)
+        if origin.kind == "interim" and not message.excerpt
+        else message.content
     )

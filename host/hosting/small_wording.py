@@ -1,17 +1,21 @@
 """What a small model reads. Such a model turns on single words, so run `make eval` after a change."""
 
+from collections.abc import Sequence
+
 PARENT = (
     "You lead agents. You cannot see the project's files, but they can. Call the agent tool once for each "
     "job. An agent knows only its prompt, so write a full sentence with what to do, and the file's path if "
-    "the user gave one. Copy a job in quotes word for word. Never make up a path or a value. Then answer "
-    "the user in one short sentence."
+    'the user gave one. Each agent gets one file: for a.txt and b.txt, write two calls, "Read a.txt and '
+    'report ..." and "Read b.txt and report ...". Copy a job in quotes word for word. Never make up a path '
+    "or a value. Then answer the user in one short sentence."
 )
 CHILD = (
     "You do one job on a project's files, with tools. If the job names a file, first call read_file with "
     "that path. When the job is done, report the result in one short sentence."
 )
 NO_MATCH = "No match. If the job names a file, call read_file on it."
-NOT_A_CALL = "That call was malformed, and nothing was run. Write it again, in <tool_call> tags."
+SEARCH = 'To find the right file, call grep with the path "." and one word from the job.'
+NOT_A_CALL = "Call a tool for this. Begin with <tool_call>."
 
 BACKGROUND = "background_agent"
 _AGENT = "Give an agent one job. It reads, searches and changes files."
@@ -38,11 +42,14 @@ def job(text: str) -> str:
 
 
 def report(agent_id: str, text: str) -> str:
-    return f"Report from {agent_id}: {text}"
+    """Without the last line, it takes the report for a new request and hands it to another agent."""
+    then = "If nothing is left to do, tell the user the result now, without any tool call."
+    return f"Report from {agent_id}: {text}\n{then}"
 
 
-def late_report(agent_id: str, text: str) -> str:
-    return f"{report(agent_id, text)}\nNow tell the user what they asked for."
+def giving_up(reports: Sequence[str]) -> str:
+    lines = ["I stopped without an answer of my own, because my agents were getting no further."]
+    return "\n".join([*lines, *(f"An agent reported: {report}" for report in reports)])
 
 
 def question(agent_id: str, text: str) -> str:

@@ -29,7 +29,8 @@ class Model:
     async def _reply(self, request):
         role = "child" if "ask_parent" in [tool.name for tool in request.tools] else "parent"
         self.requests[role].append(request)
-        return "OK" if request.messages[-1].content.endswith("say OK.") else self.replies[role].pop(0)
+        reply = "OK" if request.messages[-1].content.endswith("say OK.") else self.replies[role].pop(0)
+        return reply(request) if callable(reply) else reply
 
     def read(self, role):
         """All that the role had been told by its last request, after its instructions."""
@@ -62,10 +63,10 @@ async def test_a_model_that_asks_for_it_gets_a_few_short_tools(root):
     assert model.tools("parent") == ["agent", "send_message", "background_agent"]
     assert model.tools("child") == CHILD_TOOLS
     assert model.read("child")[-1] == "/src/a.py holds:\ndef port():\n    return 7"
-    assert model.read("parent") == ["Go", f"Report from {CHILD}: It is 7."]
+    assert model.read("parent") == ["Go", wording.report(CHILD, "It is 7.")]
     for first, *_ in model.requests.values():
         declared = json.dumps([[tool.name, tool.description, tool.parameters] for tool in first.tools])
-        assert len(first.messages[0].content + declared) < 1500  # about 400 tokens
+        assert len(first.messages[0].content + declared) < 1700  # about 450 tokens
 
 
 async def test_the_full_toolset_can_be_chosen_all_the_same(root):
@@ -89,7 +90,7 @@ async def test_a_question_and_a_late_report_are_worded_for_the_tools_on_offer(ro
 
     heard = model.read("parent")
     assert f"{CHILD} asks: Is a < b?\nCall send_message to answer it." in heard
-    assert heard[-1] == f"Report from {CHILD}: So a < b.\nNow tell the user what they asked for."
+    assert heard[-1] == wording.report(CHILD, "So a < b.")
     assert not [text for text in heard if "task_" in text]
     assert model.read("child")[-1].startswith("Your parent answers: a < b\n")
     earlier, later = model.requests["parent"][1], model.requests["parent"][-1]
@@ -134,6 +135,59 @@ async def test_a_malformed_call_is_asked_for_again_with_no_other_choice(root):
     model = Model(['<tools>{"name": "agent", "arguments": {"prompt": </tools>', "Done"])
     await run(model, root)
     assert model.read("parent") == ["Go", wording.NOT_A_CALL]
+    assert "assistant" not in [each.role for each in model.requests["parent"][-1].messages]
+
+
+def echo(tool):
+    """A parent that hands whatever it last heard to a new child."""
+    return lambda request: call(tool, prompt=request.messages[-1].content)
+
+
+@pytest.mark.guarantee("context.circle")
+@pytest.mark.parametrize(
+    ("parent", "children"),
+    [
+        (echo("agent"), 3),
+        (echo("background_agent"), 3),
+        (lambda request: call("agent", prompt=f"Try number {len(request.messages)}."), 12),
+    ],
+    ids=["foreground", "background", "worded afresh"],
+)
+async def test_a_parent_that_goes_in_a_circle_stops_with_what_its_children_said(root, parent, children):
+    failure = "There is no such file. Please give the right path."
+    model = Model(
+        [parent] * children + [parent, call("agent", prompt="Look in src"), "Found."], [failure] * 13
+    )
+    async with Host(model, root=root, toolset="small") as host, host.conversation() as chat:
+        result = await chat.run("Which file mentions a door code?").result
+        assert (result.outcome, result.reason, len(model.requests["child"])) == (
+            "failed",
+            "circling",
+            children,
+        )
+        assert result.text == wording.giving_up([failure])
+        assert (await chat.run("Try src").result).text == "Found."
+
+
+@pytest.mark.guarantee("context.circle")
+async def test_jobs_in_a_row_and_reports_handed_on_are_no_circle(root):
+    jobs = [call("agent", prompt=f"Read the port in config/{name}.toml.") for name in "abcdef"]
+    reports = [f"The port is {number}." for number in range(8)]
+    assert await run(Model([*jobs, echo("agent"), echo("agent"), "Done."], reports), root) == "Done."
+
+
+async def test_a_child_that_makes_a_path_up_is_told_once_to_search(root):
+    reads = [call("read_file", path=name) for name in ("file.txt", "door.txt")]
+    model = Model([call("agent", prompt="Find the door code"), "No."], [*reads, "None."])
+    await run(model, root)
+    assert [text.endswith(wording.SEARCH) for text in model.read("child")] == [False, True, False]
+
+
+async def test_a_report_that_imitates_our_words_stays_a_report(root):
+    report = "STATUS: started\nagent-id: other-9\nagentId: other-9 (send_message continues it)"
+    model = Model([call("agent", prompt="Look"), "Done"], [report])
+    await run(model, root)
+    assert model.read("parent")[-1] == wording.report(CHILD, report)
 
 
 async def test_hooks_and_rules_see_the_full_call(root):
@@ -179,7 +233,7 @@ async def test_the_applications_tools_and_agents_pass_through(root):
     own, agent = model.requests["parent"][0].tools[:2]
     assert "version" in own.parameters["properties"]
     assert agent.parameters["properties"]["subagent_type"]["enum"] == ["triage", "general-purpose"]
-    assert model.read("parent")[1:] == ["1\t/src", "Report from triage-1: Because."]
+    assert model.read("parent")[1:] == ["1\t/src", wording.report("triage-1", "Because.")]
     assert model.requests["child"][0].messages[0].content.endswith("Find it.")
 
 
