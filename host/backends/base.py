@@ -1,9 +1,12 @@
 """What the agent loop needs of a model."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from retinue.protocol import Reply, Request, Spent
+from loguru import logger
+
+from retinue.protocol import Log, Reply, Request, Spent
+from retinue.runs.context import current_run
 
 
 class Backend(Protocol):
@@ -42,3 +45,19 @@ class BackendError(Exception):
         self.spent = spent
         self.window = window
         self.down = down
+
+
+class Refused(BackendError):
+    """An error that the server itself sent. `status` is `None` if it came in mid-stream and names none."""
+
+    def __init__(self, message: str, status: int | None = None, body: object = None, **details: Any) -> None:
+        super().__init__(message, **details)
+        self.status, self.body = status, body
+
+
+def warn(message: str) -> None:
+    """Tells the current run's readers, or else the log."""
+    if run := current_run():
+        run.emit(Log("warning", message))
+    else:
+        logger.warning("{}", message)

@@ -1,18 +1,22 @@
 """Cost, from a given price or the list that ships inside genai-prices. Nothing is fetched."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec.structs import replace
 
 from retinue.backends.loading import load_aside
-from retinue.backends.settings import ConfigurationError, Settings
+from retinue.backends.settings import ConfigurationError
 from retinue.protocol import Spent
 
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
 
+_KEPT_FOR_OUTPUT = 128_000  # tokens of a large GPT's window, which its input may not use
+_NOTHING_SPENT = Spent()
 _RATE_NAMES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 
 
@@ -48,12 +52,11 @@ class Rates(NamedTuple):
 
 
 class Price:
-    """One model's price at one endpoint, looked up once."""
+    """One model's price at one endpoint, looked up once in the first of `lists` that has it."""
 
-    def __init__(self, settings: Settings, model: str) -> None:
+    def __init__(self, model: str, lists: Sequence[Mapping[str, Any]]) -> None:
         self.given: Rates | None = None
-        self._settings = settings
-        self._model = model
+        self._model, self._lists = model, lists
 
     @property
     def known(self) -> bool:
@@ -62,12 +65,21 @@ class Price:
     @property
     def context_window(self) -> int | None:
         listing: PriceCalculation | None = vars(self).get("_listing")
-        return listing.model.context_window if listing else None
+        window = listing.model.context_window if listing else None
+        if listing and window and window >= 400_000 and listing.model.id.startswith(("gpt-5", "gpt-6")):
+            return window - _KEPT_FOR_OUTPUT
+        return window
 
     async def load(self) -> None:
         """Reading the list takes most of a second, which must not hold up the event loop."""
         if "_listing" not in vars(self):
             await load_aside(lambda: self._listing)
+
+    def with_cost(self, spent: Spent | None) -> Spent | None:
+        """`None` if nothing was reported. The provider's own figure stands."""
+        if spent is None or spent == _NOTHING_SPENT:
+            return None
+        return spent if spent.cost is not None else replace(spent, cost=self.cost(spent))
 
     def cost(self, spent: Spent) -> float | None:
         if spent.total_tokens is None:
@@ -106,15 +118,13 @@ class Price:
 
     @cached_property
     def _listing(self) -> "PriceCalculation | None":
-        service = self._settings.service
-        if not service.hosted:
+        if not self._lists:
             return None
         from genai_prices import Usage, calc_price
 
-        # An endpoint that is not listed may be a gateway to the provider whose protocol it speaks.
-        for url in (self._settings.shown_url, service.default_url):
+        for where in self._lists:
             try:
-                return calc_price(Usage(), self._model, provider_api_url=url)
+                return calc_price(Usage(), self._model, **where)
             except LookupError:
                 continue
         return None

@@ -13,21 +13,21 @@ from retinue.backends.prices import Price, Rates
 from retinue.backends.reply.finish import meaning
 from retinue.backends.reply.reader import Reader
 from retinue.backends.request.declarations import Declarations
-from retinue.backends.request.encoding import Encodings
-from retinue.backends.settings import ConfigurationError, Service, resolve
+from retinue.backends.request.encoding import Json, encode
+from retinue.backends.request.omissions import Omissions
+from retinue.backends.settings import ConfigurationError, Key, Service, resolve
 from retinue.backends.transport.endpoint import Endpoint
 from retinue.backends.transport.slots import default_connections
-from retinue.protocol import Reply, Request, Spent
+from retinue.protocol import Reply, Request
 
 _NOT_OPTIONS = ("model", "messages", "input", "system", "tools", "stream")
-_NOTHING_SPENT = Spent()
 
 
 class Exchange(NamedTuple):
-    """One request, and what reads its answer."""
+    """One request, and what reads its answer. A field that is `None` is left out."""
 
     path: str
-    body: bytes
+    fields: Json
     reader: Reader[Any]
 
 
@@ -39,7 +39,7 @@ class RemoteBackend(ABC):
         model: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: Key | None = None,
         max_output_tokens: int | None = None,
         options: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
@@ -58,11 +58,11 @@ class RemoteBackend(ABC):
         settings = resolve(self._service, base_url, api_key)
         self._max_connections = max_connections or default_connections()
         self._endpoint = Endpoint(settings, headers or {}, self._max_connections)
-        self._declarations = Declarations(settings.shown_url, strict=settings.first_party)
-        self._encodings = Encodings()
+        self._declarations = Declarations(settings.shown_url, strict=settings.official)
         # One server cannot verify what another signed, even when they speak the same protocol.
         self._provider = f"{self._service.prefix}@{settings.host}"
         self._prices: dict[str, Price] = {}
+        self._omissions: dict[str, Omissions] = {}
         self._choose(model, price)
 
     @property
@@ -91,7 +91,7 @@ class RemoteBackend(ABC):
     @property
     def native_calls(self) -> bool:
         """Whether a tool call always comes as one, and never as text."""
-        return self._endpoint.settings.first_party
+        return self._endpoint.settings.official
 
     @property
     def secret(self) -> str | None:
@@ -112,9 +112,11 @@ class RemoteBackend(ABC):
         """The same model reasoning at that level, from `low` to `max`. None if it has no such option."""
         if (options := self._effort_options(level)) is None:
             return None
-        sibling: Self = copy.copy(self)
-        sibling._options = self._options | options
-        return sibling
+        if level not in self._by_effort:  # so that all agents at one level share a throttle
+            sibling: Self = copy.copy(self)
+            sibling._options, sibling._by_effort = self._options | options, {}
+            self._by_effort[level] = sibling
+        return self._by_effort[level]
 
     @abstractmethod
     def _effort_options(self, level: str) -> dict[str, Any] | None: ...
@@ -127,15 +129,19 @@ class RemoteBackend(ABC):
         await self._price.load()
         slots = await self._endpoint.take_slot(on_text)
         try:
-            path, body, reader = self._exchange(request)
-            try:
-                await self._endpoint.stream(path, body, reader, on_text)
-                return replace(self._finished_reply(reader), spent=self._with_cost(reader.spent()))
-            except BackendError as error:
-                error.spent = self._with_cost(reader.spent())
-                raise
+            return await self._omissions[self._model].send(request, lambda each: self._send(each, on_text))
         finally:
             slots.give_back()
+
+    async def _send(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        path, fields, reader = self._exchange(request)
+        body = encode({name: value for name, value in fields.items() if value is not None})
+        try:
+            await self._endpoint.stream(path, body, reader, on_text)
+            return replace(self._finished_reply(reader), spent=self._price.with_cost(reader.spent()))
+        except BackendError as error:
+            error.spent = self._price.with_cost(reader.spent())
+            raise
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self._endpoint.settings.shown_url}>"
@@ -146,6 +152,8 @@ class RemoteBackend(ABC):
     def _finished_reply(self, reader: Reader[Any]) -> Reply:
         reason = reader.stop_reason
         finish = "transient" if reason is None else meaning(reason)
+        if reader.refusal:
+            raise self._endpoint.error(f"declined to answer: {reader.refusal}")
         if finish == "declined":
             raise self._endpoint.error(f"declined to answer ({reason})")
         if finish == "overflow":
@@ -155,20 +163,17 @@ class RemoteBackend(ABC):
             if finish != "unknown" or reply.text.strip() or reply.tool_calls:
                 return reply
         what = f"ended its stream without a whole answer ({reason or 'no finish signal'})"
-        raise self._endpoint.error(what, "transient")
+        raise self._endpoint.error(what, "transient", down=False if reason else None)
 
     def _choose(self, model: str, price: Sequence[float] | None) -> None:
         self._model = model = model.strip()
         if not model:
             raise ConfigurationError(f"the model has no name: set it, as in {self._service.prefix}:NAME")
-        self._price = self._prices.setdefault(model, Price(self._endpoint.settings, model))
+        self._price = self._prices.setdefault(model, Price(model, self._endpoint.settings.price_lists))
+        self._omissions.setdefault(model, Omissions())
+        self._by_effort: dict[str, Self] = {}
         if price is not None:
             self._price.given = Rates.given(price)
-
-    def _with_cost(self, spent: Spent | None) -> Spent | None:
-        if spent is None or spent == _NOTHING_SPENT:
-            return None
-        return spent if spent.cost is not None else replace(spent, cost=self._price.cost(spent))
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:

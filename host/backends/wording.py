@@ -4,9 +4,18 @@ from collections.abc import Iterable
 
 EMPTY_RESULT = "(no output)"
 EMPTY_MESSAGE = "(no message)"
+ATTACHED_TO_RESULTS = "These came with the results above."
 CONTINUE = "Continue."
 UNNAMED_TOOL = "unnamed"
 INVALID_ARGUMENTS_KEY = "invalid_arguments"
+
+
+def attached(name: str) -> str:
+    return f"[Attached: {name}]"
+
+
+def cannot_see(name: str, media_type: str) -> str:
+    return f"[{name} ({media_type}) is attached, but you cannot see it: this model does not take it.]"
 
 
 def past_call(name: str, arguments: str) -> str:

@@ -33,6 +33,18 @@ with needs_extra("otel"):
 __all__ = ["trace_run"]
 
 CONTENT_LIMIT = 16_384
+# The conventions' names, where the prefix of a spec is another.
+_PROVIDERS = {
+    "openai-responses": "openai",
+    "openai-chat": "openai",
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "vertex": "gcp.vertex_ai",
+    "google-cloud": "gcp.vertex_ai",
+    "google": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
 
 
 def trace_run(
@@ -163,7 +175,9 @@ class _AgentSpan:
 
     def _request_started(self, backend: str) -> None:
         provider, _, model = backend.partition(":") if ":" in backend else ("unknown", "", backend)
-        attributes = {"gen_ai.provider.name": provider, "gen_ai.request.model": model}
+        if provider == "pydantic-ai":
+            provider, _, model = model.removeprefix("gateway/").partition(":")
+        attributes = {"gen_ai.provider.name": _PROVIDERS.get(provider, provider), "gen_ai.request.model": model}
         self.span.set_attributes(attributes)
         self._requests.append(self._open(self.span, "chat", model, attributes, SpanKind.CLIENT))
 

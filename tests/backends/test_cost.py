@@ -4,7 +4,7 @@ import pytest
 from genai_prices import Usage, calc_price
 from genai_prices.data_snapshot import get_snapshot
 
-from retinue.backends import ConfigurationError, OpenAI, from_spec
+from retinue.backends import Anthropic, ConfigurationError, OpenAI, from_spec
 from retinue.backends.prices import Price
 from retinue.protocol import Spent
 
@@ -64,7 +64,7 @@ def test_priced_depends_on_the_model_and_the_endpoint():
     assert not backend.with_model("home-made").priced
     assert not backend.with_model("deepseek-chat").priced
     assert OpenAI("deepseek-chat", base_url="https://api.deepseek.com").priced
-    assert not from_spec("ollama:gpt-5").priced
+    assert not from_spec("ollama:gpt-5", base_url="https://ollama.com").priced
 
 
 @all_wires
@@ -101,7 +101,7 @@ def test_every_listed_model_costs_what_the_library_says():
     compared = 0
     for provider in get_snapshot().providers:
         for model in provider.models:
-            price = Price(None, model.id)
+            price = Price(model.id, ())
             price._listing = SimpleNamespace(model=model, provider=provider)
             if price._flat_rates:
                 compared += 1
@@ -115,3 +115,14 @@ async def test_the_context_window_is_known_from_the_list():
         backend = server.backend("anthropic", LISTED["anthropic"])
         await ask(backend)
     assert (backend.context_window, backend.with_model("home-made").context_window) == (200_000, None)
+
+
+async def test_a_large_gpts_window_leaves_out_what_is_kept_for_output():
+    with ModelServer() as server:
+        backend = server.backend("responses", "gpt-5")
+        await ask(backend)
+    assert backend.context_window == 272_000
+
+
+def test_the_models_that_the_aliases_name_have_a_price():
+    assert all(Anthropic(alias, api_key="unused").priced for alias in ("opus", "sonnet", "haiku"))

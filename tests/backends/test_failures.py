@@ -35,7 +35,7 @@ async def failure_for(reply, wire="openai", **options):
 )
 async def test_a_status_has_its_kind(wire, status, kind):
     error = await failure_for(Failure(status, "first line\nsecond \x1b[31mline"), wire)
-    assert (error.kind, error.retry_after) == (kind, None)
+    assert (error.kind, error.retry_after, bool(error.down)) == (kind, None, status in (429, 503, 529))
     assert str(status) in str(error)
     assert "first line second" in str(error)
     assert "\x1b" not in str(error)
@@ -92,6 +92,7 @@ async def test_context_overflow(wire, failure):
     [
         ("overloaded_error", "transient"),
         ("rate_limit_error", "rate-limit"),
+        ("invalid_request_error", "permanent"),
         ("exceed_context_size_error", "overflow"),
     ],
 )

@@ -65,8 +65,15 @@ async def test_text_streams_and_is_priced():
     pieces = []
     with OllamaServer(HI) as server:
         reply = await ask(ollama(server, price=(1e6, 2e6)), on_text=pieces.append)
-    assert list(filter(None, pieces)) == ["H", "i"]
+    assert "".join(pieces) == "Hi"
     assert (reply.text, reply.spent) == ("Hi", Spent(input_tokens=10, output_tokens=2, cost=14))
+
+
+@pytest.mark.guarantee("model.priced")
+@pytest.mark.parametrize(("model", "cost"), [("m", 0), ("gpt-oss:120b-cloud", None)])
+async def test_a_model_on_this_machine_is_free(model, cost):
+    with OllamaServer(HI) as server:
+        assert (await ask(ollama(server, model))).spent.cost == cost
 
 
 async def test_calls_and_thinking_go_back_as_they_came():
@@ -110,7 +117,7 @@ async def test_only_the_call_at_the_cap_is_dropped():
 @pytest.mark.parametrize(
     ("reply", "kind", "words"),
     [
-        ([said("Half"), done("length", 16_000, 384)], "overflow", "filled its window"),
+        ([said("Half"), done("length", 16_000, 384)], "overflow", "context window"),
         ([said("Half")], "transient", "no finish signal"),
         ([done("unload")], "transient", "unload"),
         ([said("Half"), {"error": "the runner stopped"}], "transient", "the runner stopped"),
@@ -120,7 +127,7 @@ async def test_only_the_call_at_the_cap_is_dropped():
         ((429, "slow down"), "rate-limit", "slow down"),
         ((401, "unauthorized"), "permanent", "OLLAMA_API_KEY"),
         ((400, "m does not support tools"), "permanent", "does not support tools"),
-        (itertools.repeat(b"x" * 2**20), "permanent", "a line of over"),
+        (itertools.repeat(b"x" * 2**20), "permanent", "over 16 MiB"),
         (itertools.repeat(said("x" * 2**20)), "permanent", "a reply of over"),
     ],
 )

@@ -10,7 +10,7 @@ from retinue.backends.transport.client import Client
 from retinue.protocol import Message, ToolCall
 
 from support.asking import HELLO, ask, failure_of, stored
-from support.model_server import Answer, ModelServer, Raw, in_turn
+from support.model_server import Answer, Failure, ModelServer, Raw, in_turn
 from support.model_wire import WIRES
 
 guarantee = pytest.mark.guarantee
@@ -40,6 +40,9 @@ def server(monkeypatch):
         ("openai", "https://eu.api.openai.com/v1", None, "responses"),
         ("openai", None, {"seed": 1}, "openai"),
         ("openai", "https://gateway.invalid/v1", None, "openai"),
+        ("openai", "https://a.invalid/openai/responses?api-version=2025-04-01-preview", None, "responses"),
+        ("openai", "https://a.openai.azure.com/openai/v1", None, "responses"),
+        ("openai", "https://a.openai.azure.com/openai/deployments/gpt-5", None, "openai"),
         ("openai-chat", None, None, "openai"),
         ("openai-responses", "https://gateway.invalid/v1", None, "responses"),
     ],
@@ -48,7 +51,8 @@ async def test_the_spec_and_the_host_choose_the_protocol(server, prefix, url, op
     backend = from_spec(f"{prefix}:gpt-5", base_url=url, options=options)
     await ask(backend)
     assert (server.requests[0].wire, backend.name) == (wire, f"{prefix}:gpt-5")
-    assert backend.native_calls == ("invalid" not in (url or ""))
+    assert backend.native_calls == (url is None or ".openai.com" in url)
+    assert ("prompt_cache_key" in server.requests[0].body) == (wire == "responses" or backend.native_calls)
 
 
 async def test_options_written_for_chat_completions_still_work(server):
@@ -152,3 +156,73 @@ async def test_a_failed_response_gives_its_cause(code, kind):
         with ModelServer(Raw([event])) as server:
             error = await failure_of(server.backend("responses"))
         assert error.kind == kind and "Sorry" in str(error)
+
+
+async def test_a_conversation_keeps_one_cache_key_of_its_own(server):
+    backend = from_spec("openai:gpt-5")
+    await ask(backend, HELLO, *stored(await ask(backend)), HELLO)
+    await ask(backend, Message("user", "Another"))
+    first, second, other = (seen.body["prompt_cache_key"] for seen in server.requests)
+    assert first == second != other
+
+
+def saying(*messages):
+    """A response of messages, each a phase and a part."""
+    items = [
+        {"type": "message", "id": f"msg_{number}", "role": "assistant", "phase": phase, "content": [part]}
+        for number, (phase, part) in enumerate(messages)
+    ]
+    events = [event for item in items for event in WIRE.item(item)]
+    return Raw(
+        [*events, {"type": "response.completed", "response": {"status": "completed", "output": items}}]
+    )
+
+
+REMARK = ("commentary", {"type": "output_text", "text": "Let me see."})
+ANSWER = ("final_answer", {"type": "output_text", "text": "42"})
+
+
+@guarantee("model.refusal")
+@pytest.mark.parametrize("replies", [[saying(REMARK, ANSWER)], [saying(REMARK), saying(ANSWER)]])
+async def test_commentary_is_not_the_answer_but_goes_back_to_the_model(replies):
+    with ModelServer(in_turn(*replies)) as server:
+        loop = AgentLoop([server.backend("responses")])
+        assert (await loop.run("go").result).text == "42"
+        await loop.run("again").result
+    sent = [
+        (item["phase"], item["content"][0]["text"])
+        for item in server.requests[-1].body["input"]
+        if "phase" in item
+    ]
+    assert sent == [("commentary", "Let me see."), ("final_answer", "42")]
+
+
+@guarantee("model.refusal")
+@pytest.mark.parametrize("wire", ["openai", "responses"])
+async def test_a_refusal_fails_the_run_and_is_quoted(wire):
+    chunk = WIRES["openai"].chunk
+    replies = {
+        "openai": Raw([chunk({"refusal": "I cannot "}), chunk({"refusal": "help."}), chunk({}, "stop")]),
+        "responses": saying((None, {"type": "refusal", "refusal": "I cannot help."})),
+    }
+    with ModelServer(replies[wire]) as server:
+        result = await AgentLoop([server.backend(wire)]).run("go").result
+    assert (result.outcome, result.text, server.count) == ("failed", "", 1)
+    assert "I cannot help." in result.detail
+
+
+@pytest.mark.parametrize("in_stream", [False, True])
+async def test_reasoning_that_can_no_longer_be_read_is_left_out_from_then_on(in_stream):
+    def handler(seen):
+        if "encrypted:Hm" not in json.dumps(seen.body):
+            return Answer("Fine", thinking="New")
+        error = {"type": "error", "code": "invalid_encrypted_content", "message": "Could not be verified."}
+        return Raw([error]) if in_stream else Failure(400, error["message"], error["code"])
+
+    with ModelServer(THINKS) as server:
+        backend = server.backend("responses", "gpt-5")
+        messages = [HELLO, *stored(await ask(backend))]
+        server.handler = handler
+        messages += [*stored(await ask(backend, *messages)), HELLO]
+        assert (await ask(backend, *messages)).text == "Fine"
+    assert server.count == 4 and "encrypted:New" in json.dumps(server.requests[-1].body)

@@ -43,7 +43,13 @@ from support.model_wire import WIRES, Answer, Malformed
 
 __all__ = ["Answer", "CutOff", "Failure", "ModelServer", "Raw", "Seen", "Stall", "in_turn"]
 
-PATHS = {"/v1/chat/completions": "openai", "/v1/responses": "responses", "/v1/messages": "anthropic"}
+PATHS = {
+    "/chat/completions": "openai",
+    "/responses": "responses",
+    "/v1/messages": "anthropic",
+    ":streamRawPredict": "vertex",
+    "/invoke-with-response-stream": "bedrock",
+}
 STREAM_HEAD = b"HTTP/1.1 %d OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
@@ -195,7 +201,7 @@ class ModelServer:
         try:
             body = json.loads(payload)
             json.dumps(body, ensure_ascii=False, allow_nan=False).encode()  # No lone surrogate, no NaN.
-            seen = Seen(name, body["model"], *wire.read(body), body, headers, path)
+            seen = Seen(name, body.get("model", ""), *wire.read(body), body, headers, path)
         except (Malformed, ValueError, KeyError, TypeError) as error:
             self.rejected.append(repr(error))
             return _refuse(transport, wire, Failure(400, f"malformed request: {error!r}"))

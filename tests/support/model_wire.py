@@ -1,12 +1,15 @@
-"""The three wire formats of `model_server`: what each provider accepts, and how it answers."""
+"""The wire formats of `model_server`: what each provider accepts, and how it answers."""
 
+import base64
 import itertools
 import json
 import re
+import struct
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from retinue.protocol import Message, ToolCall
+from retinue.protocol import Attachment, Message, ToolCall
 
 _serial = itertools.count(1)
 
@@ -57,6 +60,14 @@ def check_schema(schema):
     require(not {"anyOf", "oneOf", "allOf"} & schema.keys(), "a combination at the top level of a schema")
 
 
+def _attachment(encoded, name=""):
+    """From a data URL, or from plain base64."""
+    head, _, data = encoded.rpartition(",")
+    attachment = Attachment(base64.b64decode(data, validate=True), name=name)
+    require(head in ("", f"data:{attachment.media_type};base64"), f"bad data URL {head}")
+    return attachment
+
+
 def _words(text):
     return re.findall(r"\S+\s*|\s+", text)
 
@@ -93,6 +104,11 @@ class OpenAIWire:
             arguments = json.loads(call.arguments)
             require(isinstance(arguments, dict), "arguments must be an object")
             json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+        if isinstance(parts := item.get("content"), list):
+            require(item["role"] == "user", "only the user's message may hold an image or a file")
+            found = [_attachment(p["image_url"]["url"]) for p in parts if p["type"] == "image_url"]
+            found += [_attachment(p["file"]["file_data"]) for p in parts if p["type"] == "file"]
+            return Message("user", parts[0]["text"], attachments=tuple(found))
         return Message(item["role"], item.get("content") or "", calls, item.get("tool_call_id"))
 
     def events(self, answer, finish):
@@ -168,13 +184,19 @@ class AnthropicWire:
     def _user(self, blocks):
         results = list(itertools.takewhile(lambda block: block["type"] == "tool_result", blocks))
         rest = blocks[len(results) :]
-        require(all(block["type"] == "text" for block in rest), "tool results must come first")
+        require(all(block["type"] != "tool_result" for block in rest), "tool results must come first")
         for block in results:
-            text = self._text(self._blocks(block.get("content") or []))
+            text = self._text(content := self._blocks(block.get("content") or []))
             require(text or not block.get("is_error"), "an error result must have content")
-            yield Message("tool", text, (), block["tool_use_id"], block.get("is_error", False))
+            is_error, found = block.get("is_error", False), self._attachments(content)
+            require(not (is_error and found), "an error result must be all text")
+            yield Message("tool", text, (), block["tool_use_id"], is_error, attachments=found)
         if rest:
-            yield Message("user", self._text(rest))
+            yield Message("user", self._text(rest), attachments=self._attachments(rest))
+
+    def _attachments(self, blocks):
+        sources = [block["source"] for block in blocks if block["type"] in ("image", "document")]
+        return tuple(_attachment(f"data:{each['media_type']};base64,{each['data']}") for each in sources)
 
     def _assistant(self, blocks):
         require(blocks[-1]["type"] != "thinking", "thinking must not be the last block")
@@ -257,7 +279,7 @@ class ResponsesWire:
                 require(item.get("encrypted_content") and "summary" in item, "the item was not stored")
                 require("id" in following, "reasoning without its following item")
             elif kind == "function_call_output":
-                messages.append(Message("tool", item["output"], (), item["call_id"]))
+                messages.append(self._said("tool", item["output"], item["call_id"]))
             else:
                 message = self._message(kind, item)
                 if messages and messages[-1].role == message.role == "assistant":
@@ -272,8 +294,14 @@ class ResponsesWire:
         if kind == "function_call":
             require(0 < len(item["call_id"]) <= 64, f"bad call id {item['call_id']!r}")
             return Message("assistant", "", (ToolCall(item["call_id"], item["name"], item["arguments"]),))
-        content = item["content"]
-        return Message(item["role"], content if isinstance(content, str) else content[0]["text"])
+        return self._said(item["role"], item["content"])
+
+    def _said(self, role, content, call_id=None):
+        if isinstance(content, str):
+            return Message(role, content, (), call_id)
+        field = {"input_image": "image_url", "input_file": "file_data"}
+        found = tuple(_attachment(part[field[part["type"]]]) for part in content[1:])
+        return Message(role, content[0]["text"], (), call_id, attachments=found)
 
     def item(self, item, delta_type=None, deltas=()):
         place = {"item_id": item["id"], "output_index": 0}
@@ -315,4 +343,44 @@ class ResponsesWire:
         return [*events, {"type": f"response.{status}", "response": response}]
 
 
-WIRES = {"openai": OpenAIWire(), "anthropic": AnthropicWire(), "responses": ResponsesWire()}
+class CloudWire(AnthropicWire):
+    """Claude on Vertex, where the model's name is in the path."""
+
+    def read(self, body):
+        require("model" not in body and body["anthropic_version"], "the body is not in this cloud's form")
+        return super().read(body)
+
+
+class BedrockWire(CloudWire):
+    """Its events come in AWS's binary frames."""
+
+    def read(self, body):
+        require("stream" not in body, "stream: extra inputs are not permitted")
+        return super().read({**body, "stream": True})
+
+    def frame(self, event):
+        if fault := event.get("exception"):
+            headers, payload = {":message-type": "exception", ":exception-type": fault}, {"message": "Sorry"}
+        else:
+            headers = {":message-type": "event", ":event-type": "chunk"}
+            payload = {"bytes": base64.b64encode(json.dumps(event).encode()).decode()}
+        head = b"".join(
+            struct.pack(">B", len(name)) + name.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
+            for name, value in {**headers, ":content-type": "application/json"}.items()
+        )
+        body = json.dumps(payload).encode()
+        frame = struct.pack(">II", 16 + len(head) + len(body), len(head))
+        frame += struct.pack(">I", zlib.crc32(frame)) + head + body
+        return frame + struct.pack(">I", zlib.crc32(frame))
+
+    def error(self, status, message, code):
+        return {"message": message}
+
+
+WIRES = {
+    "openai": OpenAIWire(),
+    "anthropic": AnthropicWire(),
+    "responses": ResponsesWire(),
+    "vertex": CloudWire(),
+    "bedrock": BedrockWire(),
+}

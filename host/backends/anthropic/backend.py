@@ -1,6 +1,5 @@
 """Anthropic's messages, on its own API or any that is compatible."""
 
-import copy
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
@@ -13,9 +12,10 @@ from retinue.backends.model_text import json_object
 from retinue.backends.remote import Exchange, RemoteBackend
 from retinue.backends.request import effort
 from retinue.backends.request.encoding import Json, encode
-from retinue.backends.request.history import kept_data
-from retinue.backends.settings import ANTHROPIC
-from retinue.protocol import Message, Request
+from retinue.backends.request.history import kept_data, tidy
+from retinue.backends.settings import ANTHROPIC, BEDROCK, VERTEX, ConfigurationError, Key
+from retinue.protocol import Attachment, Message, Request
+from retinue.protocol.attachments import PDF
 
 _DEFAULT_OUTPUT_TOKENS = 32_000
 
@@ -30,7 +30,7 @@ class Anthropic(RemoteBackend):
         model: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: Key | None = None,
         max_output_tokens: int = _DEFAULT_OUTPUT_TOKENS,
         options: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
@@ -67,33 +67,44 @@ class Anthropic(RemoteBackend):
             {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
             for tool in self._declarations.of(request.tools)
         ]
-        declared = encode(tools) if tools else b""
-        with self._encodings.of(
-            request.messages, (self.model, declared), lambda: _Turns(self._provider, self.model, declared)
-        ) as conversation:
-            writer = conversation.writer.fork()
-            turns, system = writer.items(conversation.recent), _text(writer.system)
-            if self._cache:
-                # The first mark serves every agent of one type. The one before last is where the previous
-                # request wrote, which the provider's short look back would miss after a wide batch of calls.
-                recent = [turn["content"] for turn in turns[-3:] if turn["role"] == "user"]
-                for blocks in filter(None, (system or tools, *recent)):
-                    blocks[-1]["cache_control"] = {"type": "ephemeral"}
-            fields: Json = {
-                "model": self.model,
-                "system": system or None,
-                "tools": tools or None,
-                "max_tokens": self._max_output_tokens,
-                "stream": True,
-                **self._options,
-            }
-            if not tools:
-                fields["tool_choice"] = None
-            thinking = fields.get("thinking")
-            if isinstance(thinking, dict) and thinking.get("type") == "enabled" and writer.began_unthinking:
-                fields["thinking"] = None
-            body = conversation.body(fields, "messages", turns)
-        return Exchange("/v1/messages", body, EventReader(writer.fingerprint, fields["max_tokens"]))
+        writer = _Turns(self._provider, self.model, encode(tools) if tools else b"")
+        turns, system = writer.items(tidy(request.messages, writer.valid_id)), _text(writer.system)
+        if self._cache:
+            # The first mark serves every agent of one type. The one before last is where the previous
+            # request wrote, which the provider's short look back would miss after a wide batch of calls.
+            recent = [turn["content"] for turn in turns[-3:] if turn["role"] == "user"]
+            for blocks in filter(None, (system or tools, *recent)):
+                blocks[-1]["cache_control"] = {"type": "ephemeral"}
+        fields: Json = {
+            "model": self.model,
+            "system": system or None,
+            "tools": tools or None,
+            "max_tokens": self._max_output_tokens,
+            "stream": True,
+            **self._options,
+            "messages": turns,
+        }
+        if not tools:
+            fields["tool_choice"] = None
+        thinking = fields.get("thinking")
+        if isinstance(thinking, dict) and thinking.get("type") == "enabled" and writer.began_unthinking:
+            fields["thinking"] = None
+        return Exchange("/v1/messages", fields, EventReader(writer.fingerprint, fields["max_tokens"]))
+
+
+class Bedrock(Anthropic):
+    """`model` is a model's id, or an inference profile's id or ARN."""
+
+    _service = BEDROCK
+
+    def _choose(self, model: str, price: Sequence[float] | None) -> None:
+        if full := ANTHROPIC_ALIASES.get(model.strip().lower()):  # An id also says where requests may go.
+            raise ConfigurationError(f"name the model by its id, as in bedrock:global.anthropic.{full}")
+        super()._choose(model, price)
+
+
+class Vertex(Anthropic):
+    _service = VERTEX
 
 
 class _Turns:
@@ -120,11 +131,6 @@ class _Turns:
         """
         return self._round_opening is not None and self._round_opening not in THINKING
 
-    def fork(self) -> "_Turns":
-        other = copy.copy(self)
-        self._hash = self._hash.copy()  # The other takes the one that they shared.
-        return other
-
     def items(self, messages: Sequence[Message]) -> list[Json]:
         turns: list[Json] = []
         for message in messages:
@@ -133,7 +139,8 @@ class _Turns:
                 self._hash.update(encode(message.content))
                 continue
             blocks = self._blocks(message)
-            self._hash.update(encode(blocks))
+            if self._binds_thinking:
+                self._hash.update(encode(blocks))
             if message.role == "assistant":
                 self._round_opening = self._round_opening or blocks[0]["type"]
                 turns.append({"role": "assistant", "content": blocks})
@@ -148,9 +155,11 @@ class _Turns:
     def _blocks(self, message: Message) -> list[Json]:
         # A request that declares no tools may hold no calls or results, so those go as text.
         if message.role == "tool":
-            return [_result(message)] if self._has_tools else _text(wording.past_result(message.content))
+            if self._has_tools:
+                return [_result(message)]
+            return [*map(_block, message.attachments), *_text(wording.past_result(message.content))]
         if message.role != "assistant":
-            return _text(message.content)
+            return [*map(_block, message.attachments), *_text(message.content)]
         if message.tool_calls and not self._has_tools:
             calls = [wording.past_call(call.name, call.arguments) for call in message.tool_calls]
             return _text(message.content) + _text("\n".join(calls))
@@ -190,4 +199,12 @@ def _text(text: str) -> list[Json]:
 
 def _result(message: Message) -> Json:
     block: Json = {"type": "tool_result", "tool_use_id": message.tool_call_id, "content": message.content}
-    return {**block, "is_error": True} if message.is_error else block
+    if message.attachments:
+        block["content"] = [*_text(message.content), *map(_block, message.attachments)]
+    # The API takes only text in a result that is marked as an error.
+    return {**block, "is_error": True} if message.is_error and not message.attachments else block
+
+
+def _block(attachment: Attachment) -> Json:
+    source = {"type": "base64", "media_type": attachment.media_type, "data": attachment.data}
+    return {"type": "document" if attachment.media_type == PDF else "image", "source": source}

@@ -41,6 +41,7 @@ class _Content(msgspec.Struct, gc=False):
     signature: str | None = None
     data: str | None = None
     stop_reason: str | None = None
+    stop_details: dict[str, Any] | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -150,5 +151,7 @@ class EventReader(Reader[_Event]):
             raise Reported(event.error)
         if event.delta:
             self.stop_reason = event.delta.stop_reason or self.stop_reason
+            if self.stop_reason == "refusal":
+                self.refusal = str((event.delta.stop_details or {}).get("explanation") or "")
         elif event.type == "message_stop":
             self.stop_reason, self.ended = self.stop_reason or "no reason", True

@@ -16,7 +16,7 @@ from retinue.backends.prices import Rates
 from retinue.backends.reply.finish import meaning
 from retinue.backends.request.declarations import Declarations
 from retinue.backends.request.encoding import encode
-from retinue.backends.request.history import tidy
+from retinue.backends.request.history import tidy, unseen
 from retinue.backends.settings import ConfigurationError
 from retinue.protocol import Log, Message, Reply, Request, Spent
 from retinue.runs.context import current_run
@@ -38,7 +38,7 @@ _ANY_ID = re.compile(r".+")
 class Local:
     """`model` is a repository on Hugging Face, or a folder with the same files."""
 
-    local = True
+    local = priced = True
     toolset = "small"
 
     def __init__(
@@ -61,7 +61,7 @@ class Local:
         if type(window) is not int or window < 1:
             raise ConfigurationError(f"set context_window to a number of tokens, not {window!r}")
         self.context_window: int = window
-        self._rates = None if price is None else Rates.given(price)
+        self._rates = Rates.given((0, 0) if price is None else price)
         self._declarations = Declarations(self.name, strict=False)
         self._engines: dict[asyncio.AbstractEventLoop, Engine] = {}
         if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub", "psutil"))):
@@ -70,10 +70,6 @@ class Local:
     @property
     def name(self) -> str:
         return f"local:{self.model}"
-
-    @property
-    def priced(self) -> bool:
-        return self._rates is not None
 
     async def load(self, on_progress: Callable[[str], None] | None = None) -> None:
         """Downloads and loads the model now, as the first request otherwise does. Raises `BackendError`."""
@@ -103,12 +99,13 @@ class Local:
             await self._load(engine, on_progress)
             end = await engine.ask(fields, on_event)
         spent = Spent(input_tokens=end.input_tokens, output_tokens=end.output_tokens)
-        if self._rates:
-            spent = replace(spent, cost=self._rates.cost(spent))
+        spent = replace(spent, cost=self._rates.cost(spent))
         finish = meaning(end.finish_reason or "error")
         if finish not in ("whole", "truncated"):
             reason = end.finish_reason or "no finish signal"
-            raise BackendError(f"{self.name} gave no whole answer ({reason})", kind="transient", spent=spent)
+            raise BackendError(
+                f"{self.name} gave no whole answer ({reason})", kind="transient", spent=spent, down=False
+            )
         capped = finish == "truncated" or end.output_tokens == self._fields.get("max_tokens", -1)
         return Reply("".join(text), spent=spent, truncated=capped)
 
@@ -120,7 +117,7 @@ class Local:
 
         The engine's own layout is half as long again, and with it a small model picks the wrong tool.
         """
-        messages = [_message(message) for message in tidy(request.messages, _ANY_ID)]
+        messages = [_message(message) for message in tidy(map(unseen, request.messages), _ANY_ID)]
         if tools := [encode(tool._asdict()).decode() for tool in self._declarations.of(request.tools)]:
             system = [messages.pop(0)["content"]] if messages and messages[0]["role"] == "system" else []
             content = "\n\n".join([*system, wording.tool_listing(tools)])

@@ -1,22 +1,26 @@
 """OpenAI's two protocols, on its own API or any that is compatible."""
 
+import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from retinue.backends.openai import chat as openai_chat
-from retinue.backends.openai import responses
+from retinue.backends.openai import chat, responses
 from retinue.backends.openai.chat_stream import ChunkReader
 from retinue.backends.openai.responses_stream import ResponseReader
 from retinue.backends.remote import Exchange, RemoteBackend
 from retinue.backends.request import effort
-from retinue.backends.settings import OPENAI, ConfigurationError
+from retinue.backends.request.history import results_unattached, tidy
+from retinue.backends.settings import AZURE, OPENAI, ConfigurationError, Key
 from retinue.protocol import Request
+
+_OPENAIS_MODEL = re.compile(r"gpt-\d|o\d")
 
 
 class OpenAI(RemoteBackend):
     """`options` are further fields of the request, such as `temperature`; `None` leaves a field out.
 
-    `api` is by default `"responses"` on OpenAI's own host, and `"chat"` on any other.
+    `api` is by default `"responses"` on OpenAI's own host and for a URL that ends in it, and else `"chat"`.
     """
 
     _service = OPENAI
@@ -26,7 +30,7 @@ class OpenAI(RemoteBackend):
         model: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: Key | None = None,
         max_output_tokens: int | None = None,
         options: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
@@ -47,8 +51,7 @@ class OpenAI(RemoteBackend):
             max_connections=max_connections,
         )
         self._api = api
-        by_default = self._endpoint.settings.first_party and responses.can_take(self._options)
-        self._uses_responses = api == "responses" or (api is None and by_default)
+        self._uses_responses = api == "responses" or (api is None and self._prefers_responses())
         if self._uses_responses:
             self._options = responses.translated(self._options)
             self._provider = f"responses@{self._endpoint.settings.host}"
@@ -56,6 +59,14 @@ class OpenAI(RemoteBackend):
     @property
     def name(self) -> str:
         return f"openai-{self._api}:{self.model}" if self._api else super().name
+
+    def _prefers_responses(self) -> bool:
+        settings = self._endpoint.settings
+        if settings.route or "/deployments/" in settings.url:  # That older form of Azure's has only chat.
+            return settings.route == "/responses"
+        # There, current models call tools while they reason only through Responses.
+        needs_it = settings.host.endswith(".azure.com") and effort.openai_has_it(self.model)
+        return (settings.official or needs_it) and responses.can_take(self._options)
 
     def _effort_options(self, level: str) -> dict[str, Any] | None:
         """A model of another maker has the option if the user has set it."""
@@ -74,21 +85,39 @@ class OpenAI(RemoteBackend):
         return self._responses(request) if self._uses_responses else self._chat(request)
 
     def _chat(self, request: Request) -> Exchange:
-        host = self._endpoint.settings.host
-        tools = self._declarations.of(request.tools, openai_chat.MAX_TOOLS)
-        fields = openai_chat.fields(self.model, host, tools, self._max_output_tokens, self._options)
-        with self._encodings.of(
-            request.messages, self.model, lambda: openai_chat.Messages(self._provider, self.model, host)
-        ) as conversation:
-            body = conversation.body(fields, "messages", conversation.writer.items(conversation.recent))
+        settings = self._endpoint.settings
+        tools = self._declarations.of(request.tools, chat.MAX_TOOLS)
+        writer = chat.Messages(self._provider, self.model, settings.host)
+        fields: dict[str, Any] = {
+            "prompt_cache_key": _cache_key(request) if settings.first_party else None,
+            **chat.fields(self.model, settings.host, tools, self._max_output_tokens, self._options),
+            "messages": writer.items(tidy(results_unattached(request.messages), writer.valid_id)),
+        }
         cap = fields.get("max_completion_tokens") or fields.get("max_tokens")
-        return Exchange("/chat/completions", body, ChunkReader({tool.name for tool in tools}, cap))
+        return Exchange("/chat/completions", fields, ChunkReader({tool.name for tool in tools}, cap))
 
     def _responses(self, request: Request) -> Exchange:
-        tools = self._declarations.of(request.tools)
-        fields = responses.fields(self.model, tools, self._max_output_tokens, self._options)
-        with self._encodings.of(
-            request.messages, self.model, lambda: responses.Items(self._provider, self.model)
-        ) as conversation:
-            body = conversation.body(fields, "input", conversation.writer.items(conversation.recent))
-        return Exchange("/responses", body, ResponseReader(self.model, fields["max_output_tokens"]))
+        tools, writer = self._declarations.of(request.tools), responses.Items(self._provider, self.model)
+        is_openai = self._endpoint.settings.official or _OPENAIS_MODEL.match(self.model)
+        fields: dict[str, Any] = {
+            "prompt_cache_key": _cache_key(request) if is_openai else None,
+            **responses.fields(self.model, tools, self._max_output_tokens, self._options),
+            "input": writer.items(tidy(request.messages, writer.valid_id, writer.layout)),
+        }
+        return Exchange("/responses", fields, ResponseReader(self.model, fields["max_output_tokens"]))
+
+
+class Azure(OpenAI):
+    """`model` is the name of a deployment."""
+
+    _service = AZURE
+
+
+def _cache_key(request: Request) -> str:
+    """Requests with one key go to the machine that has their beginning cached, so a conversation has one."""
+    opening = []
+    for message in request.messages:
+        opening.append(message.content)
+        if message.role != "system":
+            break
+    return hashlib.sha256("".join(opening).encode(errors="replace")).hexdigest()[:32]

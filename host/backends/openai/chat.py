@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 
 from retinue.backends.request.declarations import Declared
-from retinue.backends.request.encoding import Json
+from retinue.backends.request.encoding import Json, data_url
 from retinue.backends.request.history import kept_data
-from retinue.protocol import Message
+from retinue.protocol import Attachment, Message
+from retinue.protocol.attachments import PDF
 
 MAX_TOOLS = 128
 
@@ -49,6 +50,8 @@ class Messages:
         sent: Json = {"role": message.role, "content": message.content}
         if message.role == "tool":
             sent["tool_call_id"] = message.tool_call_id
+        if message.attachments:
+            sent["content"] = [{"type": "text", "text": message.content}, *map(_part, message.attachments)]
         kept = kept_data(message, self._provider) or {}
         sent.update(kept.get("message", {}))
         if message.tool_calls:
@@ -66,3 +69,9 @@ class Messages:
             if self._needs_reasoning and "reasoning" not in sent:
                 sent.setdefault("reasoning_content", "")
         return sent
+
+
+def _part(attachment: Attachment) -> Json:
+    if attachment.media_type == PDF:
+        return {"type": "file", "file": {"filename": attachment.name, "file_data": data_url(attachment)}}
+    return {"type": "image_url", "image_url": {"url": data_url(attachment)}}

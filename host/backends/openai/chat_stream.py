@@ -130,12 +130,13 @@ class ChunkReader(Reader[_Chunk]):
                     if choice.index:
                         continue
                     if delta := choice.delta:
-                        if content := delta.content or delta.refusal:
+                        if content := delta.content:
                             pieces.append(
                                 content if isinstance(content, str) else self._joined_parts(content)
                             )
                         if (
                             delta.tool_calls
+                            or delta.refusal
                             or delta.reasoning_content is not None
                             or delta.reasoning
                             or delta.reasoning_details
@@ -175,7 +176,10 @@ class ChunkReader(Reader[_Chunk]):
             self.size += (
                 len(arguments) + len(name) + (PART_SIZE if call_id or name or fragment.extra_content else 0)
             )
-        self.size += len(delta.reasoning_content or "") + len(delta.reasoning or "")
+        self.refusal += delta.refusal or ""
+        self.size += (
+            len(delta.reasoning_content or "") + len(delta.reasoning or "") + len(delta.refusal or "")
+        )
         if delta.reasoning_content is not None:
             self._reasoning["reasoning_content"].append(delta.reasoning_content)
         if delta.reasoning:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 
 from retinue.backends.request.declarations import Declared
-from retinue.backends.request.encoding import Json
+from retinue.backends.request.encoding import Json, data_url
 from retinue.backends.request.history import kept_data
-from retinue.protocol import Message, ToolCall
+from retinue.protocol import Attachment, Message, ToolCall
+from retinue.protocol.attachments import PDF
 
 _CHAT_ONLY = (
     "audio frequency_penalty logit_bias logprobs modalities n prediction presence_penalty response_format "
@@ -61,17 +62,17 @@ class Items:
         items: list[Json] = []
         for message in messages:
             if message.role == "tool":
-                output = {"call_id": message.tool_call_id, "output": message.content}
+                output = {"call_id": message.tool_call_id, "output": _content(message)}
                 items.append({"type": "function_call_output", **output})
-            elif layout := self._layout(message):
+            elif layout := self.layout(message):
                 items += _as_it_came(message, layout)
             else:
                 if message.content:
-                    items.append({"role": message.role, "content": message.content})
+                    items.append({"role": message.role, "content": _content(message)})
                 items += map(_call, message.tool_calls)
         return items
 
-    def _layout(self, message: Message) -> list[Json] | None:
+    def layout(self, message: Message) -> list[Json] | None:
         """Reasoning is accepted only by the model that wrote it, and only with the items that followed it."""
         kept = kept_data(message, self._provider)
         if not kept or kept["model"] != self._model:
@@ -90,11 +91,23 @@ def _as_it_came(message: Message, layout: list[Json]) -> list[Json]:
             entry |= _call(next(calls))
         elif entry["type"] == "message":
             length = entry.pop("length")
-            part = {"type": "output_text", "text": text[:length], "annotations": []}
+            part = {"type": "output_text", "text": entry.pop("remark", text[:length]), "annotations": []}
             entry |= {"role": "assistant", "status": "completed", "content": [part]}
             text = text[length:]
         items.append(entry)
     return items
+
+
+def _content(message: Message) -> str | list[Json]:
+    if not message.attachments:
+        return message.content
+    return [{"type": "input_text", "text": message.content}, *map(_part, message.attachments)]
+
+
+def _part(attachment: Attachment) -> Json:
+    if attachment.media_type == PDF:
+        return {"type": "input_file", "filename": attachment.name, "file_data": data_url(attachment)}
+    return {"type": "input_image", "image_url": data_url(attachment), "detail": "auto"}
 
 
 def _call(call: ToolCall) -> Json:

@@ -13,7 +13,6 @@ from retinue.backends.reply.reader import PART_SIZE, Reader, reported_cost
 from retinue.backends.reply.sse import Reported
 from retinue.protocol import ProviderData, Reply, Spent
 
-_TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -29,10 +28,9 @@ class _Item(msgspec.Struct):
     name: str | None = None
     arguments: Any = None
 
-    @property
-    def text(self) -> str:
-        parts = self.content or ()
-        return well_formed("".join(str(part.get("text") or part.get("refusal") or "") for part in parts))
+    def said(self, kind: str) -> str:
+        """Its parts of this kind, `text` or `refusal`."""
+        return well_formed("".join(str(part.get(kind) or "") for part in self.content or ()))
 
 
 class _InputDetails(msgspec.Struct):
@@ -98,11 +96,16 @@ class ResponseReader(Reader[_Event]):
         if items and items[-1].type == "function_call" and (capped or items[-1].status == "incomplete"):
             items, capped = items[:-1], True
         texts, calls = [], []
+        # Commentary is the reply's text only beside calls. Alone it leaves an empty reply, which is no answer.
+        has_answer = any(item.type == "message" and item.phase != "commentary" for item in items)
+        shows_remarks = not has_answer and any(item.type == "function_call" for item in items)
         # Reasoning is kept whole. Text and calls are in the message already, so only their places are.
         layout: list[dict[str, Any]] = []
         for item in items:
             entry: dict[str, Any] = {"type": item.type, "id": item.id}
-            if item.type == "message" and (text := item.text):
+            if item.type == "message" and (text := item.said("text")):
+                if item.phase == "commentary" and not shows_remarks:
+                    entry["remark"], text = text, ""
                 texts.append(text)
                 entry |= {"length": len(text), "phase": item.phase}
             elif item.type == "function_call":
@@ -120,7 +123,7 @@ class ResponseReader(Reader[_Event]):
         kept = None
         if any(entry["type"] == "reasoning" or "phase" in entry for entry in layout):
             kept = ProviderData(provider, json.dumps({"model": self._model, "layout": layout}))
-        text = "".join(texts) or well_formed("".join(self._streamed))
+        text = "".join(texts) if texts else well_formed("".join(self._streamed))
         return Reply(text, tuple(calls), truncated=capped, provider_data=kept)
 
     def _read(self, events: Iterable[_Event]) -> str:
@@ -128,11 +131,15 @@ class ResponseReader(Reader[_Event]):
         for event in events:
             if isinstance(event.delta, str):
                 self.size += len(event.delta)
-                if event.type in _TEXT_DELTAS:
+                if event.type == "response.output_text.delta":
                     said.append(event.delta)
+                elif event.type == "response.refusal.delta":
+                    self.refusal += event.delta
             elif event.type == "response.output_item.done" and event.item:
                 self._items.append(event.item)
                 self.size += PART_SIZE + len(repr(event.item))
+                if event.item.phase == "commentary":
+                    said.append("\n\n")  # It is shown as progress, apart from the answer.
             elif event.type in _LAST_EVENTS:
                 self._read_end(event.response or _Response(), event.type.removeprefix("response."))
                 break
@@ -150,6 +157,7 @@ class ResponseReader(Reader[_Event]):
         if len(output := response.output or []) > len(self._items):
             done = {item.id: item for item in self._items if item.id}
             self._items = [done.get(item.id or "", item) for item in output]
+        self.refusal = "".join(item.said("refusal") for item in self._items) or self.refusal
         reason = response.incomplete_details and response.incomplete_details.reason
         if reason and meaning(reason) in ("whole", "unknown"):
             reason = f"incomplete: {reason}"

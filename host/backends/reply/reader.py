@@ -1,4 +1,4 @@
-"""What the readers of the three protocols have in common."""
+"""What the readers of the protocols have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -26,6 +26,7 @@ class Reader(ABC, Generic[E]):
     def __init__(self, decoder: "msgspec.json.Decoder[E]") -> None:
         self.stop_reason: str | None = None
         self.ended = False
+        self.refusal = ""  # what the model said in declining, if it marked that as such
         self.size = 0
         self._events = Events(decoder)
         self._half_character = ""

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
-from loguru import logger
 
+from retinue.backends.base import warn
 from retinue.backends.request import schemas
 from retinue.backends.request.encoding import encode
-from retinue.protocol import Log, ToolSpec
+from retinue.protocol import ToolSpec
 from retinue.protocol.text import one_line
-from retinue.runs.context import current_run
 
 _STRICT_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 # Without these an agent could not go on with work that it has begun.
@@ -59,11 +58,7 @@ class Declarations:
         if len(self._warned) >= _REMEMBERED_WARNINGS:
             self._warned.clear()
         self._warned.add(what)
-        message = f"For {self._server}, {what}."
-        if run := current_run():
-            run.emit(Log("warning", message))
-        else:
-            logger.warning("{}", message)
+        warn(f"For {self._server}, {what}.")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,16 +4,17 @@ A message is changed only on account of those before it, so a growing conversati
 that a provider has cached. Calls and results are not paired up here: the loop stores them in pairs.
 """
 
+import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from retinue.backends import wording
 from retinue.backends.model_text import json_object, well_formed
-from retinue.protocol import Message, ToolCall
+from retinue.protocol import Attachment, Message, ToolCall
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 128
@@ -25,54 +26,60 @@ def kept_data(message: Message, provider: str) -> Any:
     return json.loads(data.json) if data is not None and data.provider == provider else None
 
 
-def tidy(messages: Iterable[Message], valid_id: re.Pattern[str]) -> list[Message]:
-    """At most one system message, first. Then the user speaks first and last, and nobody twice running."""
-    tidier = Tidier(valid_id)
-    tidier.extend(messages)
-    return tidier.rest()
+def unseen(message: Message, is_hidden: Callable[[Attachment], bool] = lambda _: True) -> Message:
+    """Puts words in the place of the attachments that the model cannot take, by default all."""
+    if not message.attachments:
+        return message
+    notes = [
+        wording.cannot_see(each.name, each.media_type) for each in message.attachments if is_hidden(each)
+    ]
+    kept = tuple(each for each in message.attachments if not is_hidden(each))
+    return replace(_with_lines(message, notes), attachments=kept)
 
 
-class Tidier:
-    """`tidy`, for a conversation that grows."""
+def results_unattached(messages: Iterable[Message]) -> Iterator[Message]:
+    """For protocols whose results are only text: their attachments follow them, as the user's."""
+    for is_result, neighbours in itertools.groupby(messages, lambda message: message.role == "tool"):
+        moved: list[Attachment] = []
+        for message in neighbours:
+            if is_result and message.attachments:
+                moved += message.attachments
+                message = replace(_labelled(message), attachments=())
+            yield message
+        if moved:
+            yield Message("user", wording.ATTACHED_TO_RESULTS, attachments=tuple(moved))
 
-    def __init__(self, valid_id: re.Pattern[str]) -> None:
-        self._ids = _CallIds(valid_id)
-        self._turns: list[list[Message]] = []
 
-    def extend(self, messages: Iterable[Message]) -> None:
-        for message in messages:
-            self._add(message)
+def tidy(
+    messages: Iterable[Message],
+    valid_id: re.Pattern[str],
+    has_more: Callable[[Message], object] | None = None,
+) -> list[Message]:
+    """At most one system message, first. Then the user speaks first and last, and nobody twice running.
 
-    def take_settled(self) -> list[Message]:
-        """The turns up to the model's last but one. Later ones may still be merged, or marked for a cache."""
-        spoken = [place for place, turn in enumerate(self._turns) if turn[-1].role == "assistant"]
-        count = spoken[-2] + 1 if len(spoken) > 1 else 0
-        settled, self._turns = self._turns[:count], self._turns[count:]
-        return [_merged(turn) for turn in settled]
-
-    def rest(self) -> list[Message]:
-        rest = [_merged(turn) for turn in self._turns]
-        if not rest or rest[-1].role in ("system", "assistant"):
-            rest.append(Message("user", wording.CONTINUE))
-        return rest
-
-    def _add(self, message: Message) -> None:
-        turns = self._turns
+    The text of a message names its attachments, so that the model can speak of them. A blank reply is left
+    out, unless it `has_more` than its text.
+    """
+    ids = _CallIds(valid_id)
+    turns: list[list[Message]] = []
+    for message in messages:
+        if message.attachments:
+            message = _labelled(message) if message.role in ("user", "tool") else unseen(message)
         blank = not message.content or message.content.isspace()
         previous = turns[-1][-1] if turns else None
         opening = previous is None or previous.role == "system"
         if message.role == "tool":
             content = wording.EMPTY_RESULT if blank else message.content
-            turns.append([replace(message, content=content, tool_call_id=self._ids.of_result(message))])
-            return
-        if blank and not message.tool_calls:
+            turns.append([replace(message, content=content, tool_call_id=ids.of_result(message))])
+            continue
+        if blank and not (message.tool_calls or (has_more and has_more(message))):
             if message.role != "user":
-                return
+                continue
             message = replace(message, content=wording.EMPTY_MESSAGE)
         if message.role == "system" and not opening:
             message = replace(message, role="user")
         if message.tool_calls:
-            calls = tuple(_tidy_call(call, self._ids.of_call(call)) for call in message.tool_calls)
+            calls = tuple(_tidy_call(call, ids.of_call(call)) for call in message.tool_calls)
             message = replace(message, tool_calls=calls)
         if message.role == "assistant" and opening:
             turns.append([Message("user", wording.EMPTY_MESSAGE)])
@@ -80,12 +87,23 @@ class Tidier:
             turns[-1].append(message)
         else:
             turns.append([message])
+    if not turns or turns[-1][-1].role in ("system", "assistant"):
+        turns.append([Message("user", wording.CONTINUE)])
+    return [turn[0] if len(turn) == 1 else _merged(turn) for turn in turns]
+
+
+def _labelled(message: Message) -> Message:
+    return _with_lines(message, [wording.attached(each.name) for each in message.attachments])
+
+
+def _with_lines(message: Message, lines: list[str]) -> Message:
+    return replace(message, content="\n".join(filter(None, (message.content, *lines))))
 
 
 def _merged(turn: list[Message]) -> Message:
-    if len(turn) == 1:
-        return turn[0]
-    return replace(turn[-1], content="\n\n".join(message.content for message in turn if message.content))
+    content = "\n\n".join(message.content for message in turn if message.content)
+    attachments = tuple(each for message in turn for each in message.attachments)
+    return replace(turn[-1], content=content, attachments=attachments)
 
 
 def _tidy_call(call: ToolCall, call_id: str) -> ToolCall:

@@ -1,129 +1,99 @@
-"""An SDK's client, set up for one endpoint. Importing this is slow."""
+"""An official SDK's client, set up for one endpoint. Importing this is slow."""
 
+import asyncio
 import base64
+import contextlib
 import importlib
-import socket
-import urllib.request
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import aiohttp
 import httpx2
+import msgspec
 
 from retinue.backends.settings import Settings
-from retinue.system.threads import thread_future
+from retinue.backends.transport.http import http_client
 
-LONGEST_ERROR = 2**20
-# Both SDKs insist on a key, and would otherwise look for one that was meant for another server.
+# The SDKs insist on a key, and would otherwise look for one that was meant for another server.
 _NO_KEY = "none"
 
 
 class Client:
+    """It is made on a thread with no event loop, and then used on one loop."""
+
     def __init__(
         self, settings: Settings, headers: Mapping[str, str], connections: int, connect_seconds: float
     ) -> None:
         sdk = importlib.import_module(settings.service.sdk)
         self.refused: type[Any] = sdk.APIStatusError
         self.disconnected = (sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError)
-        kind = sdk.AsyncOpenAI if settings.service.sdk == "openai" else sdk.AsyncAnthropic
-        credential = "auth_token" if settings.key_variable == "ANTHROPIC_AUTH_TOKEN" else "api_key"
+        self._settings, self._token = settings, settings.key or _NO_KEY
         query = dict(parse_qsl(urlsplit(settings.url).query, keep_blank_values=True))
-        # aiohttp costs a third of the CPU, but cannot speak to a SOCKS proxy.
-        socks = any(proxy.startswith("socks") for proxy in urllib.request.getproxies().values())
-        transport = (
-            sdk.DefaultAsyncHttpxClient
-            if socks and not settings.loopback
-            else _with_own_lookups(sdk.DefaultAioHttpClient)
-        )
-        self._base = settings.shown_url
-        self._sdk = kind(
-            base_url=self._base,
+        self._options: dict[str, Any] = {"params": query} if query else {}
+        name, own = self._kind(sdk, query)
+        self._credentials = own.keys() & {"api_key", "auth_token", "access_token"}
+        self._sdk = getattr(sdk, name)(
+            base_url=settings.shown_url if settings.url else None,
             max_retries=0,
             timeout=httpx2.Timeout(None, connect=connect_seconds),
-            default_headers={**_further_credentials(settings, query), **headers},
-            default_query=query or None,
-            http_client=transport(
-                limits=httpx2.Limits(max_connections=connections),
-                trust_env=not settings.loopback,
-                verify=httpx2.create_ssl_context(),
-                event_hooks={"response": [_bound_error]},
-            ),
-            **{credential: settings.key or _NO_KEY},
+            default_headers={**_login(settings.url), **headers},
+            http_client=http_client(connections, connect_seconds, proxied=not settings.loopback),
+            **own,
         )
-        # Or the first request finds it out on asyncio's executor.
-        self._sdk._platform = importlib.import_module(f"{sdk.__name__}._base_client").get_platform()  # noqa: SLF001
+        # A client's first request waits for asyncio's executor, which an application's stuck tools can fill.
+        # This one gets that over with here, and is never sent, since its body is not JSON.
+        with contextlib.suppress(Exception):
+            asyncio.run(self._sdk.post("/", cast_to=httpx2.Response, body={"": object()}))
+
+    def _kind(self, sdk: Any, query: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
+        """The SDK's class for this service, and the arguments that only it takes."""
+        settings, prefix = self._settings, self._settings.service.prefix
+        has_key = bool(settings.key or settings.key_function)
+        if prefix == "bedrock":
+            # With any middleware, the SDK turns AWS's binary frames into server-sent events.
+            own = {"api_key": self._token if has_key else None, "middleware": [_pass_on]}
+            return "AsyncAnthropicBedrock", own | {"open_telemetry": False}
+        if prefix == "vertex":
+            own = {"access_token": self._token if has_key else None}
+            return "AsyncAnthropicVertex", own | {"open_telemetry": False}
+        if prefix == "anthropic":
+            credential = "auth_token" if settings.key_variable == "ANTHROPIC_AUTH_TOKEN" else "api_key"
+            return "AsyncAnthropic", {credential: self._token, "open_telemetry": False}
+        if prefix != "azure" and "api-version" not in query:
+            return "AsyncOpenAI", {"api_key": self._token}
+        self._options = {"params": {"api-version": sdk.omit, **query}}  # The v1 API takes no version.
+        if settings.key_function or self._token.startswith("eyJ") or "AD_TOKEN" in settings.key_variable:
+            return "AsyncAzureOpenAI", {"api_version": "v1", "azure_ad_token_provider": lambda: self._token}
+        return "AsyncAzureOpenAI", {"api_version": "v1", "api_key": self._token}
+
+    def use_key(self, key: str) -> None:
+        self._token = key
+        for name in self._credentials:
+            setattr(self._sdk, name, key)
 
     async def post(self, path: str, body: bytes) -> httpx2.Response:
         """The response, unread: the SDK's typed parameters and events cost several times all the rest."""
-        response = await self._sdk.post(self._base + path, cast_to=httpx2.Response, content=body, stream=True)
+        # Bedrock's and Vertex's clients move the model's name from the body into the path.
+        sent = (
+            {"content": body} if self._settings.service.default_url else {"body": msgspec.json.decode(body)}
+        )
+        response = await self._sdk.post(
+            path, cast_to=httpx2.Response, options=self._options, stream=True, **sent
+        )
         return cast(httpx2.Response, response)
 
     async def close(self) -> None:
         await self._sdk.close()
 
 
-class _Lookups:
-    """An event loop's two, but not on asyncio's executor, which an application's stuck tools can fill."""
-
-    async def getaddrinfo(self, *args: Any, **options: Any) -> Any:
-        return await thread_future(lambda: socket.getaddrinfo(*args, **options))
-
-    async def getnameinfo(self, *args: Any) -> Any:
-        return await thread_future(lambda: socket.getnameinfo(*args))
+async def _pass_on(request: Any, call_next: Any) -> Any:
+    return await call_next(request)
 
 
-def _with_own_lookups(client: type[Any]) -> type[Any]:
-    """The SDKs take no resolver, but their transports take a session."""
-
-    def adapt(transport: Any) -> Any:
-        transport.client = lambda: aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=transport.limits.max_connections,
-                keepalive_timeout=transport.limits.keepalive_expiry,
-                ssl=transport.ssl_context,
-                resolver=aiohttp.ThreadedResolver(cast(Any, _Lookups())),
-            )
-        )
-        return transport
-
-    class WithOwnLookups(client):  # type: ignore[misc]
-        def _init_transport(self, *args: Any, **options: Any) -> Any:
-            return adapt(super()._init_transport(*args, **options))
-
-        def _init_proxy_transport(self, *args: Any, **options: Any) -> Any:
-            return adapt(super()._init_proxy_transport(*args, **options))
-
-    return WithOwnLookups
-
-
-def _further_credentials(settings: Settings, query: Mapping[str, str]) -> dict[str, str]:
-    headers = {}
-    if "api-version" in query and settings.key and not settings.key.startswith("eyJ"):
-        headers["api-key"] = settings.key  # Azure takes only an Entra token as a bearer.
-    parts = urlsplit(settings.url)
-    if parts.username or parts.password:
-        login = unquote(f"{parts.username or ''}:{parts.password or ''}")
-        headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    return headers
-
-
-async def _bound_error(response: httpx2.Response) -> None:
-    """The SDKs read an error's body to its end."""
-    if not response.is_success:
-        response.stream = _Beginning(cast(httpx2.AsyncByteStream, response.stream))
-
-
-class _Beginning(httpx2.AsyncByteStream):
-    def __init__(self, inner: httpx2.AsyncByteStream) -> None:
-        self._inner = inner
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
-        async for data in self._inner:
-            yield data
-            if (size := size + len(data)) > LONGEST_ERROR:
-                return
-
-    async def aclose(self) -> None:
-        await self._inner.aclose()
+def _login(url: str) -> dict[str, str]:
+    parts = urlsplit(url)
+    if not (parts.username or parts.password):
+        return {}
+    login = unquote(f"{parts.username or ''}:{parts.password or ''}")
+    return {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}

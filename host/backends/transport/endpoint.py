@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from retinue.backends.base import BackendError
 from retinue.backends.loading import load_aside
 from retinue.backends.reply.reader import LONGEST_REPLY, Reader
-from retinue.backends.reply.sse import Reported, StreamFault, TooLarge
-from retinue.backends.settings import Settings
+from retinue.backends.reply.sse import LONGEST_EVENT, Reported, StreamFault, TooLarge
+from retinue.backends.settings import Settings, checked_key
 from retinue.backends.transport import failures
 from retinue.backends.transport.slots import Slots
 from retinue.protocol.text import describe, one_line
+from retinue.runs.context import call_back
 
 if TYPE_CHECKING:
     from httpx2 import Response
@@ -44,6 +45,7 @@ class Endpoint:
         self.settings = settings
         self._max_connections = max_connections
         self._headers = dict(headers)
+        self._latest_key = ""  # from the application's function
         self._connections: dict[asyncio.AbstractEventLoop, _Connections] = {}
 
     async def take_slot(self, on_text: Callable[[str], None]) -> Slots:
@@ -55,14 +57,7 @@ class Endpoint:
     async def stream(
         self, path: str, body: bytes, reader: Reader[Any], on_text: Callable[[str], None]
     ) -> None:
-        client = self._of_this_loop().client or await self._open()
-        try:
-            response = await client.post(path, body)
-        except client.refused as error:
-            raise self._refused(error.status_code, error.body, error.response.headers) from None
-        except client.disconnected as error:
-            advice = f"{self.settings.service.unreachable_advice}, or set {self.settings.url_source}"
-            raise self.error(f"cannot be reached ({_first_cause(error)}): {advice}", "transient") from None
+        client, response = await self._post(path, body)
         try:
             if (kind := response.headers.get("content-type", "")).startswith("text/html"):
                 raise self.error(f"sent {kind}, not a model's answer: check {self.settings.url_source}")
@@ -73,19 +68,52 @@ class Endpoint:
         finally:
             await response.aclose()
 
+    async def fetch(self, path: str, body: bytes) -> bytes:
+        """For an answer that is not streamed."""
+        client, response = await self._post(path, body)
+        answer = bytearray()
+        try:
+            async for data in response.aiter_bytes():
+                answer += data
+                if len(answer) > LONGEST_EVENT:
+                    break
+        except client.disconnected as fault:
+            raise self._broken(fault) from None
+        finally:
+            await response.aclose()
+        return bytes(answer)
+
     async def aclose(self) -> None:
         connections = self._connections.pop(asyncio.get_running_loop(), None)
         if connections is not None and connections.lifetime is not None:
             await connections.lifetime.aclose()
 
     def error(
-        self, what: str, kind: failures.Kind = "permanent", retry_after: float | None = None
+        self, what: str, kind: failures.Kind = "permanent", *, down: bool | None = None
     ) -> BackendError:
-        message = self.settings.redact(f"{self.settings.shown_url} {what}", *self._headers.values())
-        window = failures.window(what) if kind == "overflow" else None
-        return BackendError(
-            one_line(message, _LONGEST_MESSAGE), kind=kind, retry_after=retry_after, window=window
-        )
+        return BackendError(self._line(what), kind=kind, down=down)
+
+    def _line(self, what: str) -> str:
+        secrets = (self._latest_key, *self._headers.values())
+        return one_line(self.settings.redact(f"{self.settings.shown_url} {what}", *secrets), _LONGEST_MESSAGE)
+
+    async def _post(self, path: str, body: bytes) -> tuple["Client", "Response"]:
+        client = self._of_this_loop().client or await self._open()
+        if function := self.settings.key_function:
+            try:
+                key = await call_back(function)
+            except Exception as error:  # Its text may hold a secret.
+                what = f"got no key: the api_key function raised {type(error).__name__}"
+                raise self.error(what, "transient") from error
+            self._latest_key = checked_key(key, "what the api_key function returns")
+            client.use_key(self._latest_key)
+        try:
+            return client, await client.post(path, body)
+        except client.refused as error:
+            raise self._refused(error.status_code, error.body, error.response.headers) from None
+        except client.disconnected as error:
+            advice = f"{self.settings.service.unreachable_advice}, or set {self.settings.url_source}"
+            raise self.error(f"cannot be reached ({_first_cause(error)}): {advice}", "transient") from None
 
     async def _read(self, response: "Response", reader: Reader[Any], on_text: Callable[[str], None]) -> None:
         """Raises `TimeoutError` if the server holds the connection open after its finish signal."""
@@ -111,21 +139,19 @@ class Endpoint:
             on_text(text)
 
     def _refused(self, status: int, body: object, headers: Mapping[str, str]) -> BackendError:
-        if status == 401:  # The body may quote a part of the key.
-            return self.error(f"answered 401: set {self.settings.key_variable} to a key that it accepts")
         advice = f" (check the model's name and {self.settings.url_source})" if status == 404 else ""
-        return self.error(
-            f"answered {status}{advice}: {failures.explanation(body)}",
-            failures.classify(status, body),
-            failures.retry_after(headers),
-        )
+        reason = failures.explanation(body)
+        if status == 401:  # The body may quote a part of the key.
+            reason = f"set {self.settings.key_variable} to a key that it accepts"
+        return failures.refused(self._line(f"answered {status}{advice}: {reason}"), status, body, headers)
 
     def _broken(self, fault: BaseException) -> BackendError:
         if isinstance(fault, Reported):
-            reason = failures.explanation(fault.body)
-            return self.error(f"failed mid-answer: {reason}", failures.classify(None, fault.body))
+            what = f"failed mid-answer: {failures.explanation(fault.body)}"
+            return failures.refused(self._line(what), None, fault.body)
         if isinstance(fault, StreamFault):
-            return self.error(str(fault), "permanent" if isinstance(fault, TooLarge) else "transient")
+            kind: failures.Kind = "permanent" if isinstance(fault, TooLarge) else "transient"
+            return self.error(str(fault), kind, down=False)
         return self.error(f"broke off its answer ({_first_cause(fault)})", "transient")
 
     def _of_this_loop(self) -> _Connections:

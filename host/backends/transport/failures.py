@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from datetime import UTC
 from typing import Literal
 
+from retinue.backends.base import Refused
+
 Kind = Literal["transient", "rate-limit", "overflow", "permanent"]
 
 _OVERFLOW = re.compile(
@@ -41,24 +43,48 @@ _WINDOW = re.compile(
 _POLICY = re.compile(r'"code": "(invalid_prompt|\w*_policy\w*|content_filter|data_residency_mismatch)"')
 # By code, not by wording: some providers speak of a quota when they mean a limit for each minute.
 _NO_QUOTA = re.compile(r"insufficient_quota|billing_hard_limit_reached|billing_error|spend_limit_reached")
-_RATE_LIMIT = re.compile(r'rate_limit|"code": "?429')
 _SEARCHED_CHARACTERS = 4096
+# What an error in mid-stream would have had as its status, by its type or its code.
+_STATUSES = {
+    429: re.compile(r'rate_limit|"code": "?429|[tT]hrottlingException'),
+    503: re.compile(r'"(type|code)": "(\w*overloaded\w*|[sS]erviceUnavailableException|slow_down)"'),
+    400: re.compile(
+        r'"(type|code)": "(invalid_\w+|\w*image\w*|(authentication|permission|not_found)_error'
+        r'|[vV]alidationException)"'
+    ),
+}
+_UNAVAILABLE = (429, 503, 529)
 
 
-def classify(status: int | None, body: object) -> Kind:
+def refused(
+    message: str, status: int | None, body: object, headers: Mapping[str, str] | None = None
+) -> Refused:
     """`status` is `None` for an error inside a stream that began well."""
     text = json.dumps(body, default=str)[:_SEARCHED_CHARACTERS]
-    status = status or _status_within(body)
+    status = status or _status_within(body) or next((n for n in _STATUSES if _STATUSES[n].search(text)), None)
+    kind = _classify(status, text)
+    return Refused(
+        message,
+        status,
+        body,
+        kind=kind,
+        retry_after=_retry_after(headers or {}),
+        window=_window(body) if kind == "overflow" else None,
+        down=True if status in _UNAVAILABLE else None,
+    )
+
+
+def _classify(status: int | None, text: str) -> Kind:
     if _NO_QUOTA.search(text) or _POLICY.search(text):
         return "permanent"
     if status == 413 or _OVERFLOW.search(text):
         return "overflow"
-    if status == 429 or (status is None and _RATE_LIMIT.search(text)):
+    if status == 429:
         return "rate-limit"
     return "transient" if status is None or status in (408, 409) or status >= 500 else "permanent"
 
 
-def window(body: object) -> int | None:
+def _window(body: object) -> int | None:
     """The limit in tokens that an overflow error names."""
     found = _WINDOW.search(explanation(body)[:_SEARCHED_CHARACTERS])
     return int(next(filter(None, found.groups())).replace(",", "")) if found else None
@@ -91,7 +117,7 @@ def _status_within(body: object) -> int | None:
     return code if isinstance(code, int) and 400 <= code < 600 else None
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
+def _retry_after(headers: Mapping[str, str]) -> float | None:
     """Seconds to wait, from a header in milliseconds, in seconds, or with a date."""
     from email.utils import parsedate_to_datetime
 

@@ -1,0 +1,78 @@
+"""`pydantic-ai:PROVIDER:NAME`: any model that Pydantic AI reaches, one request at a time."""
+
+import asyncio
+import importlib.util
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from retinue.backends.base import BackendError
+from retinue.backends.loading import load_aside
+from retinue.backends.prices import Price, Rates
+from retinue.backends.request.omissions import Omissions
+from retinue.backends.settings import ConfigurationError, Key
+from retinue.protocol import Reply, Request
+
+
+class PydanticAI:
+    """`options` are Pydantic AI's model settings. Its provider finds its own key, unless it is given one."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: Key | None = None,
+        options: Mapping[str, Any] | None = None,
+        price: Sequence[float] | None = None,
+    ) -> None:
+        self.model = model.strip()
+        provider, _, name = self.model.partition(":")
+        if not (provider and name):
+            raise ConfigurationError("name the provider too, as in pydantic-ai:google:gemini-3-pro")
+        if callable(api_key):
+            raise ConfigurationError("set api_key to text: Pydantic AI's providers take no function")
+        if not importlib.util.find_spec("pydantic_ai"):
+            raise ConfigurationError(f"this model needs: pip install 'pydantic-ai-slim[{provider}]'")
+        self.name, self.secret = f"pydantic-ai:{self.model}", api_key
+        self._given = {key: value for key, value in (("base_url", base_url), ("api_key", api_key)) if value}
+        self._options, self._omissions = dict(options or {}), Omissions()
+        self._price = Price(name, [{"provider_id": provider.removeprefix("gateway/")}])
+        self._price.given = None if price is None else Rates.given(price)
+        # A provider's connections belong to the event loop that opened them.
+        self._models: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = weakref.WeakKeyDictionary()
+
+    @property
+    def priced(self) -> bool:
+        return self._price.known
+
+    @property
+    def context_window(self) -> int | None:
+        return self._price.context_window
+
+    async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        await self._price.load()
+        if (model := self._models.get(loop := asyncio.get_running_loop())) is None:
+            made = await load_aside(self._new_model)
+            if (model := self._models.setdefault(loop, made)) is made:
+                await model.open()
+        try:
+            reply: Reply = await self._omissions.send(request, lambda each: model.ask(each, on_text))
+        except BackendError as error:
+            error.spent = self._price.with_cost(error.spent)
+            raise
+        return replace(reply, spent=self._price.with_cost(reply.spent))
+
+    async def aclose(self) -> None:
+        if model := self._models.pop(asyncio.get_running_loop(), None):
+            await model.close()
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+    def _new_model(self) -> Any:
+        from retinue.backends.pydantic_ai.direct import DirectModel
+
+        return DirectModel(self.name, self.model, self._given, self._options)
