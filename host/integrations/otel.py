@@ -177,7 +177,10 @@ class _AgentSpan:
         provider, _, model = backend.partition(":") if ":" in backend else ("unknown", "", backend)
         if provider == "pydantic-ai":
             provider, _, model = model.removeprefix("gateway/").partition(":")
-        attributes = {"gen_ai.provider.name": _PROVIDERS.get(provider, provider), "gen_ai.request.model": model}
+        attributes = {
+            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+            "gen_ai.request.model": model,
+        }
         self.span.set_attributes(attributes)
         self._requests.append(self._open(self.span, "chat", model, attributes, SpanKind.CLIENT))
 

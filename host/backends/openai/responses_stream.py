@@ -96,7 +96,7 @@ class ResponseReader(Reader[_Event]):
         if items and items[-1].type == "function_call" and (capped or items[-1].status == "incomplete"):
             items, capped = items[:-1], True
         texts, calls = [], []
-        # Commentary is the reply's text only beside calls. Alone it leaves an empty reply, which is no answer.
+        # Commentary is the reply's text only beside calls. Alone, it leaves the reply empty.
         has_answer = any(item.type == "message" and item.phase != "commentary" for item in items)
         shows_remarks = not has_answer and any(item.type == "function_call" for item in items)
         # Reasoning is kept whole. Text and calls are in the message already, so only their places are.
