@@ -1,7 +1,8 @@
 """Every agent that a host can spawn, and what went wrong in finding them."""
 
+import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,10 +10,11 @@ import msgspec
 
 from retinue.catalog.agent import Agent, read_agent
 from retinue.catalog.builtins import BUILTINS
-from retinue.catalog.commands import expand_command
+from retinue.catalog.commands import read_command
 from retinue.catalog.files import CatalogError, StrPath, absolute, markdown_files, printable_path
+from retinue.catalog.keys import canonical
 from retinue.catalog.models import ModelChoice, choose_model
-from retinue.catalog.places import project_folders, user_folders
+from retinue.catalog.places import is_projects, project_folders, user_folders
 from retinue.catalog.plugins import Plugin, PluginLike, read_plugins
 from retinue.catalog.skills import Shelf, Skill, list_skills, load_skill
 
@@ -50,8 +52,9 @@ class Catalog:
         if isinstance(roots, str | os.PathLike) or isinstance(plugins, str | os.PathLike):
             raise TypeError("roots and plugins are lists of paths; put a single path in a list")
         self.bind = dict(bind or {})
-        self._by_name: dict[str, Agent] = {}
-        self._shadowed: list[Shadowed] = []
+        self.is_default = False
+        self._builtins = BUILTINS if builtins else ()
+        self._found: list[Agent] = []
         self._problems: list[Problem] = []
         self._files_read: set[tuple[str, str]] = set()
 
@@ -63,18 +66,8 @@ class Catalog:
             root = absolute(path)
             self._read(root, source=label)
             self.shelves.append(Shelf((root.parent / "skills",), (root.parent / "commands",)))
-        found = (plugin for given in plugins for plugin in read_plugins(given, self._complain))
-        self.plugins: tuple[Plugin, ...] = tuple(dict.fromkeys(found))
-        for plugin in self.plugins:
-            for path in plugin.agents:
-                self._read(path, source=plugin.source, plugin=plugin)
-            self.shelves.append(Shelf(plugin.skills, plugin.commands, plugin))
-        for agent in BUILTINS if builtins else ():
-            self._add(agent)
-
-        self.agents: tuple[Agent, ...] = tuple(self._by_name.values())
-        self.shadowed: tuple[Shadowed, ...] = tuple(self._shadowed)
-        self.problems: tuple[Problem, ...] = tuple(dict.fromkeys(self._problems))
+        self.plugins: tuple[Plugin, ...] = ()
+        self._add_plugins(plugins)
 
     @classmethod
     def default(
@@ -91,7 +84,30 @@ class Catalog:
             for name in (".retinue", ".claude")
         ]
         roots += [("user", folder / "agents") for folder in user_folders()]
-        return cls(roots, plugins=plugins, bind=bind)
+        catalog = cls(roots, plugins=plugins, bind=bind)
+        catalog.is_default = True
+        return catalog
+
+    def with_plugins(self, plugins: Iterable[PluginLike]) -> Self:
+        """A copy that also has these, except for any whose name it has already."""
+        if not (plugins := list(plugins)):
+            return self
+        catalog = self._copy()
+        catalog._add_plugins(plugins)  # noqa: SLF001 (its own copy)
+        return catalog
+
+    def distrusting(self, root: Path) -> Self:
+        """A copy in which the files of the project at `root` replace none of the user's or a plugin's."""
+        catalog = self._copy()
+        plain = [each.file for each in self._found if each.file and not each.source.startswith("plugin:")]
+        theirs = {folder for folder in {file.parent for file in plain} if is_projects(folder, root)}
+        catalog._settle({file for file in plain if file.parent in theirs})  # noqa: SLF001 (its own copy)
+        marked = [
+            shelf._replace(gives_way=not shelf.plugin and is_projects(shelf.skills[0], root))
+            for shelf in self.shelves
+        ]
+        catalog.shelves = sorted(marked, key=lambda shelf: shelf.gives_way)
+        return catalog
 
     def find(self, name: str) -> Agent | None:
         return self._by_name.get(name)
@@ -113,14 +129,15 @@ class Catalog:
 
     def list_skills(self) -> tuple[Skill, ...]:
         """Reads from disk the skills that a model may choose. One that is unreadable is logged."""
-        return list_skills(self.shelves)
+        return list_skills(self.shelves, self.bind)
 
     def expand(self, prompt: str) -> str:
         """What `/name arguments` stands for, or else the prompt as it is.
 
         Raises `CatalogError` for a command that is ambiguous or unreadable.
         """
-        return expand_command(prompt, self.shelves)
+        command = read_command(prompt, self.shelves, self.bind)
+        return command.text if command else prompt
 
     def report(
         self, *, anthropic: bool = False, agent_models: Mapping[str, str] | None = None
@@ -148,16 +165,44 @@ class Catalog:
                 continue
             self._files_read.add(identity)
             try:
-                self._add(read_agent(file, source=source, plugin=plugin, bind=self.bind))
+                self._found.append(read_agent(file, source=source, plugin=plugin, bind=self.bind))
             except CatalogError as error:
                 self._complain(file, str(error))
 
-    def _add(self, agent: Agent) -> None:
-        keeper = self._by_name.setdefault(agent.name, agent)
-        if keeper is not agent:
-            self._shadowed.append(
-                Shadowed(name=agent.name, source=agent.source, file=agent.file, by=keeper.source)
-            )
+    def _add_plugins(self, plugins: Iterable[PluginLike]) -> None:
+        taken = {plugin.name for plugin in self.plugins}
+        found = (plugin for given in plugins for plugin in read_plugins(given, self._complain))
+        for plugin in dict.fromkeys(plugin for plugin in found if plugin.name not in taken):
+            self.plugins += (plugin,)
+            for path in plugin.agents:
+                self._read(path, source=plugin.source, plugin=plugin)
+            self.shelves.append(Shelf(plugin.skills, plugin.commands, plugin))
+        self._settle()
+
+    def _settle(self, giving_way: Collection[Path] = ()) -> None:
+        """The first agent with a name keeps it. Those in the files `giving_way` lose to any like name."""
+        rivals = {
+            canonical(name): agent
+            for agent in reversed(self._found if giving_way else ())
+            if agent.file not in giving_way
+            for name in (agent.name, agent.name.rpartition(":")[2])
+        }
+        self._by_name: dict[str, Agent] = {}
+        shadowed = []
+        for agent in (*self._found, *self._builtins):
+            keeper = rivals.get(canonical(agent.name)) if agent.file in giving_way else None
+            if (keeper := keeper or self._by_name.setdefault(agent.name, agent)) is not agent:
+                shadowed.append(
+                    Shadowed(name=agent.name, source=agent.source, file=agent.file, by=keeper.source)
+                )
+        self.agents: tuple[Agent, ...] = tuple(self._by_name.values())
+        self.shadowed: tuple[Shadowed, ...] = tuple(shadowed)
+        self.problems: tuple[Problem, ...] = tuple(dict.fromkeys(self._problems))
+
+    def _copy(self) -> Self:
+        catalog = copy.copy(self)
+        vars(catalog).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return catalog
 
     def _complain(self, file: Path, reason: str) -> None:
         self._problems.append(Problem(file=file, reason=reason))

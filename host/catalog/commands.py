@@ -4,42 +4,40 @@ import difflib
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from loguru import logger
+from msgspec.structs import replace
 
 from retinue.catalog import lists, wording
 from retinue.catalog.files import MAX_FILE_BYTES, CatalogError, markdown_files, printable_path
-from retinue.catalog.keys import canonical
-from retinue.catalog.skills import Shelf, log_problem
+from retinue.catalog.skills import Shelf, Skill, as_skill, log_problem, warn_of_unapplied
 
 MAX_EXPANDED_CHARACTERS = 16 * MAX_FILE_BYTES
 
 _CALL = re.compile(r"\s*+/(?P<name>[\w.:-]{1,256}+)(?:\s++(?P<arguments>.*))?", re.DOTALL)
 _PLACEHOLDER = re.compile(
-    r"\$(?:ARGUMENTS\[(?P<index>\d{1,3})\]|(?P<digit>\d)(?![.,]?\d)|(?P<name>[A-Za-z_]\w*))"
+    r"(?P<escape>(?<!\\)\\)?"
+    r"\$(?:ARGUMENTS\[(?P<index>\d{1,3})\]|(?P<digit>\d)(?![.,]?\d)|(?P<amount>\d)|(?P<name>[A-Za-z_]\w*))"
 )
-_COUNTS_FROM_ZERO = re.compile(r"\$0(?![.,]?\d)|\$ARGUMENTS\[")
 _SHELL = re.compile(r"(?<![^\s(])!`(?P<line>[^`\n]++)`|^```![ \t]*+$", re.MULTILINE)
 _FILE = re.compile(r"(?<!\S)@[\w$.~/]")
-_NOT_APPLIED = ("allowed-tools", "disallowed-tools", "hooks", "model", "context", "agent")
 
 
-def expand_command(prompt: str, shelves: Sequence[Shelf]) -> str:
+def read_command(prompt: str, shelves: Sequence[Shelf], bind: Mapping[str, str]) -> Skill | None:
+    """The command or skill that a prompt calls, with the arguments filled into its text."""
     call = _CALL.fullmatch(prompt)
     if call is None or (found := _find(call["name"].lower(), shelves)) is None:
-        return prompt
+        return None
     shelf, file = found
     fields, text = shelf.read(file)
     if lists.flag(fields.get("userinvocable", "")) is False:
-        return prompt
+        return None
     if not text:
         raise CatalogError(f"{printable_path(file)}: the command has no text")
-    if unused := [key for key in _NOT_APPLIED if canonical(key) in fields]:
-        logger.warning(
-            "/{} runs under your own rules and model, without its {}", call["name"], ", ".join(unused)
-        )
+    skill = as_skill(call["name"], file, fields, text, bind)
+    warn_of_unapplied(skill)
     notes = [
         wording.RUN_COMMANDS if _SHELL.search(text) else "",
         wording.READ_FILES if _FILE.search(text) else "",
@@ -47,7 +45,8 @@ def expand_command(prompt: str, shelves: Sequence[Shelf]) -> str:
     ]
     text = _SHELL.sub(lambda shell: wording.output_of(shell["line"]), text)
     names = " ".join(lists.items(fields.get("arguments", ""))).split()
-    return "\n\n".join(filter(None, [with_arguments(text, (call["arguments"] or "").strip(), names), *notes]))
+    text = with_arguments(text, (call["arguments"] or "").strip(), names)
+    return replace(skill, text="\n\n".join(filter(None, [text, *notes])))
 
 
 def with_arguments(text: str, arguments: str, names: Sequence[str] = ()) -> str:
@@ -57,19 +56,22 @@ def with_arguments(text: str, arguments: str, names: Sequence[str] = ()) -> str:
         raise CatalogError("with these arguments the command is larger than the limit of 16 MiB")
     words = _words(arguments)
     # Claude Code counted `$1` from one, and now counts from zero. Files of both kinds are in use.
-    first = 0 if _COUNTS_FROM_ZERO.search(text) else 1
+    live = [mark for mark in placeholders if not mark["escape"]]
+    first = 0 if any(mark["index"] or mark["digit"] == "0" for mark in live) else 1
 
     def value(mark: re.Match[str]) -> str:
+        if mark["name"] and mark["name"] not in ("ARGUMENTS", *names):
+            return mark[0]
+        if mark["escape"] or mark["amount"]:
+            return mark[0].removeprefix("\\")
         if mark["name"] == "ARGUMENTS":
             return arguments
-        if mark["name"]:
-            index = names.index(mark["name"]) if mark["name"] in names else -1
-        else:
-            index = int(mark["index"] or mark["digit"]) - first
+        index = names.index(mark["name"]) if mark["name"] else int(mark["index"] or mark["digit"]) - first
         return words[index] if 0 <= index < len(words) else mark[0]
 
     filled = _PLACEHOLDER.sub(value, text)
-    return wording.with_arguments(text, arguments) if arguments and filled == text else filled
+    is_placed = any(value(mark) != mark[0] for mark in live)
+    return wording.with_arguments(filled, arguments) if arguments and not is_placed else filled
 
 
 def _words(arguments: str) -> list[str]:
@@ -85,14 +87,11 @@ def _find(name: str, shelves: Sequence[Shelf]) -> tuple[Shelf, Path] | None:
     """By its full name, or else by an end of it that only one has."""
     known: dict[str, tuple[Shelf, Path]] = {}
     for shelf in shelves:
-        files = list(shelf.skill_files())
-        for place in shelf.commands:
-            for file in markdown_files(place, log_problem):
-                steps = file.with_suffix("").parts[len(place.parts) :] or (file.stem,)
-                files.append((printable_path(":".join(steps)), file))
-        for own_name, file in files:
-            known.setdefault(shelf.full_name(own_name).lower(), (shelf, file))
-    matches = [name] if name in known else [full for full in known if full.endswith(f":{name}")]
+        for full_name, file in _commands_on(shelf):
+            known.setdefault(full_name, (shelf, file))
+    matches = [full for full in known if f":{full}".endswith(f":{name}")]
+    matches = [full for full in matches if not known[full][0].gives_way] or matches
+    matches = [name] if name in matches else matches
     if len(matches) > 1:
         raise CatalogError(f"/{name} could mean {' or '.join(f'/{full}' for full in matches[:10])}")
     if not matches and not os.path.lexists(f"/{name}"):
@@ -100,3 +99,20 @@ def _find(name: str, shelves: Sequence[Shelf]) -> tuple[Shelf, Path] | None:
         hint = f" Did you mean /{close[0]}?" if close else ""
         logger.warning("There is no command /{}, so the prompt goes as it is.{}", name, hint)
     return known[matches[0]] if matches else None
+
+
+def held_back(shelves: Sequence[Shelf]) -> Iterator[tuple[str, Path]]:
+    """The commands and skills of an untrusted project that would take the place of another's."""
+    theirs = [each for shelf in shelves if shelf.gives_way for each in _commands_on(shelf)]
+    others = [name for shelf in shelves if theirs and not shelf.gives_way for name, _ in _commands_on(shelf)]
+    endings = {name.split(":", cuts)[-1] for name in others for cuts in range(name.count(":") + 1)}
+    return ((name, file) for name, file in theirs if name in endings)
+
+
+def _commands_on(shelf: Shelf) -> Iterator[tuple[str, Path]]:
+    for name, file in shelf.skill_files():
+        yield shelf.full_name(name).lower(), file
+    for place in shelf.commands:
+        for file in markdown_files(place, log_problem):
+            steps = file.with_suffix("").parts[len(place.parts) :] or (file.stem,)
+            yield shelf.full_name(printable_path(":".join(steps))).lower(), file

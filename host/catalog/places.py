@@ -26,12 +26,15 @@ def in_project(path: Path, root: Path) -> bool:
     return any(real_path(step).is_relative_to(top) for step in (path, *path.parents))
 
 
+def is_projects(path: Path, root: Path) -> bool:
+    """Whether a checkout could have brought it. The user's own folders stay theirs, also inside a project."""
+    return not any(path.is_relative_to(folder) for folder in user_folders()) and in_project(path, root)
+
+
 def leaves_project(path: Path, root: Path) -> bool:
     """Whether a link of the project's takes `path` out of it. The user's own links do not count."""
-    if any(path.is_relative_to(folder) for folder in user_folders()):
-        return False
     top = real_path(project_folders(absolute(root))[-1])
-    return not real_path(path).is_relative_to(top) and in_project(path, root)
+    return not real_path(path).is_relative_to(top) and is_projects(path, root)
 
 
 def claude_folder() -> Path:

@@ -33,6 +33,7 @@ class _Manifest(msgspec.Struct):
     commands: object = None
     skills: object = None
     hooks: object = None
+    servers: object = msgspec.field(default=None, name="mcpServers")
 
 
 class _Entry(_Manifest):
@@ -48,8 +49,8 @@ class _Marketplace(msgspec.Struct):
     metadata: _Metadata = msgspec.field(default_factory=_Metadata)
 
 
-class HookSource(NamedTuple):
-    """A file of hooks, or a manifest and the JSON of those that it holds."""
+class Source(NamedTuple):
+    """A file of hooks or of MCP servers, or a manifest and the JSON of those that it holds."""
 
     file: Path
     inline: bytes = b""
@@ -61,7 +62,8 @@ class Plugin(NamedTuple):
     agents: tuple[Path, ...]
     commands: tuple[Path, ...] = ()
     skills: tuple[Path, ...] = ()
-    hooks: tuple[HookSource, ...] = ()
+    hooks: tuple[Source, ...] = ()
+    servers: tuple[Source, ...] = ()
 
     @property
     def source(self) -> str:
@@ -120,7 +122,8 @@ def _read_folder(folder: Path, entry: _Entry, on_problem: OnProblem) -> list[Plu
     if manifest is None:
         return []
     name = one_line(manifest.name or entry.name, 256) or printable_path(folder.name)
-    hooks = _hook_sources(folder, manifest.hooks or entry.hooks)
+    hooks = _sources(folder, "hooks/hooks.json", manifest.hooks or entry.hooks)
+    servers = _sources(folder, ".mcp.json", manifest.servers or entry.servers)
 
     parts: dict[str, tuple[Path, ...]] = {}
     for part in _PARTS:
@@ -134,7 +137,7 @@ def _read_folder(folder: Path, entry: _Entry, on_problem: OnProblem) -> list[Plu
             parts[part] = (folder / part,)
     if not parts and os.path.lexists(folder / "SKILL.md"):
         parts["skills"] = (folder,)
-    if not (parts or hooks):
+    if not (parts or hooks or servers):
         loose = tuple(path for path in list_folder(folder, on_problem)[0] if path.stem.lower() != "readme")
         if not loose:
             on_problem(folder, "holds no agents/, commands/ or skills/ folder, and no agent file of its own")
@@ -143,17 +146,18 @@ def _read_folder(folder: Path, entry: _Entry, on_problem: OnProblem) -> list[Plu
     commands = parts.get("commands", (folder / "commands",))
     # Marketplace entries that share a folder each list their own skills.
     skills = parts.get("skills", ()) + (() if entry.skills else (folder / "skills",))
-    return [Plugin(name, folder, parts.get("agents", ()), commands, tuple(dict.fromkeys(skills)), hooks)]
+    skills = tuple(dict.fromkeys(skills))
+    return [Plugin(name, folder, parts.get("agents", ()), commands, skills, hooks, servers)]
 
 
-def _hook_sources(folder: Path, written: object) -> tuple[HookSource, ...]:
-    usual, manifest = folder / "hooks/hooks.json", folder / _MANIFEST
-    sources = [HookSource(usual)] if os.path.lexists(usual) else []
+def _sources(folder: Path, usual_name: str, written: object) -> tuple[Source, ...]:
+    usual, manifest = folder / usual_name, folder / _MANIFEST
+    sources = [Source(usual)] if os.path.lexists(usual) else []
     for each in filter(None, written if isinstance(written, list) else [written]):
         if isinstance(each, str):
-            sources.append(HookSource(Path(os.path.normpath(folder / each))))
+            sources.append(Source(Path(os.path.normpath(folder / each))))
         else:
-            sources.append(HookSource(manifest if manifest.exists() else folder, msgspec.json.encode(each)))
+            sources.append(Source(manifest if manifest.exists() else folder, msgspec.json.encode(each)))
     return tuple(dict.fromkeys(sources))
 
 

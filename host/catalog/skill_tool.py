@@ -11,7 +11,7 @@ from retinue.catalog import wording
 from retinue.catalog.commands import with_arguments
 from retinue.catalog.files import CatalogError, MayRead, printable_path, read_text, real_path
 from retinue.catalog.listing import CHILD_SIZE, listing, search
-from retinue.catalog.skills import Skill
+from retinue.catalog.skills import Skill, narrow_run, warn_of_unapplied
 from retinue.tools import ToolError
 
 PAGE_CHARACTERS = 40_000
@@ -40,7 +40,10 @@ def skill_tool(
             text = read_text(path) if file else with_arguments(chosen.text, arguments)
         except CatalogError as error:
             raise ToolError(wording.unreadable_skill_file(file or chosen.name, str(error))) from error
-        end = offset + PAGE_CHARACTERS
+        narrow_run(chosen.denies)
+        if not file:
+            warn_of_unapplied(chosen)
+        end = offset + PAGE_CHARACTERS if file else len(text)
         parts = [text[offset:end], wording.more_from(end) if end < len(text) else ""]
         parts.append("" if file else wording.skill_folder(printable_path(chosen.file.parent)))
         return "\n\n".join(filter(None, parts))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from loguru import logger
 
-from retinue.catalog import frontmatter, lists, wording
+from retinue.catalog import frontmatter, lists, tool_names, wording
 from retinue.catalog.agent import Agent
 from retinue.catalog.files import (
     CatalogError,
@@ -18,25 +18,40 @@ from retinue.catalog.files import (
     read_named,
     real_path,
 )
-from retinue.catalog.keys import Data
+from retinue.catalog.keys import Data, canonical
 from retinue.catalog.plugins import Plugin
+from retinue.protocol.records import Narrowed
+from retinue.runs.core import current_core
+from retinue.system.future import call_on
+from retinue.tools.rules_syntax import read_rule
+
+_NOT_APPLIED = ("allowed-tools", "hooks", "model", "context", "agent")
 
 
 class Skill(msgspec.Struct, frozen=True, kw_only=True):
-    """`text` is the skill's instructions, without its frontmatter."""
+    """`text` is the skill's instructions, without its frontmatter.
+
+    `denies` are the rules of its `disallowed-tools`, and `not_applied` its keys that have no effect here.
+    """
 
     name: str
     file: Path
     text: str
     description: str = ""
+    denies: tuple[str, ...] = ()
+    not_applied: tuple[str, ...] = ()
 
 
 class Shelf(NamedTuple):
-    """Where skills and commands are: beside an agents folder, or in a plugin."""
+    """Where skills and commands are: beside an agents folder, or in a plugin.
+
+    One that `gives_way` is an untrusted project's, so what it holds replaces nothing on another shelf.
+    """
 
     skills: tuple[Path, ...]
     commands: tuple[Path, ...]
     plugin: Plugin | None = None
+    gives_way: bool = False
 
     def full_name(self, name: str) -> str:
         return f"{self.plugin.name}:{name}" if self.plugin else name
@@ -77,27 +92,53 @@ def load_skill(name: str, agent: Agent, shelves: Sequence[Shelf]) -> Skill:
         any_case = (file for other, file in files.items() if other.lower() == bare_name.lower())
         if file := files.get(bare_name) or next(any_case, None):
             try:
-                return _skill(name, file, *shelf.read(file))
+                return as_skill(name, file, *shelf.read(file), {})
             except CatalogError as error:
                 raise CatalogError(wording.unreadable_skill(agent.name, str(error))) from error
     raise CatalogError(wording.unknown_skill(agent.name, name))
 
 
-def list_skills(shelves: Sequence[Shelf]) -> tuple[Skill, ...]:
+def list_skills(shelves: Sequence[Shelf], bind: Mapping[str, str]) -> tuple[Skill, ...]:
     found: dict[str, Skill | None] = {}
+    kept: set[str] = set()  # the names, without a plugin's prefix, that an untrusted project cannot take
     for shelf in shelves:
         for bare_name, file in shelf.skill_files():
             name = shelf.full_name(bare_name)
+            if not shelf.gives_way:
+                kept.add(bare_name.lower())
+            elif bare_name.lower() in kept:
+                continue
             try:
                 fields, text = shelf.read(file)
+                skill = as_skill(name, file, fields, text, bind)
             except CatalogError as error:
                 logger.warning("A skill is left out: {}", error)
                 continue
             for_people = lists.flag(fields.get("disablemodelinvocation", ""))
-            found.setdefault(name, None if for_people or not text else _skill(name, file, fields, text))
+            found.setdefault(name, None if for_people or not text else skill)
     return tuple(filter(None, found.values()))
 
 
-def _skill(name: str, file: Path, fields: Mapping[str, Data], text: str) -> Skill:
-    description = str(fields.get("description") or text.partition("\n\n")[0])
-    return Skill(name=name, file=file, text=text, description=description.strip())
+def as_skill(name: str, file: Path, fields: Mapping[str, Data], text: str, bind: Mapping[str, str]) -> Skill:
+    tools = tool_names.read_lists([], [fields.get("disallowedtools", "")], bind)
+    # An argument that cannot be read costs its whole tool.
+    limited = [rule if read_rule(rule) else rule.partition("(")[0] for rule in tools.never]
+    return Skill(
+        name=name,
+        file=file,
+        text=text,
+        description=str(fields.get("description") or text.partition("\n\n")[0]).strip(),
+        denies=(*tools.denied_whole, *limited),
+        not_applied=tuple(key for key in _NOT_APPLIED if canonical(key) in fields),
+    )
+
+
+def warn_of_unapplied(skill: Skill) -> None:
+    if keys := ", ".join(skill.not_applied):
+        logger.warning("/{} runs under your own rules and model, without its {}", skill.name, keys)
+
+
+def narrow_run(denies: tuple[str, ...]) -> None:
+    """Holds the calling run and its descendants to a skill's deny rules. It works from any thread."""
+    if denies and (run := current_core()):
+        call_on(run.loop, run.record, Narrowed(deny=denies))

@@ -25,6 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+_OF_THE_CATALOG = ("root", "agents_dir", "plugin", "add_plugin", "bind", "settings", "trust")
 Transcript = Annotated[str, Argument(metavar="SESSION", help="A transcript's file, or a session's id.")]
 Stdin = Annotated[str | None, Argument(metavar="[-]", help="Add stdin to the prompt.")]
 
@@ -103,7 +104,7 @@ def run(
     """Run a parent with its agents.
 
     The answer goes to stdout, and progress to stderr. Exits 0 if the run completed, 1 if it failed,
-    2 for bad usage and 130 if it was interrupted.
+    2 for bad usage, 3 if a call was denied for want of a rule, and 130 if it was interrupted.
     """
     from retinue.cli import running, sessions, streams
 
@@ -181,7 +182,7 @@ def list_sessions(
 
 
 @app.command()
-@with_options(only=("root", "agents_dir", "plugin", "add_plugin", "bind", "model", "base_url", "agent_model"))
+@with_options(only=(*_OF_THE_CATALOG, "model", "base_url", "agent_model"))
 def agents(
     options: Options,
     as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,

@@ -48,7 +48,7 @@ def chat(session: Chosen, prompt: str | None) -> int:
             await talk.hold(prompt)
             interrupts.stop = None
         if sessions.holds_conversation(talk.history):
-            tell(f"To go on: {session.place.command(GO_ON)}")
+            tell(f"To go on: {session.command(GO_ON)}")
         return talk.exit_code
 
     return interrupts.run(main)

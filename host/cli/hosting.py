@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from retinue.backends import Anthropic, Backend, ConfigurationError, from_spec
 from retinue.catalog import Catalog, CatalogError
+from retinue.catalog.commands import read_command
 from retinue.catalog.models import choose_model
+from retinue.catalog.skills import Skill, narrow_run
 from retinue.cli import notices, values
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
@@ -17,6 +19,7 @@ from retinue.display.text import counted
 from retinue.hosting.host import Host
 from retinue.hosting.models import Models
 from retinue.runs.budget import Budget
+from retinue.runs.hooks import Hooks
 from retinue.settings import Settings
 from retinue.stores import Store
 from retinue.tools import Policy, Provider, Tools
@@ -50,19 +53,27 @@ def as_bad_usage(prefix: str = "") -> Iterator[None]:
 
 
 class Plan:
-    """Options that have been checked, before anything is started or written."""
+    """Options that have been checked, before anything is started or written.
 
-    def __init__(self, options: Options) -> None:
-        model = options.model or os.environ.get("RETINUE_MODEL", "").strip()
+    `agrees` puts the project's request for trust to a person, if there is one.
+    """
+
+    def __init__(self, options: Options, agrees: Callable[[str], bool] | None = None) -> None:
         if options.background and options.dialect == "agent":
             raise UsageError("--background is for the task dialect: in the agent dialect each call chooses")
         dialect = options.dialect or ("task" if options.background else "agent")
-        self.options = options = dataclasses.replace(options, model=model, dialect=dialect)
         values.check_limits(options)
         self.root = options.root or Path()
-        self.catalog = load_catalog(options)
+        self._files, self._trust = load_catalog(options), bool(options.trust)
         with as_bad_usage("--"):
             Policy(Tools(), allow=options.allow or (), deny=options.deny or ())
+        self.settings = load_settings(options, self._files)
+        if agrees and (question := self.settings.question()) and agrees(question):
+            self._remember_trust()
+        self.catalog = self.settings.catalog
+        self._commands: list[Skill] = []
+        model = chosen_model(options, self.settings)
+        self.options = options = dataclasses.replace(options, model=model, dialect=dialect)
         if not model:
             raise UsageError(
                 "no model: pass --model or set RETINUE_MODEL, to openai:NAME, anthropic:NAME, "
@@ -76,8 +87,6 @@ class Plan:
                 model, base_url=options.base_url, options=self._fields, price=self._prices.get(model)
             )
             self._usable = {model: self.backend, **self._backends_of_agents()}
-            self._trust = bool(options.trust)
-            self.settings = Settings(self.root, self.catalog, trust=self._trust)
         self._named_servers = _read_servers(options.mcp_config) if options.mcp_config else {}
 
     def _backends_of_agents(self) -> dict[str, Backend]:
@@ -104,9 +113,18 @@ class Plan:
 
     def expand(self, prompt: str) -> str:
         with as_bad_usage():
-            return self.catalog.expand(prompt)
+            command = read_command(prompt, self.catalog.shelves, self.catalog.bind)
+        if command and command.denies:
+            self._commands.append(command)
+        return command.text if command else prompt
 
-    def trust(self) -> None:
+    async def _narrow(self, prompt: str) -> None:
+        """A command's `disallowed-tools` bind the run that reads it."""
+        for command in self._commands:
+            if prompt.startswith(command.text):
+                narrow_run(command.denies)
+
+    def _remember_trust(self) -> None:
         """The host finds it remembered, and so trusts the project only if it is still what was shown."""
         try:
             self.settings.remember_trust()
@@ -121,10 +139,12 @@ class Plan:
             return Host(
                 self.backend,
                 root=self.root,
-                catalog=self.catalog,
+                catalog=self._files,
                 tools=tools,
                 store=store,
                 trust=self._trust,
+                settings_file=options.settings,
+                hooks=Hooks(before_prompt=self._narrow),
                 sandbox=not options.no_sandbox,
                 on_permission=on_permission,
                 main_agent=options.agent,
@@ -137,7 +157,7 @@ class Plan:
 
     @contextlib.asynccontextmanager
     async def mcp_tools(self, on_elicit: "OnElicit | None") -> AsyncIterator[Provider | None]:
-        """The trusted project's servers and those that the user named, for as long as the block lasts."""
+        """The servers of the plugins and the trusted project, and those that the user named."""
         project = self.settings.project
         servers = {name: _run_in(project, entry) for name, entry in self.settings.mcp_servers().items()}
         if not (servers := {**servers, **self._named_servers}):
@@ -166,6 +186,15 @@ def _read_servers(config: Path) -> Mapping[str, Any]:
             return read_servers(config)
     except OSError as error:
         raise UsageError(f"--mcp-config: cannot read {config}: {error.strerror}") from None
+
+
+def load_settings(options: Options, catalog: Catalog) -> Settings:
+    with as_bad_usage():
+        return Settings(options.root or ".", catalog, trust=bool(options.trust), file=options.settings)
+
+
+def chosen_model(options: Options, settings: Settings) -> str:
+    return options.model or os.environ.get("RETINUE_MODEL", "").strip() or settings.model
 
 
 def load_catalog(options: Options) -> Catalog:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from retinue.backends import Anthropic, ConfigurationError
 from retinue.cli import streams, values
-from retinue.cli.hosting import load_catalog
+from retinue.cli.hosting import chosen_model, load_catalog, load_settings
 from retinue.cli.options import Options
 from retinue.cli.places import Place
 from retinue.cli.recordings import read_place
@@ -23,9 +23,10 @@ _WIDTH_IN_A_PIPE = 240
 
 
 def agents(options: Options, as_json: bool) -> None:
-    catalog = load_catalog(options)
-    report = catalog.report(
-        anthropic=_is_on_anthropic(options), agent_models=values.agent_models(options.agent_model)
+    settings = load_settings(options, load_catalog(options))
+    anthropic = _is_on_anthropic(chosen_model(options, settings), options.base_url)
+    report = settings.catalog.report(
+        anthropic=anthropic, agent_models=values.agent_models(options.agent_model)
     )
     if as_json:
         streams.write_json(report, indent=2)
@@ -59,13 +60,13 @@ def _find(root: Node, agent_id: str) -> Node:
     raise streams.UsageError(f"the session has no agent {agent_id!r}: the nearest are {nearest}")
 
 
-def _is_on_anthropic(options: Options) -> bool:
+def _is_on_anthropic(model: str, base_url: str | None) -> bool:
     """Reading the catalog needs no key, so none is asked for."""
-    provider, _, name = (options.model or os.environ.get("RETINUE_MODEL", "")).partition(":")
+    provider, _, name = model.partition(":")
     if provider.strip().lower() != "anthropic":
         return False
     try:
-        return Anthropic(name, base_url=options.base_url, api_key="unused").first_party
+        return Anthropic(name, base_url=base_url, api_key="unused").first_party
     except ConfigurationError as error:
         raise streams.UsageError(str(error)) from None
 

@@ -122,6 +122,10 @@ class Options:
     deny: Annotated[
         list[str] | None, Option(metavar="RULE", help="Never run, as in bash or 'Read(./.env)'. Repeatable.")
     ] = None
+    settings: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Further settings, such as rules and hooks, that count as your own."),
+    ] = None
     trust: Annotated[
         bool | None, Option("--trust", help="Let the project's allow rules, hooks and MCP servers count.")
     ] = None

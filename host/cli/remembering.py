@@ -6,6 +6,7 @@ A transcript may come from anyone, so nothing in it may permit a tool, start a p
 import dataclasses
 import ipaddress
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,7 +21,7 @@ from retinue.catalog.places import in_project
 from retinue.cli import values
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
-from retinue.settings.plugin_hooks import read_plugin_hooks
+from retinue.settings.plugin_parts import read_parts
 
 
 class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=True):
@@ -42,6 +43,7 @@ class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=Tr
     dialect: Literal["agent", "task"] | None = None
     background: bool | None = None
     deny: list[str] = []
+    settings: str | None = None
     max_live: int | None = None
     max_depth: int | None = None
     max_requests: int | None = None
@@ -54,6 +56,7 @@ class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=Tr
 _OF_THE_MODEL = ("agent_model", "price", "context_window", "toolset", "request_timeout")
 _PLAIN = ("model", "agent", *(name for name in _Remembered.__struct_fields__ if name.startswith("max_")))
 _FOLDERS = ("agents_dir", "plugin", "add_plugin")
+_MAY_BE_SECRET = re.compile(r"key|token\b|secret|password|auth|header", re.IGNORECASE)
 
 
 def to_meta(options: Options) -> dict[str, Any]:
@@ -64,6 +67,7 @@ def to_meta(options: Options) -> dict[str, Any]:
         option_names=list(values.request_options(options.option)),
         root=os.path.abspath(options.root or "."),
         deny=options.deny or [],
+        settings=os.path.abspath(options.settings) if options.settings else None,
         **fields,
     )
     return dict(msgspec.to_builtins(remembered))
@@ -75,6 +79,9 @@ def recall(given: Options, meta: Mapping[str, Any]) -> Options:
         stored = msgspec.convert(meta, _Remembered)
     except msgspec.ValidationError as error:
         raise UsageError(f"the session's meta is not what `retinue run` stores: {error}") from None
+    if stored.settings and not given.settings:  # it may hold guards, and it may grant
+        flag = shlex.join(["--settings", stored.settings])
+        raise UsageError(f"the session ran under further settings: pass {flag} again, or another file")
     same_model = given.model in (None, stored.model)
     names = (*_PLAIN, *(_OF_THE_MODEL if same_model else ()))
     taken: dict[str, Any] = {name: getattr(stored, name) for name in names if getattr(given, name) is None}
@@ -88,6 +95,31 @@ def recall(given: Options, meta: Mapping[str, Any]) -> Options:
         tell(f"retinue: --option is not stored. Give it again to keep {', '.join(stored.option_names)}.")
     still_denied = [rule for rule in stored.deny if rule not in (given.allow or ())]
     return dataclasses.replace(given, **taken, deny=[*still_denied, *(given.deny or ())])
+
+
+def flags_to_repeat(options: Options, meta: Mapping[str, Any]) -> list[str]:
+    """Those that `recall` would not give back from `meta`, which is empty for a new session."""
+    now, flags = to_meta(options), []
+    kept = {key.replace("-", "_") for key in now if now[key] == (meta or now).get(key)}
+    kept -= {"settings", *_FOLDERS, *(["root"] if options.trust else [])}
+    if not _is_loopback(base_url := _without_secrets(options.base_url or "")):
+        kept.discard("base_url")
+    shown = dataclasses.replace(
+        options,
+        base_url=base_url or None,
+        root=options.root or Path(),
+        option=[each for each in options.option or () if not _MAY_BE_SECRET.search(each)],
+    )
+    for name, given in vars(shown).items():
+        for value in () if name in kept else given if isinstance(given, list) else [given]:
+            if value is True:
+                flags.append(values.flag(name))
+            elif value is not None and value is not False:
+                flags += [
+                    values.flag(name),
+                    os.path.abspath(value) if isinstance(value, Path) else str(value),
+                ]
+    return flags
 
 
 def _root(given: Options, stored: _Remembered) -> Path | None:
@@ -115,9 +147,9 @@ def _files_that_start_programs_unasked(catalog: Catalog, root: Path) -> Iterator
     for agent in catalog.agents:
         if agent.file and (agent.setup.hooks or agent.setup.mcp_servers) and not needs_trust(agent, root):
             yield agent.file
-    for file, _ in read_plugin_hooks(catalog.plugins, root, lambda warning: None):
-        if not in_project(file, root):
-            yield file
+    for part in read_parts(catalog.plugins, root, lambda warning: None):
+        if (part.hooks or part.servers) and not in_project(part.file, root):
+            yield part.file
 
 
 def _provider(model: str | None) -> str:
@@ -129,12 +161,16 @@ def _without_secrets(url: str) -> str:
     return scheme + separator + rest.rpartition("@")[2]
 
 
-def _trusted(url: str) -> str:
-    """The key goes to the endpoint, so a file may choose only one on this machine."""
+def _is_loopback(url: str) -> bool:
     try:
         host = urlsplit(url if "://" in url else f"http://{url}").hostname or ""
-        if _without_secrets(url) == url and (host == "localhost" or ipaddress.ip_address(host).is_loopback):
-            return url
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        pass
+        return False
+
+
+def _trusted(url: str) -> str:
+    """The key goes to the endpoint, so a file may choose only one on this machine."""
+    if _without_secrets(url) == url and _is_loopback(url):
+        return url
     raise UsageError(f"the session used the endpoint {url}: to send your key there, pass it as --base-url")

@@ -13,6 +13,7 @@ from retinue.cli.streams import UsageError, tell
 from retinue.display import progress, text
 from retinue.hosting.chat import Chat
 from retinue.protocol import AnyEvent, RunResult
+from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.runs.run import Run
 
 
@@ -76,16 +77,21 @@ class Job:
         place, code = self._session.place, streams.FAILED
         if result.outcome != "completed" and self._output == "text" and result.text.strip():
             tell(f"The model's last text:\n{result.text.strip()}\n")
-        if result.outcome == "completed":
+        wanted = sorted({each.tool for each in result.denials if each.reason == NOBODY_TO_ASK})
+        if result.outcome == "completed" and wanted:
+            code = streams.NOT_PERMITTED
+            tools = text.line(", ".join(wanted))
+            tell(f"retinue: the job may not be done: nobody could be asked to permit calls to {tools}.")
+        elif result.outcome == "completed":
             code = streams.COMPLETED
         elif result.outcome == "failed":
             tell(f"retinue: {text.failure(result.reason, result.detail)}")
         elif self._interrupted:
             code = streams.INTERRUPTED
-            tell(f"retinue: interrupted. To go on: {place.command('resume')}")
+            tell(f"retinue: interrupted. To go on: {self._session.command('resume')}")
         else:  # as when the store is out of reach
             why = text.line(result.detail or result.reason or "cancelled", 2000)
-            tell(f"retinue: stopped ({why}). To go on: {place.command('resume')}")
+            tell(f"retinue: stopped ({why}). To go on: {self._session.command('resume')}")
         if self._output == "json":
             streams.write_json(_as_json(result, place.name))
         elif self._output == "text" and result.outcome == "completed":

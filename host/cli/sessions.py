@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import shlex
+import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +14,8 @@ from retinue.cli.options import Options
 from retinue.cli.places import Place, Places
 from retinue.cli.recordings import read_place
 from retinue.cli.signals import Interrupts
-from retinue.cli.streams import UsageError, tell
-from retinue.display import keyboard
+from retinue.cli.streams import INTERRUPTED, UsageError, tell
+from retinue.display import keyboard, progress
 from retinue.display.person import Person
 from retinue.display.progress import Progress
 from retinue.display.recorded import worktree_notes
@@ -32,12 +34,15 @@ class Chosen:
     history: History
     unnamed: bool = False
 
+    def command(self, verb: str) -> str:
+        """A line that goes on under the same terms. It repeats what the session does not keep."""
+        flags = remembering.flags_to_repeat(self.plan.options, self.history.meta)
+        return f"{self.place.command(verb)} {shlex.join(flags)}".rstrip()
+
     @contextlib.asynccontextmanager
     async def opened(self, shown: Progress, interrupts: Interrupts) -> AsyncIterator[Chat]:
         plan, place, loop = self.plan, self.place, asyncio.get_running_loop()
         person = Person(shown) if keyboard.has_person() else None
-        if person and (question := plan.settings.question()) and await person.trusts(question):
-            plan.trust()
         async with contextlib.AsyncExitStack() as stack:
             tools = await stack.enter_async_context(plan.mcp_tools(person.fill_in if person else None))
             if tools:
@@ -62,7 +67,7 @@ class Chosen:
 
 
 def new(options: Options, places: Places, session: str | None, go_on_with: str = "resume") -> Chosen:
-    plan, place = Plan(options), places.named(session)
+    plan, place = Plan(options, _agrees), places.named(session)
     if holds_conversation(history := place.history()):
         raise UsageError(
             f"{place.name} already holds a conversation: go on with `{place.command(go_on_with)}`, "
@@ -75,9 +80,20 @@ def earlier(options: Options, places: Places, session: str | None) -> Chosen:
     """With no name, the project's latest."""
     place = places.latest(options.root or Path()) if session is None else places.existing(session)
     history = place.history()
-    plan = Plan(remembering.recall(options, history.meta))
+    plan = Plan(remembering.recall(options, history.meta), _agrees)
     tell(f"Resuming with {plan.backend.name} in {plan.root.absolute()}")
     return Chosen(plan, place, history, unnamed=session is None)
+
+
+def _agrees(question: str) -> bool:
+    """It is asked first, since trust decides what a command means and which model runs."""
+
+    async def ask() -> int:
+        return await Person(progress.for_stderr(live=False)).trusts(question)
+
+    if (answer := keyboard.has_person() and Interrupts().run(ask)) == INTERRUPTED:
+        sys.exit(INTERRUPTED)
+    return bool(answer)
 
 
 def holds_conversation(history: History) -> bool:

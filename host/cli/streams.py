@@ -14,7 +14,7 @@ from retinue.cli.outlet import Outlet, write_all
 from retinue.display.text import inert
 from retinue.transcript.secrets import Secrets
 
-COMPLETED, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+COMPLETED, FAILED, BAD_USAGE, NOT_PERMITTED, INTERRUPTED = 0, 1, 2, 3, 130
 MOST_UNREAD = 2**20  # bytes, past which events wait
 _MOST_UNREAD_PROGRESS = 8 * 2**20
 _CUT = b"\nretinue: some lines were left out while nobody was reading\n"

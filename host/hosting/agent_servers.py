@@ -1,13 +1,14 @@
 """The MCP servers that an agent's file defines, which live as long as each of its runs."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from retinue.catalog import Agent
 from retinue.catalog.agent import offers, offers_own
+from retinue.catalog.servers import with_variables
 from retinue.mcp_client.names import prefix_of
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.runs.core import RunCore, current_core
@@ -98,12 +99,5 @@ class AgentServers:
         if not isinstance(entry, dict):
             return entry  # `McpTools` says what is wrong with it
         plugin = self._agent.setup.plugin_root
-        return {"cwd": str(self._folder)} | (_filled_in(entry, str(plugin)) if plugin else entry)
-
-
-def _filled_in(value: Any, plugin: str) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _filled_in(each, plugin) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_filled_in(each, plugin) for each in value]
-    return value.replace("${CLAUDE_PLUGIN_ROOT}", plugin)
+        variables = {"CLAUDE_PLUGIN_ROOT": str(plugin)} if plugin else {}
+        return with_variables({"cwd": str(self._folder)} | entry, variables)

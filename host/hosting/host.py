@@ -123,7 +123,7 @@ class Host:
         settings = Settings(folder, catalog, trust=trust, workspace=workspace, file=settings_file)
         catalog = settings.catalog
         stores = [getattr(store, "folder", None)]
-        shell = Shell.given(sandbox, pass_env)
+        shell = settings.shell(Shell.given(sandbox, pass_env))
         project = (
             Project(settings, catalog, filter(None, stores), allow_private, shell) if workspace else None
         )
@@ -131,7 +131,7 @@ class Host:
         self._rules = settings.rules(self._given_rules)
         roster = Roster(catalog, agents, main_agent)
         models = Models(model, base_url, agent_models, options, prices)
-        from_settings = settings.hooks(self._folder_of, roster.main.name if roster.main else "")
+        from_settings = settings.hooks(self._folder_of, roster.main.name if roster.main else "", shell.passed)
         summaries = models.given(compact)[0] if isinstance(compact, str) else compact
         check_compact(summaries)
         self._system, self._owns_system = system or System(), system is None

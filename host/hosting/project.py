@@ -42,7 +42,9 @@ class Project:
         self.root = settings.root
         private = (*settings.private_paths, *stores)
         self._hidden = private_paths(*private)
-        self.shell = protecting(shell._replace(hidden=tuple(map(str, private))), self.root)
+        self.shell = protecting(
+            shell._replace(hidden=tuple(map(str, private))), self.root, settings.scripts()
+        )
         self._skills = list(filter(settings.trusts_skill, catalog.list_skills()))
         self._web = WebFetch(allow_private=allow_private)
 

@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from retinue.catalog.servers import VARIABLE, servers_in, with_variables
+
 MAX_BYTES = 4 * 2**20
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^${}]*))?\}")
 _HTTP = ("http", "streamable-http", "streamable_http", "streamablehttp")
 
 
@@ -37,9 +38,12 @@ def read_servers(path: str | os.PathLike[str]) -> Mapping[str, Any]:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON: {error}") from None
-    servers = document.get("mcpServers") if isinstance(document, dict) else None
-    if not isinstance(servers, dict):
-        raise ValueError('it has no "mcpServers" object')
+    servers = servers_in(document)
+    if b"${CLAUDE_PLUGIN_ROOT" in data:  # the file is a plugin's, and stands at its top
+        root = {
+            "CLAUDE_PLUGIN_ROOT": os.environ.get("CLAUDE_PLUGIN_ROOT") or str(Path(path).absolute().parent)
+        }
+        return {name: with_variables(entry, root) for name, entry in servers.items()}
     return servers
 
 
@@ -79,4 +83,4 @@ def _expand(value: str | float) -> str:
             raise ValueError(f"the environment variable {name} is not set, and ${{{name}}} has no default")
         return os.environ[name]
 
-    return _VARIABLE.sub(fill, value) if isinstance(value, str) else json.dumps(value)
+    return VARIABLE.sub(fill, value) if isinstance(value, str) else json.dumps(value)

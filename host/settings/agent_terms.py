@@ -34,7 +34,7 @@ def read_terms(agent: Agent, root: Path, project: Path, bind: Mapping[str, str])
 
 def wanted_by(agent: Agent, terms: AgentTerms) -> Iterator[str]:
     """All in its file that needs trust, in words for a person."""
-    yield from map(str, terms.hooks)
+    yield from (str(hook) for hook in terms.hooks if not hook.absent)
     if agent.setup.own_servers:
         yield starts(agent.setup.own_servers)
     if agent.setup.memory:

@@ -11,13 +11,16 @@ import msgspec
 from retinue.catalog.files import read_text
 from retinue.catalog.keys import canonical
 from retinue.settings.hook_entries import CommandHook, read_hooks
-from retinue.settings.permissions import mode_rules, readable_grants, readable_restrictions
+from retinue.settings.permissions import Warn, mode_rules, readable_grants, readable_restrictions
+from retinue.settings.sandbox_block import Block, read_block
 from retinue.tools.rules import Rules
 
-_RESTRICTING_KEYS = frozenset(
-    {"sandbox", "ignorepatterns", "disallowedtools", "allowedmcpservers", "deniedmcpservers"}
-    | {"allowmanagedhooksonly", "allowmanagedpermissionrulesonly"}
+_COMMENTS = ("//", "comment", "$comment", "$schema")
+_HONOURED = (
+    *("permissions", "deny", "ask", "hooks", "sandbox", "env", "model", "enabledplugins"),
+    *("disableallhooks", "disabledmcpjsonservers", *_COMMENTS),
 )
+_FOR_CLAUDE_CODE = ("ANTHROPIC_", "CLAUDE_CODE_")
 
 
 class SettingsError(ValueError):
@@ -28,7 +31,7 @@ class _Permissions(msgspec.Struct, frozen=True):
     allow: list[str] = []
     deny: list[str] = []
     ask: list[str] = []
-    defaultmode: str = "default"
+    defaultmode: str = ""
 
 
 class SettingsFile(NamedTuple):
@@ -39,6 +42,11 @@ class SettingsFile(NamedTuple):
     hooks: list[CommandHook]
     disables_hooks: bool
     disabled_servers: list[str]
+    mode: str
+    sandbox: Block
+    variables: dict[str, str]
+    model: str
+    plugins: dict[str, bool]
     warnings: list[str]
 
 
@@ -58,38 +66,56 @@ def read_object(path: Path) -> dict[str, Any]:
 def read_file(path: Path, root: Path, project: Path) -> SettingsFile:
     document = read_object(path)
     try:
-        return _interpret(path, _by_canonical_key(document), root, project)
+        return _interpret(path, document, root, project)
     except ValueError as error:
         raise SettingsError(f"{path}: {error}") from None
 
 
-def _interpret(path: Path, document: dict[str, Any], root: Path, project: Path) -> SettingsFile:
-    section = _by_canonical_key(_part(document, "permissions", dict[str, Any]) or {})
-    given = _part({"permissions": section}, "permissions", _Permissions)
-    strangers = [key for key in section if key not in _Permissions.__struct_fields__]
-    strangers += [key for key, value in document.items() if key in _RESTRICTING_KEYS and value]
-    warnings = [f"{key} is not supported, and has no effect" for key in strangers]
+def _interpret(path: Path, written: dict[str, Any], root: Path, project: Path) -> SettingsFile:
+    document = _by_canonical_key(written)
+    section = _part(document, "permissions", dict[str, Any]) or {}
+    given = _part({"permissions": _by_canonical_key(section)}, "permissions", _Permissions)
+    known = (*_Permissions.__struct_fields__, *_COMMENTS)
+    strangers = [f"permissions.{key}" for key in section if canonical(key) not in known]
+    strangers += [key for key in written if canonical(key) not in _HONOURED]
+    warnings = [f"these are not supported, and have no effect: {', '.join(strangers)}"] if strangers else []
+    sandbox = read_block(document.get("sandbox"), project, warnings.append)
 
     def restrictions(key: str, listed: list[str]) -> list[str]:
         misplaced = _part(document, key, list[str]) or []  # it was meant to bind, wherever it stands
         return readable_restrictions(listed + misplaced, warnings.append)
 
-    rules = Rules(
-        deny=restrictions("deny", given.deny), ask=restrictions("ask", given.ask), root=root, project=project
-    )
-    accepted = ["Edit", "Write"] if canonical(given.defaultmode) == "acceptedits" else []
+    deny, ask = restrictions("deny", [*given.deny, *sandbox.denials]), restrictions("ask", given.ask)
+    rules = Rules(deny=deny, ask=ask, root=root, project=project)
     if canonical(given.defaultmode) in ("bypasspermissions", "auto"):
         warnings.append(f"defaultMode {given.defaultmode} is not supported, so calls still ask")
+    plugins = _part(document, "enabledplugins", dict[str, Any]) or {}
     return SettingsFile(
         path,
         project,
-        rules.narrowed(mode_rules(given.defaultmode, warnings.append)),
-        readable_grants(given.allow, warnings.append) + accepted,
+        rules.narrowed(mode_rules(given.defaultmode or "default", warnings.append)),
+        readable_grants(given.allow, warnings.append),
         read_hooks(document.get("hooks"), project, warnings.append),
         bool(_part(document, "disableallhooks", bool)),
         _part(document, "disabledmcpjsonservers", list[str]) or [],
+        canonical(given.defaultmode),
+        sandbox,
+        _variables(_part(document, "env", dict[str, str | int | float | bool]) or {}, warnings.append),
+        (_part(document, "model", str) or "").strip(),
+        {name: bool(value) for name, value in plugins.items()},
         [f"{path}: {warning}." for warning in warnings],
     )
+
+
+def _variables(written: dict[str, Any], warn: Warn) -> dict[str, str]:
+    """Those that steer Claude Code and its model may hold its key, and are not handed to commands."""
+    values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in written.items()}
+    for name, value in values.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env: {name!r} cannot be set")
+    if ignored := [name for name in values if name.startswith(_FOR_CLAUDE_CODE)]:
+        warn(f"these in env are for Claude Code itself, and have no effect: {', '.join(ignored)}")
+    return {name: value for name, value in values.items() if name not in ignored}
 
 
 def _part(document: dict[str, Any], key: str, kind: Any) -> Any:
@@ -106,6 +132,6 @@ def _by_canonical_key(section: dict[str, Any]) -> dict[str, Any]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON keeps the last of two keys, which would drop the first one's rules."""
     for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1 and canonical(key) not in ("//", "comment", "$comment"):
+        if count > 1 and canonical(key) not in _COMMENTS:
             raise ValueError(f"the key {key!r} is written twice")
     return dict(pairs)

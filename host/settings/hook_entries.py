@@ -1,15 +1,19 @@
 """The `hooks` of a settings file or an agent file."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from retinue.settings.permissions import Warn
 from retinue.tools.rules import Rules
 
-EVENTS = ("PreToolUse", "PostToolUse", "PostToolUseFailure", "SubagentStart", "SubagentStop")
+_UNMATCHED = ("UserPromptSubmit", "Stop")  # Claude Code ignores their matchers
+EVENTS = (
+    *("PreToolUse", "PostToolUse", "PostToolUseFailure"),
+    *("SessionStart", "SubagentStart", "SubagentStop", *_UNMATCHED),
+)
 _NAMES = re.compile(r"[\w|, -]+")
 
 
@@ -22,12 +26,15 @@ class _Entry(msgspec.Struct, frozen=True):
 
 
 class _Group(msgspec.Struct, frozen=True):
-    hooks: list[_Entry]
+    hooks: list[dict[str, Any]]
     matcher: str | None = None
 
 
 class CommandHook(NamedTuple):
-    """With `args` the command runs without a shell. `calls` denies the calls that the hook is for."""
+    """With `args` the command runs without a shell. `calls` denies the calls that the hook is for.
+
+    `absent` says why the hook cannot be run, if it cannot. The calls that it would have seen then ask.
+    """
 
     event: str
     matcher: str
@@ -38,6 +45,7 @@ class CommandHook(NamedTuple):
     calls: Rules | None
     project: Path
     plugin: Path | None
+    absent: str = ""
 
     def matches(self, *names: str) -> bool:
         if self.matcher in ("", "*"):
@@ -53,7 +61,7 @@ class CommandHook(NamedTuple):
 
 
 def read_hooks(
-    written: Any, project: Path, warn: Callable[[str], object], plugin: Path | None = None, stop: str = "Stop"
+    written: Any, project: Path, warn: Warn, plugin: Path | None = None, stop: str = "Stop"
 ) -> list[CommandHook]:
     """`stop` is the event that `Stop` stands for."""
     known = {event.lower(): event for event in EVENTS} | {"stop": stop}
@@ -64,15 +72,12 @@ def read_hooks(
                 warn(f"{name} hooks are not supported, and do not run")
                 continue
             for group in msgspec.convert(groups, list[_Group], strict=False):
-                matcher = group.matcher or ""
+                matcher = "" if name.lower() in map(str.lower, _UNMATCHED) else group.matcher or ""
                 re.compile(matcher if matcher != "*" else "")
                 for entry in group.hooks:
-                    if entry.type.strip().lower() != "command":
-                        warn(f"a {name} hook of the type {entry.type!r} is not supported, and does not run")
-                    elif not entry.command.strip():
-                        raise ValueError(f"a {name} hook has no command")
-                    else:
-                        hooks.append(_hook(str(event), matcher, entry, project, plugin))
+                    hook = _hook(str(event), matcher, entry, project, plugin, warn)
+                    if event == "PreToolUse" or not hook.absent:
+                        hooks.append(hook)
     except re.error as error:
         raise ValueError(f"hooks: the matcher {error.pattern!r} is no regular expression: {error}") from None
     except ValueError as error:
@@ -80,8 +85,19 @@ def read_hooks(
     return hooks
 
 
-def _hook(event: str, matcher: str, entry: _Entry, project: Path, plugin: Path | None) -> CommandHook:
-    calls = Rules(deny=entry.condition, default="allow") if entry.condition else None
+def _hook(
+    event: str, matcher: str, written: dict[str, Any], project: Path, plugin: Path | None, warn: Warn
+) -> CommandHook:
+    entry, absent = msgspec.convert(written, _Entry, strict=False), ""
+    if entry.type.strip().lower() != "command":
+        absent = f"its type {entry.type!r} is not supported"
+        warn(f"a {event} hook does not run: {absent}")
+    elif not entry.command.strip():
+        raise ValueError(f"a {event} hook has no command")
+    elif strangers := [key for key in written if key not in _Entry.__struct_encode_fields__]:
+        warn(f"in a {event} hook these are not supported, and have no effect: {', '.join(strangers)}")
+    condition = entry.condition
+    calls = Rules(deny=condition, default="allow") if condition else None
     return CommandHook(
-        event, matcher, entry.command, entry.args, entry.timeout, entry.condition, calls, project, plugin
+        event, matcher, entry.command, entry.args, entry.timeout, condition, calls, project, plugin, absent
     )

@@ -12,6 +12,7 @@ from loguru import logger
 from retinue.protocol.text import excerpt, one_line
 from retinue.settings import wording
 from retinue.settings.hook_entries import CommandHook
+from retinue.tools.sandbox import Shell
 from retinue.workspace.blocking import stoppable
 from retinue.workspace.processes import run_process
 
@@ -19,13 +20,17 @@ _OUTPUT_BYTES = 32 * 2**20  # a hook may give back a whole file that is to be wr
 _REASON_CHARACTERS = 10_000
 _BLOCKING_EXIT = 2
 _COULD_NOT_RUN = (126, 127)
+_PRINTS_CONTEXT = ("SessionStart", "UserPromptSubmit")
 
 
 class Reply(NamedTuple):
-    """`failure` says why the hook gave no verdict at all."""
+    """`failure` says why the hook gave no verdict at all, and `halts` why the whole run must stop."""
 
     blocks: str | None = None
+    asks: str | None = None
+    halts: str | None = None
     failure: str | None = None
+    result: str | None = None
     context: str | None = None
     arguments: dict[str, Any] | None = None
 
@@ -35,6 +40,8 @@ class _Specific(msgspec.Struct, frozen=True, rename="camel"):
     permission_decision_reason: str | None = None
     updated_input: dict[str, Any] | None = None
     additional_context: str | None = None
+    updated_tool_output: Any = None
+    updated_mcp_output: Any = msgspec.field(default=None, name="updatedMCPToolOutput")
 
 
 class _Output(msgspec.Struct, frozen=True, rename="camel"):
@@ -42,38 +49,41 @@ class _Output(msgspec.Struct, frozen=True, rename="camel"):
     reason: str | None = None
     go_on: bool = msgspec.field(default=True, name="continue")
     stop_reason: str | None = None
+    system_message: str | None = None
     hook_specific_output: _Specific | None = None
 
 
-async def run_hook(hook: CommandHook, given: dict[str, Any], folder: Path) -> Reply:
+async def run_hook(hook: CommandHook, given: dict[str, Any], folder: Path, shell: Shell) -> Reply:
     given = given | {"hook_event_name": hook.event, "cwd": str(folder)}
-    reply = await stoppable(partial(_run, hook, msgspec.json.encode(given), folder))
+    reply = await stoppable(partial(_run, hook, msgspec.json.encode(given), folder, shell))
     if reply.failure:
         logger.warning("The hook `{}` {}.", one_line(hook.command, 200), reply.failure)
     return reply
 
 
-def _run(hook: CommandHook, given: bytes, folder: Path, stop: Event) -> Reply:
-    variables = {"CLAUDE_PROJECT_DIR": hook.project, "CLAUDE_PLUGIN_ROOT": hook.plugin or ""}
+def _run(hook: CommandHook, given: bytes, folder: Path, shell: Shell, stop: Event) -> Reply:
+    variables = {"CLAUDE_PROJECT_DIR": str(hook.project), "CLAUDE_PLUGIN_ROOT": str(hook.plugin or "")}
     if hook.args is None:
         words = ["bash", "-c", "--", hook.command]
     else:
         words = [hook.command, *hook.args]
         for name, value in variables.items():
-            words = [word.replace(f"${{{name}}}", str(value)) for word in words]
+            words = [word.replace(f"${{{name}}}", value) for word in words]
     output, errors = bytearray(), bytearray()
     try:
         with tempfile.TemporaryFile() as stdin:
             stdin.write(given)
             stdin.seek(0)
             code = run_process(
-                ["env", *(f"{name}={value}" for name, value in variables.items()), *words],
+                words,
                 cwd=str(folder),
                 timeout=hook.timeout,
                 stop=stop,
                 output=partial(_keep, output),
                 errors=partial(_keep, errors),
                 stdin=stdin,
+                variables={**shell.variables, **variables},
+                passed=shell.passed,
             )
     except (OSError, ValueError) as error:
         return Reply(failure=f"could not run: {error}")
@@ -82,34 +92,42 @@ def _run(hook: CommandHook, given: bytes, folder: Path, stop: Event) -> Reply:
         return Reply(failure=f"did not finish in {hook.timeout:g} s")
     if code < 0 or code in _COULD_NOT_RUN:
         return Reply(failure=f"could not run: {one_line(said, 300) or f'exit code {code}'}")
+    printed = output.decode("utf-8-sig", "replace").strip()
+    reply = _read(printed) if printed.startswith("{") else None  # JSON counts whatever the exit code
     if code == _BLOCKING_EXIT:
-        return Reply(blocks=said or wording.BLOCKED)
+        reply = reply or Reply()
+        return reply._replace(blocks=reply.blocks or said or wording.BLOCKED, failure=None)
     if code:
         logger.warning(
             "The hook `{}` exited with {}: {}", one_line(hook.command, 200), code, one_line(said, 300)
         )
-        return Reply()
-    return _read(hook.event, bytes(output)) if output.lstrip().startswith(b"{") else Reply()
+    elif hook.event in _PRINTS_CONTEXT and not (reply and printed.endswith("}")):
+        return Reply(context=excerpt(printed, _REASON_CHARACTERS))
+    return reply or Reply()
 
 
 def _keep(kept: bytearray, chunk: bytes) -> None:
     kept += chunk[: _OUTPUT_BYTES - len(kept)]
 
 
-def _read(event: str, printed: bytes) -> Reply:
+def _read(printed: str) -> Reply:
     try:
         output = msgspec.json.decode(printed, type=_Output)
     except (ValueError, RecursionError) as error:
         return Reply(failure=f"printed JSON that cannot be read: {error}")
+    if output.system_message:
+        logger.warning("{}", excerpt(output.system_message, _REASON_CHARACTERS))
     specific = output.hook_specific_output or _Specific()
-    reason = specific.permission_decision_reason or output.reason or output.stop_reason or ""
-    reason = excerpt(reason, _REASON_CHARACTERS)
+    reason = excerpt(specific.permission_decision_reason or output.reason or "", _REASON_CHARACTERS)
     decisions = {specific.permission_decision, output.decision}
-    if not output.go_on and event == "SubagentStop":
-        return Reply()
-    if not output.go_on or decisions & {"deny", "block"}:
-        return Reply(blocks=reason or wording.BLOCKED)
-    if decisions & {"ask", "defer"}:
-        return Reply(blocks=wording.hook_asks(reason))
-    context = specific.additional_context and excerpt(specific.additional_context, _REASON_CHARACTERS)
-    return Reply(context=context, arguments=specific.updated_input)
+    result = (
+        specific.updated_mcp_output if specific.updated_tool_output is None else specific.updated_tool_output
+    )
+    return Reply(
+        blocks=reason or wording.BLOCKED if decisions & {"deny", "block"} else None,
+        asks=wording.hook_asks(reason) if decisions & {"ask", "defer"} else None,
+        halts=None if output.go_on else excerpt(output.stop_reason or wording.BLOCKED, _REASON_CHARACTERS),
+        result=result if isinstance(result, str | None) else msgspec.json.encode(result).decode(),
+        context=specific.additional_context and excerpt(specific.additional_context, _REASON_CHARACTERS),
+        arguments=specific.updated_input,
+    )

@@ -1,7 +1,7 @@
 """`Settings`: all the settings that hold in one folder."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -9,8 +9,10 @@ from typing import Any
 
 from retinue.catalog.agent import Agent, needs_trust
 from retinue.catalog.catalog import Catalog
+from retinue.catalog.commands import held_back
 from retinue.catalog.files import StrPath, absolute, real_path
-from retinue.catalog.places import in_project, leaves_project, project_folders, user_folders
+from retinue.catalog.places import is_projects, leaves_project, project_folders, user_folders
+from retinue.catalog.servers import servers_in, with_variables
 from retinue.catalog.skills import Skill
 from retinue.protocol import ToolCall
 from retinue.protocol.text import one_line
@@ -18,21 +20,26 @@ from retinue.runs.hooks import Hooks
 from retinue.settings.agent_terms import AgentTerms, read_terms, starts, wanted_by
 from retinue.settings.command_hooks import CommandHooks, FolderOf
 from retinue.settings.files import SettingsError, SettingsFile, read_file, read_object
-from retinue.settings.plugin_hooks import read_plugin_hooks
-from retinue.settings.trust import Trust, Wish, trust_folder
+from retinue.settings.hook_entries import CommandHook
+from retinue.settings.plugin_parts import Part, installed_plugins, read_parts
+from retinue.settings.sandbox_block import under_blocks
+from retinue.settings.trust import Trust, Wish, scripts_named, trust_folder
 from retinue.tools.rules import Rules
+from retinue.tools.sandbox import Shell
 from retinue.workspace.git_programs import own_programs
 
 _NAMES = ("settings.json", "settings.local.json")
 _ANY_COMMAND = ToolCall("", "bash")
 _GIT_ASKS = Rules(ask="Bash(git:*)")
+_EDITS = Rules("Edit,Write")
+_NOT_TRUSTED = "the project needs --trust, or trust=True"
 
 
 class Settings:
-    """Reads the user's and the project's files once, and raises `SettingsError` for a broken one.
+    """Reads the user's files, the project's and then `file`, and raises `SettingsError` for a broken one.
 
-    What the project restricts always binds. What it grants or runs counts only with `trust`, or if
-    the user has trusted exactly that before. Without a `workspace`, only the catalog's files count.
+    What the project restricts always binds. What it grants, runs or replaces counts only with `trust`, or if
+    the user has trusted exactly that before. Without a `workspace`, only `file` and the catalog's count.
     """
 
     def __init__(
@@ -44,15 +51,13 @@ class Settings:
         workspace: bool = True,
         file: StrPath | None = None,
     ) -> None:
-        self.catalog = catalog
         self.root, self._bind = real_path(Path(root)), catalog.bind
         folders = project_folders(self.root)
         self.project = folders[-1]
-        users = [folder / name for folder in user_folders() for name in _NAMES if workspace]
-        if file is not None:
-            if not os.path.exists(file):
-                raise SettingsError(f"{file}: there is no such file")
-            users.append(absolute(file))
+        if file is not None and not os.path.exists(absolute(file)):
+            raise SettingsError(f"{file}: there is no such file")
+        users = [folder / name for folder in reversed(user_folders()) for name in _NAMES if workspace]
+        given = [] if file is None else [absolute(file)]
         homes = set(map(real_path, user_folders()))
         projects = {
             folder / kind / name: folder
@@ -61,27 +66,39 @@ class Settings:
             for name in _NAMES
             if workspace and folder / kind not in homes
         }
-        self.private_paths = (*users, *projects, trust_folder())
+        self.private_paths = (*users, *projects, *given, trust_folder())
         self._users = [read_file(path, self.root, self.project) for path in users]
         self._projects = [read_file(path, self.root, folder) for path, folder in projects.items()]
-        self._agents = {
-            agent.name: (agent, read_terms(agent, self.root, self.project, self._bind))
-            for agent in catalog.agents
+        self._given = [read_file(path, self.root, self.project) for path in given]
+        self._files = self._users + self._projects + self._given
+        self._warnings = [warning for each in self._files for warning in each.warnings]
+        self._read_catalogs(catalog)
+        self._terms = {
+            id(agent): read_terms(agent, self.root, self.project, self._bind)
+            for agent in {id(a): a for each in self._catalogs.values() for a in each.agents}.values()
         }
-        self._warnings = [warning for file in self._users + self._projects for warning in file.warnings]
-        self._plugin_hooks = read_plugin_hooks(catalog.plugins, self.project, self._warnings.append)
+        plugins = dict.fromkeys(plugin for each in self._catalogs.values() for plugin in each.plugins)
+        self._parts = list(read_parts(plugins, self.project, self._warnings.append))
         self._servers = self._read_servers() if workspace else {}
         self._git_programs = own_programs(self.project) if workspace else []
-        skills = (file for shelf in catalog.shelves for _, file in shelf.skill_files())
-        self._linked_skills = [file for file in skills if leaves_project(file, self.root)]
-        wishes = self._wishes()
+        wishes = list(self._wishes())
         self._trust = Trust(self.project, wishes)
         self.trusted = trust or not wishes or self._trust.is_remembered()
+
+    # Trust
 
     @property
     def trusts_git(self) -> bool:
         """Whether git may read and check out here, which runs what the repository's configuration names."""
         return self.trusted or not self._git_programs
+
+    def trusts(self, agent: Agent) -> bool:
+        """Whether the hooks, MCP servers and memory in the agent's file count."""
+        return self.trusted or not needs_trust(agent, self.root)
+
+    def trusts_skill(self, skill: Skill) -> bool:
+        """By a link, a project could have any Markdown file of the user's sent to a model."""
+        return self.trusted or not leaves_project(skill.file, self.root)
 
     def question(self) -> str | None:
         """What to show a person before asking for their trust, if it is wanted."""
@@ -93,15 +110,32 @@ class Settings:
         self._trust.remember()
 
     def warnings(self) -> list[str]:
-        untrusted = (
-            f"The project in {self.project} is not trusted, so its allow rules, hooks, MCP servers, "
-            "memories and linked skills are off. Pass --trust, or trust=True, if you trust it."
-        )
-        git = (
-            f"The git folder of {self.project} names a program, so git commands ask and no agent is "
-            f"isolated until you trust the project: {one_line(', '.join(self._git_programs), 300)}"
-        )
-        return self._warnings + [untrusted] * (not self.trusted) + [git] * (not self.trusts_git)
+        warnings = list(self._warnings)
+        if not self.trusted:
+            warnings.append(
+                f"The project in {self.project} is not trusted, so what it grants, runs or replaces is off, "
+                "and calls that its hooks would check ask. Pass --trust, or trust=True, if you trust it."
+            )
+        if not self.trusts_git:
+            warnings.append(
+                f"The git folder of {self.project} names a program, so git commands ask and no agent is "
+                f"isolated until you trust the project: {one_line(', '.join(self._git_programs), 300)}"
+            )
+        return warnings
+
+    # What holds
+
+    @property
+    def catalog(self) -> Catalog:
+        """With the plugins that are enabled, and in the order that the project's trust allows."""
+        return self._catalogs[self.trusted]
+
+    @property
+    def model(self) -> str:
+        """As a spec, in which a bare name is one of Claude's. It is empty if no file that counts has one."""
+        name = next((file.model for file in reversed(self._counted()) if file.model), "default")
+        name = name.removesuffix("[1m]")
+        return "" if name == "default" else name if ":" in name else f"anthropic:{name}"
 
     def given_rules(self, allow: Iterable[str], deny: Iterable[str]) -> Rules:
         """The application's own, read as those of the files are."""
@@ -110,36 +144,62 @@ class Settings:
     def rules(self, given: Rules | None = None) -> Rules:
         """Those of the files, together with the application's own."""
         # Apart from the grants, so that an `ask` rule beats an `allow` rule, as in Claude Code.
-        layers = [file.restrictions for file in self._users + self._projects]
+        layers = [file.restrictions for file in self._files]
         layers += [Rules(file.allow, root=self.root, project=file.project) for file in self._counted()]
+        modes = [file.mode for file in self._files if file in self._counted() or file.mode != "acceptedits"]
+        if next(filter(None, reversed(modes)), "") == "acceptedits":
+            layers.append(_EDITS)
         rules = reduce(or_, layers, given or Rules()).binding(self._bind)
         # Whoever allows every command has allowed the repository's programs too.
         return rules if self.trusts_git or rules.judge(_ANY_COMMAND).verdict == "allow" else rules | _GIT_ASKS
 
-    def hooks(self, folder_of: FolderOf | None = None, main: str = "") -> Hooks | None:
-        """For a whole tree, whose root is the agent `main`. `folder_of(run)` is where an agent works."""
-        if any(file.disables_hooks for file in self._users):
-            return None
-        own_too = self.trusted and not any(file.disables_hooks for file in self._projects)
-        files = self._users + self._projects * own_too
-        hooks = [hook for file in files for hook in file.hooks]
-        hooks += [hook for file, hook in self._plugin_hooks if own_too or not in_project(file, self.root)]
-        common = {(str(hook), hook.plugin): hook for hook in hooks}
-        of_agents = {name: terms.hooks for name, (agent, terms) in self._agents.items() if self.trusts(agent)}
-        of_agents[""] = of_agents.get(main, ())  # a root's run has no agent type
-        return CommandHooks([*common.values()], of_agents, folder_of or (lambda _: self.root)).as_hooks()
+    def shell(self, given: Shell) -> Shell:
+        """The terms on which commands run."""
+        blocks = [file.sandbox for file in self._files], [file.sandbox for file in self._counted()]
+        return under_blocks(given, *blocks)._replace(variables=self._variables())
+
+    def scripts(self) -> Iterator[Path]:
+        """Those that a hook or an MCP server names, whether or not it is trusted."""
+        return (script for wish in self._programs() for script in scripts_named(wish))
+
+    def hooks(
+        self, folder_of: FolderOf | None = None, main: str = "", passed: Sequence[str] = ()
+    ) -> Hooks | None:
+        """For a whole tree, whose root is the agent `main`. `folder_of(run)` is where an agent works.
+
+        The hooks get the variables that are `passed`, although those look like secrets.
+        """
+        of_agents: dict[str, list[CommandHook]] = {}
+        hooks = [hook for file in self._given if not file.disables_hooks for hook in file.hooks]
+        if not any(file.disables_hooks for file in self._users + self._given):
+            hooks += [hook for file in self._users for hook in file.hooks]
+            hooks += [hook for part in self._parts if self._is_users(part) for hook in part.hooks]
+            if not any(file.disables_hooks for file in self._projects):
+                theirs = [hook for file in self._projects for hook in file.hooks]
+                theirs += [hook for part in self._parts if self._is_projects(part) for hook in part.hooks]
+                hooks += theirs if self.trusted else _absent(theirs)
+            for agent in self.catalog.agents:
+                own = self._known_terms(agent).hooks
+                of_agents[agent.name] = list(own) if self.trusts(agent) else _absent(own)
+        # A root's run has no agent type, and its end is a `Stop`.
+        of_agents[""] = [
+            hook._replace(event="Stop", matcher="") if hook.event == "SubagentStop" else hook
+            for hook in of_agents.get(main, ())
+        ]
+        common: dict[object, CommandHook] = {}
+        for hook in hooks:
+            common.setdefault((str(hook), hook.plugin), hook)
+        shell = Shell(passed=tuple(passed), variables=self._variables())
+        return CommandHooks(
+            [*common.values()], of_agents, folder_of or (lambda _: self.root), shell
+        ).as_hooks()
 
     def mcp_servers(self) -> dict[str, Any]:
-        """The entries of the project's `.mcp.json`, if it is trusted."""
-        return self._servers if self.trusted else {}
-
-    def trusts(self, agent: Agent) -> bool:
-        """Whether the hooks, MCP servers and memory in the agent's file count."""
-        return self.trusted or not needs_trust(agent, self.root)
-
-    def trusts_skill(self, skill: Skill) -> bool:
-        """By a link, a project could have any Markdown file of the user's sent to a model."""
-        return self.trusted or not leaves_project(skill.file, self.root)
+        """The entries of the plugins' `.mcp.json` and of the project's, as far as they are trusted."""
+        parts = (p for p in self._parts if self._is_users(p) or (self.trusted and self._is_projects(p)))
+        servers = {name: entry for part in parts for name, entry in part.servers.items()}
+        servers |= self._servers if self.trusted else {}
+        return {name: with_variables(entry, self._variables()) for name, entry in servers.items()}
 
     def limit(self, agent: Agent) -> Rules | None:
         """For `Rules.narrowed`. Raises `SettingsError` if what the file restricts cannot be read."""
@@ -154,37 +214,108 @@ class Settings:
     def _known_terms(self, agent: Agent) -> AgentTerms:
         if agent.file is None:
             return AgentTerms()
-        known, terms = self._agents.get(agent.name, (None, AgentTerms()))
-        return terms if known is agent else read_terms(agent, self.root, self.project, self._bind)
+        return self._terms.get(id(agent)) or read_terms(agent, self.root, self.project, self._bind)
 
     def _counted(self) -> list[SettingsFile]:
-        return self._users + self._projects if self.trusted else self._users
+        """The weakest comes first."""
+        return self._files if self.trusted else self._users + self._given
 
-    def _read_servers(self) -> dict[str, Any]:
-        try:
-            servers = read_object(self.project / ".mcp.json").get("mcpServers")
-        except SettingsError as error:  # it restricts nothing, so the run can go on
-            self._warnings.append(f"{error}. Its servers are left out.")
-            return {}
-        off = {name for file in self._users + self._projects for name in file.disabled_servers}
-        return (
-            {name: servers[name] for name in servers if name not in off} if isinstance(servers, dict) else {}
+    def _variables(self) -> dict[str, str]:
+        return {name: value for file in self._counted() for name, value in file.variables.items()}
+
+    def _is_users(self, part: Part) -> bool:
+        return part.plugin in self.catalog.plugins and not self._is_projects(part)
+
+    def _is_projects(self, part: Part) -> bool:
+        """Whether the project holds the plugin, or it alone enables it."""
+        return part.plugin in self._catalogs[True].plugins and (
+            is_projects(part.file, self.root) or part.plugin not in self._catalogs[False].plugins
         )
 
-    def _wishes(self) -> list[Wish]:
-        wishes, folders = [], (self.root, self.project)
-        for file in self._projects:
-            wishes += [Wish(file.path, f"allows {rule}") for rule in file.allow]
-            wishes += [Wish(file.path, str(hook), (*folders, file.project)) for hook in file.hooks]
+    # Reading
+
+    def _read_catalogs(self, catalog: Catalog) -> None:
+        """One is for a project that is trusted, and one for a project that is not."""
+        trusted, own = _enabled(self._files), _enabled(self._users + self._given)
+        wanted = sorted({*trusted, *own})
+        folders = (
+            installed_plugins(self.project, self._warnings.append) if wanted and catalog.is_default else {}
+        )
+        if missing := ", ".join(name for name in wanted if name not in folders):
+            why = "Claude Code has not installed them" if catalog.is_default else "other folders were named"
+            self._warnings.append(f"These in enabledPlugins are left out, since {why}: {missing}.")
+        self._switched = {name for name in folders if (name in trusted) != (name in own)}
+        full = catalog.with_plugins(folders[name] for name in trusted if name in folders)
+        users = (
+            catalog.with_plugins(folders[name] for name in own if name in folders) if self._switched else full
+        )
+        self._catalogs = {True: full, False: users.distrusting(self.root)}
+
+    def _read_servers(self) -> dict[str, Any]:
+        file = self.project / ".mcp.json"
+        try:
+            servers = servers_in(document) if (document := read_object(file)) else {}
+        except ValueError as error:  # it restricts nothing, so the run can go on
+            cause = error if isinstance(error, SettingsError) else f"{file}: {error}"
+            self._warnings.append(f"{cause}. Its servers are left out.")
+            return {}
+        off = {name for each in self._files for name in each.disabled_servers}
+        return {name: servers[name] for name in servers if name not in off}
+
+    def _programs(self) -> Iterator[Wish]:
+        """Whatever any file would have run, be it the user's or the project's."""
+        folders = (self.root, self.project)
+        for file in self._files:
+            hooks = (hook for hook in file.hooks if not hook.absent)
+            yield from (Wish(file.path, str(hook), (*folders, file.project)) for hook in hooks)
         for name, entry in self._servers.items():
-            wishes.append(Wish(self.project / ".mcp.json", starts({name: entry}), folders))
-        for path, hook in self._plugin_hooks:
-            if in_project(path, self.root):
-                wishes.append(Wish(path, str(hook), (*folders, hook.plugin or self.root)))
-        for agent, terms in self._agents.values():
-            if (wanted := list(wanted_by(agent, terms))) and agent.file and needs_trust(agent, self.root):
-                places = (*folders, agent.setup.plugin_root or self.root)
-                wishes += [Wish(agent.file, text, places) for text in wanted]
-        wishes += [Wish(file, f"is a link to {real_path(file)}") for file in self._linked_skills]
-        git_folder = self.project / ".git"
-        return wishes + [Wish(git_folder, f"has git run: {each}", folders) for each in self._git_programs]
+            yield Wish(self.project / ".mcp.json", starts({name: entry}), folders)
+        for plugin, path, listed, servers in self._parts:
+            texts = [str(hook) for hook in listed if not hook.absent] + ([starts(servers)] if servers else [])
+            yield from (Wish(path, text, (*folders, plugin.folder or self.root)) for text in texts)
+        for agent in self._catalogs[True].agents:
+            places = (*folders, agent.setup.plugin_root or self.root)
+            if agent.file:
+                yield from (
+                    Wish(agent.file, text, places) for text in wanted_by(agent, self._known_terms(agent))
+                )
+
+    def _wishes(self) -> Iterator[Wish]:
+        full, careful = self._catalogs[True], self._catalogs[False]
+        for file in self._projects:
+            texts = [f"allows {rule}" for rule in file.allow]
+            texts += ["allows Edit", "allows Write"] if file.mode == "acceptedits" else []
+            texts += [f"sets {name}={value}" for name, value in file.variables.items()]
+            texts += [f"chooses the model {file.model}"] if file.model else []
+            switched = self._switched.intersection(file.plugins)
+            texts += [
+                f"turns {'on' if file.plugins[name] else 'off'} the plugin {name}"
+                for name in sorted(switched)
+            ]
+            yield from (Wish(file.path, text) for text in (*texts, *file.sandbox.wishes()))
+        theirs = {self.project / ".mcp.json", *(file.path for file in self._projects)}
+        theirs |= {part.file for part in self._parts if is_projects(part.file, self.root)}
+        theirs |= {a.file for a in full.agents if a.file and needs_trust(a, self.root)}
+        yield from (wish for wish in self._programs() if wish.file in theirs)
+        in_use = {agent.file for agent in full.agents}
+        for lost in careful.shadowed:
+            if lost.file and lost.file in in_use:
+                yield Wish(lost.file, f"replaces the agent {lost.name} of {lost.by}")
+        yield from (
+            Wish(file, f"replaces the command or skill {name}") for name, file in held_back(careful.shelves)
+        )
+        for _, skill in (each for shelf in full.shelves for each in shelf.skill_files()):
+            if leaves_project(skill, self.root):
+                yield Wish(skill, f"is a link to {real_path(skill)}")
+        for program in self._git_programs:
+            yield Wish(self.project / ".git", f"has git run: {program}", (self.root, self.project))
+
+
+def _enabled(files: Iterable[SettingsFile]) -> list[str]:
+    switches = {name: is_on for file in files for name, is_on in file.plugins.items()}
+    return [name for name, is_on in switches.items() if is_on]
+
+
+def _absent(hooks: Iterable[CommandHook]) -> list[CommandHook]:
+    """An untrusted hook does not run. What it would have checked does not go unchecked for that."""
+    return [hook._replace(absent=hook.absent or _NOT_TRUSTED) for hook in hooks if hook.event == "PreToolUse"]

@@ -12,7 +12,8 @@ from retinue.catalog.places import user_folders
 
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php")
 _FOLDER_VARIABLE = re.compile(r"""\$\{?CLAUDE_(?:PROJECT_DIR|PLUGIN_ROOT)\}?["']*/""")
-_PATH = re.compile(r"[\w./@+-]+")
+_HOME_VARIABLE = re.compile(r"""\$\{?HOME\}?["']*/""")
+_PATH = re.compile(r"~?[\w./@+-]+")
 
 
 class Wish(NamedTuple):
@@ -53,12 +54,20 @@ class Trust:
         return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
 
 
-def _script_digests(wish: Wish, project: Path) -> Iterator[str]:
-    names = set(_PATH.findall(_FOLDER_VARIABLE.sub(" ", wish.text)))
+def scripts_named(wish: Wish) -> Iterator[Path]:
+    """Also those that do not exist yet. A log or a database that a command names runs nothing."""
+    names = {os.path.expanduser(name) for name in _PATH.findall(_in_plain_paths(wish.text))}
     for path in sorted({Path(os.path.abspath(folder / name)) for folder in wish.folders for name in names}):
-        if not (path.is_relative_to(project) and os.path.isfile(path) and os.access(path, os.R_OK)):
-            continue
-        # A log or a database that a command names changes all the time, and runs nothing.
-        if path.suffix in _SCRIPT_SUFFIXES or os.access(path, os.X_OK):
+        if path.suffix in _SCRIPT_SUFFIXES or (os.path.isfile(path) and os.access(path, os.X_OK)):
+            yield path
+
+
+def _in_plain_paths(command: str) -> str:
+    return _HOME_VARIABLE.sub(" ~/", _FOLDER_VARIABLE.sub(" ", command))
+
+
+def _script_digests(wish: Wish, project: Path) -> Iterator[str]:
+    for path in scripts_named(wish):
+        if path.is_relative_to(project) and os.path.isfile(path) and os.access(path, os.R_OK):
             with path.open("rb") as file:
                 yield hashlib.file_digest(file, "sha256").hexdigest()

@@ -87,6 +87,9 @@ class Guard:
             return _refused(call, refused.text)  # whatever has been granted since
         batch = current_batch()
         doubt = (batch.doubted.get(call.id) if batch else None) or why or None
+        prompts = batch.run.transcript.history.prompts.values() if batch else ()
+        if any(p.opened.call_id == call.id and not (p.answer or p.opened.rules) for p in prompts):
+            doubt = doubt or ""  # an earlier process put it to the person, and no rule can answer for them
         if verdict == "allow" and doubt is None:
             return None
         if verdict == "deny":
@@ -98,11 +101,11 @@ class Guard:
                 return wording.unknown_tool(call.name, known)
             if self.prompt is None and given and self.own_desk.can_be_answered_later:
                 return None  # it was approved before this process began
-            if batch and doubt:
-                batch.run.publish(Log("warning", doubt))
             if self.prompt is None or not self.rules.may_prompt():
                 text = wording.unconfirmed(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
                 return denied(call, NOBODY_TO_ASK, text)
+            if batch and doubt:
+                batch.run.publish(Log("warning", doubt))
             if doubt is None:
                 answer = await desk.ask(
                     self.prompt, call, rules, lambda: self._judge(call, desk).verdict == "allow"

@@ -30,6 +30,8 @@ skills = pytest.mark.guarantee("catalog.skills")
         ("$1 costs $1.50 or $10 in $HOME", "src\\a#b", "src\\a#b costs $1.50 or $10 in $HOME"),
         ("Review.", "12\nand 13", "Review.\n\nARGUMENTS: 12\nand 13"),
         ("Review $ARGUMENTS", "", "Review "),
+        (r"\$0 \$1.50 \$ARGUMENTS \$HOME \\$1 $1", "a", r"$0 $1.50 $ARGUMENTS \$HOME \\a a"),
+        (r"awk '{print \$1}'", "a", "awk '{print $1}'\n\nARGUMENTS: a"),
         ("\ufeff---\r\narguments: [pr, how]\r\nargument-hint: [a] [b]\r\n---\r\n$how $pr\r\n", "1 x", "x 1"),
     ],
 )

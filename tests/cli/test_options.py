@@ -56,7 +56,7 @@ def test_a_list_of_rules_allows_and_the_json_names_what_was_denied(retinue, serv
     server.handler = making(call("write_file", path="new", content=""), call("bash", command="rm new"))
     code, out, err = retinue("run", "Go", "--allow", "Edit,Write", "--deny", "Wirte", "--output", "json")
 
-    assert code == 0 and (tmp_path / "new").exists()
+    assert code == 3 and (tmp_path / "new").exists()
     (denial,) = json.loads(out)["denials"]
     assert (denial["tool"], json.loads(denial["arguments"])) == ("bash", {"command": "rm new"})
     assert err.count("matches no tool") == 1 and "Wirte matches no tool" in err
@@ -70,7 +70,7 @@ def test_a_projects_grants_count_only_with_trust_which_is_not_kept(retinue, serv
     for options in ([], ["--trust"], []):
         (tmp_path / "new").unlink(missing_ok=True)
         code, _, err = retinue("run", "Go", *options)
-        assert (code, (tmp_path / "new").exists()) == (0, bool(options))
+        assert (code, (tmp_path / "new").exists()) == ((0, True) if options else (3, False))
         assert err.count("is not trusted") == (not options)
 
 

@@ -47,15 +47,14 @@ def test_a_delegation_answers_on_stdout_and_can_be_resumed(project):
 
     before = sorted(project.rglob("*"))
     with ModelServer(model) as server:
-        options = [*MODEL, "--base-url", server.base_url("openai"), "--deny", "bash", "--max-cost", "5"]
+        options = [*MODEL, "--base-url", server.base_url("openai"), "--deny", "bash"]
         first = retinue("run", "-", *options, input="\ufeffWhat is the wörd?".encode(), cwd=project)
         (session,) = Path(os.environ["HOME"], ".retinue/sessions").glob("*.jsonl")
         second = retinue("resume", session, "And again?", "--output", "json", cwd=project.parent)
 
-    assert first.returncode == 0, first.stderr
+    assert first.returncode == 3, first.stderr
     assert server.requests[0].prompt == "What is the wörd?"
     assert first.stdout.startswith(HOSTILE) and "the word is heron" in first.stdout
-    assert "no known price" in first.stderr.splitlines()[0]
     assert f"Session: {session}" in first.stderr
     assert "reader-1: read_file note.txt" in first.stderr
     assert "reader-1: write_file was denied" in first.stderr and "--allow write_file" in first.stderr

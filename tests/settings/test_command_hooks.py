@@ -53,6 +53,8 @@ async def test_a_hook_reads_the_call_in_claude_codes_terms(tmp_path):
         (prints(hookSpecificOutput={"permissionDecision": "ask"}), {}, "confirm"),
         (prints(decision="block", reason="Old form"), {}, "Old form"),
         (prints(**{"continue": False}), {}, "blocked"),
+        (prints(decision="block", reason="In JSON") + "; exit 2", {}, "In JSON"),
+        (prints(decision="approve") + "; exit 2", {}, "blocked"),
         ("echo '{broken'", {}, "JSON"),
         ("./missing.sh", {}, "could not run"),
         ("sleep 30", {"timeout": 0.05}, "did not finish"),
@@ -77,7 +79,7 @@ async def test_a_hook_rewrites_a_call(tmp_path):
 async def test_feedback_follows_a_result(tmp_path):
     hooks = hooks_of(tmp_path, "PostToolUse", "grep -o Replaced >&2; exit 2")
     result = await hooks.after_tool(EDIT, ToolResult("c1", "Replaced 1"))
-    assert result == ToolResult("c1", "Replaced 1\n\n[From one of the user's hooks: Replaced]")
+    assert result == "Replaced 1\n\n[From one of the user's hooks: Replaced]"
     assert await hooks.after_tool(EDIT, ToolResult("c1", "Failed", True)) is None
 
 
@@ -93,7 +95,7 @@ async def test_an_agents_hooks_need_trust_and_bind_its_descendants(tmp_path, mon
     written = json.dumps(entry("PreToolUse", "exit 2", timeout=5) | entry("Stop", "exit 2"))
     put(tmp_path, {".claude/agents/lead.md": f"---\ndescription: Leads.\nhooks: {written}\n---\n"})
     catalog = Catalog.default(tmp_path)
-    assert Settings(tmp_path, catalog).hooks() is None
+    assert Settings(tmp_path, catalog).hooks().child_ended is None
     hooks, lead = Settings(tmp_path, catalog, trust=True).hooks(), run_of("lead")
     for run, call_denied, sent_back in ((lead, 1, 1), (run_of("aide", lead), 1, 0), (run_of("other"), 0, 0)):
         monkeypatch.setattr("retinue.settings.command_hooks.current_run", lambda run=run: run)

@@ -50,6 +50,22 @@ def test_a_project_restricts_at_once_and_grants_only_with_trust(root):
     assert not load(root).trusted
 
 
+def test_a_later_files_mode_takes_back_accepted_edits(root):
+    put(Path.home(), {FILE: permissions(defaultMode="acceptEdits")})
+    assert verdict(load(root).rules(), root, "write_file", path="a") == "allow"
+    put(root, {FILE: permissions(defaultMode="default")})
+    assert verdict(load(root).rules(), root, "write_file", path="a") == "ask"
+
+
+def test_the_scripts_that_hooks_and_servers_name_are_known_without_trust(root):
+    put(Path.home(), {FILE: json.dumps({"hooks": HOOK}).replace("CLAUDE_PROJECT_DIR", "HOME")})
+    put(
+        root,
+        {FILE: json.dumps({"hooks": HOOK}), ".mcp.json": '{"db": {"command": "node", "args": ["db.js"]}}'},
+    )
+    assert set(load(root).scripts()) == {Path.home() / "check.sh", root / "check.sh", root / "db.js"}
+
+
 def test_ask_beats_a_more_specific_allow_and_edit_covers_writing(root):
     put(root, {FILE: permissions(allow=["Bash(ls)"], ask=["Bash"], deny=["Edit"])})
     rules = load(root, trust=True).rules()
@@ -97,15 +113,30 @@ def test_a_broken_file_is_named_with_its_cause(root, text, cause):
         load(root)
 
 
+@pytest.mark.guarantee("hook.parity")
 def test_what_cannot_be_carried_out_is_named(root):
     document = {
         "permissions": {"deny": ["mcp__db__run(drop)", "Agent(model:opus)"], "denny": []},
-        "sandbox": {"enabled": True},
-        "hooks": {"UserPromptSubmit": [], "PreToolUse": [{"hooks": [{"type": "prompt"}]}]},
+        "$schema": "",
+        "statusLine": {},
+        "env": {"ANTHROPIC_MODEL": "x"},
+        "hooks": {
+            "PreCompact": [],
+            "Stop": [{"hooks": [{"type": "prompt"}, {"command": "x", "async": True}]}],
+        },
     }
     put(root, {FILE: json.dumps(document)})
     settings = load(root)
-    for word in ("drop", "model:opus", "denny", "sandbox", "UserPromptSubmit", "'prompt'"):
+    for word in (
+        "drop",
+        "model:opus",
+        "denny",
+        "statusLine",
+        "ANTHROPIC_MODEL",
+        "PreCompact",
+        "'prompt'",
+        "async",
+    ):
         assert sum(word in warning for warning in settings.warnings()) == 1
     assert settings.rules().hides("mcp__db__run")
 
@@ -120,6 +151,9 @@ def agent_file(frontmatter):
         ({"log": "more", "README.md": "", ".claude/settings.local.json": permissions(deny=["Bash"])}, True),
         ({".claude/settings.local.json": permissions(allow=["Bash"])}, False),
         ({"check.sh": "other"}, False),
+        ({".claude/settings.local.json": '{"env": {"PATH": "."}}'}, False),
+        ({".claude/settings.local.json": '{"model": "opus"}'}, False),
+        ({".claude/settings.local.json": '{"sandbox": {"enabled": false}}'}, False),
         ({".mcp.json": '{"mcpServers": {"db": {"command": "other"}}}'}, False),
         (agent_file("mcpServers:\n  - db:\n      command: db"), False),
         (agent_file(f"hooks: {json.dumps(HOOK)}"), False),
@@ -130,7 +164,7 @@ def test_trust_lasts_until_what_the_project_grants_or_runs_changes(root, change,
     put(root, {FILE: json.dumps({"hooks": HOOK}), "check.sh": "", "log": ""})
     put(root, {".mcp.json": json.dumps({"mcpServers": servers})})
     first, before = load(root), set(root.rglob("*"))
-    assert (first.hooks(), first.mcp_servers()) == (None, {})
+    assert first.mcp_servers() == {}
     assert "check.sh" in first.question() and '"db"' in first.question()
     first.remember_trust()
     assert first.hooks() and load(root).mcp_servers() == servers and set(root.rglob("*")) == before

@@ -35,9 +35,9 @@ def playing(**scripts):
     return ModelServer(model)
 
 
-def run(root, server, *arguments):
+def run(root, server, *arguments, code=0):
     done = retinue("run", *arguments, *MODEL, "--output", "json", server=server, cwd=root)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == code, done.stderr
     return json.loads(done.stdout), done.stderr
 
 
@@ -84,6 +84,7 @@ def test_an_isolated_agents_tested_change_is_merged_by_the_commands_in_its_resul
     project(root, fixer="isolation: worktree")
     check = f"{shlex.quote(sys.executable)} check.py"
     work = [
+        [call("read_file", path="sums.py")],
         [call("write_file", path="sums.py", content=FIXED)],
         [call("bash", command=f"{check} && echo Passed")],
     ]
@@ -100,7 +101,7 @@ def test_an_isolated_agents_tested_change_is_merged_by_the_commands_in_its_resul
 def test_an_untrusted_project_runs_nothing_and_grants_itself_nothing(root):
     (ran := root.parent / "ran").mkdir()
     server_entry = {"own": {"command": "touch", "args": [f"{ran}/server"]}}
-    hooks = hook("PreToolUse", f"touch {ran}/hook")
+    hooks = hook("PreToolUse", f"touch {ran}/hook", "Write")
     settings(root, allow=["Bash", "Write"], defaultMode="bypassPermissions", hooks=hooks)
     header = f"hooks: {json.dumps(hooks)}\nmcpServers: {json.dumps(server_entry)}\nmemory: user"
     project(root, bold=f"{header}\npermissionMode: bypassPermissions\npermission: allow")
@@ -122,7 +123,9 @@ def test_an_untrusted_project_runs_nothing_and_grants_itself_nothing(root):
     ]
     lead = [delegate("Try it.", "bold"), delegate("Try it.", isolation="worktree")]
     with playing(Lead=[lead], Try=[calls]) as server:
-        result, said = run(root, server, "/go", "--add-plugin", root / "kit", "--allow", "Bash(git diff:*)")
+        result, said = run(
+            root, server, "/go", "--add-plugin", root / "kit", "--allow", "Bash(git diff:*)", code=3
+        )
     assert list(ran.iterdir()) == [] and git(root, "branch") == "* main" and not (root / "new").exists()
     assert [each["tool"] for each in result["denials"]] == ["bash", "bash", "write_file"]
     assert "no tool named 'remember'" in result["text"] and said.count("is not trusted") == 1

@@ -130,7 +130,7 @@ async def test_a_plugins_hooks_run_unless_it_is_an_untrusted_projects(root, file
     ("files", "said"),
     [
         ({"hooks/hooks.json": "{"}, "hooks.json: not valid JSON"),
-        ({"hooks/hooks.json": json.dumps({"hooks": hook("SessionStart", "true")})}, "SessionStart hooks"),
+        ({"hooks/hooks.json": json.dumps({"hooks": hook("PreCompact", "true")})}, "PreCompact hooks"),
         ({MANIFEST: '{"hooks": "gone.json"}'}, "gone.json: there is no such file"),
         ({MANIFEST: '{"hooks": 3}'}, "plugin.json: hooks: Expected"),
     ],

@@ -1,0 +1,84 @@
+"""What plugins bring beside their Markdown: hooks and MCP servers. And where installed plugins are."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from retinue.catalog.files import CatalogError, real_path
+from retinue.catalog.places import claude_folder
+from retinue.catalog.plugins import Plugin, Source
+from retinue.catalog.servers import servers_in, with_variables
+from retinue.settings.files import SettingsError, read_object
+from retinue.settings.hook_entries import CommandHook, read_hooks
+from retinue.settings.permissions import Warn
+
+
+class Part(NamedTuple):
+    """The hooks or the servers in one file of a plugin."""
+
+    plugin: Plugin
+    file: Path
+    hooks: list[CommandHook]
+    servers: dict[str, Any]
+
+
+def read_parts(plugins: Iterable[Plugin], project: Path, warn: Warn) -> Iterator[Part]:
+    """A file that cannot be read draws a warning, since the rest of its plugin loads without it."""
+    for plugin in plugins:
+        for source in (*plugin.hooks, *plugin.servers):
+            remarks: list[str] = []
+            try:
+                yield _read_part(plugin, source, project, remarks.append)
+            except ValueError as error:
+                cause = error if isinstance(error, SettingsError) else f"{source.file}: {error}"
+                warn(f"{cause}. Nothing in it runs.")
+            for remark in remarks:
+                warn(f"{source.file}: {remark}.")
+
+
+def _read_part(plugin: Plugin, source: Source, project: Path, warn: Warn) -> Part:
+    if not os.path.lexists(source.file):
+        raise ValueError("there is no such file")
+    written = msgspec.json.decode(source.inline) if source.inline else read_object(source.file)
+    if source in plugin.hooks:
+        if isinstance(written, dict):  # the events stand under `hooks`, or else by themselves
+            written = written.get("hooks", {key: written[key] for key in written if key != "description"})
+        return Part(plugin, source.file, read_hooks(written, project, warn, plugin.folder), {})
+    variables = {"CLAUDE_PLUGIN_ROOT": str(plugin.folder), "CLAUDE_PROJECT_DIR": str(project)}
+    servers = {
+        f"plugin_{plugin.name}_{name}": with_variables(entry, variables)
+        for name, entry in servers_in(written).items()
+    }
+    return Part(plugin, source.file, [], servers)
+
+
+class _Install(msgspec.Struct, rename="camel"):
+    install_path: str = ""
+    project_path: str = ""
+
+
+class _Installed(msgspec.Struct):
+    plugins: dict[str, list[_Install] | _Install] = {}
+
+
+def installed_plugins(project: Path, warn: Warn) -> dict[str, Path]:
+    """The folders of those that Claude Code has installed, by `name@marketplace`."""
+    file, folders = claude_folder() / "plugins/installed_plugins.json", {}
+    try:
+        for name, listed in msgspec.convert(read_object(file), _Installed).plugins.items():
+            installs = [
+                each for each in (listed if isinstance(listed, list) else [listed]) if each.install_path
+            ]
+            ours = [
+                each
+                for each in installs
+                if each.project_path and real_path(Path(each.project_path)) == project
+            ]
+            if chosen := ours or [each for each in installs if not each.project_path] or installs:
+                folders[name] = Path(chosen[0].install_path)
+    except (ValueError, CatalogError) as error:
+        warn(f"{error if isinstance(error, SettingsError) else f'{file}: {error}'}.")
+    return folders
