@@ -4,12 +4,12 @@ BIN := $(VENV)/bin
 DEMO_BIN := .venv-demo/bin
 PEERS_BIN := .venv-peers/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
-SOURCES := $(shell find actors host protocol -name '*.py' | sort)
+SOURCES := $(shell find actors host protocol -type f -not -name '*.pyc' | sort)
 
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-quick eval test lint test-real test-ray test-postgres test-sweeps bench install
+.PHONY: demo demo-quick eval test lint test-browser test-real test-ray test-postgres test-sweeps bench install
 
 # Where the engine has no wheel, the demo says so and uses its stand-in.
 demo: .venv-demo/ready
@@ -32,6 +32,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-browser: install tests/browser/node_modules
+	$(BIN)/python -m pytest -m browser tests/browser
+
+tests/browser/node_modules: tests/browser/package.json
+	npm install --prefix tests/browser --no-package-lock --no-audit --no-fund --ignore-scripts
+	@touch $@
 
 test-real: install
 	PYTHON=$(abspath $(BIN)/python) bash tests/real/run.sh

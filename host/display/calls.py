@@ -28,20 +28,29 @@ def fields_of(arguments: str) -> dict[str, Any] | None:
     return fields if isinstance(fields, dict) else None
 
 
-def parts_of(tool: str, arguments: str) -> list[Part]:
+def readable(tool: str, arguments: str) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Each argument's name and text, and for an edit each stretch of lines after its sign in a diff."""
     if (fields := fields_of(arguments)) is None:
-        return [Part(quoted(arguments, "    "))]
-    change: list[Part] = []
+        return [("", arguments)], []
+    change: list[tuple[str, str]] = []
     if tool == "edit_file" and all(isinstance(fields.get(key), str) for key in ("old_string", "new_string")):
         change = list(_diff(fields.pop("old_string").split("\n"), fields.pop("new_string").split("\n")))
     pairs = [
-        f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        (key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
         for key, value in fields.items()
     ]
-    return [*(Part(quoted(pair, "    ")) for pair in pairs or ["(no arguments)"]), *change]
+    return pairs or [("", "(no arguments)")], change
 
 
-def _diff(old: list[str], new: list[str]) -> Iterator[Part]:
+def parts_of(tool: str, arguments: str) -> list[Part]:
+    pairs, change = readable(tool, arguments)
+    return [
+        *(Part(quoted(f"{key}: {value}" if key else value, "    ")) for key, value in pairs),
+        *(Part(quoted(lines, f"{sign} ", f"{sign} "), _STYLES[sign]) for sign, lines in change),
+    ]
+
+
+def _diff(old: list[str], new: list[str]) -> Iterator[tuple[str, str]]:
     steps: list[Any] = [("replace", 0, len(old), 0, len(new))]
     if len(old) * len(new) <= _MOST_COMPARISONS:
         steps = difflib.SequenceMatcher(None, old, new).get_opcodes()
@@ -49,7 +58,7 @@ def _diff(old: list[str], new: list[str]) -> Iterator[Part]:
         before, after = old[old_from:old_to], new[new_from:new_to]
         for sign, lines in [(" ", before)] if step == "equal" else [("-", before), ("+", after)]:
             if lines:
-                yield Part(quoted("\n".join(lines), f"{sign} ", f"{sign} "), _STYLES[sign])
+                yield sign, "\n".join(lines)
 
 
 def quoted(words: str, indent: str = "", first_indent: str = "") -> list[str]:

@@ -1,39 +1,57 @@
-"""Pieces of the timeline page. Whatever is passed as text stays text."""
+"""The templates of the timeline and the console. Whatever they are given as text stays text."""
 
-import html
-from collections.abc import Iterable
+import base64
+import hashlib
+from datetime import UTC, datetime
 
-from retinue.display import text
-from retinue.display.tree import Node
+import jinja2
+
+from retinue.display import calls, text
 from retinue.protocol.text import excerpt
 
 LONGEST_TEXT = 20_000
-_TONES = {"done": "good", "failed": "bad", "interrupted": "warn", "cancelled": "warn", "suspended": "warn"}
 
 
-def line(raw: str, limit: int = 200) -> str:
-    return html.escape(text.line(raw, limit))
+def _shown(value: object) -> object:
+    """Markup that a template has made is not a plain `str`."""
+    return text.inert(value) if type(value) is str else value
 
 
-def lines(raw: str) -> str:
-    return html.escape(text.inert(excerpt(raw.strip(), LONGEST_TEXT)))
+def _date(at: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
+    except (ValueError, OverflowError, OSError):
+        return ""
 
 
-def block(raw: str) -> str:
-    return f"<pre>{lines(raw)}</pre>" if raw.strip() else ""
+def _cut(words: str) -> str:
+    return excerpt(words.strip("\n"), LONGEST_TEXT)
 
 
-def section(heading: str, body: str) -> str:
-    return f"<section><h2>{heading}</h2>{block(body)}</section>" if body.strip() else ""
+def script_hash(name: str) -> str:
+    """By which a content security policy lets this one script run."""
+    digest = hashlib.sha256(templates.get_template(name).render().encode()).digest()
+    return f"sha256-{base64.b64encode(digest).decode()}"
 
 
-def spans(words: Iterable[str]) -> str:
-    return "".join(f"<span>{line(each)}</span>" for each in words if each)
-
-
-def status(node: Node) -> str:
-    return f'<span class="status {_TONES.get(node.status, "busy")}">{line(node.status)}</span>'
-
-
-def fold(kind: str, summary: str, body: str, *, is_open: bool = False) -> str:
-    return f'<details class="{kind}"{" open" if is_open else ""}><summary>{summary}</summary>{body}</details>'
+templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("retinue.display"),
+    autoescape=True,
+    finalize=_shown,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+templates.globals.update(readable=calls.readable, call_summary=text.call_summary, script_hash=script_hash)
+templates.filters.update(
+    date=_date,
+    cut=_cut,
+    line=text.line,
+    revealed=text.revealed,
+    duration=text.duration,
+    tokens=text.tokens,
+    cost=text.cost,
+    spend=text.spend,
+    counted=text.counted,
+)

@@ -1,48 +1,69 @@
 """The tree of a run, from its transcripts. They may be cut short, missing, or still being written."""
 
 import bisect
+import contextlib
+import itertools
 import math
 import os
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from retinue.display import text
-from retinue.display.recorded_agent import Entries, Hearsay, Reader, entries_in
-from retinue.display.tree import ROOT, Node
+from retinue.display.recorded_agent import Reader
+from retinue.display.tree import ROOT, Entry, Node, Span, Turn
 from retinue.protocol.records import Record, SubagentSpawned
 from retinue.protocol.spend import add_spent
 from retinue.stores.base import TranscriptError
+from retinue.transcript.children import Delegated, key_of
 
 Lineage = tuple[SubagentSpawned, ...]  # how each agent on the way down was started. The root's is empty.
 RecordsOf = Callable[[Lineage], list[Record]]
+_COMPARED = 200  # characters, since a denial has only the start of its arguments
+_STOPS = {"died": "Stopped, as its process died", "suspended": "Suspended", "asleep": "Fell asleep"}
 
 
 @dataclass(slots=True)
 class Recording:
+    """`skipped` are the agents whose own transcripts were not wanted."""
+
     root: Node
     now: float
     notes: list[str]
+    skipped: set[Node]
 
 
-def read_tree(records_of: RecordsOf, *, live: bool) -> Recording:
-    """`live` says that the tree is being written. A child's `TranscriptError` only makes a note."""
-    root = Node(ROOT)
-    pending: list[tuple[Lineage, Node, Hearsay]] = []
+def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], bool] = bool) -> Recording:
+    """`live` says that the tree is being written. A child's transcript is read if it is `wanted`.
 
-    def read(lineage: Lineage, node: Node, entries: Entries) -> None:
-        pending.extend((lineage, child, said) for child, said in Reader(node, live).read(entries).items())
-
-    read((), root, list(entries_in(records_of(()))))
-    missing = 0
+    The tree is read level by level. A child's `TranscriptError` only makes a note.
+    """
+    root, missing, skipped = Node(ROOT), 0, set()
+    top = Reader(root, records_of(()))
+    _stand(top, live)
+    root.label = next((turn.prompt for turn in root.turns if turn.prompt and not turn.rewound), "")
+    pending: deque[tuple[Lineage, Reader]] = deque([((), top)])
     while pending:
-        above, node, said = pending.pop()
-        if said.spawned and (entries := _read_child(records_of, (*above, said.spawned))):
-            read((*above, said.spawned), node, entries)
-        elif node.prompts:
-            missing += 1
-        _complete(node, said, live)
-    _stretch_crashed_runs(root)
+        above, parent = pending.popleft()
+        for name, generations in _children_of(parent).items():
+            node, records = parent.node.child(name), []
+            spawn = next((each.spawn for each in reversed(generations) if each.spawn), None)
+            if not wanted(node):
+                skipped.add(node)
+            elif spawn:
+                with contextlib.suppress(TranscriptError):
+                    records = records_of((*above, spawn))
+                missing += not records
+            if spawn and records:
+                pending.append(((*above, spawn), own := Reader(node, records)))
+                _stand(own, live)
+            _add_hearsay(node, generations, parent, live)
+    _explain_stops(root)
+    denied = {(each.agent_id or ROOT, each.tool, each.arguments[:_COMPARED]) for each in top.denials}
+    for node in root.walk() if denied else ():
+        for call in node.calls():
+            call.denied = call.failed and (node.name, call.title, call.text[:_COMPARED]) in denied
 
     notes = []
     if root.running:
@@ -56,7 +77,7 @@ def read_tree(records_of: RecordsOf, *, live: bool) -> Recording:
             f"No transcript could be read for {text.counted(missing, 'agent')}: "
             "each row has what the parent recorded, descendants' spend included."
         )
-    return Recording(root, time.time(), [*notes, *worktree_notes(root)])
+    return Recording(root, time.time(), [*notes, *worktree_notes(root)], skipped)
 
 
 def worktree_notes(root: Node) -> list[str]:
@@ -66,42 +87,91 @@ def worktree_notes(root: Node) -> list[str]:
             f"{node.name} has a worktree at {folder}, on the branch {node.worktree.get('branch')}", 4096
         )
         for node in root.walk()
-        if os.path.isdir(folder := node.worktree.get("path", ""))
+        if node.worktree and os.path.isdir(folder := node.worktree.get("path", ""))
     ]
 
 
-def _read_child(records_of: RecordsOf, lineage: Lineage) -> Entries:
-    try:
-        return list(entries_in(records_of(lineage)))
-    except TranscriptError:
-        return []
+def _children_of(parent: Reader) -> dict[str, list[Delegated]]:
+    generations = defaultdict(list)
+    for child in parent.history.children.by_key.values():
+        generations[child.agent_id].append(child)
+    return generations
 
 
-def _complete(node: Node, said: Hearsay, live: bool) -> None:
+def _stand(own: Reader, live: bool) -> None:
+    """How an agent stands by its own transcript."""
+    node, run = own.node, own.history.run
+    node.state = "done"
+    if node.spans and (last := node.spans[-1]).stop:
+        node.outcome = "unknown" if last.stop == "died" else "suspended"
+        if live and last.stop == "died":
+            last.end = last.stop = node.outcome = None
+            node.state, node.activity = own.doing()
+    elif run and run.closed:
+        node.outcome = run.closed.outcome
+        node.activity = node.turns[-1].failure if node.outcome == "failed" else ""
+
+
+def _add_hearsay(node: Node, generations: list[Delegated], parent: Reader, live: bool) -> None:
+    """What a parent recorded of a child. It stands in for whatever the child's own transcript cannot tell."""
+    last = generations[-1]
+    node.label = next((each.order.label for each in generations if each.order and each.order.label), "")
+    node.worktree = (last.terms and last.terms.worktree) or {}
     if not node.spans:
-        node.spans = list(said.spans.values())
-        for spent in said.spent.values():
-            node.spent = add_spent(node.spent, spent)
         node.state, node.outcome = ("working", None) if live else ("done", "unknown")
-    if said.outcome or (node.running and not live):
-        node.state, node.outcome = "done", said.outcome or "unknown"
-        if node.outcome != "failed":
-            node.activity = ""
-    # Only the root records a suspend, which holds for all that were at work below it.
-    if node.outcome == "unknown" and not said.outcome and node.parent and node.parent.outcome == "suspended":
-        node.state, node.outcome = "done", "suspended"
-    for span in node.spans if node.state == "done" else node.spans[:-1]:
-        if span.end is None:
-            span.end = span.start
-    if node.running and node.exchanges and node.exchanges[-1].action is None:
-        node.state, node.activity = "asking", node.exchanges[-1].question
+        node.spent = parent.spent_late.get(node.name)
+        for each in generations:
+            _retell(node, each, parent.settled_at.get(key_of(node.name, each.generation)), live)
+    if last.settled:
+        node.state, node.outcome = "done", last.settled.outcome
+        node.activity = (node.activity or last.settled.result) if node.outcome == "failed" else ""
+        if node.running:
+            node.spans[-1].end = parent.settled_at[key_of(node.name, last.generation)]
+    elif node.outcome == "unknown" and parent.node.outcome == "suspended":
+        node.outcome = "suspended"  # only the root records a suspend, which holds for all below it
+    elif node.running and last.asked and not last.asked.answer:
+        node.state, node.activity = "asking", last.asked.question.message
 
 
-def _stretch_crashed_runs(root: Node) -> None:
-    """A parent that died while it waited was alive for as long as its children wrote."""
-    for node in reversed(list(root.walk())):
+def _retell(node: Node, child: Delegated, end: float | None, live: bool) -> None:
+    prompt = (child.order and child.order.prompt) or ""
+    node.turns.append(turn := Turn(child.since, 0, prompt, [Entry("prompt", child.since, "Prompt", prompt)]))
+    node.spans.append(Span(child.since, end) if end or live else Span(child.since, child.since, "died"))
+    if child.settled and end:
+        turn.answer, turn.outcome = child.settled.result, child.settled.outcome
+        turn.entries.append(Entry("reply", end, "Reply", turn.answer))
+        node.spent = add_spent(node.spent, child.settled.spent)
+
+
+def _explain_stops(root: Node) -> None:
+    """Give each unfinished run its true end and the reason for it, and mark that in the conversation."""
+    nodes = list(root.walk())
+    for node in reversed(nodes):  # a parent that died while it waited was alive as long as its children wrote
         ends = sorted(span.end or 0 for child in node.children.values() for span in child.spans)
-        for index, span in enumerate(node.spans):
-            following = node.spans[index + 1].start if index + 1 < len(node.spans) else math.inf
-            if span.crashed and span.end is not None and (earlier := bisect.bisect_left(ends, following)):
-                span.end = max(span.end, ends[earlier - 1])
+        for span, resumed in _stops(node):
+            if span.stop == "died" and (earlier := bisect.bisect_left(ends, resumed)):
+                span.end = max(span.end or 0, ends[earlier - 1])
+    for node in nodes:
+        for span, resumed in _stops(node):
+            if node.parent and span.stop == "died":  # it stopped when its parent did, and for that reason
+                spans = node.parent.spans
+                around = spans[
+                    max(bisect.bisect_right(spans, span.start, key=lambda each: each.start) - 1, 0)
+                ]
+                if around.stop and around.end and (span.end or 0) <= around.end < resumed:
+                    span.end, span.stop = around.end, around.stop
+            assert span.stop and span.end is not None
+            _mark(node, Entry("mark", span.end, _STOPS[span.stop], span.detail))
+            if resumed < math.inf:
+                _mark(node, Entry("mark", resumed, f"Resumed after {text.duration(resumed - span.end)}"))
+
+
+def _stops(node: Node) -> list[tuple[Span, float]]:
+    """Each span that left its run unfinished, and when the next began."""
+    starts = itertools.chain((span.start for span in node.spans[1:]), [math.inf])
+    return [(span, start) for span, start in zip(node.spans, starts, strict=False) if span.stop]
+
+
+def _mark(node: Node, mark: Entry) -> None:
+    if place := bisect.bisect_right(node.turns, mark.at, key=lambda turn: turn.start):
+        bisect.insort(node.turns[place - 1].entries, mark, key=lambda entry: entry.at)

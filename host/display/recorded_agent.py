@@ -1,231 +1,231 @@
-"""One agent's records, folded into its node."""
+"""One agent's past. `History` says how it stands, and this adds what was said, and when."""
 
-import contextlib
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
-
-import msgspec
+from collections.abc import Iterable
 
 from retinue.display import text
-from retinue.display.dialogue import Dialogue
-from retinue.display.tree import DELEGATING_TOOLS, Exchange, Node, Span, Step
-from retinue.protocol import Message, Spent, ToolCall
+from retinue.display.calls import fields_of
+from retinue.display.tree import Entry, Exchange, Node, Span, Step, Turn
+from retinue.protocol import Denial, Message, Spent
 from retinue.protocol import records as r
+from retinue.protocol.handlers import handlers_by_type
+from retinue.protocol.names import ASK_PARENT, ASK_USER, CONCURRENT
 from retinue.protocol.spend import add_spent
+from retinue.transcript.children import key_of
+from retinue.transcript.history import History
 from retinue.transcript.reading import payloads
 
-Entries = list[tuple[r.Record, r.Payload | dict[str, Any]]]
-# Only shown, so they are read as plain fields, any of which may be missing.
-_MARKS = {
-    "summary",
-    "shrunk",
-    "elided",
-    "rewind",
-    "prompt",
-    "prompt-answered",
-    "run-suspended",
-    "run-resumed",
-}
-_BOOKKEEPING = {"tool-started", "inbox", "checkpoint", "numbered", "preamble"}
-# A resume writes what the crashed run owed just before it opens its own run.
+# Only a run that is at work writes these. Others, such as a person's reply, may come days later.
+_SIGNS_OF_LIFE = (
+    r.MessageAdded,
+    r.CallStarted,
+    r.PromptOpened,
+    r.Summarised,
+    r.SubagentSpawned,
+    r.SubagentQuestion,
+    r.SubagentSettled,
+    r.RunSuspended,
+    r.RunClosed,
+)
+_REPLIES = {"once": "You allowed it once", "always": "You allowed it from then on", "deny": "You denied it"}
+# A new run writes what a crashed one owed just before it opens.
 _RECOVERY_SECONDS = 1.0
 _SHORTEST_REQUEST = 0.05  # a shorter gap before the end is the run closing its books
-# A batch's results are stored together, so the first of them stands for the whole wait.
-_BATCHED_WITH_WAITS = DELEGATING_TOOLS | {"task_answer", "task_stop"}
-
-
-@dataclass(slots=True)
-class Hearsay:
-    """What a parent's transcript says of a child. It stands in for whatever the child's own cannot tell."""
-
-    spawned: r.SubagentSpawned | None = None
-    spans: dict[int, Span] = field(default_factory=dict)  # by generation, as is `spent`
-    spent: dict[int, Spent | None] = field(default_factory=dict)
-    outcome: str | None = None
-
-
-def entries_in(records: list[r.Record]) -> Iterator[tuple[r.Record, r.Payload | dict[str, Any]]]:
-    for record in records:
-        if record.type in _MARKS:
-            yield record, record.payload if isinstance(record.payload, dict) else {}
-        elif record.type not in _BOOKKEEPING:
-            yield from payloads([record])
 
 
 class Reader:
-    """Folds one transcript into its node."""
+    """Each `on_` method sees the history as it was before its record."""
 
-    def __init__(self, node: Node, live: bool) -> None:
-        self._node, self._live = node, live
-        self._dialogue = Dialogue(node.turns)
-        self._prompts: dict[str, str] = {}  # the tool of each that the person has yet to answer
-        self._children: dict[Node, Hearsay] = {}
+    def __init__(self, node: Node, records: Iterable[r.Record]) -> None:
+        self.node, self.history = node, History()
+        self.settled_at: dict[str, float] = {}  # by the key of a child's generation
+        self.spent_late: dict[str, Spent | None] = {}  # by child
+        self.denials: list[Denial] = []
+        self._calls: dict[str, Entry] = {}
         self._questions: dict[tuple[str, str], Exchange] = {}
-        self._calls: dict[str, ToolCall] = {}
         self._since = 0.0  # when the step that is under way began
-        self._last_role = ""
+        for at, payload in _dated(records):
+            node.is_read = True
+            if isinstance(payload, _SIGNS_OF_LIFE) and node.spans and node.spans[-1].stop == "died":
+                node.spans[-1].end = max(at, node.spans[-1].start)
+            if handler := _HANDLERS.get(type(payload)):
+                handler(self, payload, at)
+            self.history.apply(payload, at)
+            if node.turns and (run := self.history.run) and run.replied:
+                node.turns[-1].answer = run.answer
 
-    def read(self, entries: Entries) -> dict[Node, Hearsay]:
-        node = self._node
-        node.state = "done"
-        for (record, payload), at in zip(entries, _times(entries), strict=True):
-            if isinstance(payload, r.RunOpened):
-                self._open(record.ts)
-                self._dialogue.open_turn(record.ts)
-                self._prompts.clear()
-            elif isinstance(payload, dict):
-                self._mark(record.type, payload, at)
-            else:
-                self._take(payload, at)
-        if node.spans and node.spans[-1].crashed and self._live:
-            node.spans[-1].end, node.spans[-1].crashed = None, False
-            node.state, node.outcome = "working", None
-            call = next(iter(self._calls.values()), None)
-            if self._prompts:
-                node.state, node.activity = "waiting", f"for you: {next(iter(self._prompts.values()))}"
-            elif call is None and self._last_role != "assistant":
-                node.activity = "thinking"
-            elif call is None or call.name in _BATCHED_WITH_WAITS:
-                node.state, node.activity = "waiting", "for its agents"
-            else:
-                node.activity = text.call_summary(call.name, call.arguments)
-        return self._children
+    def doing(self) -> tuple[str, str]:
+        """The state and the activity of an agent whose run is open."""
+        history = self.history
+        if prompt := next((each.opened for each in history.prompts.values() if not each.answer), None):
+            return "waiting", f"for you: {prompt.tool}"
+        calls = [each.call for each in history.calls.values()]
+        if call := next((each for each in calls if each.name not in CONCURRENT), None):
+            return "working", text.call_summary(call.name, call.arguments)
+        return ("waiting", "for its agents") if calls or self._has_spoken else ("working", "thinking")
 
-    def _open(self, at: float) -> None:
-        """A run counts as crashed until its end is read."""
-        node = self._node
-        node.spans.append(Span(at, at, crashed=True))
-        node.outcome, node.activity, self._since = "unknown", "", at
+    @property
+    def _has_spoken(self) -> bool:
+        return all(message.role == "assistant" for message in self.history.window.messages[-1:])
 
-    def _alive_at(self, at: float) -> None:
-        if (spans := self._node.spans) and spans[-1].crashed:
-            spans[-1].end = max(at, spans[-1].start)
+    def _add(self, entry: Entry) -> Entry:
+        if not self.node.turns:
+            self.node.turns.append(Turn(entry.at))
+        self.node.turns[-1].entries.append(entry)
+        return entry
 
-    def _mark(self, kind: str, fields: dict[str, Any], at: float) -> None:
-        node = self._node
-        self._dialogue.add_mark(kind, fields, at)
-        match kind:
-            case "run-resumed":
-                self._open(at)
-            case "run-suspended" if node.spans:
-                self._alive_at(at)
-                node.spans[-1].crashed, node.outcome = False, "suspended"
-            case "summary":
-                self._alive_at(at)
-                with contextlib.suppress(msgspec.ValidationError):
-                    node.spent = add_spent(node.spent, msgspec.convert(fields.get("spent"), Spent))
-            case "prompt":
-                self._alive_at(at)
-                self._prompts[str(fields.get("id"))] = str(fields.get("tool", ""))
-            case "prompt-answered":  # perhaps in a later process, so it does not show that the run was alive
-                self._prompts.pop(str(fields.get("id")), None)
+    def _charge(self, spent: Spent | None) -> None:
+        self.node.spent = add_spent(self.node.spent, spent)
+        self.node.has_unpriced |= bool(spent and spent.total_tokens and spent.cost is None)
 
-    def _take(self, payload: r.Payload, at: float) -> None:
-        node = self._node
-        self._alive_at(at)
-        match payload:
-            case r.RunClosed() if node.spans:
-                node.spans[-1].crashed = False
-                node.outcome = "suspended" if payload.reason == "suspended" else payload.outcome
-                self._dialogue.close_turn(payload, at)
-                node.activity = (payload.detail or payload.reason or "") if node.outcome == "failed" else ""
-                if self._last_role in ("user", "tool") and at - self._since > _SHORTEST_REQUEST:
-                    node.steps.append(Step("model", self._since, at, "model request, with no reply"))
-            case r.MessageAdded():
-                node.spent = add_spent(node.spent, payload.spent)
-                self._message(payload.message, at)
-                self._dialogue.add_message(payload.message, at)
-            case r.SpendAdded():
-                node.spent = add_spent(node.spent, payload.spent)
-            case r.SubagentAdmitted() | r.SubagentSpawned():
-                child, said = self._child(payload.agent_id)
-                child.label = child.label or payload.label or ""
-                said.spans.setdefault(payload.generation, Span(at))
-                said.outcome = None
-                if isinstance(payload, r.SubagentSpawned):
-                    child.prompts.append(payload.prompt)
-                    said.spawned = payload
-            case r.AgentEnrolled() if payload.worktree:
-                self._child(payload.agent_id)[0].worktree = payload.worktree
-            case r.SubagentReport() | r.SubagentSettled():
-                self._settle(payload, at)
-            case r.SubagentSpent():
-                said = self._child(payload.agent_id)[1]
-                said.spent[payload.generation] = add_spent(said.spent.get(payload.generation), payload.spent)
-            case r.SubagentQuestion():
-                asked = self._questions[payload.agent_id, payload.token] = Exchange(at, payload.message)
-                self._child(payload.agent_id)[0].exchanges.append(asked)
-            case r.SubagentAnswered() if (payload.agent_id, payload.token) in self._questions:
-                asked = self._questions.pop((payload.agent_id, payload.token))
-                asked.answered_at, asked.action = at, payload.action
-                asked.answer = _prose(payload.content) if payload.content else payload.reason or ""
+    # Runs
 
-    def _child(self, agent_id: str) -> tuple[Node, Hearsay]:
-        child = self._node.child(agent_id)
-        return child, self._children.setdefault(child, Hearsay())
+    def on_run_begun(self, record: r.RunOpened | r.RunResumed, at: float) -> None:
+        """It counts as having died until its end is read."""
+        self.node.spans.append(Span(at, at, "died"))
+        self._since = at
 
-    def _settle(self, end: r.SubagentReport | r.SubagentSettled, at: float) -> None:
-        child, said = self._child(end.agent_id)
-        span = said.spans.setdefault(end.generation, Span(at))
-        if span.end is None:  # the report comes first, and has the whole text
-            child.result = end.text if isinstance(end, r.SubagentReport) else end.result
-            span.end = max(at, span.start)
-        said.outcome, said.spent[end.generation] = end.outcome, end.spent
+    def on_run_suspended(self, record: r.RunSuspended, at: float) -> None:
+        for span in self.node.spans[-1:]:
+            span.stop, span.detail = "suspended", record.detail or ""
 
-    def _message(self, message: Message, at: float) -> None:
-        node, step = self._node, None
-        if message.role == "assistant":
-            self._calls = {call.id: call for call in message.tool_calls}
-            node.result = message.content if message.content.strip() else node.result
-            step = Step("model", self._since, at, "model request")
-        elif call := self._calls.pop(message.tool_call_id or "", None):
-            if call.name == "ask_parent":
-                step = Step("wait", self._since, at, "waiting for its parent")
-            elif call.name in _BATCHED_WITH_WAITS:
-                step = Step("wait", self._since, at, "waiting for its agents")
-            else:
-                step = Step("tool", self._since, at, text.call_summary(call.name, call.arguments))
-        elif message.origin:
-            step = Step("wait", self._since, at, "waiting for its agents")
-        elif message.role == "user" and node.parent is None:
-            node.prompts.append(message.content)
-            node.label = node.label or message.content
-        if step and node.spans and node.spans[-1].crashed and at > step.start:
-            last = node.steps[-1] if node.steps else None
-            if last and (last.kind, last.what, last.end) == ("wait", step.what, step.start):
-                last.end = at
-            else:
-                node.steps.append(step)
-        self._since, self._last_role = at, message.role
+    def on_run_closed(self, record: r.RunClosed, at: float) -> None:
+        node = self.node
+        for span in node.spans[-1:]:
+            span.stop = "suspended" if record.reason == "suspended" else None
+        if not self._has_spoken and at - self._since > _SHORTEST_REQUEST:
+            node.steps.append(Step("model", self._since, at, "model request, with no reply"))
+        if record.outcome == "failed":
+            self._add(
+                Entry("mark", at, f"Failed ({record.reason or 'error'})", record.detail or "", failed=True)
+            )
+            node.turns[-1].failure = record.detail or record.reason or "no reason was recorded"
+        elif record.outcome == "cancelled" and record.reason != "suspended":
+            self._add(Entry("mark", at, "Cancelled"))
+        for turn in node.turns[-1:]:
+            turn.outcome = record.outcome
+
+    def on_spend(self, record: r.SpendAdded, at: float) -> None:
+        self._charge(record.spent)
+
+    # Messages and calls
+
+    def on_message(self, record: r.MessageAdded, at: float) -> None:
+        message, node = record.message, self.node
+        self._charge(record.spent)
+        if call := self._calls.pop(message.tool_call_id or "", None):
+            self._end_call(call, message, at)
+        elif message.role == "assistant":
+            node.steps.append(Step("model", self._since, at, "model request"))
+            if message.content.strip():
+                self._add(Entry("reply", at, "Reply", message.content))
+            for made in message.tool_calls:
+                self._calls[made.id] = self._add(Entry("call", at, made.name, made.arguments, ran=(at, at)))
+        elif message.origin or message.role != "user":
+            sender = (message.origin.agent_id or message.origin.kind) if message.origin else message.role
+            self._add(Entry("news", at, f"From {sender}", message.content, failed=message.is_error))
+            node.steps.append(Step("wait", self._since, at, "waiting for its agents"))
+        else:
+            run = self.history.run
+            if not (record.posted and run and (run.prompted or run.replied)):  # or it steers this turn
+                node.turns.append(Turn(at, self.history.length, _said(message)))
+            self._add(Entry("prompt", at, "Prompt", _said(message)))
+        self._since = at
+
+    def _end_call(self, call: Entry, result: Message, at: float) -> None:
+        """A batch's results are stored together, so a call's own times come from elsewhere if they can."""
+        known = self.history.calls.get(result.tool_call_id or "")
+        began = call.ran[0] if known and known.started else max(call.ran[0], self._since)
+        call.result, call.failed, call.ran = _said(result), result.is_error, (began, at)
+        if known and (child := self.history.children.by_key.get(known.child or "")):
+            call.ran = child.since, self.settled_at.get(known.child or "", at)
+        if call.title == ASK_PARENT:
+            self.node.steps.append(Step("wait", *call.ran, "waiting for its parent"))
+        elif call.title in CONCURRENT:
+            self.node.steps.append(Step("wait", self._since, at, "waiting for its agents"))
+        else:
+            self.node.steps.append(Step("tool", *call.ran, text.call_summary(call.title, call.text)))
+
+    def on_call_started(self, record: r.CallStarted, at: float) -> None:
+        if call := self._calls.get(record.call_id):
+            call.ran = at, at
+
+    def on_denied(self, record: r.CallDenied, at: float) -> None:
+        self.denials.append(record.denial)
+
+    def on_prompt_opened(self, record: r.PromptOpened, at: float) -> None:
+        title = "Asked you a question" if record.tool == ASK_USER else f"Asked you to approve {record.tool}"
+        self._add(Entry("mark", at, title, record.arguments))
+
+    def on_prompt_answered(self, record: r.PromptAnswered, at: float) -> None:
+        if (record.reply, record.text) == ("deny", "withdrawn"):
+            self._add(Entry("mark", at, "Stopped before you answered"))
+        else:
+            self._add(Entry("mark", at, _REPLIES.get(record.reply, "You answered"), record.text))
+        self.node.steps.append(Step("wait", self._since, at, "waiting for you"))
+        self._since = at
+
+    # Shortening
+
+    def on_summarised(self, record: r.Summarised, at: float) -> None:
+        earlier = f"the first {record.before} messages"
+        title = f"Summarised {earlier}" if record.text else f"Cut {earlier}, with no summary"
+        self._add(Entry("mark", at, title, record.text))
+
+    def on_shrunk(self, record: r.Shrunk | r.ResultsElided, at: float) -> None:
+        self._add(Entry("mark", at, f"Shrank the long results in the first {record.before} messages"))
+
+    def on_rewound(self, record: r.Rewound, at: float) -> None:
+        self._add(Entry("mark", at, f"Took back the last {text.counted(record.turns, 'turn')}"))
+        for turn in self.node.turns:
+            turn.rewound |= turn.place >= record.to
+
+    # Children
+
+    def on_child_started(self, record: r.SubagentAdmitted | r.SubagentSpawned, at: float) -> None:
+        child = self.node.child(record.agent_id)
+        if call := self._calls.get(record.call_id or ""):
+            call.child, child.started_by = child, child.started_by or call
+
+    def on_child_settled(self, record: r.SubagentSettled, at: float) -> None:
+        self.settled_at[key_of(record.agent_id, record.generation)] = at
+
+    def on_child_spent(self, record: r.SubagentSpent, at: float) -> None:
+        self.spent_late[record.agent_id] = add_spent(self.spent_late.get(record.agent_id), record.spent)
+
+    def on_question(self, record: r.SubagentQuestion, at: float) -> None:
+        asked = self._questions[record.agent_id, record.token] = Exchange(at, record.message)
+        self.node.child(record.agent_id).exchanges.append(asked)
+
+    def on_answer(self, record: r.SubagentAnswered, at: float) -> None:
+        if asked := self._questions.pop((record.agent_id, record.token), None):
+            fields = fields_of(record.content or "") or {}
+            prose = str(fields["answer"]) if list(fields) == ["answer"] else record.content
+            asked.answered_at, asked.action, asked.answer = at, record.action, prose or record.reason or ""
 
 
-def _times(entries: Entries) -> list[float]:
-    """When each thing happened. What a resume wrote for a crashed run is dated back to the crash."""
-    times = [record.ts for record, _ in entries]
-    for index, (opened, payload) in enumerate(entries):
-        if isinstance(payload, r.RunOpened):
-            first = index
-            while first > 1 and _is_recovery(*entries[first - 1], opened.ts):
-                first -= 1
-            if first < index:
-                times[first:index] = [times[first - 1]] * (index - first)
-    return times
+def _said(message: Message) -> str:
+    attached = (f"[Attached: {each.name or each.media_type}]" for each in message.attachments)
+    return "\n".join(filter(None, (message.content, *attached)))
 
 
-def _is_recovery(record: r.Record, payload: object, resumed_at: float) -> bool:
+def _dated(records: Iterable[r.Record]) -> list[tuple[float, r.Payload]]:
+    """What a new run wrote for a crashed one is dated back to the crash."""
+    dated: list[tuple[float, r.Payload]] = []
+    for record, payload in payloads(each for each in records if each.type != r.Checkpoint.TYPE):
+        first = len(dated)
+        while isinstance(payload, r.RunOpened) and first > 1 and _is_recovery(*dated[first - 1], record.ts):
+            first -= 1
+        dated[first:] = [(dated[first - 1][0], owed) for _, owed in dated[first:]]
+        dated.append((record.ts, payload))
+    return dated
+
+
+def _is_recovery(at: float, payload: r.Payload, opened_at: float) -> bool:
     if isinstance(payload, r.MessageAdded):
         owed = payload.message.role == "tool" or payload.message.origin is not None
     else:
         owed = isinstance(payload, r.SubagentReport | r.SubagentSettled)
-    return owed and record.ts > resumed_at - _RECOVERY_SECONDS
+    return owed and at > opened_at - _RECOVERY_SECONDS
 
 
-def _prose(content: str) -> str:
-    """The words of a prose answer. Fields, and an excerpt that is no longer JSON, stay as they are."""
-    try:
-        fields = json.loads(content)
-    except (ValueError, RecursionError):
-        return content
-    return str(fields["answer"]) if isinstance(fields, dict) and list(fields) == ["answer"] else content
+_HANDLERS = handlers_by_type(Reader, "record")

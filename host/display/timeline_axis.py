@@ -43,7 +43,7 @@ class Axis:
 
     def place(self, start: float, end: float | None) -> str:
         left, right = self.seconds(start), self.seconds(self.now if end is None else end)
-        return f"left:{left / self.length:.3%};width:{max(right - left, 0) / self.length:.3%}"
+        return f"left:{left / self.length:.2%};width:{max(right - left, 0) / self.length:.2%}"
 
     def ticks(self) -> Iterator[tuple[float, str]]:
         for count in range(int(self.length * 0.96 / self.step) + 1):

@@ -1,5 +1,8 @@
 """A tree of agents, as events or transcripts tell it. Its texts are raw: whoever shows one makes it inert."""
 
+import bisect
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,11 +16,12 @@ DELEGATING_TOOLS = frozenset({"agent", "task", "task_wait"})
 
 @dataclass(slots=True)
 class Span:
-    """One run of an agent. It has no `end` while it goes on. If it `crashed`, that is its last record."""
+    """A stretch in which an agent ran. It has no `end` yet, or a `stop` if its run was unfinished."""
 
     start: float
     end: float | None = None
-    crashed: bool = False
+    stop: Literal["died", "suspended", "asleep"] | None = None
+    detail: str = ""
 
 
 @dataclass(slots=True)
@@ -41,30 +45,36 @@ class Exchange:
     answer: str = ""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Entry:
-    """One thing in a conversation. A call's `title` is its tool, and its `text` the arguments."""
+    """One thing in a conversation. A call's `title` is its tool, and its `text` the arguments.
+
+    A call `ran` from one time to another, and may have started a `child`.
+    """
 
     kind: Literal["prompt", "reply", "news", "call", "mark"]
     at: float
     title: str
     text: str = ""
     result: str | None = None
-    seconds: float = 0.0
+    ran: tuple[float, float] = (0, 0)
     failed: bool = False
+    denied: bool = False
+    child: "Node | None" = None
 
 
 @dataclass(slots=True)
 class Turn:
-    """What was said in one run, however often that was resumed."""
+    """One prompt and all that came of it. `place` counts the messages before it."""
 
     start: float
+    place: int = 0
+    prompt: str = ""
     entries: list[Entry] = field(default_factory=list)
+    answer: str = ""
+    outcome: str | None = None
     failure: str = ""
-
-    @property
-    def errors(self) -> int:
-        return sum(entry.kind == "call" and entry.failed for entry in self.entries)
+    rewound: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -81,8 +91,9 @@ class Node:
     spans: list[Span] = field(default_factory=list)
     children: dict[str, "Node"] = field(default_factory=dict)
     # Only a transcript fills these in.
-    prompts: list[str] = field(default_factory=list)
-    result: str = ""
+    is_read: bool = False  # or else all that is known of it is what its parent recorded
+    started_by: Entry | None = None
+    has_unpriced: bool = False  # some of its tokens have no cost
     worktree: dict[str, str] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     exchanges: list[Exchange] = field(default_factory=list)
@@ -99,7 +110,7 @@ class Node:
     def trouble(self) -> str:
         """What went wrong with it, in this turn or an earlier one. Empty if nothing did."""
         if self.status == "failed":
-            return self.activity or self.result or "no reason was recorded"
+            return self.activity or "no reason was recorded"
         if self.status == "interrupted":
             return "was interrupted, so its outcome is unknown"
         failures = [f"in turn {n}: {turn.failure}" for n, turn in enumerate(self.turns, 1) if turn.failure]
@@ -109,8 +120,20 @@ class Node:
     def running(self) -> bool:
         return bool(self.spans) and self.spans[-1].end is None
 
-    def seconds(self, now: float) -> float:
-        return sum((now if span.end is None else span.end) - span.start for span in self.spans)
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The names on the way down to it. The root's is empty."""
+        return (*self.parent.path, self.name) if self.parent else ()
+
+    def calls(self) -> Iterator[Entry]:
+        return (entry for turn in self.turns for entry in turn.entries if entry.kind == "call")
+
+    def seconds(self, now: float, since: float = -math.inf) -> float:
+        """For how long it ran between two times."""
+        first = max(bisect.bisect_right(self.spans, since, key=lambda span: span.start) - 1, 0)
+        within = itertools.takewhile(lambda span: span.start < now, itertools.islice(self.spans, first, None))
+        ends = ((max(span.start, since), now if span.end is None else min(span.end, now)) for span in within)
+        return sum(max(end - start, 0) for start, end in ends)
 
     def child(self, name: str) -> "Node":
         if name not in self.children:

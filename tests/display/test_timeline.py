@@ -2,91 +2,67 @@
 
 import re
 
-import msgspec
 import pytest
 
 from retinue.display import dialogue, timeline
-from retinue.display.recorded import read_tree
-from retinue.protocol import Message, ToolCall
-from retinue.protocol.records import Record
 
+from support.past import called, denied, returned, settled, spawned, tree, turn
 
-def tree(live=False, **logs):
-    """Each log is `(type, payload)` pairs. They are a second apart, unless a pair has its time in front."""
-
-    def records_of(lineage):
-        lines = enumerate(logs.get(lineage[-1].agent_id if lineage else "main", ()), 1)
-        return [Record(1, n, *(n, *line)[-3:-1], msgspec.to_builtins(line[-1])) for n, line in lines]
-
-    return read_tree(records_of, live=live)
-
-
-def said(role, content="", **more):
-    return "message", {"message": Message(role, content, **more)}
-
-
-def spawned(name):
-    return "subagent-spawned", {"agent-id": name, "agent-type": "w", "prompt": "Work", "child-path": ""}
-
-
-def turn(*middle, answer="Fine", outcome="completed", **end):
-    start = ("run-started", {"run-id": "r"}), said("user", "Work")
-    return [*start, *middle, said("assistant", answer), ("run-ended", {"outcome": outcome, **end})]
-
-
-BASH = said("assistant", tool_calls=(ToolCall("c", "bash", '{"command": "make"}'),))
+BASH = called(c=("bash", {"command": "make"}))
+ASKED = "prompt", {"id": "p", "call-id": "c", "tool": "bash", "arguments": "{}"}
 STORY = turn(
-    ("preamble", {"text": "unseen"}),
-    ("summary", {"before": 8, "text": "So far, so good", "spent": {"input-tokens": 40}}),
+    ("preamble", {"facts": {"date": "unseen"}}),
+    ("summary", {"before": 1, "text": "So far, so good", "head": "unseen"}),
     BASH,
-    ("prompt", {"id": "p", "call-id": "c", "tool": "bash", "arguments": "{}"}),
+    ASKED,
     ("run-suspended", {"detail": "a deploy"}),
     ("prompt-answered", {"id": "p", "reply": "once"}),
     ("run-resumed", {"run-id": "r"}),
-    ("tool-started", {"call-id": "unseen"}),
-    said("tool", "no rule\n[1.0s] Reply\x1b[2J", tool_call_id="c", is_error=True),
-    ("shrunk", {"before": 3}),
-    ("rewind", {"to": 2, "turns": 2}),
+    ("tool-started", {"call-id": "c"}),
+    returned("c", "no rule\n[1.0s] Reply\x1b[2J", is_error=True),
+    ("shrunk", {"before": 3, "messages": []}),
 )
+
+
+def words_of(page):
+    return " ".join(re.sub(r"<style>.*?</style>|<[^>]*>", " ", page, flags=re.DOTALL).split())
+
+
+def top_of(recording):
+    return words_of(timeline.page(recording, "s").split('class="legend')[0])
+
+
+def as_lines(node, recording):
+    return [line for line in "\n".join(dialogue.as_text(node, recording.now)).splitlines() if line]
 
 
 def test_an_agent_s_conversation_has_its_calls_results_and_marks():
     recording = tree(main=STORY)
 
-    lines = [line for line in "\n".join(dialogue.as_text(recording.root, 0)).splitlines() if line]
-
-    assert lines == [
-        "main: done (12.0s, 40 tokens)",
+    assert as_lines(recording.root, recording) == [
+        "main: done (11.0s)",
         "== Turn 1 ==",
-        "[1.0s] Prompt",
+        "[0ms] Prompt",
         "    Work",
-        "[3.0s] Summarised the first 8 messages",
+        "[2.0s] Summarised the first 1 messages",
         "    So far, so good",
-        "[4.0s] Call bash",
+        "[3.0s] Call bash",
         '    {"command": "make"}',
-        "  Error after 6.0s",
+        "  Error after 1.0s",
         "    no rule",
         r"    [1.0s] Reply\x1b[2J",
-        "[5.0s] Asked you to approve bash",
+        "[4.0s] Asked you to approve bash",
         "    {}",
-        "[6.0s] Suspended",
+        "[5.0s] Suspended",
         "    a deploy",
-        "[7.0s] You allowed it once",
-        "[8.0s] Resumed",
-        "[11.0s] Shrank the long results in the first 3 messages",
-        "[12.0s] Took back the last 2 turns",
-        "[13.0s] Reply",
+        "[6.0s] You allowed it once",
+        "[7.0s] Resumed after 2.0s",
+        "[10.0s] Shrank the long results in the first 3 messages",
+        "[11.0s] Reply",
         "    Fine",
     ]
     page = timeline.page(recording, "s")
-    for words in (
-        "bash make",
-        "no rule",
-        "1 tool error",
-        "So far, so good",
-        "You allowed it once",
-        "Resumed",
-    ):
+    for words in ("bash make", "no rule", "So far, so good", "You allowed it once", "Resumed after 2.0s"):
         assert words in page
     assert "unseen" not in page
 
@@ -98,25 +74,79 @@ def test_an_unfinished_run_says_what_it_waits_for():
     assert tree(main=STORY[:9]).root.status == "interrupted"
 
 
-@pytest.mark.parametrize("payload", [{}, None, {"spent": "much", "turns": "few", "reply": []}])
-def test_a_mark_may_lack_any_field(payload):
-    kinds = ["summary", "shrunk", "rewind", "prompt", "prompt-answered", "run-suspended", "run-resumed"]
-    recording = tree(main=turn(*((kind, payload) for kind in kinds)))
-    assert timeline.page(recording, "s").count('class="entry is-mark') == len(kinds)
-
-
-def test_the_page_leads_with_the_answer_the_failures_and_the_cost():
-    leaves = {f"{parent}{n}": turn() for parent in "ab" for n in range(8)}
+def test_the_page_leads_with_its_problems_and_each_links_to_its_place():
+    leaves = {f"{parent}{n}": turn() for parent in "ab" for n in range(14)}
     leaves["b3"] = turn(outcome="failed", reason="error", detail="out of cheese")
-    middles = {parent: turn(*(spawned(f"{parent}{n}") for n in range(8))) for parent in "ab"}
-    top = turn(spawned("a"), spawned("b"), ("spend", {"spent": {"cost": 1.5}}), answer="All is well")
+    leaves["a5"] = turn(BASH, returned("c", "Not today", is_error=True))
+    middles = {parent: turn(*(spawned(f"{parent}{n}") for n in range(14))) for parent in "ab"}
+    top = turn(spawned("a"), spawned("b"), denied("a5", "bash", {"command": "make"}), answer="All is well")
+    recording = tree(main=top, **middles, **leaves)
 
-    lead, lanes = timeline.page(tree(main=top, **middles, **leaves), "s").split("<main")
+    page = timeline.page(recording, "s")
 
-    for words in ("done, with failures in 1 agent", "$1.50", "All is well", ">b3</a> out of cheese"):
-        assert words in lead
-    assert "status good" not in lead
-    assert re.findall(r'class="subtree"( open)?', lanes) == [" open", "", " open"]
+    assert "done, with failures in 1 agent" in top_of(recording)
+    assert "2 problems b3 failed : out of cheese a5 was denied bash make : Not today" in top_of(recording)
+    assert re.findall(r'<li><a href="#([^"]*)"', page) == ["main/b/b3", "main/a/a5:1"]
+    assert 'id="main/b/b3"' in page and 'id="main/a/a5:1"' in page
+    assert re.findall(r'class="subtree" id="[^"]*"( open)?', page) == [" open", "", " open"]
+    assert "14 agents below 1 agent had failures" in words_of(page) and "True" not in page
+
+
+def test_a_crash_is_marked_in_every_agent_that_it_stopped_and_is_not_counted():
+    start, end = turn(called(c=("agent", {})), spawned("w", "c"))[:4], turn()[-2:]
+    main = [*start, (3600, "run-resumed", {"run-id": "r"})]
+    main += [(3604, *line) for line in (settled("w", "c"), returned("c"), *end)]
+    child = [(5, *line) for line in (*turn()[:2], BASH)]
+    child += [(3601, "run-resumed", {"run-id": "r"}), *((3603, *line) for line in (returned("c"), *end))]
+
+    recording = tree(main=main, w=child)
+
+    for node, result in zip(recording.root.walk(), ("Result after 5.0s", "Result after 2.0s"), strict=True):
+        story = "\n".join(as_lines(node, recording))
+        assert result in story and "Stopped, as its process died" in story and "Resumed after 59m5" in story
+    assert "8.0s 2 agents stopped and resumed 1 time; the 59m55s between are not counted" in top_of(recording)
+
+
+def test_each_prompt_has_its_own_answer_and_a_rewound_one_says_so():
+    rewind = "rewind", {"to": 2, "turns": 1}
+    main = [*turn(prompt="One?", answer="1"), *turn(prompt="Two?", answer="2"), rewind]
+    main += turn(prompt="Three?", answer="", outcome="cancelled")
+
+    assert "One? 1 Taken back Two? 2 Three? It was stopped before its final answer." in top_of(
+        tree(main=main)
+    )
+
+
+def test_an_agent_that_was_stopped_at_a_prompt_was_not_denied():
+    withdrawn = "prompt-answered", {"id": "p", "reply": "deny", "text": "withdrawn"}
+    main = turn(BASH, ASKED, withdrawn, returned("c", "It never ran", is_error=True), outcome="cancelled")
+    words = words_of(timeline.page(tree(main=main), "s"))
+    assert "Stopped before you answered" in words and "denied" not in words and "problem" not in words
+
+
+@pytest.mark.parametrize(("second", "shown"), [({"cost": 2}, "done $3.50 "), ({}, "done at least $1.50, as")])
+def test_a_part_of_the_cost_is_marked_as_a_part(second, shown):
+    main = turn(spawned("w"), ("spend", {"spent": {"input-tokens": 5, "cost": 1.5}}))
+    assert shown in top_of(tree(main=main, w=turn(("spend", {"spent": {"input-tokens": 5, **second}}))))
+
+
+def test_each_call_has_its_own_duration_and_links_to_its_child_and_back():
+    calls = called(a=("agent", {"prompt": "Look"}), b=("agent", {}), c=("bash", {}))
+    ends = [(6, *settled("x", "a")), (30, *settled("y", "b")), (30, *returned("a")), (30, *returned("b"))]
+    main = turn(calls, spawned("x", "a"), spawned("y", "b"), *ends, (33, *returned("c")))[:-2]
+    recording = tree(main=[*main, *((34, *line) for line in turn()[-2:])])
+
+    page = timeline.page(recording, "s")
+
+    assert re.findall(r"Result after (.*)", "\n".join(as_lines(recording.root, recording))) == [
+        "2.0s",
+        "25.0s",
+        "3.0s",
+    ]
+    assert re.search(
+        r'id="main:1"><p>Started <a href="#main/x">x</a></p>\s*<dl><dt>prompt</dt><dd[^>]*>Look<', page
+    )
+    assert 'id="main/x"><p class="entry">Started by <a href="#main:1">main</a>' in page
 
 
 def test_the_page_grows_no_faster_than_the_transcript():
