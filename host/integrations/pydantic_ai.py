@@ -20,18 +20,24 @@ from retinue.system.handle import core_of
 from retinue.tools.base import Provider
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import DeferredToolRequests, ModelResponse, RunContext, ToolCallPart, ToolDefinition
+    from pydantic_ai import (
+        BinaryContent,
+        DeferredToolRequests,
+        ModelResponse,
+        RunContext,
+        ToolCallPart,
+        ToolDefinition,
+    )
     from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import ToolFailed
     from pydantic_ai.models import ModelRequestContext
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
     from pydantic_ai.usage import RequestUsage, RunUsage
-    from pydantic_core import SchemaValidator, core_schema
 
 __all__ = ["ProviderToolset", "start"]
 
-_ANY_OBJECT = SchemaValidator(core_schema.dict_schema())  # the provider checks the rest
+_ANY_OBJECT = pydantic.TypeAdapter(dict[str, Any]).validator  # the provider checks the rest
 
 
 def start(
@@ -134,7 +140,7 @@ class ProviderToolset(AbstractToolset[Any]):
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> str:
+    ) -> str | list[str | BinaryContent]:
         if self._gathering is None:
             calls: list[ToolCall] = []
             self._gathering = calls, asyncio.create_task(self._execute(calls))
@@ -149,7 +155,10 @@ class ProviderToolset(AbstractToolset[Any]):
         self._bill()
         if result.is_error:
             raise ToolFailed(result.content)
-        return result.content
+        if not result.attachments:
+            return result.content
+        files = [BinaryContent(each.data, media_type=each.media_type) for each in result.attachments]
+        return [result.content, *files]
 
     async def _execute(self, calls: list[ToolCall]) -> list[ToolResult]:
         """Pydantic AI starts a turn's calls as a task each. They go down as the one batch that they are."""

@@ -165,7 +165,7 @@ class McpTools:
             return ToolResult(call.id, wording.not_run(not_json(error)), True)
         prefix, tool = self._routes[call.name]
         try:
-            return ToolResult(call.id, *await self._connection(prefix).call(tool, arguments, self._timeout))
+            return await self._connection(prefix).call(call.id, tool, arguments, self._timeout)
         except ConnectionError as error:
             return ToolResult(call.id, wording.not_run(str(error)), True)
 

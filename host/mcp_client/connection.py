@@ -19,11 +19,11 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from retinue.mcp_client import wording
 from retinue.mcp_client.config import ServerConfig
-from retinue.mcp_client.contents import text_of, usable_tools
+from retinue.mcp_client.contents import contents_of, usable_tools
 from retinue.mcp_client.elicitation import Answerer, Call, Elicitation
 from retinue.mcp_client.process import MAX_MESSAGE_BYTES, ServerProcess
 from retinue.mcp_client.tokens import without_addresses, without_tokens
-from retinue.protocol import Log
+from retinue.protocol import Log, ToolResult
 from retinue.protocol.text import describe, one_line
 
 MAX_PAGES = 1000
@@ -86,8 +86,7 @@ class Connection:
                 except Exception as error:
                     logger.warning("{} did not list its tools: {}", self._name, self._cause(error))
 
-    async def call(self, tool: str, arguments: dict[str, Any], timeout: float) -> tuple[str, bool]:
-        """The text, and whether it is an error."""
+    async def call(self, call_id: str, tool: str, arguments: dict[str, Any], timeout: float) -> ToolResult:
         client = await self.ready()
         deadline = asyncio.timeout(None)
         call = Call(deadline, timeout, self._turn)
@@ -101,15 +100,17 @@ class Connection:
                 await call.take_turn()
                 self._calls.append(call)
                 result = await client.call_tool(tool, arguments, progress_callback=on_progress)
-            text = text_of(result)
-            return without_tokens(text, self._config) if result.is_error else text, result.is_error
+            text, attachments = contents_of(result)
+            text = without_tokens(text, self._config) if result.is_error else text
+            return ToolResult(call_id, text, result.is_error, attachments)
         except Exception as error:
             if deadline.expired():
-                return wording.silent(self._name, timeout), True
+                return ToolResult(call_id, wording.silent(self._name, timeout), True)
             if self.usable and not isinstance(error, ConnectionClosedError | SessionNotFoundError):
-                return wording.failed(self._name, self._cause(error)), True
+                return ToolResult(call_id, wording.failed(self._name, self._cause(error)), True)
             self.usable = False
-            return wording.lost(self._name, self._failure or self._explain(self._cause(error))), True
+            cause = self._failure or self._explain(self._cause(error))
+            return ToolResult(call_id, wording.lost(self._name, cause), True)
         finally:
             _CALL.reset(token)
             call.end()

@@ -1,5 +1,6 @@
 """What a server sends, made fit for a model: its list of tools, and their results."""
 
+import base64
 import json
 from typing import Any
 
@@ -8,6 +9,7 @@ from mcp import types
 from mcp.types.methods import validate_server_result
 
 from retinue.mcp_client import wording
+from retinue.protocol import Attachment
 from retinue.protocol.text import one_line
 
 
@@ -39,23 +41,32 @@ def _fault(page_of_one: dict[str, Any], version: str) -> str | None:
     return None
 
 
-def text_of(result: types.CallToolResult) -> str:
-    parts = []
+def contents_of(result: types.CallToolResult) -> tuple[str, tuple[Attachment, ...]]:
+    parts: list[str] = []
+    attachments: list[Attachment] = []
+
+    def attach(kind: str, media_type: str | None, encoded: str) -> None:
+        try:
+            attachments.append(Attachment(base64.b64decode(encoded)))
+        except ValueError:
+            parts.append(wording.left_out(kind, media_type))
+
     for block in result.content:
         match block:
             case types.TextContent(text=text):
                 parts.append(text)
             case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
                 parts.append(text)
-            case types.EmbeddedResource(resource=resource):
-                parts.append(wording.left_out("binary", resource.mime_type))
+            case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
+                attach("binary", resource.mime_type, resource.blob)
             case types.ResourceLink():
                 parts.append(wording.link(block.name, block.uri))
-            case _:
-                parts.append(wording.left_out(block.type, block.mime_type))
+            case types.ImageContent() | types.AudioContent():
+                attach(block.type, block.mime_type, block.data)
     if result.structured_content is not None and not _is_said(result.structured_content, parts):
         parts.append(json.dumps(result.structured_content, ensure_ascii=False, separators=(",", ":")))
-    return "\n".join(parts).encode(errors="replace").decode() or wording.NO_CONTENT
+    text = "\n".join(parts).encode(errors="replace").decode()
+    return text if text or attachments else wording.NO_CONTENT, tuple(attachments)
 
 
 def _is_said(structured: object, parts: list[str]) -> bool:

@@ -7,7 +7,8 @@ LONGEST_INSTRUCTIONS = 8000
 
 
 def left_out(kind: str, media_type: str | None) -> str:
-    return f"[{kind} content ({media_type or 'of unknown type'}) is left out: only text is passed on]"
+    taken = "text, and PNG, JPEG, GIF, WebP and PDF files of up to 20 MiB"
+    return f"[{kind} content ({media_type or 'of unknown type'}) is left out: you can be shown only {taken}]"
 
 
 def link(name: str, uri: str) -> str:

@@ -110,10 +110,14 @@ def require_regular(status: os.stat_result, path: str) -> None:
 
 @contextmanager
 def open_text_file(real: Path, path: str) -> Iterator[BinaryIO]:
-    """Refuses whatever is not a regular file of text, and cannot block on a pipe."""
-    require_regular(real.stat(), path)
-    with open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+    with open_file(real, path) as file:
         if b"\0" in file.read(_SNIFFED_BYTES):
             raise ToolError(wording.binary(path))
         file.seek(0)
         yield file
+
+
+def open_file(real: Path, path: str) -> BinaryIO:
+    """Refuses whatever is not a regular file, and cannot block on a pipe."""
+    require_regular(real.stat(), path)
+    return open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")

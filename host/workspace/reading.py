@@ -5,12 +5,25 @@ import time
 from threading import Event
 from typing import TextIO
 
+from retinue.protocol.attachments import LARGEST_ATTACHMENT, Attachment, media_type_of
 from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.blocking import check
-from retinue.workspace.paths import Bounds, explained, open_text_file
+from retinue.workspace.paths import Bounds, explained, open_file, open_text_file
 
 _CHUNK = 2**16
+
+
+def read_attachment(bounds: Bounds, path: str) -> Attachment | None:
+    """The file, if it is an image or a PDF. It is named by its path, which tells two of one name apart."""
+    with explained(path), open_file(real := bounds.for_reading(path), path) as file:
+        if not media_type_of(head := file.read(12)):
+            return None
+        data = head + file.read(LARGEST_ATTACHMENT)
+    try:
+        return Attachment(data, name=bounds.shown(str(real)))
+    except ValueError as error:
+        raise ToolError(f"{error}.") from None
 
 
 def read_page(bounds: Bounds, path: str, offset: int, limit: int, column: int, stop: Event) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 
-from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol import Attachment, ToolCall, ToolResult, ToolSpec
 from retinue.protocol.records import FileSeen
 from retinue.runs.core import current_core
 from retinue.tools import Tools
@@ -98,20 +98,21 @@ class _Tools:
         offset: Annotated[int, Meta(ge=0, description="The first line to read, counted from 1.")] = 1,
         limit: Annotated[int, Meta(ge=1, description="The most lines to read.")] = 2000,
         column: Annotated[int, Meta(ge=0, description="Where to start in the first line, from 1.")] = 1,
-    ) -> str:
-        """Read a text file. Each line comes after its number and a tab, which are not part of the file.
+    ) -> str | Attachment:
+        """Read a text file, an image or a PDF.
 
+        Each line comes after its number and a tab, which are not part of the file.
         A long file or line comes in pages, and the result says how to get the next.
         """
         page = partial(reading.read_page, self._bounds, path, max(offset, 1), limit, max(column, 1))
 
-        def read(seen: MutableMapping[str, str], stop: Event) -> str:
+        def read(seen: MutableMapping[str, str], stop: Event) -> str | Attachment:
             with explained(path):
                 real = self._bounds.for_reading(path)
                 digest = writing.digest_of(real)  # first, so that a change in between counts as unseen
             if digest and real.is_relative_to(self._bounds.root):
                 seen[self._bounds.shown(str(real))] = digest
-            return page(stop)
+            return reading.read_attachment(self._bounds, path) or page(stop)
 
         return await self._seeing(read)
 

@@ -92,7 +92,7 @@ async def test_the_everything_server_elicits_and_returns_more_than_text(everythi
         offered = [spec.name for spec in await tools.tools_for_llm()]
     assert "mcp__s__simulate-research-query" not in offered  # it runs only as a task
     assert "Everything" in tools.instructions
-    assert "image content (image/png) is left out" in image.content
+    assert [each.media_type for each in image.attachments] == ["image/png"]
     assert "demo://resource" in link.content
     assert "plaintext resource" in embedded.content
     assert "Name: Retinue" in elicited.content

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -173,3 +174,16 @@ async def test_off_it_neither_listens_nor_imports():
         run.cancel()
     code = "import sys, retinue; sys.exit('opentelemetry' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "prefix", ["openai-responses", "azure", "bedrock", "vertex", "pydantic-ai:google", "pydantic-ai:mistral"]
+)
+async def test_a_provider_has_the_name_that_the_conventions_give_it(prefix):
+    async def model(request):
+        return "Hi"
+
+    tracing, run = Tracing(), AgentLoop([Scripted(model, name=f"{prefix}:m")]).run("go")
+    await trace_run(run, name="lead", tracer_provider=tracing.provider).result
+    name = tracing.spans()[f"{ROOT}/chat m"].attributes["gen_ai.provider.name"]
+    assert name in {each.value for each in gen_ai_attributes.GenAiProviderNameValues}

@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from retinue import Attachment
 from retinue.workspace import Workspace, limits, writing
 
-from support.tool_calls import fails, names_of, put, succeeds
+from support.model_media import pdf, png
+from support.tool_calls import call, fails, names_of, put, succeeds
 
 
 @pytest.fixture
@@ -168,3 +170,13 @@ async def test_concurrent_edits_lose_nothing(root):
     ]
     await asyncio.gather(*edits)
     assert (root / "f").read_text() == "".join(f"[{n}]" for n in range(30))
+
+
+@pytest.mark.parametrize("data", [png(), pdf()], ids=["png", "pdf"])
+async def test_an_image_or_a_pdf_is_read_as_one_up_to_the_limit(root, data):
+    (root / "art").mkdir()
+    (root / "art/logo").write_bytes(data)
+    result = await call(Workspace(root), "read_file", path=str(root / "art/logo"))
+    assert (result.content, result.attachments) == ("", (Attachment(data, name="art/logo"),))
+    os.truncate(root / "art/logo", 21 * 2**20)
+    assert "art/logo is larger than the limit" in await fails(Workspace(root), "read_file", path="art/logo")
