@@ -282,15 +282,21 @@ async def finished(options: argparse.Namespace, root: str) -> list[Finding]:
 
 
 class LongTalk:
-    """A model with a window, which gives three children work in each turn and counts the answers that it
-    reads.
+    """A model with a window, which gives three children work in each turn and counts the answers it reads.
+
+    Its summaries keep no fact, and one in five fails. Told to search, it follows the pointers that it sees.
     """
 
     WINDOW, CHILDREN = 32_000, 3  # tokens, and for each turn
 
     def __init__(self) -> None:
         self.unheard: set[str] = set()
-        self.heard = self.repeated = self.summaries = 0
+        self.heard = self.repeated = self.summaries = self.no_summary = 0
+        self.found: set[str] = set()
+        self._random = random.Random(1)
+        self._places: list[str] = []  # those left to read, with the one in hand last
+        self._known: set[str] = set()
+        self._text = ""  # of the one in hand, so far
 
     async def reply(self, request: Request) -> Reply:
         tokens = (
@@ -298,17 +304,59 @@ class LongTalk:
         )
         if tokens > self.WINDOW:
             raise BackendError("too long", kind="overflow")
-        said = self.say(request)
         spent = Spent(input_tokens=tokens, output_tokens=10)
+        if not request.tools:
+            return self.summary(spent)
+        said = (
+            self.search(request)
+            if self._places or request.messages[-1].content == "Search"
+            else self.say(request)
+        )
         return Reply(said, spent=spent) if isinstance(said, str) else Reply("", tuple(said), spent)
+
+    def summary(self, spent: Spent) -> Reply:
+        if self._random.random() >= 1 / 5:
+            self.summaries += 1
+            return Reply("Many jobs were done. " * 40, spent=spent)
+        self.no_summary += 1
+        if self.no_summary % 3 == 0:
+            raise BackendError("no summary today")
+        return (
+            Reply("Many jobs", spent=spent, truncated=True)
+            if self.no_summary % 3 == 1
+            else Reply("", spent=spent)
+        )
+
+    def search(self, request: Request) -> str | list[ToolCall]:
+        """Reads one page in each round, and looks for facts and pointers in each text that it has finished."""
+        last = request.messages[-1]
+        if last.role == "tool":
+            page, _, footer = last.content.rpartition("\n\n[Characters")
+            self._text += page
+            if "offset=" not in footer:
+                self._places.pop()
+                self.look_through(self._text)
+        elif not self._places:
+            self.look_through("\n".join(message.content for message in request.messages))
+        if not self._places or (last.role == "tool" and self._random.random() < 1 / 5):
+            return "Searched."  # for now, since a run has only so many rounds
+        return [call("read_overflow", path=self._places[-1], offset=len(self._text))]
+
+    def look_through(self, text: str) -> None:
+        self.found.update(re.findall(r"FACT\[(.*?)\]", text))
+        new = sorted(set(re.findall(r"result-\w{16}\.txt", text)) - self._known)
+        self._known.update(new)
+        self._places += new
+        self._text = ""
+
+    @property
+    def is_searching(self) -> bool:
+        return bool(self._places)
 
     def say(self, request: Request) -> str | list[ToolCall]:
         last = request.messages[-1].content
-        if not request.tools:
-            self.summaries += 1
-            return "Many jobs were done. " * 40
         if last.startswith("Job"):
-            return f"ANSWER[{last}] " + "It went well. " * 40
+            return f"ANSWER[{last}] " + f"FACT[{last}] ".join(["It went well. " * 20] * 2)
         for message in itertools.takewhile(lambda each: each.role != "assistant", reversed(request.messages)):
             for job in re.findall(r"ANSWER\[(.*?)\]", message.content):
                 self.heard += 1
@@ -361,14 +409,20 @@ async def long(options: argparse.Namespace, root: str) -> list[Finding]:
                     (1000 * turns / span, 1000 * reopenings / len(firsts), (await at_rest())[0] / MIB)
                 )
             done = mark
+        summaries = f"{talk.summaries} summaries and {talk.no_summary} that failed"
+        async with host.conversation(id="long") as chat:
+            await chat.run("Search").result
+            while talk.is_searching:
+                failed += (await chat.run("Search").result).outcome != "completed"
     children = options.turns * talk.CHILDREN
     names = (("a turn", "ms of CPU"), ("reopening", "ms of CPU"), ("memory", "MiB"))
     return [
         (
             f"{options.turns:,} turns, {talk.heard:,} of {children:,} answers heard, {talk.repeated} twice, "
-            f"{talk.summaries} summaries, {failed} runs failed",
+            f"{summaries}, {failed} runs failed",
             talk.heard == children and not (talk.repeated or talk.unheard or failed),
         ),
+        (f"{len(talk.found):,} of {children:,} facts found again by pointers", len(talk.found) == children),
         *(
             (f"{name}: {early:.1f} {unit} at turn {tenth:,}, {late:.1f} at the end", late <= 1.5 * early)
             for (name, unit), early, late in zip(names, *marks, strict=True)
