@@ -5,6 +5,8 @@ import importlib.util
 import json
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -126,6 +128,44 @@ async def test_an_engine_that_dies_is_reported(folder):
 
 def test_the_engine_ends_with_its_event_loop(folder):
     assert not psutil.pid_exists(int(asyncio.run(ask(Local(folder), say("pid"))).text))
+
+
+class Mirror(BaseHTTPRequestHandler):
+    """Serves one repository's files, and can list them only at `main`."""
+
+    FILES = ("config.json", "model.safetensors", "README.md", "consolidated.safetensors", "onnx/config.json")
+
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        if path == "/api/models/some/model/tree/main":
+            body = json.dumps([{"type": "file", "path": name, "size": 2, "oid": "0"} for name in self.FILES])
+        elif path.startswith("/some/model/resolve/"):
+            body = "{}"
+        else:
+            return self.send_error(404)
+        self.send_response(200)
+        for header in {"Content-Length": len(body), "ETag": path[-4:], "X-Repo-Commit": "a" * 40}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body.encode() if self.command == "GET" else b"")
+
+    def do_HEAD(self):
+        self.do_GET()
+
+
+@pytest.mark.sweep
+async def test_weights_come_from_a_mirror_and_are_then_used_offline(folder, monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as mirror, monkeypatch.context() as patch:
+        threading.Thread(target=mirror.serve_forever).start()
+        patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{mirror.server_port}")
+        patch.delenv("HF_HUB_OFFLINE")
+        try:
+            await Local("some/model").load()
+        finally:
+            mirror.shutdown()
+    fetched = (tmp_path / "cache/hub/models--some--model/snapshots" / ("a" * 40)).iterdir()
+    assert sorted(file.name for file in fetched) == ["config.json", "model.safetensors"]
+    await Local("some/model", options={"quantization": "Q8_0"}).load()
 
 
 async def test_a_model_that_cannot_be_had_is_reported(folder):
