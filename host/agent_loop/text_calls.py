@@ -29,6 +29,7 @@ _LINE_END = re.compile(r"[ \t\r]*(?:\n|\Z|<|\[TOOL_CALLS)")
 _FUNCTION_TAG = re.compile(r"<function=([^>\s]{1,200})>")
 _PARAMETER_TAG = re.compile(r"\s*<parameter=([^>\s]{1,200})>\n?(.*?)\n?</parameter>", re.DOTALL)
 _PYTHON_CALL = re.compile(r"\[?([\w.]{1,200})\(")
+_COMMAND = re.compile(r'(\w+) "([^"\n]*)"')  # as in a shell, for a tool that needs one argument
 _EXAMPLE = re.compile(
     r"example|e\.g\.|for instance|like (?:this|so)|looks? like|syntax|format", re.IGNORECASE
 )
@@ -49,6 +50,10 @@ class TextCalls(NamedTuple):
 
 def calls_in_text(text: str, tools: Mapping[str, ToolSpec]) -> TextCalls | None:
     """None for an ordinary answer."""
+    if (command := _COMMAND.fullmatch(text.strip())) and command[1] in tools:
+        keys = tools[command[1]].parameters.get("required") or ()
+        written = {"name": command[1], "arguments": dict.fromkeys(keys, command[2])}
+        return TextCalls(_checked([written], tools) if len(keys) == 1 else (), "")
     if "{" not in text and "<function=" not in text and "(" not in text:
         return None
     if text.lstrip().startswith("<think>"):

@@ -39,7 +39,7 @@ def shorten(
             text = _news(message, origin, origin.agent_id)
         elif call := calls.get(message.tool_call_id):
             text = _result(call, message)
-            if may_search and call.name == "read_file" and message.is_error:
+            if may_search and call.name == "read_file" and not _shows_a_file(message):
                 text, may_search = f"{text} {wording.SEARCH}", False
             may_search &= call.name != "grep"
         elif message.role == "user" and has_jobs and not origin:
@@ -72,6 +72,11 @@ def _result(call: ToolCall, result: Message) -> str:
     if call.name == "ask_parent" and not result.is_error:
         return wording.answer(text)
     return text
+
+
+def _shows_a_file(result: Message) -> bool:
+    """A file comes with its lines numbered. An error and a folder's listing do not."""
+    return not result.is_error and _without_number(result.content) != result.content
 
 
 def _without_number(line: str) -> str:

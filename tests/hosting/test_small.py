@@ -176,8 +176,9 @@ async def test_jobs_in_a_row_and_reports_handed_on_are_no_circle(root):
     assert await run(Model([*jobs, echo("agent"), echo("agent"), "Done."], reports), root) == "Done."
 
 
-async def test_a_child_that_makes_a_path_up_is_told_once_to_search(root):
-    reads = [call("read_file", path=name) for name in ("file.txt", "door.txt")]
+@pytest.mark.parametrize("guess", ["file.txt", "."])
+async def test_a_child_that_does_not_know_the_file_is_told_once_to_search(root, guess):
+    reads = [call("read_file", path=name) for name in (guess, "door.txt")]
     model = Model([call("agent", prompt="Find the door code"), "No."], [*reads, "None."])
     await run(model, root)
     assert [text.endswith(wording.SEARCH) for text in model.read("child")] == [False, True, False]
