@@ -9,7 +9,7 @@ SOURCES := $(shell find actors host protocol -type f -not -name '*.pyc' | sort)
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-quick eval test lint test-browser test-real test-ray test-postgres test-sweeps bench install
+.PHONY: demo demo-quick eval test lint test-browser test-lowest test-real test-ray test-postgres test-sweeps bench install
 
 # Where the engine has no wheel, the demo says so and uses its stand-in.
 demo: .venv-demo/ready
@@ -39,6 +39,11 @@ test-browser: install tests/browser/node_modules
 tests/browser/node_modules: tests/browser/package.json
 	npm install --prefix tests/browser --no-package-lock --no-audit --no-fund --ignore-scripts
 	@touch $@
+
+# The same tests, with every dependency at the lowest version that we declare.
+test-lowest: install
+	$(BIN)/python tests/project/lowest.py > $(VENV)/lowest.txt
+	PIP_CONSTRAINT=$(abspath $(VENV))/lowest.txt $(MAKE) test VENV=.venv-lowest
 
 test-real: install
 	PYTHON=$(abspath $(BIN)/python) bash tests/real/run.sh

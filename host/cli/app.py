@@ -100,6 +100,7 @@ def run(
     go_on: given.Continue = False,
     output: given.Output = "text",
     json_schema: given.JsonSchema = None,
+    attach: given.Attach = None,
 ) -> None:
     """Run a parent with its agents.
 
@@ -112,7 +113,7 @@ def run(
         if prompt is None and not go_on:
             raise streams.UsageError("give a PROMPT, or - to read it from stdin")
         chosen = (sessions.earlier if go_on else sessions.new)(options, places, session)
-        sys.exit(running.Job(chosen, prompt, stdin, output, json_schema).start())
+        sys.exit(running.Job(chosen, prompt, stdin, output, json_schema, attach or ()).start())
 
 
 @app.command()
@@ -125,6 +126,7 @@ def resume(
     store: given.StoreAddress = None,
     output: given.Output = "text",
     json_schema: given.JsonSchema = None,
+    attach: given.Attach = None,
 ) -> None:
     """Go on after an end, an interrupt or a crash.
 
@@ -134,7 +136,7 @@ def resume(
 
     with _sessions_in(store) as places:
         chosen = sessions.earlier(options, places, session)
-        sys.exit(running.Job(chosen, prompt, stdin, output, json_schema).start())
+        sys.exit(running.Job(chosen, prompt, stdin, output, json_schema, attach or ()).start())
 
 
 @app.command()

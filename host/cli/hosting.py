@@ -39,6 +39,7 @@ _PASSED_ON = (
     "max_depth",
     "max_requests",
     "request_timeout",
+    "outage_timeout",
     "context_window",
     "toolset",
 )
@@ -105,8 +106,8 @@ class Plan:
         for spec, backend in self._usable.items() if self.options.max_cost else ():
             if not getattr(backend, "priced", False):
                 tell(
-                    f"retinue: {spec} has no known price, so --max-cost counts only the cost that "
-                    f"its server reports. Give one with --price {spec}=IN,OUT."
+                    f"retinue: {spec} has no known price, so --max-cost stops the run unless "
+                    f"its server reports the cost. Give one with --price {spec}=IN,OUT."
                 )
         if problems := self.catalog.problems:
             tell(f"retinue: {counted(len(problems), 'problem')} with agent files: see `retinue agents`")

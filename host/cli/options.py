@@ -32,7 +32,8 @@ Model = Annotated[
     str | None,
     Option(
         metavar="SPEC",
-        help="openai:NAME, anthropic:NAME, ollama:NAME or local:REPO.  [default: $RETINUE_MODEL]",
+        help="PROVIDER:NAME, for openai, anthropic, azure, bedrock, vertex, ollama, local or pydantic-ai."
+        "  [default: $RETINUE_MODEL]",
     ),
 ]
 BaseUrl = Annotated[
@@ -48,6 +49,9 @@ Output = Annotated[
 ]
 JsonSchema = Annotated[
     str | None, Option(metavar="FILE", help="The answer must be JSON that fits this schema.")
+]
+Attach = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="An image or a PDF that goes with the prompt. Repeatable.")
 ]
 StoreAddress = Annotated[
     str | None,
@@ -91,6 +95,10 @@ class Options:
     toolset: Annotated[
         Literal["full", "small"] | None,
         Option(help="`small` is a few short tools, for a small model.  [default: small for local:]"),
+    ] = None
+    outage_timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="Wait this long for a model that is down.  [default: 3600]"),
     ] = None
     request_timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="Give up on a model that is silent for this long.")

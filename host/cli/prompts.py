@@ -4,9 +4,12 @@ import fcntl
 import os
 import sys
 import termios
+from collections.abc import Sequence
+from pathlib import Path
 
 from retinue.cli.hosting import Plan
 from retinue.cli.streams import UsageError
+from retinue.protocol import Attachment
 
 STDIN = "-"
 
@@ -21,6 +24,13 @@ def read(plan: Plan, prompt: str, more: str | None) -> str:
     if not (whole := "\n\n".join(part for part in parts if part)).strip():
         raise UsageError("the prompt is blank")
     return whole
+
+
+def attachments(files: Sequence[Path]) -> list[Attachment]:
+    try:
+        return [Attachment.from_path(file) for file in files]
+    except (OSError, ValueError) as error:
+        raise UsageError(f"--attach: {error}") from None
 
 
 def is_input_waiting() -> bool:

@@ -2,7 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from retinue.cli import prompts, sessions, streams, values
@@ -21,10 +22,19 @@ class Job:
     """With no prompt, the session goes on."""
 
     def __init__(
-        self, session: Chosen, prompt: str | None, more: str | None, output: str, schema: str | None
+        self,
+        session: Chosen,
+        prompt: str | None,
+        more: str | None,
+        output: str,
+        schema: str | None,
+        attach: Sequence[Path],
     ) -> None:
         if prompt is None and not sessions.holds_conversation(session.history):
             raise UsageError(f"{session.place.name} holds no conversation to go on with: give a prompt")
+        if attach and prompt is None:
+            raise UsageError("--attach goes with a prompt")
+        self._attachments = prompts.attachments(attach)
         self._session, self._output = session, output
         self._schema = None if schema is None else values.json_schema(schema)
         self._prompt = None if prompt is None else prompts.read(session.plan, prompt, more)
@@ -49,7 +59,7 @@ class Job:
             if self._prompt is None:
                 run = sessions.go_on(chat, self._session.history, self._schema)
             else:
-                run = chat.run(self._prompt, output=self._schema)
+                run = chat.run(self._prompt, output=self._schema, attachments=self._attachments)
             await self._watch(chat, run, shown)
         self._warn_of_unread_input()  # its writer may have been slow
         return self._report(await run.result)

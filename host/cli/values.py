@@ -10,6 +10,7 @@ from retinue.protocol.schemas import schema_problem
 from retinue.protocol.text import excerpt
 
 _LEAST = {
+    "outage_timeout": 0,
     "max_live": 1,
     "max_depth": 0,
     "max_requests": 1,

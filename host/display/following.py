@@ -94,7 +94,9 @@ class Follower:
         node.state = event.state
 
     def _awaited(self, node: Node) -> str:
-        """Inside a tool call an agent waits for an answer, and outside one for its bus."""
+        """Inside a tool call an agent waits for an answer, and outside one for its model or its bus."""
+        if failure := self._failures.get(node):
+            return f"for its model, and {failure}"
         calls = self._calls.get(node, {}).values()
         if not calls:
             return "for its agents"

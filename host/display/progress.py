@@ -130,6 +130,8 @@ class Progress:
                 if advice := _advice(event):
                     return advice
                 return f"{text.line(event.name, 80)} gave an error: {text.line(event.content)}"
+            case p.StateChanged(state="waiting") if node.activity.startswith("for its model"):
+                return f"waiting {text.line(node.activity, 300)}"
             case p.RequestStarted() if node.activity.startswith("retrying"):
                 # An endpoint that is not there fails the run in seconds, and the run's end says so once.
                 is_early = node.parent is None and node.spent is None and node.seconds(now) < _QUIET_START

@@ -26,7 +26,7 @@ from retinue.hosting.roster import Roster
 from retinue.hosting.shelf import SessionLike as SessionLike
 from retinue.hosting.shelf import Shelf
 from retinue.hosting.tree import Setup, Tree
-from retinue.protocol import LiveAgent, Message
+from retinue.protocol import Attachment, LiveAgent, Message
 from retinue.runs.budget import Budget
 from retinue.runs.gate import Gate
 from retinue.runs.hooks import Hooks, as_tuple
@@ -86,6 +86,7 @@ class Host:
         settings_file: str | os.PathLike[str] | None = None,
         options: Mapping[str, Any] | None = None,
         request_timeout: float | None = None,
+        outage_timeout: float = 3600,
         tool_timeout: float | None = 900,
         park_idle_timeout: float = 1800,
         context_window: int | None = None,
@@ -151,6 +152,7 @@ class Host:
             limits=Limits(
                 max_rounds=MAX_ROUNDS,
                 request_timeout=request_timeout,
+                outage_timeout=outage_timeout,
                 tool_timeout=tool_timeout,
                 park_idle_timeout=park_idle_timeout,
                 context_window=context_window,
@@ -181,10 +183,14 @@ class Host:
         return self._system
 
     def run(
-        self, prompt: str | Sequence[Message] | None = None, *, session: SessionLike | None = None
+        self,
+        prompt: str | Sequence[Message] | None = None,
+        *,
+        session: SessionLike | None = None,
+        attachments: Sequence[Attachment] = (),
     ) -> Run:
         """A conversation of one run. Its transcript is closed once the run has drained."""
-        plan = Plan("new", as_messages(prompt))
+        plan = Plan("new", as_messages(prompt, attachments))
         key = session if session is None or isinstance(session, Session) else Path(session).resolve()
 
         def start() -> Run:

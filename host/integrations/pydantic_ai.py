@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any, Self
 
 import msgspec
+import pydantic
 
 from retinue.integrations.extras import needs_extra
 from retinue.integrations.foreign import Reporter, as_text, awaits_approval, load_prices, priced

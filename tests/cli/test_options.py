@@ -10,7 +10,8 @@ import pytest
 
 from support.agent_files import write_agent
 from support.command import EARLY_MCP_SERVER, call
-from support.model_server import Answer, Stall, in_turn
+from support.model_media import png
+from support.model_server import Answer, Failure, Stall, in_turn
 from support.projects import project
 from support.tool_calls import put
 
@@ -169,3 +170,20 @@ def test_a_local_model_says_that_it_is_loading(retinue, tmp_path, monkeypatch):
 
     assert code == 0 and json.loads(out)["messages"][-1]["content"] == "Go"
     assert f"info: local:{tmp_path / 'model'}: " in err
+
+
+def test_attach_sends_a_picture_and_refuses_any_other_file_before_a_request(retinue, server, tmp_path):
+    (tmp_path / "shot.png").write_bytes(png())
+    (tmp_path / "notes.docx").write_bytes(b"PK")
+    for bad in ("notes.docx", "absent.png"):
+        code, _, err = retinue("run", "Look", "--attach", tmp_path / bad)
+        assert (code, server.count) == (2, 0) and bad in err
+    server.handler = "Seen."
+    assert retinue("run", "Look", "--attach", tmp_path / "shot.png")[0] == 0
+    assert [each.data for each in server.requests[0].last.attachments] == [png()]
+
+
+def test_an_outage_is_shown_and_waited_for_only_as_long_as_asked(retinue, server):
+    server.handler = Failure(503, "Overloaded", headers={"retry-after": "0"})
+    code, _, err = retinue("run", "Go", "--outage-timeout", 0.5)
+    assert (code, server.count) == (1, 6) and "waiting" in err and "Overloaded" in err

@@ -15,7 +15,9 @@ from support.tenants import worker
 
 pytestmark = [
     pytest.mark.timeout(900),
-    pytest.mark.skipif(not os.environ.get("TEST_REAL_SERVER_URL"), reason="needs a real model: run `make test-real`"),
+    pytest.mark.skipif(
+        not os.environ.get("TEST_REAL_SERVER_URL"), reason="needs a real model: run `make test-real`"
+    ),
 ]
 
 
@@ -60,6 +62,8 @@ async def test_a_child_reads_the_word_in_a_picture_that_it_is_handed(server, wor
     parent = Model(worker("What word is written in sign.png?"), lambda request: request.messages[-1].content)
     reader = AgentType("worker", "Reads pictures.", model=server.backend())
     async with Host(parent, workspace=False, agents=[reader]) as host, host.conversation() as chat:
-        result = await chat.run("Read it.", attachments=[Attachment(picture_of(word), name="sign.png")]).result
+        result = await chat.run(
+            "Read it.", attachments=[Attachment(picture_of(word), name="sign.png")]
+        ).result
     print(result.text)
     assert word.lower() in result.text.lower()
