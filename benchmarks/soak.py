@@ -328,7 +328,7 @@ class LongTalk:
         )
 
     def search(self, request: Request) -> str | list[ToolCall]:
-        """Reads one page in each round, and looks for facts and pointers in each text that it has finished."""
+        """Reads a page in each round, and looks for facts and pointers in each finished text."""
         last = request.messages[-1]
         if last.role == "tool":
             page, _, footer = last.content.rpartition("\n\n[Characters")

@@ -142,7 +142,8 @@ class Mirror(BaseHTTPRequestHandler):
         elif path.startswith("/some/model/resolve/"):
             body = "{}"
         else:
-            return self.send_error(404)
+            self.send_error(404)
+            return
         self.send_response(200)
         for header in {"Content-Length": len(body), "ETag": path[-4:], "X-Repo-Commit": "a" * 40}.items():
             self.send_header(*header)
