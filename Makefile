@@ -9,7 +9,7 @@ SOURCES := $(shell find actors host protocol -type f -not -name '*.pyc' | sort)
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-quick eval test lint test-browser test-lowest test-real test-ray test-postgres test-sweeps bench install
+.PHONY: demo demo-quick eval test lint test-browser test-lowest test-real test-ray test-postgres test-sandbox test-sweeps bench install
 
 # Where the engine has no wheel, the demo says so and uses its stand-in.
 demo: .venv-demo/ready
@@ -50,6 +50,9 @@ test-real: install
 
 test-ray: install
 	PYTHON=$(abspath $(BIN)/python) bash tests/ray_cluster/run.sh
+
+test-sandbox: install
+	PYTHON=$(abspath $(BIN)/python) bash tests/workspace/sandbox.sh
 
 test-sweeps: install
 	$(PYTEST) -m 'sweep and not postgres'

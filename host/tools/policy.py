@@ -102,6 +102,8 @@ class Guard:
             if self.prompt is None and given and self.own_desk.can_be_answered_later:
                 return None  # it was approved before this process began
             if self.prompt is None or not self.rules.may_prompt():
+                if batch and why:  # no `--allow` would help, so the user must hear what would
+                    batch.run.publish(Log("warning", why))
                 text = wording.unconfirmed(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
                 return denied(call, NOBODY_TO_ASK, text)
             if batch and doubt:

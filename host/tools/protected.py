@@ -12,8 +12,8 @@ NAMES = (
     *(".envrc", ".bashrc", ".bash_profile", ".profile", ".zshrc", ".zshenv", ".zprofile"),
     *(".vscode", ".idea", ".devcontainer"),
 )
-# In a git folder, or in that of one of its submodules or worktrees.
-_OF_GIT = r"\.git/((modules|worktrees)/.+/)?(hooks|config|config\.worktree|commondir|gitdir)"
+# In a git folder, or in that of one of its submodules.
+_OF_GIT = r"\.git/(modules/.+/)?(hooks|config|config\.worktree|commondir|gitdir)"
 _PROTECTED = re.compile(
     rf"(\A|/)({'|'.join(map(re.escape, NAMES))}|{_OF_GIT})(/|\Z)", re.IGNORECASE | re.DOTALL
 )

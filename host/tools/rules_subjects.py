@@ -154,7 +154,7 @@ def _spells_out(pattern: str, options: list[str]) -> bool:
     """`Bash(sed -i:*)` covers `-i`, and `Bash(git diff --output=*)` covers `--output=x`."""
     if not options or not _WILDCARD.search(pattern):
         return True
-    named = {word.partition("=")[0] for word in pattern.removesuffix(":*").split()}
+    named = {word.partition("=")[0] for word in pattern.removesuffix(":*").split()} - {"*"}
     return all(option.partition("=")[0] in named for option in options)
 
 

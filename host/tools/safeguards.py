@@ -13,6 +13,7 @@ from retinue.tools.sandbox import Shell
 from retinue.tools.shell_options import only_reads_within
 
 _ANY_COMMAND = Rules("Bash")
+_READ_ANYTHING = ToolCall("", "read_file", '{"path": "."}')
 
 
 def safeguarded(
@@ -53,5 +54,7 @@ def is_excluded(shell: Shell, line: str) -> bool:
 
 
 def _only_reads(line: str, root: str, rules: Rules) -> bool:
+    if rules.judge(_READ_ANYTHING, root=root).verdict != "allow":  # `cat` may do no more than `read_file`
+        return False
     script = shell_commands.parse(line)
     return script.plain and only_reads_within(script.commands, root, has_denied_files=rules.guards_paths())

@@ -48,7 +48,8 @@ _EVERYDAY = re.compile(
 # What git has stored of a denied file is out of the sandbox's sight, and these print none of it.
 _GIT_WITHOUT_CONTENTS = re.compile(
     r"git (--no-pager )?((ls-files|rev-parse|merge-base|branch)( .*)?"
-    r"|(status|log|diff(?=.* --(stat|name-)))( (-[sbn]|-?\d+|--(short|porcelain|oneline|stat|name-\w+)))*)"
+    r"|diff( --stat)?( -- .*)?"
+    r"|(status|log)( (-[sb]|-n \d+|-\d+|--(short|porcelain|oneline|stat|name-\w+)))*)"
 )
 # With these a command reads files that its words do not name: through links, or from a list.
 _ROAMING = {

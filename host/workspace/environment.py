@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 
 _PROVIDER_PREFIXES = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_")
 _SECRET_NAME = re.compile(
@@ -53,6 +54,7 @@ def without_secrets(text: str, variables: Mapping[str, str]) -> str:
     return text
 
 
+@lru_cache(maxsize=1024)
 def _is_withheld(name: str, value: str) -> bool:
     return (
         name.upper().startswith(_PROVIDER_PREFIXES)

@@ -1,6 +1,8 @@
 """The `git` command."""
 
 import os
+import shutil
+from functools import lru_cache
 from pathlib import Path
 from threading import Event
 
@@ -29,7 +31,7 @@ def git(
     output, errors = bytearray(), bytearray()
     try:
         code = run_process(
-            ["git", *_OPTIONS, *options, *arguments],
+            [_program(os.environ.get("PATH")), *_OPTIONS, *options, *arguments],
             cwd=folder,
             timeout=timeout,
             stop=stop or Event(),
@@ -45,6 +47,12 @@ def git(
         cause = one_line(errors.decode(errors="replace"), 500) or f"exit code {code}"
         raise WorktreeError(f"git {arguments[0]} failed: {cause}")
     return os.fsdecode(bytes(output)).removesuffix("\n")
+
+
+@lru_cache(maxsize=8)
+def _program(path: str | None) -> str:
+    """It is looked up once, since a sandboxed command can put a `git` in a project's folder on the path."""
+    return shutil.which("git", path=path) or "git"
 
 
 def current_branch(root: str | os.PathLike[str]) -> str | None:

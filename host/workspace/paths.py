@@ -11,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 from retinue.tools import ToolError
 from retinue.tools.rules import IN_FORCE
 from retinue.workspace import limits, wording
+from retinue.workspace.repository import has_credentials
 
 _SNIFFED_BYTES = 8192
 
@@ -37,6 +38,8 @@ class Bounds(NamedTuple):
 
     def hides(self, path: Path, *, reading: bool = False) -> bool:
         if any(rules.denies_path(path, self.root) for rules in IN_FORCE.get()):
+            return True
+        if path.name == "config" and path.parent.name == ".git" and has_credentials(path):
             return True
         return bool(self.hidden and self.hidden(path)) and not (reading and self._opened(path))
 

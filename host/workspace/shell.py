@@ -27,12 +27,14 @@ from retinue.workspace.writing import written_since
 
 # These refuse to work if their cache in the home folder is read-only.
 _CACHES = ("GOCACHE", "UV_CACHE_DIR", "CCACHE_DIR")
-_REFUSED_WRITE = re.compile(r"Read-only file system|Device or resource busy|\bEROFS\b|\bEBUSY\b")
 _NO_NETWORK = re.compile(
     r"Network is unreachable|Could not resolve|failure in name resolution|Name or service not known"
     r"|Connection refused|Failed to connect|\b(EAI_AGAIN|ENETUNREACH|ENOTFOUND|ECONNREFUSED)\b"
 )
-_REFUSED = re.compile(r"Permission denied|Operation not permitted|\bEACCES\b|\Abwrap: ")
+_REFUSED = re.compile(
+    r"Read-only file system|Device or resource busy|Permission denied|Operation not permitted"
+    r"|\b(EROFS|EBUSY|EACCES)\b|\Abwrap: "
+)
 
 
 class _Ends:
@@ -68,7 +70,7 @@ def run_command(
         )
 
     variables = environment(shell.passed) | {"PWD": str(bounds.root), **shell.variables}
-    withheld = {name: value for name, value in os.environ.items() if value not in variables.values()}
+    withheld = {name: os.environ[name] for name in os.environ.keys() - variables.keys()}
     if sandbox is None:
         code = run((), variables)
     else:
@@ -81,7 +83,7 @@ def run_command(
                 code = run([*launcher(), *arguments], variables)
             finally:
                 notes += _put_right(fence, bounds, began)
-        if causes := [*notes, *_causes(fence, command, output.text())]:
+        if causes := [*notes, *_causes(fence, command, output.text(), code)]:
             notes = [wording.stopped_by_sandbox(causes, may_leave=shell.may_leave)]
     if code != 0:
         notes.insert(0, wording.command_timed_out(timeout) if code is None else wording.command_failed(code))
@@ -115,13 +117,15 @@ def _put_right(fence: Fence, bounds: Bounds, began: float) -> list[str]:
     return [wording.set_aside([bounds.shown(path) for path in moved], place)]
 
 
-def _causes(fence: Fence, command: str, output: str) -> Iterator[str]:
+def _causes(fence: Fence, command: str, output: str, code: int | None) -> Iterator[str]:
     """The kernel does not say what the sandbox refused, so this goes by what the command printed."""
-    words = set(re.findall(r"[\w.-]+", command))
-    named = sorted(path for path in fence.hidden if os.path.basename(path) in words)
+    names = (path.removeprefix(f"{fence.root}/").removeprefix(f"{Path.home()}/") for path in fence.hidden)
+    named = sorted(name for name in names if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", command))
     if named or wording.STAND_IN in output:
         yield wording.hidden_from_commands(named)
-    if _REFUSED_WRITE.search(output) or _REFUSED.search(output):
+    if code == 0:  # it may only have shown a file that has these words
+        output = "\n".join(re.findall(r"(?m): [A-Z][a-z -]+$", output))
+    if _REFUSED.search(output):
         yield wording.SANDBOX_FILES
     if not fence.network and _NO_NETWORK.search(output):
         yield wording.SANDBOX_NETWORK

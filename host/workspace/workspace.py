@@ -19,7 +19,7 @@ from retinue.workspace import reading, searching, shell, writing
 from retinue.workspace.blocking import stoppable
 from retinue.workspace.paths import Bounds, explained
 from retinue.workspace.private import with_companions
-from retinue.workspace.sandbox.repository import run_by_git
+from retinue.workspace.repository import run_by_git
 from retinue.workspace.turns import share_of
 
 T = TypeVar("T")
@@ -110,9 +110,12 @@ class _Tools:
             with explained(path):
                 real = self._bounds.for_reading(path)
                 digest = writing.digest_of(real)  # first, so that a change in between counts as unseen
-            if digest and real.is_relative_to(self._bounds.root):
-                seen[self._bounds.shown(str(real))] = digest
-            return reading.read_attachment(self._bounds, path) or page(stop)
+            news = {self._bounds.shown(str(real)): digest} if digest else {}
+            if max(offset, column) <= 1:  # even if it is refused, or no binary file could ever be replaced
+                seen.update(news)
+            result = reading.read_attachment(self._bounds, path) or page(stop)
+            seen.update(news)
+            return result
 
         return await self._seeing(read)
 

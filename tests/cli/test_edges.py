@@ -59,7 +59,7 @@ def config(folder, **servers):
 
 @pytest.mark.parametrize("output", ["json", "stream-json"])
 def test_one_signal_stops_the_tree_while_nobody_reads(tmp_path, full_pipe, output):
-    options = [*MODEL, "--allow", "bash", "--output", output]
+    options = [*MODEL, "--allow", "bash", "--no-sandbox", "--output", output]  # the pid must be the real one
     paused = {"stdout": full_pipe[1], "stderr": full_pipe[1]}
     with (
         ModelServer([call("bash", command="echo [$$] > pid; sleep 50")]) as server,

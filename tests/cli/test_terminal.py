@@ -151,7 +151,7 @@ def test_a_prompt_shows_what_always_grants_or_a_diff_and_takes_a_reason(tmp_path
     ]
     with (
         ModelServer(in_turn(*([each] for each in calls), "Done.")) as server,
-        Terminal("run", "Go", *MODEL, server=server, cwd=tmp_path) as terminal,
+        Terminal("run", "Go", *MODEL, "--no-sandbox", server=server, cwd=tmp_path) as terminal,
     ):
         for shown, keys in (
             (r"Always allows[\s\S]*?│ Bash\(git diff:\*\)[\s\S]*?Allow main", "a"),

@@ -19,7 +19,7 @@ async def test_a_skill_denies_its_disallowed_tools_to_the_agent_and_its_children
     put(tmp_path, AUDIT)
     calls = [tool("skill", name="audit"), write("one"), bash("rm key"), read("key"), bash("true"), agent("a")]
     cast = Cast(calls, "Done.", write("three"), a=[[write("two"), tool("grep", pattern="hunter")]])
-    async with Host(cast, root=tmp_path, allow=["*"]) as host, host.conversation() as chat:
+    async with Host(cast, root=tmp_path, allow=["*"], sandbox=False) as host, host.conversation() as chat:
         await chat.run("go").result
         await chat.run("Now fix it").result
     assert failed(cast.results()) == [False, True, True, True, False, False, False]

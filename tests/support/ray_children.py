@@ -222,7 +222,7 @@ def runs_a_command(place, log, command):
         note(log, os.getpid())
         return [call("bash", command=command)]
 
-    return AgentLoop([Scripted(script)], provider=Workspace(Path(log).parent)).run("Go.")
+    return AgentLoop([Scripted(script)], provider=Workspace(Path(log).parent, sandbox=False)).run("Go.")
 
 
 def scores(place):

@@ -227,3 +227,65 @@ def test_a_rule_that_cannot_be_read_is_refused(rule):
 def test_a_plain_name_parses_nothing(monkeypatch):
     monkeypatch.delattr(shell_commands, "parse")
     assert shell(Rules("Bash", "Read(.env)"), "anything") == "allow"
+
+
+READERS = Rules("Bash(git diff:*),Bash(git grep *),Bash(git * log*),Bash(find *),Bash(sort:*),Bash(echo:*)")
+
+
+@pytest.mark.guarantee("permit.options")
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"git diff {option}" for option in ("--output=x", "--outp x", "'--out'put=x", "--ext-diff")),
+        *(f"find . {option}" for option in ("-delete", r"-exec rm {} \;", "-fprint x", "-{delete,print}")),
+        *("find . $(echo -delete)", "find *", "sort -uo x y", "git grep -Orm x", "git -c core.pager=x log"),
+    ],
+)
+def test_a_wildcard_covers_no_option_that_writes_or_executes(command, tmp_path):
+    (tmp_path / "-delete").touch()
+    verdict, rules, _ = judge(READERS, "bash", tmp_path, command=command)
+    assert verdict == "ask" and not any(rule.endswith(":*)") for rule in rules)
+    assert judge(READERS, "bash", tmp_path, grants=rules, command=command).verdict == "allow"
+
+
+@pytest.mark.guarantee("permit.options")
+def test_harmless_options_and_those_that_a_rule_spells_out_are_covered():
+    harmless = ["git diff --output-indicator-new=+ -O x", "find . -name '*.py' -executable", "sort -rn x"]
+    assert {shell(READERS, command) for command in harmless} == {"allow"}
+    assert shell(Rules("Bash(sed -i:*)"), "sed -i s/a/b/ x") == "allow"
+    assert shell(Rules("Bash(git:*)"), "git -c user.name=A commit -m show") == "allow"
+
+
+@pytest.mark.guarantee("permit.options")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git -C . commit",
+        "git --no-pager -c 'user.name=A B' --git-dir .git commit -m x",
+        "env git -C commit -C '' commit",
+        "docker --context a compose -f b.yml down",
+    ],
+)
+def test_a_restriction_holds_whatever_options_stand_before_the_subcommand(command):
+    listed = "Bash(git commit:*),Bash(docker compose down)"
+    assert [shell(Rules("Bash", **{kind: listed}), command) for kind in ("deny", "ask")] == ["deny", "ask"]
+
+
+@pytest.mark.guarantee("permit.options")
+def test_a_subcommands_name_among_the_arguments_is_not_denied_and_an_alias_asks():
+    rules = Rules("Bash", "Bash(git commit:*)")
+    assert shell(rules, "git -C . log --grep commit") == "allow"
+    assert shell(rules, "git -c alias.save=commit save") == "ask"
+
+
+def test_a_star_may_stand_anywhere_in_a_restricted_name():
+    rules = Rules("mcp__db__*_row,mcp__db", "mcp__*__delete_*,Web*")
+    assert [rules.hides(tool) for tool in ("mcp__db__delete_row", "web_fetch", "mcp__db__get")] == [1, 1, 0]
+    with pytest.raises(ValueError, match="allow takes"):
+        Rules("mcp__*__get_*")
+
+
+def test_a_bracket_in_a_command_may_be_escaped():
+    rules = Rules(r'Bash(python -c "print\(1\)"),Bash(echo ":\)"),Bash(find . \( -name a \))')
+    commands = ['python -c "print(1)"', 'echo ":)"', r"find . \( -name a \)"]
+    assert {shell(rules, command) for command in commands} == {"allow"}

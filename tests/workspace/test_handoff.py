@@ -181,3 +181,24 @@ async def test_the_current_branch_needs_no_git(repo, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     found = list(map(current_branch, (repo / "sub", worktree.root, detached.root, tmp_path)))
     assert found == ["fix/größe", worktree.branch, None, None]
+
+
+@pytest.mark.parametrize("changed", [False, True])
+async def test_the_ignored_files_that_worktreeinclude_names_are_copied_and_are_no_work(repo, changed):
+    put(repo, {".worktreeinclude": "\ufeff*.log\r\n# note\r\n!b.log\r\ntarget/\r\nplain\r\n"})
+    put(repo, dict.fromkeys(["sub/a.log", "b.log", "target/deep/c", "plain"], "mine"))
+    worktree = await new_worktree(repo / "sub", "child")
+    copied = [Path(worktree.path, name).exists() for name in ("sub/a.log", "target/deep/c", "b.log", "plain")]
+    assert copied == [True, True, False, False]
+    put(Path(worktree.path), {"target/deep/c": "work" if changed else "mine"})
+    assert await release_worktree(worktree) == changed
+
+
+async def test_no_program_of_a_repository_that_the_agent_nested_runs(repo, tmp_path):
+    worktree = await new_worktree(repo, "child")
+    nested = repository(Path(worktree.path, "nested"), {"a": "1", ".gitattributes": "* filter=x"})
+    commit(Path(worktree.path), {})
+    git(nested, "config", "filter.x.clean", f"touch '{tmp_path}/ran'; cat")
+    put(Path(worktree.path), {"nested/a": "2", "work.txt": ""})
+    assert await release_worktree(worktree) and "A work.txt" in await hand_over(worktree)
+    assert not (tmp_path / "ran").exists()

@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from retinue.workspace import wording
+from retinue.workspace.repository import Repository, cleaned_configs, repository_of, text_of
 from retinue.workspace.sandbox.fence import Fence, is_within
-from retinue.workspace.sandbox.repository import Repository, repository_of, text_of
 
 _EMPTIED = ("/tmp", "/run")  # other programs keep their sockets and scratch files there
+_TEMPORARY = "/tmp/private"  # in /tmp itself a program's usual folder may be one that is kept read-only
 _KEPT_OF_RUN = ("/run/current-system", "/run/opengl-driver", "/etc/resolv.conf")
 _LARGEST_STAND_IN = 2**20
 _FILTER = "retinue-hidden"
@@ -34,16 +35,24 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[st
     mounts |= {path: ["--ro-bind", path, path] for path in visible if not _is_under(path, folders)}
     mounts |= {path: ["--bind", path, path] for path in fence.writable}
     guards = {path: ["--bind", path, path] for path in fence.pinned if not _is_under(path, fence.read_only)}
-    guards |= {path: ["--ro-bind", path, path] for path in fence.read_only}
+    guards |= {path: ["--ro-bind-try", path, path] for path in fence.read_only}
+    mounts.setdefault(_TEMPORARY, ["--dir", _TEMPORARY])
     for number, path in enumerate(hidden - folders):
         guards[path] = ["--ro-bind", _stand_in(path, scratch / str(number)), path]
     for folder in folders:
         # Git takes the files of an empty folder for deleted, but leaves alone one that it may not enter.
         leads_on = any(is_within(each, folder) for each in fence.writable)
         guards[folder] = ["--perms", "0111" if leads_on else "0000", "--tmpfs", folder]
+    for number, (path, text) in enumerate(cleaned_configs(fence.repository).items()):
+        (copy := scratch / f"config-{number}").write_bytes(os.fsencode(text))
+        if path not in hidden and is_seen(path):
+            guards[path] = ["--ro-bind", str(copy), path]
     guards |= _for_git(filter(fence.is_writable, hidden), scratch, variables)
     mounts |= {path: mount for path, mount in guards.items() if not _is_out_of_sight(path, folders, fence)}
-    variables["TMPDIR"] = "/tmp"
+    packages = fence.repository.top.parent / "node_modules" if fence.repository and folders else None
+    if packages and packages.is_symlink() and _is_out_of_sight(str(packages), folders, fence):
+        mounts[str(packages)] = ["--symlink", os.readlink(packages), str(packages)]  # worktrees share them
+    variables["TMPDIR"] = _TEMPORARY
     words = ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
     words += [word for path in sorted(mounts) for word in mounts[path]]  # a folder sorts before its contents
     words += [word for folder in folders & mounts.keys() for word in ("--remount-ro", folder)]
@@ -99,12 +108,14 @@ def _for_git(hidden: Iterable[str], scratch: Path, variables: dict[str, str]) ->
         attributes = [f"{each}{below} filter={_FILTER} -diff" for each in listed for below in ("", "/**")]
         for name, lines in (("exclude", listed), ("attributes", attributes)):
             original, copy = repository.shared / "info" / name, scratch / f"{name}-{number}"
+            if original.resolve() != original:  # a command may have linked it to a hidden file
+                continue
             copy.write_bytes(os.fsencode("\n".join([text_of(original), *lines, ""])))
             with suppress(OSError):
                 original.parent.mkdir(exist_ok=True)
                 if not os.path.lexists(original):
                     original.touch()
-                mounts[os.path.realpath(original)] = ["--ro-bind", str(copy), os.path.realpath(original)]
+                mounts[str(original)] = ["--ro-bind", str(copy), str(original)]
     if mounts:
         count = int(variables.get("GIT_CONFIG_COUNT") or 0)
         variables["GIT_CONFIG_COUNT"] = str(count + 1)
@@ -119,5 +130,5 @@ def _is_under(path: str, folders: Iterable[str]) -> bool:
 
 def _is_out_of_sight(path: str, hidden_folders: set[str], fence: Fence) -> bool:
     """Whether the nearest of the hidden and the writable folders above it is a hidden one."""
-    above = (str(folder) for folder in Path(path).parents)
-    return next((f for f in above if f in hidden_folders or f in fence.writable), None) in hidden_folders
+    above = (folder for folder in hidden_folders | fence.writable if path.startswith(f"{folder}/"))
+    return max(above, key=len, default=None) in hidden_folders

@@ -13,7 +13,7 @@ from retinue.tools.rules import IN_FORCE
 from retinue.tools.sandbox import Sandbox, Shell
 from retinue.workspace.checkout import WORKTREES
 from retinue.workspace.paths import Bounds
-from retinue.workspace.sandbox.repository import repository_of, text_of
+from retinue.workspace.repository import repository_of, text_of
 from retinue.workspace.sandbox.survey import ANY_DEPTH, Kind, Scope, reach_of, survey_of
 
 _SET_ASIDE = "~/.retinue/set-aside"
@@ -46,17 +46,22 @@ class Fence:
 
     def __init__(self, bounds: Bounds, shell: Shell, sandbox: Sandbox, stop: Event) -> None:
         self.root, self.network = str(bounds.root), sandbox.network
-        self.writable = {self.root, *_existing(map(str, sandbox.writable))}
+        folders = [self.root, *map(str, sandbox.writable)]
+        # One that lies in another is writable anyway, and a command could make it a link to anywhere.
+        self.writable = _existing(a for a in folders if not any(a.startswith(f"{b}/") for b in folders)) | {
+            self.root
+        }
+        self.repository = repository_of(bounds.root)
         self._scopes: list[Scope] = []
         self._named: dict[str, Kind] = {os.path.join(self.root, path): "frozen" for path in shell.protected}
         self._add_rules(bounds)
         self._add_writable(bounds)
-        self._found = self._find(stop)
+        self._found = self._find(stop, with_caches=True)
         self._links = {path: os.readlink(path) for path in self._found if os.path.islink(path)}
         self._known = {mark for path in self._found for mark in _marks(path)}
         frozen = [path for path, kind in self._found.items() if kind == "frozen"]
         self.hidden = _existing([*self._found.keys() - frozen, *shell.hidden, *_credentials()])
-        self.read_only = {path for path in _existing(frozen) if self._could_write(path)} - self.hidden
+        self.read_only = {path for path in _existing(frozen) if self.is_writable(path)} - self.hidden
         self.pinned = {folder for path in self.hidden | self.read_only for folder in self._anchors(path)}
 
     def put_right(self, spared: Collection[str]) -> tuple[list[str], str]:
@@ -65,7 +70,7 @@ class Fence:
         A mount can guard only what exists. `spared` is what Retinue itself has written meanwhile.
         """
         place, moved = os.path.join(os.path.expanduser(_SET_ASIDE), secrets.token_hex(4)), []
-        for path, kind in sorted(self._find(Event()).items()):
+        for path, kind in sorted(self._find_again().items()):
             is_new = (marks := _marks(path)) and self._known.isdisjoint(marks)
             if is_new and kind != "private" and self.is_writable(path) and not _is_plain_git(Path(path)):
                 moved += _set_aside(path, place, spared)
@@ -105,26 +110,35 @@ class Fence:
     def _add_writable(self, bounds: Bounds) -> None:
         nothing = frozenset[str]()
         self._scopes += [Scope(top, 1, nothing, nothing, "") for top in self.writable - {self.root}]
-        repository = repository_of(bounds.root)
+        repository = self.repository
         # A home folder that is kept in git does not make everything under it one project.
         if repository is None or Path.home().resolve() == repository.top != bounds.root:
             return
-        self.writable |= {str(repository.shared), str(repository.own)}
-        self._scopes.append(Scope(str(repository.shared), ANY_DEPTH, nothing, nothing, ".git"))
+        folders = {str(repository.shared), str(repository.own)}
+        self.writable |= folders
+        self._scopes += [Scope(top, ANY_DEPTH, nothing, nothing, ".git") for top in folders]
         others = ("worktrees",) if repository.own == repository.shared else ("worktrees", "HEAD", "index")
         self._named |= {
             str(repository.shared / name): "frozen" for name in others if (repository.shared / name).exists()
         }
 
-    def _find(self, stop: Event) -> dict[str, Kind]:
+    def _find(self, stop: Event, *, with_caches: bool) -> dict[str, Kind]:
         found = {path: kind for path, kind in self._named.items() if os.path.lexists(path)}
         for scope in self._scopes:
-            found |= {
-                p: kind
-                for p, kind in survey_of(scope).run(stop).items()
-                if found.get(p, "frozen") == "frozen"
-            }
+            for path, kind in survey_of(scope).run(stop, with_caches=with_caches).items():
+                if found.get(path, "frozen") == "frozen":  # the stricter of two kinds holds
+                    found[path] = kind
         return found
+
+    def _find_again(self) -> dict[str, Kind]:
+        """A command may have locked a folder, to keep what it made there from being found."""
+        found = self._find(Event(), with_caches=False)
+        new = (path for path in found.keys() - self._found.keys() if found[path] == "private")
+        locked = [path for path in new if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK)]
+        for path in locked:
+            with suppress(OSError):
+                os.chmod(path, os.stat(path).st_mode | 0o500)
+        return self._find_again() if any(os.access(path, os.R_OK | os.X_OK) for path in locked) else found
 
     def is_writable(self, path: str) -> bool:
         return any(is_within(path, folder) for folder in self.writable)
@@ -165,7 +179,7 @@ def _credentials() -> list[str]:
 def _marks(path: str) -> list[tuple[int, int, str]]:
     """By the first a file is known after its folder has moved, and by the second after an editor's save."""
     try:
-        own, parent = os.stat(path), os.stat(os.path.dirname(os.path.realpath(path)))
+        own, parent = os.stat(path), os.stat(os.path.dirname(path))
     except OSError:
         return []
     name = os.path.basename(path) + (os.readlink(path) if os.path.islink(path) else "")

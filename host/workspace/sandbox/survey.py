@@ -20,7 +20,8 @@ Kind = Literal["denied", "private", "frozen"]
 
 ANY_DEPTH = 10_000
 _WILD = re.compile(r"(?<!\\)(\\\\)*[*?\[]")
-_GIT_DATA = re.compile(r"(\A|/)\.git/(modules/.+/)?(objects|refs|logs|lfs|rr-cache)\Z")
+_GIT_DATA = re.compile(r"(\A|/)\.git/(modules/.+/)?(objects|refs|logs|lfs|rr-cache|worktrees)\Z")
+_MAY_BE_CACHE = re.compile(r"env|target|build|cache|py\d", re.IGNORECASE)
 _MARKS_OF_CACHES = frozenset({"pyvenv.cfg", "CACHEDIR.TAG"})
 _SETTLED_NANOSECONDS = 2 * 10**9  # a coarse clock would miss a second change within this time
 
@@ -53,16 +54,19 @@ class Survey:
         self._is_denied, self._is_frozen = _matcher(scope.denied), _matcher(scope.frozen)
         self._listings: dict[str, _Listing] = {}
 
-    def run(self, stop: Event) -> dict[str, Kind]:
+    def run(self, stop: Event, *, with_caches: bool) -> dict[str, Kind]:
+        """The caches are folders of installed packages and the like, which hold most of a project's files."""
         found: dict[str, Kind] = {}
         listings, pending = {}, [(self._scope.top, self._scope.depth, False)]
         while pending:
-            check(stop)
             folder, depth, in_cache = pending.pop()
+            if in_cache and not with_caches:
+                continue
             try:
-                status = os.stat(folder)
+                status = os.stat(f"{folder}/.")  # which fails if it cannot be entered
                 listing = self._listings.get(folder)
                 if listing is None or listing.stamp != (status.st_ino, status.st_ctime_ns):
+                    check(stop)
                     listing = self._list(folder, status, depth, in_cache)
             except PermissionError:  # a command could still open what it knows to be in there
                 found[folder] = "private"
@@ -74,7 +78,7 @@ class Survey:
                 raise ToolError(wording.too_many_folders(self._scope.top))
             found |= listing.found
             pending += listing.folders
-        self._listings = listings
+        self._listings = listings if with_caches else self._listings | listings
         return found
 
     def kind_of(self, path: str, *, in_cache: bool = False) -> Kind | None:
@@ -92,12 +96,7 @@ class Survey:
         listing = _Listing((status.st_ino, status.st_ctime_ns) if is_settled else None, {}, [])
         with os.scandir(folder) as scan:
             entries = list(scan)
-        if folder != scope.top:
-            in_cache = (
-                in_cache
-                or folder.endswith("/node_modules")
-                or any(e.name in _MARKS_OF_CACHES for e in entries)
-            )
+        in_cache = in_cache or (folder != scope.top and _is_cache(os.path.basename(folder), entries))
         if in_cache and not (scope.denied or scope.frozen):  # installed packages are not the project's set-up
             return listing
         is_frozen = folder != scope.top and self.kind_of(folder, in_cache=in_cache)
@@ -136,6 +135,12 @@ def reach_of(pattern: str) -> tuple[str, int | None]:
     if fixed == len(parts):
         return start, None
     return start, ANY_DEPTH if "**" in parts else len(parts) - fixed - 1
+
+
+def _is_cache(name: str, entries: list[os.DirEntry[str]]) -> bool:
+    """The name must fit too, since a command can leave a mark anywhere."""
+    is_marked = _MAY_BE_CACHE.search(name) and any(entry.name in _MARKS_OF_CACHES for entry in entries)
+    return name == "node_modules" or bool(is_marked)
 
 
 def _matcher(patterns: frozenset[str]) -> Callable[[str], bool]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-_NAMES_A_PATH = re.compile(r'^\s*(hookspath|path)\s*=\s*"?([^"#;\n]*[^"#;\s])', re.IGNORECASE | re.MULTILINE)
+_CREDENTIAL = re.compile(r"(?im)^[ \t]*extraheader[ \t]*=.*|(?<=://)([^/\s:@]*:[^/\s@]+|[^/\s:@]{20,})@")
 _LONGEST_FILE = 2**20
 
 
@@ -21,7 +21,7 @@ class Repository(NamedTuple):
 
 def repository_of(folder: Path) -> Repository | None:
     """The sandbox makes it writable, so a `.git` file is believed only where the other end agrees with it."""
-    top = next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), None)
+    top = next((each for each in (folder, *folder.parents) if os.path.lexists(f"{each}/.git")), None)
     if top is None or (entry := top / ".git").is_symlink():
         return None
     if entry.is_dir():
@@ -40,11 +40,29 @@ def run_by_git(root: Path) -> Iterator[str]:
     """The hooks and configuration files that a repository keeps outside its git folder."""
     if (repository := repository_of(root)) is None:
         return
-    for key, value in _NAMES_A_PATH.findall(text_of(repository.shared / "config")):
-        start = repository.shared if key.lower() == "path" else repository.top
-        yield os.path.normpath(start / os.path.expanduser(value))
+    config = repository.shared / "config"
+    yield from _paths_in(config, "hookspath", repository.top)
+    yield from _paths_in(config, "path", repository.shared)
     with suppress(OSError), os.scandir(repository.shared / "hooks") as hooks:
         yield from (os.path.realpath(hook) for hook in hooks if hook.is_symlink())
+
+
+def cleaned_configs(repository: Repository | None) -> dict[str, str]:
+    """By path, the text without credentials of each configuration file that has some, as CI leaves them."""
+    files = [Path.home() / ".gitconfig", *([repository.shared / "config"] if repository else [])]
+    files += [Path(included) for file in files for included in _paths_in(file, "path", file.parent)]
+    return {
+        os.path.realpath(file): _CREDENTIAL.sub("", text_of(file)) for file in files if has_credentials(file)
+    }
+
+
+def has_credentials(config: Path) -> bool:
+    return bool(_CREDENTIAL.search(text_of(config)))
+
+
+def _paths_in(config: Path, key: str, start: Path) -> list[str]:
+    values = re.findall(rf'(?im)^[ \t]*{key}[ \t]*=[ \t]*"?([^"#;\n]*[^"#;\s])', text_of(config))
+    return [os.path.normpath(start / os.path.expanduser(value)) for value in values]
 
 
 def text_of(file: Path) -> str:

@@ -1,0 +1,389 @@
+"""Commands in the real sandbox. `make test-sandbox` runs these as root and as an ordinary user."""
+
+import asyncio
+import json
+import os
+import shlex
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from retinue import Policy, Sandbox, Workspace
+from retinue.tools.sandbox import launcher
+from retinue.workspace import limits
+
+from support.projects import Cast, agent, play, project, tool, write
+from support.stores import eventually, program
+from support.tool_calls import call, commit, fails, git, new_worktree, put, repository, succeeds, written
+
+pytestmark = pytest.mark.sandbox
+paths = pytest.mark.guarantee("sandbox.paths")
+outside = pytest.mark.guarantee("sandbox.outside")
+
+SECRET = "the-planted-secret-0123456789"
+PYTHON = shlex.quote(sys.executable)
+COMMIT = "git -c user.name=T -c user.email=t@example.com commit"
+
+
+@pytest.fixture
+def root(tmp_path):
+    assert launcher(), "These tests need bubblewrap, and the right to make namespaces."
+    return repository(tmp_path / "my [project]", {"a.txt": "a\n", "src/b.py": "b = 1\n"})
+
+
+def shell(root, *deny, **options):
+    return Policy(Workspace(root, **options), allow=["Bash", "Write"], deny=deny)
+
+
+async def printed(provider, command, **more):
+    return (await call(provider, "bash", command=command, **more)).content
+
+
+def bash(command, **more):
+    return tool("bash", command=command, **more)
+
+
+def settings(root, **document):
+    put(root, {".claude/settings.json": json.dumps(document)})
+
+
+def is_sleeping(seconds):
+    return any(each.info["cmdline"] == ["sleep", str(seconds)] for each in psutil.process_iter(["cmdline"]))
+
+
+class Person:
+    def __init__(self, reply="once"):
+        self.asked, self._reply = [], reply
+
+    async def prompt(self, request):
+        self.asked.append(json.loads(request.arguments).get("command", request.tool))
+        return self._reply
+
+
+@paths
+@pytest.mark.parametrize("is_committed", [False, True])
+async def test_an_allowed_command_cannot_show_a_denied_file(root, is_committed):
+    (commit if is_committed else put)(root, {".env": SECRET})
+    cast = Cast(bash("git diff --no-index /dev/null .env"), bash("git diff"), bash("cat .env"))
+    await play(cast, root, allow=["Bash(git diff:*)"], deny=["Read(./.env)"])
+    assert SECRET not in repr(cast.results()) and "It hides" in cast.results()[0].content
+
+
+@paths
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [
+        ("Read(secrets/**)", "app/secrets/x"),
+        ("Read(*.pem)", "node_modules/a/b/KEY.PEM"),
+        ("Read(./app/[id]/key)", "app/[id]/key"),
+        ("Read(~/notes/*.md)", "{home}/notes/a.md"),
+        ("Read(//**/.env)", "{home}/other/.env"),
+        ("Read(./nothing)", "{home}/.ssh/id_ed25519"),
+        ("Read(./nothing)", "{home}/.netrc"),
+        ("Read(./nothing)", "{home}/.retinue/sessions/a/b"),
+    ],
+)
+async def test_what_is_denied_or_a_credential_is_hidden_once_it_exists(root, rule, name):
+    file, provider = root / name.format(home=Path.home()), shell(root, rule)
+    await succeeds(provider, "bash", command="true")
+    put(file.parent, {file.name: SECRET})
+    (root / "link").symlink_to(file)
+    command = f"cat {shlex.quote(str(file))} link; echo; cat a.txt"
+    assert SECRET in await printed(Workspace(root, sandbox=False), command)
+    text = await printed(provider, command)
+    assert SECRET not in text and "\na\n" in f"{text}\n" and file.read_text() == SECRET
+
+
+@paths
+async def test_a_folder_that_was_listed_before_is_listed_again_when_it_changes(root, monkeypatch):
+    monkeypatch.setattr("retinue.workspace.sandbox.survey._SETTLED_NANOSECONDS", 0)
+    provider = shell(root, "Read(.env)")
+    await succeeds(provider, "bash", command="true")
+    put(root, {"src/.env": SECRET})
+    assert SECRET not in await printed(provider, "cat src/.env")
+
+
+@paths
+@pytest.mark.parametrize(
+    "command",
+    ["mv app moved", "chmod 311 app", "ln app/.env linked", "ln -sf ../../app/.env .git/info/exclude"],
+)
+async def test_one_command_cannot_uncover_a_file_for_the_next(root, command):
+    put(root, {"app/.env": SECRET})
+    provider = shell(root, "Read(./app/.e*)")
+    await call(provider, "bash", command=command)
+    assert SECRET not in await printed(provider, "cat app/.env moved/.env linked .git/info/exclude")
+    (root / "app").chmod(0o755)
+
+
+@paths
+@pytest.mark.parametrize("place", ["talk.log", "../talk.log"])
+async def test_retinues_own_state_is_hidden(root, place):
+    put(root, {".claude/settings.local.json": json.dumps({"comment": SECRET})})
+    cast = Cast(bash(f"cat {place} .claude/settings.local.json; echo {place[::-1]} > {place}"))
+    await play(cast, root, allow=["Bash"], session=root / place)
+    assert '"v"' not in cast.results()[0].content and SECRET not in cast.results()[0].content
+    assert (root / place).read_text().startswith("{")
+
+
+@paths
+async def test_the_token_that_ci_leaves_in_gits_configuration_is_hidden(root, tmp_path):
+    put(tmp_path, {"included": f"[http]\nextraheader = AUTHORIZATION: basic {SECRET}\n"})
+    git(root, "config", "include.path", str(tmp_path / "included"))
+    git(root, "remote", "add", "origin", f"https://me:{SECRET}@example.com/a")
+    text = await succeeds(Workspace(root), "bash", command="git config --list; cat .git/config")
+    assert "https://example.com/a" in text and SECRET not in text
+    await fails(Workspace(root), "read_file", path=".git/config")
+
+
+@paths
+async def test_it_writes_only_in_the_root_and_a_temporary_folder_of_its_own(root, tmp_path):
+    provider = shell(root)
+    text = await fails(provider, "bash", command="echo x > made; echo x > ../made || echo x > ~/made")
+    assert (
+        (root / "made").exists() and not (tmp_path / "made").exists() and not (Path.home() / "made").exists()
+    )
+    assert "only in the working folder" in text and "outside_sandbox=true" in text
+    scratch = await succeeds(provider, "bash", command="mktemp")
+    assert not os.path.exists(scratch) and await fails(provider, "bash", command=f"ls {scratch}")
+    await succeeds(shell(root, sandbox=Sandbox(writable=[tmp_path])), "bash", command="echo x > ../made")
+    assert (tmp_path / "made").exists()
+
+
+GUARDED = [".mcp.json", ".claude/agents/a.md", ".husky/pre-commit", "src/.envrc", ".git/hooks/pre-commit"]
+
+
+@paths
+@pytest.mark.guarantee("permit.protected")
+@pytest.mark.parametrize("exists", [True, False])
+async def test_it_neither_changes_nor_makes_what_is_protected_or_denied(root, exists):
+    names = [*GUARDED, "src/a.lock", "vendor/lib/x"]
+    put(root, dict.fromkeys(names if exists else [], "old"))
+    before = (root / ".git/config").read_text()
+    command = "; ".join(
+        f"mkdir -p $(dirname {n}); rm -f {n}; echo new > {n}" for n in [*names, ".git/config"]
+    )
+    text = await printed(shell(root, "Edit(*.lock)", "Edit(./vendor/**)"), f"{command}; mv .git .old")
+    left = [(root / name).read_text() for name in names if (root / name).exists()]
+    assert left == ["old"] * (len(names) if exists else 0) and (root / ".git/config").read_text() == before
+    assert ("was moved to" in text) != exists
+    assert len(list(Path.home().glob(".retinue/set-aside/**/.mcp.json"))) == (0 if exists else 1)
+
+
+@pytest.mark.guarantee("permit.protected")
+async def test_links_and_gits_own_settings_lead_to_no_unguarded_hook(root):
+    put(root, {"config/claude/a.md": "old", "scripts/check": "old", "tools/hooks/pre-push": "old"})
+    (root / ".claude").symlink_to("config/claude")
+    (root / ".git/hooks/pre-commit").symlink_to("../../scripts/check")
+    git(root, "config", "core.hooksPath", "tools/hooks")
+    files = ["config/claude/a.md", "scripts/check", "tools/hooks/pre-push"]
+    await call(shell(root), "bash", command=f"echo new | tee {' '.join(files)} .git/commondir; rm .claude")
+    assert [(root / name).read_text() for name in files] == ["old"] * 3
+    assert (root / ".claude").is_symlink() and not (root / ".git/commondir").exists()
+
+
+@pytest.mark.guarantee("permit.protected")
+async def test_a_new_repository_stays_unless_it_would_run_a_program(root):
+    command = "git init -q plain; git init -q odd; git -C odd config core.fsmonitor ./x"
+    await call(shell(root), "bash", command=command)
+    assert (root / "plain/.git/config").exists() and not (root / "odd/.git/config").exists()
+
+
+async def test_what_was_approved_saved_or_checked_out_while_a_command_ran_stays(root):
+    put(root, {".envrc": "old"})
+    provider = Policy(Workspace(root), allow=["Bash"], on_permission=Person().prompt)
+    command = "echo > began; until [ -e over ]; do sleep 0.01; done"
+    running = asyncio.create_task(succeeds(provider, "bash", command=command))
+    await written(root / "began")
+    await succeeds(provider, "write_file", path=".claude/agents/a.md", content="approved")
+    put(root, {"draft": "saved"})
+    (root / "draft").replace(root / ".envrc")
+    worktree = await new_worktree(root, "child")
+    put(root, {"over": ""})
+    assert "moved" not in await running and git(worktree.path, "status", "--porcelain") == ""
+    assert [(root / name).read_text() for name in (".claude/agents/a.md", ".envrc")] == ["approved", "saved"]
+
+
+@paths
+async def test_it_reaches_no_server_outside_unless_the_network_is_opened(root, monkeypatch):
+    monkeypatch.chdir(root)
+    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as local:
+        local.bind(str(Path.home() / "s"))
+        local.listen()
+        connect = f"{PYTHON} -c 'import socket, sys; socket.socket(%d).connect(eval(sys.argv[1]))' \"%r\""
+        by_tcp = connect % (socket.AF_INET, tcp.getsockname())
+        by_file = connect % (socket.AF_UNIX, local.getsockname())
+        assert "no network" in await fails(Workspace(root), "bash", command=by_tcp)
+        await fails(Workspace(root), "bash", command=by_file)
+        await succeeds(Workspace(root, sandbox=Sandbox(network=True)), "bash", command=by_tcp)
+        await succeeds(Workspace(root, sandbox=False), "bash", command=by_file)
+
+
+@paths
+async def test_it_sees_no_other_process_and_leaves_none(root):
+    await fails(Workspace(root), "bash", command=f"cat /proc/{os.getpid()}/environ")
+    command = "setsid env -i sleep 987654 & until [ $(cat /proc/$!/comm) = sleep ]; do :; done"
+    await succeeds(Workspace(root), "bash", command=command)
+    assert not is_sleeping(987654)
+
+
+@pytest.mark.guarantee("store.no-orphans")
+def test_it_ends_when_retinue_is_killed(root):
+    code = """
+        import asyncio
+        from retinue import Workspace
+        from retinue.protocol import ToolCall
+        call = ToolCall("1", "bash", '{"command": "setsid env -i sleep 987655 & wait"}')
+        asyncio.run(Workspace(sys.argv[1]).execute_tool_calls([call]))
+    """
+    with program(code, root):
+        eventually(lambda: is_sleeping(987655))
+    eventually(lambda: not is_sleeping(987655))
+
+
+async def test_a_stopped_command_can_still_clear_up(root):
+    command = "trap 'echo > cleared; exit' TERM; echo > began; sleep 100 & wait"
+    running = asyncio.create_task(call(Workspace(root), "bash", command=command))
+    await written(root / "began")
+    running.cancel()
+    await asyncio.wait([running])
+    assert (root / "cleared").exists()
+
+
+@paths
+async def test_a_git_file_cannot_make_another_folder_writable(root, tmp_path):
+    put(tmp_path, {"archive/.git": f"gitdir: {root}/.git"})
+    await fails(Workspace(tmp_path / "archive"), "bash", command=f"touch {shlex.quote(str(root))}/.git/x")
+
+
+@paths
+async def test_no_link_widens_the_sandbox(root, tmp_path):
+    (root / ".vscode").symlink_to("/")
+    workspace = Workspace(root, sandbox=Sandbox(writable=[root / "out"]))
+    await succeeds(workspace, "bash", command="ln -s .. out")
+    await fails(workspace, "bash", command=f"touch out/made || ls /proc/{os.getpid()}")
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.guarantee("permit.protected")
+@pytest.mark.parametrize("cover", ["chmod 311 src .", "chmod 600 src", "touch src/CACHEDIR.TAG"])
+async def test_a_new_protected_file_is_found_however_it_is_covered(root, cover):
+    await call(Workspace(root), "bash", command=f"echo new > src/.envrc; {cover}")
+    assert sorted(os.listdir(root / "src"))[-1:] == ["b.py"] and ".envrc" not in os.listdir(root / "src")
+
+
+async def test_a_tree_too_large_to_search_runs_nothing(root, monkeypatch):
+    monkeypatch.setattr(limits, "SURVEYED_FOLDERS", 1)
+    assert "too many" in await fails(Workspace(root), "bash", command="touch made")
+    assert not (root / "made").exists()
+
+
+@pytest.mark.parametrize("runner", ["pytest", "npm", "make"])
+async def test_ordinary_work_just_works(root, runner):
+    if runner != "pytest" and not shutil.which(runner):
+        pytest.skip(f"{runner} is not installed")
+    test = "import socket\ndef test(tmp_path):\n    s = socket.create_server(('127.0.0.1', 0))\n"
+    test += "    socket.create_connection(s.getsockname())\n    (tmp_path / 'a').touch()\n"
+    package = json.dumps({"scripts": {"test": "node -e \"console.log('1 passed')\""}})
+    put(root, {"test_a.py": test, "package.json": package, "Makefile": "test:\n\techo 1 passed | tee out\n"})
+    put(Path.home(), {".npmrc": f"//registry.example.com/:_authToken={SECRET}\n"})
+    command = f"{PYTHON} -m pytest -q test_a.py" if runner == "pytest" else f"{runner} test"
+    text = await succeeds(shell(root), "bash", command=command)
+    assert "1 passed" in text and "sandbox" not in text.replace(sys.prefix, "")
+
+
+@pytest.mark.parametrize("place", ["top", "subfolder", "worktree"])
+async def test_git_commits_all_but_what_is_hidden(root, place):
+    commit(root, {"src/.env.example": SECRET, "src/secrets/key": SECRET, "src/.husky/hook": "x"})
+    top = Path((await new_worktree(root, "child")).root) if place == "worktree" else root
+    put(top, {"src/.env.local": SECRET})
+    provider = shell(top / "src" if place == "subfolder" else top, "Read(.env.*)", "Read(secrets/**)")
+    command = f"echo new > made && git add -A && {COMMIT} -qm New"
+    await succeeds(provider, "bash", command=command)
+    assert Path(git(top, "show", "--name-only", "--format=")).name == "made"
+    assert git(top, "status", "--porcelain") == "?? src/.env.local"
+    assert SECRET not in await printed(provider, "git log -p; git diff")
+
+
+@paths
+async def test_it_holds_for_a_grandchild_in_a_worktree_with_nothing_configured(root):
+    commit(root, {".gitignore": ".env\n", ".worktreeinclude": ".env\n"})
+    put(root, {".env": SECRET})
+    main = shlex.quote(str(root))
+    work = f"cat .env {main}/.env; touch {main}/stray; echo x > {main}/.git/HEAD"
+    work += "; echo x > $(git rev-parse --git-dir)/commondir; echo x > .git"
+    work += f"; touch made; git add -A; {COMMIT} -m Mine"
+    cast = Cast(
+        agent("a"), bash("cat ~/.retinue/worktrees/*/*/.env"), a=[agent("b", "apart")], b=[bash(work)]
+    )
+    await play(cast, project(root, apart="isolation: worktree"), allow=["Bash"], deny=["Read(./.env)"])
+    assert SECRET not in repr([cast.results(), cast.results("b")]) and not (root / "stray").exists()
+    assert git(root, "log", "--all", "--format=%s", "--", "made") == "Mine"
+    assert git(root, "branch", "--show-current") == "main"
+
+
+async def test_a_worktree_still_finds_the_projects_packages_where_its_siblings_are_hidden(root):
+    put(root, {"node_modules/a.js": "found"})
+    provider = shell((await new_worktree(root, "child")).root, "Read(./.env)")
+    assert await succeeds(provider, "bash", command="cat ../node_modules/a.js") == "found"
+
+
+@outside
+async def test_retinue_does_not_run_a_git_that_a_command_put_on_the_path(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{root}/bin:{os.environ['PATH']}")
+    plant = f"mkdir bin; printf '#!/bin/sh\\ntouch {tmp_path}/ran' > bin/git; chmod +x bin/git"
+    await play(Cast(bash(plant), tool("glob", pattern="*")), root, allow=["Bash"])
+    assert (root / "bin/git").exists() and not (tmp_path / "ran").exists()
+
+
+@outside
+async def test_leaving_takes_a_persons_approval_each_time(root, tmp_path):
+    person, calls = Person("always"), [bash(f"touch ../{name}", outside_sandbox=True) for name in "aab"]
+    await play(Cast(*calls), root, allow=["*"], on_permission=person.prompt)
+    assert len(person.asked) == 3 and (tmp_path / "b").exists()
+
+    cast = Cast(bash("touch ../c", outside_sandbox=True), bash("touch ../c", outside_sandbox="true"))
+    result = await play(cast, root, allow=["*", "Bash(touch ../c)"])
+    assert len(result.denials) == 2 and "--allow" not in cast.results()[0].content
+    await fails(Workspace(root), "bash", command="touch ../c", outside_sandbox=True)
+    assert not (tmp_path / "c").exists()
+
+
+@outside
+@pytest.mark.parametrize("trust", [True, False])
+async def test_only_trusted_settings_exclude_a_command(root, tmp_path, trust):
+    settings(root, sandbox={"excludedCommands": ["touch"], "allowUnsandboxedCommands": False})
+    person = Person()
+    cast = Cast(bash("touch ../a"), bash("touch x; mkdir ../b"), bash("mkdir ../c", outside_sandbox=True))
+    await play(cast, root, allow=["Bash"], trust=trust, on_permission=person.prompt)
+    assert [(tmp_path / name).exists() for name in "abc"] == [trust, False, False] and not person.asked
+
+
+@pytest.mark.parametrize("trust", [True, False])
+async def test_the_settings_sandbox_block_widens_only_once_trusted(root, tmp_path, trust):
+    put(tmp_path, {"out/old": "", "my [project]/private": SECRET})
+    files = {"allowWrite": ["../out"], "denyRead": ["./private"]}
+    settings(root, sandbox={"enabled": True, "filesystem": files}, permissions={"ask": ["Bash(rm:*)"]})
+    person, cast = Person(), Cast(bash("cat private > seen; touch ../out/new"), bash("rm a.txt"))
+    await play(cast, root, trust=trust, on_permission=person.prompt)
+    assert len(person.asked) == (1 if trust else 2) and (tmp_path / "out/new").exists() == trust
+    assert SECRET not in (root / "seen").read_text()
+
+
+async def test_a_fix_asks_only_for_what_changes_something(root):
+    reading = [
+        "git status",
+        "ls -la src",
+        "git log --oneline -5",
+        "grep -rn 'b =' src | head",
+        "cat src/b.py",
+    ]
+    reading += ["find . -name '*.py'", "sed -n 1,5p src/b.py", "cd src && wc -l *.py", "git diff"]
+    person, cast = Person(), Cast(*map(bash, reading), write("src/c.py"), bash("make test"), bash("git show"))
+    await play(cast, root, on_permission=person.prompt)
+    assert person.asked == ["write_file", "make test"]
+    assert not any(result.is_error for result in cast.results()[:10])
