@@ -27,6 +27,11 @@ from retinue.workspace.writing import written_since
 
 # These refuse to work if their cache in the home folder is read-only.
 _CACHES = ("GOCACHE", "UV_CACHE_DIR", "CCACHE_DIR")
+# Until its index is refreshed, git would try to restore the hidden files too, and fail.
+_RESTORES, _REFRESH = (
+    re.compile(r"\bgit .*(reset|checkout|restore)"),
+    "git update-index -q --refresh &>/dev/null; ",
+)
 _NO_NETWORK = re.compile(
     r"Network is unreachable|Could not resolve|failure in name resolution|Name or service not known"
     r"|Connection refused|Failed to connect|\b(EAI_AGAIN|ENETUNREACH|ENOTFOUND|ECONNREFUSED)\b"
@@ -63,8 +68,8 @@ def run_command(
     sandbox = _sandbox_for(shell, command, outside)
     output, notes = _Ends(), list[str]()
 
-    def run(before: Sequence[str], variables: dict[str, str]) -> int | None:
-        words = [*before, "bash", "-c", "--", command]
+    def run(before: Sequence[str], variables: dict[str, str], first: str = "") -> int | None:
+        words = [*before, "bash", "-c", "--", first + command]
         return run_process(
             words, cwd=str(bounds.root), timeout=timeout, stop=stop, output=output.add, variables=variables
         )
@@ -80,7 +85,8 @@ def run_command(
             arguments = system.arguments(fence, Path(scratch), variables)
             variables = {name: os.path.join(variables["TMPDIR"], name) for name in _CACHES} | variables
             try:
-                code = run([*launcher(), *arguments], variables)
+                is_restoring = _RESTORES.search(command) and any(map(fence.is_writable, fence.hidden))
+                code = run([*launcher(), *arguments], variables, _REFRESH if is_restoring else "")
             finally:
                 notes += _put_right(fence, bounds, began)
         if causes := [*notes, *_causes(fence, command, output.text(), code)]:

@@ -309,6 +309,13 @@ async def test_git_commits_all_but_what_is_hidden(root, place):
     assert SECRET not in await printed(provider, "git log -p; git diff")
 
 
+@pytest.mark.parametrize("undo", ["git reset --hard", "git checkout -- .", "git stash"])
+async def test_git_undoes_a_change_beside_a_hidden_file(root, undo):
+    commit(root, {".env.example": SECRET})
+    await succeeds(shell(root, "Read(.env.*)"), "bash", command=f"echo new > a.txt; {undo}")
+    assert (root / "a.txt").read_text() == "a\n" and (root / ".env.example").read_text() == SECRET
+
+
 @paths
 async def test_it_holds_for_a_grandchild_in_a_worktree_with_nothing_configured(root):
     commit(root, {".gitignore": ".env\n", ".worktreeinclude": ".env\n"})
