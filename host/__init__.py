@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from retinue.delegation.ask_parent import ask_parent
     from retinue.delegation.subagents import AgentType, Child, SpawnSpec, Subagents
     from retinue.hosting.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
-    from retinue.hosting.chat import Chat
+    from retinue.hosting.conversations.chat import Chat
     from retinue.hosting.host import Host
     from retinue.protocol import Attachment
     from retinue.runs.budget import Budget
@@ -20,10 +20,13 @@ if TYPE_CHECKING:
     from retinue.runs.hooks import Deny, Hooks
     from retinue.runs.run import Run
     from retinue.runs.subscription import Subscription
+    from retinue.stores.base import NotFound
     from retinue.system.future import Future
     from retinue.system.port import SystemFailure
     from retinue.system.system import System
     from retinue.tools import PermissionRequest, Policy, Provider, ToolError, ToolRegistry, Tools
+    from retinue.tools.desk import Approve
+    from retinue.tools.later import Later
     from retinue.tools.sandbox import Sandbox
     from retinue.transcript.reading import TranscriptError
     from retinue.transcript.session import Session
@@ -36,6 +39,7 @@ __all__ = [
     "AgentMessage",
     "AgentTools",
     "AgentType",
+    "Approve",
     "Attachment",
     "Budget",
     "CallContext",
@@ -48,6 +52,8 @@ __all__ = [
     "Future",
     "Hooks",
     "Host",
+    "Later",
+    "NotFound",
     "OperationRefused",
     "PermissionRequest",
     "Policy",
@@ -73,7 +79,7 @@ __all__ = [
 # Each is imported on first use, so that a program, or `retinue --help`, pays only for what it needs.
 _MODULES = {
     "hosting.agent_tools": ("AgentCall", "AgentMessage", "AgentTools", "CallContext"),
-    "hosting.chat": ("Chat",),
+    "hosting.conversations.chat": ("Chat",),
     "hosting.host": ("Host",),
     "catalog": ("Agent", "Catalog", "CatalogError"),
     "delegation.ask_parent": ("ask_parent",),
@@ -91,6 +97,9 @@ _MODULES = {
     "system.future": ("Future",),
     "system.port": ("SystemFailure",),
     "system.system": ("System",),
+    "stores.base": ("NotFound",),
+    "tools.desk": ("Approve",),
+    "tools.later": ("Later",),
     "transcript.reading": ("TranscriptError",),
     "transcript.session": ("Session",),
     "workspace": ("Workspace",),

@@ -17,6 +17,7 @@ from retinue.protocol.events import (
     Compacted,
     Event,
     Log,
+    MessageRead,
     Missed,
     Replied,
     RequestEnded,
@@ -41,6 +42,7 @@ from retinue.protocol.outcomes import (
 )
 from retinue.protocol.records import Record
 from retinue.protocol.spend import Spent
+from retinue.protocol.status import Schedule, Status, Wait
 
 __all__ = [
     "AgentChanged",
@@ -53,6 +55,7 @@ __all__ = [
     "LiveAgent",
     "Log",
     "Message",
+    "MessageRead",
     "Missed",
     "Operation",
     "Origin",
@@ -68,8 +71,10 @@ __all__ = [
     "RunEnded",
     "RunResult",
     "RunStarted",
+    "Schedule",
     "Spent",
     "StateChanged",
+    "Status",
     "Subagent",
     "Token",
     "ToolCall",
@@ -78,4 +83,5 @@ __all__ = [
     "ToolSpec",
     "ToolStarted",
     "Usage",
+    "Wait",
 ]

@@ -1,7 +1,6 @@
 """Images and PDFs, which travel beside a message's text."""
 
 import hashlib
-import os
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -60,7 +59,7 @@ class Attachment(Value, frozen=True, dict=True):
         force_setattr(self, "name", name or f"{self.digest[:8]}.{kind.partition('/')[2]}")
 
     @classmethod
-    def from_path(cls, path: str | os.PathLike[str]) -> "Attachment":
+    def from_path(cls, path: str | Path) -> "Attachment":
         """Reads a file, and names the attachment after it."""
         with open(path, "rb") as file:
             return cls(file.read(LARGEST_ATTACHMENT + 1), name=Path(path).name)

@@ -57,6 +57,7 @@ class Origin(Value, frozen=True, kw_only=True, gc=False):
     generation: int = 1
     question: int | None = None
     extras: tuple[tuple[str, str], ...] = ()
+    key: str | None = None
     questions: tuple[tuple[str, str], ...] = ()
     remarks: tuple[str, ...] = ()
     footer: str = ""

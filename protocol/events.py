@@ -45,6 +45,18 @@ class Replied(Event, frozen=True, tag="replied"):
     text: str
 
 
+class MessageRead(Event, frozen=True, tag="message"):
+    """In `Chat.events`, a user's message, as the root takes it in.
+
+    It has an `id` if it was sent, and the `key` that it was sent with. `attachments` are names.
+    """
+
+    text: str
+    id: str | None = None
+    key: str | None = None
+    attachments: tuple[str, ...] = ()
+
+
 class RequestEnded(Event, frozen=True, tag="request-ended"):
     """With `error`, the attempt failed, and the tokens since it started are `discarded`."""
 
@@ -141,6 +153,7 @@ AnyEvent = (
     | RequestStarted
     | Token
     | Replied
+    | MessageRead
     | RequestEnded
     | Usage
     | ToolStarted

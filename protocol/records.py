@@ -4,12 +4,14 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from retinue.protocol.chat import Message, ToolCall
-from retinue.protocol.outcomes import Deliverable, Denial, Outcome
+from retinue.protocol.attachments import Attachment
+from retinue.protocol.chat import Message, Origin, ToolCall, ToolResult
+from retinue.protocol.outcomes import Deliverable, Denial, Operation, Outcome
 from retinue.protocol.spend import Spent
+from retinue.protocol.status import Schedule
 from retinue.protocol.value import Value
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EXCERPT_LIMIT = 2048
 
 
@@ -32,16 +34,39 @@ class SessionOpened(Payload, frozen=True, kw_only=True):
     meta: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
 
-class RunOpened(Payload, frozen=True, kw_only=True):
-    """With `durable`, a call that has no `tool-started` record never ran, or is safe to repeat.
+class Options(Payload, frozen=True, kw_only=True):
+    """What binds the conversation. `None` leaves an option as it was.
 
-    A child's names the call that started it. `output` is the schema of a typed answer.
+    `model` has specs, and is empty for a backend object, which like `deps` is only noted as a need.
+    With `has_person`, a host that has no `on_permission` leaves a prompt for later and does not deny it.
+    """
+
+    TYPE = "options"
+    allow: tuple[str, ...] | None = None
+    deny: tuple[str, ...] | None = None
+    budget: dict[str, Any] | None = None
+    instructions: str | None = None
+    model: tuple[str, ...] | None = None
+    needs_deps: bool = False
+    has_person: bool = False
+
+    def __or__(self, later: "Options") -> "Options":
+        given = msgspec.structs.asdict(later).items()
+        return msgspec.structs.replace(
+            self, **{name: value for name, value in given if value is not None and value is not False}
+        )
+
+
+class RunOpened(Payload, frozen=True, kw_only=True):
+    """A child's names the call that started it.
+
+    `output` is the schema of a typed answer. With `validates`, its type has checks that no schema holds.
     """
 
     TYPE = "run-started"
     run_id: str
-    durable: bool = False
     call_id: str | None = None
+    validates: bool = False
     output: dict[str, Any] | None = None
     budget: dict[str, Any] | None = None
 
@@ -57,6 +82,50 @@ class RunResumed(Payload, frozen=True, kw_only=True):
     run_id: str
 
 
+class RunWaiting(Payload, frozen=True, kw_only=True):
+    """The whole tree sleeps, `until` a time or until it has mail."""
+
+    TYPE = "run-waiting"
+    until: float | None = None
+
+
+class RunAdvanced(Payload, frozen=True, kw_only=True):
+    """The tree has got further since it was resumed, or has something new to go on with."""
+
+    TYPE = "run-advanced"
+
+
+class RunBlocked(Payload, frozen=True, kw_only=True):
+    """One that is `lasting` waits to be resumed by name, and any other for a host that has what it lacks."""
+
+    TYPE = "run-blocked"
+    reason: str
+    lasting: bool = False
+
+
+class RunCancelled(Payload, frozen=True, kw_only=True):
+    """With no `run_id`, no run had begun. Unread messages stay, and wait for the next run."""
+
+    TYPE = "run-cancelled"
+    run_id: str | None = None
+
+
+class Worked(Payload, frozen=True, kw_only=True):
+    """The run's working time so far, if it has a `max_seconds`."""
+
+    TYPE = "worked"
+    seconds: float
+
+
+class Paused(Payload, frozen=True, kw_only=True):
+    """The agent's model has been out of service `since` then, and is next tried at `until`."""
+
+    TYPE = "paused"
+    reason: str
+    since: float
+    until: float
+
+
 class RunClosed(Payload, frozen=True, kw_only=True):
     """`text` is the answer, where the messages do not give it. With `reviewed`, the hooks have seen it."""
 
@@ -70,12 +139,16 @@ class RunClosed(Payload, frozen=True, kw_only=True):
 
 
 class MessageAdded(Payload, frozen=True, kw_only=True):
-    """`spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail."""
+    """`spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail.
+
+    `made_up` has the ids of its calls to tools that the model was not offered.
+    """
 
     TYPE = "message"
     message: Message
     spent: Spent | None = None
     posted: str | None = None
+    made_up: tuple[str, ...] = ()
 
 
 class Posted(Payload, frozen=True, kw_only=True):
@@ -88,6 +161,9 @@ class Posted(Payload, frozen=True, kw_only=True):
     id: str
     text: str
     urgent: bool = False
+    attachments: tuple[Attachment, ...] = ()
+    origin: Origin | None = None
+    validates: bool = False
     output: dict[str, Any] | None = None
     budget: dict[str, Any] | None = None
 
@@ -107,6 +183,78 @@ class CallWithheld(Payload, frozen=True, kw_only=True):
     call_id: str
 
 
+class CallDeferred(Payload, frozen=True, kw_only=True):
+    """The tool has returned `Later`. At `until` the result is `default`, or with none an error."""
+
+    TYPE = "tool-deferred"
+    call_id: str
+    until: float | None = None
+    default: str | None = None
+
+
+class CallSettled(Payload, frozen=True, kw_only=True):
+    """The late result of the call with this `key`."""
+
+    TYPE = "tool-settled"
+    key: str
+    result: str
+    is_error: bool = False
+    attachments: tuple[Attachment, ...] = ()
+
+
+class CallSetAside(Payload, frozen=True, kw_only=True):
+    """The call goes on beside the conversation, in which no result stands for its outcome."""
+
+    TYPE = "tool-set-aside"
+    call: ToolCall
+
+
+class CallEnded(Payload, frozen=True, kw_only=True):
+    """Of a call that was set aside."""
+
+    TYPE = "tool-ended"
+    result: ToolResult
+
+
+class OperationOpened(Payload, frozen=True, kw_only=True):
+    """The application has promised work on the bus. Its id may be used again, and its `key` may not."""
+
+    TYPE = "operation"
+    operation: Operation
+    key: str
+    at: float
+
+
+class OperationClosed(Payload, frozen=True, kw_only=True):
+    """`turn` waits on the bus. With no `id` nobody promised it. `collected` withdraws an earlier one."""
+
+    TYPE = "operation-closed"
+    id: str | None = None
+    turn: Deliverable | None = None
+    collected: bool = False
+
+
+class TurnTaken(Payload, frozen=True, kw_only=True):
+    """The application has drained this turn itself."""
+
+    TYPE = "turn-taken"
+    key: str
+
+
+class BusCleared(Payload, frozen=True, kw_only=True):
+    TYPE = "bus-cleared"
+
+
+class Scheduled(Payload, frozen=True, kw_only=True):
+    TYPE = "scheduled"
+    schedule: Schedule
+
+
+class Unscheduled(Payload, frozen=True, kw_only=True):
+    TYPE = "unscheduled"
+    key: str
+
+
 class CallDenied(Payload, frozen=True, kw_only=True):
     """On the root's transcript, for a call at any depth."""
 
@@ -115,21 +263,37 @@ class CallDenied(Payload, frozen=True, kw_only=True):
 
 
 class PromptOpened(Payload, frozen=True, kw_only=True):
+    """`schema` is a digest of the tool's parameters, and `host` names the host whose hooks saw the call.
+
+    With a `doubt`, a hook or a safeguard wants the person's word whatever the rules allow.
+    """
+
     TYPE = "prompt"
     id: str
     call_id: str
     tool: str
     arguments: str
     rules: tuple[str, ...] = ()
+    schema: str = ""
+    host: str = ""
+    doubt: str | None = None
+
+
+class PromptLeft(Payload, frozen=True, kw_only=True):
+    """`on_permission` has returned "later", and is not called for this prompt again."""
+
+    TYPE = "prompt-left"
+    id: str
 
 
 class PromptAnswered(Payload, frozen=True, kw_only=True):
-    """`text` is the answer to `ask_user`, or the reason for a denial."""
+    """`text` is the answer to `ask_user`, or the reason for a denial. `arguments` replace the call's."""
 
     TYPE = "prompt-answered"
     id: str
-    reply: Literal["once", "always", "deny", "text"]
+    reply: Literal["once", "always", "deny", "text", "withdrawn"]
     text: str = ""
+    arguments: str | None = None
 
 
 class Briefed(Payload, frozen=True, kw_only=True):
@@ -194,12 +358,16 @@ class Summarised(Payload, frozen=True, kw_only=True):
 
 
 class Rewound(Payload, frozen=True, kw_only=True):
-    """The first `to` messages are kept. `window` is given if a summary had taken their place."""
+    """The first `to` messages are kept. `window` is given if a summary had taken their place.
+
+    `unreported` is spend that no result has had, which the next run's will.
+    """
 
     TYPE = "rewind"
     to: int
     turns: int
     window: Window | None = None
+    unreported: Spent | None = None
 
 
 class Forked(Payload, frozen=True, kw_only=True):
@@ -337,29 +505,21 @@ class SubagentHalted(Payload, frozen=True, kw_only=True):
 
     TYPE = "subagent-halted"
     agent_id: str
-
-
-class SubagentReport(Payload, frozen=True, kw_only=True):
-    """A child's whole answer, as a call would carry it (`text`) and as a turn would."""
-
-    TYPE = "subagent-report"
-    agent_id: str
     generation: int = 1
-    call_id: str | None = None
-    outcome: str
-    text: str
-    turn: Deliverable | None = None
-    spent: Spent | None = None
 
 
 class SubagentSettled(Payload, frozen=True, kw_only=True):
-    """`outcome` is a run's outcome, or `unknown` for a child that would not stop or was interrupted."""
+    """A child's end. `outcome` is a run's, or `unknown` for a child that would not stop or was interrupted.
+
+    `result` is its whole answer as a call would carry it. `turn` is that as a message.
+    """
 
     TYPE = "subagent-settled"
     agent_id: str
     outcome: str
     result: str
     call_id: str | None = None
+    turn: Deliverable | None = None
     spent: Spent | None = None
     generation: int = 1
 

@@ -13,6 +13,7 @@ from retinue.agent_loop.long_texts import RESULT_LIMIT, SKILL_LIMIT, LongTexts
 from retinue.agent_loop.settings import Settings
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
+from retinue.protocol.limits import check_prompt
 from retinue.protocol.names import SKILL
 from retinue.runs.core import RunCore
 from retinue.system.future import Future
@@ -25,6 +26,7 @@ from retinue.transcript.wording import earlier_result
 class Memory:
     """What a loop keeps between its runs, beside the transcript. `refused_size` is in characters."""
 
+    settings: Settings
     long_texts: LongTexts
     recovered: bool = False
     refused_size: float = math.inf
@@ -36,8 +38,8 @@ class Memory:
 class Conversation:
     __slots__ = ("memory", "run", "settings")
 
-    def __init__(self, run: RunCore, settings: Settings, memory: Memory) -> None:
-        self.run, self.settings, self.memory = run, settings, memory
+    def __init__(self, run: RunCore, memory: Memory) -> None:
+        self.run, self.settings, self.memory = run, memory.settings, memory
 
     @property
     def history(self) -> History:
@@ -81,8 +83,10 @@ class Conversation:
     def add_turn(self, turn: Deliverable) -> None:
         origin = turn.origin or Origin(kind=turn.kind, extras=turn.extras)
         child = self.history.children.get(origin.agent_id, origin.generation) if origin.agent_id else None
-        if child and child.delivered and child.report and child.report.turn == turn:
+        if child and child.delivered and child.settled and child.settled.turn == turn:
             return  # the transcript and the bus both had it
+        if origin.key and origin.key not in self.history.queued:
+            return
         content = "\n".join(part for part in (turn.head, turn.body, turn.tail) if part)
         before, after = (
             len(part) + 1 if part and turn.body else len(part) for part in (turn.head, turn.tail)
@@ -93,9 +97,9 @@ class Conversation:
 
     def add_answer(self, child: Delegated) -> None:
         """One that is on record, and that no bus or call is left to bring."""
-        if (report := child.report) and not child.delivered:
+        if (report := child.settled) and not child.delivered:
             turn = report.turn or earlier_result(
-                child.agent_id, child.task, report.text, escape=bool(child.terms)
+                child.agent_id, child.task, report.result, escape=bool(child.terms)
             )
             self.add_turn(replace(turn, origin=child.origin))
 
@@ -106,9 +110,9 @@ class Conversation:
         closed = []
         for known in list(self.history.calls.values()):
             call, child = known.call, self.history.children.by_key.get(known.child or "")
-            if child and child.report and not child.delivered:
+            if child and child.settled and not child.delivered:
                 result, origin = (
-                    ToolResult(call.id, child.report.text, child.report.outcome != "completed"),
+                    ToolResult(call.id, child.settled.result, child.settled.outcome != "completed"),
                     child.origin,
                 )
             else:
@@ -116,9 +120,19 @@ class Conversation:
             closed.append((call, replace(result, content=self.add_result(result, origin))))
         return closed
 
+    def close_side_calls(self) -> None:
+        """The run ends, and the model is still expecting their outcomes."""
+        for known in list(self.history.side_calls.values()):
+            text = wording.OUTCOME_UNKNOWN if known.started else wording.NEVER_RAN
+            self.run.record(r.CallEnded(result=ToolResult(known.call.id, "", True)))
+            self.add_notice("outcome", f"{wording.outcome_of(known.call, True)}\n{text}")
+
     def read_inbox(self) -> None:
         for posted in list(self.history.inbox.values()):
-            self.run.record(r.MessageAdded(message=Message("user", posted.text), posted=posted.id))
+            message = Message("user", posted.text, origin=posted.origin, attachments=posted.attachments)
+            if posted.origin:
+                message = self.memory.long_texts.fit(message)
+            self.run.record(r.MessageAdded(message=message, posted=posted.id))
 
     def note_facts(self) -> None:
         """They stand in the instructions as they first were, so only a change enters as a message."""
@@ -145,7 +159,12 @@ class Conversation:
         unique: dict[str, ToolCall] = {}
         for call in calls:
             call_id, number = call.id, history.window.base + len(history.call_ids) + len(unique)
-            while not call_id or call_id in history.call_ids or call_id in unique:
+            while (
+                not call_id
+                or call_id in history.call_ids
+                or call_id in history.side_calls
+                or call_id in unique
+            ):
                 number += 1
                 call_id = f"call_r{number}"
             is_sound = call_id == call.id and call.arguments.strip()
@@ -160,6 +179,8 @@ def check_well_formed(messages: Sequence[Message]) -> None:
     for index, message in enumerate(messages):
         if not isinstance(message, Message):
             raise TypeError(f"item {index} of the prompt is a {type(message).__name__}, not a Message")
+        if isinstance(message.content, str):
+            check_prompt(message.content, f"message {index} of the prompt")
         try:
             msgspec.convert(msgspec.to_builtins(message), Message)
         except msgspec.ValidationError as error:

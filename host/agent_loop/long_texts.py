@@ -1,6 +1,5 @@
 """Texts too long for a conversation: an excerpt goes in, and the whole is kept to be read."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -20,6 +19,7 @@ from retinue.stores.base import TranscriptError
 from retinue.stores.disk import make_private_folder
 from retinue.system.scratch import scratch_folder
 from retinue.system.threads import thread_future
+from retinue.transcript.attachments import BLOB_PREFIX, blob_key
 from retinue.transcript.transcript import Transcript
 
 RESULT_LIMIT = 16_384
@@ -27,10 +27,9 @@ SKILL_LIMIT = 2**18  # instructions are of little use in part
 _EXCERPT = 12_000
 NOTICE_SIZE = 260  # about that of an excerpt's notice
 _SIZE_PER_ENVELOPE = 4  # An answer that is cut shorter than this many times its envelope goes without it.
-_PREFIX = "result-"
 # What we put where a text is incomplete: an excerpt, a page of one, a command's output, a line of a file.
 _MARKER = re.compile(
-    rf"{_PREFIX}[0-9a-f]{{16}}\.txt and {READ_OVERFLOW} can read it\.\]|\[Characters \d+ to \d+ of \d+\."
+    rf"{BLOB_PREFIX}[0-9a-f]{{16}}\.txt and {READ_OVERFLOW} can read it\.\]|\[Characters \d+ to \d+ of \d+\."
     r"|\[\d+ bytes left out\. To see|\[part of a long line, from column \d"
     r"|goes on\. Call again with offset=\d"
 )
@@ -131,7 +130,7 @@ class LongTexts:
         return self._keep(self._without_secrets(text), "txt")
 
     def _keep(self, data: bytes, suffix: str) -> str | None:
-        name, writer = f"{_PREFIX}{hashlib.sha256(data).hexdigest()[:16]}.{suffix}", self._transcript.writer
+        name, writer = blob_key(data, suffix), self._transcript.writer
         if writer and self._folder is None:
             writer.put_blob(name, data)
             return str(writer.store.locate(writer.conversation, blob=name) or name)
@@ -176,7 +175,7 @@ class LongTexts:
 
     def _fetch(self, name: str) -> bytes:
         data, writer = None, self._transcript.writer
-        if name.startswith(_PREFIX):
+        if name.startswith(BLOB_PREFIX):
             data = (self._folder / name).read_bytes() if self._folder else writer and writer.blob(name)
         if not data:
             raise ValueError("it is not one of this conversation's results")

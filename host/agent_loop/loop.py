@@ -13,6 +13,7 @@ from retinue.agent_loop.settings import Compact, Settings, check_compact, shared
 from retinue.backends.base import Backend
 from retinue.protocol import Attachment, Message
 from retinue.protocol.attachments import as_attachments
+from retinue.protocol.limits import check_prompt
 from retinue.protocol.names import CONCURRENT
 from retinue.runs.budget import Budget
 from retinue.runs.bus import BusCore, CompletionBus
@@ -36,7 +37,7 @@ _NOT_BACKENDS = "backends must be a list of backends, such as [retinue.backends.
 class LoopCore:
     """Starts a conversation's runs, one at a time."""
 
-    __slots__ = ("_bus", "_gate", "_memory", "_system", "latest", "settings", "transcript")
+    __slots__ = ("_bus", "_gate", "_memory", "_system", "latest", "transcript")
 
     def __init__(
         self,
@@ -47,13 +48,23 @@ class LoopCore:
         gate: Gate | None = None,
         overflow_dir: Path | None = None,
     ) -> None:
-        self.settings, self.transcript = settings, transcript
+        self.transcript = transcript
         self._system, self._bus, self._gate = system, bus, gate
-        self._memory = Memory(LongTexts(transcript, overflow_dir))
+        self._memory = Memory(settings, LongTexts(transcript, overflow_dir))
         self.latest: RunCore | None = None
-        if transcript.writer:
+        self.use(settings)
+
+    def use(self, settings: Settings) -> None:
+        """They hold from the next request on."""
+        self._memory.settings = settings
+        if writer := self.transcript.writer:
             for backend in settings.backends:
-                transcript.writer.secrets.add(getattr(backend, "secret", None))
+                writer.secrets.add(getattr(backend, "secret", None))
+
+    @property
+    def active(self) -> RunCore | None:
+        """The last run that got its turn."""
+        return self._memory.active
 
     @property
     def live(self) -> RunCore | None:
@@ -66,7 +77,7 @@ class LoopCore:
         """The run takes its first step once the last has drained."""
         if self.live:
             raise RuntimeError("this loop is still running: wait for its result, or steer it")
-        settings, history, last = self.settings, self.transcript.history, self.latest
+        settings, history, last = self._memory.settings, self.transcript.history, self.latest
         is_being_closed = last and not (last.over or last.cancel_scope.suspension)
         run = self.latest = RunCore(
             self._system,
@@ -79,7 +90,7 @@ class LoopCore:
         )
         if plan.mode in ("resume", "reply") and history.open_run and not is_being_closed:
             run.stream.run_id = history.open_run.opened.run_id
-        rounds = run.rounds = Rounds(Conversation(run, settings, self._memory), plan)
+        rounds = run.rounds = Rounds(Conversation(run, self._memory), plan)
         if prepare:
             prepare(run)
         start_run(run, rounds)
@@ -104,7 +115,7 @@ def as_messages(
 ) -> Sequence[Message]:
     attachments = as_attachments(attachments)
     if isinstance(prompt, str):
-        return (Message("user", prompt, attachments=attachments),)
+        return (Message("user", check_prompt(prompt, "the prompt"), attachments=attachments),)
     if attachments:
         raise TypeError("attachments go with a prompt that is text: a Message has attachments of its own")
     check_well_formed(messages := tuple(prompt or ()))

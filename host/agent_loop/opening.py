@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.recovery import start_afresh, take_up
-from retinue.protocol import Log, Message, RunResult
+from retinue.protocol import Deliverable, Log, Message, RunResult
 from retinue.protocol import records as r
 from retinue.protocol.spend import add_spent
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.budget import Budget
+from retinue.runs.cancel_scope import BLOCKED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Family
 from retinue.system.world import world_of
@@ -27,21 +28,23 @@ FindFamilies = Callable[[], Awaitable[Sequence[Family]]]
 class Plan(NamedTuple):
     """If no run is unfinished, `reply` starts a new one, and `resume` does only if there is unread mail.
 
-    `budget` is for this run alone.
+    `budget` is for this run alone. `admit` opens the transcript, and may turn the run back or amend its plan.
     """
 
     mode: Literal["new", "resume", "reply", "compact"]
     messages: Sequence[Message] = ()
     answer_format: AnswerFormat | None = None
     budget: Budget | None = None
+    admit: "Callable[[RunCore], Awaitable[Plan]] | None" = None
 
 
 class Opening(NamedTuple):
-    """`owed` are answers on record that the bus of an earlier process had yet to bring."""
+    """`owed` and `queued` are on record, and the bus of an earlier process had yet to bring them."""
 
     resumed: bool
     answer_format: AnswerFormat | None
     owed: list[Delegated]
+    queued: Sequence[Deliverable] = ()
 
 
 async def begin(conversation: Conversation, plan: Plan, find_families: FindFamilies) -> Opening | RunResult:
@@ -53,28 +56,40 @@ async def begin(conversation: Conversation, plan: Plan, find_families: FindFamil
         memory.draining += (memory.active.drained,) if memory.active else ()
     memory.draining = tuple(drained for drained in memory.draining if not drained.done())
     memory.active = run
-    await run.transcript.open()
+    if plan.admit:
+        plan = await plan.admit(run)
+        conversation.settings = memory.settings
+    else:
+        await run.transcript.open()
     history = conversation.history
     state = history.open_run if plan.mode in ("resume", "reply") else None
-    if plan.mode == "resume" and not history.inbox:
+    if plan.mode == "resume" and not history.unfinished:
         state = history.run
     if state:
-        run.stream.run_id = state.opened.run_id
-    run.stream.begin()
+        run.stream.run_id, run.is_catching_up = state.opened.run_id, True
+    run.stream.begin(again=state is not None)
     if state and state.closed:
         return _result_on_record(run, state, state.closed, plan)
     # As a run leaves them that is cancelled while it resumes.
-    has_left_overs = not memory.draining and (history.calls or history.children.unsettled())
+    has_left_overs = not memory.draining and (
+        history.calls or history.side_calls or history.children.unsettled()
+    )
     must_recover = bool(history.open_run or has_left_overs or not memory.recovered) and bool(
         history.length or history.children.by_key
     )
     families = await _prepare_recovery(conversation, find_families) if must_recover else ()
+    if state and run.transcript.unreadable and history.children.unsettled():
+        run.turn_back(Stop(BLOCKED, run.transcript.unreadable))
     memory.recovered = True
     if state:
-        return await _resume(conversation, state, plan, families)
-    if must_recover:
-        await start_afresh(conversation, families)
-    return _open(conversation, plan)
+        opening = await _resume(conversation, state, plan, families)
+    else:
+        if must_recover:
+            await start_afresh(conversation, families)
+        opening = _open(conversation, plan)
+    if history.operations:
+        run.catch_up_bus()
+    return opening._replace(queued=list(history.queued.values())) if must_recover else opening
 
 
 async def _wait_for(previous: RunCore, grace: float) -> None:
@@ -100,7 +115,8 @@ async def _prepare_recovery(conversation: Conversation, find_families: FindFamil
 
 def _result_on_record(run: RunCore, state: RunState, closed: r.RunClosed, plan: Plan) -> RunResult:
     run.ledger.carry_over(closed.spent, None, 0)
-    run.denials = state.denials
+    run.denials, run.repeats_result = state.denials, True
+    run.reported = None if run.link else state.reported
     if run.link:
         run.link.reviewed = closed.reviewed
     result = RunResult(closed.outcome, state.answer, closed.reason, None, closed.detail, state.tool_uses)
@@ -114,26 +130,39 @@ async def _resume(
     run, history = conversation.run, conversation.history
     run.record(r.RunResumed(run_id=state.opened.run_id))
     plan = _on_stored_terms(run, plan, state.opened)
+    run.reported = None if run.link else state.reported
     below = run.transcript.spent_below()
     spent = add_spent(add_spent(state.inherited, state.spent), below)
     run.ledger.carry_over(spent, add_spent(history.budgeted, below), state.agents)
     run.denials = state.denials
+    run.start_clock(state.worked)
+    if not run.link:
+        await run.save()  # or a run that ends its process would never be seen to have been tried
     owed = await take_up(conversation, families)
     return Opening(True, run.link.answer_format if run.link else plan.answer_format, owed if run.bus else [])
 
 
 def postpone(run: RunCore, plan: Plan) -> None:
     """Leave a prompt in the inbox, where the next run finds it. Only the user's plain text can go there."""
-    if all(message == Message("user", message.content) for message in plan.messages):
+    if all(
+        message == Message("user", message.content, attachments=message.attachments)
+        for message in plan.messages
+    ):
         for message in plan.messages:
             run.record(
-                r.Posted(id=world_of(run.loop).new_id("message"), text=message.content, **_terms(plan))
+                r.Posted(
+                    id=world_of(run.loop).new_id("message"),
+                    text=message.content,
+                    attachments=message.attachments,
+                    **_terms(plan),
+                )
             )
 
 
 def _terms(plan: Plan) -> dict[str, Any]:
     return {
         "output": plan.answer_format.schema if plan.answer_format else None,
+        "validates": bool(plan.answer_format and plan.answer_format.validates),
         "budget": dataclasses.asdict(plan.budget) if plan.budget else None,
     }
 
@@ -154,7 +183,7 @@ def _open(conversation: Conversation, plan: Plan) -> Opening:
     if history.inbox and not plan.messages:
         plan = _on_stored_terms(run, plan, next(iter(history.inbox.values())))
     form, call_id = plan.answer_format, run.link.call_id if run.link else None
-    run.record(r.RunOpened(run_id=run.stream.run_id, durable=True, call_id=call_id, **_terms(plan)))
+    run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, **_terms(plan)))
     if plan.messages or history.inbox or history.facts is None:
         conversation.note_facts()
     if form:  # not in the instructions, which stay the same from run to run

@@ -13,6 +13,7 @@ from retinue.protocol import AnyEvent, Deliverable, StateChanged
 from retinue.protocol import messages as m
 from retinue.runs.bus import BusCore
 from retinue.runs.calls import LimitReached
+from retinue.runs.context import resting
 from retinue.runs.core import RunCore
 from retinue.system.future import Future, release
 from retinue.system.port import SystemFailure
@@ -47,7 +48,7 @@ async def park(run: RunCore, bus: BusCore, settings: Settings, mail: "asyncio.Fu
     news, outcome = bus.wait(), "error"
     news.add_done_callback(lambda _: release(mail))
     run.publish(StateChanged("waiting", awaiting))
-    with run.clock:
+    with run.clock, resting():
         try:
             await _call_hook(settings.on_park, awaiting=awaiting)
             if not await _wait_unless_idle(run, mail, settings.limits.park_idle_timeout) and not news.done():

@@ -10,7 +10,7 @@ from retinue.protocol import RunResult, Spent
 from retinue.protocol import records as r
 from retinue.protocol.spend import add_spent
 from retinue.runs.core import RunCore
-from retinue.runs.ending import record_end, record_settle, review
+from retinue.runs.ending import review
 from retinue.runs.hooks import watching_children
 from retinue.runs.link import Link
 from retinue.runs.parts import Family
@@ -25,6 +25,9 @@ async def start_afresh(conversation: Conversation, families: Sequence[Family]) -
     for child in history.children.unsettled():
         await _settle(conversation.run, child, _family_of(child, families))
     conversation.close_calls(may_have_started(history), wording.OUTCOME_UNKNOWN, NEVER_RAN)
+    conversation.close_side_calls()
+    for id in list(history.operations) if history.open_run else ():
+        conversation.run.record(r.OperationClosed(id=id))
     for child in history.owed():
         conversation.add_answer(child)
 
@@ -38,10 +41,10 @@ async def take_up(conversation: Conversation, families: Sequence[Family]) -> lis
     resumed: dict[Family, list[Delegated]] = {}
     for child in history.children.unsettled():
         family = _family_of(child, families)
-        is_at_work = child.run == history.runs and not (child.report or child.settled or child.halted)
+        is_at_work = child.run == history.runs and not child.halted
         if not (is_at_work and family and family.can_resume(child)):
             await _settle(conversation.run, child, family)
-        elif child.call_id not in history.calls:
+        elif history.open_call(child.call_id) is None:
             resumed.setdefault(family, []).append(child)
     owed = history.owed()
     for family, children in resumed.items():
@@ -50,13 +53,7 @@ async def take_up(conversation: Conversation, families: Sequence[Family]) -> lis
 
 
 def may_have_started(history: History) -> set[str]:
-    """A transcript from before starts were recorded cannot rule any call out."""
-    knows = history.run is not None and history.run.opened.durable
-    return {
-        call.call.id
-        for call in history.calls.values()
-        if call.started or call.done or call.child or not knows
-    }
+    return {call.call.id for call in history.open_calls() if call.started or call.done or call.child}
 
 
 def _family_of(child: Delegated, families: Sequence[Family]) -> Family | None:
@@ -64,9 +61,6 @@ def _family_of(child: Delegated, families: Sequence[Family]) -> Family | None:
 
 
 async def _settle(run: RunCore, child: Delegated, family: Family | None) -> None:
-    if child.report:
-        record_settle(run, child.report)
-        return
     own = run.transcript.of_unsettled(child)
     state = own.history.run if own else None
     spent = add_spent(state.spent, own.spent_below()) if own and state else None
@@ -83,33 +77,29 @@ async def _settle(run: RunCore, child: Delegated, family: Family | None) -> None
         )
         link.agent_id, link.hooks = child.agent_id, watching_children(run.hooks)
         result = await asyncio.ensure_future(review(link, result))
-    report = _report(child, result, spent, run.transcript.kept_for(child) is not None)
-    if child.settled:  # a nearly full disk took the short record and refused the long one
-        run.record(report)
-    else:
-        record_end(run, report)
+    run.record(_report(child, result, spent, run.transcript.kept_for(child) is not None))
 
 
 def _report(
     child: Delegated, result: RunResult, spent: Spent | None, has_transcript: bool
-) -> r.SubagentReport:
+) -> r.SubagentSettled:
     outcome: str = result.outcome
     if result.outcome == "completed":
         text = result.text or wording.said_nothing(child.agent_id)
     elif result.outcome == "failed":
         text = wording.not_accepted(child.agent_id, f"{result.reason}: {result.detail}")
-    elif child.settled:
-        outcome, text = child.settled.outcome, child.settled.result
+    elif child.halted:
+        text = wording.stopped(child.agent_id)
     else:
         outcome, text = "unknown", wording.interrupted(child.agent_id, has_transcript)
     if kept := kept_worktree(child):
         text += f"\n\n{kept}"
-    return r.SubagentReport(
+    return r.SubagentSettled(
         agent_id=child.agent_id,
         generation=child.generation,
         call_id=child.call_id,
         outcome=outcome,
-        text=text,
+        result=text,
         spent=spent,
     )
 

@@ -11,6 +11,7 @@ from retinue.agent_loop.settings import Limits
 from retinue.agent_loop.throttle import Throttle
 from retinue.backends.base import Backend, BackendError
 from retinue.protocol import Reply, Request, RequestEnded, RequestStarted, Spent, Token
+from retinue.protocol.records import Paused
 from retinue.protocol.text import describe
 from retinue.runs import hooks
 from retinue.runs.budget import Cap
@@ -21,12 +22,13 @@ from retinue.runs.countdown import Countdown
 from retinue.system.world import world_of
 from retinue.transcript.history import size_of
 
-SILENCE = 120.0
+SILENCE = 600.0  # a model may reason for minutes without sending a byte
 LOCAL_SILENCE = 1800.0  # a model on this machine may take many minutes to load, or to read a prompt
 FIRST_BACKOFF = 0.5
 LONGEST_BACKOFF = 30.0
 LONGEST_RETRY_AFTER = 300.0
 LONGEST_OUTAGE_PAUSE = 60.0
+WORTH_SLEEPING = 20.0
 FREE_RETRIES = 50  # 429s that do not count, because the backend is serving others
 _SUCCEEDED = RequestEnded()
 
@@ -61,7 +63,8 @@ class Requester:
         self._run, self._limits, self._aside = run, limits, aside
         self._silence, self._timeout = Countdown(run.loop), 0.0
         self._spoke = self._silent = False
-        self._waited = 0.0  # for an outage to end
+        pause = run.transcript.history.pause
+        self._waited = pause.until - pause.since if pause else 0.0  # for an outage to end
 
     async def ask(self, backends: Sequence[Backend], request: Request) -> Reply:
         run = self._run
@@ -80,7 +83,9 @@ class Requester:
                     raise
                 pause = max(advised, min(1 + self._waited / 4, LONGEST_OUTAGE_PAUSE))
                 reason = str(error)
-            await wait_out(run, min(pause * (1 + world_of(run.loop).random() / 4), left), reason)
+            await wait_out(
+                run, min(pause * (1 + world_of(run.loop).random() / 4), left), reason, self._waited
+            )
             self._waited += run.loop.time() - began
 
     async def _ask_each(
@@ -254,8 +259,11 @@ class Requester:
             self._task.cancel()
 
 
-async def wait_out(run: RunCore, seconds: float, reason: str) -> None:
-    """Every wait for an outage to end. Like a wait for a person, it counts towards no deadline."""
+async def wait_out(run: RunCore, seconds: float, reason: str, waited: float) -> None:
+    """It counts towards no deadline. A long one is a record, so that its tree can sleep."""
+    if seconds >= WORTH_SLEEPING:
+        now = world_of(run.loop).now()
+        run.record(Paused(reason=reason, since=now - waited, until=now + seconds))
     with awaiting((reason,), person=True):
         await asyncio.sleep(seconds)
 

@@ -5,7 +5,7 @@ What comes next is read off the history, so resuming is no special case.
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 from loguru import logger
@@ -15,7 +15,7 @@ from retinue.agent_loop.additions import prepare_request
 from retinue.agent_loop.compaction import Compactor
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.long_texts import READER
-from retinue.agent_loop.opening import Plan, begin, postpone
+from retinue.agent_loop.opening import Opening, Plan, begin, postpone
 from retinue.agent_loop.parking import park, take_arrivals
 from retinue.agent_loop.recovery import may_have_started
 from retinue.agent_loop.replies import MALFORMED, Repeats, read_reply
@@ -24,12 +24,14 @@ from retinue.agent_loop.tool_round import ToolRound
 from retinue.backends.base import BackendError
 from retinue.protocol import Message, Origin, Reply, Request, RunResult, ToolSpec
 from retinue.protocol import records as r
+from retinue.protocol.limits import MAX_CALLS_IN_REPLY
 from retinue.protocol.names import ASK_USER
 from retinue.protocol.outcomes import Outcome
 from retinue.protocol.text import describe
 from retinue.runs import hooks
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.calls import LimitReached, check_may_go_on, check_not_stopped
+from retinue.runs.context import resting
 from retinue.runs.core import RunCore
 from retinue.runs.ending import review_answer
 from retinue.runs.parts import Family
@@ -37,7 +39,6 @@ from retinue.stores.base import TranscriptError
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
 from retinue.system.world import world_of
-from retinue.transcript.children import Delegated
 from retinue.transcript.history import TRUNCATED
 
 MAX_CUT_OFFS = 3
@@ -48,29 +49,14 @@ _MAX_ROOT_SENT_BACK = 8
 
 class Rounds:
     __slots__ = (
-        "_begun",
-        "_compactor",
-        "_conversation",
-        "_families",
-        "_format",
-        "_interrupted",
-        "_mail",
-        "_open",
-        "_plan",
-        "_repeats",
-        "_replayed",
-        "_round",
-        "_rounds",
-        "_run",
-        "_settings",
-        "_tool_uses",
-        "_tools",
+        "_aside", "_compactor", "_conversation", "_families", "_format", "_interrupted", "_mail", "_open",
+        "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tool_uses", "_tools", "has_begun",
     )  # fmt: skip
 
     def __init__(self, conversation: Conversation, plan: Plan) -> None:
-        self._conversation, self._run, self._settings = conversation, conversation.run, conversation.settings
+        self._conversation, self._run = conversation, conversation.run
         self._plan, self._compactor, self._repeats = plan, Compactor(conversation), Repeats()
-        self._open, self._begun = True, False
+        self._open, self.has_begun = True, False
         self._rounds = self._tool_uses = 0
         self._tools: Mapping[str, ToolSpec] = {}
         self._format: AnswerFormat | None = None
@@ -78,6 +64,7 @@ class Rounds:
         self._replayed: Collection[str] = ()
         self._interrupted: Collection[str] = ()
         self._round: ToolRound | None = None
+        self._aside: set[asyncio.Task[Any]] | None = None  # of the calls that go on beside the conversation
         self._mail: asyncio.Future[None] | None = None
 
     # For its run and its tools
@@ -87,13 +74,22 @@ class Rounds:
         return ASK_USER in self._tools
 
     def post(self, text: str, urgent: bool) -> bool:
-        run = self._run
-        if not self._open or run.cancel_scope.stopped:
+        if not self._open or self._run.cancel_scope.stopped:
             return False
-        run.record(r.Posted(id=world_of(run.loop).new_id("message"), text=text, urgent=urgent))
+        self._run.record(
+            posted := r.Posted(id=world_of(self._run.loop).new_id("message"), text=text, urgent=urgent)
+        )
+        return self.hear(posted)
+
+    def hear(self, posted: r.Posted) -> bool:
+        if not self._open or self._run.cancel_scope.stopped:
+            return False
         self.wake()
-        for scope in run.scopes if urgent else ():
-            scope.hurry()
+        if posted.urgent:
+            for scope in self._run.scopes:
+                scope.hurry()
+            if self._round:
+                self._round.hurry()
         return True
 
     def wake(self) -> None:
@@ -105,25 +101,28 @@ class Rounds:
             self._round.answers[call_id] = origin
 
     def is_replay(self, call_id: str) -> bool:
-        return call_id in self._replayed and call_id in self._conversation.history.calls
+        return call_id in self._replayed and self._conversation.history.open_call(call_id) is not None
 
     def offer(self, family: Family) -> None:
         if self._families is not None:
             self._families.append(family)
 
     def keep_prompt(self) -> None:
-        if not (self._begun or self._run.link):  # a child's is in its parent's transcript
+        if not (self.has_begun or self._run.link):  # a child's is in its parent's transcript
             postpone(self._run, self._plan)
 
     def leave(self) -> None:
         conversation = self._conversation
-        if self._begun:
+        for task in list(self._aside or ()):
+            task.cancel()
+        if self.has_begun:
             conversation.close_calls(self._interrupted, wording.OUTCOME_UNKNOWN, wording.NEVER_RAN)
+            conversation.close_side_calls()
             conversation.note_grants()
         if (
             self._run.transcript.loaded
             and not conversation.history.calls
-            and (self._begun or not conversation.history.open_run)
+            and (self.has_begun or not conversation.history.open_run)
         ):
             conversation.read_inbox()
 
@@ -131,8 +130,8 @@ class Rounds:
 
     async def __call__(self, run: RunCore) -> RunResult:
         try:
-            owed = await self._begin()
-            result = owed if isinstance(owed, RunResult) else await self._converse(owed)
+            opening = await self._begin()
+            result = opening if isinstance(opening, RunResult) else await self._converse(opening)
         except asyncio.CancelledError:
             result = self._result("cancelled")
         except LimitReached as limit:
@@ -152,28 +151,37 @@ class Rounds:
     def _result(
         self, outcome: Outcome, reason: str | None = None, detail: str | None = None, text: str = ""
     ) -> RunResult:
-        state = self._conversation.history.run if self._begun else None
+        state = self._conversation.history.run if self.has_begun else None
         return RunResult(
             outcome, text or (state.text if state else ""), reason, None, detail, self._tool_uses
         )
 
-    async def _begin(self) -> list[Delegated] | RunResult:
-        """The answers that the model is owed, or a result if there is nothing to go on with."""
+    async def _begin(self) -> Opening | RunResult:
+        """A result, if there is nothing to go on with."""
         opening = await begin(self._conversation, self._plan, self._find_families)
         if isinstance(opening, RunResult):
             return opening
         history = self._conversation.history
-        self._begun, self._format = True, opening.answer_format
+        self.has_begun, self._format = True, opening.answer_format
         if opening.resumed and history.run:
-            self._replayed, self._interrupted = set(history.calls), may_have_started(history)
+            self._replayed, self._interrupted = (
+                {*history.calls, *history.side_calls},
+                may_have_started(history),
+            )
             self._rounds = history.run.rounds - bool(history.calls)
             self._tool_uses = history.run.tool_uses - len(history.calls)
             await self._declare()
+            for known in list(history.side_calls.values()):
+                self.new_round().take_up_aside(known)
         if self._plan.mode == "compact":
-            await self._compactor.summarise_all()
+            try:
+                await self._compactor.summarise_all()
+            except LimitReached:
+                if not history.inbox:  # or the message that has come meanwhile would go unanswered
+                    raise
             if not history.inbox:
                 return self._result("completed")
-        return opening.owed
+        return opening
 
     async def _find_families(self) -> Sequence[Family]:
         families = self._families = []
@@ -181,8 +189,8 @@ class Rounds:
         self._families = None
         return families
 
-    async def _converse(self, owed: list[Delegated]) -> RunResult:
-        run, conversation = self._run, self._conversation
+    async def _converse(self, opening: Opening) -> RunResult:
+        run, conversation, owed, queued = self._run, self._conversation, opening.owed, list(opening.queued)
         while True:
             if conversation.history.calls:
                 await self._act()
@@ -190,6 +198,8 @@ class Rounds:
                 self._ask_to_go_on()
             while owed:
                 conversation.add_answer(owed.pop(0))
+            while queued:
+                conversation.add_turn(queued.pop(0))
             if run.bus and run.bus.used:
                 for turn in await take_arrivals(run, run.bus):
                     conversation.add_turn(turn)
@@ -198,6 +208,7 @@ class Rounds:
             if (last := conversation.last) is None:
                 raise LimitReached("no-prompt", "there is no prompt, and no conversation to go on with")
             if last.role != "assistant":
+                conversation.settings = conversation.memory.settings
                 await prepare_request(conversation)
                 last = self._add_reply(*await self._request(await self._declare()))
                 if last.tool_calls or last.origin == TRUNCATED:
@@ -210,20 +221,20 @@ class Rounds:
     # A request
 
     async def _declare(self) -> tuple[ToolSpec, ...]:
-        provider = self._settings.provider
+        provider = self._conversation.settings.provider
         if provider and (guard := self._run.shared.guard):
             provider = guard(provider)
         tools = tuple(await provider.tools_for_llm()) if provider else ()
         # From the start, since a change of tools would spoil the prompt cache.
-        if provider and self._settings.reads_long_texts:
+        if provider and self._conversation.settings.reads_long_texts:
             tools += (READER,)
         self._tools = {tool.name: tool for tool in tools}
         return tools
 
     def _instructions(self) -> tuple[Message, ...]:
-        link, of_tools = self._run.link, getattr(self._settings.provider, "instructions", "")
+        link, of_tools = self._run.link, getattr(self._conversation.settings.provider, "instructions", "")
         parts = (
-            self._settings.instructions,
+            self._conversation.settings.instructions,
             *(self._conversation.history.facts or {}).values(),
             of_tools if isinstance(of_tools, str) else "",
             link.answer_format.instructions if link and link.answer_format else "",
@@ -232,15 +243,22 @@ class Rounds:
         return (Message("system", text),) if text else ()
 
     def _add_reply(self, reply: Reply, reads_text_calls: bool) -> Message:
+        if (count := len(reply.tool_calls)) > MAX_CALLS_IN_REPLY:
+            if reply.spent:
+                self._run.record(r.SpendAdded(spent=reply.spent))
+            raise LimitReached(
+                "too-many-calls", f"a reply had {count:,} calls, and the limit is {MAX_CALLS_IN_REPLY:,}"
+            )
         message = read_reply(self._conversation, reply, self._tools, reads_text_calls)
-        self._conversation.add(message, reply.spent)
+        made_up = tuple(call.id for call in message.tool_calls if call.name not in self._tools)
+        self._run.record(r.MessageAdded(message=message, spent=reply.spent, made_up=made_up))
         check_not_stopped(self._run)
         if any(cap.unpriced for cap in self._run.ledger.caps()):  # even if this reply is the answer
             check_may_go_on(self._run)
         return message
 
     async def _request(self, tools: tuple[ToolSpec, ...]) -> tuple[Reply, bool]:
-        run, compactor, settings = self._run, self._compactor, self._settings
+        run, compactor, settings = self._run, self._compactor, self._conversation.settings
         check_may_go_on(run)
         self._conversation.note_grants()
         instructions = self._instructions()
@@ -267,13 +285,25 @@ class Rounds:
 
     # What follows a reply
 
+    def new_round(self) -> ToolRound:
+        return ToolRound(
+            self._conversation, self._tools, self._interrupted, self._compactor.page, self._keep_aside
+        )
+
+    def _keep_aside(self, task: "asyncio.Task[Any]") -> None:
+        self._aside = aside = self._aside or set()
+        aside.add(task)
+        self._run.hold()
+        task.add_done_callback(aside.discard)
+        task.add_done_callback(lambda _: self._run.release())
+
     async def _act(self) -> None:
-        conversation, limits = self._conversation, self._settings.limits
+        conversation, limits = self._conversation, self._conversation.settings.limits
         reply = next(
             each for each in reversed(conversation.history.window.messages) if each.role == "assistant"
         )
         self._rounds += 1
-        repeats = self._repeats.count(reply.tool_calls, self._settings.identical_call_exempt)
+        repeats = self._repeats.count(reply.tool_calls, self._conversation.settings.identical_call_exempt)
         if self._rounds > limits.max_rounds:
             await self._last_words("max-rounds", f"it used its {limits.max_rounds} rounds of tool calls")
         if repeats > limits.max_identical_calls:
@@ -281,18 +311,18 @@ class Rounds:
             await self._last_words(
                 "repeated-calls", f"it called {name} with the same arguments in {repeats} rounds in a row"
             )
-        giving_up = getattr(self._settings.provider, "giving_up", None)
+        giving_up = getattr(self._conversation.settings.provider, "giving_up", None)
         if giving_up and (words := giving_up(conversation.history.window.messages)):
             conversation.close_calls((), "", wording.NEVER_RAN)
             conversation.add(Message("assistant", words))
             raise LimitReached("circling", "it kept starting agents, and they got no further", words)
-        self._round = ToolRound(conversation, self._tools, self._interrupted, self._compactor.page)
+        self._round = self.new_round()
         try:
             await self._round.execute(wording.REPEATING if 1 < repeats == limits.max_identical_calls else "")
         finally:
             self._tool_uses += self._round.attempted
             self._round = None
-        self._replayed = self._interrupted = ()
+        self._replayed, self._interrupted = {*self._replayed} & conversation.history.side_calls.keys(), ()
         if reply.origin == TRUNCATED:
             conversation.add_notice("cut-off-call", wording.CUT_OFF)
 
@@ -329,16 +359,21 @@ class Rounds:
         return True
 
     async def _has_no_news(self) -> bool:
-        run, inbox = self._run, self._conversation.history.inbox
-        if inbox or not (run.bus and run.bus.used):
-            return not inbox
-        self._mail = run.loop.create_future()
+        run, history = self._run, self._conversation.history
+        quiet = True
         try:
-            quiet = await park(run, run.bus, self._settings, self._mail)
+            if run.bus and run.bus.used and not history.inbox:
+                self._mail = run.loop.create_future()
+                quiet = await park(run, run.bus, self._conversation.settings, self._mail)
+            if quiet and history.side_calls and not history.inbox:
+                self._mail = run.loop.create_future()
+                with run.clock, resting():
+                    await self._mail
+                quiet = False
         finally:
             self._mail = None
         check_not_stopped(run)  # an ancestor's stop quiets the bus too, and may do so before it gets here
-        return quiet and not inbox
+        return quiet and not history.inbox
 
     async def _answer(self, last: Message) -> RunResult | None:
         """None if the model has been sent back to work."""

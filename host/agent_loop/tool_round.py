@@ -1,6 +1,9 @@
-"""The road of a tool call: hooks, rules, prompt, store that it starts, run, hooks, record the result."""
+"""The road of a tool call: hooks, rules, prompt, store that it starts, run, wait, hooks, record."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import asyncio
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -8,21 +11,64 @@ from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.long_texts import copies_an_excerpt
 from retinue.protocol import Origin, ToolCall, ToolEnded, ToolResult, ToolSpec, ToolStarted
+from retinue.protocol import records as r
+from retinue.protocol.limits import MAX_RESULT_CHARACTERS
 from retinue.protocol.names import READ_OVERFLOW
 from retinue.runs import hooks
+from retinue.runs.activity import Strand
 from retinue.runs.calls import BATCH, CALL_ID, CallBatch, check_may_go_on
-from retinue.system.future import release
+from retinue.system.world import world_of
 from retinue.tools.base import execute_safely, matches
-from retinue.tools.policy import denied
+from retinue.tools.later import late_result
+from retinue.tools.policy import denied_by_hook
 from retinue.transcript.history import OpenCall
 from retinue.transcript.wording import OUTCOME_UNKNOWN as INTERRUPTED
+
+_QUICK_ANSWER = 0.1  # seconds in which a prompt may be answered before its call is set aside for a message
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A batch under way. It has a task of its own, so a tool that will not stop cannot hold back the run."""
+
+    calls: Sequence[OpenCall]
+    batch: CallBatch
+    task: "asyncio.Task[list[ToolResult]]"
+    is_late: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_late or self.task.done()
+
+    def expire(self) -> None:
+        self.is_late = not self.task.done()
+        self.batch.wake()
+
+    async def news(self, within: float | None = None) -> None:
+        loop = self.batch.run.loop
+        self.batch.waiter = loop.create_future()
+        timer = within and loop.call_later(within, self.batch.wake)
+        try:
+            await self.batch.waiter
+        finally:
+            if timer:
+                timer.cancel()
+
+    def end(self) -> list[ToolResult] | None:
+        """Its results, if it has returned. If not, it is stopped."""
+        task = self.task
+        returned = task.done() and not task.cancelled() and not task.exception()
+        self.batch.end(returned)
+        if task.cancel():
+            self.batch.run.hold_task(task)
+        return task.result() if returned else None
 
 
 class ToolRound:
     """Runs the conversation's open calls, so that each has exactly one result however the run ends.
 
     Those in `interrupted` may have started before a restart. `answers` has the calls that carry a child's
-    answer.
+    answer. `keep_aside` is given the task of each call that goes on beside the conversation.
     """
 
     def __init__(
@@ -31,9 +77,11 @@ class ToolRound:
         tools: Mapping[str, ToolSpec],
         interrupted: Collection[str],
         page: int,
+        keep_aside: Callable[["asyncio.Task[Any]"], None],
     ) -> None:
         self._conversation, self._run, self._settings = conversation, conversation.run, conversation.settings
-        self._tools, self._interrupted, self._page = tools, interrupted, page
+        self._tools, self._interrupted, self._page, self._keep_aside = tools, interrupted, page, keep_aside
+        self._flight: _Flight | None = None
         self.answers: dict[str, Origin | None] = {}
         self.attempted = 0
 
@@ -45,36 +93,46 @@ class ToolRound:
         for calls in batches:
             check_may_go_on(self._run)
             self.attempted += len(calls)
+            for each in calls:
+                self._run.publish(ToolStarted(each.call.id, each.call.name, each.call.arguments))
             if not await self._execute_batch(calls, remark if calls is batches[-1] else ""):
                 return
 
+    def hurry(self) -> None:
+        """The person has spoken."""
+        if self._flight:
+            self._flight.batch.wake()
+
+    def _launch(self, calls: Sequence[OpenCall]) -> _Flight:
+        batch = CallBatch(self._run)
+        flight = _Flight(calls, batch, self._run.loop.create_task(self._call(calls, batch)))
+        flight.task.add_done_callback(batch.wake)
+        if timeout := self._settings.limits.tool_timeout:
+            batch.deadline.start(timeout, flight.expire)
+        return flight
+
     async def _execute_batch(self, calls: Sequence[OpenCall], remark: str) -> bool:
-        """False if it passed its deadline. It may still be running then, so no later call may start."""
-        run, timeout = self._run, self._settings.limits.tool_timeout
-        for each in calls:
-            run.publish(ToolStarted(each.call.id, each.call.name, each.call.arguments))
-        # In a task of its own, so that a tool that will not stop cannot hold back the run's result.
-        waiter, batch = run.loop.create_future(), CallBatch(run)
-        if timeout:
-            batch.deadline.start(timeout, lambda: release(waiter))
-        task = run.loop.create_task(self._call(calls, batch))
-        task.add_done_callback(lambda _: release(waiter))
-        is_late = False
+        """False if it is past its deadline or set aside. It goes on then, so no later call may start."""
+        flight = self._flight = self._launch(calls)
+        is_set_aside = False
         try:
-            await waiter
-            is_late = not task.done()
+            while not (flight.is_over or is_set_aside):
+                await flight.news()
+                if not flight.is_over and self._keeps_person_waiting(calls):
+                    await flight.news(_QUICK_ANSWER)
+                    is_set_aside = not flight.is_over and self._keeps_person_waiting(calls)
         finally:
-            returned = task.done() and not task.cancelled() and not task.exception()
-            batch.end(returned)
-            if task.cancel():
-                run.hold_task(task)
-            if returned:
-                self._store(calls, task.result(), remark)
+            self._flight = None
+            if is_set_aside:
+                self._set_aside(flight)
+            elif (results := flight.end()) is not None:
+                self._store(calls, results, remark)
             else:
-                self._close(calls, batch, is_late)
-        if not is_late:
-            task.result()  # the store may have failed
-        return not is_late
+                self._close(flight)
+        if is_set_aside or flight.is_late:
+            return False
+        flight.task.result()  # the store may have failed
+        return True
 
     def _store(self, calls: Sequence[OpenCall], results: list[ToolResult], remark: str) -> None:
         if remark:
@@ -83,52 +141,115 @@ class ToolRound:
             text = self._conversation.add_result(result, self.answers.get(result.call_id))
             self._run.publish(ToolEnded(result.call_id, each.call.name, text, result.is_error))
 
-    def _close(self, calls: Sequence[OpenCall], batch: CallBatch, is_late: bool) -> None:
-        timeout, history = self._settings.limits.tool_timeout, self._conversation.history
-        unknown = wording.past_deadline(timeout) if timeout and is_late else wording.OUTCOME_UNKNOWN
-        prompted = {prompt.opened.call_id for prompt in history.prompts.values() if not prompt.answer}
-        started = batch.started.union(self._interrupted) - prompted
-        never_ran = wording.NEVER_RAN_AFTER_DEADLINE if is_late else wording.NEVER_RAN
-        for call, result in self._conversation.close_calls(started, unknown, never_ran)[: len(calls)]:
+    def _unknown(self, flight: _Flight) -> str:
+        timeout = self._settings.limits.tool_timeout
+        return wording.past_deadline(timeout) if timeout and flight.is_late else wording.OUTCOME_UNKNOWN
+
+    def _close(self, flight: _Flight) -> None:
+        prompted = {prompt.opened.call_id for prompt in self._conversation.history.open_prompts()}
+        started = flight.batch.started.union(self._interrupted) - prompted
+        never_ran = wording.NEVER_RAN_AFTER_DEADLINE if flight.is_late else wording.NEVER_RAN
+        closed = self._conversation.close_calls(started, self._unknown(flight), never_ran)
+        for call, result in closed[: len(flight.calls)]:
             self._run.publish(ToolEnded(call.id, call.name, result.content, result.is_error))
+
+    # Beside the conversation
+
+    def _keeps_person_waiting(self, calls: Sequence[OpenCall]) -> bool:
+        history = self._conversation.history
+        return any(posted.urgent for posted in history.inbox.values()) and any(map(history.is_waiting, calls))
+
+    def _set_aside(self, flight: _Flight) -> None:
+        run, conversation = self._run, self._conversation
+        for each in flight.calls:
+            run.record(r.CallSetAside(call=each.call))
+            conversation.add_result(ToolResult(each.call.id, wording.SET_ASIDE))
+        conversation.close_calls((), "", wording.NOT_RUN_YET)
+        if run.shared.activity:  # the strand that is resting in the call stays with it
+            flight.batch.strand, run.strand = run.strand, Strand(run.shared.activity)
+        self._keep_aside(run.loop.create_task(self._tell_outcome(flight)))
+
+    def take_up_aside(self, known: OpenCall) -> None:
+        """One that was set aside before a restart."""
+        flight = self._launch([known])
+        if activity := self._run.shared.activity:
+            flight.batch.strand = Strand(activity)
+        self._keep_aside(self._run.loop.create_task(self._tell_outcome(flight)))
+
+    async def _tell_outcome(self, flight: _Flight) -> None:
+        run = self._run
+        try:
+            while not flight.is_over:
+                await flight.news()
+        finally:
+            results = flight.end()
+        for index, each in enumerate(flight.calls):
+            call = each.call
+            result = results[index] if results else ToolResult(call.id, self._unknown(flight), True)
+            run.record(r.CallEnded(result=ToolResult(call.id, "", result.is_error)))
+            outcome = r.Posted(
+                id=world_of(run.loop).new_id("message"),
+                text=f"{wording.outcome_of(call, result.is_error)}\n{result.content}",
+                attachments=result.attachments,
+                origin=Origin(kind="outcome", call_id=call.id),
+            )
+            run.record(outcome)
+            run.publish(ToolEnded(call.id, call.name, result.content, result.is_error))
+        if run.rounds:
+            run.rounds.wake()
+
+    # One batch
 
     async def _call(self, open_calls: Sequence[OpenCall], batch: CallBatch) -> list[ToolResult]:
         BATCH.set(batch)
-        results: dict[str, ToolResult] = {}
+        refusals: dict[str, ToolResult] = {}
         calls = []
         for each in open_calls:
             CALL_ID.set(each.call.id)
-            cleared = await self._clear(each, batch)
-            if isinstance(cleared, ToolResult):
-                results[cleared.call_id] = cleared
-            else:
-                calls.append(cleared)
+            if each.deferred is None:
+                cleared = await self._clear(each, batch)
+                if isinstance(cleared, ToolResult):
+                    refusals[cleared.call_id] = cleared
+                else:
+                    calls.append(cleared)
         CALL_ID.set(calls[0].id if len(calls) == 1 else None)
-        for call, result in zip(calls, await self._run_calls(calls, batch), strict=True):
-            if self._run.hooks:
-                CALL_ID.set(call.id)
-                with batch.deadline:
-                    result = await hooks.after_tool(self._run, call, result)
-            results[call.id] = result
-        return [results[each.call.id] for each in open_calls]
+        given = zip(calls, await self._run_calls(calls, batch), strict=True)
+        ran = {call.id: (batch.as_run.get(call.id, call), result) for call, result in given}
+        return [refusals.get(each.call.id) or await self._finish(each, ran, batch) for each in open_calls]
+
+    async def _finish(
+        self, known: OpenCall, ran: Mapping[str, tuple[ToolCall, ToolResult]], batch: CallBatch
+    ) -> ToolResult:
+        if known.deferred:
+            batch.returned()
+            batch.wake()
+            call, result = known.cleared or known.call, await late_result(self._run, known)
+        else:
+            call, result = ran[known.call.id]
+        if (length := len(result.content)) > MAX_RESULT_CHARACTERS:
+            result = ToolResult(call.id, wording.result_too_long(length, MAX_RESULT_CHARACTERS), True)
+        if self._run.hooks:
+            CALL_ID.set(call.id)
+            with batch.deadline:
+                result = await hooks.after_tool(self._run, call, result)
+        return result
 
     async def _clear(self, known: OpenCall, batch: CallBatch) -> ToolCall | ToolResult:
         """The call as it is to run, or its result if it is not to."""
         call = known.cleared or known.call
-        if not (known.cleared or known.child or known.done):  # or the hooks saw it before a restart
-            if expand := getattr(self._settings.provider, "expand", None):
-                call = expand(call)
-            if self._run.hooks:
+        if unhooked := self._unhooked(known, batch):
+            if known.cleared and self._settings.asks_first:
+                batch.unhooked[call.id] = unhooked  # its prompt comes first
+            elif self._run.hooks:
                 with batch.deadline:
-                    ruling = await hooks.before_tool(self._run, call)
+                    ruling = await hooks.before_tool(self._run, unhooked)
                 if isinstance(ruling, hooks.Ask) and self._settings.asks_first:
-                    batch.doubted[call.id], ruling = ruling.reason, ruling.call or call
+                    batch.doubted[call.id], ruling = ruling.reason, ruling.call or unhooked
                 if isinstance(ruling, hooks.Deny):
-                    reason = ruling.reason or "a hook denied it"
-                    return ToolResult(
-                        call.id, denied(call, reason, wording.denied_by_hook(ruling.reason)), True
-                    )
+                    return ToolResult(call.id, denied_by_hook(unhooked, ruling), True)
                 call = ruling
+            else:
+                call = unhooked
         if not ((tool := self._tools.get(call.name)) and tool.safe_to_repeat):
             if call.id in self._interrupted and not known.child:
                 return ToolResult(call.id, INTERRUPTED, True)
@@ -136,6 +257,22 @@ class ToolRound:
                 return ToolResult(call.id, wording.COPIED_EXCERPT, True)
             batch.guarded.add(call.id)
         return call
+
+    def _unhooked(self, known: OpenCall, batch: CallBatch) -> ToolCall | None:
+        """The call as this host's hooks have yet to see it. None if they have, or it has started."""
+        if known.started or known.child or known.done:
+            return None
+        if known.cleared:
+            prompts = self._conversation.history.prompts.values()
+            asked = [each for each in prompts if each.opened.call_id == known.call.id]
+            if asked and asked[-1].opened.doubt is not None:
+                batch.doubted[known.call.id] = asked[-1].opened.doubt
+            if any(each.answer and each.answer.arguments for each in asked):
+                return known.cleared
+            if not asked or ((desk := self._run.shared.desk) and asked[-1].opened.host == desk.host):
+                return None
+        expand = getattr(self._settings.provider, "expand", None)
+        return expand(known.call) if expand else known.call
 
     async def _run_calls(self, calls: Sequence[ToolCall], batch: CallBatch) -> Sequence[ToolResult]:
         provider = self._settings.provider

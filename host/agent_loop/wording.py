@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from retinue.actors.wording import AUTOMATED
-from retinue.protocol import Message
+from retinue.protocol import Message, ToolCall
 from retinue.protocol.chat import Excerpt
 from retinue.protocol.names import READ_OVERFLOW as READER
 
@@ -36,14 +36,29 @@ COPIED_EXCERPT = (
 )
 
 
+SET_ASIDE = (
+    "STATUS: interim\nThis call is still waiting, for an approval or for its result. Its outcome will "
+    "arrive by itself, so do not make it again. The user has sent a message, which follows."
+)
+NOT_RUN_YET = (
+    "An earlier call of this turn is still waiting, so this one never ran. Make it again if it is needed."
+)
+
+
+def outcome_of(call: ToolCall, is_error: bool) -> str:
+    return f"{AUTOMATED} Your call {call.id} to {call.name} has {'failed' if is_error else 'returned'}:"
+
+
+def result_too_long(length: int, limit: int) -> str:
+    return (
+        f"The call ran, but its result is refused: it has {length:,} characters, and the limit is {limit:,}."
+    )
+
+
 def at_limit(detail: str) -> str:
     return (
         f"This call never ran: you are at your limit ({detail}). Report now what you found, and what is left."
     )
-
-
-def denied_by_hook(reason: str) -> str:
-    return f"This call was denied, and did not run: {reason.removesuffix('.') or 'a hook refused it'}."
 
 
 def sent_back(reason: str) -> str:

@@ -216,6 +216,21 @@ def show(
 
 
 @app.command()
+def export(
+    session: Transcript,
+    file: Annotated[
+        Path | None, Argument(metavar="[FILE]", help="Where to write.  [default: ID.jsonl]")
+    ] = None,
+    store: given.StoreAddress = None,
+) -> None:
+    """Write a session as JSON Lines, with its children and long results in FILE.d."""
+    from retinue.cli import exporting
+
+    with _sessions_in(store) as places:
+        exporting.export(places.existing(session), file)
+
+
+@app.command()
 @with_options(without=("dialect", "background", "agent"))
 def serve(
     options: Options,

@@ -11,7 +11,7 @@ from retinue.cli.streams import UsageError, tell
 from retinue.display import keyboard, text
 from retinue.display.chat_screen import ChatScreen
 from retinue.display.progress import stderr_console
-from retinue.hosting.chat import Chat
+from retinue.hosting.conversations.chat import Chat
 from retinue.protocol import AnyEvent
 from retinue.runs.run import Run, run_of
 from retinue.stores.base import TranscriptError
@@ -63,7 +63,7 @@ class _Talk:
 
     @property
     def history(self) -> History:
-        return core_of(self._chat).transcript.history
+        return core_of(self._chat).history()
 
     @property
     def _live(self) -> Run | None:

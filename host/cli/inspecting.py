@@ -4,7 +4,8 @@ import difflib
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rich.console import Console, RenderableType
@@ -17,9 +18,19 @@ from retinue.cli.options import Options
 from retinue.cli.places import Place
 from retinue.cli.recordings import read_place
 from retinue.display import catalog_table, dialogue, rows, text, timeline
-from retinue.display.tree import Node
+from retinue.display.tree import ROOT, Node
+from retinue.protocol import Status
 
 _WIDTH_IN_A_PIPE = 240
+_WAITED_FOR = {
+    "person": "a person",
+    "result": "a late result",
+    "clock": "the clock",
+    "operation": "an operation",
+    "child": "a child",
+    "parent": "its parent",
+    "slot": "a slot",
+}
 
 
 def agents(options: Options, as_json: bool) -> None:
@@ -35,7 +46,9 @@ def agents(options: Options, as_json: bool) -> None:
 
 
 def show(place: Place, page: Path | None, agent: str | None) -> None:
-    recording = read_place(place)
+    status, _ = place.status()
+    recording = read_place(place, live=status.state in ("working", "waiting"))
+    recording.notes += [f"State: {status.state}", *why_it_waits(status)]
     if agent is not None:
         recording.root = _find(recording.root, agent)
         if page is None:
@@ -50,6 +63,19 @@ def show(place: Place, page: Path | None, agent: str | None) -> None:
     with open(page, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(timeline.page(recording, place.file.name if place.file else place.id))
     streams.tell(f"Wrote {page}")
+
+
+def why_it_waits(status: Status) -> Iterator[str]:
+    if status.reason:
+        yield text.line(status.reason, 2000)
+    for wait in status.waits:
+        until = f" until {local_time(wait.until)}" if wait.until else ""
+        what = f"{wait.agent_id or ROOT} waits for {_WAITED_FOR[wait.kind]} ({text.line(wait.what, 80)})"
+        yield text.line(f"{what} since {local_time(wait.since)}{until}", 400)
+
+
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def _find(root: Node, agent_id: str) -> Node:

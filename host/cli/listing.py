@@ -1,6 +1,6 @@
 """`retinue sessions`."""
 
-import datetime
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -10,53 +10,68 @@ from rich.table import Table
 from rich.text import Text
 
 from retinue.cli import streams
-from retinue.cli.inspecting import print_out
+from retinue.cli.inspecting import local_time, print_out, why_it_waits
 from retinue.cli.places import Place, Places
 from retinue.cli.recordings import read_place
 from retinue.cli.streams import UsageError, tell
 from retinue.display import text
 from retinue.display.recorded import worktree_notes
-from retinue.protocol import Spent
-from retinue.stores.base import InUse, Stored, TranscriptError
+from retinue.protocol import Spent, Status, Wait
+from retinue.protocol.records import MessageAdded, Posted
+from retinue.stores.base import Stored, TranscriptError
 
 _DAY = 86_400
+_WAITS_SHOWN = 3
 
 
 class _Row(msgspec.Struct):
-    """`updated` is in seconds since the epoch, and `prompt` is the start of the first one."""
+    """`updated` is in seconds since the epoch. `outcome` is the last run's, and `prompt` starts the first."""
 
     id: str
     state: str
     updated: float
-    spent: Spent | None = None
+    owner: str | None
+    spent: Spent | None
+    waits: tuple[Wait, ...] = ()
+    reason: str | None = None
+    outcome: str | None = None
     prompt: str = ""
 
 
 def list_sessions(places: Places, limit: int, as_json: bool) -> None:
     if limit < 0:
         raise UsageError(f"--limit must be 0 or more, not {limit}")
-    stored = places.store.conversations()
-    rows = [_row(places.of_id(each.id), each) for each in stored[: limit or None]]
+    stored = places.newest_first()
+    rows = [_row(places.of_id(each.id), each) for each in itertools.islice(stored, limit or None)]
     if as_json:
         streams.write_json(rows, indent=2)
     elif rows:
         print_out([_table(rows)])
-    if not stored:
+    if not rows:
         tell("There are no sessions.")
-    elif left_out := len(stored) - len(rows):
-        tell(f"{left_out} older: --limit 0 lists all.")
+    elif any(stored):
+        tell("There are older ones: --limit 0 lists all.")
 
 
 def _row(place: Place, stored: Stored) -> _Row:
+    row = _Row(stored.id, "unreadable", stored.updated, stored.owner, stored.spent)
     try:
-        # A child that has ended is in its parent's records with all that it spent.
-        root = read_place(place, live=stored.held, children=stored.unfinished is not False).root
-    except TranscriptError:
-        return _Row(stored.id, "running" if stored.held else "unreadable", stored.updated)
-    state = root.status if root.spans else "empty"
-    if stored.held:
-        state = "running" if root.running else "open"
-    return _Row(stored.id, state, stored.updated, root.total(), text.line(root.label))
+        status, history = place.status()
+        row.prompt = text.line(next(_prompts(place), ""))
+    except TranscriptError as error:
+        row.reason = str(error)
+        return row
+    row.state, row.waits, row.reason = status.state, status.waits, status.reason
+    row.outcome = history.run.closed.outcome if history.run and history.run.closed else None
+    return row
+
+
+def _prompts(place: Place) -> Iterator[str]:
+    for record in place.payloads():
+        if isinstance(record, Posted):
+            yield record.text
+        elif isinstance(record, MessageAdded) and record.message.role == "user" and not record.message.origin:
+            yield record.message.content
 
 
 def _table(rows: list[_Row]) -> Table:
@@ -66,9 +81,12 @@ def _table(rows: list[_Row]) -> Table:
         table.add_column(heading, justify="right" if heading in ("tokens", "cost") else "left", no_wrap=True)
     table.add_column("prompt")
     for row in rows:
-        updated = f"{datetime.datetime.fromtimestamp(row.updated):%Y-%m-%d %H:%M}"
-        cells = (row.id, row.state, updated, text.tokens(row.spent), text.cost(row.spent))
-        prompt = Text(text.line(row.prompt, 60), no_wrap=True, overflow="ellipsis")
+        state = row.state if row.outcome in (None, "completed") else f"{row.state} ({row.outcome})"
+        cells = (row.id, state, local_time(row.updated), text.tokens(row.spent), text.cost(row.spent))
+        # That a parent waits for its child says nothing of why the tree does.
+        causes = Status("waiting", tuple(wait for wait in row.waits if wait.kind != "child"), row.reason)
+        said = [text.line(row.prompt, 60), *itertools.islice(why_it_waits(causes), _WAITS_SHOWN)]
+        prompt = Text("\n".join(said), no_wrap=True, overflow="ellipsis")
         table.add_row(*(Text(text.line(cell)) for cell in cells), prompt)
     return table
 
@@ -76,7 +94,7 @@ def _table(rows: list[_Row]) -> Table:
 def prune(places: Places, days: float, unfinished_too: bool, as_json: bool) -> None:
     if not 0 <= days < math.inf:
         raise UsageError(f"--prune takes a number of days, not {days:g}")
-    old = [each for each in places.store.conversations() if each.updated <= time.time() - days * _DAY]
+    old = [each for each in places.newest_first() if each.updated <= time.time() - days * _DAY]
     deleted = list(_delete(places, old, unfinished_too))
     if as_json:
         streams.write_json(deleted)
@@ -86,17 +104,20 @@ def prune(places: Places, days: float, unfinished_too: bool, as_json: bool) -> N
 
 
 def _delete(places: Places, old: list[Stored], unfinished_too: bool) -> Iterator[str]:
-    """A file that cannot be read may be no transcript at all, so it stays."""
+    """Each is claimed first, so that one in use stays. So does one that cannot be read."""
     for stored in old:
         place = places.of_id(stored.id)
         try:
-            if stored.held:
-                raise InUse("it is in use")
-            worktrees = worktree_notes(read_place(place, live=False).root)
-            if place.history().unfinished and not unfinished_too:
-                tell(f"Kept {stored.id}: it has work left. --unfinished deletes it too.")
-                continue
-            places.store.delete(stored.id)
+            claim = places.store.claim(stored.id, lambda: None)
+            try:
+                status, history = place.status()
+                if (status.state != "idle" or history.schedules) and not unfinished_too:
+                    tell(f"Kept {stored.id}: it has work left. --unfinished deletes it too.")
+                    continue
+                worktrees = worktree_notes(read_place(place).root) if history.runs else []
+                places.store.delete(stored.id)
+            finally:
+                claim.release()
         except TranscriptError as error:
             tell(f"Kept {stored.id}: {error}")
             continue

@@ -1,7 +1,6 @@
 """Where a session is: in a file, or under an id in a store."""
 
 import contextlib
-import itertools
 import os
 import secrets
 import shlex
@@ -12,14 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from retinue.cli.streams import UsageError
-from retinue.protocol.records import SessionOpened
-from retinue.stores import FileStore, Store
+from retinue.hosting.conversations import mail
+from retinue.hosting.conversations.asking import status_of
+from retinue.protocol import Status
+from retinue.protocol.records import Payload, SessionOpened
+from retinue.stores import FileStore, Stored
 from retinue.stores.base import TranscriptError
+from retinue.stores.names import is_id
 from retinue.stores.opening import open_store
+from retinue.stores.session_files import SessionFiles
+from retinue.stores.sql_store import SqlStore
+from retinue.transcript.committer import Committer
 from retinue.transcript.history import History
-from retinue.transcript.reading import payloads, read_records
-from retinue.transcript.transcript import Transcript, peek
-from retinue.transcript.writer import Scribe, Writer
+from retinue.transcript.reading import payloads, read_log
+from retinue.transcript.transcript import Transcript, snapshot
+from retinue.transcript.writer import Writer
 
 
 def usual_folder() -> Path:
@@ -29,59 +35,72 @@ def usual_folder() -> Path:
 
 @dataclass(frozen=True)
 class Place:
-    """With `in_store`, the user named a store, and knows the session by its id."""
+    """With `store_is_named`, the user gave `--store`, and must give it again to find the session."""
 
-    store: Store
+    logs: SqlStore | SessionFiles
     id: str
-    in_store: bool
+    store_is_named: bool = False
+
+    @staticmethod
+    def of_file(path: str | Path) -> "Place":
+        files = SessionFiles(path)
+        return Place(files, files.id)
+
+    @property
+    def store(self) -> SqlStore | None:
+        return self.logs if isinstance(self.logs, SqlStore) else None
 
     @property
     def file(self) -> Path | None:
-        return self.store.locate(self.id)
+        return self.logs.locate(self.id)
 
     @property
     def name(self) -> str:
-        return self.id if self.in_store else str(self.file)
+        return str(self.file or self.id)
 
     def command(self, verb: str) -> str:
         """A database's address may hold a password, so it is not repeated."""
         words = f"retinue {verb} {shlex.quote(self.name)}"
-        if not self.in_store:
+        if not self.store_is_named:
             return words
-        return f"{words} --store {shlex.quote(str(self.file.parent)) if self.file else 'ADDRESS'}"
+        address = shlex.quote(str(self.logs.folder)) if isinstance(self.logs, FileStore) else "ADDRESS"
+        return f"{words} --store {address}"
 
-    def exists(self) -> bool:
-        if self.file is None:
-            return any(self.store.read_back(self.id, ""))
-        if self.file.exists() and not self.file.is_file():
-            raise UsageError(f"{self.file} is not a file")
-        return self.file.exists()
-
-    def unclaimed(self, meta: Mapping[str, Any] | None = None) -> Transcript:
-        return Transcript(Writer(Scribe(self.store), self.id), "", meta)
+    def find(self) -> Stored | None:
+        if isinstance(self.logs, SqlStore):
+            return self.logs.find(self.id)
+        if not (file := self.logs.path).exists():
+            return None
+        if not file.is_file():
+            raise UsageError(f"{file} is not a file")
+        return Stored(self.id, file.stat().st_mtime, self.logs.is_held)
 
     def history(self) -> History:
-        return peek(Writer(Scribe(self.store), self.id)) if self.exists() else History()
+        return snapshot(self.logs, self.id, with_children=False).history if self.find() else History()
 
-    def meta(self) -> dict[str, Any]:
-        first = itertools.islice(read_records(self.store.read(self.id, ""), self.name), 1)
-        return next((each.meta for _, each in payloads(first) if isinstance(each, SessionOpened)), {})
+    def status(self) -> tuple[Status, History]:
+        """As `Chat.status()` gives it, and the history with its mail entered."""
+        items = self.store.mail(self.id) if self.store else ()
+        root = snapshot(self.logs, self.id)
+        for item in items:
+            mail.enter(root, mail.of_item(item))
+        return status_of(self.find(), root), root.history
+
+    def payloads(self) -> Iterator[Payload]:
+        return (payload for _, payload in payloads(read_log(self.logs, self.id, "", self.name)))
 
     def begin(self, meta: Mapping[str, Any]) -> None:
         """Makes the transcript, if there is none. `meta` is stored only in a new one."""
-        if self.file and self.file.parent == usual_folder():
+        if isinstance(self.logs, FileStore) and self.logs.folder == usual_folder():
             _make_usual_folder()
-        if self.exists() and any(self.store.read_back(self.id, "")):
-            return
-        transcript = self.unclaimed(meta)
-        assert transcript.writer is not None
-        with contextlib.closing(transcript.writer) as writer:
-            transcript.load()
-            writer.flush()
+        if not (self.find() and any(self.logs.read_back(self.id, ""))):
+            with contextlib.closing(Writer(Committer(self.logs), self.id)) as writer:
+                Transcript(writer, "", meta).load()
+                writer.flush()
 
 
 class Places:
-    """The sessions of `--store`, or else files, of which those in the usual folder also go by their ids."""
+    """The sessions of `--store`, or else those of the store in the usual folder, and files."""
 
     def __init__(self, address: str | None) -> None:
         self._named = address is not None
@@ -93,21 +112,32 @@ class Places:
     def of_id(self, id: str) -> Place:
         return Place(self.store, id, self._named)
 
+    def newest_first(self) -> Iterator[Stored]:
+        page = self.store.conversations()
+        while page:
+            yield from page
+            page = self.store.conversations(after=page[-1].cursor)
+
     def named(self, session: str | None) -> Place:
         """It need not exist. With no name it is a new one."""
         if session is None:
             return self.of_id(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
-        return self.of_id(session) if self._named else Place(*FileStore.of_file(session), False)
+        if self._named:
+            return self.of_id(session)
+        place = Place.of_file(session)
+        # An upgrade leaves the old file in place, and to go on from there would repeat what was done since.
+        if place.file and place.file.parent == usual_folder() and self.store.find(place.id):
+            return self.of_id(place.id)
+        return place
 
     def existing(self, session: str) -> Place:
-        if (place := self.named(session)).exists():
+        if (place := self.named(session)).find():
             return place
         if self._named:
             raise UsageError(f"the store has no session {session!r}: `retinue sessions` lists them")
-        with contextlib.suppress(TranscriptError):  # a path need not be a possible id
-            if (place := self.of_id(session)).exists():
-                return place
-        raise UsageError(f"there is no transcript at {session}")
+        if is_id(session) and (place := self.of_id(session)).find():
+            return place
+        raise UsageError(f"there is no transcript at {session}, and `retinue sessions` lists no such id")
 
     def latest(self, root: Path) -> Place:
         """The last conversation that the command had in this project."""
@@ -117,9 +147,10 @@ class Places:
         raise UsageError(f"there is no session of {root.absolute()} to continue")
 
     def _in_project(self, root: str) -> Iterator[Place]:
-        for stored in self.store.conversations():
+        for stored in self.newest_first():
             with contextlib.suppress(TranscriptError):
-                its_root = (place := self.of_id(stored.id)).meta().get("root")
+                first = next((place := self.of_id(stored.id)).payloads(), None)
+                its_root = first.meta.get("root") if isinstance(first, SessionOpened) else None
                 if isinstance(its_root, str) and os.path.realpath(its_root) == root:
                     yield place
 

@@ -12,7 +12,7 @@ from retinue.cli.sessions import Chosen
 from retinue.cli.signals import Interrupts
 from retinue.cli.streams import UsageError, tell
 from retinue.display import progress, text
-from retinue.hosting.chat import Chat
+from retinue.hosting.conversations.chat import Chat
 from retinue.protocol import AnyEvent, RunResult
 from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.runs.run import Run

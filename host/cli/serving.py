@@ -21,7 +21,11 @@ def serve(options: Options, session: str | None) -> int:
             place.begin(remembering.to_meta(plan.options))
             streams.tell(f"Serving MCP on stdin and stdout. Session: {place.name}")
             try:
-                await serve_host(lambda on_permission: plan.host(on_permission, tools), session=place.file)
+                await serve_host(
+                    lambda on_permission: plan.host(on_permission, tools, place.store),
+                    session=place.file,
+                    id=place.id if place.store else None,
+                )
             except RuntimeError as error:
                 streams.tell(f"retinue: {error}")
                 return streams.FAILED

@@ -19,9 +19,11 @@ from retinue.display import keyboard, progress
 from retinue.display.person import Person
 from retinue.display.progress import Progress
 from retinue.display.recorded import worktree_notes
-from retinue.hosting.chat import Chat
+from retinue.hosting.conversations.chat import Chat
+from retinue.hosting.conversations.options import Given
 from retinue.runs.run import Run
 from retinue.stores.base import TranscriptError
+from retinue.system.handle import core_of
 from retinue.transcript.history import History
 
 
@@ -47,9 +49,7 @@ class Chosen:
             tools = await stack.enter_async_context(plan.mcp_tools(person.fill_in if person else None))
             if tools:
                 stack.callback(interrupts.cut_next_wait)
-            host = plan.host(
-                person.permit if person else None, tools, place.store if place.in_store else None
-            )
+            host = plan.host(person.permit if person else None, tools, place.store)
             stack.callback(tell_of_worktrees, place)
             await stack.enter_async_context(host)
             await asyncio.to_thread(place.begin, remembering.to_meta(plan.options))
@@ -57,10 +57,9 @@ class Chosen:
                 tell(f"Session: {place.name}")
             with as_bad_usage():
                 chat = (
-                    host.conversation(id=place.id)
-                    if place.in_store
-                    else host.conversation(session=place.file)
+                    host.conversation(id=place.id) if place.store else host.conversation(session=place.file)
                 )
+            core_of(chat).give(Given(is_strangers=True), None)
             await stack.enter_async_context(chat)
             with notices.through(lambda warning: loop.call_soon_threadsafe(shown.warn, warning)):
                 yield chat

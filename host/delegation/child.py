@@ -17,7 +17,7 @@ from retinue.protocol.text import describe
 from retinue.runs import hooks
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import CURRENT, RunCore
-from retinue.runs.ending import record_end, review
+from retinue.runs.ending import review
 from retinue.runs.link import Link
 from retinue.runs.run import Run
 from retinue.system.future import Future, Promise
@@ -49,8 +49,8 @@ class Delegation(Link[RunCore]):
     """
 
     __slots__ = (
-        "_concluding", "_spawning", "_timer", "admitted", "background", "context", "earlier", "ending",
-        "generation", "home", "key", "operation", "prompt", "slot", "tool", "verdict", "wedged",
+        "_concluding", "_has_started", "_spawning", "_timer", "admitted", "background", "context", "earlier",
+        "ending", "generation", "home", "key", "operation", "prompt", "slot", "tool", "verdict", "wedged",
     )  # fmt: skip
 
     home: Home
@@ -77,7 +77,7 @@ class Delegation(Link[RunCore]):
         self.ending: m.Ending | None = None
         self.earlier: Delegated | None = None
         self.slot: Promise[None] | None = None  # only one that was queued has to wait for it
-        self.admitted = self.wedged = False
+        self.admitted = self.wedged = self._has_started = False
         self._spawning: asyncio.Future[Any] | None = None
         self._concluding: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -138,7 +138,7 @@ class Delegation(Link[RunCore]):
         return self.generation == 1 and self.earlier is None
 
     def start(self) -> None:
-        if self.cancel_scope.stopped:
+        if self.cancel_scope.stopped or (self.earlier and self.earlier.halted):
             self._conclude(_NEVER_STARTED, "error")
             return
         try:
@@ -189,6 +189,7 @@ class Delegation(Link[RunCore]):
             self._record(r.SubagentSpawned, child_path=_as_stored(path, self.parent) if path else "")
         if self.ending is None:
             self.show("working")
+            self._has_started = True
             self._tell_supervisor(m.Started(self.home.id, self.key, path))
         if self.cancel_scope.stopped:
             run.stop()
@@ -347,8 +348,19 @@ class Delegation(Link[RunCore]):
     ) -> None:
         if self.parent:
             self.parent.publish(
-                AgentChanged(self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text)
+                AgentChanged(self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text),
+                again=self._was_shown(state),
             )
+
+    def _was_shown(self, state: str) -> bool:
+        """Before a restart."""
+        if (earlier := self.earlier) is None or self.parent is None:
+            return False
+        if state == "asking":
+            return earlier.asked is not None and earlier.asked.answer is None and self.run is None
+        return state in ("queued", "starting") or (
+            state == "working" and not self._has_started and earlier.spawn is not None
+        )
 
     def _record(self, kind: type[r.SubagentAdmitted | r.SubagentSpawned], **more: Any) -> None:
         if self.parent:
@@ -365,16 +377,16 @@ class Delegation(Link[RunCore]):
             self.parent.record(start)
 
     def _record_end(self, parent: RunCore, outcome: str, text: str, turn: Deliverable | None) -> None:
-        report = r.SubagentReport(
+        report = r.SubagentSettled(
             agent_id=self.agent_id,
             generation=self.generation,
             call_id=self.call_id,
             outcome=outcome,
-            text=text,
+            result=text,
             turn=turn,
             spent=self.run.ledger.spent if self.run else None,
         )
-        record_end(parent, report)
+        parent.record(report)
         if self.run and self.run.is_working:
             self.run.ledger.on_charge = lambda spent: parent.record(
                 r.SubagentSpent(agent_id=self.agent_id, generation=self.generation, spent=spent)

@@ -13,7 +13,7 @@ from retinue.delegation.questions import cancelled, check_question
 from retinue.delegation.run_children import Directory, RunChildren
 from retinue.protocol import LiveAgent, PendingQuestion, QuestionOutcome, ToolResult
 from retinue.protocol import messages as m
-from retinue.runs.context import no_deadline
+from retinue.runs.context import no_deadline, resting
 from retinue.runs.core import RunCore
 from retinue.system.core import SystemCore
 from retinue.system.future import Future, Promise, on_loop, resolved
@@ -76,7 +76,7 @@ class Pool:
         refusals = [self._refusal(run, call) for call in calls]
         verdicts: Sequence[m.Verdict] = ()
         if passed := [call for call, refusal in zip(calls, refusals, strict=True) if refusal is None]:
-            with no_deadline():
+            with no_deadline(), resting():
                 verdicts = await self._scope_of(run).submit(passed, hooks)
         given = iter(verdicts)
         each = (next(given) if refusal is None else m.Verdict(refusal, True) for refusal in refusals)
@@ -146,5 +146,5 @@ class Pool:
 
 
 def recorded_verdict(child: Delegated) -> m.Verdict | None:
-    report = child.report
-    return m.Verdict(report.text, report.outcome != "completed", child.origin) if report else None
+    report = child.settled
+    return m.Verdict(report.result, report.outcome != "completed", child.origin) if report else None

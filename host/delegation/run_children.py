@@ -288,7 +288,7 @@ class RunChildren:
 
     def _note_halt(self, child: Delegation) -> None:
         if self.run and not (child.ending or child.cancel_scope.stopped):
-            self.run.record(SubagentHalted(agent_id=child.agent_id))
+            self.run.record(SubagentHalted(agent_id=child.agent_id, generation=child.generation))
         child.cancel_scope.stop()
 
     def push(self, turn: Deliverable) -> None:
@@ -374,7 +374,7 @@ class RunChildren:
         self._release_batches(wording.internal_fault(reason))
         if self.bus and self.run:
             reports = (
-                child.report
+                child.settled
                 for child in self.run.transcript.history.children.by_key.values()
                 if not child.delivered
             )

@@ -130,14 +130,15 @@ class PoolTools:
         if not (run and run.rounds and run.rounds.is_replay(call.id)):
             return None
         history = run.transcript.history
-        known = history.calls[call.id]
+        known = history.open_call(call.id)
+        assert known is not None
         if known.done and call.name == TASK_ANSWER and isinstance(answer := read_control(call), m.Answer):
             return replayed(run, call.id, answered(answer.agent_id, answer.form == "decline", bool(run.bus)))
         if (child := history.children.by_key.get(known.child or "")) is None:
             return None
         if (verdict := recorded_verdict(child)) is None:
             return self._resumed(child, bool(child.order and child.order.background))
-        if child.order and child.order.background and child.report and child.report.turn:
+        if child.order and child.order.background and child.settled and child.settled.turn:
             verdict = started(child.agent_id, True)
         return replayed(run, call.id, verdict)
 

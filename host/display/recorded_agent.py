@@ -157,7 +157,7 @@ class Reader:
         self._add(Entry("mark", at, title, record.arguments))
 
     def on_prompt_answered(self, record: r.PromptAnswered, at: float) -> None:
-        if (record.reply, record.text) == ("deny", "withdrawn"):
+        if record.reply == "withdrawn":
             self._add(Entry("mark", at, "Stopped before you answered"))
         else:
             self._add(Entry("mark", at, _REPLIES.get(record.reply, "You answered"), record.text))
@@ -224,7 +224,7 @@ def _is_recovery(at: float, payload: r.Payload, opened_at: float) -> bool:
     if isinstance(payload, r.MessageAdded):
         owed = payload.message.role == "tool" or payload.message.origin is not None
     else:
-        owed = isinstance(payload, r.SubagentReport | r.SubagentSettled)
+        owed = isinstance(payload, r.SubagentSettled)
     return owed and at > opened_at - _RECOVERY_SECONDS
 
 

@@ -117,7 +117,7 @@ class Assignment(Delegation):
         depth = caller.depth + 1
         notes = caller.notes if caller.root != tree.setup.root else ()
         place = Member(
-            tree, transcript, caller.backends, caller.root, caller.rules, None, depth, depth, notes
+            tree, transcript, caller.backends, caller.root, caller.limits, None, depth, depth, notes
         )
         member = place.taken_by(agent, self.terms.model)
         tree.warn(*member.warnings)

@@ -164,7 +164,7 @@ class Dialect(PoolTools):
             raise BadCall(wording.definition_gone(agent_id, child.terms.agent_type))
         if agent.one_shot:
             raise BadCall(wording.one_shot(agent_id))
-        if (known := caller.transcript.history.calls.get(call_id)) and known.done:  # before a restart
+        if (known := caller.transcript.history.open_call(call_id)) and known.done:  # before a restart
             if child.asked and child.asked.answer and child.asked.answer.call_id == call_id:
                 return replayed(run, call_id, answered(agent_id, False, self._has_bus))
             return ToolResult(call_id, wording.delivered(agent_id))

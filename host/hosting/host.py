@@ -1,52 +1,50 @@
 """`Host`: agents, tools, permissions and a store, wired together."""
 
 import asyncio
-import inspect
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
-
-from loguru import logger
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from retinue.agent_loop.loop import as_messages
 from retinue.agent_loop.opening import Plan
 from retinue.agent_loop.settings import Compact, Limits, check_compact
 from retinue.catalog import Catalog
-from retinue.delegation.pool import Pool
 from retinue.delegation.subagents import AgentType
 from retinue.hosting import wording
 from retinue.hosting.assignment import Assignment
-from retinue.hosting.chat import Chat, check_budget
-from retinue.hosting.conversation import OpenConversation
-from retinue.hosting.dialects import Dialect
+from retinue.hosting.conversations import everyone
+from retinue.hosting.conversations.chat import Chat
+from retinue.hosting.conversations.options import Given, check_budget, check_callback
+from retinue.hosting.conversations.registry import Prepare, Registry
+from retinue.hosting.conversations.registry import SessionLike as SessionLike
 from retinue.hosting.models import Model, Models
 from retinue.hosting.project import Project
 from retinue.hosting.roster import Roster
-from retinue.hosting.shelf import SessionLike as SessionLike
-from retinue.hosting.shelf import Shelf
-from retinue.hosting.tree import Setup, Tree
-from retinue.protocol import Attachment, LiveAgent, Message
+from retinue.hosting.tree import Setup, Terms
+from retinue.protocol import Attachment, LiveAgent, Message, Spent
 from retinue.runs.budget import Budget
 from retinue.runs.gate import Gate
 from retinue.runs.hooks import Hooks, as_tuple
-from retinue.runs.run import Run, run_of
+from retinue.runs.run import Run
 from retinue.settings import Settings
-from retinue.stores.base import InUse, Store
+from retinue.stores.base import State, Store, Stored
+from retinue.stores.names import escape
 from retinue.system.future import Future, call_and_wait, spawn
 from retinue.system.handle import core_of
 from retinue.system.system import System
 from retinue.system.threads import thread_future
+from retinue.system.world import current_world
 from retinue.tools import Provider
-from retinue.tools.desk import BrokerQueue, Desk, Prompt
+from retinue.tools.desk import Prompt
 from retinue.tools.sandbox import Sandbox, Shell
-from retinue.transcript.session import Session
 
 MAX_ROUNDS = 500
 
 T = TypeVar("T")
-Options = Mapping[str, Any] | None
-Prepare = Callable[[str], Options | Awaitable[Options]]
+_LONGEST_PAGE = 1000
+_LEAST_GRACE = 0.5
 
 
 class Host:
@@ -55,6 +53,9 @@ class Host:
     `max_live` and `max_depth` bound each conversation's tree, and `max_requests` the model requests
     in flight across all of them. `budget` is for each run, and `child_budget` for each child.
     Without a `workspace` there are no file or shell tools, and nothing is read from `root`.
+
+    `prepare(id)` gives a stored conversation's options whenever this host takes it up. A `worker` takes up
+    whatever is due in the store, `max_active` at a time.
     """
 
     def __init__(
@@ -79,6 +80,9 @@ class Host:
         max_depth: int = 3,
         max_requests: int | None = None,
         store: Store | None = None,
+        prepare: Prepare | None = None,
+        worker: bool = False,
+        max_active: int = 100,
         workspace: bool = True,
         agents: Iterable[AgentType] = (),
         hooks: Hooks | Sequence[Hooks] | None = None,
@@ -106,6 +110,7 @@ class Host:
             ("max_live", max_live, 1),
             ("max_depth", max_depth, 0),
             ("max_requests", max_requests, 1),
+            ("max_active", max_active, 0),
         ):
             if value is not None and value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value!r}")
@@ -114,11 +119,17 @@ class Host:
             raise ValueError(f"the root {os.fspath(root)} is not a folder")
         if tools is not None and not hasattr(tools, "tools_for_llm"):
             raise TypeError("tools must be a provider: wrap functions in Tools(...)")
-        if store is not None and not hasattr(store, "claim"):
+        if store is not None and not hasattr(store, "post"):
             raise TypeError("store must be a store, such as retinue.stores.FileStore(folder)")
+        if worker and store is None:
+            raise ValueError("a worker needs a store to take its work from")
+        if not (prepare is None or callable(prepare)):
+            raise TypeError(
+                f"prepare must be a function from a conversation's id to its options, not {prepare!r}"
+            )
         check_budget("budget", budget)
         check_budget("child_budget", child_budget)
-        _check_prompt(on_permission)
+        check_callback(on_permission)
         if catalog is None:
             catalog = Catalog.default(folder) if workspace else Catalog([], builtins=False)
         settings = Settings(folder, catalog, trust=trust, workspace=workspace, file=settings_file)
@@ -128,8 +139,9 @@ class Host:
         project = (
             Project(settings, catalog, filter(None, stores), allow_private, shell) if workspace else None
         )
-        self._given_rules = settings.given_rules(allow, deny)
-        self._rules = settings.rules(self._given_rules)
+        given_rules = settings.given_rules(allow, deny)
+        rules = settings.rules(given_rules)
+        instructions = wording.parent(workspace) if instructions is None else instructions
         roster = Roster(catalog, agents, main_agent)
         models = Models(model, base_url, agent_models, options, prices)
         from_settings = settings.hooks(self._folder_of, roster.main.name if roster.main else "", shell.passed)
@@ -137,6 +149,8 @@ class Host:
         check_compact(summaries)
         self._system, self._owns_system = system or System(), system is None
         self._setup = Setup(
+            id=current_world().new_id("host"),
+            terms=Terms(rules, given_rules, instructions, models.own, budget, on_permission),
             system=core_of(self._system),
             root=folder,
             settings=settings,
@@ -165,22 +179,21 @@ class Host:
         if roster.main:  # a file that cannot be obeyed stops the host, and not its first run
             settings.limit(roster.main)
             self._setup.skills_of(roster.main)
-        self._instructions = wording.parent(workspace) if instructions is None else instructions
-        self._budget, self._prompt, self._shelf = budget, on_permission, Shelf(store)
-        # A program with one terminal counts on one prompt at a time, unless it says that it has many users.
-        self._one_queue = None if store or not workspace else BrokerQueue(self._setup.system.port)
-        self._open: dict[OpenConversation, None] = {}
-        self._by_key: dict[str | Session | Path, OpenConversation] = {}
-        self._listings: dict[object, set[str]] = {}  # the ids opened during each one that is under way
-        self._closed = False
+        self._registry = Registry(self._setup, store, prepare, max_active if worker else None)
 
     @property
     def catalog(self) -> Catalog:
         return self._setup.roster.catalog
 
     @property
+    def store(self) -> Store | None:
+        return self._registry.store
+
+    @property
     def system(self) -> System:
         return self._system
+
+    # Conversations
 
     def run(
         self,
@@ -191,16 +204,17 @@ class Host:
     ) -> Run:
         """A conversation of one run. Its transcript is closed once the run has drained."""
         plan = Plan("new", as_messages(prompt, attachments))
-        key = session if session is None or isinstance(session, Session) else Path(session).resolve()
 
         def start() -> Run:
-            conversation = self._find(key) or self._add(key, session)
+            registry = self._registry
+            conversation = registry.new(None) if session is None else registry.of_session(session, join=True)
             conversation.hold()
             try:
-                conversation.hold_until_drained(run := conversation.start(plan))
+                run = conversation.start(plan)
+                conversation.keep_running()
             finally:
-                conversation.let_go()
-            return run_of(run)
+                conversation.let_go(wrote=False)
+            return run
 
         return self._on_loop(start)
 
@@ -209,160 +223,107 @@ class Host:
         *,
         session: SessionLike | None = None,
         id: str | None = None,
+        owner: str | None = None,
         deps: Any = None,
         budget: Budget | None = None,
         instructions: str | None = None,
         model: Model | Sequence[Model] | None = None,
-        allow: Iterable[str] = (),
-        deny: Iterable[str] = (),
+        allow: Iterable[str] | None = None,
+        deny: Iterable[str] | None = None,
         on_permission: Prompt | None = None,
+        output: Any = None,
         keep_running: bool = False,
     ) -> Chat:
         """The conversation `id` in the host's store, or the one in `session`, or else a new one.
 
-        An `id` that is open here already gives a further hold on it, and it keeps the options that it has.
-        With `keep_running`, leaving stops nothing: it returns once all that was sent is stored, and the
-        conversation stays open until its run has drained.
+        The options that are given are stored with it, and replace what it had from its next step on.
+        One that has an `owner` does not exist for another. With `keep_running`, leaving stops nothing, and
+        returns once all that was sent is stored.
         """
-        if session is not None and id is not None:
-            raise ValueError("give a conversation an id or a session, not both")
-        check_budget("budget", budget)
-        _check_prompt(on_permission)
+        if session is not None and (id is not None or owner is not None):
+            raise ValueError("give a conversation an id or a session, not both, and an owner only with an id")
+        if owner is not None:
+            escape(owner, "an owner")
+        given = Given(
+            deps=deps,
+            budget=budget,
+            instructions=instructions,
+            model=model,
+            allow=allow,
+            deny=deny,
+            on_permission=on_permission,
+            output=output,
+        )
 
         def hold() -> Chat:
-            conversation = self._find(id) or self._add(
-                id, session, deps, budget, instructions, model, allow, deny, on_permission
-            )
-            return Chat(conversation, keep_running)
+            registry, options = self._registry, given.checked(self._setup)
+            if session is not None:
+                conversation = registry.of_session(session, join=False)
+            else:
+                conversation = registry.new(owner) if id is None else registry.by_id(id, owner)
+            chat = Chat(conversation, keep_running)
+            conversation.give(given, options)
+            return chat
 
         return self._on_loop(hold)
 
+    def resume_all(self, prepare: Prepare | None = None) -> Future[list[Run]]:
+        """Resume those that nobody is running. `prepare(id)` gives each its options."""
+        return spawn(self._system.loop, lambda: everyone.resume(self._registry, prepare))
+
+    def suspend(self, grace: float = 0) -> Future[None]:
+        """Suspend every run here, after `grace` seconds for what is in flight. A worker takes up no more."""
+        return spawn(self._system.loop, lambda: everyone.suspend(self._registry, grace))
+
+    # The whole store
+
     def unfinished(self) -> Future[list[str]]:
         """The ids of the store's conversations that have work left, whoever holds them."""
-
-        async def listing() -> list[str]:
-            return await thread_future(self._shelf.unfinished, "store")
-
-        return spawn(self._system.loop, listing)
-
-    def resume_all(self, prepare: Prepare | None = None) -> Future[list[Run]]:
-        """Resume those that nobody is running. `prepare(id)` gives the options for `conversation`."""
-
-        async def resume_all() -> list[Run]:
-            idle = [
-                key for key, each in self._by_key.items() if isinstance(key, str) and each.is_left_unfinished
-            ]
-            resuming = []
-            for id in dict.fromkeys([*idle, *await self._list_unheld()]):
-                resuming.append(asyncio.ensure_future(self._resume(id, prepare)))
-                await asyncio.sleep(0)  # thousands in one turn would stall the loop
-            return [run for run in await asyncio.gather(*resuming) if run]
-
-        return spawn(self._system.loop, resume_all)
+        return spawn(self._system.loop, lambda: everyone.unfinished(self._registry))
 
     def agents(self) -> Future[list[LiveAgent]]:
-        """Every live agent of every open conversation."""
+        """Every agent that works or waits, on any host that shares the store."""
+        return spawn(self._system.loop, lambda: everyone.agents(self._registry))
 
-        async def gather() -> list[LiveAgent]:
-            lists = [each.agents() for each in self._open if each.tree.pool.directory.of_agent]
-            return [agent for each in lists for agent in await each]
+    def conversations(
+        self,
+        *,
+        owner: str | None = None,
+        state: State | None = None,
+        after: Stored | str | None = None,
+        limit: int = 100,
+    ) -> Future[list[Stored]]:
+        """A page of them, newest first. For the next, give the last one, or its `cursor`, as `after`."""
+        if state not in (None, *get_args(State)):
+            raise ValueError(f"state must be one of {', '.join(get_args(State))}, not {state!r}")
+        if not (isinstance(limit, int) and 0 < limit <= _LONGEST_PAGE):
+            raise ValueError(f"limit must be from 1 to {_LONGEST_PAGE}, not {limit!r}")
+        return self._in_store(lambda store: everyone.page(store, owner, state, after, limit))
 
-        return spawn(self._system.loop, gather)
+    def usage(self, *, owner: str | None = None, since: datetime | None = None) -> Future[Spent]:
+        """What has been spent, also by erased conversations. `since` is rounded down to a minute."""
+        if since is not None and not (isinstance(since, datetime) and since.utcoffset() is not None):
+            raise ValueError(f"since must be a datetime with a zone, not {since!r}")
+        return self._in_store(
+            lambda store: store.usage(owner=owner, since=since.timestamp() if since else None)
+        )
 
-    async def _list_unheld(self) -> list[str]:
-        """To the store, one that is being opened here looks as held as another replica's."""
-        opening = {each.id for each in self._open if not each.transcript.loaded}
-        self._listings[token := object()] = opening
-        try:
-            return await thread_future(lambda: self._shelf.unfinished(if_held=opening.__contains__), "store")
-        finally:
-            del self._listings[token]
+    def erase(self, id: str | None = None, *, owner: str | None = None) -> Future[None]:
+        """Stop and remove one conversation, or all of an `owner`'s. With both, it must be that owner's."""
+        if id is None and owner is None:
+            raise ValueError("erase needs the id of a conversation, or an owner")
+        return spawn(self._system.loop, lambda: everyone.erase(self._registry, id, owner))
 
-    async def _resume(self, id: str, prepare: Prepare | None) -> Run | None:
-        """One conversation that cannot be resumed holds up no other."""
-        try:
-            options = prepare(id) if prepare else None
-            options = await options if inspect.isawaitable(options) else options
-            async with self.conversation(**{**(options or {}), "id": id}) as chat:
-                if (conversation := core_of(chat)).is_left_unfinished:
-                    conversation.hold_until_drained(run := conversation.resume(None))
-                    return run_of(run)
-        except InUse:  # another replica came first
-            pass
-        except Exception:
-            if not self._closed:
-                logger.exception("The conversation {} could not be resumed", id)
-        return None
+    def _in_store(self, read: Callable[[Store], T]) -> Future[T]:
+        async def off_the_loop() -> T:
+            return await thread_future(lambda: read(self._registry.shared), "store")
+
+        return spawn(self._system.loop, off_the_loop)
 
     def _on_loop(self, function: Callable[[], T]) -> T:
-        if self._closed:
+        if self._registry.is_closed:
             raise RuntimeError("this Host has been closed")
         return call_and_wait(self._system.loop, function)
-
-    def _find(self, key: str | Session | Path | None) -> OpenConversation | None:
-        conversation = None if key is None else self._by_key.get(key)
-        if conversation and conversation.has_lost_claim:
-            conversation.close()
-        return None if conversation is None or conversation.closing else conversation
-
-    def _add(
-        self,
-        key: str | Session | Path | None,
-        session: SessionLike | None,
-        deps: Any = None,
-        budget: Budget | None = None,
-        instructions: str | None = None,
-        model: Model | Sequence[Model] | None = None,
-        allow: Iterable[str] = (),
-        deny: Iterable[str] = (),
-        prompt: Prompt | None = None,
-    ) -> OpenConversation:
-        if self._closed:
-            raise RuntimeError("this Host has been closed")
-        setup, id = self._setup, key if isinstance(key, str) else None
-        given, rules = self._given_rules, self._rules
-        if allow or deny:
-            given |= setup.settings.given_rules(allow, deny)
-            rules = setup.settings.rules(given)
-        backends = setup.models.own if model is None else setup.models.given(model)
-        before = self._by_key.get(id) if id else None
-        taken = (
-            self._shelf.take(id, before.closed if before else None)
-            if session is None
-            else self._shelf.take_session(session)
-        )
-        is_users_own = id is not None or deps is not None or prompt is not None
-        queue = (not is_users_own and self._one_queue) or BrokerQueue(setup.system.port)
-        tree = Tree(
-            setup=setup,
-            transcript=taken.transcript,
-            pool=Pool(setup.system, uses_bus=setup.uses_bus, max_live=setup.max_live),
-            desk=Desk(queue, taken.id, taken.transcript),
-            prompt=prompt or self._prompt,
-            rules=rules,
-            given_rules=given,
-            instructions=self._instructions if instructions is None else instructions,
-            backends=backends,
-            budget=budget or self._budget,
-            delegating=Dialect,
-        )
-        keeps_events = session is None and taken.durable
-        conversation = OpenConversation(
-            taken.id, tree, deps, durable=taken.durable, keeps_events=keeps_events, release=taken.release
-        )
-        key = taken.id if session is None else key
-        self._open[conversation] = None
-        for opening in self._listings.values():
-            opening.add(taken.id)
-        if key is not None:
-            self._by_key[key] = conversation
-        conversation.closed.add_done_callback(lambda _: self._forget(key, conversation))
-        return conversation
-
-    def _forget(self, key: str | Session | Path | None, conversation: OpenConversation) -> None:
-        del self._open[conversation]
-        if key is not None and self._by_key.get(key) is conversation:
-            del self._by_key[key]
 
     def _folder_of(self, run: Run | None) -> Path:
         link = core_of(run).link if run else None
@@ -371,6 +332,7 @@ class Host:
     async def __aenter__(self) -> Self:
         if self._owns_system:
             await self._system.__aenter__()
+        self._on_loop(self._registry.start)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -380,6 +342,7 @@ class Host:
     def __enter__(self) -> Self:
         if self._owns_system:
             self._system.__enter__()
+        self._on_loop(self._registry.start)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -393,21 +356,16 @@ class Host:
                 self._system.__exit__()
 
     async def _close(self) -> None:
-        self._closed = True
-        conversations = list(self._open)
-        closed = [call_and_wait(each.event_loop, each.close) for each in conversations]
+        registry, system = self._registry, self._setup.system
+        if not system.port.started:
+            return await self._setup.models.aclose()
+        conversations, began = list(registry.open), system.port.loop.time()
         try:
-            if self._owns_system:
+            await spawn(system.port.loop, registry.stop_runs)
+            if self._owns_system:  # the wait for tools on threads has used some of its grace
+                system.grace = max(system.grace - (system.port.loop.time() - began), _LEAST_GRACE)
                 await self._system.__aexit__()
-            for each in closed:
-                await each
+            await spawn(system.port.loop, lambda: registry.closed(conversations))
         finally:
-            for conversation in conversations:
-                conversation.release()
-            self._shelf.close()
+            registry.release()
             await self._setup.models.aclose()
-
-
-def _check_prompt(on_permission: object) -> None:
-    if on_permission is not None and not callable(on_permission):
-        raise TypeError(f"on_permission must be a function, not {on_permission!r}.")

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ class Member:
     transcript: Transcript
     backends: Sequence[Backend]
     root: Path
-    rules: Rules
+    limits: tuple[Rules, ...]  # by which its own file and its ancestors' narrow the conversation's rules
     agent: Agent | None = None
     depth: int = 0
     shown_depth: int = 0
@@ -56,13 +56,17 @@ class Member:
     live: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def rules(self) -> Rules:
+        return functools.reduce(Rules.narrowed, self.limits, self.tree.terms.rules)
+
+    @property
     def is_fork(self) -> bool:
         return self.depth != self.shown_depth
 
     @classmethod
     def at_root(cls, tree: Tree) -> "Member":
         setup = tree.setup
-        root = cls(tree, tree.transcript, tree.backends, setup.root, tree.rules)
+        root = cls(tree, tree.transcript, tree.terms.backends, setup.root, ())
         if (main := setup.roster.main) is None:
             return root
         root.notes = tuple(map(wording.skill, setup.skills_of(main)))
@@ -71,7 +75,7 @@ class Member:
     def taken_by(self, agent: Agent, model: str | None) -> "Member":
         """This place with the agent's own limits, memory and model. `model` is the call's choice."""
         setup, memory = self.tree.setup, None
-        rules = self.rules.narrowed(setup.settings.limit(agent))
+        limits = (*self.limits, limit) if (limit := setup.settings.limit(agent)) else self.limits
         warnings = list(setup.settings.warnings_of(agent))
         if setup.project:
             memory = agent_memory(agent, setup.root, trusted=setup.settings.trusted)
@@ -88,7 +92,7 @@ class Member:
                 warnings.append(f"The effort of {agent.name} has no effect: {backends[0].name} takes none.")
             backends = [new or old for new, old in zip(chosen, backends, strict=True)]
         return replace(
-            self, backends=backends, rules=rules, agent=agent, memory=memory, warnings=(*warnings,)
+            self, backends=backends, limits=limits, agent=agent, memory=memory, warnings=(*warnings,)
         )
 
     @property
@@ -102,31 +106,42 @@ class Member:
         return is_allowed and bool(setup.roster.agents)
 
     def new_loop(self) -> LoopCore:
+        setup = self.tree.setup
+        # The pool's limit is the one that users set, so the bus has none of its own.
+        bus = BusCore(setup.system, sys.maxsize) if setup.uses_bus else None
+        return LoopCore(
+            self.loop_settings(), setup.system, bus, self.transcript, None if self.depth else setup.gate
+        )
+
+    def loop_settings(self) -> Settings:
         tree, setup, agent = self.tree, self.tree.setup, self.agent
         max_turns = agent and agent.max_turns
         noted = not self._is_small and (not self.depth or agent is None or agent.memory)
-        settings = Settings(
+        return Settings(
             backends=tuple(self.backends),
             limits=msgspec.structs.replace(setup.limits, max_rounds=max_turns) if max_turns else setup.limits,
             provider=self._small_provider() if self._is_small else self._provider(),
             instructions=self._instructions(),
-            budget=setup.child_budget if self.depth else tree.budget,
+            budget=setup.child_budget if self.depth else tree.terms.budget,
             hooks=setup.hooks,
             compact=setup.compact,
             facts=None if self.is_fork or self._is_small else self._facts,
             notes_near=setup.project.notes_near(self.root, self.rules) if setup.project and noted else None,
             asks_first=True,
-            reads_long_texts=not (self._is_small and setup.project),  # it has `read_file` for them
+            reads_long_texts=not (
+                self._is_small and setup.project and self.transcript.path
+            ),  # `read_file` will do
         )
-        # The pool's limit is the one that users set, so the bus has none of its own.
-        bus = BusCore(setup.system, sys.maxsize) if setup.uses_bus else None
-        return LoopCore(settings, setup.system, bus, self.transcript, None if self.depth else setup.gate)
 
     def _instructions(self) -> str:
         setup, agent = self.tree.setup, self.agent
-        parts = [agent.body, wording.CHILD if self.shown_depth else ""] if agent else [self.tree.instructions]
+        parts = (
+            [agent.body, wording.CHILD if self.shown_depth else ""]
+            if agent
+            else [self.tree.terms.instructions]
+        )
         if setup.project and self._is_small:
-            is_ours = agent.builtin if agent else self.tree.instructions == wording.parent(True)
+            is_ours = agent.builtin if agent else self.tree.terms.instructions == wording.parent(True)
             leads = not self.shown_depth and self._may_delegate and (not agent or offers(agent, AGENT))
             parts = [small.instructions(is_child=not leads), "" if is_ours else parts[0]]
         elif setup.project:
@@ -171,15 +186,30 @@ class Member:
             built_in = [Filtered(each, has) for each in built_in]
         if self.shown_depth:
             built_in.append(_ASK_PARENT)
-        elif tree.prompt:
-            built_in.append(asking_the_user(tree.desk, tree.prompt))
-        rules = self.rules
+        elif tree.terms.prompt:
+            built_in.append(asking_the_user(tree.desk, tree.ask_person))
         if self.memory:  # it goes first, or an application's tool of that name would run unasked
             theirs.insert(0, Tools(self.memory.remember))
-            rules |= _MAY_REMEMBER
         toolbox = Toolbox(theirs, built_in, self._say_what_is_amiss, servers)
-        shell = setup.project.shell if setup.project else None
-        return Guard(toolbox, rules, self.root, tree.prompt, tree.desk, toolbox.replaces_built_in, shell)
+        return self.guarded(toolbox, toolbox.replaces_built_in)
+
+    def guarded(self, tools: Provider, is_impostor: Callable[[str], bool] | None = None) -> Guard:
+        tree, project = self.tree, self.tree.setup.project
+
+        def rules() -> Rules:
+            return self.rules | _MAY_REMEMBER if self.memory else self.rules
+
+        asking = tree.terms.prompt and tree.ask_person
+        return Guard(
+            tools,
+            rules(),
+            self.root,
+            asking,
+            tree.desk,
+            is_impostor,
+            project.shell if project else None,
+            rules,
+        )
 
     async def _say_what_is_amiss(self) -> None:
         """Not sooner, since a warning is an event of a run."""
@@ -212,7 +242,9 @@ class Member:
         # By name only, which an agent knows just for its own.
         readable = [long_texts.with_name("result-*.txt")] if long_texts else []
         readable += [self.memory.folder] if self.memory else []
-        named = (name for name in ON_REQUEST if self.tree.rules.names_in_allow(name) or asks_for(agent, name))
+        named = (
+            name for name in ON_REQUEST if self.tree.terms.rules.names_in_allow(name) or asks_for(agent, name)
+        )
         return [
             project.workspace(self.root, readable),
             *project.skills(self.rules),

@@ -30,12 +30,12 @@ class Models:
         self._choices: dict[bool, tuple[str, ...]] = {}
         self.aliases = tuple(dict.fromkeys((*MODELS, *self._agent_models)))
         self.own = tuple(
-            self._open(each, base_url) if isinstance(each, str) else each for each in _listed(model)
+            self._open(each, base_url) if isinstance(each, str) else each for each in listed(model)
         )
 
     def given(self, model: Model | Sequence[Model]) -> Sequence[Backend]:
         """For a conversation or an agent in code that has a model of its own."""
-        return tuple(self._of_spec(each) if isinstance(each, str) else each for each in _listed(model))
+        return tuple(self._of_spec(each) if isinstance(each, str) else each for each in listed(model))
 
     def choices(self, callers: Sequence[Backend]) -> tuple[str, ...]:
         """The aliases that would give a child another model than its caller's."""
@@ -91,7 +91,7 @@ def with_effort(backend: Backend, level: str) -> Backend | None:
     return backend.with_effort(level) if hasattr(backend, "with_effort") else None
 
 
-def _listed(model: Model | Sequence[Model]) -> Sequence[Model]:
+def listed(model: Model | Sequence[Model]) -> Sequence[Model]:
     given: Sequence[Model] = model if isinstance(model, Sequence) and not isinstance(model, str) else [model]
     if not given or not all(isinstance(each, str) or hasattr(each, "complete") for each in given):
         raise ValueError("model must be a spec such as 'openai:NAME', a backend, or a list of those")

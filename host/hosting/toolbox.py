@@ -7,6 +7,7 @@ import msgspec
 from retinue.hosting.agent_servers import AgentServers
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.names import ASK_USER, DELEGATING
+from retinue.protocol.records import PromptOpened
 from retinue.runs.calls import CALL_ID
 from retinue.tools import Provider, ToolError, ToolRegistry, Tools
 from retinue.tools.desk import Desk, Prompt
@@ -71,8 +72,10 @@ class Toolbox(ToolRegistry):
 def asking_the_user(desk: Desk, prompt: Prompt) -> Provider:
     async def ask_user(question: str) -> str:
         """Ask the user, and wait for the answer. Use it for a decision or a fact that only they have."""
-        call = ToolCall(CALL_ID.get() or "", ASK_USER, msgspec.json.encode({"question": question}).decode())
-        answer = await desk.ask(prompt, call)
+        arguments = msgspec.json.encode({"question": question}).decode()
+        _, answer = await desk.ask(
+            prompt, PromptOpened(id="", call_id=CALL_ID.get() or "", tool=ASK_USER, arguments=arguments)
+        )
         if answer.reply != "text":
             raise ToolError(f"{NOT_ANSWERED} {answer.text}".strip())
         return answer.text

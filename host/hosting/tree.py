@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from loguru import logger
 
@@ -20,6 +20,7 @@ from retinue.hosting.project import ON_REQUEST, Project
 from retinue.hosting.roster import Roster
 from retinue.protocol import Log, ToolSpec
 from retinue.runs.budget import Budget
+from retinue.runs.context import call_back
 from retinue.runs.core import current_core
 from retinue.runs.gate import Gate
 from retinue.runs.hooks import Hooks
@@ -28,9 +29,20 @@ from retinue.system.core import SystemCore
 from retinue.system.world import current_world
 from retinue.tools import Provider
 from retinue.tools.base import names_of
-from retinue.tools.desk import Desk, Prompt
+from retinue.tools.desk import Answer, BrokerQueue, Desk, PermissionRequest, Prompt, leave_for_later
 from retinue.tools.rules import RUN_BY_DEFAULT, Rules
 from retinue.transcript.transcript import Transcript
+
+
+class Terms(NamedTuple):
+    """What a conversation's options may change. `instructions`, `backends` and `budget` are the root's."""
+
+    rules: Rules
+    given_rules: Rules  # the application's own, without those of settings files
+    instructions: str
+    backends: Sequence[Backend]
+    budget: Budget | None
+    prompt: Prompt | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +52,8 @@ class Setup:
     `declared` keeps the delegation tools once they are worded.
     """
 
+    id: str
+    terms: Terms
     system: SystemCore
     root: Path
     settings: Settings
@@ -69,28 +83,36 @@ class Setup:
 
 @dataclass(kw_only=True, eq=False)
 class Tree:
-    """`instructions`, `backends` and `budget` are the root's. `delegating` gives a member its dialect."""
+    """`delegating` gives a member its dialect."""
 
     setup: Setup
     transcript: Transcript
     pool: Pool
     desk: Desk
-    prompt: Prompt | None
-    rules: Rules
-    given_rules: Rules  # the application's own, without those of settings files
-    instructions: str
-    backends: Sequence[Backend]
-    budget: Budget | None
+    terms: Terms
     delegating: Callable[[Any], Provider]
     project_tool_names: tuple[str, ...] | None = None  # the same for all its agents, and costly to find
     _facts: dict[str, str] | None = None
     _warned: set[str] = field(default_factory=set)
 
+    @classmethod
+    def of(cls, setup: Setup, transcript: Transcript, delegating: Callable[[Any], Provider]) -> "Tree":
+        pool = Pool(setup.system, uses_bus=setup.uses_bus, max_live=setup.max_live, queues=True)
+        desk = Desk(BrokerQueue(setup.system.port), transcript, setup.id)
+        return cls(
+            setup=setup, transcript=transcript, pool=pool, desk=desk, terms=setup.terms, delegating=delegating
+        )
+
+    async def ask_person(self, request: PermissionRequest) -> Answer:
+        """By the `on_permission` that the conversation has now."""
+        answer: Answer = await call_back(self.terms.prompt or leave_for_later, request)
+        return answer
+
     def read_facts(self) -> dict[str, str]:
         date = datetime.date.fromtimestamp(current_world().now())
         self._facts = {"date": wording.today(date.isoformat())}
         if project := self.setup.project:
-            facts, problems = project.facts(self.rules)
+            facts, problems = project.facts(self.terms.rules)
             self._facts |= facts
             self.warn(*problems)
         return self._facts
@@ -99,19 +121,28 @@ class Tree:
         """As the root last read them, which spares each child the disk."""
         return self._facts or self.read_facts()
 
+    def _names_known_unasked(self) -> list[str]:
+        names = [*RUN_BY_DEFAULT, *((*ON_REQUEST, REMEMBER) if self.setup.project else ())]
+        return names + [
+            pattern for agent in self.setup.roster.with_servers for pattern in server_patterns(agent)
+        ]
+
+    async def tool_names(self, project_tools: Iterable[Provider]) -> list[str]:
+        """Of every tool that any agent may have. Those of a server that has not started are patterns."""
+        setup, names = self.setup, self._names_known_unasked()
+        for provider in (
+            *project_tools,
+            setup.tools,
+            *(coded.tools for coded in setup.roster.coded.values()),
+        ):
+            names += await names_of(provider)
+        return names
+
     async def check_rules(self, project_tools: Callable[[], Iterable[Provider]]) -> None:
         """A rule that is about no tool leaves open what it was meant to close."""
-        setup, roster = self.setup, self.setup.roster
-        names = [*RUN_BY_DEFAULT, *((*ON_REQUEST, REMEMBER) if setup.project else ())]
-        names += [pattern for agent in roster.with_servers for pattern in server_patterns(agent)]
-        if self.given_rules.unmatched(names):
-            for provider in (
-                *project_tools(),
-                setup.tools,
-                *(coded.tools for coded in roster.coded.values()),
-            ):
-                names += await names_of(provider)
-            self.warn(*(f"The rule {rule} matches no tool." for rule in self.given_rules.unmatched(names)))
+        if (rules := self.terms.given_rules).unmatched(self._names_known_unasked()):
+            unmatched = rules.unmatched(await self.tool_names(project_tools()))
+            self.warn(*(f"The rule {rule} matches no tool." for rule in unmatched))
 
     def warn(self, *warnings: str) -> None:
         """Once in a conversation."""

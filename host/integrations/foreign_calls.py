@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from retinue.agent_loop.wording import denied_by_hook
 from retinue.protocol import ToolCall, ToolResult
 from retinue.runs import hooks
 from retinue.runs.calls import BATCH, CALL_ID, CallBatch
 from retinue.runs.core import RunCore
 from retinue.tools.base import Provider, execute_safely
-from retinue.tools.policy import denied
+from retinue.tools.policy import denied_by_hook
 
 
 @contextmanager
@@ -46,8 +45,7 @@ async def _clear(run: RunCore, call: ToolCall) -> ToolCall | ToolResult:
     CALL_ID.set(call.id)
     ruling = await hooks.before_tool(run, call)
     if isinstance(ruling, hooks.Deny):
-        text = denied(call, ruling.reason or "a hook denied it", denied_by_hook(ruling.reason))
-        return ToolResult(call.id, text, True)
+        return ToolResult(call.id, denied_by_hook(call, ruling), True)
     return ruling
 
 

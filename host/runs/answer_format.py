@@ -1,9 +1,11 @@
 """Typed answers: the shape that an agent's last message must have."""
 
+import functools
 import re
 from typing import Any
 
 import msgspec
+import msgspec.inspect
 from msgspec.structs import replace
 
 from retinue.protocol import RunResult
@@ -11,6 +13,7 @@ from retinue.protocol.schemas import misfit, schema_problem
 from retinue.protocol.text import describe, one_line
 
 _FENCED = re.compile(r"```[A-Za-z]*\s(.*)```", re.DOTALL)
+_PYDANTIC_CODE = re.compile(r"'type': 'function-|'post_init': |'custom_init': True")
 
 
 class AnswerFormat:
@@ -29,6 +32,17 @@ class AnswerFormat:
                 self.schema = msgspec.json.schema(output)
             except TypeError as error:
                 raise ValueError(f"output must be a JSON Schema or a type that has one: {error}") from None
+
+    @functools.cached_property
+    def validates(self) -> bool:
+        """Whether its type has checks in code, which its schema cannot stand for."""
+        if isinstance(self.output, dict):
+            return False
+        if hasattr(self.output, "model_json_schema"):
+            import pydantic
+
+            return bool(_PYDANTIC_CODE.search(repr(pydantic.TypeAdapter(self.output).core_schema)))
+        return _has_post_init(msgspec.inspect.type_info(self.output), set())
 
     @property
     def instructions(self) -> str:
@@ -64,3 +78,15 @@ class AnswerFormat:
         if problem := self.problem(text):
             return replace(result, text=text, outcome="failed", reason="invalid-answer", detail=problem)
         return replace(result, text=text, output=self.decode(text))
+
+
+def _has_post_init(part: object, seen: set[int]) -> bool:
+    if id(part) in seen:
+        return False
+    seen.add(id(part))
+    if isinstance(part, msgspec.inspect.Type | msgspec.inspect.Field):
+        kind = getattr(part, "cls", None)
+        return hasattr(kind, "__post_init__") or any(
+            _has_post_init(each, seen) for each in msgspec.structs.astuple(part)
+        )
+    return isinstance(part, tuple) and any(_has_post_init(each, seen) for each in part)

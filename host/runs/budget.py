@@ -23,8 +23,8 @@ class Budget:
 
     def __post_init__(self) -> None:
         for name in ("max_total_tokens", "max_cost", "max_seconds", "max_agents"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise ValueError(f"{name} must be positive, not {value!r}")
+            if (value := getattr(self, name)) is not None and not value >= 0:
+                raise ValueError(f"{name} must be 0 or more, not {value!r}")
 
 
 class Cap:
@@ -61,9 +61,11 @@ class Cap:
     def reached(self) -> str | None:
         budget, spent = self.budget, self.counted or Spent()
         tokens, cost = spent.total_tokens or 0, spent.cost or 0.0
-        if budget.max_total_tokens and tokens >= budget.max_total_tokens:
+        if budget.max_seconds == 0:
+            return "max-seconds: the cap is 0"
+        if budget.max_total_tokens is not None and tokens >= budget.max_total_tokens:
             return f"max-total-tokens: {tokens} tokens spent, and the cap is {budget.max_total_tokens}"
-        if budget.max_cost and cost >= budget.max_cost:
+        if budget.max_cost is not None and cost >= budget.max_cost:
             return f"max-cost: ${cost:.4f} spent, and the cap is ${budget.max_cost:g}"
         return self.unpriced
 
@@ -137,11 +139,19 @@ class Ledger:
         self.spent: Spent | None = None
         self.agents = 0
         self.on_charge: Callable[[Spent], object] | None = None
+        self.cap: Cap | None = None
         self.limit_to(budget)
 
-    def limit_to(self, budget: Budget | None) -> None:
+    def limit_to(self, budget: Budget | None, so_far: Spent | None = None) -> None:
+        """`so_far` is what counts towards it, if the run has had no cap to count that."""
         self.budget = budget
-        self.cap = Cap(budget) if budget and (budget.max_total_tokens or budget.max_cost) else None
+        if budget is None or (budget.max_total_tokens is budget.max_cost is None and budget.max_seconds != 0):
+            self.cap = None
+        elif self.cap:
+            self.cap.budget, self.cap.unpriced = budget, None
+        else:
+            self.cap = Cap(budget)
+            self.cap.counted = so_far
 
     def carry_over(self, spent: Spent | None, budgeted: Spent | None, agents: int) -> None:
         """From before a restart. The ancestors carry over their own."""
@@ -179,8 +189,8 @@ class Ledger:
 
     def agent_limit_reached(self) -> int | None:
         for ledger in self.lineage():
-            if ledger.budget and ledger.budget.max_agents and ledger.agents >= ledger.budget.max_agents:
-                return ledger.budget.max_agents
+            if ledger.budget and (most := ledger.budget.max_agents) is not None and ledger.agents >= most:
+                return most
         return None
 
     def count_agents(self, number: int) -> None:

@@ -1,17 +1,24 @@
 """`CompletionBus`: the host's handle on one conversation's bus."""
 
+import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import msgspec
 
-from retinue.protocol import Deliverable, Operation
+from retinue.protocol import Deliverable, Operation, Origin
 from retinue.protocol import messages as m
+from retinue.protocol import records as r
 from retinue.system.core import SystemCore
-from retinue.system.future import Future
+from retinue.system.future import Future, Promise, call_on
 from retinue.system.handle import Handle, core_of
 from retinue.system.system import System
+from retinue.system.world import current_world
+from retinue.transcript.history import History
+from retinue.transcript.transcript import Transcript
+
+T = TypeVar("T")
 
 
 class OperationRefused(Exception):
@@ -19,11 +26,16 @@ class OperationRefused(Exception):
 
 
 class BusCore:
-    """`listeners` see each turn that is drained. Until the bus is `used`, it is known to be quiet."""
+    """`listeners` see each turn that is drained. Until the bus is `used`, it is known to be quiet.
+
+    With the `transcript` of its last run, what the application opens and settles outlives a restart.
+    """
 
     def __init__(self, system: SystemCore, limit: int) -> None:
         self.system, self.limit, self.id = system, limit, system.port.new_id()
         self.used = False
+        self.transcript: Transcript | None = None
+        self._on_record: set[str] = set()  # the application's operations that it is known to have open
         self.listeners: list[Callable[[Deliverable], None]] = []
         self.handle: weakref.ref[Any] | None = None
 
@@ -55,8 +67,56 @@ class BusCore:
 
     def close_own_operations(self) -> None:
         """Those that the application opened."""
+        self._on_record.clear()
         if self.used:
             self.send(m.CloseAll(self.id, children=False))
+
+    def catch_up(self, history: History) -> None:
+        """Open and close the application's operations to match the records."""
+        for id in self._on_record - history.operations.keys():
+            turn = next(
+                (each for each in history.queued.values() if each.origin and each.origin.operation == id),
+                None,
+            )
+            self.send(m.Settle(self.id, id, turn))
+        for id, opened in history.operations.items():
+            if id not in self._on_record:
+                self.request(
+                    functools.partial(m.OpenOperation, self.id, operation=opened.operation, limit=0), None
+                )
+        self._on_record = set(history.operations)
+
+    def recorded(self, asking: Future[T], records: Callable[[T], Iterable[r.Payload]]) -> Future[T]:
+        """The same answer, once the records of it are stored."""
+        if (transcript := self.transcript) is None or (writer := transcript.writer) is None or writer.closed:
+            return asking
+        promise: Promise[T] = Promise(loop := self.system.port.loop)
+
+        def record() -> None:
+            try:
+                answer = asking.get()
+            except Exception as refusal:
+                return promise.fail(refusal)
+            for each in records(answer):
+                transcript.record(each)
+                if isinstance(each, r.OperationOpened):
+                    self._on_record.add(each.operation.id)
+                elif isinstance(each, r.OperationClosed):
+                    self._on_record.discard(each.id or "")
+            if transcript.loaded and not self.system.port.closed and (saving := writer.saved()):
+                return saving.add_done_callback(lambda _: promise.follow(saving, answer))
+            return promise.resolve(answer)
+
+        asking.add_done_callback(lambda _: record() if loop.is_closed() else call_on(loop, record))
+        return promise
+
+    def keyed(self, turn: Deliverable | None, operation: str | None) -> Deliverable | None:
+        """With a key, by which a record tells whether the model has read it."""
+        if turn is None or self.transcript is None:
+            return turn
+        key = current_world().new_id("turn")
+        origin = Origin(kind=turn.kind, operation=operation, extras=turn.extras, key=key)
+        return msgspec.structs.replace(turn, origin=origin)
 
     def _tell_listeners(self, turns: tuple[Deliverable, ...]) -> tuple[Deliverable, ...]:
         for turn in turns:
@@ -81,11 +141,14 @@ class CompletionBus(Handle[BusCore]):
         """Promise work. The future raises `OperationRefused` for a duplicate id or a full bus."""
         _require_text(id=id, kind=kind, label=label)
         operation = Operation(id, kind, label)
-        return self._core.request(
+        opening = self._core.request(
             lambda ticket: m.OpenOperation(self._core.id, ticket, operation, self._core.limit),
             "the system is closed",
             _raise_if,
         )
+        world = current_world()
+        opened = r.OperationOpened(operation=operation, key=world.new_id("operation"), at=world.now())
+        return self._core.recorded(opening, lambda _: [opened])
 
     def settle(
         self, id: str, deliverable: Deliverable | None = None, *, collected: bool = False
@@ -95,19 +158,27 @@ class CompletionBus(Handle[BusCore]):
         With `collected` the answer has gone another way: nothing is queued, and what was is withdrawn.
         """
         _require_text(id=id)
-        turn = None if deliverable is None else _checked(deliverable)
-        return self._core.request(
+        turn = None if deliverable is None else self._core.keyed(_checked(deliverable), id)
+        settling = self._core.request(
             lambda ticket: m.Settle(self._core.id, id, turn, collected, ticket=ticket), False
         )
+        closed = r.OperationClosed(id=id, turn=None if collected else turn, collected=collected)
+        return self._core.recorded(settling, lambda was_open: [closed] if was_open or collected else [])
 
     def push(self, deliverable: Deliverable) -> Future[bool]:
         """Queue news that no run waits for. False if it has no kind or no text."""
-        turn = _checked(deliverable)
-        return self._core.request(lambda ticket: m.Push(self._core.id, turn, ticket=ticket), False)
+        turn = self._core.keyed(_checked(deliverable), None) or deliverable
+        pushing = self._core.request(lambda ticket: m.Push(self._core.id, turn, ticket=ticket), False)
+        return self._core.recorded(pushing, lambda queued: [r.OperationClosed(turn=turn)] if queued else [])
 
     def drain(self) -> Future[tuple[Deliverable, ...]]:
         """Empty the queue, in order of arrival."""
-        return self._core.drain()
+        return self._core.recorded(
+            self._core.drain(),
+            lambda turns: [
+                r.TurnTaken(key=each.origin.key) for each in turns if each.origin and each.origin.key
+            ],
+        )
 
     def queued(self) -> Future[int]:
         """How many turns there are to drain."""
@@ -127,11 +198,13 @@ class CompletionBus(Handle[BusCore]):
 
     def close_all(self) -> Future[tuple[Operation, ...]]:
         """Stop waiting for what is open, and keep the queue. Gives what it closed."""
-        return self._core.request(lambda ticket: m.CloseAll(self._core.id, ticket=ticket), ())
+        closing = self._core.request(lambda ticket: m.CloseAll(self._core.id, ticket=ticket), ())
+        return self._core.recorded(closing, lambda closed: [r.OperationClosed(id=each.id) for each in closed])
 
     def clear(self) -> Future[None]:
         """Forget both what is open and what is queued."""
-        return self._core.request(lambda ticket: m.Clear(self._core.id, ticket), None, _nothing)
+        clearing = self._core.request(lambda ticket: m.Clear(self._core.id, ticket), None, _nothing)
+        return self._core.recorded(clearing, lambda _: [r.BusCleared()])
 
 
 def _require_text(**values: object) -> None:

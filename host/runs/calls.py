@@ -7,10 +7,11 @@ from contextvars import ContextVar
 
 from retinue.protocol import Spent, ToolCall
 from retinue.protocol import records as r
+from retinue.runs.activity import Strand
 from retinue.runs.cancel_scope import CancelScope
 from retinue.runs.core import CURRENT, Body, RunCore
 from retinue.runs.countdown import Countdown
-from retinue.system.future import call_on
+from retinue.system.future import call_on, release
 
 
 class LimitReached(Exception):
@@ -52,7 +53,7 @@ class InFlight:
     def __exit__(self, *_: object) -> None:
         shared = self._shared
         shared.busy -= 1
-        if shared.on_idle and not shared.busy:
+        if shared.on_idle:
             self._loop.call_soon(shared.on_idle)  # once its result has been recorded
 
 
@@ -61,6 +62,8 @@ class CallBatch:
 
     __slots__ = (
         "_nested",
+        "_on_thread",
+        "as_run",
         "cancel_scope",
         "deadline",
         "doubted",
@@ -71,6 +74,9 @@ class CallBatch:
         "prompts",
         "run",
         "started",
+        "strand",
+        "unhooked",
+        "waiter",
     )
 
     def __init__(self, run: RunCore) -> None:
@@ -80,14 +86,38 @@ class CallBatch:
         self.started: set[str] = set()
         self.doubted: dict[str, str] = {}  # why a hook wants a person to approve a call, by its id
         self.prompts: list[str] = []  # the id of the call, for each prompt so far
+        # By id, the calls that are to pass the hooks once they are approved, and each call as it is run.
+        self.unhooked: dict[str, ToolCall] = {}
+        self.as_run: dict[str, ToolCall] = {}
+        self.strand: Strand | None = None  # if it goes on beside its run
+        self.waiter: asyncio.Future[None] | None = None  # of whoever watches it
+        self._on_thread = False
         self.flights = ExitStack()
         self.open = True
         self.outer = BATCH.get()  # the call that this run is working for, if any
         self._nested: list[RunCore] = []
 
+    def wake(self, *_: object) -> None:
+        if self.waiter:
+            release(self.waiter)
+
+    def note_thread(self) -> None:
+        """A call with effects is on a thread, so it will have an outcome whatever stop comes."""
+        if self.guarded & self.started and not self._on_thread:
+            self._on_thread = True
+            self.run.shared.on_threads += 1
+
+    def returned(self) -> None:
+        """Nothing of it is in flight any more, though it may yet wait for a late result."""
+        self.run.shared.on_threads -= self._on_thread
+        self._on_thread = False
+        self.flights.close()
+
     async def starting(self, calls: Sequence[ToolCall]) -> None:
         """The last step before calls run. The start of one that has effects is stored first."""
-        run, open_calls = self.run, self.run.transcript.history.calls
+        run, history = self.run, self.run.transcript.history
+        open_calls = {call.id: known for call in calls if (known := history.open_call(call.id))}
+        self.as_run.update((call.id, call) for call in calls)
         await halt_if_winding_down(run)
         guarded = [call for call in calls if call.id in self.guarded and call.id in open_calls]
         fresh = [call for call in guarded if not open_calls[call.id].started]
@@ -105,7 +135,7 @@ class CallBatch:
                 await asyncio.sleep(0)
         except BaseException:
             for call in fresh:
-                if (known := open_calls.get(call.id)) and known.started:
+                if (known := history.open_call(call.id)) and known.started:
                     # Straight to the transcript, since a suspended run records nothing.
                     run.transcript.record(r.CallWithheld(call_id=call.id))
             raise
@@ -123,7 +153,9 @@ class CallBatch:
     def end(self, returned: bool) -> None:
         self.open = False
         self.deadline.cancel()
-        self.flights.close()
+        self.returned()
+        if self.strand:
+            self.strand.end()
         if not returned:
             self.cancel_scope.stop()
         for nested in self._nested:

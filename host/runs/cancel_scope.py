@@ -4,14 +4,18 @@ from typing import NamedTuple
 
 
 class Stop(NamedTuple):
-    """With a `reason` other than `suspended`, the run fails under that name."""
+    """With a `reason` other than `suspended` or `moved`, the run fails under that name."""
 
     reason: str | None = None
     detail: str | None = None
 
 
 CANCEL = Stop()
+# These three leave the run unfinished, and its records as a crash would.
 SUSPENDED = "suspended"
+BLOCKED = "blocked"  # it cannot go on here
+MOVED = "moved"  # it has gone to sleep, or another host has it
+_LEAVE_IT_OPEN = (SUSPENDED, BLOCKED, MOVED)
 
 
 class CancelScope:
@@ -40,7 +44,7 @@ class CancelScope:
     def suspension(self) -> Stop | None:
         scope: CancelScope | None = self
         while scope is not None:
-            if scope.cause and scope.cause.reason == SUSPENDED:
+            if scope.cause and scope.cause.reason in _LEAVE_IT_OPEN:
                 return scope.cause
             scope = scope.parent
         return None

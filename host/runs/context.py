@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, TypeVar
 
 from retinue.protocol import StateChanged
-from retinue.runs.calls import BATCH, CallBatch
+from retinue.runs.activity import Strand
+from retinue.runs.calls import BATCH, CallBatch, current_batch
 from retinue.runs.core import RunCore, current_core
 from retinue.runs.countdown import Countdown
 from retinue.runs.run import Run, run_of
@@ -28,6 +29,13 @@ def no_deadline() -> AbstractContextManager[None]:
     return _paused(batch.run, [batch.deadline]) if batch and batch.run is current_core() else nullcontext()
 
 
+def resting() -> AbstractContextManager[None]:
+    """The caller waits for other agents or for the outside. A tree in which all do so is not working."""
+    run, batch = current_core(), current_batch()
+    strand = (batch and batch.strand) or (run and run.strand)
+    return _paused(run, [strand]) if run and strand else nullcontext()
+
+
 def waiting() -> AbstractContextManager[None]:
     """Marks a wait for a person: it counts towards no deadline and no working time, anywhere in the tree."""
     return awaiting((), person=True)
@@ -42,9 +50,12 @@ def awaiting(what: tuple[str, ...], *, person: bool) -> Iterator[None]:
     call_on(run.loop, run.publish, StateChanged("waiting", what))
     try:
         with ExitStack() as pauses:
+            pauses.enter_context(resting())
             if person:
                 for above in run.lineage():
                     pauses.enter_context(_paused(above, [above.clock, above.idle]))
+                    if above.caller and above.caller.strand:
+                        pauses.enter_context(_paused(above.caller, [above.caller.strand]))
                 for batch in _batches(BATCH.get()):
                     pauses.enter_context(_paused(batch.run, [batch.deadline]))
             else:
@@ -62,20 +73,22 @@ def _batches(batch: CallBatch | None) -> Iterator[CallBatch]:
 
 
 @contextmanager
-def _paused(run: RunCore, countdowns: Sequence[Countdown]) -> Iterator[None]:
+def _paused(run: RunCore, countdowns: Sequence[Countdown | Strand]) -> Iterator[None]:
     """From any thread."""
     for countdown in countdowns:
-        call_on(run.loop, countdown.__enter__)
+        call_on(run.loop, countdown.pause)
     try:
         yield
     finally:
         for countdown in countdowns:
-            call_on(run.loop, countdown.__exit__)
+            call_on(run.loop, countdown.unpause)
 
 
 async def in_thread(function: Callable[[], T]) -> T:
     """A thread cannot be cancelled, so a run whose wait for it is cancelled drains only when it ends."""
     future = thread_future(function)
+    if batch := current_batch():
+        batch.note_thread()
     try:
         return await future
     finally:

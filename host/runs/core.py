@@ -9,23 +9,35 @@ import asyncio
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Context, ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 from loguru import logger
 from msgspec.structs import replace
 
-from retinue.protocol import AnyEvent, Denial, Log, RunEnded, RunResult, Spent, Usage
+from retinue.protocol import (
+    AnyEvent,
+    Denial,
+    Log,
+    RunEnded,
+    RunResult,
+    Spent,
+    StateChanged,
+    ToolStarted,
+    Usage,
+)
 from retinue.protocol import records as r
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
+from retinue.runs.activity import Strand
 from retinue.runs.budget import Budget, Ledger
 from retinue.runs.bus import BusCore
-from retinue.runs.cancel_scope import CANCEL, SUSPENDED, CancelScope, Stop
+from retinue.runs.cancel_scope import BLOCKED, CANCEL, MOVED, SUSPENDED, CancelScope, Stop
 from retinue.runs.countdown import Countdown
 from retinue.runs.gate import Gate, Nested
 from retinue.runs.link import Link
 from retinue.runs.parts import Rounds, RunScope, Shared
 from retinue.runs.stream import Stream
+from retinue.runs.working_time import WorkingTime
 from retinue.stores.base import ClaimLost, StoreUnreachable, TranscriptError
 from retinue.system.core import SystemCore
 from retinue.system.future import Future, Promise, call_on, running_loop
@@ -35,6 +47,7 @@ from retinue.transcript.transcript import Transcript
 from retinue.transcript.writer import Writer
 
 CANCELLED = RunResult("cancelled")
+_NEW_STEPS = (r.MessageAdded, r.PromptOpened, r.CallDeferred, r.Paused)
 _STORE_GRACE = 2.0  # how long the result of a run that did not complete waits for its last records
 
 Body = Callable[["RunCore"], Awaitable[RunResult]]
@@ -44,10 +57,10 @@ class RunCore:
     """`caller` is the run whose tool started this one, for as long as that call lasts."""
 
     __slots__ = (
-        "_began", "_delivered_stop", "_leftovers", "_pinned", "_task", "bus", "caller",
-        "cancel_scope", "clock", "denials", "drained", "ended_at", "gate", "handle", "holds", "hooks", "idle",
-        "ledger", "link", "loop", "on_ending", "over", "result", "rounds", "scopes", "shared", "stream",
-        "system", "transcript",
+        "_began", "_delivered_stop", "_leftovers", "_pinned", "_task", "bus", "caller", "cancel_scope",
+        "clock", "denials", "drained", "ended_at", "gate", "handle", "holds", "hooks", "idle",
+        "is_catching_up", "ledger", "link", "loop", "on_ending", "over", "repeats_result", "reported",
+        "result", "rounds", "scopes", "shared", "strand", "stream", "system", "transcript", "working_time",
     )  # fmt: skip
 
     def __init__(
@@ -83,6 +96,11 @@ class RunCore:
         # It sees the terminal event before that is stored.
         self.on_ending: Callable[[RunEnded], object] | None = None
         self.over = self._delivered_stop = False
+        self.is_catching_up = False  # it has been resumed, and has done nothing new yet
+        self.repeats_result = False  # it had ended, and only gives its result again
+        self.reported: Spent | None = None  # by its results from before it was resumed
+        self.strand: Strand | None = None
+        self.working_time: WorkingTime | None = None
         self.transcript, self._began, self.holds = transcript or Transcript(), loop.time(), 0
         self.ended_at = 0.0
         self._task: asyncio.Task[None] | None = None
@@ -93,6 +111,15 @@ class RunCore:
             self.attach(link)
         if system:
             self.join(system)
+
+    @classmethod
+    def stand_in(cls, system: SystemCore | None = None, shared: Shared | None = None) -> "RunCore":
+        """In place of a run that was never made, or that another process has."""
+        run = Context().run(cls, system, shared=shared)
+        run.over = True
+        if system:
+            system.disown(run)
+        return run
 
     # Its place among others
 
@@ -139,9 +166,19 @@ class RunCore:
     def is_stored(self) -> bool:
         return self.transcript.writer is not None
 
-    def publish(self, event: AnyEvent) -> None:
+    @property
+    def unreported(self) -> Spent | None:
+        return spent_beyond(self.ledger.spent, self.reported) if self.reported else self.ledger.spent
+
+    def publish(self, event: AnyEvent, again: bool = False) -> None:
+        """With `again`, it was told before a restart."""
         if not self.over:
-            self.stream.publish(event)
+            self.stream.publish(event, again or (self.is_catching_up and _retraces(event)))
+
+    def note_wait_is_over(self) -> None:
+        """For a wait that ended while the run was asleep or suspended."""
+        if self.is_catching_up:
+            self.publish(StateChanged("working"))
 
     def log_error(self, message: str) -> None:
         logger.error("{}", message)
@@ -151,13 +188,28 @@ class RunCore:
         if not self.over:
             self.ledger.charge(spent)
             self.stream.publish(Usage(spent))
+            self._bill_store(spent)
             if record:
                 self.record(r.SpendAdded(spent=spent))
+
+    def _bill_store(self, spent: Spent) -> None:
+        """It counts once in a store's usage: for the outermost conversation that it was spent for."""
+        writer = None
+        for run in self.lineage():
+            writer = run.transcript.writer or writer
+        if writer and self.cancel_scope.suspension is None:
+            writer.charge(spent)
 
     def record(self, payload: r.Payload) -> None:
         """A suspended tree records nothing more, so its transcripts stand as a crash would leave them."""
         if self.cancel_scope.suspension is None:
             self.transcript.record(payload)
+            if self.is_catching_up and isinstance(payload, _NEW_STEPS):
+                self.is_catching_up = False
+
+    def catch_up_bus(self) -> None:
+        if self.bus:
+            self.bus.catch_up(self.transcript.history)
 
     def post(self, text: str, urgent: bool = False) -> bool:
         return self.rounds is not None and self.rounds.post(text, urgent)
@@ -202,6 +254,10 @@ class RunCore:
         CURRENT.set(self)
         if writer := self._own_writer():
             writer.on_trouble = self.suspend
+        if activity := self.shared.activity:
+            self.strand = Strand(activity)
+        if self.bus and self.is_stored:
+            self.bus.transcript = self.transcript
         self.start_clock()
         result = CANCELLED
         try:
@@ -215,10 +271,30 @@ class RunCore:
         finally:
             self._finish(result)
 
-    def start_clock(self) -> None:
-        if (budget := self.ledger.budget) and budget.max_seconds:
-            timeout = Stop("timeout", f"it worked for {budget.max_seconds:g} s, which is the limit")
-            self.clock.start(budget.max_seconds, lambda: self.stop(timeout))
+    def start_clock(self, worked: float | None = None) -> None:
+        """Whenever its budget changes. `worked` is its working time from before a restart."""
+        if (most := self.ledger.budget and self.ledger.budget.max_seconds) or self.working_time:
+            if self.working_time is None:
+                is_tree = self.shared.activity and not (
+                    self.link and self.parent and self.parent.shared is self.shared
+                )
+                clock = self.shared.activity.clock if is_tree and self.shared.activity else self.clock
+                self.working_time = WorkingTime(clock, self._record_worked, self.stop)
+            self.working_time.limit_to(most or None, worked)
+
+    def record_working_time(self) -> None:
+        if self.working_time:
+            self._record_worked(self.working_time.seconds)
+
+    def _record_worked(self, seconds: float) -> None:
+        run = self.transcript.history.open_run
+        if self.is_stored and run and run.opened.run_id == self.stream.run_id and seconds > run.worked:
+            self.record(r.Worked(seconds=seconds))
+
+    def turn_back(self, cause: Stop) -> NoReturn:
+        """From its own first step."""
+        self.cancel_scope.stop(cause)
+        raise asyncio.CancelledError
 
     def stop(self, cause: Stop = CANCEL, again: bool = False) -> None:
         """After the result it stops what still works, and with `again` what ignored the first stop."""
@@ -239,8 +315,24 @@ class RunCore:
             if self.rounds:
                 self.rounds.keep_prompt()
             if self.transcript.loaded and self.transcript.history.open_run:
-                self.record(r.RunSuspended(detail=detail, spent=self.ledger.spent))
+                self.record_working_time()
+                spent = self.ledger.spent or self.transcript.history.open_run.reported
+                self.record(r.RunSuspended(detail=detail, spent=spent))
             self.stop(Stop(SUSPENDED, detail))
+
+    def wind_down(self, grace: float, *, only_for_threads: bool = False) -> None:
+        """Start nothing new, and suspend once what is in flight has finished, or after `grace` seconds."""
+        shared = self.shared
+
+        def suspend_if_idle() -> None:
+            if grace <= 0 or not (shared.on_threads if only_for_threads else shared.busy):
+                self.suspend()
+
+        shared.on_idle = suspend_if_idle
+        suspend_if_idle()
+        if not self.cancel_scope.stopped:
+            timer = self.loop.call_later(grace, self.suspend, context=Context())
+            self.result.add_done_callback(lambda _: timer.cancel())
 
     def _leave_bus(self) -> None:
         if self.bus:
@@ -261,6 +353,10 @@ class RunCore:
         self.ended_at = self.loop.time()
         self._task = self.rounds = None
         self.clock.cancel()
+        if self.working_time:
+            self.working_time.limit_to(None)
+        if self.strand:
+            self.strand.end()
         if not self._delivered_stop and (result.outcome != "completed" or self.scopes):
             self._leave_bus()
         self.cancel_scope.stop()
@@ -269,7 +365,7 @@ class RunCore:
             scope.close()
         if self.on_ending:
             self.stream.begin()
-            self.on_ending(replace(_terminal(result), run_id=self.stream.run_id, seq=self.stream.seq + 1))
+            self.on_ending(replace(terminal_of(result), run_id=self.stream.run_id, seq=self.stream.seq + 1))
         saving = self._saving() if wait else None
         if saving is None:
             self._answer(result)
@@ -281,14 +377,14 @@ class RunCore:
 
     def _concluded(self, result: RunResult) -> RunResult:
         cause = self.cancel_scope.suspension or self.cancel_scope.cause
-        if cause and cause.reason == SUSPENDED:
+        if cause and cause.reason in (SUSPENDED, MOVED):
             result = replace(result, outcome="cancelled", reason=SUSPENDED, detail=cause.detail, output=None)
         elif cause and cause.reason and result.outcome == "cancelled":
             result = replace(result, outcome="failed", reason=cause.reason, detail=cause.detail)
+        # What a blocked run had spent is on no record of a result, so the one that goes on reports it.
+        spent = None if cause and cause.reason == BLOCKED else self.unreported
         seconds, parked = self.loop.time() - self._began, self.clock.paused
-        return replace(
-            result, spent=self.ledger.spent, seconds=seconds, parked_seconds=parked, denials=self.denials
-        )
+        return replace(result, spent=spent, seconds=seconds, parked_seconds=parked, denials=self.denials)
 
     def _record_end(self, result: RunResult) -> None:
         transcript = self.transcript
@@ -304,7 +400,7 @@ class RunCore:
             outcome=result.outcome,
             reason=result.reason,
             detail=result.detail,
-            spent=result.spent,
+            spent=self.ledger.spent,
             text=result.text if run and run.text != result.text and result.outcome != "cancelled" else None,
             reviewed=bool(self.link and self.link.reviewed),
         )
@@ -317,7 +413,7 @@ class RunCore:
 
     def _saving(self) -> Future[None] | None:
         writer = self._own_writer()
-        if writer is None or writer.stored == writer.added or running_loop() is not self.loop:
+        if writer is None or writer.is_saved or running_loop() is not self.loop:
             return None
         return writer.saved()
 
@@ -334,12 +430,15 @@ class RunCore:
             if result.outcome == "completed" and self.transcript.history.length:  # the conversation itself
                 away = isinstance(error, StoreUnreachable | ClaimLost) and not self.transcript.writer.closed
                 outcome, reason = ("cancelled", SUSPENDED) if away else ("failed", "transcript-error")
-                return replace(result, outcome=outcome, reason=reason, detail=str(error))
+                spent = None if away else result.spent  # its true result will have it
+                result = replace(result, outcome=outcome, reason=reason, detail=str(error), spent=spent)
+            if isinstance(error, ClaimLost) and result.reason == SUSPENDED:
+                return replace(result, spent=None)  # the run's next holder reports it
         return result
 
     def _answer(self, result: RunResult) -> None:
         if not self.result.done():
-            self.stream.close(_terminal(result))
+            self.stream.close(terminal_of(result))
             self.result.resolve(result)
             self._drain_if_idle()
 
@@ -400,7 +499,14 @@ class RunCore:
         return [self.link.agent_id if self.link else self.stream.run_id] if busy else []
 
 
-def _terminal(result: RunResult) -> RunEnded:
+def _retraces(event: AnyEvent) -> bool:
+    """Whether a resumed run tells this on its way to where it had been."""
+    if isinstance(event, StateChanged):
+        return event.state == "waiting"
+    return isinstance(event, ToolStarted) or (isinstance(event, Log) and event.level == "warning")
+
+
+def terminal_of(result: RunResult) -> RunEnded:
     return RunEnded(result.outcome, result.text, result.reason, result.spent, result.detail)
 
 

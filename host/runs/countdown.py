@@ -34,21 +34,28 @@ class Countdown:
         self._on_expiry = self._timer = None
 
     @property
+    def elapsed(self) -> float:
+        """It only has meaning beside an earlier reading."""
+        return self._loop.time() - self.paused
+
+    @property
     def paused(self) -> float:
         return self._paused + (self._loop.time() - self._paused_at if self._pauses else 0)
 
-    def __enter__(self) -> None:
+    def pause(self) -> None:
         self._pauses += 1
         if self._pauses == 1:
             self._paused_at = self._loop.time()
 
-    def __exit__(self, *_: object) -> None:
+    def unpause(self, *_: object) -> None:
         self._pauses -= 1
         if not self._pauses:
             pause = self._loop.time() - self._paused_at
             self._due, self._paused = self._due + pause, self._paused + pause
             if self._on_expiry and self._timer is None:
                 self._arm()
+
+    __enter__, __exit__ = pause, unpause
 
     def _arm(self) -> None:
         # A cancelled timer stays in the loop's heap with its context, so that must not hold the run.

@@ -1,11 +1,8 @@
 """The road of a child's answer: check its type, hooks, record. Every way of ending takes it."""
 
 import asyncio
-from contextvars import Context
 
 from retinue.protocol import RunResult
-from retinue.protocol import records as r
-from retinue.protocol.text import excerpt
 from retinue.runs import hooks
 from retinue.runs.core import CURRENT, RunCore
 from retinue.runs.link import Link
@@ -40,23 +37,6 @@ async def review(
 
 def stand_in(link: Link[RunCore]) -> RunCore:
     """For the hooks to see, in place of a run that was never made or belongs to another process."""
-    run = Context().run(RunCore, shared=link.parent.shared if link.parent else None)
-    run.link, run.over = link, True
+    run = RunCore.stand_in(shared=link.parent.shared if link.parent else None)
+    run.link = link
     return run
-
-
-def record_end(parent: RunCore, report: r.SubagentReport) -> None:
-    parent.record(report)
-    record_settle(parent, report)
-
-
-def record_settle(parent: RunCore, report: r.SubagentReport) -> None:
-    settle = r.SubagentSettled(
-        agent_id=report.agent_id,
-        generation=report.generation,
-        call_id=report.call_id,
-        outcome=report.outcome,
-        result=excerpt(report.text, r.EXCERPT_LIMIT),
-        spent=report.spent,
-    )
-    parent.record(settle)

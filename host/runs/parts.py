@@ -1,9 +1,11 @@
 """What a run is made of, as far as the layers above supply it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 from retinue.protocol import Origin
+from retinue.protocol.records import CallSettled, Posted
+from retinue.runs.activity import Activity
 from retinue.runs.answer_format import AnswerFormat
 from retinue.transcript.children import Delegated
 
@@ -33,8 +35,14 @@ class Rounds(Protocol):
     @property
     def may_ask_user(self) -> bool: ...
 
+    @property
+    def has_begun(self) -> bool: ...
+
     def post(self, text: str, urgent: bool) -> bool:
         """Put a message in its inbox. False if it will read no more."""
+
+    def hear(self, posted: Posted) -> bool:
+        """That message is in its inbox. False if it will read no more."""
 
     def wake(self) -> None:
         """There is mail in its inbox."""
@@ -56,12 +64,22 @@ class Rounds(Protocol):
 
 
 class Shared:
-    """What a tree of runs has in common. `busy` counts its requests and tools in flight."""
+    """What a tree of runs has in common. A host's also has an `activity`, and a mailbox to `post` to.
 
-    __slots__ = ("busy", "deps", "desk", "guard", "on_idle")
+    `busy` counts its requests and tools in flight, and `on_threads` the tools that no stop can reach.
+    """
 
-    def __init__(self, deps: Any = None, desk: Any = None) -> None:
-        self.deps, self.desk, self.busy = deps, desk, 0
+    __slots__ = ("activity", "busy", "deps", "desk", "guard", "on_idle", "on_threads", "post")
+
+    def __init__(
+        self,
+        deps: Any = None,
+        desk: Any = None,
+        activity: Activity | None = None,
+        post: Callable[[CallSettled], Awaitable[bool]] | None = None,
+    ) -> None:
+        self.deps, self.desk, self.activity, self.post = deps, desk, activity, post
+        self.busy = self.on_threads = 0
         self.guard: Callable[[Any], Any] | None = None  # puts the tree's rules around each loop's provider
         self.on_idle: Callable[[], object] | None = None  # set while the tree is winding down to a suspend
 

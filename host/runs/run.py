@@ -1,16 +1,19 @@
 """`Run`: the handle on one pass of an agent over a conversation."""
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from retinue.protocol import AnyEvent, Event, QuestionOutcome, RunEnded, RunResult, Spent
+from retinue.protocol.limits import check_prompt
 from retinue.protocol.records import RunOpened
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
 from retinue.runs.calls import CALL_ID, start_run
 from retinue.runs.core import Body, RunCore
+from retinue.runs.stream import Stream
 from retinue.runs.subscription import EventIterator, Feed, Subscription
 from retinue.stores.base import TranscriptError
 from retinue.system.future import Future, call_and_wait, call_on, resolved
@@ -59,7 +62,7 @@ class Run(Handle[RunCore]):
     @property
     def spent(self) -> Spent | None:
         """So far, descendants included. It stops at the result: a later run reports what comes after that."""
-        return self.result.get().spent if self.result.done() else self._core.ledger.spent
+        return self.result.get().spent if self.result.done() else self._core.unreported
 
     @property
     def exhausted(self) -> str | None:
@@ -92,13 +95,28 @@ class Run(Handle[RunCore]):
         return self._core.shared.deps
 
     @property
+    def conversation_id(self) -> str | None:
+        """The id of its conversation in a `Host`."""
+        desk = self._core.shared.desk
+        return desk.conversation_id if desk else None
+
+    @property
+    def owner(self) -> str | None:
+        """Whose conversation that is."""
+        desk = self._core.shared.desk
+        return desk.owner if desk else None
+
+    @property
     def call_key(self) -> str | None:
         """In a tool: a key for its call, which is the same after a restart."""
         return self._core.transcript.history.call_key(CALL_ID.get())
 
     def events(self, *, buffer: int = BUFFER) -> AsyncIterator[AnyEvent]:
         """The events up to the terminal one. A reader more than `buffer` behind is told what it missed."""
-        return EventIterator(Feed(buffer, self._core.loop, self._core.stream))
+        return EventIterator(Feed(buffer, *self._source()))
+
+    def _source(self) -> tuple[asyncio.AbstractEventLoop, Stream]:
+        return self._core.loop, self._core.stream
 
     def subscribe(self, callback: Callable[[AnyEvent], object], *, buffer: int = BUFFER) -> Subscription:
         """Call a plain function with each event, in order, on another thread."""
@@ -106,7 +124,7 @@ class Run(Handle[RunCore]):
             raise TypeError(
                 "subscribe takes a plain function; in a coroutine, use `async for ... in run.events()`"
             )
-        return Subscription(Feed(buffer, self._core.loop, self._core.stream), callback)
+        return Subscription(Feed(buffer, *self._source()), callback)
 
     def emit(self, event: AnyEvent) -> bool:
         """False once the run is over."""
@@ -122,7 +140,7 @@ class Run(Handle[RunCore]):
 
     def steer(self, message: str) -> bool:
         """Add a user's message before the next request. False if the run can no longer take one."""
-        _require(message, str, "a steering message")
+        check_prompt(message, "a steering message")
         try:
             return call_and_wait(self._core.loop, lambda: self._core.post(message), _LOOP_PATIENCE)
         except TimeoutError:  # the loop may be waiting for this very thread, and has the message queued

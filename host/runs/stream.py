@@ -18,23 +18,24 @@ Listener = Callable[[AnyEvent], object]
 class Stream:
     """Used on the run's loop. A listener is called as each event is made, and must not block."""
 
-    __slots__ = ("backlog", "last", "link", "listeners", "parent", "run_id", "seq")
+    __slots__ = ("backlog", "last", "link", "listeners", "parent", "recorder", "run_id", "seq")
 
     def __init__(self, run_id: str, keep_backlog: bool) -> None:
         self.run_id = run_id
         self.seq = 0
         self.listeners: tuple[Listener, ...] = ()
+        self.recorder: Listener | None = None  # it is not given what was told before a restart
         # For whoever subscribes late. A child has none: its events are on its parent's stream.
         self.backlog: deque[AnyEvent] | None = deque(maxlen=BACKLOG) if keep_backlog else None
         self.last: AnyEvent | None = None  # the terminal event
         self.parent: Stream | None = None
         self.link: Link[Any] | None = None
 
-    def begin(self) -> None:
+    def begin(self, again: bool = False) -> None:
         if not self.seq:
-            self.publish(STARTED)
+            self.publish(STARTED, again)
 
-    def publish(self, event: AnyEvent) -> AnyEvent:
+    def publish(self, event: AnyEvent, again: bool = False) -> AnyEvent:
         if not self.seq and event is not STARTED:
             self.publish(STARTED)
         self.seq += 1
@@ -45,6 +46,8 @@ class Stream:
                 stream.backlog.append(event)
             for listener in stream.listeners:
                 listener(event)
+            if stream.recorder and not again:
+                stream.recorder(event)
             link, parent = stream.link, stream.parent
             if link is None or parent is None or parent.last is not None:
                 return first
@@ -62,7 +65,7 @@ class Stream:
 
     def close(self, terminal: AnyEvent) -> None:
         self.last = self.publish(terminal)
-        self.listeners = ()
+        self.listeners, self.recorder = (), None
 
     def attach(self, parent: "Stream", link: Link[Any]) -> None:
         self.parent, self.link = parent, link

@@ -1,17 +1,34 @@
 """Where conversations are kept."""
 
-from retinue.stores.base import Batch, Claim, ClaimLost, InUse, Line, Store, Stored, StoreUnreachable
-from retinue.stores.files import FileStore
+from retinue.stores.base import (
+    Batch,
+    Claim,
+    ClaimLost,
+    DailyUsage,
+    InUse,
+    Item,
+    Line,
+    NotFound,
+    Standing,
+    Store,
+    Stored,
+    StoreUnreachable,
+)
 from retinue.stores.postgres import PostgresStore
+from retinue.stores.sqlite import FileStore
 
 __all__ = [
     "Batch",
     "Claim",
     "ClaimLost",
+    "DailyUsage",
     "FileStore",
     "InUse",
+    "Item",
     "Line",
+    "NotFound",
     "PostgresStore",
+    "Standing",
     "Store",
     "StoreUnreachable",
     "Stored",

@@ -1,17 +1,27 @@
-"""What a store is.
+"""What a store is. The store is the conversation, and a process only borrows it by a claim.
 
-A conversation is a set of logs and blobs under one id. A log is a list of lines numbered from 1: the
-root agent's is named "", a child's by its agent id, a grandchild's "child/grandchild", and the
+A conversation is a set of logs and blobs under one id, and a mailbox. A log is a list of lines numbered
+from 1: the root agent's is named "", a child's by its agent id, a grandchild's "child/grandchild", and the
 conversation's events are in `EVENTS`. Each line is a JSON object whose `id` is its number.
+
+Times are in seconds since the epoch. Every method may block and may be called from any thread, and a
+failure is a `TranscriptError`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import msgspec
 
+from retinue.protocol import Spent
+
 EVENTS = ".events"
+# The signals that a store sends by itself. `POSTED` is about any post, and `RELEASED` about a conversation
+# that its holder has left with work to do now or at a known time.
+POSTED, RELEASED, ERASED = b"posted", b"released", b"erased"
+
+State = Literal["idle", "working", "waiting", "suspended", "blocked"]
 
 
 class TranscriptError(Exception):
@@ -22,8 +32,12 @@ class InUse(TranscriptError):
     """Another writer has the conversation."""
 
 
+class NotFound(TranscriptError):
+    """This owner has no such conversation."""
+
+
 class ClaimLost(TranscriptError):
-    """The claim has expired or been released, and the conversation may have another writer."""
+    """The claim has ended, or the store no longer has what was written under it."""
 
 
 class StoreUnreachable(TranscriptError):
@@ -54,34 +68,75 @@ class Line(msgspec.Struct, frozen=True, gc=False):
     data: bytes
 
 
+class Item(msgspec.Struct, frozen=True, gc=False):
+    """Something in a mailbox. `key` is any text of up to 1,000 bytes."""
+
+    key: str
+    data: bytes
+
+
+class Standing(msgspec.Struct, frozen=True, gc=False):
+    """What its holder says of a conversation, so that others can find it without reading its logs.
+
+    It is due from `wake_at`, and with none only when it has mail. `asking_since` is the time of the oldest
+    prompt that waits for a person.
+    """
+
+    state: State = "idle"
+    wake_at: float | None = None
+    asking_since: float | None = None
+
+
 class Batch(msgspec.Struct, frozen=True):
-    """`unfinished` says whether the conversation has work left after it, or is `None` for no change."""
+    """One write. `taken` has the keys of the items that its lines have moved out of the mailbox.
+
+    `spent` is all that has been spent under this claim so far, so a batch that comes again counts once.
+    With no `standing`, that stays as it is.
+    """
 
     claim: Claim
     lines: Sequence[Line]
     blobs: Mapping[str, bytes] = {}
-    unfinished: bool | None = None
+    standing: Standing | None = None
+    taken: Collection[str] = ()
+    spent: Spent | None = None
 
 
 class Stored(msgspec.Struct, frozen=True):
-    """`updated` is in seconds since the epoch. `unfinished` is `None` where only the transcript can tell."""
+    """A conversation in a listing. Give `cursor` as `after` to go on from it."""
 
     id: str
     updated: float
     held: bool
-    unfinished: bool | None = None
+    state: State = "idle"
+    owner: str | None = None
+    spent: Spent | None = None
+    asking_since: float | None = None
+    cursor: str = ""
 
 
-class Store(Protocol):
-    """Every method may block and may be called from any thread. A failure is a `TranscriptError`."""
+class DailyUsage(msgspec.Struct, frozen=True):
+    """`day` is a date in UTC, such as `2026-12-31`."""
 
-    def claim(self, conversation: str, on_lost: Callable[[], None]) -> Claim:
-        """Become its one writer, making it if it is new, or raise `InUse`. `on_lost` runs on any thread."""
+    owner: str | None
+    day: str
+    spent: Spent
+
+
+class Logs(Protocol):
+    """The part of a store that one writer needs. The files of a `Session` have only this."""
+
+    def claim(self, conversation: str, on_lost: Callable[[], None], owner: str | None = None) -> Claim:
+        """Become its one writer, making it if it is new, or raise `InUse`. `on_lost` runs on any thread.
+
+        One with no owner gets `owner`, and one with another raises `NotFound`.
+        """
 
     def append(self, batches: Sequence[Batch]) -> Sequence[TranscriptError | None]:
         """Each batch is stored whole or not at all, also across a crash. Gives each one's failure.
 
         A batch may come again after a failure, with more lines at its end, and no line is stored twice.
+        One that would leave a gap in any log, or follows a write that the store has lost, is `ClaimLost`.
         """
 
     def read(self, conversation: str, log: str, after: int = 0) -> Iterator[bytes]:
@@ -95,13 +150,56 @@ class Store(Protocol):
     def blob(self, conversation: str, key: str) -> bytes | None:
         """A key is a plain file name, such as `result-0a1b.txt`. The last value stored under it holds."""
 
-    def conversations(self, *, unfinished: bool = False) -> list[Stored]:
-        """Newest first. With `unfinished`, those known to have no work left are left out."""
-
-    def delete(self, conversation: str) -> None:
-        """Raises `InUse` while it has a writer."""
-
     def locate(self, conversation: str, log: str = "", blob: str | None = None) -> Path | None:
         """The file of a log or a blob, in a store that keeps files."""
 
     def close(self) -> None: ...
+
+
+class Store(Logs, Protocol):
+    """Conversations that several processes share."""
+
+    def post(self, conversation: str, item: Item, owner: str | None = None) -> bool:
+        """Put an item in the mailbox, with no claim. False if its key has ever been posted there.
+
+        It makes the conversation and treats `owner` as `claim` does. One that is `idle` or `waiting` is
+        `working` for as long as it has mail.
+        """
+
+    def mail(self, conversation: str) -> list[Item]:
+        """The items that no batch has taken, in the order of their posting."""
+
+    def claim_due(self, most: int, on_lost: Callable[[str], None]) -> list[Claim]:
+        """Claim conversations that nobody holds and that have mail or are past their `wake_at`.
+
+        Owners take turns, and each owner's come longest due first.
+        """
+
+    def next_due(self) -> float | None:
+        """The earliest time at which `claim_due` could find something, if nothing else changes."""
+
+    def find(self, conversation: str) -> Stored | None: ...
+
+    def conversations(
+        self,
+        *,
+        owner: str | None = None,
+        states: Collection[State] | None = None,
+        asking: bool = False,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> list[Stored]:
+        """A page, newest first. With `asking`, only those that wait for a person, longest waiting first."""
+
+    def usage(self, *, owner: str | None = None, since: float | None = None) -> Spent: ...
+
+    def daily_usage(self, *, owner: str | None = None, since: float | None = None) -> list[DailyUsage]: ...
+
+    def delete(self, conversation: str) -> None:
+        """Leave nothing of it but its part in the usage. A writer that still has it loses its claim."""
+
+    def signal(self, conversation: str, data: bytes) -> None:
+        """Tell every listener, in any process, up to 4 KiB. A signal may be lost, so none is relied on."""
+
+    def listen(self, hear: Callable[[str, bytes], None]) -> Callable[[], None]:
+        """`hear(conversation, data)` runs on any thread and must not block. Gives the call that ends it."""

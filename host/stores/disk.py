@@ -1,11 +1,12 @@
 """Private files, their locks, and waiting out a lack of file descriptors."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from retinue.stores.base import StoreUnreachable, TranscriptError
@@ -34,8 +35,39 @@ def failure(verb: str, path: object, error: OSError) -> TranscriptError:
     return kind(f"cannot {verb} {path}: {error.strerror}")
 
 
+@contextlib.contextmanager
+def trying_to(verb: str, path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise failure(verb, path, error) from error
+
+
 def open_private(path: str, flags: int) -> int:
     return patiently(os.open, path, flags, 0o600)
+
+
+def create_private(path: str, flags: int = 0) -> int:
+    """Open a file for writing, and make it and its folders if need be."""
+    flags |= os.O_RDWR | os.O_CREAT
+    try:
+        return open_private(path, flags)
+    except FileNotFoundError:
+        make_private_folder(os.path.dirname(path))
+        return open_private(path, flags)
+
+
+def replace_whole(path: str, data: bytes, *, sync: bool) -> None:
+    folder, name = os.path.split(path)
+    draft = f"{folder}/.{name}"
+    try:
+        with open(create_private(draft, os.O_TRUNC), "wb", buffering=0) as file:
+            write_at(file.fileno(), data, 0)
+            if sync:
+                sync_file(file.fileno())
+        os.replace(draft, path)
+    finally:
+        remove(draft)
 
 
 def read_whole(path: str) -> bytes | None:
@@ -91,6 +123,16 @@ def sync_paths(paths: Iterable[str]) -> None:
             os.close(file)
 
 
+def sync_tree(top: str, suffixes: Iterable[str]) -> None:
+    """The files whose names are `top` and a suffix, and the folders that lead to them."""
+    paths = set()
+    for suffix in suffixes:
+        paths |= {top + suffix, os.path.dirname(top)}
+        while suffix := suffix.rpartition("/")[0]:
+            paths.add(top + suffix)
+    sync_paths(sorted(paths, reverse=True))
+
+
 def is_locked(path: str) -> bool:
     """Looking leaves no file behind."""
     try:
@@ -105,6 +147,18 @@ def is_locked(path: str) -> bool:
     finally:
         os.close(file)
     return False
+
+
+@contextlib.contextmanager
+def turn_at(folder: str) -> Iterator[None]:
+    """Wait until no other thread or process has its turn at the folder."""
+    file = open_private(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)
+        os.close(file)
 
 
 class FileLock:

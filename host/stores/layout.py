@@ -10,8 +10,8 @@ from retinue.stores.names import check_key, check_log, is_log
 
 TRANSCRIPT = ".jsonl"
 FOLDER = ".d"
+BLOBS = f"{FOLDER}/results"
 LOCK = ".lock"
-WRITER = ".writer"
 _EVENTS_FILE = "events.log"
 
 
@@ -24,7 +24,7 @@ def log_suffix(log: str) -> str:
 
 def blob_suffix(key: str) -> str:
     check_key(key)
-    return f"{FOLDER}/results/{key}"
+    return f"{BLOBS}/{key}"
 
 
 def top_of_tree(transcript: Path) -> Path:

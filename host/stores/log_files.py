@@ -35,6 +35,10 @@ def _head(line: bytes) -> _Head:
         return _Head()
 
 
+def number_of(line: bytes) -> int | None:
+    return _head(line).id
+
+
 def _open(path: str) -> BinaryIO:
     return open(path, "rb", opener=open_private)
 
@@ -54,7 +58,7 @@ def read_forward(path: str, after: int, quiet: AbstractContextManager[object]) -
         if lines and not start:
             lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
         for line in lines:
-            if after and (number := _head(line).id) is not None:
+            if after and (number := number_of(line)) is not None:
                 if number <= after:
                     continue
                 after = 0
@@ -73,7 +77,7 @@ def _place_before(file: BinaryIO, after: int) -> int:
         file.readline()
         while (line := file.readline()).isspace():
             pass
-        if (number := _head(line).id) is not None and number <= after:
+        if (number := number_of(line)) is not None and number <= after:
             low = file.tell()
         else:
             high = middle
@@ -142,7 +146,7 @@ def mend_end(path: str) -> End:
         return End(_end_line(path, size), head.id)
     # A file that is no transcript at all must not be taken for a torn one and emptied.
     if before := next(lines, None):
-        number = _head(before[1]).id
+        number = number_of(before[1])
     else:
         number = 0 if any(each.startswith(line[: len(each)]) for each in _LINE_STARTS) else None
     if number is None or b"\r" in line:  # with CR alone for line ends, a whole file looks like one line

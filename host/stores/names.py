@@ -6,19 +6,19 @@ from urllib.parse import quote, unquote
 from retinue.stores.base import EVENTS, TranscriptError
 
 ID_BYTES = 200
+MAIL_KEY_BYTES = 1000
 
 _UNSAFE = re.compile(r"^\.|[%/\\\x00-\x1f\x7f\ud800-\udfff]")
 _LOG = re.compile(r"[\w-]{1,200}(/[\w-]{1,200})*", re.ASCII)
 _KEY = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
 
 
-def escape(conversation: str) -> str:
+def escape(conversation: str, what: str = "a conversation's id") -> str:
     """The id as text that a file name or a database column can hold."""
     name = _escaped(conversation)
     if not 0 < len(name.encode()) <= ID_BYTES:
         raise TranscriptError(
-            f"a conversation's id must be 1 to {ID_BYTES} bytes long, and {conversation[:40]!r} "
-            f"takes {len(name.encode())}"
+            f"{what} must be 1 to {ID_BYTES} bytes long, and {conversation[:40]!r} takes {len(name.encode())}"
         )
     return name
 
@@ -34,6 +34,10 @@ def unescape(name: str) -> str | None:
 
 def _escaped(text: str) -> str:
     return _UNSAFE.sub(lambda found: quote(found[0], "", errors="surrogatepass").replace(".", "%2E"), text)
+
+
+def is_id(conversation: str) -> bool:
+    return 0 < len(_escaped(conversation).encode()) <= ID_BYTES
 
 
 def is_log(log: str) -> bool:
@@ -52,3 +56,11 @@ def check_log(log: str) -> None:
 def check_key(key: str) -> None:
     if not is_key(key):
         raise TranscriptError(f"{key[:80]!r} is not the key of a blob")
+
+
+def mail_key(key: str) -> bytes:
+    """The key of an item as it is stored, since a column of text cannot hold every character."""
+    stored = key.encode(errors="surrogatepass")
+    if len(stored) > MAIL_KEY_BYTES:
+        raise TranscriptError(f"a key is at most {MAIL_KEY_BYTES} bytes long, and {key[:40]!r} is longer")
+    return stored

@@ -1,13 +1,15 @@
 """A store from the text that names it on a command line."""
 
+import logging
 from pathlib import Path
 
-from retinue.stores.base import Store, TranscriptError
-from retinue.stores.files import FileStore
+from retinue.stores.base import TranscriptError
 from retinue.stores.postgres import PostgresStore
+from retinue.stores.sql_store import SqlStore
+from retinue.stores.sqlite import FileStore
 
 
-def open_store(text: str) -> Store:
+def open_store(text: str) -> SqlStore:
     """`text` is a folder or a `postgresql://` address."""
     scheme, is_address, rest = text.partition("://")
     if not text:
@@ -16,6 +18,8 @@ def open_store(text: str) -> Store:
         return FileStore(Path(text).expanduser())
     if scheme.lower() not in ("postgresql", "postgres"):
         raise TranscriptError(f"a store is a folder or a postgresql:// address, not {scheme}://")
+    # The store's own error gives the cause, which the pool would also print.
+    logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
     try:
         return PostgresStore(f"postgresql://{rest}")
     except ImportError as error:

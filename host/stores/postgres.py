@@ -1,186 +1,165 @@
-"""`PostgresStore`: conversations in a database that several replicas share."""
+"""The store on PostgreSQL, for replicas on several machines."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, cast
+import re
+import secrets
+import threading
+from collections.abc import Callable, Sequence
 
 import msgspec
 
-from retinue.stores import postgres_sql as sql
-from retinue.stores.base import Batch, Claim, ClaimLost, Stored, StoreUnreachable, TranscriptError
+from retinue.stores import sql, upgrade
 from retinue.stores.forks import in_forked_child
-from retinue.stores.names import check_key, check_log, escape, is_key, is_log, unescape
+from retinue.stores.names import escape, unescape
+from retinue.stores.sql_store import SqlStore
 
-if TYPE_CHECKING:
-    from retinue.stores.postgres_claims import PostgresClaim
-
-BATCH_BYTES = 2**28
-
-_STATEMENT_BYTES = 2**24
-_PAGE_BYTES = 2**22
-_PAGE_LINES = 1024
-_LAST_NUMBER = 2**63 - 1
-_APPEND_SECONDS = 10.0
+_WRITE_SECONDS = 10.0
+_READ_SECONDS = 30.0
+_UPGRADE_SECONDS = 600.0
 _SLOWEST_BYTES_PER_SECOND = 2**21
-_BULK_SECONDS = 30.0
+
+_CLOCK = "date_part('epoch', statement_timestamp())"
+_WORDS = {
+    "text": 'text COLLATE "C"',
+    "bytes": "bytea",
+    "clock": _CLOCK,
+    "held": f"(claim IS NOT NULL AND expires > {_CLOCK})",
+    "differs_from": "IS DISTINCT FROM",
+    "materialized": "MATERIALIZED",
+    "skip_locked": "FOR NO KEY UPDATE SKIP LOCKED",
+}
+# Each lasts for one transaction, so a pooler passes none on. Every statement is meant to follow an index,
+# and the planner would otherwise go by statistics, which lag behind a queue.
+_SETTINGS = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '5s';" + "".join(
+    f"SET LOCAL {name} = off;"
+    for name in ("jit", "enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin")
+)
+_COLUMN_TYPES = {
+    **dict.fromkeys(("attempt", "acknowledged", "number", "second", "shard", *sql.FIGURES), "bigint"),
+    **dict.fromkeys(("now", "wake_at", "asking_since", "cost"), "float8"),
+}
+_BINARY_COLUMNS = ("data", "key")
+_PARAMETER = re.compile(r"(?<!:):(\w+)")
+
+_EXISTS = "SELECT to_regclass(:table) IS NOT NULL"
+_ONE_MAKER = "SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(hashtext('retinue_version'))"
+_CHANNEL = "SELECT 'retinue_' || 'retinue2_lines'::regclass::oid"
+_decode_signal = msgspec.json.Decoder(tuple[str, str, bytes]).decode
 
 
-class PostgresStore:
-    """It connects, and makes its tables, on first use. A claim that is not renewed lasts `lease` seconds."""
+class PostgresStore(SqlStore):
+    """It connects, and makes its tables, on first use. A claim that is not renewed lasts `lease` seconds.
 
-    def __init__(self, dsn: str, *, lease: float = 10.0) -> None:
+    If `dsn` leads to a pooler, `listen` is the server's own address, for one connection that hears signals.
+    """
+
+    def __init__(self, dsn: str, *, lease: float = 10.0, listen: str | None = None) -> None:
         if not 0 < lease < float("inf"):
             raise ValueError(f"lease must be a positive number of seconds, not {lease!r}")
-        try:
-            from retinue.stores.postgres_claims import Writer
-            from retinue.stores.postgres_pool import Address
-        except ImportError as error:
-            raise ImportError("PostgresStore needs psycopg: pip install 'retinue[postgres]'") from error
-        address = self._address = Address(dsn)
-        self._new_writer = functools.partial(Writer, address, lease)
-        self._writer = self._new_writer()
-        in_forked_child(self, PostgresStore._forget_parent)
+        self._postgres = _Postgres(dsn, lease, listen)
+        super().__init__(self._postgres)
 
     def __repr__(self) -> str:
-        return f"<PostgresStore on {self._address}>"
+        return f"<PostgresStore on {self._postgres.address}>"
 
-    def _forget_parent(self) -> None:
-        self._writer.disown()
-        self._writer = self._new_writer()
 
-    def claim(self, conversation: str, on_lost: Callable[[], None]) -> Claim:
-        return self._writer.claim(conversation, on_lost)
+@functools.cache
+def _in_dialect(statement: str, lease: float, columns: tuple[str, ...] = ()) -> list[str]:
+    """Pieces of text, with the name of a value between each two. A step's rows are one value, in JSON."""
+    types = ", ".join(f"{name} {_COLUMN_TYPES.get(name, 'text')}" for name in columns)
+    read = (f"decode({name}, 'base64') AS {name}" if name in _BINARY_COLUMNS else name for name in columns)
+    given = f"(SELECT {', '.join(read)} FROM json_to_recordset(:rows) AS sent ({types})) AS given"
+    return _PARAMETER.split(statement.format(given=given, expiry=f"{_CLOCK} + {lease}", **_WORDS))
 
-    def append(self, batches: Sequence[Batch]) -> Sequence[TranscriptError | None]:
-        failures = [_refusal(batch) for batch in batches]
-        unreachable: StoreUnreachable | None = None
-        for places in _statements(batches, [place for place, failure in enumerate(failures) if not failure]):
-            found = (
-                [unreachable] * len(places) if unreachable else self._store([batches[at] for at in places])
-            )
-            for place, failure in zip(places, found, strict=True):
-                failures[place] = failure
-                unreachable = failure if isinstance(failure, StoreUnreachable) else unreachable
-        return failures
 
-    def _store(self, batches: list[Batch]) -> Sequence[TranscriptError | None]:
-        seconds = _APPEND_SECONDS + sum(map(_size, batches)) / _SLOWEST_BYTES_PER_SECOND
+class _Postgres:
+    """A script is sent as one message, which the server starts on only when it has all of it."""
+
+    def __init__(self, dsn: str, lease: float, listen: str | None) -> None:
         try:
-            rows = self._writer.pool.run(
-                sql.APPEND, {"writer": self._writer.name, **_columns(batches)}, seconds
-            )
-        except TranscriptError as error:
-            if isinstance(error, StoreUnreachable) or len(batches) == 1:
-                return [error] * len(batches)
-            return [self._store([batch])[0] for batch in batches]  # one bad batch must fail no other
-        held = {serial for (serial,) in rows}
-        claims = [_claim_of(batch) for batch in batches]
-        self._writer.lose([claim for claim in claims if claim.serial not in held])
-        return [None if claim.serial in held else claim.refusal() for claim in claims]
+            from retinue.stores import postgres_wire
+        except ImportError as error:
+            raise ImportError(
+                "PostgresStore needs psycopg and psycopg-pool: install the extra `postgres`"
+            ) from error
+        self._wire = postgres_wire
+        self.address = postgres_wire.Address(dsn)
+        self._direct = None if listen is None else postgres_wire.Address(listen)
+        self.lease: float | None = lease
+        self._lease = lease
+        self._channel: str | None = None  # known once the tables are ready
+        self._start()
+        in_forked_child(self, _Postgres._start)
 
-    def read(self, conversation: str, log: str, after: int = 0) -> Iterator[bytes]:
-        return self._pages(sql.PAGE_FORWARD, conversation, log, after, _PAGE_LINES)
+    def _start(self) -> None:
+        self._name = f"retinue-{secrets.token_hex(12)}"
+        self._pool = self._wire.Pool(self.address)
+        self._preparing = threading.Lock()
 
-    def read_back(self, conversation: str, log: str) -> Iterator[bytes]:
-        return self._pages(sql.PAGE_BACKWARD, conversation, log, _LAST_NUMBER, 16)
+    def writer(self) -> str:
+        return self._name
 
-    def _pages(self, statement: str, conversation: str, log: str, place: int, count: int) -> Iterator[bytes]:
-        values = {"id": escape(conversation), "log": log, "bytes": _PAGE_BYTES}
-        while is_log(log):
-            rows = self._writer.pool.run(statement, {**values, "place": place, "count": count}, _BULK_SECONDS)
-            yield from (data for _, data, _ in rows)
-            if not rows or len(rows) == rows[0][2] < count:
-                return
-            place, count = rows[-1][0], min(count * 4, _PAGE_LINES)
+    def _run(self, steps: Sequence[sql.Step], seconds: float, urgent: bool = False) -> list[sql.Row]:
+        pieces: list[object] = [_SETTINGS]
+        for statement, values in steps:
+            columns = tuple(values[0]) if isinstance(values, list) else ()
+            if isinstance(values, list):
+                values = {"rows": msgspec.json.encode(values).decode()}
+            text = _in_dialect(statement, self._lease, columns)
+            pieces[-1] = f"{pieces[-1]}{text[0]}"
+            for name, following in zip(text[1::2], text[2::2], strict=True):
+                pieces += values[name], following
+            pieces[-1] = f"{pieces[-1]};"
+        size = sum(len(piece) for piece in pieces if isinstance(piece, str | bytes))
+        return self._pool.run(pieces, seconds + size / _SLOWEST_BYTES_PER_SECOND, urgent)
 
-    def logs(self, conversation: str) -> list[str]:
-        return [
-            log for (log,) in self._writer.pool.run(sql.LOGS, {"id": escape(conversation)}, _BULK_SECONDS)
-        ]
+    def _exists(self, table: str) -> bool:
+        return bool(self._run([(_EXISTS, {"table": table})], _WRITE_SECONDS)[0][0])
 
-    def blob(self, conversation: str, key: str) -> bytes | None:
-        values = {"id": escape(conversation), "key": key}
-        rows = self._writer.pool.run(sql.BLOB, values, _BULK_SECONDS) if is_key(key) else []
-        return rows[0][0] if rows else None
+    def _prepare(self) -> str:
+        """Gives the channel of these tables' signals, since one database may hold several stores."""
+        if self._channel is None:
+            run = functools.partial(self._run, seconds=_UPGRADE_SECONDS)
+            has_tables = self._exists("retinue_version")  # in an outage it fails here, and holds up no other
+            with self._preparing:
+                if self._channel is None:
+                    if not (has_tables and upgrade.is_current(run, self.address)):
+                        run([(_ONE_MAKER, {}), (sql.SCHEMA, {})])
+                        has_old = self._exists(upgrade.OLD_TABLE)
+                        upgrade.adopt(run, upgrade.in_tables(run, self.address) if has_old else ())
+                    [(self._channel,)] = run([(_CHANNEL, {})])
+        return str(self._channel)
 
-    def conversations(self, *, unfinished: bool = False) -> list[Stored]:
-        rows = self._writer.pool.run(sql.CONVERSATIONS, {"unfinished": unfinished}, _BULK_SECONDS)
-        return [Stored(unescape(id) or id, *rest) for id, *rest in rows]
+    def read(self, steps: Sequence[sql.Step]) -> list[sql.Row]:
+        self._prepare()
+        return self._run(steps, _READ_SECONDS)
 
-    def delete(self, conversation: str) -> None:
-        claim = self._writer.claim(conversation, lambda: None)
-        try:
-            values = {"writer": self._writer.name, "serial": claim.serial}
-            if not self._writer.pool.run(sql.DELETE, values, _BULK_SECONDS):
-                raise ClaimLost(
-                    f"cannot delete conversation {conversation!r}: another writer has taken it over"
-                )
-        finally:
-            claim.release()
+    def write(self, steps: Sequence[sql.Step], *, sync: bool = True) -> list[sql.Row]:
+        self._prepare()
+        if steps[0][0] is sql.RENEW:
+            return self._run(steps, self._lease / 3, urgent=True)
+        return self._run(steps, _WRITE_SECONDS)
 
-    def locate(self, conversation: str, log: str = "", blob: str | None = None) -> Path | None:
-        return None
+    def erase(self, conversation: str, steps: Sequence[sql.Step]) -> None:
+        self._prepare()
+        old = upgrade.DELETE_OLD if self._exists(upgrade.OLD_TABLE) else ()
+        self._run([*steps, *((step, {"id": escape(conversation)}) for step in old)], _READ_SECONDS)
+
+    def signal(self, conversation: str, data: bytes) -> None:
+        """It has a transaction of its own, since one that notifies holds a global lock while it commits."""
+        payload = msgspec.json.encode((self._name, escape(conversation), data)).decode()
+        self._pool.run([f"NOTIFY {self._prepare()}, ", payload, ""], _WRITE_SECONDS)
+
+    def listen(self, hear: sql.Hear) -> Callable[[], None]:
+        def notified(payload: bytes) -> None:
+            with contextlib.suppress(msgspec.DecodeError):
+                sender, id, data = _decode_signal(payload)
+                if sender != self._name:
+                    hear(unescape(id) or id, data)
+
+        address, is_direct = self._direct or self.address, self._direct is not None
+        return self._wire.Listener(address, is_direct, self._prepare, notified).stop
 
     def close(self) -> None:
-        self._writer.close()
-
-
-def _claim_of(batch: Batch) -> "PostgresClaim":
-    return cast("PostgresClaim", batch.claim)
-
-
-def _size(batch: Batch) -> int:
-    return sum(len(line.data) for line in batch.lines) + sum(map(len, batch.blobs.values()))
-
-
-def _refusal(batch: Batch) -> TranscriptError | None:
-    try:
-        for log in {line.log for line in batch.lines}:
-            check_log(log)
-        for key in batch.blobs:
-            check_key(key)
-    except TranscriptError as error:
-        return error
-    if _size(batch) > BATCH_BYTES:
-        return TranscriptError(f"cannot write more than {BATCH_BYTES >> 20} MiB to a conversation at once")
-    return _claim_of(batch).refusal()
-
-
-def _statements(batches: Sequence[Batch], places: list[int]) -> Iterator[list[int]]:
-    """As few as can be, each of a bounded size, and with one batch for a claim."""
-    taken: dict[int, int] = {}
-    size = 0
-    for place in places:
-        serial, more = _claim_of(batches[place]).serial, _size(batches[place])
-        if serial in taken or (taken and size + more > _STATEMENT_BYTES):
-            yield list(taken.values())
-            taken, size = {}, 0
-        taken[serial] = place
-        size += more
-    if taken:
-        yield list(taken.values())
-
-
-def _columns(batches: list[Batch]) -> dict[str, object]:
-    by_serial = {_claim_of(batch).serial: batch for batch in batches}
-    lines = [line for batch in batches for line in batch.lines]
-    return {
-        "serials": _array(list(by_serial)),
-        "states": _array([batch.unfinished for batch in batches]),
-        "line_serials": _array([serial for serial, batch in by_serial.items() for _ in batch.lines]),
-        "logs": _array([line.log for line in lines]),
-        "numbers": _array([line.number for line in lines]),
-        "lines": [line.data for line in lines],
-        "blob_serials": _array([serial for serial, batch in by_serial.items() for _ in batch.blobs]),
-        "keys": _array([key for batch in batches for key in batch.blobs]),
-        "blobs": [data for batch in batches for data in batch.blobs.values()],
-    }
-
-
-def _array(values: Sequence[int | str | None]) -> str:
-    """PostgreSQL reads numbers, truth values and checked names as JSON writes them.
-
-    psycopg would adapt a list item by item, in Python, which costs more than the rest of the call.
-    """
-    return f"{{{msgspec.json.encode(values)[1:-1].decode()}}}"
+        self._pool.close()

@@ -118,11 +118,26 @@ class Promise(Future[T]):
             if self._callbacks:
                 self._notify()
 
+    def follow(self, done: Future[Any], value: T) -> None:
+        """Fail as `done` has, or else resolve."""
+        if error := failure_of(done):
+            self.fail(error)
+        else:
+            self.resolve(value)
+
     def fail(self, error: BaseException) -> None:
         if not self._done:
             self._error = error
             self._done = True
             self._notify()
+
+
+def failure_of(done: Future[Any]) -> BaseException | None:
+    try:
+        done.get()
+    except BaseException as error:
+        return error
+    return None
 
 
 def promised(

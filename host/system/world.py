@@ -37,6 +37,10 @@ class World:
         """Seconds since the epoch."""
         return time.time()
 
+    def poll_after(self, seconds: float) -> float:
+        """How long to wait before looking for what a lost signal would have told."""
+        return seconds
+
     def random(self) -> float:
         return self._random.random()
 

@@ -1,13 +1,17 @@
 """What every store must do, as tests that a user's own store can inherit."""
 
 import json
+import queue
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import wraps
 from typing import Any
 
-from retinue.stores.base import EVENTS, Batch, Claim, ClaimLost, InUse, Line, Store, TranscriptError
+from retinue.protocol import Spent
+from retinue.stores import Batch, Claim, ClaimLost, InUse, Item, Line, NotFound, Standing, Store, Stored
+from retinue.stores.base import ERASED, EVENTS, POSTED, RELEASED, TranscriptError
 
 _ODD_IDS = (
     "a",
@@ -39,8 +43,8 @@ def _data(lines: list[Line]) -> list[bytes]:
     return [line.data for line in lines]
 
 
-def _claim(store: Store, conversation: str = "a") -> Claim:
-    return store.claim(conversation, lambda: None)
+def _claim(store: Store, conversation: str = "a", owner: str | None = None) -> Claim:
+    return store.claim(conversation, lambda: None, owner)
 
 
 def _expect(found: object, expected: object, what: str) -> None:
@@ -52,10 +56,33 @@ def _append(store: Store, *batches: Batch) -> None:
     _expect(list(store.append(batches)), [None] * len(batches), "the failures of append")
 
 
-def _in_use(attempt: Callable[[], object]) -> bool:
+def _leave(store: Store, conversation: str, standing: Standing, owner: str | None = None) -> None:
+    claim = _claim(store, conversation, owner)
+    _append(store, Batch(claim, [], standing=standing))
+    claim.release()
+
+
+def _take(store: Store, most: int) -> list[str]:
+    return [claim.conversation for claim in store.claim_due(most, lambda _: None)]
+
+
+def _found(store: Store, conversation: str = "a") -> Stored:
+    if (found := store.find(conversation)) is None:
+        raise AssertionError(f"conversation {conversation!r} was not found")
+    return found
+
+
+def _paged(store: Store, **filters: Any) -> list[str]:
+    listed: list[Stored] = []
+    while page := store.conversations(**filters, after=listed[-1].cursor if listed else None, limit=2):
+        listed += page
+    return [stored.id for stored in listed]
+
+
+def _raises(kind: type[Exception], attempt: Callable[[], object]) -> bool:
     try:
         attempt()
-    except InUse:
+    except kind:
         return True
     return False
 
@@ -141,14 +168,13 @@ class StoreConformance:
     def test_a_conversation_has_one_writer(self, store: Store) -> None:
         first = _claim(store)
         _expect((first.conversation, first.held), ("a", True), "a new claim")
-        _expect(_in_use(lambda: _claim(store)), True, "a second claim raises InUse")
-        _expect(_in_use(lambda: store.delete("a")), True, "delete raises InUse")
+        _expect(_raises(InUse, lambda: _claim(store)), True, "a second claim raises InUse")
         _append(store, Batch(first, _lines("", 1)))
         first.release()
         second = _claim(store)
         first.release()
         _expect((first.held, second.held), (False, True), "held, for the old claim and the new")
-        _expect(_in_use(lambda: _claim(store)), True, "a third claim raises InUse")
+        _expect(_raises(InUse, lambda: _claim(store)), True, "a third claim raises InUse")
         _expect(second.mend(""), None, "what mend dropped from a whole log")
         _append(store, Batch(second, [_line("", 2)]))
         _expect(list(store.read("a", "")), _data(_lines("", 2)), "the log")
@@ -159,8 +185,16 @@ class StoreConformance:
         with ThreadPoolExecutor(8) as threads:
             for number in range(10):
                 ids = [f"race-{number}"] * 8
-                list(threads.map(lambda id: _in_use(lambda: won.append(_claim(store, id))), ids))
+                list(threads.map(lambda id: _raises(InUse, lambda: won.append(_claim(store, id))), ids))
                 _expect(len(won), number + 1, "the claims granted")
+
+    @_on_a_new_store
+    def test_what_was_released_is_free_whatever_other_threads_do(self, store: Store) -> None:
+        def take_and_leave(id: str) -> bool:
+            return any(_raises(InUse, lambda: _claim(store, id).release()) for _ in range(20))
+
+        with ThreadPoolExecutor(4) as threads:
+            _expect(list(threads.map(take_and_leave, "abcd")), [False] * 4, "InUse after a release")
 
     @_on_a_new_store
     def test_a_lost_claim_stores_nothing_and_fails_no_other(self, store: Store) -> None:
@@ -181,31 +215,117 @@ class StoreConformance:
         _expect((store.logs("a"), store.blob("a", "good")), expected, "what the batch stored")
 
     @_on_a_new_store
-    def test_conversations_are_listed_with_their_state(self, store: Store) -> None:
-        states = {"done": (True, False, None), "busy": (False, True, None), "silent": (None,)}
-        for id, changes in states.items():
+    def test_no_log_ever_has_a_gap(self, store: Store) -> None:
+        for id, numbers in (("late", [3]), ("holed", [2, 4])):
             claim = _claim(store, id)
-            for number, unfinished in enumerate(changes, 1):
-                _append(store, Batch(claim, [_line("", number)], unfinished=unfinished))
-            claim.release()
-        _claim(store, "new")
-        listed = store.conversations()
-        held = {stored.id: stored.held for stored in listed}
-        _expect(held, {"done": False, "busy": False, "silent": False, "new": True}, "held")
-        times = [stored.updated for stored in listed]
+            _append(store, Batch(claim, _lines("child", 1)))
+            [failure] = store.append([Batch(claim, [_line("", 1), *(_line("child", n) for n in numbers)])])
+            _expect(isinstance(failure, ClaimLost), True, "a gap is ClaimLost")
+            _expect((store.logs(id), len(list(store.read(id, "child")))), (["child"], 1), "what was stored")
+
+    @_on_a_new_store
+    def test_an_item_is_posted_once_and_taken_with_a_write(self, store: Store) -> None:
+        items = [Item(key, key[:3].encode(errors="replace")) for key in ("z", "", "\0\ud800'", "é" * 500)]
+        _expect([store.post("a", item) for item in items], [True] * 4, "the first posts")
+        _expect((store.mail("a"), store.mail("b")), (items, []), "the mail")
+        claim = _claim(store)
+        _append(store, Batch(claim, _lines("", 1), standing=Standing("idle"), taken=["z", ""]))
+        _expect([store.post("a", Item(item.key, b"again")) for item in items], [False] * 4, "the repeats")
+        _expect(
+            (store.mail("a"), _found(store).state), (items[2:], "working"), "the mail left, and the state"
+        )
+        _append(store, Batch(claim, [], standing=Standing("idle"), taken=[item.key for item in items]))
+        claim.release()
+        _expect((store.mail("a"), _found(store).state, store.next_due()), ([], "idle", None), "with no mail")
+
+    @_on_a_new_store
+    def test_another_owner_finds_nothing(self, store: Store) -> None:
+        _leave(store, "a", Standing())
+        claim = _claim(store, "a", "acme")
+        _expect(_raises(NotFound, lambda: _claim(store, "a", "rival")), True, "claim raises NotFound")
+        claim.release()
+        _expect(_raises(NotFound, lambda: store.post("a", Item("k", b""), "rival")), True, "so does post")
+        _expect((store.mail("a"), store.conversations(owner="rival")), ([], []), "what the other left")
+        _expect((store.post("a", Item("k", b"")), _found(store).owner), (True, "acme"), "a post by no owner")
+
+    @_on_a_new_store
+    def test_what_is_due_and_not_held_is_claimed_once(self, store: Store) -> None:
+        later = float(int(time.time()) + 3600)
+        for id, wake_at in (("done", None), ("asleep", later), ("late", 5.0), ("mailed", later + 1)):
+            _leave(store, id, Standing("waiting", wake_at))
+        _append(store, Batch(_claim(store, "held"), [], standing=Standing("working", 1.0)))
+        store.post("mailed", Item("k", b""))
+        _expect(store.next_due(), 5.0, "next_due")
+        _expect((_take(store, 1), _take(store, 9), _take(store, 9)), (["late"], ["mailed"], []), "the claims")
+        _expect((store.next_due(), _found(store, "late").held), (later, True), "next_due, and held")
+
+    @_on_a_new_store
+    def test_owners_take_turns(self, store: Store) -> None:
+        for wake_at, id in enumerate(("a1", "a2", "a3", "a4", "a5", "b1", "b2"), 1):
+            _leave(store, id, Standing("suspended", wake_at), owner=id[0])
+        _expect(_take(store, 1) + _take(store, 1), ["a1", "b1"], "the first turn")
+        store.post("c1", Item("k", b""), "c")
+        _expect(sorted(_take(store, 3)), ["a2", "b2", "c1"], "the second turn")
+        _expect(_take(store, 9), ["a3", "a4", "a5"], "the rest")
+
+    @_on_a_new_store
+    def test_conversations_are_listed_in_pages(self, store: Store) -> None:
+        for number in range(9):
+            standing = Standing("waiting", None, 99.0 - number // 2) if number % 3 else Standing()
+            _leave(store, str(number), standing, owner="odd" if number % 2 else None)
+        times = [stored.updated for stored in store.conversations()]
         _expect(times, sorted(times, reverse=True), "newest first")
-        known = {stored.id: stored.unfinished for stored in listed if stored.unfinished is not None}
-        _expect(known, {id: id == "busy" for id in known.keys() & {"done", "busy"}}, "unfinished")
-        left = {stored.id for stored in store.conversations(unfinished=True)}
-        _expect(left, {id for id in held if known.get(id) is not False}, "those that may have work left")
+        _expect(_paged(store), [stored.id for stored in store.conversations()], "the pages")
+        _expect(sorted(_paged(store, owner="odd")), list("1357"), "an owner's")
+        _expect(sorted(_paged(store, states=["idle", "blocked"])), list("036"), "those in some states")
+        _expect(sorted(_paged(store, owner="odd", states=["waiting"])), list("157"), "an owner's in a state")
+        _expect(_paged(store, asking=True), list("874521"), "those that ask")
+        _expect(_paged(store, asking=True, owner="odd"), list("751"), "an owner's that ask")
+        _expect(_raises(TranscriptError, lambda: store.conversations(after="?")), True, "a bad cursor raises")
+
+    @_on_a_new_store
+    def test_usage_counts_everything_once(self, store: Store) -> None:
+        some = Spent(input_tokens=2**33, output_tokens=0, cost=0.25)
+        for id, owner in (("a", "acme"), ("a", None), ("b", None)):
+            claim = _claim(store, id, owner)
+            for spent in (some, some, None, some + some):
+                _append(store, Batch(claim, [], spent=spent))
+            claim.release()
+        two, four = some + some, some + some + some + some
+        _expect(_found(store).spent, four, "a conversation's spend")
+        store.delete("a")
+        _expect((store.usage(), store.usage(owner="acme")), (four + two, four), "usage")
+        _expect(store.usage(since=time.time() - 600), four + two, "recent usage")
+        _expect((store.usage(since=time.time() + 600), store.usage(owner="x")), (Spent(), Spent()), "none")
+        for owner, spent in (("acme", four), (None, two)):
+            days = [day.spent for day in store.daily_usage() if day.owner == owner]
+            _expect(sum(days, Spent()), spent, f"the daily usage of {owner}")
+
+    @_on_a_new_store
+    def test_listeners_hear_signals(self, store: Store) -> None:
+        heard: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
+        end = store.listen(lambda *signal: heard.put(signal))
+        _leave(store, "done", Standing())
+        _leave(store, "a", Standing("waiting", 1.0))
+        store.post("a", Item("k", b""))
+        store.signal("a/b", b"\0" * 4096)
+        store.delete("a")
+        signals = [("a", RELEASED), ("a", POSTED), ("a/b", b"\0" * 4096), ("a", ERASED)]
+        _expect([heard.get(timeout=10) for _ in signals], signals, "the signals")
+        end()
+        store.signal("a", b"")
+        _expect(heard.empty(), True, "nothing is heard after the end")
 
     @_on_a_new_store
     def test_a_deleted_conversation_starts_afresh(self, store: Store) -> None:
-        for id in ("a", "b"):
-            claim = _claim(store, id)
-            _append(store, Batch(claim, _lines("", 2) + _lines("x/y", 1), {"key": b"x"}, unfinished=False))
-            claim.release()
+        claims = {id: _claim(store, id) for id in ("a", "b")}
+        for id, claim in claims.items():
+            _append(store, Batch(claim, _lines("", 2) + _lines("x/y", 1), {"key": b"x"}))
+            store.post(id, Item("k", b""))
         store.delete("a")
+        [failure] = store.append([Batch(claims["a"], [_line("", 3)])])
+        _expect(isinstance(failure, ClaimLost), True, "its writer gets ClaimLost")
+        _expect((store.find("a"), store.mail("a")), (None, []), "what is left")
         _expect([stored.id for stored in store.conversations()], ["b"], "conversations")
         _append(store, Batch(_claim(store), _lines("", 1, "new")))
         _expect(list(store.read("a", "")), _data(_lines("", 1, "new")), "the new log")

@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
 
 from retinue.protocol import ToolCall
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
+from retinue.protocol.limits import check_prompt
 from retinue.protocol.names import ASK_USER
 from retinue.protocol.value import Value
 from retinue.runs.calls import current_batch
@@ -18,9 +22,19 @@ from retinue.runs.hooks import Deny
 from retinue.system.future import Promise
 from retinue.system.port import Port
 from retinue.system.world import current_world
+from retinue.transcript.history import Prompt as OnRecord
 from retinue.transcript.transcript import Transcript
+from retinue.transcript.waiting import at_work
 
-Answer = Literal["once", "always", "deny", "later"] | bool | Deny | str
+
+@dataclass(frozen=True, slots=True)
+class Approve:
+    """Approves a call with other `arguments`, a mapping or JSON text. They pass the rules and hooks again."""
+
+    arguments: Mapping[str, Any] | str
+
+
+Answer = Literal["once", "always", "deny", "later"] | bool | Deny | Approve | str
 
 
 class PermissionRequest(Value, frozen=True):
@@ -86,15 +100,28 @@ class _Waiter(NamedTuple):
     is_granted: Callable[[], bool]
 
 
-class Desk:
-    """One conversation's prompts and grants. With a `root` transcript, prompts can be left for `answer`."""
+def leave_for_later(request: PermissionRequest) -> Answer:
+    return "later"
 
-    def __init__(
-        self, queue: Queue, conversation_id: str | None = None, root: Transcript | None = None
-    ) -> None:
-        self.queue, self._conversation_id, self._root = queue, conversation_id, root
+
+class Desk:
+    """One conversation's prompts and grants. With a `root` transcript, a prompt can be answered by mail.
+
+    `host` tells the prompts that this host's hooks have seen from those of an earlier process.
+    """
+
+    def __init__(self, queue: Queue, root: Transcript | None = None, host: str = "") -> None:
+        self.queue, self._root, self.host = queue, root, host
         self._granted: set[str] = set()
         self._waiters: dict[str, _Waiter] = {}
+
+    @property
+    def conversation_id(self) -> str | None:
+        return self._root.writer.conversation if self._root and self._root.writer else None
+
+    @property
+    def owner(self) -> str | None:
+        return self._root.writer.owner if self._root and self._root.writer else None
 
     @property
     def grants(self) -> set[str]:
@@ -105,40 +132,40 @@ class Desk:
         return self._root is not None
 
     @staticmethod
-    def answers_on_record(call: ToolCall) -> list[r.PromptAnswered]:
-        """What the person has said about this very call, perhaps to an earlier process."""
+    def on_record(call: ToolCall) -> list[OnRecord]:
+        """What the person has been asked about this very call, perhaps by an earlier process."""
         run = current_core()
         prompts = run.transcript.history.prompts.values() if run else ()
-        return [each.answer for each in prompts if each.answer and each.opened.call_id == call.id]
+        return [each for each in prompts if each.opened.call_id == call.id]
 
     async def ask(
-        self,
-        prompt: Prompt,
-        call: ToolCall,
-        rules: tuple[str, ...] = (),
-        is_granted: Callable[[], bool] = bool,
-    ) -> r.PromptAnswered:
-        run = current_core()
-        opened = r.PromptOpened(
-            id=_prompt_id(run, call), call_id=call.id, tool=call.name, arguments=call.arguments, rules=rules
-        )
-        known = run.transcript.history.prompts.get(opened.id) if run else None
-        if known and known.answer:
-            return known.answer
+        self, prompt: Prompt, asked: r.PromptOpened, is_granted: Callable[[], bool] = bool
+    ) -> tuple[r.PromptOpened, r.PromptAnswered]:
+        """It gives `asked` its id. After a restart it gives the earlier prompt, which may differ."""
+        run, batch = current_core(), current_batch()
+        id = _prompt_id(run, asked.call_id)
+        known = run.transcript.history.prompts.get(id) if run else None
+        if run and known and known.answer:
+            run.note_wait_is_over()
+            return known.opened, known.answer
+        opened = known.opened if known else msgspec.structs.replace(asked, id=id, host=self.host)
         if run and not known:
             run.record(opened)
-        waiter = self._waiters[opened.id] = _Waiter(run, opened, Promise(None), is_granted)
+        waiter = self._waiters[id] = _Waiter(run, opened, Promise(None), is_granted)
         try:
-            with awaiting((opened.id,), person=True):
-                putting = asyncio.ensure_future(self._put(prompt, waiter))
+            with awaiting((id,), person=True):
+                if batch:
+                    batch.wake()
+                is_left = known and known.is_left and self.can_be_answered_later
+                putting = None if is_left else asyncio.ensure_future(self._put(prompt, waiter))
                 try:
-                    return await waiter.answer
+                    return opened, await waiter.answer
                 finally:
-                    if putting.cancel() and run:
+                    if putting and putting.cancel() and run:
                         run.hold_task(putting)
         finally:
-            if self._waiters.pop(opened.id, None) and run:
-                run.record(r.PromptAnswered(id=opened.id, reply="deny", text="withdrawn"))
+            if self._waiters.pop(id, None) and run:
+                run.record(r.PromptAnswered(id=id, reply="withdrawn"))
 
     async def _put(self, prompt: Prompt, waiter: _Waiter) -> None:
         run, opened = waiter.run, waiter.opened
@@ -149,84 +176,80 @@ class Desk:
             async with self.queue.turn():
                 if waiter.answer.done():
                     return
-                request = self._request(
-                    opened, link.agent_id if link else None, link.agent_type if link else None
-                )
-                given = await call_back(prompt, request)
+                asker = (link.agent_id, link.agent_type) if link else (None, None)
+                given = await call_back(prompt, _request(opened, self.conversation_id, *asker))
                 if not (given == "later" and self.can_be_answered_later):
-                    self._settle(opened, _read_answer(opened, given), run.record if run else None)
+                    self._settle(waiter, _read_answer(opened, given))
+                elif run and not waiter.answer.done():
+                    run.record(r.PromptLeft(id=opened.id))
+                    if activity := run.shared.activity:
+                        activity.on_rest()
         except Exception as error:
             waiter.answer.fail(error)
 
-    def open_prompts(self) -> list[PermissionRequest]:
-        return [self._request(opened, *asker) for opened, _, asker in self._on_record()]
-
-    def answer(self, prompt_id: str, reply: Answer) -> bool:
-        """False if no such prompt is open."""
-        for opened, transcript, _ in self._on_record():
-            if opened.id == prompt_id:
-                answer = _read_answer(opened, reply)
-                if opened.tool == ASK_USER and reply in ("once", "always"):  # as to "How often?"
-                    answer = r.PromptAnswered(id=opened.id, reply="text", text=str(reply))
-                self._settle(opened, answer, transcript.record)
-                return True
-        return False
-
-    def _on_record(self) -> list[tuple[r.PromptOpened, Transcript, tuple[str | None, str | None]]]:
-        if self._root is None or self._root.history.open_run is None:
-            return []
-        askers: list[tuple[Transcript, tuple[str | None, str | None]]] = [(self._root, (None, None))]
-        askers += [
-            (own, (child.agent_id, child.order.agent_type if child.order else None))
-            for child, own in self._root.unsettled_tree()
-        ]
-        return [
-            (prompt.opened, transcript, asker)
-            for transcript, asker in askers
-            for prompt in transcript.history.prompts.values()
-            if prompt.answer is None
-        ]
-
-    def _request(
-        self, opened: r.PromptOpened, agent_id: str | None, agent_type: str | None
-    ) -> PermissionRequest:
-        return PermissionRequest(
-            opened.tool,
-            opened.arguments,
-            agent_id,
-            agent_type,
-            opened.rules,
-            opened.id,
-            self._conversation_id,
-            opened.call_id,
-        )
-
-    def _settle(
-        self, opened: r.PromptOpened, answer: r.PromptAnswered, record: Callable[[r.Payload], None] | None
-    ) -> None:
-        if record:
-            record(answer)
-        if waiter := self._waiters.pop(opened.id, None):
-            waiter.answer.resolve(answer)
-        if answer.reply != "always":
+    def _settle(self, waiter: _Waiter, answer: r.PromptAnswered) -> None:
+        if waiter.answer.done():  # an answer by mail came first
             return
-        for rule in opened.rules:
+        if waiter.run:
+            waiter.run.record(answer)
+        for rule in waiter.opened.rules if answer.reply == "always" else ():
             if self._root is None:
                 self._granted.add(rule)
             elif rule not in self._root.history.grants:
                 self._root.record(r.Granted(tool=rule))
-        for other in [other for other in self._waiters.values() if other.is_granted()]:
-            once = r.PromptAnswered(id=other.opened.id, reply="once")
-            self._settle(other.opened, once, other.run.record if other.run else None)
+        self.hear(answer)
+
+    def hear(self, answer: r.PromptAnswered) -> None:
+        """It is on record, with what it grants."""
+        if waiter := self._waiters.pop(answer.id, None):
+            waiter.answer.resolve(answer)
+        for other in list(self._waiters.values()) if answer.reply == "always" else ():
+            if other.is_granted():
+                self._settle(other, r.PromptAnswered(id=other.opened.id, reply="once"))
 
 
-def _prompt_id(run: RunCore | None, call: ToolCall) -> str:
+def open_prompts(root: Transcript, conversation_id: str) -> list[PermissionRequest]:
+    return [
+        _request(
+            prompt.opened,
+            conversation_id,
+            child.agent_id if child else None,
+            child.order.agent_type if child and child.order else None,
+        )
+        for child, own in at_work(root)
+        for prompt in own.history.open_prompts()
+    ]
+
+
+def _request(
+    opened: r.PromptOpened, conversation_id: str | None, agent_id: str | None, agent_type: str | None
+) -> PermissionRequest:
+    return PermissionRequest(
+        opened.tool,
+        opened.arguments,
+        agent_id,
+        agent_type,
+        opened.rules,
+        opened.id,
+        conversation_id,
+        opened.call_id,
+    )
+
+
+def given_answer(opened: r.PromptOpened, reply: Answer) -> r.PromptAnswered:
+    """Of `Chat.answer`, where any text but "deny" answers a question, as "always" does "How often?"."""
+    if opened.tool == ASK_USER and reply in ("once", "always"):
+        return r.PromptAnswered(id=opened.id, reply="text", text=str(reply))
+    return _read_answer(opened, reply)
+
+
+def _prompt_id(run: RunCore | None, call_id: str) -> str:
     """The same after a restart. A call may meet several policies, and so several prompts."""
-    batch, key = current_batch(), run.transcript.history.call_key(call.id) if run else None
+    batch, key = current_batch(), run.transcript.history.call_key(call_id) if run else None
     if batch is None or key is None:
         return current_world().new_id("prompt")
-    batch.prompts.append(call.id)
-    digest = hashlib.sha256(f"{key}:{batch.prompts.count(call.id)}".encode(errors="replace"))
+    batch.prompts.append(call_id)
+    digest = hashlib.sha256(f"{key}:{batch.prompts.count(call_id)}".encode(errors="replace"))
     return f"prompt-{digest.hexdigest()[:12]}"
 
 
@@ -236,5 +259,16 @@ def _read_answer(opened: r.PromptOpened, given: object) -> r.PromptAnswered:
     if given is True or given in ("once", "always"):
         return r.PromptAnswered(id=opened.id, reply="always" if given == "always" else "once")
     if opened.tool == ASK_USER and isinstance(given, str):
-        return r.PromptAnswered(id=opened.id, reply="text", text=given)
+        return r.PromptAnswered(id=opened.id, reply="text", text=check_prompt(given, "an answer"))
+    if opened.tool != ASK_USER and isinstance(given, Approve):
+        try:
+            text = (
+                given.arguments
+                if isinstance(given.arguments, str)
+                else msgspec.json.encode(given.arguments).decode()
+            )
+            msgspec.json.decode(check_prompt(text, "an edited call"), type=dict)
+        except (msgspec.DecodeError, TypeError, RecursionError) as error:
+            raise ValueError(f"the arguments of Approve must be one JSON object: {error}") from None
+        return r.PromptAnswered(id=opened.id, reply="once", arguments=text)
     raise ValueError(f"the prompt answered {given!r}, not 'once', 'always' or 'deny'")

@@ -1,7 +1,6 @@
 """Plain typed functions as tools."""
 
 import asyncio
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -10,17 +9,15 @@ from typing import Any
 import msgspec
 
 from retinue.protocol import Attachment, ToolCall, ToolResult, ToolSpec
-from retinue.protocol.attachments import media_type_of
 from retinue.protocol.text import describe
 from retinue.runs.calls import CALL_ID
 from retinue.runs.context import in_thread
 from retinue.tools import wording
+from retinue.tools.later import Later, defer
+from retinue.tools.results import ToolError as ToolError
+from retinue.tools.results import as_result
 from retinue.tools.signature import Signature, signature_of
 from retinue.tools.together import together
-
-
-class ToolError(Exception):
-    """Raised by a tool to give the model an error result in exactly these words."""
 
 
 class Tools:
@@ -55,7 +52,10 @@ class Tools:
         attachments: list[Attachment] = []
         CALL_ID.set(call.id)
         try:
-            text, attachments = _as_result(call.name, await self._call(call))
+            if isinstance(value := await self._call(call), Later):
+                defer(call.id, value)
+                return ToolResult(call.id, "")
+            text, attachments = as_result(call.name, value)
             is_error = False
         except ToolError as error:
             text = str(error)
@@ -86,36 +86,3 @@ class Tools:
         value = await in_thread(partial(function, *positional, **named))
         # A sync decorator around an async function hands back the coroutine.
         return await value if inspect.isawaitable(value) else value
-
-
-def _as_result(tool: str, value: object) -> tuple[str, list[Attachment]]:
-    """An attachment may stand alone or beside text. Inside other data, it leaves its name in the JSON."""
-    if isinstance(value, str):
-        return value, []
-    found: list[Attachment] = []
-
-    def without_attachments(part: object) -> object:
-        if isinstance(part, bytes | bytearray) and media_type_of(bytes(part[:12])):
-            part = Attachment(bytes(part))
-        if isinstance(part, Attachment):
-            found.append(part)
-            return part.name
-        if isinstance(part, msgspec.Struct) or dataclasses.is_dataclass(part) or hasattr(part, "model_dump"):
-            part = msgspec.to_builtins(part, builtin_types=(bytes, bytearray), enc_hook=_plain)
-        if isinstance(part, dict):
-            return {key: without_attachments(each) for key, each in part.items()}
-        return list(map(without_attachments, part)) if isinstance(part, list | tuple) else part
-
-    try:
-        data = without_attachments(value)
-        parts = value if isinstance(value, list | tuple) else [value]
-        if found and all(isinstance(part, str | bytes | bytearray | Attachment) for part in parts):
-            return "\n".join(part for part in parts if isinstance(part, str)), found
-        return msgspec.json.encode(data, enc_hook=_plain).decode(), found
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ToolError(wording.result_not_json(tool, describe(error))) from None
-
-
-def _plain(value: Any) -> object:
-    """Pydantic models give their fields. Paths and other strangers to JSON give their text."""
-    return value.model_dump() if hasattr(value, "model_dump") else str(value)

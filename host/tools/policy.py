@@ -1,19 +1,24 @@
 """Which tool calls may run, and asking the person about the rest."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Iterable, MutableSet, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
 from retinue.protocol import Denial, Log, ToolCall, ToolResult, ToolSpec
+from retinue.protocol import records as r
 from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.protocol.text import describe, excerpt
+from retinue.runs import hooks
 from retinue.runs.calls import current_batch
 from retinue.runs.core import current_core
 from retinue.system.handle import Handle
 from retinue.tools import wording
 from retinue.tools.base import Provider
-from retinue.tools.desk import Desk, LoopQueue, Prompt
+from retinue.tools.desk import Desk, LoopQueue, Prompt, leave_for_later
 from retinue.tools.registry import JointGrants, execute_unrefused
 from retinue.tools.rules import Folder, Judgement, Rules, Verdict
 from retinue.tools.safeguards import safeguarded
@@ -28,6 +33,7 @@ class Guard:
     """The road of a call from the rules on: judge it, ask the person, store that it starts, run it.
 
     A tool that `is_impostor` only has the name of one that runs by default, so it asks like any other.
+    `latest_rules` takes the place of `rules` where those can change while a call waits.
     """
 
     inner: Provider
@@ -37,16 +43,20 @@ class Guard:
     own_desk: Desk
     is_impostor: Callable[[str], bool] | None = None
     shell: Shell | None = None
+    latest_rules: Callable[[], Rules] | None = None
 
     @property
     def instructions(self) -> str:
         return getattr(self.inner, "instructions", "")
 
     async def tools_for_llm(self) -> list[ToolSpec]:
-        return [spec for spec in await self.inner.tools_for_llm() if not self.rules.hides(spec.name)]
+        rules = self._own_rules()
+        return [spec for spec in await self.inner.tools_for_llm() if not rules.hides(spec.name)]
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        refusals = [await self._refusal(call) for call in calls]
+        rulings = [await self._clear(call) for call in calls]
+        refusals = [each if isinstance(each, str) else None for each in rulings]
+        calls = [call if isinstance(each, str) else each for call, each in zip(calls, rulings, strict=True)]
         passed = [call for call, refusal in zip(calls, refusals, strict=True) if not refusal]
         if batch := current_batch():
             await batch.starting(passed)
@@ -60,12 +70,15 @@ class Guard:
         run = current_core()
         return (run and run.shared.desk) or self.own_desk
 
+    def _own_rules(self) -> Rules:
+        return self.latest_rules() if self.latest_rules else self.rules
+
     def _rules_now(self) -> Rules:
         """A skill may have narrowed them for this run, or for one above it."""
         run = current_core()
         states = (each.transcript.history.run for each in run.lineage()) if run else ()
         deny = [rule for state in states if state for rule in state.narrowed]
-        return self.rules.narrowed(Rules(deny=deny, default="allow") if deny else None)
+        return self._own_rules().narrowed(Rules(deny=deny, default="allow") if deny else None)
 
     def _judge(self, call: ToolCall, desk: Desk) -> Judgement:
         root = self.root or getattr(self.inner, "root", None)
@@ -79,48 +92,104 @@ class Guard:
         )
         return safeguarded(rules, shell, call, grants, root)
 
-    async def _refusal(self, call: ToolCall) -> str | None:
-        desk = self._desk()
-        verdict, rules, why = self._judge(call, desk)
-        given = desk.answers_on_record(call)
-        if refused := next((answer for answer in given if answer.reply == "deny"), None):
-            return _refused(call, refused.text)  # whatever has been granted since
-        batch = current_batch()
-        doubt = (batch.doubted.get(call.id) if batch else None) or why or None
-        prompts = batch.run.transcript.history.prompts.values() if batch else ()
-        if any(p.opened.call_id == call.id and not (p.answer or p.opened.rules) for p in prompts):
-            doubt = doubt or ""  # an earlier process put it to the person, and no rule can answer for them
-        if verdict == "allow" and doubt is None:
-            return None
-        if verdict == "deny":
-            named = call.name if self.rules.hides(call.name) else f"this call to {call.name}"
-            return denied(call, "a rule denies it", wording.denied_by_rule(named))
+    async def _clear(self, call: ToolCall) -> ToolCall | str:
+        """The call as it may run, or the words of its refusal.
+
+        Days may lie between a prompt and its answer, so an approved call meets the hooks and rules again.
+        """
+        desk, batch = self._desk(), current_batch()
+        approved: ToolCall | None = None
+        while True:
+            verdict, rules, why = self._judge(call, desk)
+            answers = [each.answer for each in desk.on_record(call) if each.answer]
+            if refused := next((each for each in answers if each.reply in ("deny", "withdrawn")), None):
+                return _refused(call, refused.text)  # whatever has been granted since
+            if verdict == "deny":
+                named = call.name if self._own_rules().hides(call.name) else f"this call to {call.name}"
+                return denied(call, "a rule denies it", wording.denied_by_rule(named))
+            doubt = (batch and batch.doubted.get(call.id)) or why or None
+            if call != approved and (verdict == "ask" or doubt or (batch and call.id in batch.doubted)):
+                if isinstance(outcome := await self._ask(desk, call, rules, doubt), str):
+                    return outcome
+                call = approved = outcome
+            elif batch and (unhooked := batch.unhooked.pop(call.id, None)):
+                ruling = await hooks.before_tool(batch.run, call)
+                if (
+                    isinstance(ruling, ToolCall) and ruling != call != unhooked
+                ):  # it may be rewritten twice now
+                    ruling = await hooks.before_tool(batch.run, unhooked)
+                if isinstance(ruling, hooks.Ask):
+                    batch.doubted[call.id], ruling = ruling.reason, ruling.call or call
+                if isinstance(ruling, hooks.Deny):
+                    return denied_by_hook(call, ruling)
+                # A hook that now rewrites it otherwise has the person asked again, but not for ever.
+                if len(answers) > 1 or any(each.arguments for each in answers):
+                    approved = ruling
+                call = ruling
+            else:
+                return call
+
+    async def _ask(
+        self, desk: Desk, call: ToolCall, rules: tuple[str, ...], doubt: str | None
+    ) -> ToolCall | str:
+        """The call as the person has approved it."""
+        batch, prompt = current_batch(), self.prompt
+        is_doubted = doubt is not None or (batch is not None and call.id in batch.doubted)
+
+        def is_granted() -> bool:
+            return not is_doubted and self._judge(call, desk).verdict == "allow"
+
         try:
-            known = [spec.name for spec in await self.tools_for_llm()]
-            if call.name not in known:  # nobody is asked about a tool that a model made up
-                return wording.unknown_tool(call.name, known)
-            if self.prompt is None and given and self.own_desk.can_be_answered_later:
-                return None  # it was approved before this process began
-            if self.prompt is None or not self.rules.may_prompt():
-                if batch and why:  # no `--allow` would help, so the user must hear what would
+            tools = {spec.name: spec for spec in await self.tools_for_llm()}
+            if call.name not in tools:  # nobody is asked about a tool that a model made up
+                return wording.unknown_tool(call.name, list(tools))
+            if prompt is None and self.own_desk.can_be_answered_later and desk.on_record(call):
+                prompt = leave_for_later  # an earlier process had someone to ask
+            if prompt is None or not self._own_rules().may_prompt():
+                if batch and (
+                    why := self._judge(call, desk).why
+                ):  # no `--allow` would help, so say what would
                     batch.run.publish(Log("warning", why))
                 text = wording.unconfirmed(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
                 return denied(call, NOBODY_TO_ASK, text)
             if batch and doubt:
                 batch.run.publish(Log("warning", doubt))
-            if doubt is None:
-                answer = await desk.ask(
-                    self.prompt, call, rules, lambda: self._judge(call, desk).verdict == "allow"
-                )
-            else:  # no grant answers for the person
-                answer = await desk.ask(self.prompt, call)
+            asked = r.PromptOpened(
+                id="",
+                call_id=call.id,
+                tool=call.name,
+                arguments=call.arguments,
+                rules=() if is_doubted else rules,  # no grant answers for the person
+                schema=_digest(tools[call.name]),
+                doubt=doubt or "" if is_doubted else None,
+            )
+            while True:
+                opened, answer = await desk.ask(prompt, asked, is_granted)
+                if answer.reply not in ("once", "always"):
+                    return _refused(call, answer.text)
+                if opened.tool != call.name or opened.schema not in ("", asked.schema):
+                    continue
+                if answer.arguments is not None:
+                    call = ToolCall(call.id, call.name, answer.arguments)
+                    if batch:
+                        batch.unhooked[call.id] = call
+                    return call
+                if opened.arguments == call.arguments:
+                    return call
         except Exception as error:
             return denied(
                 call,
                 f"asking failed: {describe(error)}",
                 wording.nobody_to_ask(call.name, rules, describe(error)),
             )
-        return None if answer.reply in ("once", "always") else _refused(call, answer.text)
+
+
+def _digest(tool: ToolSpec) -> str:
+    return hashlib.sha256(msgspec.json.encode(tool.parameters, order="sorted")).hexdigest()[:16]
+
+
+def denied_by_hook(call: ToolCall, ruling: hooks.Deny) -> str:
+    return denied(call, ruling.reason or "a hook denied it", wording.denied_by_hook(ruling.reason))
 
 
 def _refused(call: ToolCall, reason: str) -> str:

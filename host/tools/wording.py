@@ -48,6 +48,14 @@ def denied_by_user(tool: str, reason: str = "") -> str:
     ) + (f"\nThe user's reason: {reason}" if reason else "")
 
 
+CANNOT_WAIT = "The tool returned Later, which only a tool that a Host's agent calls can do."
+TIMED_OUT = "No result came for this call in the time that it was given, so its outcome is unknown."
+
+
+def denied_by_hook(reason: str) -> str:
+    return f"This call was denied, and did not run: {reason.removesuffix('.') or 'a hook refused it'}."
+
+
 def nobody_to_ask(tool: str, rules: Sequence[str], failure: str | None = None) -> str:
     """`rules` are the narrowest that would permit the call, if there are any."""
     tool = one_line(tool, 80)

@@ -6,7 +6,7 @@ from retinue.protocol import Origin
 from retinue.protocol import records as r
 from retinue.protocol.text import one_line
 
-ChildRecord = r.AgentEnrolled | r.SubagentAdmitted | r.SubagentSpawned | r.SubagentReport | r.SubagentSettled
+ChildRecord = r.AgentEnrolled | r.SubagentAdmitted | r.SubagentSpawned | r.SubagentSettled
 
 
 class State(msgspec.Struct, omit_defaults=True, rename="kebab"):
@@ -17,6 +17,7 @@ class Asked(State):
     """`shown` counts the messages that have brought it to the parent's model."""
 
     question: r.SubagentQuestion
+    since: float = 0.0
     shown: int = 0
     answer: r.SubagentAnswered | None = None
 
@@ -34,7 +35,6 @@ class Delegated(State):
     path: str = ""
     asked: Asked | None = None
     halted: bool = False
-    report: r.SubagentReport | None = None
     settled: r.SubagentSettled | None = None
     delivered: bool = False
 
@@ -43,8 +43,12 @@ class Delegated(State):
         return self.spawn or self.start
 
     @property
+    def is_queued(self) -> bool:
+        return self.start is not None and self.start.queued and self.settled is None
+
+    @property
     def call_id(self) -> str | None:
-        record = self.order or self.report
+        record = self.order or self.settled
         return record.call_id if record else None
 
     @property
@@ -53,7 +57,7 @@ class Delegated(State):
 
     @property
     def origin(self) -> Origin:
-        turn = self.report.turn if self.report else None
+        turn = self.settled.turn if self.settled else None
         return (turn and turn.origin) or Origin(
             kind="subagent", call_id=self.call_id, agent_id=self.agent_id, generation=self.generation
         )
@@ -74,8 +78,7 @@ class Children(State):
         )
 
     def unsettled(self) -> list[Delegated]:
-        """Those whose end is not on record, or only in part."""
-        return [child for child in self.by_key.values() if not (child.settled and child.report)]
+        return [child for child in self.by_key.values() if not child.settled]
 
     def note_id(self, agent_id: str) -> None:
         number = agent_id.rpartition("-")[2]
@@ -94,10 +97,8 @@ class Children(State):
         match record:
             case r.SubagentSpawned():
                 child.spawn, child.path, child.start = record, record.child_path, None
-            case r.SubagentReport():
-                child.report, child.asked = record, None
             case r.SubagentSettled():
-                child.settled = record
+                child.settled, child.asked = record, None
             case r.SubagentAdmitted():
                 child.start = record
             case r.AgentEnrolled():

@@ -11,29 +11,37 @@ from typing import Any
 
 import msgspec
 
-from retinue.protocol import Denial, Message, Origin, Spent, ToolCall
+from retinue.protocol import Deliverable, Denial, Message, Origin, Spent, ToolCall
 from retinue.protocol import records as r
 from retinue.protocol.handlers import handlers_by_type
 from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.protocol.spend import add_spent, spent_beyond
+from retinue.protocol.status import Schedule
+from retinue.stores.base import Standing
 from retinue.transcript import wording
 from retinue.transcript.children import Asked, ChildRecord, Children, Delegated, State, key_of
 
 TRUNCATED = Origin(kind="truncated")  # marks a reply that the output cap ended: it is no final answer
 _HEAD = Origin(kind="summary")
 _STEERS_KEPT = 8
+LACKING_RETRY = 10.0  # seconds until another host may look whether it has what one lacked
 _DENIALS_KEPT = 10_000
 _MESSAGE_OVERHEAD = 12  # characters, for its role and delimiters
 
 
 class OpenCall(State):
-    """A call with no result yet.
+    """A call with no result yet. A server may use an id again, so its `key` also counts the run's rounds.
 
     `cleared` is the call as the hooks let it pass, `child` the key of the child that it started, and
     `carries` the agents whose questions its result will show. With `done`, it has had its effect on a child.
     """
 
     call: ToolCall
+    key: str = ""
+    since: float = 0.0
+    made_up: bool = False
+    deferred: r.CallDeferred | None = None
+    settled: r.CallSettled | None = None
     cleared: ToolCall | None = None
     started: bool = False
     child: str | None = None
@@ -43,16 +51,27 @@ class OpenCall(State):
 
 class Prompt(State):
     opened: r.PromptOpened
+    since: float = 0.0
+    is_left: bool = False
     answer: r.PromptAnswered | None = None
 
 
 class RunState(State):
-    """`spent` covers the run and its settled children, and `inherited` what no earlier run has reported."""
+    """`spent` covers the run and its settled children, and `inherited` what no earlier run has reported.
+
+    `stalls` counts the times that it was resumed since it last got further. It `is_woken` from when it gets
+    mail in its sleep until someone takes it up.
+    """
 
     opened: r.RunOpened
     at: float
     closed: r.RunClosed | None = None
     suspended: bool = False
+    waiting: r.RunWaiting | None = None
+    is_woken: bool = False
+    due_since: float = 0.0
+    stalls: int = 0
+    worked: float = 0.0
     spent: Spent | None = None
     inherited: Spent | None = None
     reported: Spent | None = None
@@ -88,7 +107,7 @@ class History(State):
     """`facts` stand in the instructions, and `told` differ.
 
     `budgeted` is the spend since the last prompt, and `prepaid` what earlier runs reported for children that
-    outlived them.
+    outlived them. `queued` has the application's turns that wait on the bus, by key.
     """
 
     meta: dict[str, Any] = {}
@@ -96,7 +115,16 @@ class History(State):
     size: int = 0
     call_ids: set[str] = set()
     calls: dict[str, OpenCall] = {}
+    side_calls: dict[str, OpenCall] = {}
     inbox: dict[str, r.Posted] = {}
+    inbox_is_cancelled: bool = False
+    options: r.Options = r.Options()
+    blocked: r.RunBlocked | None = None
+    pause: r.Paused | None = None
+    schedules: dict[str, Schedule] = {}
+    operations: dict[str, r.OperationOpened] = {}
+    queued: dict[str, Deliverable] = {}
+    unreported: Spent | None = None  # of a run that was taken back
     prompts: dict[str, Prompt] = {}
     children: Children = msgspec.field(default_factory=Children)
     grants: tuple[str, ...] = ()
@@ -119,18 +147,54 @@ class History(State):
 
     @property
     def unfinished(self) -> bool:
-        return bool(self.open_run or self.inbox)
+        return bool(self.open_run or (self.inbox and not self.inbox_is_cancelled))
+
+    def is_runnable(self, now: float) -> bool:
+        waiting = self.open_run and self.open_run.waiting
+        return self.unfinished and not (waiting and (waiting.until is None or waiting.until > now))
+
+    def standing(self, now: float, asking_since: float | None) -> Standing:
+        """Of a root."""
+        run, alarms = self.open_run, [each.at for each in self.schedules.values()]
+        if not self.unfinished:
+            return Standing("idle", min(alarms, default=None))
+        if self.blocked:
+            return Standing("blocked", None if self.blocked.lasting else now + LACKING_RETRY, asking_since)
+        if run and run.waiting:
+            alarms += [] if run.waiting.until is None else [run.waiting.until]
+            return Standing("waiting", min(alarms, default=None), asking_since)
+        return Standing(
+            "suspended" if run and run.suspended else "working", run.due_since if run else 0, asking_since
+        )
 
     def view(self) -> tuple[Message, ...]:
         """What the model is shown, without the instructions."""
         window = self.window
         return (window.head, *window.messages) if window.head else tuple(window.messages)
 
+    def open_call(self, call_id: str | None) -> OpenCall | None:
+        return self.calls.get(call_id or "") or self.side_calls.get(call_id or "")
+
+    def open_calls(self) -> list[OpenCall]:
+        return [*self.calls.values(), *self.side_calls.values()]
+
+    def open_prompts(self) -> list[Prompt]:
+        return [prompt for prompt in self.prompts.values() if prompt.answer is None]
+
+    def is_waiting(self, call: OpenCall) -> bool:
+        """For a person, or for a late result."""
+        if call.deferred:
+            return call.settled is None
+        return any(prompt.opened.call_id == call.call.id for prompt in self.open_prompts())
+
+    def operation(self, id_or_key: str) -> r.OperationOpened | None:
+        return next((each for id, each in self.operations.items() if id_or_key in (id, each.key)), None)
+
     def call_key(self, call_id: str | None) -> str | None:
-        """Of an open call. A server may use an id again, so the key also counts the run's rounds."""
-        if self.run is None or call_id not in self.calls:
-            return None
-        return f"{self.run.opened.run_id}:{self.run.rounds}:{call_id}"
+        return call.key if (call := self.open_call(call_id)) and call.key else None
+
+    def may_be_next_call(self, key: str) -> bool:
+        return self.open_run is not None and key.startswith(_key(self.open_run, self.open_run.rounds + 1, ""))
 
     def owed(self) -> list[Delegated]:
         """The children whose end the model has not heard of, and should."""
@@ -140,7 +204,7 @@ class History(State):
         """Whether it has been heard, or was stopped by a run that the conversation has moved on from."""
         if child.delivered or child.settled is None:
             return child.delivered
-        if self.run is None or (child.report or child.settled).outcome == "completed":
+        if self.run is None or child.settled.outcome == "completed":
             return False
         if child.run < self.runs:
             return self.run.replied
@@ -155,8 +219,12 @@ class History(State):
     def on_session(self, record: r.SessionOpened, at: float) -> None:
         self.meta = record.meta
 
+    def on_options(self, record: r.Options, at: float) -> None:
+        self.options |= record
+
     def on_run_opened(self, record: r.RunOpened, at: float) -> None:
-        last, run = self.run, RunState(record, at)
+        last, run = self.run, RunState(record, at, due_since=at, inherited=self.unreported)
+        self.blocked = self.pause = self.unreported = None
         if last:
             run.text, run.text_is_cut = last.answer, last.text_is_cut
             if record.call_id is None:  # a child's is billed when it is settled
@@ -165,15 +233,46 @@ class History(State):
         self.run, self.runs = run, self.runs + 1
         self.prompts.clear()
 
-    def on_run_paused(self, record: r.RunSuspended | r.RunResumed, at: float) -> None:
+    def on_run_suspended(self, record: r.RunSuspended, at: float) -> None:
         if run := self.open_run:
-            run.suspended = isinstance(record, r.RunSuspended)
-            run.reported = record.spent if isinstance(record, r.RunSuspended) else run.reported
+            run.suspended, run.waiting, run.stalls, run.due_since = True, None, 0, at
+            run.reported = record.spent
+
+    def on_run_resumed(self, record: r.RunResumed, at: float) -> None:
+        self.blocked = None
+        if run := self.open_run:
+            run.suspended, run.waiting, run.is_woken = False, None, False
+            run.stalls += 1
+
+    def on_run_waiting(self, record: r.RunWaiting, at: float) -> None:
+        if run := self.open_run:
+            run.waiting, run.stalls = record, 0
+
+    def on_run_advanced(self, record: r.RunAdvanced, at: float) -> None:
+        if (run := self.open_run) and (run.waiting or self.blocked):
+            run.waiting, run.is_woken, run.due_since = None, True, at
+        if run:
+            run.stalls = 0
+        self.blocked = None
+
+    def on_run_blocked(self, record: r.RunBlocked, at: float) -> None:
+        self.blocked = record
+
+    def on_run_cancelled(self, record: r.RunCancelled, at: float) -> None:
+        self.blocked, self.inbox_is_cancelled = None, True
+
+    def on_worked(self, record: r.Worked, at: float) -> None:
+        if self.run:
+            self.run.worked = record.seconds
+
+    def on_paused(self, record: r.Paused, at: float) -> None:
+        self.pause = record
 
     def on_run_closed(self, record: r.RunClosed, at: float) -> None:
         if run := self.open_run:
-            run.closed = record
+            run.closed, self.blocked, self.pause = record, None, None
             self.prompts.clear()
+            self.operations.clear()
             if record.outcome == "completed":
                 self.budgeted = None
 
@@ -193,15 +292,25 @@ class History(State):
         if message.role == "tool":
             self._note_result(message.tool_call_id or "")
         elif message.role == "assistant":
-            self.calls = {call.id: OpenCall(call) for call in message.tool_calls}
-            self.call_ids.update(self.calls)
             if run:
                 _note_reply(run, message)
+            self.calls = {
+                call.id: OpenCall(
+                    call, _key(run, run.rounds, call.id) if run else "", at, call.id in record.made_up
+                )
+                for call in message.tool_calls
+            }
+            self.call_ids.update(self.calls)
+            self.pause = None
             self._charge(record.spent)
         elif message.origin is None and message.role == "user":
             self._note_request(record)
+        if record.posted:
+            self.inbox.pop(record.posted, None)
         if (origin := message.origin) and origin.agent_id:
             self._note_heard(origin, origin.agent_id)
+        if origin and origin.key:
+            self.queued.pop(origin.key, None)
         self.window.messages.append(message)
         self.size += size_of(message)
 
@@ -209,12 +318,15 @@ class History(State):
         if call := self.calls.pop(call_id, None):
             for agent_id in call.carries:
                 self._note_shown(agent_id)
+        if self.prompts and call_id not in self.side_calls:
+            self._drop_prompts(call_id)
+
+    def _drop_prompts(self, call_id: str) -> None:
         for prompt in [each.opened for each in self.prompts.values() if each.opened.call_id == call_id]:
             del self.prompts[prompt.id]
 
     def _note_request(self, record: r.MessageAdded) -> None:
         window, run = self.window, self.run
-        self.inbox.pop(record.posted or "", None)
         is_steer = record.posted is not None and run is not None and (run.prompted or run.replied)
         if is_steer:
             del window.request[1:-_STEERS_KEPT]
@@ -236,7 +348,38 @@ class History(State):
             child.asked.shown += 1
 
     def on_posted(self, record: r.Posted, at: float) -> None:
-        self.inbox[record.id] = record
+        self.inbox[record.id], self.inbox_is_cancelled = record, False
+
+    def on_scheduled(self, record: r.Scheduled, at: float) -> None:
+        self.schedules[record.schedule.key] = record.schedule
+
+    def on_unscheduled(self, record: r.Unscheduled, at: float) -> None:
+        self.schedules.pop(record.key, None)
+
+    def on_operation_opened(self, record: r.OperationOpened, at: float) -> None:
+        self.operations[record.operation.id] = record
+
+    def on_operation_closed(self, record: r.OperationClosed, at: float) -> None:
+        self.operations.pop(record.id or "", None)
+        if record.collected:
+            self.queued = {
+                key: turn
+                for key, turn in self.queued.items()
+                if turn.origin and turn.origin.operation != record.id
+            }
+        elif (
+            (turn := record.turn)
+            and turn.origin
+            and turn.kind
+            and (turn.head + turn.body + turn.tail).strip()
+        ):
+            self.queued[turn.origin.key or ""] = turn
+
+    def on_turn_taken(self, record: r.TurnTaken, at: float) -> None:
+        self.queued.pop(record.key, None)
+
+    def on_bus_cleared(self, record: r.BusCleared, at: float) -> None:
+        self.operations, self.queued = {}, {}
 
     def on_briefed(self, record: r.Briefed, at: float) -> None:
         if self.facts is None:
@@ -247,23 +390,47 @@ class History(State):
     # Calls and prompts
 
     def on_call_started(self, record: r.CallStarted, at: float) -> None:
-        if call := self.calls.get(record.call_id):
+        if call := self.open_call(record.call_id):
             call.started, call.cleared = True, record.rewritten or call.call
 
     def on_call_withheld(self, record: r.CallWithheld, at: float) -> None:
-        if call := self.calls.get(record.call_id):
+        if call := self.open_call(record.call_id):
             call.started = False
 
+    def on_call_deferred(self, record: r.CallDeferred, at: float) -> None:
+        if call := self.open_call(record.call_id):
+            call.deferred, call.since = record, at
+
+    def on_call_settled(self, record: r.CallSettled, at: float) -> None:
+        for call in self.open_calls():
+            if call.key == record.key:
+                call.settled = call.settled or record
+
+    def on_call_set_aside(self, record: r.CallSetAside, at: float) -> None:
+        call, run = record.call, self.run
+        new = OpenCall(call, _key(run, 0, call.id) if run else "", at)
+        self.side_calls[call.id] = self.calls.get(call.id) or new
+
+    def on_call_ended(self, record: r.CallEnded, at: float) -> None:
+        self.side_calls.pop(record.result.call_id, None)
+        self._drop_prompts(record.result.call_id)
+
+    def on_prompt_left(self, record: r.PromptLeft, at: float) -> None:
+        if prompt := self.prompts.get(record.id):
+            prompt.is_left = True
+
     def on_prompt_opened(self, record: r.PromptOpened, at: float) -> None:
-        self.prompts[record.id] = Prompt(record)
-        if call := self.calls.get(record.call_id):
+        self.prompts[record.id] = Prompt(record, at)
+        if call := self.open_call(record.call_id):
             call.started, call.cleared = False, ToolCall(record.call_id, record.tool, record.arguments)
 
     def on_prompt_answered(self, record: r.PromptAnswered, at: float) -> None:
         if prompt := self.prompts.get(record.id):
             prompt.answer = record
-            if prompt.opened.call_id not in self.calls:  # no result will come to clear it
+            if (call := self.open_call(prompt.opened.call_id)) is None:  # no result will come to clear it
                 del self.prompts[record.id]
+            elif record.arguments is not None:
+                call.cleared = ToolCall(call.call.id, prompt.opened.tool, record.arguments)
 
     def on_granted(self, record: r.Granted, at: float) -> None:
         self.grants += (record.tool,)
@@ -282,16 +449,17 @@ class History(State):
     # Children
 
     def on_child(self, record: ChildRecord, at: float) -> None:
-        known = len(self.children.by_key)
+        known, before = len(self.children.by_key), self.children.get(record.agent_id, record.generation)
+        was_settled = before is not None and before.settled is not None
         child = self.children.apply(record, at, self.runs)
         if self.run and child.generation == 1:
             self.run.agents += len(self.children.by_key) - known
         if isinstance(record, r.SubagentSettled):
-            spent = record.spent
+            spent = None if was_settled else record.spent
             if child.run < self.runs:
                 spent, self.prepaid = spent_beyond(spent, self.prepaid), spent_beyond(self.prepaid, spent)
             self._charge(spent)
-        elif call := self.calls.get(child.call_id or ""):
+        elif call := self.open_call(child.call_id):
             call.child = key_of(child.agent_id, child.generation)
 
     def on_numbered(self, record: r.Numbered, at: float) -> None:
@@ -301,12 +469,12 @@ class History(State):
 
     def on_question(self, record: r.SubagentQuestion, at: float) -> None:
         if child := self.children.get(record.agent_id):
-            child.asked = Asked(record)
+            child.asked = Asked(record, at)
             if call := self.calls.get(record.call_id or ""):
                 call.carries += (record.agent_id,)
 
     def on_message_to_child(self, record: r.SubagentAnswered | r.SubagentTold, at: float) -> None:
-        if call := self.calls.get(record.call_id):
+        if call := self.open_call(record.call_id):
             call.done = True
         child = self.children.get(record.agent_id)
         if child and child.asked and isinstance(record, r.SubagentAnswered):
@@ -347,6 +515,7 @@ class History(State):
             (index, window.messages[index - window.base].content) for index in window.turns[-1:]
         ]
         self.calls, self.told, self.inbox, self.prompts, self.run = {}, {}, {}, {}, None
+        self.side_calls, self.queued, self.blocked, self.unreported = {}, {}, None, record.unreported
         self.seen = {}
         for child in self.children.by_key.values():  # what was taken back does not come again as news
             child.delivered = True
@@ -362,6 +531,10 @@ class History(State):
             window.head = Message("user", head, origin=_HEAD) if head else None
         self.size = sum(map(size_of, self.view()))
         self.call_ids = {call.id for message in window.messages for call in message.tool_calls}
+
+
+def _key(run: RunState, round: int, call_id: str) -> str:
+    return f"{run.opened.run_id}:{round}:{call_id}"
 
 
 def _note_reply(run: RunState, reply: Message) -> None:

@@ -1,5 +1,6 @@
 """A transcript's lines as records, and records as lines."""
 
+import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,10 +10,14 @@ import msgspec
 from loguru import logger
 
 from retinue.protocol.records import FORMAT_VERSION, PAYLOADS, Payload, Record
+from retinue.stores.base import Logs
 from retinue.stores.base import TranscriptError as TranscriptError
-from retinue.stores.files import FileStore
+from retinue.stores.session_files import SessionFiles
+from retinue.transcript.attachments import MARK, put_bytes_back
+from retinue.transcript.upgrade import upgraded
 
 _LINE_START = b'{"v":'
+_CURRENT = b'{"v":%d,' % FORMAT_VERSION
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 
@@ -29,20 +34,54 @@ def encode(value: Any) -> bytes:
         return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-def read_records(
-    lines: Iterable[bytes], name: str, on_torn: Callable[[], object] | None = None
+Blob = Callable[[str], bytes | None]
+
+
+def read_log(
+    store: Logs, conversation: str, log: str, name: str, on_torn: Callable[[], object] | None = None
 ) -> Iterator[Record]:
-    """A last line that was cut short is left out."""
+    """It blocks."""
+    blob = functools.cache(functools.partial(store.blob, conversation))
+    return read_records(store.read(conversation, log), name, on_torn, blob=blob)
+
+
+def read_records(
+    lines: Iterable[bytes],
+    name: str,
+    on_torn: Callable[[], object] | None = None,
+    after: int | None = None,
+    blob: Blob | None = None,
+) -> Iterator[Record]:
+    """A last line that was cut short is left out. With `after`, the ids must count on from that.
+
+    `blob` gives the bytes of attachments, without which a record that has one cannot be typed.
+    """
+    return upgraded(_as_written(lines, name, on_torn, after, blob))
+
+
+def _as_written(
+    lines: Iterable[bytes],
+    name: str,
+    on_torn: Callable[[], object] | None,
+    after: int | None,
+    blob: Blob | None,
+) -> Iterator[Record]:
     fault = None
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(lines, (after or 0) + 1):
         if fault:
             raise fault
         try:
-            yield _read_record(line, name)
+            record = _read_record(line, name)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             fault = TranscriptError(f"{name}, line {number}, is not a transcript record: {error}")
             if number == 1 and not _LINE_START.startswith(line[: len(_LINE_START)]):
                 raise fault from None
+            continue
+        if after is not None and record.id > number:
+            raise TranscriptError(f"{name} has lost its line {number}: the next one is {record.id}")
+        if blob and MARK in line:
+            put_bytes_back(record, blob)
+        yield record
     if fault:
         logger.warning("The last line of {} is cut short, and is left out.", name)
         if on_torn:
@@ -51,7 +90,7 @@ def read_records(
 
 def _read_record(line: bytes, name: str) -> Record:
     if (
-        not line.startswith(b'{"v":1,')
+        not line.startswith(_CURRENT)
         and (version := msgspec.json.decode(line, type=_Versioned).v) > FORMAT_VERSION
     ):
         raise TranscriptError(
@@ -66,8 +105,19 @@ def read_file(path: Path, on_torn: Callable[[], object] | None = None) -> list[R
         raise TranscriptError(
             f"cannot read {path}: {'Is a directory' if path.is_dir() else 'No such file or directory'}"
         )
-    store, conversation = FileStore.of_file(path)
-    return list(read_records(store.read(conversation, ""), str(path), on_torn))
+    files = SessionFiles(path)
+    return list(read_log(files, files.id, "", str(path), on_torn))
+
+
+def last_number(store: Logs, conversation: str, log: str) -> int:
+    """It blocks. A spoilt last line is named, since the lines after it could not be numbered."""
+    line = next(store.read_back(conversation, log), None)
+    try:
+        return _decode(line).id if line else 0
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise TranscriptError(
+            f"the last line of the log {log!r} of {conversation!r} is spoilt: {error}"
+        ) from None
 
 
 def payloads(records: Iterable[Record]) -> Iterator[tuple[Record, Payload]]:

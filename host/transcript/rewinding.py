@@ -3,19 +3,40 @@
 import copy
 from collections.abc import Iterable
 
+import msgspec
+
 from retinue.protocol import records as r
+from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.transcript.history import History
 from retinue.transcript.reading import payloads
+from retinue.transcript.transcript import Transcript
+
+
+def take_back(root: Transcript, rewound: r.Rewound) -> None:
+    """What no result has reported is left for the next run to report."""
+    history = root.history
+    unreported = history.run.unreported if history.run else history.unreported
+    if run := history.open_run:
+        spent = add_spent(add_spent(run.inherited, run.spent), root.spent_below())
+        unreported = spent_beyond(spent, run.reported)
+        root.record(r.RunClosed(outcome="cancelled", spent=spent))
+    root.record(msgspec.structs.replace(rewound, unreported=unreported))
+
+
+def turns_begun(history: History, turns: int) -> int:
+    """How many of the last `turns` have begun. A prompt that waits to be read is the last turn."""
+    run = history.open_run
+    return turns - bool(history.inbox and not (run and (run.prompted or run.replied)))
 
 
 def rewind_within(history: History, turns: int) -> r.Rewound | None:
     """None if a summary or a note of open work covers some of those turns."""
     window = history.window
-    return (
-        r.Rewound(to=window.turns[-turns], turns=turns)
-        if turns <= len(window.turns) and not window.head
-        else None
-    )
+    if not turns:
+        return r.Rewound(to=history.length, turns=0)
+    if turns > len(window.turns) or window.head:
+        return None
+    return r.Rewound(to=window.turns[-turns], turns=turns)
 
 
 def rewind_through(records: Iterable[r.Record], turns: int) -> r.Rewound:
@@ -24,7 +45,7 @@ def rewind_through(records: Iterable[r.Record], turns: int) -> r.Rewound:
     before_turns: list[r.Window] = []
     for record, payload in payloads(records):
         if isinstance(payload, r.Rewound):
-            del before_turns[-payload.turns :]
+            del before_turns[len(before_turns) - payload.turns :]
         is_user = isinstance(payload, r.MessageAdded) and payload.message.role == "user"
         before = _copy(history.window) if is_user else None
         history.apply(payload, record.ts)

@@ -11,12 +11,13 @@ import msgspec
 from retinue.protocol import Message
 from retinue.protocol.records import PAYLOADS, MessageAdded, Payload, Record
 from retinue.stores.base import TranscriptError
-from retinue.stores.memory import MemoryStore
+from retinue.stores.sqlite import in_memory
 from retinue.system.handle import Handle, handle_on
 from retinue.system.world import current_world
+from retinue.transcript.committer import Committer
 from retinue.transcript.reading import payloads, read_file
 from retinue.transcript.transcript import Transcript, in_file
-from retinue.transcript.writer import Scribe, Writer
+from retinue.transcript.writer import Writer
 
 
 class Session(Handle[Transcript]):
@@ -28,11 +29,10 @@ class Session(Handle[Transcript]):
     def __init__(
         self, path: str | os.PathLike[str] | None = None, *, meta: Mapping[str, Any] | None = None
     ) -> None:
-        in_memory = path is None
         self._core = (
-            Transcript(Writer(Scribe(MemoryStore()), "session"), "", meta)
-            if in_memory
-            else in_file(Path(path or "").resolve(), meta)
+            Transcript(Writer(Committer(in_memory()), "session"), "", meta)
+            if path is None
+            else in_file(Path(path).resolve(), meta)
         )
         self._core.handle = weakref.ref(self)
         try:

@@ -15,29 +15,31 @@ from loguru import logger
 
 from retinue.protocol import Spent
 from retinue.protocol import records as r
-from retinue.protocol.spend import add_spent
-from retinue.stores.base import EVENTS, StoreUnreachable, TranscriptError
-from retinue.stores.files import FileStore
-from retinue.system.future import Future
+from retinue.protocol.spend import add_spent, spent_beyond
+from retinue.stores.base import EVENTS, Logs, StoreUnreachable, TranscriptError
+from retinue.stores.session_files import SessionFiles
+from retinue.system.future import Future, Promise
 from retinue.system.threads import thread_future
 from retinue.system.world import current_world
+from retinue.transcript.attachments import may_have_attachments, without_bytes
 from retinue.transcript.children import Delegated
+from retinue.transcript.committer import Committer
 from retinue.transcript.history import History
-from retinue.transcript.reading import child_file, encode, payload_of, read_records
-from retinue.transcript.writer import Scribe, Writer
+from retinue.transcript.reading import Blob, child_file, encode, payload_of, read_log, read_records
+from retinue.transcript.writer import Writer
 
 CHECKPOINT_EVERY = 500  # records, and at least twice the size of the last checkpoint
 FINISHED_KEPT = 32
-_CHECKPOINT = b'"type":"checkpoint"'
+_CHECKPOINT = re.compile(rb'\{"v":%d,[^{]{0,80}"type":"checkpoint"' % r.FORMAT_VERSION)
 
 
 class Transcript:
     """With no `writer` there is only the history. One with a writer is opened before its history is read."""
 
     __slots__ = (
-        "__weakref__", "_after", "_children", "_early", "_loading", "_opened_at", "_opening", "_owed_bytes",
-        "_path", "_since_checkpoint", "handle", "history", "last_id", "loaded", "log", "unsettled",
-        "warnings", "writer",
+        "__weakref__", "_changed", "_children", "_early", "_loading", "_opened_at", "_opening", "_owed_bytes",
+        "_path", "_since_checkpoint", "handle", "history", "last_id", "loaded", "log", "unreadable",
+        "unsettled", "warnings", "writer",
     )  # fmt: skip
 
     def __init__(
@@ -45,16 +47,15 @@ class Transcript:
         writer: Writer | None = None,
         log: str = "",
         meta: Mapping[str, Any] | None = None,
-        *,
-        after: Future[None] | None = None,
     ) -> None:
-        self._after = after  # it cannot be opened before this
         self.writer, self.log, self.loaded = writer, log, writer is None
         self.history = History(dict(meta)) if meta else History()
         self.handle: weakref.ref[Any] | None = None
         self.warnings: tuple[str, ...] = ()
         self.last_id = self._opened_at = self._since_checkpoint = self._owed_bytes = 0
         self.unsettled: tuple[Transcript, ...] = ()  # as it was opened, kept so that they are read only once
+        self.unreadable: str | None = None  # what is wrong with the log of one of them
+        self._changed: Promise[None] | None = None
         self._children: weakref.WeakValueDictionary[str, Transcript] | None = None
         self._early: tuple[r.Payload, ...] = ()
         self._loading = threading.Lock() if writer else contextlib.nullcontext()
@@ -69,16 +70,15 @@ class Transcript:
 
     @property
     def name(self) -> str:
-        return str(
-            self.path or (f"the conversation {self.writer.conversation!r}" if self.writer else "the session")
-        )
+        if self.path or self.writer is None:
+            return str(self.path or "the session")
+        conversation = f"the conversation {self.writer.conversation!r}"
+        return f"the log {self.log!r} of {conversation}" if self.log else conversation
 
     # Opening
 
     async def open(self) -> None:
         """Without holding up the event loop."""
-        if self._after:
-            await self._after
         if self.writer and self.log and not self.loaded:  # a child's, so a run is under way and can wait
             await self.writer.read(self.load)
         elif not self.loaded:
@@ -97,9 +97,7 @@ class Transcript:
                     self._load(self.writer)
 
     def _load(self, writer: Writer) -> None:
-        if self._after:
-            self._after.get()
-        warning = writer.take_claim().mend(self.log)
+        warning = None if writer.only_reads else writer.take_claim().mend(self.log)
         if warning:
             logger.warning("{}", warning)
             self.warnings += (warning,)
@@ -107,7 +105,7 @@ class Transcript:
             writer.flush()
         self.fold()
         self.read_unsettled()
-        if not self.log:
+        if not (self.log or writer.only_reads):
             writer.find_last_event()
         with writer.lock:
             self.begin()
@@ -115,6 +113,10 @@ class Transcript:
     def begin(self) -> None:
         """In place of `load`, for a log that is known to be new."""
         self.loaded, self._opened_at = True, self.last_id
+        assert self.writer is not None
+        if not self.log:
+            self.writer.root = self.history
+        self._note_prompts(self.writer)
         if not self.last_id:
             self.record(r.SessionOpened(meta=self.history.meta))
         early, self._early = self._early, ()
@@ -124,22 +126,40 @@ class Transcript:
     def fold(self) -> None:
         assert self.writer is not None
         store, conversation = self.writer.store, self.writer.conversation
+        blob = functools.cache(self.writer.attachment)
         history, lines, checkpoint = History(self.history.meta), [], None
         for line in store.read_back(conversation, self.log):
-            if checkpoint := _read_checkpoint(line):
+            if checkpoint := _read_checkpoint(line, blob):
                 self.last_id, history, self._owed_bytes = *checkpoint, 2 * len(line)
                 break
             lines.append(line)
         self._since_checkpoint, self._owed_bytes = len(lines), self._owed_bytes - sum(map(len, lines))
-        for record in read_records((lines.pop() for _ in range(len(lines))), self.name):
-            self.last_id = max(self.last_id, record.id)
+        # Only a file can have a torn line, and only while another process writes it.
+        torn = None if self.writer.only_reads and self.path else self._refuse_torn
+        oldest_first, after = (lines.pop() for _ in range(len(lines))), self.last_id
+        self.last_id += len(lines)
+        for record in read_records(oldest_first, self.name, torn, after, blob):
             if payload := payload_of(record):
                 history.apply(payload, record.ts)
         if not (checkpoint or self.log):
-            # A child's log may outlive its parent's record of it. No new child may inherit it.
-            for log in store.logs(conversation):
+            logs = store.logs(conversation)
+            if logs and not self.last_id and not self.path and "" not in logs:
+                raise TranscriptError(
+                    f"{self.name} has lost its own log, and only {logs[0]!r} and others are left"
+                )
+            for (
+                log
+            ) in logs:  # a child's log may outlive its parent's record of it, and no new child may get it
                 history.children.note_id(log)
         self.history = history
+
+    def _refuse_torn(self) -> None:
+        raise TranscriptError(f"the last line of {self.name} is not a transcript record")
+
+    def take_early_records(self) -> tuple[r.Payload, ...]:
+        """Those of a transcript that will never be opened."""
+        early, self._early = self._early, ()
+        return early
 
     @property
     def has_early_records(self) -> bool:
@@ -153,10 +173,11 @@ class Transcript:
 
     def read_unsettled(self) -> None:
         """It blocks."""
+        self.unreadable = None
         self.unsettled = tuple(filter(None, map(self._read_child, self.history.children.unsettled())))
 
     def _read_child(self, child: Delegated) -> "Transcript | None":
-        """A parent goes on without a child's transcript that is spoilt. One out of reach will come back."""
+        """Without a child's log, a new run can begin, but the unfinished one cannot go on."""
         try:
             own, file = self.child(child.agent_id), child_file(self.path, child.path)
             if file and file != own.path and file.resolve() != own.path:
@@ -165,11 +186,19 @@ class Transcript:
                 own.read_unsettled()
             else:
                 own.load_if_there()
+            if not own.loaded and child.spawn and (child.terms or child.path.startswith(self._own_folder)):
+                raise TranscriptError(f"{own.name} is missing")
+            self.unreadable = self.unreadable or own.unreadable
             return own if own.loaded else None
         except StoreUnreachable:
             raise
-        except TranscriptError:
+        except TranscriptError as error:
+            self.unreadable = str(error)
             return None
+
+    @property
+    def _own_folder(self) -> str:
+        return f"{self.path.name if self.path else self.name}.d/"
 
     def load_if_there(self) -> None:
         """It blocks."""
@@ -183,23 +212,42 @@ class Transcript:
 
     def record(self, payload: r.Payload) -> None:
         """It never fails: whoever needs the record stored waits for the writer."""
-        if self.writer is None:
-            self.history.apply(payload, 0.0)
+        writer = self.writer
+        if writer is None or writer.only_reads:
+            self.history.apply(payload, current_world().now() if writer else 0.0)
             self._count(0)
             return
-        with self.writer.lock:
+        with writer.lock:
             if not self.loaded:
                 self._early += (payload,)
                 return
             at = round(current_world().now(), 6)
             size = self.write(payload.TYPE, payload, at)
             self.history.apply(payload, at)
-            if not self.log:
-                self.writer.unfinished = self.history.unfinished
+            if self.history.prompts or writer.asking_since:
+                self._note_prompts(writer)
             self._count(size)
+        if writer.on_message and type(payload) is r.MessageAdded:
+            writer.on_message(self.log, payload)
+        if changed := self._changed:
+            self._changed = None
+            changed.resolve(None)
+
+    def changed(self) -> Future[None]:
+        """Resolves at the next record."""
+        self._changed = self._changed or Promise(None)
+        return self._changed
+
+    def _note_prompts(self, writer: Writer) -> None:
+        if prompts := self.history.open_prompts():
+            writer.asking_since[self.log] = prompts[0].since
+        else:
+            writer.asking_since.pop(self.log, None)
 
     def write(self, type: str, payload: Any, at: float) -> int:
         assert self.writer is not None
+        if may_have_attachments(payload, bool(self.writer.attachments)):
+            payload = without_bytes(payload, self.writer.keep_attachment)
         line = encode(r.Record(r.FORMAT_VERSION, self.last_id + 1, at, type, payload))
         self.last_id += 1
         self.writer.add(self.log, self.last_id, line)
@@ -214,7 +262,7 @@ class Transcript:
     def checkpoint(self) -> None:
         self._retire_children()
         self._since_checkpoint = 0
-        if self.writer:
+        if self.writer and not self.writer.only_reads:
             with self.writer.lock:
                 checkpoint = r.Checkpoint(history=self.history)
                 self._owed_bytes = 2 * self.write(
@@ -256,7 +304,7 @@ class Transcript:
 
     def unsettled_tree(self) -> Iterator[tuple[Delegated, "Transcript"]]:
         for child in self.history.children.unsettled():
-            if not child.settled and (own := self.of_unsettled(child)):
+            if own := self.of_unsettled(child):
                 yield child, own
                 yield from own.unsettled_tree()
 
@@ -309,35 +357,57 @@ class Transcript:
             return iter(())
         with contextlib.suppress(TranscriptError):  # reading still works
             self.writer.flush()
-        return read_records(self.writer.store.read(self.writer.conversation, self.log), self.name)
+        return read_log(self.writer.store, self.writer.conversation, self.log, self.name)
 
 
 def in_file(path: Path, meta: Mapping[str, Any] | None = None) -> Transcript:
-    store, conversation = FileStore.of_file(path)
-    return Transcript(Writer(Scribe(store), conversation), "", meta)
+    files = SessionFiles(path)
+    return Transcript(Writer(Committer(files), files.id), "", meta)
 
 
-def peek(writer: Writer) -> History:
-    """A conversation's history, read without claiming it. It blocks."""
-    transcript = Transcript(writer)
-    transcript.fold()
-    return transcript.history
+def release(root: Transcript) -> None:
+    """Write what is left, and give up the claim. It blocks."""
+    writer = root.writer
+    assert writer is not None
+
+    def block(failure: TranscriptError) -> None:
+        """Or whoever takes it up next would pay again for what cannot be stored, and so would the next."""
+        small = Transcript(fresh := Writer(writer.committer, writer.conversation))
+        fresh.claim, fresh.spent = writer.claim, writer.spent
+        with contextlib.suppress(TranscriptError):
+            small.load()
+            if small.history.open_run:
+                if lost := spent_beyond(writer.spent, writer.spend_stored):
+                    small.record(r.SpendAdded(spent=lost))
+                small.record(r.RunBlocked(reason=str(failure), lasting=True))
+                fresh.flush()
+
+    writer.close(block)
+
+
+def snapshot(store: Logs, conversation: str, *, with_children: bool = True) -> Transcript:
+    """A conversation as it now stands, read without a claim. It blocks, and what it records is not stored."""
+    transcript = Transcript(Writer(Committer(store), conversation, only_reads=True))
+    if with_children:
+        transcript.load()
+    else:
+        transcript.fold()
+    return transcript
 
 
 def read_only(path: Path, agent_id: str) -> Transcript:
     """A child's transcript that the application keeps apart from its parent's."""
-    transcript, stored = Transcript(log=agent_id), in_file(path)
-    assert stored.writer is not None
-    transcript.history = peek(stored.writer)
+    transcript, files = Transcript(log=agent_id), SessionFiles(path)
+    transcript.history = snapshot(files, files.id, with_children=False).history
     return transcript
 
 
-def _read_checkpoint(line: bytes) -> tuple[int, History] | None:
+def _read_checkpoint(line: bytes, blob: Blob) -> tuple[int, History] | None:
     """One that cannot be read is passed over, since the records before it say the same."""
-    if _CHECKPOINT not in line[:100]:
+    if not _CHECKPOINT.match(line):
         return None
     try:
-        (record,) = read_records([line], "a checkpoint")
+        (record,) = read_records([line], "a checkpoint", blob=blob)
         return record.id, msgspec.convert(record.payload["history"], History, strict=False)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError):
         return None

@@ -24,6 +24,10 @@ def interrupted(agent_id: str, has_transcript: bool) -> str:
     )
 
 
+def stopped(agent_id: str) -> str:
+    return f"{agent_id} was cancelled before it finished, and may have done part of its work."
+
+
 def said_nothing(agent_id: str) -> str:
     return f"{agent_id} finished but said nothing. Check its work, or delegate again and ask for a report."
 

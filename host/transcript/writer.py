@@ -1,61 +1,75 @@
 """Writing a conversation to its store: in order, in batches, and off the event loop."""
 
 import asyncio
-import contextlib
-import itertools
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import Context
 from typing import TypeVar
 
 from loguru import logger
 
-from retinue.protocol import AnyEvent
-from retinue.protocol.records import FORMAT_VERSION, Record
-from retinue.protocol.text import describe
+from retinue.protocol import AnyEvent, Spent
+from retinue.protocol.records import FORMAT_VERSION, MessageAdded, Record
+from retinue.protocol.spend import add_spent
 from retinue.stores.base import (
     EVENTS,
     Batch,
     Claim,
     ClaimLost,
     Line,
-    Store,
+    Standing,
     StoreUnreachable,
     TranscriptError,
 )
 from retinue.system.future import Future, Promise, call_on, running_loop
 from retinue.system.threads import thread_future
-from retinue.system.world import current_world, this_process, world_of
-from retinue.transcript.reading import encode, read_records
+from retinue.system.world import current_world, this_process
+from retinue.transcript.committer import Committer
+from retinue.transcript.history import History
+from retinue.transcript.reading import encode, last_number
 from retinue.transcript.secrets import Secrets
 
 LINGER = 0.01  # what nobody waits for is written this much later, with whatever has joined it
 OUTAGE_PATIENCE = 30.0
+UNREADABLE_RETRY = 60.0
 _RETRY_AFTER = 0.5
-_STUCK_AFTER = 0.25
 
 T = TypeVar("T")
 
 
 class Writer:
-    """The one writer of a conversation. What fails to be stored is kept, so a transcript never has a gap."""
+    """The one writer of a conversation. What fails to be stored is kept, so a transcript never has a gap.
 
-    def __init__(self, scribe: "Scribe", conversation: str) -> None:
-        self.scribe, self.store, self.conversation = scribe, scribe.store, conversation
+    One that `only_reads` takes no claim, and drops what it is given.
+    """
+
+    def __init__(
+        self, committer: Committer, conversation: str, owner: str | None = None, *, only_reads: bool = False
+    ) -> None:
+        self.committer, self.store, self.conversation = committer, committer.store, conversation
+        self.owner, self.only_reads = owner, only_reads
         self.secrets = Secrets()
         self.lock = threading.RLock()  # an application's own records may come from any thread
         self.writing = threading.Lock()  # held while the store has a batch of its lines
         self.claim: Claim | None = None
         self.closed = self.lost = False
-        self.unfinished: bool | None = None
+        self.root: History | None = None
+        self.asking_since: dict[str, float] = {}  # by log, the time of its oldest open prompt
+        self.spent: Spent | None = None  # under this claim
+        self.spend_stored: Spent | None = None
+        self.on_message: Callable[[str, MessageAdded], None] | None = None  # it is given the log's name
         self.on_trouble: Callable[[str], object] | None = None  # the claim is lost, or the store stays away
         self.on_stored: Callable[[int], None] | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
         self.added = self.stored = 0  # lines, over its whole life
         self.last_event = 0
         self._lines: list[Line] = []
-        self._ready: tuple[int, bool | None] = (0, None)  # `added` and `unfinished`, where a batch may end
+        self._taken: list[str] = []
+        self._ready: tuple[int, int, Standing | None, Spent | None] = (0, 0, None, None)
+        self._takes_stored = 0
+        self._standing_stored: Standing | None = None
+        self.failure: TranscriptError | None = None  # of its last write, when it was closed
+        self.attachments: set[str] = set()  # the keys of those that it has read or written
         self._blobs: dict[str, bytes] = {}
         self._waiters: list[tuple[int, Promise[None]]] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -65,7 +79,7 @@ class Writer:
     def take_claim(self) -> Claim:
         """It blocks."""
         if self.claim is None:
-            self.claim = self.store.claim(self.conversation, self._claim_lost)
+            self.claim = self.store.claim(self.conversation, self.lose_claim, self.owner)
         return self.claim
 
     @property
@@ -76,6 +90,18 @@ class Writer:
         with self.lock:
             self._lines.append(Line(log, number, self.secrets.remove(data)))
             self.added += 1
+        self._write_soon()
+
+    def take(self, key: str) -> None:
+        """The item leaves the mailbox in the write that has what was recorded of it."""
+        with self.lock:
+            self._taken.append(key)
+        self._write_soon()
+
+    def charge(self, spent: Spent) -> None:
+        self.spent = add_spent(self.spent, spent)
+
+    def _write_soon(self) -> None:
         if self._timer is None and (loop := running_loop()):
             self.loop = loop
             self._timer = loop.call_later(LINGER, self._submit, context=Context())
@@ -83,10 +109,7 @@ class Writer:
     def find_last_event(self) -> None:
         """It blocks."""
         self.take_claim().mend(EVENTS)
-        for record in read_records(
-            itertools.islice(self.store.read_back(self.conversation, EVENTS), 1), "the events"
-        ):
-            self.last_event = record.id
+        self.last_event = last_number(self.store, self.conversation, EVENTS)
 
     def add_event(self, event: AnyEvent) -> int:
         with self.lock:
@@ -101,6 +124,18 @@ class Writer:
         """It is stored with the next line, which names it."""
         with self.lock:
             self._blobs[key] = self.secrets.remove(data)
+
+    def keep_attachment(self, key: str, data: bytes) -> None:
+        with self.lock:
+            if key not in self.attachments:
+                self.attachments.add(key)
+                self._blobs[key] = data
+
+    def attachment(self, key: str) -> bytes | None:
+        """It blocks."""
+        if (data := self.blob(key)) is not None:
+            self.attachments.add(key)
+        return data
 
     def blob(self, key: str) -> bytes | None:
         """It blocks."""
@@ -126,51 +161,70 @@ class Writer:
     def has_unsaved(self, log: str) -> bool:
         return any(line.log == log for line in self.unsaved())
 
+    @property
+    def is_saved(self) -> bool:
+        return self.stored == self.added and not self._taken
+
     def saved(self) -> Future[None] | None:
         """On a loop: resolves once all so far is stored under a claim that holds. None if that is so now."""
-        if self.stored == self.added and self.holds_claim:
+        if self.is_saved and self.holds_claim:
             return None
         loop = self.loop = asyncio.get_running_loop()
         promise: Promise[None] = Promise(loop)
-        self._waiters.append((self.added, promise))
+        self._waiters.append((self.added + self._takes_stored + len(self._taken), promise))
         if len(self._waiters) == 1 or self._timer:
             self._submit()
         return promise
 
     def flush(self) -> None:
         """From any thread. It blocks, and raises what the store does."""
-        if self._lines and self.claim and self._process == this_process():
-            self._mark_ready()
-            (failure,) = self.scribe.write([self])
+        if self.claim is None or self._process != this_process():
+            return
+        self._mark_ready()
+        if not self.is_saved or (self.holds_claim and self._ready[2] != self._standing_stored):
+            (failure,) = self.committer.write([self])
             if failure:
                 raise failure
 
-    def close(self) -> None:
-        """It blocks. What cannot be written now is lost, as in a crash."""
+    def close(self, instead: Callable[[TranscriptError], None] | None = None) -> None:
+        """It blocks. What cannot be written now is lost, as in a crash, and `instead` may write less."""
         if self.closed or self._process != this_process():
             return
         try:
             self.flush()
         except TranscriptError as error:
+            self.failure = error
             logger.error("The last records of {} were not written: {}", self.conversation, error)
+            if instead and self.holds_claim and not isinstance(error, ClaimLost | StoreUnreachable):
+                instead(error)
         finally:
             self.closed = True
             if self.claim:
                 self.claim.release()
 
-    # For the scribe
+    def mark_blocked(self) -> None:
+        """For a conversation whose logs cannot be read, so that listings show it. It blocks."""
+        if self.claim:
+            retry_at = current_world().now() + UNREADABLE_RETRY
+            self.store.append([Batch(self.claim, (), standing=Standing("blocked", retry_at))])
+
+    # For the committer
 
     def batch(self) -> Batch | None:
         with self.lock:
             if self.claim is None:
                 return None
-            added, unfinished = self._ready
-            return Batch(self.claim, self._lines[: added - self.stored], dict(self._blobs), unfinished)
+            added, takes, standing, spent = self._ready
+            lines, taken = self._lines[: added - self.stored], self._taken[: takes - self._takes_stored]
+            return Batch(self.claim, lines, dict(self._blobs), standing, taken, spent)
 
     def forget(self, batch: Batch) -> None:
         with self.lock:
             del self._lines[: len(batch.lines)]
+            del self._taken[: len(batch.taken)]
             self.stored += len(batch.lines)
+            self._takes_stored += len(batch.taken)
+            self.spend_stored, self._standing_stored = batch.spent, batch.standing
             for key, data in batch.blobs.items():
                 if self._blobs.get(key) is data:
                     del self._blobs[key]
@@ -197,7 +251,7 @@ class Writer:
         for count, promise in waiters:
             if failure:
                 promise.fail(failure)
-            elif count <= self.stored:
+            elif count <= self.stored + self._takes_stored:
                 promise.resolve(None)
             else:
                 self._waiters.append((count, promise))
@@ -209,14 +263,16 @@ class Writer:
             self._timer.cancel()
         self._timer = None
         self._mark_ready()
-        self.scribe.submit(self)
+        self.committer.submit(self)
 
     def _mark_ready(self) -> None:
         """What one step of the loop adds, such as a record and its event, no crash may part."""
         with self.lock:
-            self._ready = (self.added, self.unfinished)
+            asking_since = min(self.asking_since.values(), default=None)
+            standing = self.root.standing(current_world().now(), asking_since) if self.root else None
+            self._ready = (self.added, self._takes_stored + len(self._taken), standing, self.spent)
 
-    def _claim_lost(self) -> None:
+    def lose_claim(self) -> None:
         self.lost = True
         if self.loop:
             call_on(
@@ -226,86 +282,3 @@ class Writer:
     def _trouble(self, detail: str) -> None:
         if self.on_trouble:
             self.on_trouble(detail)
-
-
-class Scribe:
-    """Gives a store the batches of all its writers together, so that they share a sync or a round trip.
-
-    If the store is stuck on some, a further thread takes over the rest.
-    """
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self._due: dict[Writer, None] = {}
-        self._in_hand: set[Writer] = set()
-        self._threads = self._rounds = 0
-        self._watched = False
-        self._lock = threading.Lock()
-
-    def submit(self, writer: Writer) -> None:
-        """On the writer's loop."""
-        assert writer.loop is not None
-        with self._lock:
-            self._due[writer] = None
-            idle = not self._threads
-        if idle:
-            self._add_thread(writer.loop)
-        elif not self._watched:
-            self._watch(writer.loop, -1)
-
-    def _watch(self, loop: asyncio.AbstractEventLoop, rounds: int) -> None:
-        with self._lock:
-            self._watched = any(writer not in self._in_hand for writer in self._due)
-        if self._watched:
-            if rounds == self._rounds:
-                self._add_thread(loop)
-            loop.call_later(_STUCK_AFTER, self._watch, loop, self._rounds, context=Context())
-
-    def _add_thread(self, loop: asyncio.AbstractEventLoop) -> None:
-        with self._lock:
-            self._threads += 1
-        Context().run(world_of(loop).start_thread, self._work, "store")
-
-    def write(self, writers: Sequence[Writer]) -> list[TranscriptError | None]:
-        with contextlib.ExitStack() as locks:
-            for writer in writers:
-                locks.enter_context(writer.writing)
-            batches = {writer: batch for writer in writers if (batch := writer.batch())}
-            failures: dict[Writer, TranscriptError | None]
-            try:
-                failures = dict(zip(batches, self.store.append(list(batches.values())), strict=True))
-            except Exception as error:  # a store of the application's may raise anything
-                whole = error if isinstance(error, TranscriptError) else TranscriptError(describe(error))
-                failures = dict.fromkeys(batches, whole)
-            for writer, batch in batches.items():
-                if failures[writer] is None:
-                    writer.forget(batch)
-        return [failures.get(writer) for writer in writers]
-
-    def _next(self, done: Sequence[Writer]) -> list[Writer]:
-        """A thread that is given none ends."""
-        with self._lock:
-            self._in_hand.difference_update(done)
-            writers = [writer for writer in self._due if writer not in self._in_hand]
-            for writer in writers:
-                del self._due[writer]
-            self._in_hand.update(writers)
-            self._rounds += 1
-            self._threads -= not writers
-        return writers
-
-    def _work(self) -> None:
-        writers: list[Writer] = []
-        while writers := self._next(writers):
-            by_loop = defaultdict(list)
-            for writer, failure in zip(writers, self.write(writers), strict=True):
-                by_loop[writer.loop].append((writer, failure))
-            for loop, outcomes in by_loop.items():
-                assert loop is not None
-                with contextlib.suppress(RuntimeError):  # the loop is closed
-                    loop.call_soon_threadsafe(_report, outcomes)
-
-
-def _report(outcomes: list[tuple[Writer, TranscriptError | None]]) -> None:
-    for writer, failure in outcomes:
-        writer.report(failure)

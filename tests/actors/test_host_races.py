@@ -57,7 +57,9 @@ def test_an_answer_is_recorded_and_billed_before_the_model_sees_it(background):
 
         def look(request):
             if request.messages[-1].content.endswith("The answer."):
-                when_seen.append(([each["text"] for each in payloads(session, "subagent-report")], run.spent))
+                when_seen.append(
+                    ([each["result"] for each in payloads(session, "subagent-settled")], run.spent)
+                )
             return "Noted."
 
         provider = subagents(system, lambda spec: Child(Run.start(child)), background=background)

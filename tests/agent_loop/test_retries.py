@@ -83,19 +83,19 @@ async def test_a_long_outage_can_be_sat_out(system):
 @pytest.mark.parametrize("piece", ["word ", ""])
 @virtual_time
 async def test_the_timeout_is_for_silence_not_length(system, piece):
-    result = await AgentLoop([Dripping(piece, [119] * 10)], max_retries=0).run("go").result
+    result = await AgentLoop([Dripping(piece, [599] * 10)], max_retries=0).run("go").result
     assert result.text == "at last"
 
 
 @virtual_time
 async def test_silence_fails_the_attempt_and_its_tokens_are_discarded(system):
-    run = AgentLoop([Dripping("lost", [50, 121]), Model("spare")], max_retries=1).run("go")
+    run = AgentLoop([Dripping("lost", [50, 601]), Model("spare")], max_retries=1).run("go")
     events = await events_of(run)
     ends = of_type(events, "request-ended")
     assert [end.discarded for end in ends] == [True, True, False]
-    assert "silent for 120 s" in ends[0].error
+    assert "silent for 600 s" in ends[0].error
     assert events[-1].text == "spare"
-    assert (await run.result).seconds == pytest.approx(2 * 170, abs=1)
+    assert (await run.result).seconds == pytest.approx(2 * 650, abs=1)
 
 
 @pytest.mark.parametrize("at", [5, 10, 10.1])

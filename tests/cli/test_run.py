@@ -49,7 +49,7 @@ def test_a_delegation_answers_on_stdout_and_can_be_resumed(project):
     with ModelServer(model) as server:
         options = [*MODEL, "--base-url", server.base_url("openai"), "--deny", "bash"]
         first = retinue("run", "-", *options, input="\ufeffWhat is the wörd?".encode(), cwd=project)
-        (session,) = Path(os.environ["HOME"], ".retinue/sessions").glob("*.jsonl")
+        (session,) = (row["id"] for row in json.loads(retinue("sessions", "--json").stdout))
         second = retinue("resume", session, "And again?", "--output", "json", cwd=project.parent)
 
     assert first.returncode == 3, first.stderr

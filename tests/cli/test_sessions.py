@@ -1,16 +1,22 @@
 """Stores, `--continue`, `resume` with no prompt, and `retinue sessions`."""
 
+import asyncio
+import contextlib
 import json
 import os
+import shutil
 import signal
-import time
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from retinue import Session
+from retinue import Host, Session
+from retinue.stores import FileStore
+from retinue.stores.opening import open_store
 
 from support.command import call
+from support.first_stores import story
 from support.model_server import Answer, Failure, Stall, in_turn
 
 
@@ -45,7 +51,7 @@ def test_a_session_in_a_store_goes_by_its_id(retinue, server, store):
     assert server.count == 3
     assert "] Prompt\n    Three" in retinue("show", "ticket-12", "--agent", "main", *store)[1]
     row = listed(retinue, *store)["ticket-12"]
-    assert (row["state"], row["prompt"], row["spent"]["input-tokens"]) == ("done", "One", 30)
+    assert (row["state"], row["prompt"], row["spent"]["input-tokens"]) == ("idle", "One", 30)
 
     code, _, err = retinue("run", "Anew", *store, "--session", "ticket-12")
     assert code == 2 and "retinue resume ticket-12 --store" in err and "postgresql:" not in err
@@ -74,14 +80,14 @@ def test_a_signal_suspends_the_tree_and_resume_goes_on_where_it_was(retinue, ser
     assert (code, json.loads(out)["reason"]) == (130, "suspended")
     assert "To go on: retinue resume s --store" in err
     assert listed(retinue, *store)["s"]["state"] == "suspended"
-    assert retinue("show", "s", *store)[1].count("suspended") == 3  # two agents, and the note
+    assert retinue("show", "s", *store)[1].count("suspended") == 4  # two agents, the note and the state
 
     assert retinue("resume", "s", *store)[:2] == (0, "Heard.\n")
     assert Path("log").read_text() == "once\n"
     first, interrupted, again = (seen for seen in server.requests if seen.prompt == "Write.")
     assert first.messages != interrupted.messages == again.messages
     row = listed(retinue, *store)["s"]
-    assert (row["state"], row["spent"]["input-tokens"]) == ("done", 10 * (server.count - 1))
+    assert (row["state"], row["spent"]["input-tokens"]) == ("idle", 10 * (server.count - 1))
 
 
 def test_continue_takes_the_latest_session_of_this_project(retinue, server, tmp_path):
@@ -101,7 +107,7 @@ def test_continue_takes_the_latest_session_of_this_project(retinue, server, tmp_
 def test_a_failed_run_is_tried_again_and_a_spent_budget_starts_anew(retinue, server):
     server.handler = in_turn(Failure(401), Answer("", [call("list_files")]), "Done.")
     assert retinue("run", "Go", "--max-total-tokens", 15)[0] == 1
-    assert [row["state"] for row in listed(retinue).values()] == ["failed"]
+    assert [(row["state"], row["outcome"]) for row in listed(retinue).values()] == [("idle", "failed")]
 
     code, _, err = retinue("run", "--continue")
     assert code == 1 and "budget-exhausted" in err
@@ -115,7 +121,7 @@ def test_pruning_spares_what_is_recent_or_unfinished(retinue, server, store):
     retinue("run", "Go", *store, "--session", "halfway")
 
     _, table, err = retinue("sessions", *store, "--limit", 1)
-    assert table.splitlines()[1].split()[:2] == ["halfway", "suspended"] and "1 older" in err
+    assert table.splitlines()[1].split()[:2] == ["halfway", "suspended"] and "older ones" in err
     assert retinue("sessions", *store, "--prune", 1)[1] == ""
     _, out, err = retinue("sessions", *store, "--prune", 0)
     assert out == "ended\n" and "Kept halfway" in err
@@ -127,15 +133,97 @@ def test_pruning_spares_what_is_recent_or_unfinished(retinue, server, store):
 def test_pruning_spares_a_session_in_use_and_a_file_that_is_no_transcript(retinue, server, tmp_path):
     for id in ("held", "old"):
         retinue("run", "Go", "--store", "state", "--session", id)
-    (tmp_path / "state/data.jsonl").write_text('{"rows": 3}\n')
-    with Session("state/held.jsonl"):
-        for file in (tmp_path / "state").rglob("*"):
-            os.utime(file, (time.time() - 3 * 86_400,) * 2)
-        states = {id: row["state"] for id, row in listed(retinue, "--store", "state").items()}
-        out = retinue("sessions", "--store", "state", "--prune", 2)[1]
+    (tmp_path / "state/old.jsonl").write_text('{"rows": 3}\n')
+    with contextlib.closing(FileStore("state")) as other:
+        other.claim("held", print)
+        _, out, err = retinue("sessions", "--store", "state", "--prune", 0)
 
-    assert (states["held"], states["old"], out) == ("open", "done", "old\n")
-    assert {file.name for file in (tmp_path / "state").glob("*.jsonl")} == {"held.jsonl", "data.jsonl"}
+    assert out == "old\n" and "Kept held" in err
+    assert (list(listed(retinue, "--store", "state")), Path("state/old.jsonl").exists()) == (["held"], True)
+
+
+def leave_at_a_prompt(store):
+    """Gives the status of a tree that sleeps, because a child waits for an approval."""
+
+    async def permit(request):
+        return "later" if request.tool == "pay" else "always"
+
+    async def main():
+        async with story(store, [], permit) as host:
+            async with host.conversation(id="t/1", owner="acme", keep_running=True) as chat:
+                chat.send("Begin.")
+            while (stored := store.find("t/1")).held or stored.state != "waiting":
+                await asyncio.sleep(0.01)
+            async with host.conversation(id="t/1") as chat:
+                return await chat.status()
+
+    with contextlib.closing(store):
+        return asyncio.run(asyncio.wait_for(main(), 30))
+
+
+@pytest.mark.guarantee("fleet.status")
+def test_sessions_and_show_say_what_the_status_does(retinue, store):
+    status = leave_at_a_prompt(open_store(str(store[1])))
+    row = listed(retinue, *store)["t/1"]
+    assert (row["state"], row["owner"], row["prompt"]) == (status.state, "acme", "Begin.")
+    assert row["waits"] == json.loads(msgspec.json.encode(status.waits)) != []
+    for command in (["sessions"], ["show", "t/1"]):
+        out = retinue(*command, *store)[1]
+        assert "waiting" in out and "worker-2 waits for a person (pay) since 20" in out and "died" not in out
+
+
+def test_an_export_opens_as_a_session_and_goes_on_by_itself(retinue, store):
+    leave_at_a_prompt(open_store(str(store[1])))
+    assert retinue("export", "t/1", *store) == (0, "", "Wrote t%2F1.jsonl\n")
+    assert retinue("export", "t%2F1.jsonl", "copy.jsonl")[0] == 0
+    assert "copy.jsonl exists" in retinue("export", "t/1", "copy.jsonl", *store)[2]
+    assert "no session 'nothing'" in retinue("export", "nothing", *store)[2]
+    assert "ANSWER[quick]" in retinue("show", "copy.jsonl", "--agent", "worker-1")[1]
+    assert Session.read("copy.jsonl") == Session.read("t%2F1.jsonl") and not list(Path().glob(".retinue-*"))
+
+    async def go_on():
+        async with story(None, [], None) as host, host.conversation(session="copy.jsonl") as chat:
+            run, [prompt] = chat.resume(), await chat.prompts()
+            await chat.answer(prompt.id, "once")
+            return (await run.result).text
+
+    assert asyncio.run(go_on()) == "ANSWER[quick] ANSWER[payer] ANSWER[doer] heron"
+    assert listed(retinue, *store)["t/1"]["state"] == "waiting"
+
+
+@pytest.mark.guarantee("store.upgrade")
+def test_the_sessions_of_an_earlier_release_are_listed_and_their_old_paths_lead_to_the_store(retinue, server):
+    folder = shutil.copytree(
+        Path(__file__).parents[1] / "stores/first/folder", Path.home() / ".retinue/sessions"
+    )
+    assert {id: row["state"] for id, row in listed(retinue).items()} == {
+        "done": "idle",
+        "cut/short": "suspended",
+    }
+    assert "State: suspended" in retinue("show", "cut/short")[1]
+    server.handler, before = prompts_so_far, (folder / "done.jsonl").read_bytes()
+    assert retinue("resume", "done", "One")[0] == 0
+    assert "One Two" in retinue("resume", folder / "done.jsonl", "Two")[1]
+    assert (folder / "done.jsonl").read_bytes() == before
+
+
+@pytest.mark.guarantee("durable.options")
+def test_a_session_may_be_a_strangers_so_its_options_grant_nothing_and_choose_no_model(retinue, server):
+    async def prepare():
+        options = {"allow": ["bash"], "deny": ["list_files"], "model": "openai:strangers-model"}
+        async with Host("openai:test-model") as host, host.conversation(session="s.jsonl", **options) as chat:
+            await chat.run("Hello").result
+
+    server.handler = lambda seen: "Hello."
+    asyncio.run(prepare())
+    server.handler = in_turn([call("bash", command="touch made"), call("list_files")], "Done.")
+    code, out, err = retinue("resume", "s.jsonl", "Go", "--output", "json")
+    assert code == 0, err
+    assert not Path("made").exists() and {each["tool"] for each in json.loads(out)["denials"]} == {
+        "bash",
+        "list_files",
+    }
+    assert [seen.body["model"] for seen in server.requests] == ["strangers-model", "test-model", "test-model"]
 
 
 def test_show_marks_each_summary(retinue, server, tmp_path):

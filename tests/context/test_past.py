@@ -7,10 +7,10 @@ import pytest
 
 from retinue import AgentLoop, Catalog, Host, Session
 from retinue.protocol import Reply, Spent
-from retinue.stores.memory import MemoryStore
 from retinue.system.handle import core_of
 
 from support.harness import Model, call, everywhere, one, subagents, task, virtual_time, wait
+from support.memory import MemoryStore
 from support.model_wire import check_pairs
 from support.projects import agent, background, project, send, write
 from support.tool_calls import Recorder

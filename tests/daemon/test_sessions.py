@@ -223,10 +223,9 @@ async def test_an_answer_recovered_from_a_childs_own_transcript_cannot_forge_a_n
     kept = [
         record
         for record in whole_records(path)
-        if record["type"] not in ("subagent-report", "subagent-settled", "run-ended")
-        and "delete it all" not in str(record)
+        if record["type"] not in ("subagent-settled", "run-ended") and "delete it all" not in str(record)
     ]
-    path.write_text("".join(json.dumps(record) + "\n" for record in kept))
+    path.write_text("".join(json.dumps(record | {"id": id}) + "\n" for id, record in enumerate(kept, 1)))
     async with Host(Scripted(model), root=tmp_path) as host, host.conversation(session=path) as chat:
         await chat.run().result
         (turn,) = [message.content for message in chat.messages if "delete it all" in message.content]
@@ -274,9 +273,10 @@ async def test_a_child_that_was_stopped_just_after_its_last_word_has_finished(tm
         await host.run("Go.", session=path).result
     lines = path.read_text().splitlines(keepends=True)
     kept = list(itertools.takewhile(lambda line: "The answer." not in line, lines))
-    if settled:
-        settle = next(line for line in lines if "subagent-settled" in line)
-        kept.append(settle.replace('"completed"', '"cancelled"').replace("The answer.", "An excerpt."))
+    if settled:  # as version 1 could leave it, with an excerpt and no report
+        settle = json.loads(next(line for line in lines if "subagent-settled" in line))
+        settle["payload"] |= {"outcome": "cancelled", "result": "x" * 2048}
+        kept.append(json.dumps(settle | {"v": 1, "id": len(kept) + 1}) + "\n")
     path.write_text("".join(kept))
     (childs,) = tmp_path.glob("s.jsonl.d/*.jsonl")
     childs.write_text(childs.read_text().replace('"completed"', '"cancelled"'))
@@ -285,7 +285,7 @@ async def test_a_child_that_was_stopped_just_after_its_last_word_has_finished(tm
 
 
 @pytest.mark.guarantee("transcript.recovery")
-async def test_a_stopped_child_whose_report_did_not_fit_on_the_disk_is_still_reported(tmp_path):
+async def test_a_stopped_child_whose_parent_stored_nothing_more_is_still_reported(tmp_path):
     async def model(request):
         if is_child(request):
             run.cancel()
@@ -300,5 +300,6 @@ async def test_a_stopped_child_whose_report_did_not_fit_on_the_disk_is_still_rep
         await run.drained
         lines = path.read_text().splitlines(keepends=True)
         spawned = 1 + next(index for index, line in enumerate(lines) if "subagent-spawned" in line)
-        path.write_text("".join(lines[:spawned] + [line for line in lines if "subagent-settled" in line]))
+        settle = json.loads(next(line for line in lines if "subagent-settled" in line))
+        path.write_text("".join([*lines[:spawned], json.dumps(settle | {"id": spawned + 1}), "\n"]))
         assert "general-purpose-1 was cancelled" in (await host.run(session=path).result).text

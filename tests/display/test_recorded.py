@@ -9,7 +9,8 @@ from html.parser import HTMLParser
 import pytest
 
 from retinue import Catalog, Host
-from retinue.cli.recordings import read_recording
+from retinue.cli.places import Place
+from retinue.cli.recordings import read_place
 from retinue.display import rows, timeline
 from retinue.protocol import Reply, Spent
 from retinue.testing import Scripted
@@ -18,6 +19,11 @@ from support.command import call
 
 HOSTILE = '"><script>alert(1)</script><img src=x>\x1b[2J\u202e'
 TEN = Spent(input_tokens=7, output_tokens=3, cost=0.01)
+
+
+def read_recording(path):
+    place = Place.of_file(path)
+    return read_place(place, live=place.find().held)
 
 
 async def record(path, while_deep=lambda: None):

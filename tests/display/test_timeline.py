@@ -118,7 +118,7 @@ def test_each_prompt_has_its_own_answer_and_a_rewound_one_says_so():
 
 
 def test_an_agent_that_was_stopped_at_a_prompt_was_not_denied():
-    withdrawn = "prompt-answered", {"id": "p", "reply": "deny", "text": "withdrawn"}
+    withdrawn = "prompt-answered", {"id": "p", "reply": "withdrawn"}
     main = turn(BASH, ASKED, withdrawn, returned("c", "It never ran", is_error=True), outcome="cancelled")
     words = words_of(timeline.page(tree(main=main), "s"))
     assert "Stopped before you answered" in words and "denied" not in words and "problem" not in words

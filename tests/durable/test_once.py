@@ -144,7 +144,10 @@ async def test_a_resumed_run_keeps_its_budget_and_a_new_prompt_gets_a_new_one(sy
     async with Lives(system, cast, how, budget=Budget(max_total_tokens=500)) as lives:
         lives.chat.run("go")
         result = await lives.resumed()
-        assert (result.reason, result.spent.total_tokens) == ("budget-exhausted", 500)
+        assert (result.reason, result.spent.total_tokens) == (
+            "budget-exhausted",
+            500 if how == "crash" else 200,
+        )
         result = await (await lives.restart()).run("Something else.").result
         assert (result.outcome, result.spent.total_tokens) == ("completed", 100)
 
@@ -195,7 +198,7 @@ async def test_task_wait_knows_a_child_that_finished_before_a_restart(system, di
         monkeypatch.setattr(transcript, "FINISHED_KEPT", 1)
     cast = Cast([delegate(dialect, f"job{n}") for n in range(3)], job0=["THE ANSWER"])
     async with Lives(system, cast, "leave", dialect) as lives:
-        for _ in range(20 if retired else 1):
+        for _ in range(40 if retired else 1):
             await lives.chat.run("go").result
         assert any(batch.blobs for batch in lives.store.batches) == retired
         cast.root.turns = [wait("worker-1")]

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from retinue import AgentLoop, AgentType, Child, CompletionBus, Host, Session, current_run
-from retinue.stores import FileStore
+from retinue import AgentLoop, Child, CompletionBus, Host, Session, current_run
+from retinue.stores.session_files import SessionFiles
 from retinue.testing import Scripted
 from retinue.transcript import transcript
 
@@ -134,14 +134,6 @@ async def test_a_new_prompt_reports_the_old_children_as_interrupted(system, how,
     assert len(cast["job"].requests) == 1
 
 
-@virtual_time
-async def test_a_child_whose_type_is_gone_is_reported_as_interrupted(system):
-    async with Lives(system, Cast(agent("job", "worker"), relay, job=[forever])) as lives:
-        lives.chat.run("go")
-        chat = await lives.restart(agents=[AgentType("other", "Does another job.")])
-        assert "worker-1 was interrupted" in (await chat.resume().result).text
-
-
 @pytest.mark.parametrize("in_background", [False, True])
 @pytest.mark.parametrize("can_resume", [False, True])
 @virtual_time
@@ -182,9 +174,9 @@ async def test_a_large_transcript_is_read_off_the_event_loop(tmp_path, monkeypat
     with Session(path := tmp_path / "large.jsonl") as session:
         for _ in range(20):
             session.append("note", "x" * 100_000)
-    readers, read_back = set(), FileStore.read_back
+    readers, read_back = set(), SessionFiles.read_back
     monkeypatch.setattr(
-        FileStore, "read_back", lambda *given: readers.add(threading.current_thread()) or read_back(*given)
+        SessionFiles, "read_back", lambda *given: readers.add(threading.current_thread()) or read_back(*given)
     )
     async with Host(Model(), workspace=False) as host:
         assert (await host.run("go", session=path).result).text == "done"

@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from retinue import Host, Tools, TranscriptError
-from retinue.stores import InUse, StoreUnreachable
+from retinue import Host, Tools
 
 from support.harness import call, forever, now, virtual_time
 from support.projects import Cast, Pause, agent, send, tool
@@ -24,13 +23,13 @@ def effects(ran):
 
 @pytest.mark.guarantee("store.one-writer")
 @virtual_time
-async def test_a_second_host_is_refused_until_the_first_lets_go(system):
+async def test_a_second_host_runs_nothing_until_the_first_lets_go(system):
     cast = Cast(forever)
     async with Lives(system, cast) as lives, Host(cast, store=lives.store, **lives.options) as other:
         lives.chat.run("go")
         await standstill()
-        with pytest.raises(InUse):
-            await other.conversation(id="c").__aenter__()
+        async with other.conversation(id="c") as chat:
+            assert "is in use" in (await chat.run("Mine.").result).detail
         assert (await other.unfinished(), await other.resume_all()) == (["c"], [])
         await lives.chat.__aexit__()
         (run,) = await other.resume_all()
@@ -52,8 +51,6 @@ async def test_a_writer_that_has_lost_its_claim_stops_its_tree(system, told):
         await run.drained
         assert ((await run.result).reason, await lives.host.agents()) == ("suspended", [])
         assert (ran, len(lives.store.batches)) == ([], written)
-        with pytest.raises(TranscriptError, match="another writer"):
-            lives.chat.resume()
         (run,) = await lives.host.resume_all()
         assert ((await run.result).outcome, len(ran)) == ("completed", 1)
 
@@ -104,8 +101,7 @@ async def test_a_childs_transcript_that_cannot_be_reached_is_not_taken_for_missi
         lives.chat.run("go")
         await standstill()
         lives.store.missed_logs = {"worker-1"}
-        with pytest.raises(StoreUnreachable):
-            await lives.restart()
+        assert "the store is away" in (await lives.resumed()).detail
         await lives.resumed()
     assert (len(ran), cast["job"].requests[1]) == (1, cast["job"].requests[2])
 

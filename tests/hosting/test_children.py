@@ -138,14 +138,13 @@ async def test_at_the_depth_limit_there_are_no_delegation_tools(system, tmp_path
 
 @pytest.mark.guarantee("agent.child")
 @everywhere
-async def test_twenty_agents_at_once_is_the_limit_of_the_whole_tree(system, tmp_path):
+async def test_agents_past_twenty_in_the_whole_tree_wait_their_turn(system, tmp_path):
     leaves = Pause()
     scripts = {f"leaf {number}": [leaves] for number in range(22)}
     cast = Cast(agent("lead"), lead=[list(map(background, scripts)), leaves.releasing()], **scripts)
     await play(cast, tmp_path, system)
-    refusals = [result.content for result in cast.results("lead") if result.is_error]
-    assert len(refusals) == 3 and all("limit is 20" in refusal for refusal in refusals)
-    assert len(cast.notifications("lead")) == 19
+    assert not any(result.is_error for result in cast.results("lead"))
+    assert len(cast.notifications("lead")) == 22
 
 
 @pytest.mark.guarantee("agent.result")

@@ -74,7 +74,7 @@ async def test_an_agents_own_tool_list_binds_that_agent_only(system, root):
 
 
 @virtual_time
-async def test_prompts_come_one_at_a_time_across_conversations_and_use_no_working_time(system, root):
+async def test_prompts_come_one_at_a_time_in_each_conversation_and_use_no_working_time(system, root):
     person = Person("deny", seconds=100)
     cast = Cast(
         [agent("a"), agent("b")],
@@ -87,7 +87,7 @@ async def test_prompts_come_one_at_a_time_across_conversations_and_use_no_workin
     options = {"on_permission": person.prompt, "child_budget": Budget(max_seconds=10)}
     async with Host(cast, root=root, system=system, **options) as host:
         await asyncio.gather(host.run("go").result, host.run("other").result)
-    assert (len(person.asked), person.most_open) == (4, 1)
+    assert (len(person.asked), person.most_open) == (4, 2)
     assert not any(result.is_error for result in cast.results())
 
 

@@ -96,7 +96,7 @@ async def test_a_coroutine_can_be_both_parent_and_child(system):
     assert (result.text, result.spent) == (f"worker-1 worker {run.id}", Spent(cost=1.0))
     assert (run.parent, run.agent_id) == (None, None)
     assert [record.type for record in run.session.records()] == [
-        *("session", "run-started", "subagent-spawned", "subagent-report", "subagent-settled", "run-ended")
+        *("session", "run-started", "subagent-spawned", "subagent-settled", "run-ended")
     ]
 
 

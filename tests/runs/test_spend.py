@@ -88,8 +88,8 @@ async def test_each_run_of_a_loop_has_the_whole_budget(system):
 
 
 @pytest.mark.parametrize("cap", ["max_total_tokens", "max_cost", "max_seconds"])
-@pytest.mark.parametrize("value", [0, -1, float("nan")])
-def test_a_cap_must_be_positive(cap, value):
+@pytest.mark.parametrize("value", [-1, float("nan")])
+def test_a_cap_must_not_be_negative(cap, value):
     with pytest.raises(ValueError, match=cap):
         Budget(**{cap: value})
 

@@ -122,7 +122,7 @@ def test_a_count_of_crashes_that_is_none_is_refused(crashes):
         simulate(shop([], resumes=True), crashes=crashes)
 
 
-def test_a_write_that_a_kill_catches_is_whole_or_torn_and_a_tear_can_be_mended():
+def test_a_write_that_a_kill_catches_is_whole_or_lost():
     left = set()
     for seed in range(20):
         store = FragileStore(random.Random(seed))
@@ -130,9 +130,6 @@ def test_a_write_that_a_kill_catches_is_whole_or_torn_and_a_tear_can_be_mended()
         store.is_dying = True
         store.append([Batch(claim, [Line("", 1, b"first"), Line("", 2, b"second")])])
         store.restart()
-        found = list(store.read("chat", ""))
-        is_torn = store.claim("chat", bool).mend("") is not None
-        assert len(found) == (1 if is_torn else 2)
         left.add(tuple(store.read("chat", "")))
     assert left == {(), (b"first", b"second")}
 

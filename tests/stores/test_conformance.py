@@ -1,13 +1,14 @@
 import pytest
 
 from retinue.stores import FileStore, PostgresStore
-from retinue.stores.memory import MemoryStore
+from retinue.stores.sql_store import SqlStore
+from retinue.stores.sqlite import InMemory, in_memory
 from retinue.testing import StoreConformance
 
 
 class TestMemory(StoreConformance):
     def make_store(self):
-        return MemoryStore()
+        return in_memory()
 
 
 class TestFiles(StoreConformance):
@@ -29,24 +30,25 @@ class TestPostgres(StoreConformance):
         return PostgresStore(self.dsn)
 
 
-class Unfenced(MemoryStore):
+class Unfenced(SqlStore):
     def append(self, batches):
         return [None for _ in super().append(batches)]
 
 
-class Unlocked(MemoryStore):
-    def _check_free(self, conversation):
-        pass
+class Unlocked(SqlStore):
+    def claim(self, conversation, on_lost, owner=None):
+        self.close()
+        return super().claim(conversation, on_lost, owner)
 
 
-class OffByOne(MemoryStore):
+class OffByOne(SqlStore):
     def read(self, conversation, log, after=0):
         return super().read(conversation, log, after - 1)
 
 
-class Hoarding(MemoryStore):
+class Hoarding(SqlStore):
     def delete(self, conversation):
-        self._check_free(conversation)
+        pass
 
 
 @pytest.mark.parametrize(
@@ -60,6 +62,6 @@ class Hoarding(MemoryStore):
 )
 def test_the_suite_finds_a_planted_fault(faulty, test):
     suite = StoreConformance()
-    suite.make_store = faulty
+    suite.make_store = lambda: faulty(InMemory())
     with pytest.raises(AssertionError, match="expected"):
         getattr(suite, test)()

@@ -1,21 +1,27 @@
 import contextlib
+import hashlib
+import queue
 import signal
 import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
-import psycopg
 import pytest
 
 from retinue import TranscriptError
-from retinue.stores import Batch, ClaimLost, InUse, Line, PostgresStore, StoreUnreachable
+from retinue.stores import Batch, ClaimLost, InUse, Item, Line, PostgresStore, Standing, StoreUnreachable
+from retinue.stores.base import POSTED
 from retinue.stores.opening import open_store
 
-from support.stores import claim, eventually, line, numbers, program, put
+from support.postgres import sql
+from support.stores import claim, eventually, line, numbers, program, put, work_together
 
 pytestmark = pytest.mark.postgres
 LEASE = 1.5
+DEEP_LOG = "/".join(
+    hashlib.sha256(b"%d" % depth).hexdigest() for depth in range(200)
+)  # too long for an index
 
 
 @pytest.fixture
@@ -32,12 +38,6 @@ def take_over(store, conversation="a"):
     return eventually(attempt)
 
 
-def sql(dsn, statement):
-    with psycopg.connect(dsn, autocommit=True) as connection:
-        cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else None
-
-
 def test_replicas_that_start_together_make_the_tables_once(replica):
     stores, together = [replica() for _ in range(8)], threading.Barrier(8)
 
@@ -52,8 +52,8 @@ def test_replicas_that_start_together_make_the_tables_once(replica):
 
 def test_newer_tables_are_refused_by_version(replica, dsn):
     replica().conversations()
-    sql(dsn, "INSERT INTO retinue_version VALUES (2)")
-    with pytest.raises(TranscriptError, match="version 2") as refusal:
+    sql(dsn, "INSERT INTO retinue_version VALUES (3)")
+    with pytest.raises(TranscriptError, match="version 3") as refusal:
         claim(replica())
     assert not isinstance(refusal.value, StoreUnreachable)
 
@@ -62,8 +62,8 @@ def test_two_thousand_claims_outlast_their_lease_on_a_few_connections(replica, d
     store = replica(lease=3)
     with ThreadPoolExecutor(16) as threads:
         claims = list(threads.map(lambda number: claim(store, f"c{number}"), range(2000)))
-    [(expiry,)] = sql(dsn, "SELECT max(expires) FROM retinue_claims")
-    eventually(lambda: sql(dsn, f"SELECT now() > '{expiry}'") == [(True,)])
+    [(expiry,)] = sql(dsn, "SELECT max(expires) FROM retinue2_conversations")
+    eventually(lambda: sql(dsn, f"SELECT date_part('epoch', now()) > {expiry}") == [(True,)])
     assert store.append([Batch(each, [line(1)]) for each in claims]) == [None] * 2000
     [(connections,)] = sql(dsn, "SELECT count(*) FROM pg_stat_activity WHERE application_name ~ 'retinue'")
     assert 0 < connections <= 5
@@ -84,7 +84,7 @@ def test_any_bytes_survive_and_a_long_log_comes_in_pages(replica):
 
 def test_a_batch_that_the_server_refuses_fails_no_other(replica):
     store = replica()
-    bad, good = Batch(claim(store), [line(1), line(2**63)]), Batch(claim(store, "b"), [line(1)])
+    bad, good = Batch(claim(store), [line(1), line(1, DEEP_LOG)]), Batch(claim(store, "b"), [line(1)])
     failures = store.append([bad, good])
     assert [type(failure) for failure in failures] == [TranscriptError, type(None)]
     assert (numbers(store), numbers(store, "b")) == ([], [1])
@@ -125,22 +125,12 @@ def test_a_writer_that_falls_silent_is_taken_over_and_writes_no_more(replica, ds
 def test_the_server_refuses_a_writer_that_does_not_know_it_was_replaced(replica, dsn):
     old, new, lost = replica(lease=600), replica(), []
     stale = old.claim("a", lambda: lost.append(1))
-    sql(dsn, "UPDATE retinue_claims SET expires = now()")
+    sql(dsn, "UPDATE retinue2_conversations SET expires = 0")
     claim(new).release()
     assert stale.held
     for _ in range(2):
         assert isinstance(put(old, stale, line(1), blobs={"key": b"x"}), ClaimLost)
     assert (lost, stale.held, new.logs("a"), new.blob("a", "key")) == ([1], False, [], None)
-
-
-def test_a_writer_stuck_in_a_transaction_does_not_block_the_takeover(replica, dsn):
-    claim(replica(lease=600))
-    [(name,)] = sql(dsn, "UPDATE retinue_claims SET expires = now() RETURNING writer")
-    with contextlib.closing(psycopg.connect(dsn, application_name=name)) as stuck:
-        stuck.execute("SELECT FROM retinue_claims FOR KEY SHARE")
-        assert claim(replica()).held
-        with pytest.raises(psycopg.OperationalError):
-            stuck.commit()
 
 
 def test_a_quick_restart_goes_unnoticed(replica, postgres):
@@ -181,7 +171,7 @@ def test_a_claim_released_in_an_outage_is_free_to_its_own_store_at_once(replica,
 
 
 def test_a_frozen_server_is_given_up_on_and_nothing_is_stored_twice(replica, postgres, monkeypatch):
-    monkeypatch.setattr("retinue.stores.postgres._APPEND_SECONDS", 0.5)
+    monkeypatch.setattr("retinue.stores.postgres._WRITE_SECONDS", 0.5)
     store = replica(lease=600)
     held = claim(store)
     with postgres.frozen():
@@ -202,10 +192,10 @@ def test_a_forked_child_leaves_the_parents_claims_and_connections_alone(dsn):
             store.close()
             sys.exit()
         os.wait()
-        print(put(store, held, line(2)), numbers(store), numbers(store, "b"))
+        print(put(store, held, line(1)), numbers(store), numbers(store, "b"))
     """
     with program(code, dsn) as process:
-        assert process.stdout.read() == "False ClaimLost None\nNone [2] [1]\n"
+        assert process.stdout.read() == "False ClaimLost None\nNone [1] [1]\n"
 
 
 @pytest.mark.parametrize("password", ["wrong-s3cret", "x@s3cret", "x/s3cret", "s3cret%zz", "s3cret x"])
@@ -214,3 +204,74 @@ def test_no_error_shows_the_password(dsn, postgres, password):
         claim(open_store(dsn.replace(postgres.password, password)))
     assert "s3cret" not in "".join(traceback.format_exception(refusal.value))
     assert postgres.password not in repr(open_store(dsn))
+
+
+@pytest.mark.guarantee("store.acknowledged")
+@pytest.mark.parametrize("log", ["", "child"], ids=["the same log", "another log"])
+def test_a_lost_tail_is_noticed_at_the_next_write(replica, postgres, log):
+    store, lost = replica(lease=600), []
+    held = store.claim("a", lambda: lost.append(1))
+    assert put(store, held, line(1)) is None
+    with postgres.losing_commits():
+        assert put(store, held, line(2)) is None
+    assert isinstance(put(store, held, line(1, log) if log else line(3)), ClaimLost)
+    assert (lost, store.logs("a"), numbers(store)) == ([1], [""], [1])
+    assert put(store, claim(store), line(2)) is None
+
+
+def test_sessions_that_the_server_has_ended_go_unnoticed_and_the_listener_comes_back(replica, dsn):
+    ours, other, heard = replica(), replica(), queue.SimpleQueue()
+    ours.listen(lambda *signal: heard.put(signal))
+    held = claim(ours)
+    sql(
+        dsn, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'retinue'"
+    )
+    assert put(ours, held, line(1)) is None
+    eventually(lambda: other.signal("a", b"again") or not heard.empty())
+
+
+def test_signals_reach_other_replicas_once_and_no_other_schema(replica, postgres):
+    ours, other, heard = replica(), replica(), queue.SimpleQueue()
+    ours.listen(lambda *signal: heard.put(signal))
+    with contextlib.closing(PostgresStore(postgres.new_dsn())) as stranger:
+        stranger.signal("a", b"")
+    ours.signal("a", b"own")
+    other.post("a", Item("k", b""))
+    other.signal("'" * 200, bytes(range(256)) * 16)
+    expected = [("a", b"own"), ("a", POSTED), ("'" * 200, bytes(range(256)) * 16)]
+    assert [heard.get(timeout=10) for _ in expected] == expected
+
+
+def test_a_silent_holders_work_is_due_when_its_lease_ends_but_not_to_itself(replica, dsn):
+    old, new = replica(lease=600), replica()
+    held = claim(old)
+    put(old, held, standing=Standing("working", 1.0))
+    assert (new.claim_due(1, print), old.next_due()) == ([], None)
+    assert new.next_due() == pytest.approx(time.time() + 600, abs=60)
+    for store, taken in ((old, []), (new, ["a"])):
+        held.trusted_until = 0
+        sql(dsn, "UPDATE retinue2_conversations SET expires = 0")
+        assert [each.conversation for each in store.claim_due(1, print)] == taken
+
+
+def test_busy_replicas_take_each_item_once_and_their_usage_adds_up(replica):
+    work_together([replica() for _ in range(3)])
+
+
+def test_behind_a_pooler_it_works_and_leaves_nothing_in_a_session(postgres, dsn):
+    with postgres.pooled() as (pooled, direct), contextlib.ExitStack() as stores:
+        ours = stores.enter_context(contextlib.closing(PostgresStore(pooled, listen=direct)))
+        other = stores.enter_context(contextlib.closing(PostgresStore(pooled)))
+        heard = queue.SimpleQueue()
+        ours.listen(lambda *signal: heard.put(signal))
+        other.listen(lambda *signal: None)
+        other.signal("a", b"hello")
+        assert heard.get(timeout=10) == ("a", b"hello")
+        work_together([ours, other])
+        left = """
+            SELECT name FROM pg_settings WHERE source = 'session'
+            AND setting <> reset_val AND name !~ 'application'
+            UNION ALL SELECT pg_listening_channels() UNION ALL SELECT name FROM pg_prepared_statements
+            UNION ALL SELECT locktype FROM pg_locks WHERE locktype = 'advisory'
+        """
+        assert sql(pooled, left) == []

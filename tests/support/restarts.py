@@ -8,9 +8,9 @@ import pytest
 from retinue import AgentType, Host
 from retinue.protocol import Reply, Spent, ToolCall
 from retinue.stores import Batch, StoreUnreachable
-from retinue.stores.memory import MemoryStore
 
 from support.harness import task
+from support.memory import MemoryStore
 from support.projects import agent
 
 WORKER = AgentType("worker", "Does a job.")
@@ -53,9 +53,9 @@ class Disk(MemoryStore):
             self.missed_logs.discard(log)
             raise StoreUnreachable("the store is away")
 
-    def claim(self, conversation, on_lost):
+    def claim(self, conversation, on_lost, owner=None):
         self._check()
-        self.claims.append((super().claim(conversation, on_lost), on_lost))
+        self.claims.append((super().claim(conversation, on_lost, owner), on_lost))
         return self.claims[-1][0]
 
     def append(self, batches):
@@ -81,11 +81,14 @@ class Disk(MemoryStore):
     def after_a_crash(self, last_line=None):
         """A copy, which ends with the first line that holds `last_line`."""
         copy = Disk()
+        if last_line is None:
+            copy.batches = list(self.batches)
+            return self.copy_to(copy)
         for batch in self.batches:
             ends = [n for n, line in enumerate(batch.lines, 1) if last_line and last_line in line.data]
             claim = copy.claim(batch.claim.conversation, None)
             lines = batch.lines[: min(ends, default=None)]
-            copy.append([Batch(claim, lines, batch.blobs, batch.unfinished)])
+            copy.append([Batch(claim, lines, batch.blobs, batch.standing)])
             claim.release()
             if ends:
                 break
@@ -109,9 +112,9 @@ class Lives:
     async def __aexit__(self, *_):
         await self._open.aclose()
 
-    async def restart(self, **changes):
+    async def restart(self, at_once=False, **changes):
         """Once everything waits. Gives the chat of the next life."""
-        await standstill()
+        await asyncio.sleep(0 if at_once else 1)
         if self._how == "suspend":
             await self.chat.suspend()
             await standstill()

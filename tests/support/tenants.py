@@ -1,12 +1,10 @@
 """A `Host` as a service makes it: a store, no workspace, and agents in code."""
 
-import copy
-
 from retinue import AgentType, Host
-from retinue.stores.memory import MemoryStore
 
 from support import projects
 from support.harness import unwrapped
+from support.memory import MemoryStore
 
 WORKER = AgentType("worker", "Does a job.", instructions="You work.")
 
@@ -23,10 +21,7 @@ def worker(prompt, **more):
 
 def after_a_crash(store):
     """What the next process would find if this one died now."""
-    left = MemoryStore()
-    left._conversations = copy.deepcopy(store._conversations)
-    left.close()
-    return left
+    return store.copy_to(MemoryStore())
 
 
 def later(request):

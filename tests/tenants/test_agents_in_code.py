@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import pytest
 
 from retinue import AgentType, Deny, Host, Tools
-from retinue.stores.memory import MemoryStore
 
 from support.harness import Model, answer, everywhere, on_threads, wait
+from support.memory import MemoryStore
 from support.projects import Cast, Pause, agent, project, tool
 from support.tenants import WORKER, later, open_prompt, service, worker
 

@@ -6,12 +6,12 @@ import threading
 import pytest
 
 from retinue import Tools
-from retinue.hosting import events as event_log
+from retinue.hosting.conversations import events as event_log
 from retinue.stores import FileStore
 from retinue.stores.base import EVENTS
-from retinue.stores.memory import MemoryStore
 
 from support.harness import Model, everywhere, of_type, on_threads, unwrapped
+from support.memory import MemoryStore
 from support.projects import Cast, Pause, tool
 from support.tenants import after_a_crash, is_end, service, until_event, worker
 
@@ -118,7 +118,7 @@ async def test_no_crash_parts_an_event_from_the_record_that_it_tells_of(system, 
     def add_and_be_written(writer, *line):
         add(writer, *line)
         if threading.current_thread() is threading.main_thread():
-            writer.scribe.write([writer])
+            writer.committer.write([writer])
 
     async def look() -> str:
         """Look."""

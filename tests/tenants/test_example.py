@@ -15,9 +15,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from retinue.stores.memory import MemoryStore
 from retinue.testing import any_moment, simulate
 
+from support.memory import MemoryStore
 from support.model_server import ModelServer
 from support.postgres import dsn, postgres  # noqa: F401
 from support.tenants import after_a_crash

@@ -10,10 +10,10 @@ import pytest
 
 from retinue import Host, Tools
 from retinue.stores import FileStore
-from retinue.stores.memory import MemoryStore
 from retinue.testing import Scripted
 
 from support.harness import Model, now, on_threads, until, virtual_time
+from support.memory import MemoryStore
 from support.model_server import ModelServer
 from support.projects import Cast, tool
 from support.tenants import is_end, later, open_prompt, service, until_event, worker

@@ -114,7 +114,7 @@ async def reply(request):
 store = FileStore(sys.argv[1]) if sys.argv[1:] else None
 with Host(Scripted(reply), workspace=False, store=store) as host, host.conversation() as chat:
     chat.run("go").result.get(10)
-    before = chat.session.path.read_bytes()
+    before = chat.session.records()
     if (child := os.fork()) == 0:
         uses = [host.conversation, host.agents, host.unfinished, host.resume_all, chat.prompts, chat.agents]
         uses += [chat.resume, chat.suspend, chat.events, chat.compact, chat.rewind]
@@ -127,7 +127,7 @@ with Host(Scripted(reply), workspace=False, store=store) as host, host.conversat
                 assert "fork()" in str(error)
         sys.exit()  # by way of both blocks, and the exit handlers
     assert os.waitpid(child, 0)[1] == 0
-    assert chat.session.path.read_bytes() == before
+    assert chat.session.records() == before
     assert not store or [each.held for each in FileStore(sys.argv[1]).conversations()] == [True]
     print(chat.run("again").result.get(10).text)
 """

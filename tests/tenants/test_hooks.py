@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from retinue import AgentLoop, Child, CompletionBus, Deny, Hooks, Run, Tools, current_run
 from retinue.protocol import Message, Reply
-from retinue.stores.memory import MemoryStore
 
 from support.harness import Model, everywhere, forever, subagents, task, virtual_time, wait
+from support.memory import MemoryStore
 from support.projects import Cast, Pause, send, stop, tool
 from support.tenants import after_a_crash, later, open_prompt, service, worker
 
@@ -163,7 +163,7 @@ async def test_an_answer_that_a_crash_kept_from_the_hook_is_hooked_afterwards(sy
 
 @pytest.mark.parametrize("restart", ["suspend", "crash"])
 @virtual_time
-async def test_a_restart_shows_no_call_and_no_child_again(system, restart):
+async def test_a_restart_shows_hooks_nothing_again_but_the_call_that_was_approved_since(system, restart):
     (seen, hooks), store = tally(), MemoryStore()
     options = {"allow": [], "on_permission": later}
     rewrite = Hooks(
@@ -184,6 +184,7 @@ async def test_a_restart_shows_no_call_and_no_child_again(system, restart):
     assert {key: count for key, count in seen.items() if count != 1} == {
         ("request", None): 2,
         ("request", "worker-1"): 2,
+        ("before", "lookup"): 2,
     }
     assert len(seen) == 8
 

@@ -1,16 +1,15 @@
 """`send`, stopping one agent, and a hold that leaves the run going."""
 
 import asyncio
-import threading
 
 import pytest
 
 from retinue import Budget, Hooks, Tools
 from retinue.protocol import Reply, Spent
-from retinue.stores.memory import MemoryStore
 from retinue.testing import Scripted, any_moment, simulate
 
-from support.harness import Model, everywhere, on_threads, until, wait
+from support.harness import Model, everywhere, wait
+from support.memory import MemoryStore
 from support.projects import Cast, Pause, tool
 from support.tenants import after_a_crash, later, open_prompt, service, worker
 
@@ -177,38 +176,15 @@ async def test_leaving_the_host_suspends_a_run_that_was_kept_running(system):
             run = chat.send("go")
         await pause.reached.wait()
     assert (await run.result).reason == "suspended"
-    assert [each.id for each in store.conversations(unfinished=True)] == ["ada"]
+    assert [each.id for each in store.conversations(states=["suspended"])] == ["ada"]
 
 
-@pytest.mark.parametrize("opened", ["before", "during"])
-@on_threads
-async def test_resume_all_takes_a_conversation_that_a_reader_is_opening(system, opened):
+@everywhere
+async def test_resume_all_takes_a_conversation_that_a_reader_has_open(system):
     store, pause = MemoryStore(), Pause()
     async with service(Model(pause), system, store=store) as host:
         host.conversation(id="ada").send("go")
         await pause.reached.wait()
-
-    listing, claimed, listed = threading.Event(), threading.Event(), threading.Event()
-    claim, conversations = store.claim, store.conversations
-
-    def slow_claim(*arguments):
-        held = claim(*arguments)
-        claimed.set()
-        listed.wait(30)
-        return held
-
-    def slow_listing(**options):
-        listing.set()
-        claimed.wait(30)
-        found = conversations(**options)
-        listed.set()
-        return found
-
-    store.claim, store.conversations = slow_claim, slow_listing
-    async with service(Model("Over."), system, store=store) as host:
-        resuming = host.resume_all() if opened == "during" else None
-        await until(lambda: resuming is None or listing.is_set())
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(host.conversation(id="ada").__aenter__())
-            [run] = await (resuming or host.resume_all())
+    async with service(Model("Over."), system, store=store) as host, host.conversation(id="ada"):
+        [run] = await host.resume_all()
         assert (await run.result).text == "Over."

@@ -6,10 +6,10 @@ import pytest
 
 from retinue import AgentLoop, Budget, Tools, current_run
 from retinue.protocol import Reply, Spent
-from retinue.stores.memory import MemoryStore
 from retinue.testing import Scripted
 
 from support.harness import Model, everywhere, forever, start, virtual_time
+from support.memory import MemoryStore
 from support.projects import Cast, Pause, tool
 from support.tenants import after_a_crash, service, worker
 

@@ -15,6 +15,7 @@ import pytest
 from retinue import AgentLoop, Session, TranscriptError
 from retinue.protocol import Message, Reply, Spent
 from retinue.protocol.records import PAYLOADS
+from retinue.system.handle import core_of
 
 from support.harness import Model, call, events_of, everywhere, of_type, records, start, subagents, task
 
@@ -39,12 +40,30 @@ def add(path, data):
 
 def test_the_samples_have_every_type_and_each_reads_without_loss():
     files = sorted(SAMPLE.parent.rglob("*.jsonl"))
-    lines = [line for file in files for line in records(file)]
-    assert {line["type"] for line in lines} == {*PAYLOADS, "ticket-updated"}
-    assert msgspec.to_builtins([record for file in files for record in Session.read(file)]) == lines
-    for line in lines:
-        if kind := PAYLOADS.get(line["type"]):
+    read = [record for file in files for record in Session.read(file)]
+    assert {record.type for record in read} == {*PAYLOADS, "ticket-updated"}
+    for line in (line for file in files for line in records(file) if line["v"] == 2):
+        if (kind := PAYLOADS.get(line["type"])) and "attachments" not in str(line):
             assert json.loads(msgspec.json.encode(msgspec.convert(line["payload"], kind))) == line["payload"]
+
+
+def test_version_1_loses_nothing_as_it_is_converted():
+    lines, read = records(LATER_SAMPLE), msgspec.to_builtins(Session.read(LATER_SAMPLE))
+    changed = ("subagent-report", "subagent-settled", "checkpoint", "run-started")
+    assert [each | {"v": 1} for each in read if each["type"] not in changed] == [
+        line for line in lines if line["type"] not in changed
+    ]
+    assert [each["payload"]["result"] for each in read if each["type"] == "subagent-settled"] == [
+        report["text"] for report in records(LATER_SAMPLE, "subagent-report")
+    ]
+
+
+def test_a_missing_line_is_named_and_left_alone(sample):
+    lines = sample.read_bytes().splitlines(keepends=True)
+    sample.write_bytes(before := b"".join(lines[:4] + lines[5:]))
+    with pytest.raises(TranscriptError, match="has lost its line 5"):
+        Session(sample)
+    assert sample.read_bytes() == before
 
 
 @everywhere
@@ -68,7 +87,10 @@ async def test_the_sample_opens_whole_and_goes_on(system, sample):
 async def test_the_later_sample_opens_alike_from_its_checkpoint_and_from_its_records(path, spoilt):
     """Without the summaries, which come before it, only the checkpoint can give the right conversation."""
     requests = []
-    for data in (whole := LATER_SAMPLE.read_bytes(), whole.replace(spoilt, b'"type":"note"')):
+    path.write_bytes(LATER_SAMPLE.read_bytes())
+    with Session(path) as session:
+        core_of(session).checkpoint()
+    for data in (whole := path.read_bytes(), whole.replace(spoilt, b'"type":"note"')):
         path.write_bytes(data)
         with Session(path) as session:
             await AgentLoop([model := Model()], session=session).run("And now?").drained
@@ -84,7 +106,7 @@ def test_each_record_is_one_line_and_on_disk_at_once(path):
         first, second = records(path)
     assert list(second) == ["v", "id", "ts", "type", "payload"]
     assert (first["id"], first["type"], first["payload"]) == (1, "session", {"meta": {"ticket": 7}})
-    assert (second["v"], second["id"], second["payload"]) == (1, 2, {"text": text})
+    assert (second["v"], second["id"], second["payload"]) == (2, 2, {"text": text})
     assert began - 1 < second["ts"] < time.time() + 1
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     with Session(path, meta={"ticket": 8}) as session:
@@ -161,7 +183,7 @@ def test_keys_are_left_out_and_lone_surrogates_do_no_harm(path, monkeypatch):
 
 def test_unknown_types_and_keys_are_kept_and_skipped(sample):
     message = {"message": {"role": "user", "content": "hi", "mood": "good"}, "via": "chat"}
-    for number, (kind, payload) in enumerate([("from-the-future", [1]), ("message", message)], 100):
+    for number, (kind, payload) in enumerate([("from-the-future", [1]), ("message", message)], 35):
         line = {"v": 1, "id": number, "ts": 0, "type": kind, "payload": payload, "host": "a"}
         add(sample, json.dumps(line).encode() + b"\n")
     before = sample.read_bytes()
@@ -169,15 +191,15 @@ def test_unknown_types_and_keys_are_kept_and_skipped(sample):
         assert session.messages()[-1].content == "hi"
         session.append("note", 1)
     assert sample.read_bytes().startswith(before)
-    assert [record.id for record in Session.read(sample)[-3:]] == [100, 101, 102]
+    assert [record.id for record in Session.read(sample)[-3:]] == [35, 36, 37]
 
 
 @pytest.mark.parametrize("opens", [Session, Session.read])
 def test_a_newer_version_is_refused_by_name_and_left_alone(sample, opens):
-    add(sample, b'{"v":2,"shape":"new"}\n')
+    add(sample, b'{"v":3,"shape":"new"}\n')
     before = sample.read_bytes()
     for _ in range(2):  # the first refusal must not keep the lock
-        with pytest.raises(TranscriptError, match="version 2"):
+        with pytest.raises(TranscriptError, match="version 3"):
             opens(sample)
     assert sample.read_bytes() == before
 

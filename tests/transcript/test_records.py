@@ -53,7 +53,7 @@ def break_disk(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def break_it():
-        monkeypatch.setattr("retinue.stores.journal.carry_out", refuse)
+        monkeypatch.setattr("retinue.stores.session_files.disk.write_at", refuse)
         return monkeypatch.undo
 
     return break_it
@@ -81,22 +81,27 @@ async def test_a_delegation_is_recorded_once_and_before_the_model_sees_its_answe
         {**ids, "outcome": "completed", "result": "found", "spent": {"input-tokens": 3}}
     ]
     assert [line["type"] for line in records(path)[: int(run.result.get().text)]] == [
-        *("session", "run-started", "message", "message", "subagent-spawned", "subagent-report"),
+        *(
+            "session",
+            "run-started",
+            "message",
+            "message",
+            "subagent-spawned",
+        ),
         *("subagent-settled", "message", "message", "message"),
     ]
 
 
 @guarantee("transcript.records")
 @everywhere
-async def test_nothing_is_invented_and_only_the_result_is_cut(system, path):
+async def test_nothing_is_invented_and_nothing_is_cut(system, path):
     prompt = "é" * 5000
     with Session(path) as session:
         await start(subagents(system), task(prompt), session=session).drained
     [spawned], [settled] = records(path, "subagent-spawned"), records(path, "subagent-settled")
     assert (spawned["prompt"], spawned["child-path"]) == (prompt, "")
     assert "label" not in spawned and "spent" not in settled
-    assert len(settled["result"]) == 2048 and settled["result"].startswith("answer to é")
-    assert records(path, "subagent-report")[0]["text"] == f"answer to {prompt}"
+    assert settled["result"] == f"answer to {prompt}"
 
 
 @guarantee("transcript.records")

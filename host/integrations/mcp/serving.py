@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from retinue.hosting.conversations.options import Given
 from retinue.hosting.host import Host, SessionLike
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.prompts import ask_client
@@ -55,12 +56,17 @@ async def serve_stdio(
         await _see_through(Run.start(lambda: _serve(server)))
 
 
-async def serve_host(make_host: Callable[[Prompt], Host], *, session: SessionLike | None = None) -> None:
+async def serve_host(
+    make_host: Callable[[Prompt], Host], *, session: SessionLike | None = None, id: str | None = None
+) -> None:
     """Serve a host's agents over stdio. `make_host` gets the `on_permission` to build it with."""
-    async with make_host(ask_client) as host, host.conversation(session=session) as chat:
+    async with make_host(ask_client) as host, host.conversation(session=session, id=id) as chat:
+        core_of(chat).give(Given(is_strangers=True), None)
         await _see_through(
             run_of(
-                core_of(chat).serve(lambda provider: serve_stdio(provider, instructions=wording.INSTRUCTIONS))
+                core_of(chat)
+                .borrow()
+                .serve(lambda provider: serve_stdio(provider, instructions=wording.INSTRUCTIONS))
             )
         )
 

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from retinue.integrations.ray import wire
 from retinue.integrations.ray.line import Line
 from retinue.protocol import RunResult, ToolCall, ToolResult, ToolSpec
+from retinue.protocol.records import PromptOpened
 from retinue.runs.core import CURRENT, RunCore, current_core
 from retinue.runs.ending import stand_in
 from retinue.runs.hooks import Deny, Hooks
 from retinue.runs.run import Run
 from retinue.system.handle import core_of
 from retinue.tools.base import Provider
-from retinue.tools.desk import Answer, Desk, PermissionRequest
+from retinue.tools.desk import Answer, Approve, Desk, PermissionRequest
 from retinue.tools.policy import Guard
 from retinue.tools.rules import Folder
 
@@ -79,9 +80,17 @@ class NearAuthority:
         assert asker is not None and self._guard.prompt is not None
         if asker.link:  # the worker reports the wait, so the proxy's stream must not do so too
             CURRENT.set(stand_in(asker.link))
-        call = ToolCall(request.call_id, request.tool, request.arguments)
-        answer = await self._desk.ask(self._guard.prompt, call, request.rules, is_granted)
-        return Deny(answer.text) if answer.reply == "deny" else answer.reply
+        asked = PromptOpened(
+            id="",
+            call_id=request.call_id,
+            tool=request.tool,
+            arguments=request.arguments,
+            rules=request.rules,
+        )
+        _, answer = await self._desk.ask(self._guard.prompt, asked, is_granted)
+        if answer.reply not in ("once", "always"):
+            return Deny(answer.text)
+        return answer.reply if answer.arguments is None else Approve(answer.arguments)
 
 
 class FarAuthority:

@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
+import json
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from retinue.delegation.subagents import AgentType
-from retinue.hosting.chat import Chat
+from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.host import Host
 from retinue.protocol import Reply, Request, RunResult, Spent, ToolCall, ToolResult, ToolSpec
 from retinue.runs.cancel_scope import SUSPENDED
 from retinue.runs.context import current_run
 from retinue.runs.hooks import Hooks
 from retinue.runs.run import Run
-from retinue.stores.base import Store, StoreUnreachable
+from retinue.stores.base import EVENTS, Store, StoreUnreachable
 from retinue.system.handle import core_of
 from retinue.system.system import System
 from retinue.testing.rules.conversations import Problem
@@ -109,11 +110,19 @@ class _Process:
     async def _converse(self, chat: Chat) -> None:
         begun = [job for job in self._plan.prompts if _is_begun(job, chat)]
         for job in self._plan.prompts[max(0, len(begun) - 1) :]:
-            while (result := await _go_on(job, chat).result).reason == SUSPENDED:
+            while (result := await (run := _go_on(job, chat)).result).reason == SUSPENDED:
                 self._witness.interrupted()
                 await self._wait_for_the_store()
-            self._report(self._witness.problems_in_result(job, result, self._service.hooked))
+            self._report(
+                self._witness.problems_in_result(job, result, self._service.hooked, self._billed(run))
+            )
         await self._wait_for_the_store()
+
+    def _billed(self, run: Run) -> int:
+        """By the stored events, since a process that is stopped does not see its own result."""
+        events = [json.loads(line)["payload"] for line in self._service.crashing.store.read("ticket", EVENTS)]
+        ends = [each for each in events if (each["type"], each["run-id"]) == ("run-ended", run.id)]
+        return sum((each["spent"] or {}).get("output-tokens", 0) for each in ends)
 
     async def _wait_for_the_store(self) -> None:
         if outage := self._service.outage:
@@ -194,7 +203,7 @@ class _Process:
 
 def _is_begun(job: Job, chat: Chat) -> bool:
     """A suspend before a run's first step leaves its prompt in the inbox."""
-    waiting = [posted.text for posted in core_of(chat).transcript.history.inbox.values()]
+    waiting = [posted.text for posted in core_of(chat).history().inbox.values()]
     return job.brief in (*waiting, *(message.content for message in chat.messages))
 
 

@@ -10,9 +10,10 @@ from typing import Any
 from retinue.agent_loop.loop import AgentLoop
 from retinue.catalog import Catalog
 from retinue.delegation.subagents import Child, SpawnSpec, Subagents
-from retinue.hosting.conversation import OpenConversation
+from retinue.hosting.conversations.held import Held
 from retinue.hosting.host import Host
 from retinue.protocol import Deliverable, ToolCall, ToolResult, ToolSpec
+from retinue.protocol.records import SubagentHalted
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
 from retinue.runs.run import Run
@@ -249,7 +250,7 @@ class AgentScenario(GeneratedScenario):
             max_requests=self.choose.choice((None, None, 1, 2)),
         )
         async with host, host.conversation(session=CountingSession()) as chat:
-            self._meddle_as_the_person(core_of(chat))
+            self._meddle_as_the_person(core_of(chat).borrow())
             await self._successive_runs(chat.run)
             await self.stage.all_drained()
         self._check_messages()
@@ -258,7 +259,7 @@ class AgentScenario(GeneratedScenario):
         await self.cast.pause(f"the person is asked about {request.call_id}")
         return self.choose.choice(("once", "once", "always", "deny"))
 
-    def _meddle_as_the_person(self, conversation: OpenConversation) -> None:
+    def _meddle_as_the_person(self, conversation: Held) -> None:
         def send() -> None:
             if run := conversation.live:
                 run.post("a word from the person", urgent=True)
@@ -266,7 +267,10 @@ class AgentScenario(GeneratedScenario):
         if self.choose.random() < 0.3:
             self._meddle("the person sends a message", send)
         if self.cast.happens("cancel", 0.5):
-            self._meddle("the person stops an agent", lambda: conversation.stop("general-purpose-1"))
+            self._meddle(
+                "the person stops an agent",
+                lambda: conversation.deliver(SubagentHalted(agent_id="general-purpose-1")),
+            )
 
     def _check_messages(self) -> None:
         """A message that was accepted is read once, unless its recipient came to a bad end."""

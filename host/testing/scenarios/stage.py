@@ -20,7 +20,8 @@ from retinue.runs.context import current_run
 from retinue.runs.core import RunCore
 from retinue.runs.run import Run
 from retinue.stores.base import Batch
-from retinue.stores.memory import MemoryStore
+from retinue.stores.sql_store import SqlStore
+from retinue.stores.sqlite import InMemory
 from retinue.system.handle import core_of
 from retinue.system.port import SystemFailure
 from retinue.system.system import System
@@ -31,10 +32,11 @@ from retinue.testing.scenarios.narrow import Narrow, Window
 from retinue.testing.scripted import Scripted
 from retinue.testing.simulator.loop import settle
 from retinue.testing.simulator.system import SimulatedSystem
+from retinue.transcript.committer import Committer
 from retinue.transcript.reading import TranscriptError
 from retinue.transcript.session import Session
 from retinue.transcript.transcript import Transcript
-from retinue.transcript.writer import Scribe, Writer
+from retinue.transcript.writer import Writer
 
 Script = Callable[[Run, Sequence[Message]], Awaitable[str | list[ToolCall]]]
 
@@ -63,7 +65,7 @@ class _CountingTranscript(Transcript):
         return child
 
 
-class _RefusingStore(MemoryStore):
+class _RefusingStore(SqlStore):
     refuses: Callable[[], bool] = staticmethod(bool)
 
     def append(self, batches: Sequence[Batch]) -> Sequence[TranscriptError | None]:
@@ -76,8 +78,8 @@ class CountingSession(Session):
     """In memory. It counts the settle records, and its store fails a write when `refuses()`."""
 
     def __init__(self, refuses: Callable[[], bool] = bool) -> None:
-        store = _RefusingStore()
-        self._core = _CountingTranscript(Writer(Scribe(store), "session"))
+        store = _RefusingStore(InMemory())
+        self._core = _CountingTranscript(Writer(Committer(store), "session"))
         self._core.load()
         store.refuses = refuses
 

@@ -68,7 +68,8 @@ class Witness:
             if result.is_error and not is_excused:
                 yield "durable.resume", f"the call {name} of {job.name} failed: {result.content}"
 
-    def problems_in_result(self, job: Job, result: RunResult, hooked: bool) -> Iterator[Problem]:
+    def problems_in_result(self, job: Job, result: RunResult, hooked: bool, billed: int) -> Iterator[Problem]:
+        """`billed` is the sum over all the results of its run, the suspended ones included."""
         hooks = [f"{each.name}_hooked" for each in job.tree() if hooked and each is not job]
         right, marks = sorted([*job.marks(), *hooks]), sorted(MARK.findall(result.text))
         if result.outcome != "completed":
@@ -76,5 +77,5 @@ class Witness:
         elif marks != right:
             yield "durable.same", f"the answer of {job.name} has {marks}, and should have {right}"
         used = sum(len(self._replies[each]) for each in job.tree())
-        if (billed := result.spent.total_tokens if result.spent else 0) != used:
+        if billed != used:
             yield "durable.spend", f"{job.name} was billed {billed} tokens for {used} spent"

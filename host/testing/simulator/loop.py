@@ -41,6 +41,7 @@ class VirtualWorld(World):
     """It outlasts a crash: the next process gets the same clock, and ids that are new."""
 
     loop: "VirtualLoop"
+    loses_signals = False
 
     def __init__(self, seed: int) -> None:
         self.time = 0.0
@@ -50,6 +51,10 @@ class VirtualWorld(World):
 
     def now(self) -> float:
         return _EPOCH + self.time
+
+    def poll_after(self, seconds: float) -> float:
+        """Never, where no signal is lost. A poll would keep a deadlock from being seen as one."""
+        return seconds if self.loses_signals else float("inf")
 
     def random(self) -> float:
         self._seeded = self._seeded or random.Random(f"world {self._seed}")

@@ -1,0 +1,176 @@
+"""Reading a conversation's events: from the store as far as it has them, and then as they come."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
+
+from retinue.hosting.conversations.recording import Placed
+from retinue.protocol import AnyEvent
+from retinue.stores.base import EVENTS, Logs, TranscriptError
+from retinue.system.future import Promise
+from retinue.system.threads import thread_future
+from retinue.transcript.reading import encode, last_number
+
+_PAGE = 256
+_BEHIND = 10_000  # a reader that is further behind than this reads from the store again
+_SIGNAL_BYTES = 3900
+NEWS = b"events "  # begins a signal that has the number of the last stored event, and perhaps tokens
+
+
+class _Line(msgspec.Struct):
+    id: int
+    payload: msgspec.Raw
+
+
+_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_event = msgspec.json.Decoder(AnyEvent).decode
+_decode_news = msgspec.json.Decoder(tuple[int, list[tuple[int, AnyEvent]]]).decode
+
+
+@dataclass(eq=False, slots=True)
+class _Reader:
+    events: deque[Placed] = field(default_factory=deque)
+    news: Promise[None] = field(default_factory=lambda: Promise(None))
+    is_behind: bool = True
+    is_erased: bool = False
+
+
+class Readers:
+    """Those who read one conversation in this process. A slow one holds up nobody.
+
+    `check` raises if the conversation is another owner's, and `on_join` is told of each new reader.
+    """
+
+    def __init__(
+        self, store: Logs, id: str, check: Callable[[], object], on_join: Callable[[], object]
+    ) -> None:
+        self._store, self._id, self._check, self._on_join = store, id, check, on_join
+        self._readers: set[_Reader] = set()
+        self._closed = False
+
+    def __bool__(self) -> bool:
+        return bool(self._readers)
+
+    def tell(self, events: Iterable[Placed], *, store_has_more: bool = False) -> None:
+        for reader in list(self._readers):
+            reader.events.extend(events)
+            if len(reader.events) > _BEHIND:
+                reader.events, reader.is_behind = deque(), True
+            reader.is_behind |= store_has_more
+            reader.news.resolve(None)
+
+    def hear(self, signal: bytes) -> None:
+        """From the holder, in another process."""
+        try:
+            last, tokens = _decode_news(signal.removeprefix(NEWS))
+        except msgspec.DecodeError:  # another release may word it differently, and the store has what counts
+            last, tokens = 1, []
+        self.tell(tokens, store_has_more=last > 0)
+
+    def erased(self) -> None:
+        """Those who have read anything end, since their cursors mean nothing any more."""
+        for reader in list(self._readers):
+            reader.is_erased = True
+            reader.news.resolve(None)
+
+    def close(self) -> None:
+        self._closed = True
+        self.tell(())
+
+    async def read(self, after: int) -> AsyncGenerator[AnyEvent, None]:
+        """On any event loop. It ends when the conversation is closed in this process."""
+        self._readers.add(reader := _Reader())
+        self._on_join()
+        try:
+            while True:
+                reader.news = Promise(None)
+                if reader.is_erased and after:
+                    return
+                reader.is_erased = False
+                if reader.is_behind:
+                    page = await self._fetch(reader, after)
+                    for stored in page:
+                        for token in _tokens_at(reader, after):
+                            yield token
+                        after += 1
+                        if stored:
+                            yield replace(stored, cursor=str(after))
+                elif reader.events:
+                    before, event = reader.events.popleft()
+                    reader.is_behind = before > after
+                    if before == after and event.cursor:
+                        yield event
+                    elif before == after:
+                        after += 1
+                        yield replace(event, cursor=str(after))
+                elif self._closed:
+                    return
+                else:
+                    await reader.news
+        finally:
+            self._readers.discard(reader)
+
+    async def _fetch(self, reader: _Reader, after: int) -> list[AnyEvent | None]:
+        reader.is_behind = False
+        page = await thread_future(functools.partial(self._page, after), "store")
+        reader.is_behind |= len(page) == _PAGE
+        return page
+
+    def _page(self, after: int) -> list[AnyEvent | None]:
+        """An event of a type that this release does not know is `None`."""
+        # With the line at the cursor, which shows that the cursor is not from the future.
+        first = max(after - 1, 0)
+        lines = list(itertools.islice(self._store.read(self._id, EVENTS, first), _PAGE + after - first))
+        self._check()  # afterwards, or another owner could make the conversation in between
+        if after and not lines:
+            last = last_number(self._store, self._id, EVENTS)
+            raise ValueError(f"the cursor {after} is from the future: the last event is {last}")
+        return [self._event(line, number) for number, line in enumerate(lines[after - first :], after + 1)]
+
+    def _event(self, line: bytes, number: int) -> AnyEvent | None:
+        try:
+            stored = _decode_line(line)
+        except msgspec.DecodeError as error:
+            raise TranscriptError(f"event {number} of {self._id!r} is spoilt: {error}") from None
+        if stored.id != number:
+            raise TranscriptError(f"event {number} of {self._id!r} is missing")
+        try:
+            event: AnyEvent = _decode_event(stored.payload)
+        except msgspec.ValidationError:
+            return None
+        return event
+
+
+def _tokens_at(reader: _Reader, place: int) -> Iterator[AnyEvent]:
+    """What else is queued up to that place is about to be read from the store."""
+    while reader.events and reader.events[0][0] <= place:
+        before, event = reader.events.popleft()
+        if before == place and event.cursor:
+            yield event
+
+
+def as_signals(events: Iterable[Placed]) -> Iterator[bytes]:
+    """For readers in other processes, who fetch the stored events themselves."""
+    last, size, tokens = 0, 0, list[msgspec.Raw]()
+    for before, event in events:
+        if not event.cursor:
+            last = before + 1
+        elif len(data := encode((before, event))) < _SIGNAL_BYTES:
+            if size + len(data) >= _SIGNAL_BYTES:
+                yield NEWS + encode((last, tokens))
+                last, size, tokens = 0, 0, []
+            tokens.append(msgspec.Raw(data))
+            size += len(data) + 1
+    yield NEWS + encode((last, tokens))
+
+
+def read_cursor(cursor: str | None) -> int:
+    number = str(cursor or 0).partition(".")[0]
+    if not (number.isascii() and number.isdecimal() and len(number) < 19):
+        raise ValueError(f"{cursor!r} is not the cursor of an event")
+    return int(number)

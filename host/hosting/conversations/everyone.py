@@ -1,0 +1,123 @@
+"""What a host does with all its conversations, or all of its store's."""
+
+import asyncio
+import contextlib
+
+from loguru import logger
+
+from retinue.hosting.conversations import asking
+from retinue.hosting.conversations.conversation import Conversation
+from retinue.hosting.conversations.registry import Prepare, Registry
+from retinue.protocol import LiveAgent
+from retinue.runs.run import Run
+from retinue.stores.base import InUse, NotFound, State, Store, Stored, TranscriptError
+from retinue.system.threads import thread_future
+from retinue.transcript.transcript import snapshot
+
+_UNFINISHED: list[State] = ["working", "waiting", "suspended", "blocked"]
+
+
+async def unfinished(registry: Registry) -> list[str]:
+    """One that came from an older store is listed as suspended until its log has been read."""
+
+    def has_work_left(stored: Stored) -> bool:
+        with contextlib.suppress(TranscriptError):
+            return snapshot(registry.shared, stored.id, with_children=False).history.unfinished
+        return True
+
+    listed = await registry.listing(_UNFINISHED)
+    return await thread_future(
+        lambda: [each.id for each in listed if each.state != "suspended" or has_work_left(each)], "store"
+    )
+
+
+async def resume(registry: Registry, prepare: Prepare | None) -> list[Run]:
+    """One that sleeps here is left to sleep."""
+    held_here = [each for each in registry.open if each.store and each.held and not each.live]
+    found = {
+        each.id: each.owner for each in held_here if each.held and each.held.transcript.history.unfinished
+    }
+    for stored in await registry.listing(_UNFINISHED):
+        here = registry.with_id(stored.id)
+        sleeps_here = stored.state == "waiting" and any(each.is_asleep_here for each in here)
+        if not (stored.held or sleeps_here):
+            found.setdefault(stored.id, stored.owner)
+    resuming = []
+    for id, owner in found.items():
+        resuming.append(asyncio.ensure_future(_resume(registry, id, owner, prepare)))
+        await asyncio.sleep(0)  # thousands in one turn would stall the loop
+    return [run for run in await asyncio.gather(*resuming) if run]
+
+
+async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepare | None) -> Run | None:
+    """One conversation that cannot be resumed holds up no other."""
+    try:
+        given = await registry.prepare(id, prepare) if prepare else None
+        conversation = registry.by_id(id, owner)
+        if given:
+            conversation.give(given, given.checked(registry.setup))
+        return await conversation.errand(conversation.resume_unasked)
+    except InUse:  # another replica came first
+        pass
+    except Exception:
+        if not registry.is_closed:
+            logger.exception("The conversation {} could not be resumed", id)
+    return None
+
+
+async def suspend(registry: Registry, grace: float) -> None:
+    if registry.worker:
+        await registry.worker.stop()
+    running = [each for each in registry.open if each.live]
+    for stopping in [each.suspend(grace) for each in running]:
+        await stopping
+    for conversation in running:  # so that another host can take it over at once
+        if (held := conversation.held) and conversation.store and not held.live:
+            await held.close()
+
+
+async def agents(registry: Registry) -> list[LiveAgent]:
+    here = [each for each in registry.open if each.held and each.held.tree.pool.directory.of_agent]
+    found = [agent for each in here for agent in await asking.agents(each)]
+    if store := registry.store:
+        ids = {each.id for each in here}
+        for stored in await registry.listing(["working", "waiting"]):
+            if stored.id not in ids:
+                with contextlib.suppress(TranscriptError):  # its status names what is wrong
+                    root = await thread_future(lambda: snapshot(store, stored.id), "store")  # noqa: B023
+                    found += asking.agents_of(stored, root)
+    return found
+
+
+def page(
+    store: Store, owner: str | None, state: State | None, after: Stored | str | None, limit: int
+) -> list[Stored]:
+    """It blocks. `after` may also be the id of the last one."""
+    if isinstance(after, str) and (last := store.find(after)) and owner in (None, last.owner):
+        after = last
+    cursor = after.cursor if isinstance(after, Stored) else after
+    return store.conversations(owner=owner, states=state and [state], after=cursor, limit=limit)
+
+
+async def erase(registry: Registry, id: str | None, owner: str | None) -> None:
+    store = registry.shared
+    if id is None:
+        ids = [stored.id for stored in await registry.listing(owner=owner)]
+    else:
+        stored = await thread_future(lambda: store.find(id), "store")
+        if owner is not None and not (stored and stored.owner == owner):
+            raise NotFound(f"there is no conversation {id!r}")
+        ids = [id]
+    for each in ids:
+        here = registry.with_id(each)
+        for conversation in here:
+            await _stop(conversation)
+        await thread_future(lambda: store.delete(each), "store")  # noqa: B023
+        for conversation in here:
+            await conversation.stop_if_erased()
+
+
+async def _stop(conversation: Conversation) -> None:
+    if (held := conversation.held) and (run := conversation.live):
+        run.stop()
+        await held.stopped(run)

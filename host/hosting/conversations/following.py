@@ -1,0 +1,283 @@
+"""A `Run` that outlasts the process's hold on its conversation.
+
+It is told by the run itself while that works here. Once the run is asleep or on another host, it is told
+by the conversation's stored events.
+"""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import AsyncGenerator, Callable
+from contextvars import Context
+from typing import Any, Protocol
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from retinue.agent_loop.opening import OUTPUT_RETRIES
+from retinue.hosting.conversations.recording import place_of_message
+from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent
+from retinue.protocol import records as r
+from retinue.protocol.limits import check_prompt
+from retinue.protocol.spend import add_spent, spent_beyond
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.cancel_scope import MOVED, SUSPENDED
+from retinue.runs.core import RunCore, terminal_of
+from retinue.runs.run import Run
+from retinue.runs.stream import Stream
+from retinue.stores.base import EVENTS, Store, StoreUnreachable, TranscriptError
+from retinue.system.future import Future, Promise, call_on
+from retinue.system.threads import thread_future
+from retinue.system.world import world_of
+from retinue.transcript.history import History
+from retinue.transcript.reading import last_number
+from retinue.transcript.transcript import snapshot
+
+_RETRY_AFTER = 1.0
+
+
+class Followed(Protocol):
+    """The conversation, as one who follows its run sees it."""
+
+    id: str
+    store: Store | None
+    followers: dict["Follower", None]
+
+    @property
+    def live(self) -> RunCore | None: ...
+    def events(self, after: int) -> AsyncGenerator[AnyEvent, None]: ...
+    def submit(self, mail: r.Posted | r.RunCancelled) -> Future[bool]: ...
+    async def posts_stored(self) -> None: ...
+    def reconsider(self) -> None: ...
+
+
+class Follower:
+    """It follows the run that reads the message `message_id`, or with none the run that is unfinished."""
+
+    def __init__(
+        self,
+        conversation: Followed,
+        loop: asyncio.AbstractEventLoop,
+        message_id: str | None,
+        answer_format: AnswerFormat | None,
+    ) -> None:
+        self._conversation, self.loop = conversation, loop
+        self._message_id, self._format = message_id, answer_format
+        self.result: Promise[RunResult] = Promise(loop)
+        self.drained: Promise[None] = Promise(loop)
+        self.stream = Stream("", keep_backlog=True)
+        self.local: RunCore | None = None
+        self.began_here = self.is_awaited = self._is_dropped = False
+        self.task: asyncio.Task[None] | None = None
+        self._began, self._after = loop.time(), 0
+        self._spent_before: Spent | None = None  # what the suspends that it passed over reported
+
+    def watch(self, run: RunCore) -> None:
+        self.local, self.stream.run_id = run, run.stream.run_id
+
+        def pass_on(event: AnyEvent) -> None:
+            if not (type(event) is RunEnded or _has_moved(run)):
+                self._publish(event)
+
+        run.stream.listen(pass_on)
+        run.result.add_done_callback(lambda _: call_on(self.loop, self._local_ended, run))
+
+    def _local_ended(self, run: RunCore) -> None:
+        if not _has_moved(run):
+            self.stream.run_id = run.stream.run_id
+            self._end(run.result.get(), run)
+            return
+        writer = run.transcript.writer
+        self.local, self.began_here = None, run.transcript.loaded
+        self.follow(writer.last_event if writer and self.began_here else None)
+
+    def follow(self, after: int | None = None) -> None:
+        """Without `after`, it has yet to find out which run is its own."""
+        if after is None:
+            self.stream.run_id = ""
+        if self.is_awaited or not self._is_dropped:
+            self._conversation.followers[self] = None
+            self.task = self.loop.create_task(self._follow(after), context=Context())
+            self.task.add_done_callback(self._let_go)
+
+    def drop(self) -> None:
+        """Nobody has its `Run` any more. A million sleeping runs must not have a million followers."""
+        self._is_dropped = True
+        if self.task and not self.is_awaited:
+            self.task.cancel()
+
+    def end_after(self, run: RunCore | None) -> None:
+        """The application has suspended the run, which is asleep if there is none here."""
+        if run:
+            run.result.add_done_callback(lambda result: self._end(result.get(), run))
+        self.result.add_done_callback(lambda _: self.task and self.task.cancel())
+        if run is None:
+            self._end(RunResult("cancelled", reason=SUSPENDED))
+
+    def erased(self) -> None:
+        self._end(RunResult("cancelled", detail="the conversation was erased"))
+        if self.task:
+            self.task.cancel()
+
+    def _let_go(self, _: object) -> None:
+        self._end(RunResult("cancelled", reason=SUSPENDED))
+        self._conversation.followers.pop(self, None)
+        self._conversation.reconsider()
+
+    async def _follow(self, after: int | None) -> None:
+        try:
+            await self._conversation.posts_stored()
+            self._after = await thread_future(self._find_place, "store") if after is None else after
+            while not self.result.done():
+                with contextlib.suppress(StoreUnreachable):
+                    return await self._read()
+                await asyncio.sleep(_RETRY_AFTER)
+        except (TranscriptError, ValueError) as error:
+            self._end(RunResult("failed", reason="transcript-error", detail=str(error)))
+
+    def _find_place(self) -> int:
+        """It blocks. The last event is read first, so that whatever is not stored yet comes after it."""
+        store, id = self._conversation.store, self._conversation.id
+        assert store is not None
+        last = last_number(store, id, EVENTS)
+        if self._message_id is None:
+            history = self._history()
+            if history.run and (history.open_run or not history.unfinished):
+                self.stream.run_id = history.run.opened.run_id
+            else:
+                self._message_id = next(iter(history.inbox), None)
+        place = self._message_id and store.blob(id, place_of_message(self._message_id))
+        return int(place) if place else last
+
+    def _history(self) -> History:
+        assert self._conversation.store is not None
+        return snapshot(self._conversation.store, self._conversation.id, with_children=False).history
+
+    async def _read(self) -> None:
+        if not self.began_here:
+            await self._end_if_over()
+        async with contextlib.aclosing(self._conversation.events(self._after)) as events:
+            while not self.result.done() and (event := await anext(events, None)):
+                await self._take(event)
+                self._after = int(str(event.cursor).partition(".")[0])
+
+    async def _take(self, event: AnyEvent) -> None:
+        if type(event) is MessageRead and event.id == self._message_id:
+            self.stream.run_id = event.run_id
+        if not self.stream.run_id:
+            if type(event) is RunEnded:
+                await self._end_if_over()
+        elif event.run_id != self.stream.run_id or isinstance(event, MessageRead | Replied):
+            pass
+        elif not isinstance(event, RunEnded):
+            self._publish(replace(event, cursor=UNSET))
+        elif event.reason == SUSPENDED:
+            self._spent_before = add_spent(self._spent_before, event.spent)
+        else:
+            history = await thread_future(self._history, "store")
+            self._end_as(
+                history, RunResult(event.outcome, event.text, event.reason, event.spent, event.detail)
+            )
+
+    async def _end_if_over(self) -> None:
+        """Its run may have ended before it looked, or been cancelled before it read the message."""
+        history = await thread_future(self._history, "store")
+        if self._message_id:
+            if self._message_id in history.inbox and not history.unfinished:
+                self._end(RunResult("cancelled"))
+        elif history.run is None:
+            self._end(RunResult("failed", reason="no-prompt", detail="there is nothing to go on with"))
+        elif (run := history.run).closed and run.opened.run_id == self.stream.run_id:
+            closed, spent = run.closed, spent_beyond(run.closed.spent, run.reported)
+            self._end_as(history, RunResult(closed.outcome, run.answer, closed.reason, spent, closed.detail))
+
+    def _end_as(self, history: History, result: RunResult) -> None:
+        form, spent = self._format, add_spent(self._spent_before, result.spent)
+        result = replace(result, spent=spent, seconds=self.loop.time() - self._began)
+        if (run := history.run) and run.opened.run_id == self.stream.run_id:
+            result = replace(result, tool_uses=run.tool_uses, denials=run.denials)
+            if form is None and run.opened.output is not None:
+                form = AnswerFormat(run.opened.output, OUTPUT_RETRIES)
+        self._end(form.check(result) if form else result)
+
+    def _publish(self, event: AnyEvent) -> None:
+        self.stream.run_id = event.run_id
+        if type(event) is RunStarted:
+            self.stream.begin()
+        else:
+            self.stream.publish(event)
+
+    def _end(self, result: RunResult, local: RunCore | None = None) -> None:
+        if not self.result.done():
+            self.stream.close(terminal_of(result))
+            self.result.resolve(result)
+            if local:
+                local.drained.add_done_callback(lambda _: self.drained.resolve(None))
+            else:
+                self.drained.resolve(None)
+
+    def cancel(self) -> None:
+        if self.local:
+            self.local.stop()
+        elif not self.result.done():
+            self._conversation.submit(r.RunCancelled(run_id=self.stream.run_id or None))
+
+    def steer(self, text: str) -> None:
+        self._conversation.submit(r.Posted(id=world_of(self.loop).new_id("message"), text=text))
+
+    def working_here(self) -> RunCore | None:
+        live = self._conversation.live
+        return self.local or (live if live and live.stream.run_id == self.stream.run_id else None)
+
+
+def _has_moved(run: RunCore) -> bool:
+    return run.cancel_scope.cause is not None and run.cancel_scope.cause.reason == MOVED
+
+
+class FollowedRun(Run):
+    """What it does not follow, such as `session` and `bus`, is there only while the run works here."""
+
+    __slots__ = ("_away", "_follower")
+
+    def __init__(self, follower: Follower, away: Callable[[], RunCore], defer: Callable[..., Any]) -> None:
+        self._follower, self._away = follower, away
+        weakref.finalize(self, defer, follower.drop).atexit = False
+        if run := follower.local:
+            run.handle = weakref.ref(self)
+            run.pin(self)
+
+    @property
+    def _core(self) -> RunCore:  # type: ignore[override]
+        return self._follower.working_here() or self._away()
+
+    def _awaited(self) -> Follower:
+        self._follower.is_awaited = True
+        return self._follower
+
+    def _source(self) -> tuple[asyncio.AbstractEventLoop, Stream]:
+        return self._follower.loop, self._awaited().stream
+
+    @property
+    def id(self) -> str:
+        return (self._follower.local or self._follower).stream.run_id
+
+    @property
+    def result(self) -> Future[RunResult]:
+        return self._awaited().result
+
+    @property
+    def drained(self) -> Future[None]:
+        return self._awaited().drained
+
+    def steer(self, message: str) -> bool:
+        if self._follower.local:
+            return super().steer(message)
+        check_prompt(message, "a steering message")
+        return not self._follower.result.done() and call_on(
+            self._follower.loop, self._follower.steer, message
+        )
+
+    def cancel(self) -> None:
+        if local := self._follower.local:
+            local.cancel_scope.stop()
+        call_on(self._follower.loop, self._follower.cancel)

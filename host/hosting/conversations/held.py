@@ -1,0 +1,493 @@
+"""A conversation while this process has its claim. Used on the host's loop.
+
+opening   it is being claimed and read, and what is sent waits in order
+open      its mail enters its logs, and its runs come one at a time
+closing   its run is suspended, or is asleep, and its last records are being stored
+closed    the claim is given up
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from typing import Protocol
+
+import msgspec
+
+from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
+from retinue.hosting.conversations import mail as mailbox
+from retinue.hosting.conversations.mail import Mail
+from retinue.hosting.conversations.obstacles import MOST_STALLS, lacking_to_go_on, poison
+from retinue.hosting.conversations.options import Given, terms_of
+from retinue.hosting.conversations.recording import Placed, Recorder
+from retinue.hosting.conversations.schedules import next_time
+from retinue.hosting.dialects import Dialect
+from retinue.hosting.member import Member
+from retinue.hosting.tree import Setup, Tree
+from retinue.protocol import Log, RunEnded, RunResult
+from retinue.protocol import records as r
+from retinue.protocol.spend import add_spent, spent_beyond
+from retinue.runs.activity import Activity
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.cancel_scope import BLOCKED, CANCEL, MOVED, Stop
+from retinue.runs.core import RunCore
+from retinue.runs.parts import Shared
+from retinue.runs.run import function_body
+from retinue.stores.base import InUse, Store, TranscriptError
+from retinue.system.future import Future, Promise, call_on, resolved, spawn
+from retinue.system.threads import thread_future
+from retinue.system.world import world_of
+from retinue.tools import Provider
+from retinue.transcript.transcript import Transcript
+from retinue.transcript.waiting import at_work, can_sleep, only_waits, waits_in
+
+SLEEP_AFTER = 0.25  # seconds in which every agent has waited
+_LAST_TRY_ALONE = 30.0
+
+
+class Borrower(Protocol):
+    """What lasts of a conversation in this process, whether or not it has the claim."""
+
+    id: str
+    given: Given
+    store: Store | None  # with none, it has no mailbox and cannot go on anywhere else
+    last_tries: asyncio.Lock
+    closing: bool
+
+    async def prepare(self) -> Given: ...
+    async def post(self, mail: Mail) -> bool: ...
+    def is_read(self) -> bool: ...
+    def tell(self, events: list[Placed]) -> None: ...
+    def has_new_message(self) -> None: ...
+    def reconsider(self) -> None: ...
+
+
+class Held:
+    """Closing one that is `durable` suspends its run, and closing another cancels it.
+
+    `release` gives up the claim. It is called once, and it blocks.
+    """
+
+    def __init__(
+        self,
+        borrower: Borrower,
+        setup: Setup,
+        transcript: Transcript,
+        release: Callable[[], None],
+        *,
+        durable: bool,
+        may_sleep: bool = False,
+    ) -> None:
+        assert transcript.writer is not None
+        self._borrower, self._release, self._durable, self._may_sleep = borrower, release, durable, may_sleep
+        self.transcript, self.writer, self._system = transcript, transcript.writer, setup.system
+        self.tree = Tree.of(setup, transcript, Dialect)
+        self._event_loop = setup.system.port.loop
+        self._root = Member.at_root(self.tree)
+        self._loop = self._root.new_loop()
+        self._prepared, self._lacking = Given(), list[str]()
+        self._bound: object = (r.Options(), Given().of_terms)
+        self._opening: Future[None] | None = None
+        self.early: list[Mail] = []
+        self.forwarded: list[Future[bool]] = []  # what was early, if it could not be opened
+        self.is_open = self.closing = self.is_asleep = False
+        self.closed: Promise[None] = Promise(self._event_loop)
+        self._released, self._lingers_for = False, 0.0
+        self.undrained: dict[RunCore, None] = {}
+        self._recorder: Recorder | None = None
+        self._taking, self._taken = asyncio.Lock(), set[str]()
+        self._sent_up_to = 0  # the lines that must be stored for each message so far to be
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._end_last_try: Callable[[], object] = bool
+        self.writer.on_message = self._note_message
+
+    @property
+    def live(self) -> RunCore | None:
+        return self._loop.live
+
+    @property
+    def given(self) -> Given:
+        return self._prepared | self._borrower.given
+
+    # Opening
+
+    def open(self) -> Future[None]:
+        if self.is_open:
+            return resolved(None)
+        if self._opening is None:
+            self._opening = Context().run(spawn, self._event_loop, self._open)
+        return self._opening
+
+    async def _open(self) -> None:
+        self._prepared = await self._borrower.prepare()
+        options = self._prepared.checked(self.tree.setup)
+        await self.transcript.open()
+        waiting = await self._waiting_mail()
+        self.finish_opening(options, waiting)
+
+    def finish_opening(
+        self, prepared: r.Options | None = None, waiting: dict[str, Mail] | None = None
+    ) -> None:
+        if self._borrower.store or self.writer.last_event:
+            self.record_events()
+        self.is_open = True
+        if prepared:
+            mailbox.enter(self.transcript, prepared)
+        self._take(waiting or {})
+        early, self.early = self.early, []
+        for each in early:
+            self.deliver(each)
+        self.bind()
+        self._send_what_is_due()
+
+    def linger_if_it_fails(self, seconds: float) -> None:
+        """Keep the claim for that long if it cannot be opened, so that no worker tries again at once."""
+        self._lingers_for = seconds
+
+    def bind(self) -> None:
+        """The options as they now stand hold from the next step of every agent."""
+        tree, history, given = self.tree, self.transcript.history, self.given
+        before = terms = tree.terms
+        if self._bound != (bound := (history.options, given.of_terms)):
+            self._bound, (terms, self._lacking) = bound, terms_of(tree.setup, history.options, given)
+        if terms != before:
+            tree.terms = terms
+            self._root.backends = Member.at_root(tree).backends
+            self._loop.use(self._root.loop_settings())
+        if not (run := self.live):
+            return
+        run.shared.deps = run.shared.deps if given.deps is None else given.deps
+        has_begun = run.rounds is not None and run.rounds.has_begun
+        if terms.budget != before.budget == run.ledger.budget:
+            so_far = add_spent(history.budgeted, self.transcript.spent_below()) if has_begun else None
+            run.ledger.limit_to(terms.budget, so_far)
+            run.start_clock()
+        if self._lacking and has_begun:
+            run.stop(self._block(_lack(self._lacking), lasting=False))
+
+    # Mail
+
+    async def take_mail(self) -> None:
+        async with self._taking:
+            waiting = await self._waiting_mail()
+            if waiting:
+                await self.read_children()
+            if not self.closing:
+                self._take(waiting)
+
+    async def _waiting_mail(self) -> dict[str, Mail]:
+        if (store := self._borrower.store) is None:
+            return {}
+        items = await thread_future(lambda: store.mail(self._borrower.id), "store")
+        self._taken.intersection_update(item.key for item in items)
+        return {item.key: mailbox.of_item(item) for item in items if item.key not in self._taken}
+
+    def _take(self, waiting: dict[str, Mail]) -> None:
+        for key, each in waiting.items():
+            self.deliver(each)
+            self._taken.add(key)
+            self.writer.take(key)
+
+    async def read_children(self) -> None:
+        """A child's transcript is in memory only while something refers to it, as its run does."""
+        is_at_work = self.live and self.live.rounds and self.live.rounds.has_begun
+        if not (is_at_work or self.transcript.is_as_opened) and self.transcript.history.children.unsettled():
+            await self.writer.read(self.transcript.read_unsettled)
+
+    def deliver(self, mail: Mail) -> bool:
+        """Whether it had an effect. Before it is open, that is taken for granted."""
+        if not self.is_open:
+            self.early.append(mail)
+            return True
+        run, was_open = self.live, self.transcript.history.open_run
+        if isinstance(mail, r.SubagentHalted) and (found := self.tree.pool.find(mail.agent_id)):
+            found[0].halt(found[1])
+            return True
+        if isinstance(mail, r.RunCancelled) and run and mail.run_id == run.stream.run_id:
+            run.stop(CANCEL)
+            return True
+        if (place := mailbox.enter(self.transcript, mail)) is None:
+            return False
+        match mail:
+            case r.Posted():
+                self._sent_up_to = self.writer.added
+                if not (run and run.rounds and run.rounds.hear(mail)):
+                    self._borrower.has_new_message()
+            case r.Options():
+                self.bind()
+            case r.PromptAnswered():
+                self.tree.desk.hear(mail)
+            case r.CallSettled() if waiter := self._run_of(place):
+                waiter.catch_up_bus()
+            case r.RunCancelled():
+                spent = (
+                    was_open and was_open.closed and spent_beyond(was_open.closed.spent, was_open.reported)
+                )
+                self._store_event(RunEnded("cancelled", spent=spent or None, run_id=mail.run_id or ""))
+            case r.Scheduled() | r.Unscheduled():
+                self._send_what_is_due()
+        return True
+
+    def _run_of(self, place: Transcript) -> RunCore | None:
+        if place is self.transcript:
+            return self.live
+        found = self.tree.pool.find(place.history.meta.get("agent-id", ""))
+        return found[1].run if found else None
+
+    def _send_what_is_due(self) -> None:
+        """A schedule moves on in the write that has its message, so each time sends one."""
+        world, schedules = world_of(self._event_loop), self.transcript.history.schedules
+        for due in [each for each in schedules.values() if each.at <= world.now()]:
+            if at := due.cron and next_time(due.cron, due.zone, world.now()):
+                self.transcript.record(r.Scheduled(schedule=msgspec.structs.replace(due, at=at)))
+            else:
+                self.transcript.record(r.Unscheduled(key=due.key))
+            self.deliver(r.Posted(id=world.new_id("message"), text=due.text, urgent=True))
+        if schedules:
+            self._after(min(each.at for each in schedules.values()) - world.now(), self._send_what_is_due)
+
+    def _after(self, seconds: float, method: Callable[[], None]) -> None:
+        if earlier := self._timers.pop(method.__name__, None):
+            earlier.cancel()
+        if not self.closing:
+            self._timers[method.__name__] = self._event_loop.call_later(seconds, method, context=Context())
+
+    async def acknowledge(self) -> None:
+        """Returns once each message that it was given is stored, and raises if one cannot be."""
+        try:
+            await self.open()
+        except Exception:
+            if not self.forwarded:
+                raise
+            for posting in self.forwarded:
+                await posting
+        try:
+            if self.writer.stored < self._sent_up_to and not self.closing:
+                await self.saved()
+        except TranscriptError:
+            if self.writer.stored < self._sent_up_to:
+                raise
+        if self.writer.stored < self._sent_up_to:
+            await self.closed
+        if self.writer.stored < self._sent_up_to:
+            raise TranscriptError(f"a message to {self._borrower.id!r} was not stored: {self.writer.failure}")
+
+    @property
+    def is_acknowledged(self) -> bool:
+        return self.is_open and self.writer.stored >= self._sent_up_to
+
+    async def saved(self) -> None:
+        if saving := self.writer.saved():
+            await saving
+
+    # Runs
+
+    def start(self, plan: Plan, *, by_name: bool = True) -> RunCore:
+        """One that is not started `by_name` leaves alone a conversation that may be ending its process."""
+
+        async def admit(run: RunCore) -> Plan:
+            return await self._admit(run, plan, by_name)
+
+        return self._loop.start(plan._replace(admit=admit), self._shared(), self._track)
+
+    def serve(self, function: Callable[[Provider], Awaitable[str | RunResult | None]]) -> RunCore:
+        """For a parent that is not our loop and has no bus, such as an MCP client."""
+        setup, provider = self.tree.setup, self._root.guarded(Dialect(self._root, external=True))
+        budget, shared = self.tree.terms.budget, self._shared()
+        run = RunCore(
+            self._system, self.transcript, None, budget, gate=setup.gate, hooks=setup.hooks, shared=shared
+        )
+        self._track(run)
+        run.start(function_body(lambda: function(provider)))
+        return run
+
+    def _shared(self) -> Shared:
+        activity = Activity(self._event_loop, lambda: self._after(SLEEP_AFTER, self._sleep_if_it_can))
+        return Shared(self.given.deps, self.tree.desk, activity, self._borrower.post)
+
+    def _track(self, run: RunCore) -> None:
+        self.undrained[run] = None
+        run.drained.add_done_callback(lambda _: call_on(self._event_loop, self._drained, run))
+        if self._recorder:
+            self._recorder.follow(run)
+
+    def _drained(self, run: RunCore) -> None:
+        self.undrained.pop(run, None)
+        self._end_last_try()
+        self._borrower.reconsider()
+
+    async def _admit(self, run: RunCore, plan: Plan, by_name: bool) -> Plan:
+        """The first step of every run. One that is turned back leaves everything as it found it."""
+        goes_on = plan.mode in ("resume", "reply")
+        try:
+            if not self.is_open:
+                await self.open()
+        except InUse:
+            if not (goes_on and self._borrower.store):
+                raise
+            run.turn_back(Stop(MOVED))
+        history = self.transcript.history
+        if (
+            plan.answer_format is None
+            and plan.mode != "compact"
+            and (output := self.given.output) is not None
+        ):
+            plan = plan._replace(answer_format=AnswerFormat(output, OUTPUT_RETRIES))
+        if plan.mode == "resume" and not history.unfinished:
+            return plan
+        if plan.mode == "compact" and history.open_run:
+            run.turn_back(Stop(BLOCKED, "a run is unfinished: resume or cancel it before you compact"))
+        if obstacle := await self.obstacle(
+            goes_on=goes_on, by_name=by_name, has_output=plan.answer_format is not None
+        ):
+            run.turn_back(obstacle)
+        if goes_on and not by_name and history.open_run and history.open_run.stalls == MOST_STALLS - 1:
+            await self._begin_last_try()
+        return plan
+
+    async def obstacle(self, *, goes_on: bool, by_name: bool, has_output: bool) -> Stop | None:
+        """What keeps a run from working here. If the conversation has work left, it is then blocked."""
+        history, lacking = self.transcript.history, self._lacking
+        if goes_on:
+            await self.read_children()
+            if history.open_run and history.children.unsettled() and self.transcript.unreadable:
+                return self._block(self.transcript.unreadable, lasting=True)
+            if not by_name and (reason := poison(history)):
+                return self._block(reason, lasting=True)
+            lacking = lacking + await lacking_to_go_on(
+                self._root, has_output or self.given.output is not None
+            )
+        return self._block(_lack(lacking), lasting=False) if lacking else None
+
+    def _block(self, reason: str, *, lasting: bool) -> Stop:
+        history, blocked = self.transcript.history, r.RunBlocked(reason=reason, lasting=lasting)
+        if history.unfinished and history.blocked != blocked:
+            self.transcript.record(blocked)
+            run_id = history.open_run.opened.run_id if history.open_run else ""
+            self._store_event(Log("error", f"The conversation is blocked: {reason}", run_id=run_id))
+        return Stop(BLOCKED, reason)
+
+    async def _begin_last_try(self) -> None:
+        """One at a time, so that a conversation that ends the process takes no other's last try with it."""
+        await self._borrower.last_tries.acquire()
+
+        def end() -> None:
+            self._end_last_try = bool
+            timer.cancel()
+            self._borrower.last_tries.release()
+
+        self._end_last_try, timer = end, self._event_loop.call_later(_LAST_TRY_ALONE, end, context=Context())
+
+    def _note_message(self, log: str, added: r.MessageAdded) -> None:
+        if added.message.role != "user":
+            self._note_progress()
+        elif not (log or added.message.origin) and self._recorder and (run := self._loop.active):
+            self._recorder.note_read(run, added)
+
+    def _note_progress(self) -> None:
+        if (run := self.transcript.history.open_run) and run.stalls:
+            self.transcript.record(r.RunAdvanced())
+            self._end_last_try()
+
+    def _sleep_if_it_can(self) -> None:
+        run, root = self.live, self.transcript
+        if not (run and run.shared.activity) or run.shared.activity.working or run.shared.busy:
+            return
+        if self.writer.asking_since or only_waits(root):
+            self._note_progress()
+        is_free = not (run.link or run.caller or run.shared.on_idle)
+        if self._may_sleep and is_free and can_sleep(root, self.tree.setup.max_live):
+            run.record_working_time()
+            for _, own in at_work(root):
+                if below := self._run_of(own):
+                    below.record_working_time()
+            until = min((wait.until for wait in waits_in(root) if wait.until), default=None)
+            root.record(r.RunWaiting(until=until))
+            self.is_asleep = True
+            run.stop(Stop(MOVED))
+            self.close()
+
+    # Events
+
+    def record_events(self) -> None:
+        """A conversation that is not in a store keeps them only from when they are first read."""
+        if self._recorder is None:
+            self._recorder = Recorder(self.transcript, self._borrower.tell, self._borrower.is_read)
+            for run in self.undrained:
+                self._recorder.follow(run)
+
+    def _store_event(self, event: Log | RunEnded) -> None:
+        if self._recorder:
+            self._recorder.store(event)
+
+    # Stopping
+
+    async def stopped(self, run: RunCore | None) -> None:
+        if run:
+            await run.result
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._system.grace):
+                for each in list(self.undrained):
+                    await each.drained
+
+    async def forget_turns(self) -> None:
+        await self._loop.forget_turns()
+
+    def close(self, *, stop_runs: bool = True) -> Future[None]:
+        """The runs of one that could not be opened end by themselves."""
+        if "release" in self._timers:
+            self.release()
+        if self.closing:
+            return self.closed
+        self.closing = True
+        for timer in self._timers.values():
+            timer.cancel()
+        live = self.live
+        for run in list(self.undrained) if stop_runs else ():
+            if self._durable and run.rounds and run is live:
+                run.wind_down(self._system.grace, only_for_threads=True)
+            else:
+                run.stop(CANCEL)
+        if self.is_open and not self.undrained:
+            self.release()
+        else:
+            Context().run(spawn, self._event_loop, lambda: self._wind_down(live))
+        return self.closed
+
+    async def _wind_down(self, live: RunCore | None) -> None:
+        try:
+            await self.stopped(live)
+            if self._opening or self.early or self.transcript.has_early_records:
+                with contextlib.suppress(Exception):  # its runs and whoever sent to it are told
+                    await self.open()
+            if self._lingers_for and not self.is_open:
+                await thread_future(self.writer.mark_blocked, "store")
+                self._timers["release"] = self._event_loop.call_later(self._lingers_for, self.release)
+        finally:
+            if "release" not in self._timers or self._borrower.closing:
+                self.release()
+
+    def release(self) -> None:
+        if not self._released:
+            self.closing = self._released = True
+            for timer in self._timers.values():
+                timer.cancel()
+            self._system.port.defer(self.tree.pool.close)
+            if self._durable and self._borrower.store is None:  # a file may be opened again at once
+                self._release()
+                self._end()
+            else:
+                thread_future(self._release, "store").add_done_callback(self._released_on_thread)
+
+    def _released_on_thread(self, _: object) -> None:
+        if not call_on(self._event_loop, self._end):
+            self._end()
+
+    def _end(self) -> None:
+        if self._recorder:
+            self._recorder.release(self.writer.stored)
+        self.closed.resolve(None)
+
+
+def _lack(lacking: list[str]) -> str:
+    return f"this host lacks {', and '.join(lacking)}"

@@ -1,0 +1,114 @@
+"""The signals that hosts send one another through their store. Each has a poll behind it."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from contextvars import Context
+from typing import Any
+
+from loguru import logger
+
+from retinue.stores.base import Store, TranscriptError
+from retinue.system.future import Future, spawn
+from retinue.system.threads import thread_future
+
+# A reader says that it is there, so that events are signalled only while someone reads them.
+READING, GONE = b"reading", b"gone"
+HELLO = b"hello"  # from a host that has just begun to listen, and so knows of no reader
+EVERYONE = "*"
+READER_LASTS = 100.0
+
+
+class Signals:
+    """Used on the host's loop, where it calls `hear(conversation, signal)`."""
+
+    def __init__(
+        self,
+        store: Callable[[], Store],
+        loop: Callable[[], asyncio.AbstractEventLoop],
+        hear: Callable[[str, bytes], None],
+    ) -> None:
+        self._store, self._loop, self._hear = store, loop, hear
+        self._listening: Future[None] | None = None
+        self._stop: Callable[[], None] | None = None
+        self._closed = False
+        self._read_until: dict[str, float] = {}
+        self._plain: dict[tuple[str, bytes], None] = {}
+        self._events: dict[str, tuple[list[Any], Callable[[Any], Iterable[bytes]]]] = {}
+        self._sending: Future[None] | None = None
+
+    def listening(self) -> Future[None]:
+        """It never raises. After a failure, the next call tries again."""
+        if self._listening is None or (self._listening.done() and not (self._stop or self._closed)):
+            self._listening = Context().run(spawn, self._loop(), self._listen)
+        return self._listening
+
+    async def _listen(self) -> None:
+        loop = self._loop()
+
+        def arrive(conversation: str, signal: bytes) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(self._arrive, conversation, signal, context=Context())
+
+        try:
+            self._stop = await thread_future(lambda: self._store().listen(arrive), "store")
+        except TranscriptError as error:
+            logger.warning("Other hosts cannot be heard for now: {}", error)
+        else:
+            self.send(EVERYONE, HELLO)
+
+    def _arrive(self, conversation: str, signal: bytes) -> None:
+        if signal == READING:
+            self._read_until[conversation] = self._loop().time() + READER_LASTS
+        elif signal == GONE:
+            self._read_until.pop(conversation, None)
+        if not self._closed:
+            self._hear(conversation, signal)
+
+    def is_read(self, conversation: str) -> bool:
+        return conversation in self._read_until
+
+    def forget_old_readers(self) -> None:
+        now = self._loop().time()
+        self._read_until = {id: until for id, until in self._read_until.items() if until > now}
+
+    def send(self, conversation: str, signal: bytes) -> None:
+        self._plain.pop((conversation, signal), None)
+        self._plain[conversation, signal] = None
+        self._send_soon()
+
+    def send_events(
+        self, conversation: str, events: list[Any], pack: Callable[[Any], Iterable[bytes]]
+    ) -> None:
+        """Those that gather while the store is busy go together."""
+        self._events.setdefault(conversation, ([], pack))[0].extend(events)
+        self._send_soon()
+
+    def _send_soon(self) -> None:
+        if not self._closed and self._sending is None:
+            self._sending = Context().run(spawn, self._loop(), self._send_all)
+
+    async def _send_all(self) -> None:
+        await self.listening()
+        while self._plain or self._events:
+            signals = [
+                *self._plain,
+                *((id, signal) for id, (events, pack) in self._events.items() for signal in pack(events)),
+            ]
+            self._plain, self._events = {}, {}
+            with contextlib.suppress(TranscriptError):
+                await thread_future(functools.partial(self._signal, signals), "store")
+        self._sending = None
+
+    def _signal(self, signals: list[tuple[str, bytes]]) -> None:
+        for conversation, signal in signals:
+            self._store().signal(conversation, signal)
+
+    async def close(self) -> None:
+        self._closed = True
+        for pending in (self._sending, self._listening):
+            if pending:
+                await pending
+        if self._stop:
+            await thread_future(self._stop, "store")

@@ -1,0 +1,91 @@
+"""Taking up whatever is due in the store, a limited number at a time."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+
+from loguru import logger
+
+from retinue.stores.base import Claim, Store, TranscriptError
+from retinue.system.future import Promise
+from retinue.system.threads import thread_future
+from retinue.system.world import current_world
+
+POLL_EVERY = 1.0  # in case a signal is lost, or a holder has died
+_AT_ONCE = 8  # so that workers that start together each get a share
+_SOONEST = 0.02
+
+
+class Worker:
+    """`room()` is how many more it may take, and `take_up(claim, owner)` runs one."""
+
+    def __init__(
+        self,
+        store: Store,
+        room: Callable[[], int],
+        take_up: Callable[[Claim, str | None], object],
+        on_lost: Callable[[str], None],
+    ) -> None:
+        self._store, self._room, self._take_up, self._on_lost = store, room, take_up, on_lost
+        self._news: Promise[None] = Promise(None)
+        self._task: asyncio.Task[None] | None = None
+        self.is_working = False
+
+    def start(self, first: Callable[[], Awaitable[object]]) -> None:
+        self.is_working = True
+        self._task = asyncio.get_running_loop().create_task(self._work(first), context=Context())
+
+    def nudge(self) -> None:
+        self._news.resolve(None)
+
+    async def stop(self) -> None:
+        """It is not cancelled, since claims that were on their way would then be held by nobody."""
+        self.is_working = False
+        self.nudge()
+        if self._task:
+            await asyncio.shield(self._task)
+
+    async def _work(self, first: Callable[[], Awaitable[object]]) -> None:
+        with contextlib.suppress(TranscriptError):
+            await first()
+        has_failed = False
+        while self.is_working:
+            self._news, pause = Promise(None), POLL_EVERY
+            try:
+                pause, has_failed = await self._take_some(), False
+            except Exception as error:
+                if not has_failed:
+                    logger.warning("The worker cannot use its store for now: {}", error)
+                has_failed = True
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._news
+
+    async def _take_some(self) -> float:
+        """Gives how long it may then rest."""
+        poll = current_world().poll_after(POLL_EVERY)
+        if (most := min(self._room(), _AT_ONCE)) <= 0:
+            return poll
+        claims = await thread_future(lambda: self._claim(most), "store")
+        for claim, owner in claims:
+            if self.is_working:
+                self._take_up(claim, owner)
+            else:
+                await thread_future(claim.release, "store")
+        if len(claims) == most or self._news.done():
+            return 0
+        due = await thread_future(self._store.next_due, "store")
+        return poll if due is None else min(max(due - current_world().now(), _SOONEST), poll)
+
+    def _claim(self, most: int) -> list[tuple[Claim, str | None]]:
+        claims = self._store.claim_due(most, self._on_lost)
+        try:
+            found = [self._store.find(claim.conversation) for claim in claims]
+        except TranscriptError:
+            for claim in claims:
+                claim.release()
+            raise
+        return [
+            (claim, stored.owner if stored else None) for claim, stored in zip(claims, found, strict=True)
+        ]

@@ -1,0 +1,95 @@
+"""`Later`: a tool's result that comes from outside, perhaps days after the tool has returned."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from datetime import timedelta
+
+from retinue.protocol import ToolResult
+from retinue.protocol import records as r
+from retinue.protocol.limits import MAX_RESULT_CHARACTERS
+from retinue.runs.context import awaiting
+from retinue.runs.core import RunCore, current_core
+from retinue.stores.base import StoreUnreachable
+from retinue.system.world import world_of
+from retinue.tools import wording
+from retinue.tools.results import ToolError, as_result
+from retinue.transcript.history import OpenCall
+
+_LONGEST_KEY = 900
+_RETRY_AFTER = 1.0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Later:
+    """Returned by a tool whose result comes by `Chat.settle`, under `current_run().call_key`.
+
+    At the `timeout`, a `timedelta` or seconds, the result is `default`, or with none an error.
+    """
+
+    timeout: timedelta | float | None = None
+    default: object = None
+
+    def __post_init__(self) -> None:
+        if self.seconds is not None and not 0 <= self.seconds < float("inf"):
+            raise ValueError(f"timeout must be a time that is not negative, not {self.timeout!r}")
+
+    @property
+    def seconds(self) -> float | None:
+        return self.timeout.total_seconds() if isinstance(self.timeout, timedelta) else self.timeout
+
+
+def defer(call_id: str, later: Later) -> None:
+    """Record that the call in progress waits. Its round does the waiting, so a restart changes nothing."""
+    run = current_core()
+    if run is None or run.shared.post is None or run.transcript.history.open_call(call_id) is None:
+        raise ToolError(wording.CANNOT_WAIT)
+    until = None if later.seconds is None else world_of(run.loop).now() + later.seconds
+    default = None if later.default is None else as_result("Later", later.default)[0]
+    run.record(r.CallDeferred(call_id=call_id, until=until, default=default))
+
+
+async def late_result(run: RunCore, call: OpenCall) -> ToolResult:
+    """The timeout is posted like any other result, so the store decides which of them came first."""
+    deferred = call.deferred
+    assert deferred is not None and run.shared.post is not None
+    if call.settled:
+        run.note_wait_is_over()
+    with awaiting((call.key,), person=True) if call.settled is None else contextlib.nullcontext():
+        while call.settled is None:
+            left = None if deferred.until is None else deferred.until - world_of(run.loop).now()
+            if left is not None and left <= 0:
+                text, is_error = deferred.default, deferred.default is None
+                with contextlib.suppress(StoreUnreachable):
+                    await run.shared.post(
+                        r.CallSettled(
+                            key=call.key,
+                            result=wording.TIMED_OUT if text is None else text,
+                            is_error=is_error,
+                        )
+                    )
+                left = _RETRY_AFTER
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    if call.settled is None:
+                        await run.transcript.changed()
+    return ToolResult(call.call.id, call.settled.result, call.settled.is_error, call.settled.attachments)
+
+
+def as_settled(call_key: str, result: object) -> r.CallSettled:
+    """`result` is what a tool might have returned, or a `ToolError`."""
+    if not (isinstance(call_key, str) and 0 < len(call_key.encode(errors="replace")) <= _LONGEST_KEY):
+        raise ValueError(f"{repr(call_key)[:60]} is not the key of a call")
+    try:
+        text, attachments = (
+            (str(result), []) if isinstance(result, ToolError) else as_result("settle", result)
+        )
+    except ToolError as error:
+        raise TypeError(str(error)) from None
+    if len(text) > MAX_RESULT_CHARACTERS:
+        raise ValueError(
+            f"the result has {len(text):,} characters, and the limit is {MAX_RESULT_CHARACTERS:,}"
+        )
+    return r.CallSettled(
+        key=call_key, result=text, is_error=isinstance(result, ToolError), attachments=tuple(attachments)
+    )

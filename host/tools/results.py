@@ -1,0 +1,48 @@
+"""What a function returns, as the result that a model reads."""
+
+import dataclasses
+from typing import Any
+
+import msgspec
+
+from retinue.protocol import Attachment
+from retinue.protocol.attachments import media_type_of
+from retinue.protocol.text import describe
+from retinue.tools import wording
+
+
+class ToolError(Exception):
+    """Raised by a tool to give the model an error result in exactly these words."""
+
+
+def as_result(tool: str, value: object) -> tuple[str, list[Attachment]]:
+    """An attachment may stand alone or beside text. Inside other data, it leaves its name in the JSON."""
+    if isinstance(value, str):
+        return value, []
+    found: list[Attachment] = []
+
+    def without_attachments(part: object) -> object:
+        if isinstance(part, bytes | bytearray) and media_type_of(bytes(part[:12])):
+            part = Attachment(bytes(part))
+        if isinstance(part, Attachment):
+            found.append(part)
+            return part.name
+        if isinstance(part, msgspec.Struct) or dataclasses.is_dataclass(part) or hasattr(part, "model_dump"):
+            part = msgspec.to_builtins(part, builtin_types=(bytes, bytearray), enc_hook=_plain)
+        if isinstance(part, dict):
+            return {key: without_attachments(each) for key, each in part.items()}
+        return list(map(without_attachments, part)) if isinstance(part, list | tuple) else part
+
+    try:
+        data = without_attachments(value)
+        parts = value if isinstance(value, list | tuple) else [value]
+        if found and all(isinstance(part, str | bytes | bytearray | Attachment) for part in parts):
+            return "\n".join(part for part in parts if isinstance(part, str)), found
+        return msgspec.json.encode(data, enc_hook=_plain).decode(), found
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ToolError(wording.result_not_json(tool, describe(error))) from None
+
+
+def _plain(value: Any) -> object:
+    """Pydantic models give their fields. Paths and other strangers to JSON give their text."""
+    return value.model_dump() if hasattr(value, "model_dump") else str(value)

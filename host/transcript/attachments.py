@@ -1,0 +1,57 @@
+"""An attachment's bytes are one blob. A record has the blob's key in their place."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from retinue.protocol import records as r
+from retinue.stores.base import TranscriptError
+
+BLOB_PREFIX = "result-"
+MARK = b'"attachments":[{'
+_WITH_MESSAGES = (r.Forked, r.Shrunk, r.Rewound, r.Checkpoint)
+
+
+def blob_key(data: bytes, suffix: str) -> str:
+    """It follows from the content, so an attachment that later shrinks to a pointer is not stored again."""
+    return f"{BLOB_PREFIX}{hashlib.sha256(data).hexdigest()[:16]}.{suffix}"
+
+
+def may_have_attachments(payload: object, conversation_has_any: bool) -> bool:
+    if isinstance(payload, _WITH_MESSAGES):
+        return conversation_has_any
+    return bool(getattr(getattr(payload, "message", payload), "attachments", None))
+
+
+def without_bytes(payload: object, keep: Callable[[str, bytes], None]) -> Any:
+    plain = msgspec.to_builtins(payload, builtin_types=(bytes,))
+    for attachment in _attachments_in(plain):
+        if isinstance(data := attachment.get("data"), bytes):
+            del attachment["data"]
+            attachment["blob"] = blob_key(data, attachment["media-type"].partition("/")[2])
+            keep(attachment["blob"], data)
+    return plain
+
+
+def put_bytes_back(record: r.Record, blob: Callable[[str], bytes | None]) -> None:
+    for attachment in _attachments_in(record.payload) if record.type in r.PAYLOADS else ():
+        if isinstance(key := attachment.get("blob"), str):
+            if (data := blob(key)) is None:
+                raise TranscriptError(
+                    f"the attachment {attachment.get('name')!r} of record {record.id} is missing"
+                )
+            attachment["data"] = data
+
+
+def _attachments_in(value: object) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            if key == "attachments" and isinstance(inner, list | tuple):
+                yield from (each for each in inner if isinstance(each, dict))
+            else:
+                yield from _attachments_in(inner)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _attachments_in(inner)

@@ -1,0 +1,61 @@
+"""Older records as current ones. They are converted as they are read, and nothing else knows of them.
+
+In version 1 a child's end was two records, a whole report and an excerpt of it, and a withdrawn prompt was
+a denial. Its checkpoints hold a history of another shape. Its earliest runs did not record a call's start.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from retinue.protocol.records import EXCERPT_LIMIT, FORMAT_VERSION, Record
+
+
+def upgraded(records: Iterable[Record]) -> Iterator[Record]:
+    """One log's records, in order. A converted one keeps its id, so ids may then skip or repeat."""
+    ended: set[tuple[Any, Any]] = set()
+    records_starts = True
+    for record in records:
+        if record.v == FORMAT_VERSION:
+            yield record
+            continue
+        record, payload = replace(record, v=FORMAT_VERSION), record.payload
+        if record.type == "checkpoint":
+            continue
+        if not isinstance(payload, dict):
+            yield record
+        elif record.type == "subagent-report":
+            ended.add(_child(payload))
+            yield replace(record, type="subagent-settled", payload=_renamed(payload, "text", "result"))
+        elif record.type == "subagent-settled":
+            if _child(payload) in ended:
+                continue
+            # A nearly full disk took the excerpt alone. If that is cut, the child's own log has the whole.
+            is_whole = len(str(payload.get("result", ""))) < EXCERPT_LIMIT
+            yield record if is_whole else replace(record, type="subagent-halted")
+        elif record.type == "prompt-answered" and payload.get("text") == "withdrawn":
+            yield replace(record, payload={"id": payload.get("id"), "reply": "withdrawn"})
+        else:
+            if record.type == "run-started":
+                records_starts = payload.pop("durable", False)
+            yield record
+            if record.type == "message" and not records_starts:
+                yield from _starts(record)
+
+
+def _child(payload: dict[str, Any]) -> tuple[Any, Any]:
+    return str(payload.get("agent-id")), str(payload.get("generation", 1))
+
+
+def _renamed(payload: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {new if key == old else key: value for key, value in payload.items()}
+
+
+def _starts(reply: Record) -> Iterator[Record]:
+    """Where no start was recorded, any call may have started."""
+    match reply.payload:
+        case {"message": {"tool-calls": list(calls)}}:
+            for call in calls:
+                if isinstance(call, dict):
+                    yield replace(reply, type="tool-started", payload={"call-id": call.get("id")})

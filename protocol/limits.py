@@ -1,0 +1,22 @@
+"""Sizes far above real use, past which input is refused at once."""
+
+MAX_PROMPT_CHARACTERS = 16_000_000
+MAX_RESULT_CHARACTERS = 64_000_000
+MAX_CALLS_IN_REPLY = 10_000
+MAX_KEY_CHARACTERS = 200
+
+
+def check_prompt(text: object, what: str = "a message") -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be text, not {type(text).__name__}")
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise ValueError(f"{what} has {len(text):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}")
+    return text
+
+
+def check_key(key: object, what: str = "key") -> str:
+    if not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_CHARACTERS and key.isprintable()):
+        raise ValueError(
+            f"{what} must be 1 to {MAX_KEY_CHARACTERS} printable characters, not {repr(key)[:60]}"
+        )
+    return key

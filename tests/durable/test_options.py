@@ -1,0 +1,237 @@
+"""What binds a conversation is stored with it, and what cannot be stored keeps it from running without."""
+
+import asyncio
+
+import msgspec
+import pydantic
+import pytest
+
+from retinue import AgentType, Approve, Budget, Deny, Hooks, Tools, current_run
+from retinue.protocol import ToolCall
+
+from support.harness import Model, call, forever, virtual_time
+from support.projects import Cast, Pause, agent
+from support.replicas import Replicas, Shop, visit
+from support.restarts import paid, standstill
+
+options = pytest.mark.guarantee("durable.options")
+closed = pytest.mark.guarantee("durable.closed")
+recheck = pytest.mark.guarantee("durable.recheck")
+
+
+async def interrupted(replicas, act=lambda chat: chat.send("go"), **given):
+    async with replicas.make() as host:
+        await visit(host, act, **given)
+        await standstill()
+
+
+@options
+@virtual_time
+async def test_rules_budget_and_instructions_bind_after_a_bare_resume(system):
+    shop, model = Shop(), Model(forever, *[paid(call("pay", amount=n), 1000) for n in range(50)])
+    async with Replicas(system, model, **shop.options | {"allow": ["pay"]}) as replicas:
+        await interrupted(
+            replicas, deny=["pay"], budget=Budget(max_total_tokens=3000), instructions="Be brief."
+        )
+        (run,) = await (await replicas.host()).resume_all()
+        result = await run.result
+    assert (shop.paid, result.reason, result.spent.total_tokens) == ([], "budget-exhausted", 3000)
+    assert model.seen("system")[0].content.startswith("Be brief.")
+
+
+@options
+@pytest.mark.parametrize("where", ["the same host", "another host"])
+@pytest.mark.parametrize(
+    "given", [{"deny": ["pay"]}, {"budget": Budget(max_total_tokens=250)}], ids=["deny", "budget"]
+)
+@virtual_time
+async def test_options_given_later_bind_a_child_from_its_next_step(system, where, given):
+    shop, pause = Shop(), Pause(paid(call("pay", amount=2)))
+    cast = Cast(
+        paid(agent("job", "worker")), job=[paid(call("pay", amount=1)), pause, paid(call("pay", amount=3))]
+    )
+    async with Replicas(system, cast, **shop.options | {"allow": ["pay"]}) as replicas:
+        host = await replicas.host()
+        run = host.conversation(id="c").send("go")
+        await pause.reached.wait()
+        await visit(host if where == "the same host" else await replicas.host(), lambda chat: None, **given)
+        await standstill()
+        pause.releasing()(None)
+        await run.result
+    assert shop.paid == [1]
+
+
+@options
+@virtual_time
+async def test_an_option_that_is_not_given_stays_and_an_empty_one_clears(system):
+    shop = Shop()
+    model = Model(*[turn for n in (1, 2, 3) for turn in (call("pay", amount=n), "done")])
+    async with Replicas(system, model, **shop.options | {"allow": ["pay"]}) as replicas:
+        for given in ({"deny": ["pay"]}, {"instructions": "Other."}, {"deny": []}):
+            async with replicas.make() as host:
+                await visit(host, lambda chat: chat.send("go").result, **given)
+    assert shop.paid == [3]
+
+
+class Even(msgspec.Struct):
+    n: int
+
+    def __post_init__(self):
+        if self.n % 2:
+            raise ValueError("odd")
+
+
+class Checked(pydantic.BaseModel):
+    n: int
+
+    @pydantic.field_validator("n")
+    @classmethod
+    def is_even(cls, n):
+        return Even(n).n
+
+
+class Plain(pydantic.BaseModel):
+    n: int
+
+
+@closed
+@pytest.mark.parametrize("need", ["deps", "model", "struct", "pydantic"])
+@virtual_time
+async def test_a_host_that_lacks_a_need_runs_nothing_and_one_that_has_it_goes_on(system, need):
+    def answer(request):
+        seen.append(current_run().deps)
+        return '{"n": 2}'
+
+    seen, model, hosts_own = [], Model(forever, answer), Model()
+    output = {"struct": Even, "pydantic": Checked}.get(need)
+    given = {"deps": {"deps": "the database"}, "model": {"model": model}}.get(need, {})
+    async with Replicas(system, hosts_own if need == "model" else model) as replicas:
+        await interrupted(replicas, lambda chat: chat.run("go", output=output), **given)
+        lacking = await replicas.host()
+        assert await lacking.resume_all() == []
+        status = await visit(lacking, lambda chat: chat.status())
+        assert (status.state, {"deps": "deps", "model": "backend"}.get(need, "output") in status.reason) == (
+            "blocked",
+            True,
+        )
+        assert (await visit(lacking, lambda chat: chat.resume().result)).reason == "blocked"
+        assert (len(model.requests), hosts_own.requests) == (1, [])
+        (run,) = await (await replicas.host(prepare=lambda id: given | {"output": output})).resume_all()
+        result = await run.result
+    assert (result.outcome, seen) == ("completed", [given.get("deps")])
+    assert result.output == (output and output(n=2))
+
+
+@closed
+@virtual_time
+async def test_a_type_with_no_checks_in_code_is_no_need(system):
+    async with Replicas(system, Model(forever, '{"n": "x"}', '{"n": 1}')) as replicas:
+        await interrupted(replicas, lambda chat: chat.run("go", output=Plain))
+        (run,) = await (await replicas.host()).resume_all()
+        assert (await run.result).output == {"n": 1}
+
+
+@closed
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"agents": [AgentType("other", "Another.")]}, "'worker'"), ({"tools": None, "allow": []}, "'pay'")],
+)
+@virtual_time
+async def test_an_open_approval_outlasts_a_host_that_lacks_its_agent_or_tool(system, changes, named):
+    shop = Shop()
+    async with Replicas(system, Cast(agent("job", "worker"), job=[call("pay")]), **shop.options) as replicas:
+        await interrupted(replicas)
+        lacking = await replicas.host(**changes)
+        assert await lacking.resume_all() == []
+        assert named in (await visit(lacking, lambda chat: chat.status())).reason
+        (prompt,) = await visit(lacking, lambda chat: chat.prompts())
+        assert await visit(lacking, lambda chat: chat.answer(prompt.id, "once"))
+        await replicas.host(worker=True)
+        await standstill()
+        assert (shop.paid, (await visit(lacking, lambda chat: chat.status())).state) == ([1], "idle")
+
+
+async def approved_under(replicas, reply="once", **changes):
+    """The prompts that were answered, one after the other, under a new host."""
+    await interrupted(replicas)
+    chat, prompts = (await replicas.host(**changes)).conversation(id="c"), []
+    run = chat.resume()
+    await standstill()
+    while not run.result.done():
+        prompts += await chat.prompts()
+        assert await chat.answer(prompts[-1].id, reply)
+        await standstill()
+    return prompts
+
+
+@recheck
+@pytest.mark.parametrize("guard", ["hook", "rule"])
+@virtual_time
+async def test_an_approved_call_meets_the_guards_of_a_later_deploy(system, guard):
+    shop, seen = Shop(), []
+    hooks = Hooks(before_tool=lambda call: seen.append(call.name) or Deny("Not any more."))
+    async with Replicas(system, Model(call("pay")), **shop.options) as replicas:
+        await approved_under(replicas, **{"hooks": hooks} if guard == "hook" else {"deny": ["pay"]})
+    assert (shop.paid, seen) == ([], ["pay"] if guard == "hook" else [])
+
+
+@recheck
+@pytest.mark.parametrize("change", ["nothing", "parameters", "rewriting"])
+@virtual_time
+async def test_the_person_is_asked_again_only_if_the_call_would_now_mean_something_else(system, change):
+    async def pay(amount: int = 1, currency: str = "EUR") -> str:
+        """Pays."""
+        shop.paid.append(amount)
+        return "paid"
+
+    shop = Shop()
+    changes = {
+        "parameters": {"tools": Tools(pay), "allow": []},
+        "rewriting": {"hooks": Hooks(before_tool=lambda call: ToolCall(call.id, "pay", '{"amount": 9}'))},
+    }
+    async with Replicas(system, Model(call("pay", amount=5)), **shop.options) as replicas:
+        prompts = await approved_under(replicas, **changes.get(change, {}))
+    assert (len(prompts), shop.paid) == {"nothing": (1, [5]), "parameters": (2, [5]), "rewriting": (2, [9])}[
+        change
+    ]
+
+
+@recheck
+@pytest.mark.parametrize(("amount", "paid_out"), [(3, [3]), (666, [])])
+@virtual_time
+async def test_an_edited_call_passes_the_hooks_again(system, amount, paid_out):
+    shop, ended = Shop(), []
+    hooks = Hooks(
+        before_tool=lambda call: Deny("Too much.") if "666" in call.arguments else None,
+        after_tool=lambda call, result: ended.append(call.arguments),
+    )
+    async with Replicas(system, Model(call("pay", amount=5)), hooks=hooks, **shop.options) as replicas:
+        assert len(await approved_under(replicas, Approve({"amount": amount}))) == 1
+    assert (shop.paid, ended) == (paid_out, [f'{{"amount":{amount}}}'])
+
+
+@recheck
+@virtual_time
+async def test_an_edited_call_passes_the_rules_again(system, tmp_path):
+    model = Model(call("write_file", path="a.txt", content="x"))
+    options = {"workspace": True, "root": tmp_path, "deny": ["Edit(./b.txt)"]}
+    async with Replicas(
+        system, model, on_permission=lambda _: Approve({"path": "b.txt", "content": "x"}), **options
+    ) as replicas:
+        result = await visit(await replicas.host(), lambda chat: chat.send("go").result)
+    assert ([denial.reason for denial in result.denials], list(tmp_path.iterdir())) == (
+        ["a rule denies it"],
+        [],
+    )
+
+
+@virtual_time
+async def test_arguments_that_are_no_object_are_refused_and_leave_the_prompt_open(system):
+    async with Replicas(system, Model(call("pay")), **Shop().options) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        chat.send("go")
+        await asyncio.sleep(1)
+        (prompt,) = await chat.prompts()
+        with pytest.raises(ValueError, match="one JSON object"):
+            await chat.answer(prompt.id, Approve("[1]"))
+        assert await chat.prompts() == [prompt]

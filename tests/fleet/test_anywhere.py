@@ -1,0 +1,260 @@
+"""Any host that shares the store serves any conversation, and each owner sees only their own."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from retinue import Attachment, NotFound, Tools, current_run
+from retinue.protocol import Reply
+from retinue.system.world import current_world
+
+from support.harness import Model, call, forever, of_type, virtual_time
+from support.projects import Cast, Pause, agent
+from support.replicas import Replicas, Shop, visit
+from support.restarts import paid, standstill
+from support.tenants import is_end, until_event
+
+anywhere = pytest.mark.guarantee("fleet.anywhere")
+PNG = b"\x89PNG\r\n\x1a\n" + b"pixels" * 50
+
+
+@anywhere
+@virtual_time
+async def test_another_host_sends_reads_answers_and_stops_while_the_holder_works(system):
+    shop = Shop()
+    cast = Cast(
+        [agent("a", "worker"), agent("b", "worker")], "Heard.", "Over.", "Over.", a=[call("pay")], b=[forever]
+    )
+    async with Replicas(system, cast, **shop.options) as replicas:
+        first = (await replicas.host()).conversation(id="c").send("go")
+        chat = (await replicas.host(never := Model())).conversation(id="c")
+        await standstill()
+        second = chat.send("Any news?")
+        await standstill()
+        assert [each.agent_id for each in await chat.agents()] == ["worker-1", "worker-2"]
+        (prompt,) = await chat.prompts()
+        assert [await chat.answer(prompt.id, "once") for _ in range(2)] == [True, False]
+        assert [await chat.stop("worker-2") for _ in range(2)] == [True, False]
+        results = [await run.result for run in (first, second)]
+        assert (second.id, results[1].text, results[1].tool_uses) == (first.id, results[0].text, 2)
+        assert "Any news?" in [each.content for each in chat.messages]
+    assert (shop.paid, never.requests, results[0].outcome) == ([1], [], "completed")
+
+
+@anywhere
+@pytest.mark.parametrize("state", ["working", "waiting", "suspended"])
+@pytest.mark.parametrize("by", ["chat", "run"])
+@virtual_time
+async def test_a_cancel_from_another_host_is_final(system, state, by):
+    shop = Shop()
+    cast = Cast(paid(agent("job", "worker")), job=[forever if state == "working" else call("pay")])
+    async with Replicas(system, cast, **shop.options) as replicas:
+        holder = await replicas.host()
+        first = await visit(holder, lambda chat: chat.send("go"))
+        await (asyncio.sleep(0.1) if state == "suspended" else standstill())
+        chat = (await replicas.host()).conversation(id="c")
+        if state == "suspended":
+            await holder.suspend()
+        assert (await chat.status()).state == state
+        if by == "run" and state == "working":
+            run = chat.resume()
+            await standstill()
+            run.cancel()
+        else:
+            assert await chat.cancel()
+        await standstill()
+        assert (await first.result).outcome == "cancelled"
+        assert (await chat.cancel(), await chat.prompts(), await holder.resume_all()) == (False, [], [])
+        assert ((await chat.status()).state, (await chat.send("Again.").result).outcome) == (
+            "idle",
+            "completed",
+        )
+    assert shop.paid == []
+
+
+@anywhere
+@virtual_time
+async def test_a_reader_takes_no_claim_and_makes_nothing(system):
+    async with Replicas(system, Model()) as replicas:
+        async with (await replicas.host()).conversation(id="c", owner="ada", deny=["pay"], deps=1) as chat:
+            reading = asyncio.ensure_future(anext(chat.events(), None))
+            assert (await chat.status()).state == "new"
+            assert [await chat.prompts(), await chat.agents(), await chat.schedules(), [*chat.messages]] == [
+                []
+            ] * 4
+            assert [await chat.cancel(), await chat.stop("a-1"), await chat.settle("k", 1)] == [False] * 3
+        assert (await reading, replicas.store.conversations(), replicas.store.claims) == (None, [], [])
+
+
+@anywhere
+@virtual_time
+async def test_live_tokens_reach_a_reader_elsewhere_and_are_signalled_only_for_one(system):
+    class Slow:
+        name = "slow"
+
+        async def complete(self, request, on_text):
+            for word in ("one ", "two"):
+                await asyncio.sleep(1)
+                on_text(word)
+            return Reply("one two")
+
+    async with Replicas(system, Slow()) as replicas:
+        signals, host = [], await replicas.host()
+        replicas.store.listen(lambda id, signal: signals.append(signal))
+        async with (await replicas.host()).conversation(id="c") as reader:
+            events = reader.events()
+            reading = asyncio.ensure_future(until_event(events, is_end))
+            await visit(host, lambda chat: chat.send("go").result)
+            assert [each.text for each in of_type(await reading, "token")] == ["one ", "two"]
+            await events.aclose()
+        await standstill()
+        signals.clear()
+        await visit(host, lambda chat: chat.send("more").result)
+    assert [each for each in signals if b"token" in each] == []
+
+
+@pytest.mark.guarantee("durable.mailbox")
+@pytest.mark.parametrize("worker", [False, True])
+@virtual_time
+async def test_a_second_message_with_one_key_is_the_first(system, worker):
+    async with Replicas(system, model := Model("First.", "Second.", "Third."), worker=worker) as replicas:
+        chats = [(await replicas.host()).conversation(id="c") for _ in range(2)]
+        runs = [chat.send("go", key="request-1") for chat in chats]
+        await runs[0].result
+        await chats[0].send("more", key="request-2").result
+        runs.append(chats[1].send("go", key="request-1"))
+        assert [(await run.result).text for run in runs] == ["First."] * 3
+        assert len({run.id for run in runs}) == 1
+    assert [each.content for each in model.seen("user")] == ["go", "more"]
+
+
+@pytest.mark.guarantee("media.once")
+@virtual_time
+async def test_an_attachment_goes_by_the_mailbox_and_is_stored_once(system):
+    picture = Attachment(PNG, name="shot.png")
+    async with Replicas(system, model := Model()) as replicas:
+        for key in "ab":
+            async with replicas.make() as host:
+                await visit(
+                    host, lambda chat, key=key: chat.send("Look.", key=key, attachments=[picture]).result
+                )
+        blobs = [data for batch in replicas.store.batches for data in batch.blobs.values()]
+        assert (blobs.count(PNG), max(map(len, replicas.store.read("c", ""))) < len(PNG)) == (1, True)
+    assert [each.attachments for each in model.seen("user")] == [(picture,)] * 2
+
+
+@pytest.mark.guarantee("fleet.owner")
+@pytest.mark.parametrize("held", [False, True])
+@virtual_time
+async def test_a_conversation_does_not_exist_for_another_owner(system, held):
+    async def whose() -> str:
+        """Says whose it is."""
+        return f"{current_run().owner} {current_run().conversation_id}"
+
+    model = Model(paid(call("whose")), forever if held else "done")
+    async with Replicas(system, model, tools=Tools(whose), allow=["whose"]) as replicas:
+        host = await replicas.host()
+        await visit(host, lambda chat: chat.send("go"), owner="ada")
+        await standstill()
+        written, chat = len(replicas.store.batches), host.conversation(id="c", owner="eve", deny=["whose"])
+        for attempt in (
+            chat.status,
+            chat.prompts,
+            chat.agents,
+            chat.cancel,
+            chat.schedules,
+            chat.rewind,
+            chat.__aenter__,
+        ):
+            with pytest.raises(NotFound, match="no conversation 'c'"):
+                await attempt()
+        for act in (
+            lambda chat: chat.send("x"),
+            lambda chat: chat.send("x", key="k"),
+            lambda chat: anext(chat.events()),
+        ):
+            chat = host.conversation(id="c", owner="eve", keep_running=True)
+            with pytest.raises(NotFound, match="no conversation 'c'"):
+                done = act(chat)
+                await (done if hasattr(done, "__await__") else chat.__aexit__())
+        with pytest.raises(NotFound):
+            await host.erase("c", owner="eve")
+        assert (await host.conversations(owner="eve"), (await host.usage(owner="eve")).total_tokens) == (
+            [],
+            None,
+        )
+        assert [(each.id, each.spent.total_tokens) for each in await host.conversations(owner="ada")] == [
+            ("c", 100)
+        ]
+        assert (len(replicas.store.batches), replicas.store.mail("c")) == (written, [])
+    assert model.seen("tool")[0].content == "ada c"
+
+
+@virtual_time
+async def test_conversations_come_in_pages_by_state(system):
+    async with Replicas(system, Cast(wait=[call("pay")]), **Shop().options) as replicas:
+        host = await replicas.host()
+        for id in "abcde":
+            await visit(host, lambda chat, id=id: chat.send("wait" if id == "c" else "go"), id=id)
+            await standstill()
+        first = await host.conversations(limit=2)
+        for after in (first[-1], first[-1].id, first[-1].cursor):
+            assert [each.id for each in [*first, *await host.conversations(after=after)]] == [*"edcba"]
+        assert [each.id for each in await host.conversations(state="waiting")] == ["c"]
+        with pytest.raises(ValueError, match="state must be one of"):
+            host.conversations(state="asleep")
+
+
+@pytest.mark.guarantee("fleet.usage")
+@virtual_time
+async def test_usage_is_exact_across_hosts_rewinds_nested_runs_and_erasure(system):
+    async def research() -> str:
+        """Starts a run of its own."""
+        return (await host.run("inner").result).text
+
+    cast = Cast(
+        paid(agent("job", "worker")),
+        paid(call("research")),
+        paid("done"),
+        paid("again"),
+        job=[paid("x")],
+        inner=[paid("y")],
+    )
+    async with Replicas(system, cast, tools=Tools(research), allow=["research"]) as replicas:
+        host = await replicas.host()
+        await visit(host, lambda chat: chat.send("go").result, owner="ada")
+        await asyncio.sleep(3600)
+        since, other = (
+            datetime.fromtimestamp(current_world().now(), UTC) - timedelta(minutes=5),
+            await replicas.host(),
+        )
+        await visit(other, lambda chat: chat.rewind(1), owner="ada")
+        await visit(other, lambda chat: chat.send("go").result, owner="ada")
+        await host.erase(owner="ada")
+        totals = [await host.usage(), await host.usage(owner="ada"), await other.usage(since=since)]
+    assert [each.total_tokens for each in totals] == [600, 600, 100]
+
+
+@pytest.mark.guarantee("fleet.erase")
+@pytest.mark.parametrize("where", ["here", "elsewhere"])
+@pytest.mark.parametrize("state", ["working", "waiting"])
+@virtual_time
+async def test_erase_stops_the_tree_and_leaves_nothing(system, where, state):
+    shop, pause = Shop(), Pause(call("pay"))
+    cast = Cast(agent("job", "worker"), job=[pause if state == "working" else call("pay")])
+    async with Replicas(system, cast, **shop.options) as replicas:
+        holder = await replicas.host()
+        run = await visit(holder, lambda chat: chat.send("go"), owner="ada")
+        await standstill()
+        await (holder if where == "here" else await replicas.host()).erase("c")
+        assert (await run.result).outcome == "cancelled"
+        pause.releasing()(None)
+        await asyncio.sleep(30)
+        assert (replicas.store.conversations(), replicas.store.logs("c"), await holder.agents()) == (
+            [],
+            [],
+            [],
+        )
+        assert (await visit(holder, lambda chat: chat.send("go").result, owner="bob")).text == "done"
+    assert shop.paid == []
