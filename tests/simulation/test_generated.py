@@ -55,12 +55,6 @@ def things_in(simulation):
         yield f"a run ends for {run.result.get().reason}"
 
 
-def test_an_answer_that_is_put_back_and_then_waited_for_is_heard_once():
-    simulation = generated(33045)
-    simulation.run()
-    assert ("bus", m.Restore) in things_in(simulation)
-
-
 def test_the_first_seeds_break_no_rule():
     for seed in range(300):
         generated(seed).run()

@@ -6,8 +6,10 @@ import contextlib
 import pytest
 
 from retinue import Catalog, Child, CompletionBus, Host, Run
+from retinue.agent_loop.parking import take_arrivals
 from retinue.protocol import ToolResult
 from retinue.protocol import messages as m
+from retinue.system.handle import core_of
 from retinue.testing import any_moment, explore, settle, simulate
 from retinue.testing.scenarios.stage import CountingSession, Stage
 from retinue.testing.simulator.simulation import Simulation
@@ -63,6 +65,37 @@ def test_a_second_cancelled_run_does_not_drop_the_first_runs_answer():
         await stage.finish()
 
     assert explore(scenario).finished
+
+
+def test_an_answer_that_is_put_back_and_then_waited_for_is_heard_once():
+    async def scenario(system):
+        stage, bus, may_end = Stage(system), CompletionBus(system), asyncio.Event()
+
+        async def child():
+            await may_end.wait()
+            return "answer"
+
+        async def script(run, messages):
+            if len(messages) == 1:
+                return [stage.task("job")]
+            if may_end.is_set():
+                return "done"
+            may_end.set()
+            await settle()
+            drain = asyncio.ensure_future(take_arrivals(core_of(run), core_of(bus)))
+            await asyncio.sleep(0)
+            drain.cancel()
+            await settle()
+            return [stage.wait("worker-1")]
+
+        subagents = stage.subagents(lambda spec: Child(Run.start(child, system=system)), background=True)
+        assert (await stage.loop(script, provider=subagents, bus=bus).run("go").result).text == "done"
+        await stage.finish()
+        assert len(stage.facts.put_back) == 1
+        assert [each.role for each in stage.messages if each.body == "answer"] == ["tool"]
+
+    for seed in SEEDS:
+        simulate(scenario, seed=seed)
 
 
 def test_a_message_is_not_swallowed_by_a_continuation_that_is_queued(tmp_path):
