@@ -7,6 +7,7 @@ from pathlib import Path
 
 _BY_NAME = re.compile(r"/\.retinue/(?:sessions|trusted)/|/\.(?:retinue|claude)/settings(?:\.local)?\.json/")
 _BESIDE_TRANSCRIPT = re.compile(r"\.(?:d|lock|writer)(?=/|\Z)", re.IGNORECASE)
+_OF_SQLITE = (".db", ".db3", ".sqlite", ".sqlite3", "-shm")
 _FIRST_RECORD = re.compile(rb'\{"v":\d+,"id":1,"ts":')
 
 
@@ -37,6 +38,9 @@ def _is_transcript(name: str) -> bool:
     if not os.path.isfile(name):
         return False
     try:
+        # Closing a file drops every lock that this process has on it, and SQLite relies on those.
+        if name.endswith(_OF_SQLITE) and os.path.getsize(name) % 512 == 0:
+            return False
         with open(os.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
             return bool(_FIRST_RECORD.match(file.read(32)))
     except OSError:

@@ -1,18 +1,21 @@
 """Commands in the real sandbox. `make test-sandbox` runs these as root and as an ordinary user."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shlex
 import shutil
 import socket
+import sqlite3
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from retinue import Policy, Sandbox, Workspace
+from retinue import Host, Policy, Sandbox, Workspace
+from retinue.stores import FileStore
 from retinue.tools.sandbox import launcher
 from retinue.workspace import limits
 
@@ -128,6 +131,25 @@ async def test_retinues_own_state_is_hidden(root, place):
     await play(cast, root, allow=["Bash"], session=root / place)
     assert '"v"' not in cast.results()[0].content and SECRET not in cast.results()[0].content
     assert (root / place).read_text().startswith("{")
+
+
+@paths
+async def test_a_store_is_hidden(root, tmp_path):
+    cast = Cast(bash("grep -rla 'planted.secret' .. | wc -l"))
+    async with Host(cast, root=root, store=FileStore(tmp_path / "state"), allow=["Bash"]) as host:
+        await host.run(f"{SECRET}\ngo").result
+    assert "0" in cast.results()[0].content.splitlines()
+    assert any(
+        SECRET.encode() in file.read_bytes() for file in (tmp_path / "state").iterdir() if file.is_file()
+    )
+
+
+async def test_the_applications_own_database_keeps_its_lock(root):
+    with contextlib.closing(sqlite3.connect(root / "app.db")) as database:
+        database.executescript("CREATE TABLE a (b); BEGIN EXCLUSIVE")
+        probe = "import sqlite3; sqlite3.connect('app.db', timeout=0).execute('BEGIN EXCLUSIVE')"
+        await play(cast := Cast(bash(f'{PYTHON} -c "{probe}"')), root, allow=["Bash"])
+    assert "database is locked" in cast.results()[0].content
 
 
 @paths
