@@ -24,7 +24,8 @@ _SIGNATURES = {
 }
 _TAKEN = "attach a PNG, JPEG, GIF or WebP image, or a PDF"
 _PAGE = re.compile(rb"/Type\s*/Page\b")
-_BYTES_PER_PAGE = 50_000  # for a PDF whose list of pages is compressed
+# For a PDF whose list of pages is compressed. Too high a guess would keep it from the model unread.
+_BYTES_PER_PAGE, _MOST_PAGES_GUESSED = 50_000, 20
 _CHARACTERS_PER_PICTURE = 4800  # providers scale a picture down to about 1,600 tokens
 
 
@@ -74,8 +75,8 @@ class Attachment(Value, frozen=True, dict=True):
         """About how many characters of text would fill as much of a model's window."""
         if self.media_type != PDF:
             return _CHARACTERS_PER_PICTURE
-        pages = len(_PAGE.findall(self.data)) or 1 + len(self.data) // _BYTES_PER_PAGE
-        return pages * _CHARACTERS_PER_PICTURE
+        guess = min(1 + len(self.data) // _BYTES_PER_PAGE, _MOST_PAGES_GUESSED)
+        return (len(_PAGE.findall(self.data)) or guess) * _CHARACTERS_PER_PICTURE
 
     def __repr__(self) -> str:
         return f"<Attachment {self.name}, {self.media_type}, {len(self.data):,} bytes>"

@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
 
 def well_formed(text: str) -> str:
     """Joins surrogate pairs that arrived in two pieces, and replaces lone ones, which cannot be stored."""
@@ -12,6 +14,6 @@ def well_formed(text: str) -> str:
 
 def json_object(text: str) -> dict[str, Any] | None:
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
+        return _decode_object(text)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None

@@ -172,7 +172,9 @@ def resolve(service: Service, base_url: str | None, api_key: Key | None) -> Sett
     if service is AZURE and not urlsplit(base).path:
         base += "/openai" if "api-version=20" in query else "/openai/v1"
     key_variable = next((name for name in service.key_variables if name.endswith("KEY")), "api_key")
-    if api_key is None:
+    if callable(api_key):
+        key_variable = "api_key"
+    elif api_key is None:
         key_variable = next((name for name in service.key_variables if variable(name)), key_variable)
         api_key = variable(key_variable) if key_variable in service.key_variables else ""
     settings = Settings(

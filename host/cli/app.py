@@ -147,6 +147,7 @@ def chat(
     session: given.Session = None,
     store: given.StoreAddress = None,
     go_on: given.Continue = False,
+    attach: given.Attach = None,
 ) -> None:
     """Talk with a parent while its agents work."""
     from retinue.cli import chatting, sessions
@@ -157,7 +158,7 @@ def chat(
             chosen = sessions.earlier(options, places, session)
         else:
             chosen = sessions.new(options, places, session, chatting.GO_ON)
-        sys.exit(chatting.chat(chosen, prompt))
+        sys.exit(chatting.chat(chosen, prompt, attach or ()))
 
 
 @app.command("sessions")

@@ -1,9 +1,10 @@
 """`retinue chat`."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 
-from retinue.cli import sessions, streams
+from retinue.cli import prompts, sessions, streams
 from retinue.cli.redaction import events_of
 from retinue.cli.sessions import Chosen
 from retinue.cli.signals import Interrupts
@@ -12,7 +13,7 @@ from retinue.display import keyboard, text
 from retinue.display.chat_screen import ChatScreen
 from retinue.display.progress import stderr_console
 from retinue.hosting.conversations.chat import Chat
-from retinue.protocol import AnyEvent
+from retinue.protocol import AnyEvent, Attachment
 from retinue.runs.run import Run, run_of
 from retinue.stores.base import TranscriptError
 from retinue.system.handle import core_of
@@ -36,14 +37,15 @@ def require_terminal() -> None:
         raise UsageError("chat needs a terminal that can redraw its lines: use `retinue run` and --continue")
 
 
-def chat(session: Chosen, prompt: str | None) -> int:
+def chat(session: Chosen, prompt: str | None, attach: Sequence[Path]) -> int:
+    attachments = prompts.attachments(attach)
     session.plan.warn()
     interrupts = Interrupts()
 
     async def main() -> int:
         screen = ChatScreen(list(_COMMANDS))
         async with session.opened(screen, interrupts) as conversation:
-            talk = _Talk(session, conversation, screen)
+            talk = _Talk(session, conversation, screen, attachments)
             interrupts.stop = talk.interrupt
             await talk.hold(prompt)
             interrupts.stop = None
@@ -55,7 +57,10 @@ def chat(session: Chosen, prompt: str | None) -> int:
 
 
 class _Talk:
-    def __init__(self, session: Chosen, conversation: Chat, screen: ChatScreen) -> None:
+    def __init__(
+        self, session: Chosen, conversation: Chat, screen: ChatScreen, attachments: Sequence[Attachment]
+    ) -> None:
+        self._attachments = attachments  # for the first message
         self.exit_code = streams.COMPLETED
         self._plan, self._chat, self._screen = session.plan, conversation, screen
         self._latest: Run | None = None
@@ -160,7 +165,8 @@ class _Talk:
             case [name, *_] if name in _COMMANDS:
                 say(f"{name} {_COMMANDS[name]}.", "red")
             case _:
-                self._follow(self._chat.send(self._plan.expand(line)))
+                self._follow(self._chat.send(self._plan.expand(line), attachments=self._attachments))
+                self._attachments = ()
 
     def _require_idle(self) -> None:
         if self._live:

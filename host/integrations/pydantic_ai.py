@@ -38,7 +38,7 @@ with needs_extra("pydantic-ai"):
 
 __all__ = ["ProviderToolset", "start"]
 
-_ANY_OBJECT = pydantic.TypeAdapter(dict[str, Any]).validator  # the provider checks the rest
+_ANY_OBJECT: Any = pydantic.TypeAdapter(dict[str, Any]).validator  # the provider checks the rest
 
 
 def start(

@@ -14,14 +14,14 @@ pytestmark = pytest.mark.timeout(300)
 STORY = Message("user", "Write a long story about a lighthouse.")
 
 
-async def test_text_streams_with_usage(make_backend):
+async def test_text_streams_with_usage(make_backend, kind):
     pieces = []
     reply = await ask(make_backend(16), STORY, tools=(), on_text=pieces.append)
     assert reply.text == "".join(pieces)
     assert sum(map(bool, pieces)) > 1
     assert reply.truncated
     assert reply.spent.input_tokens > 0
-    assert (reply.spent.output_tokens, reply.spent.cost) == (16, None)
+    assert (reply.spent.output_tokens, reply.spent.cost) == (16, 0 if kind in ("local", "ollama") else None)
 
 
 async def test_an_untidy_conversation_is_accepted(make_backend):

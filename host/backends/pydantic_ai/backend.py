@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib.util
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,7 +30,7 @@ class PydanticAI:
         self.model = model.strip()
         provider, _, name = self.model.partition(":")
         if not (provider and name):
-            raise ConfigurationError("name the provider too, as in pydantic-ai:google:gemini-3-pro")
+            raise ConfigurationError("name the provider too, as in pydantic-ai:google:gemini-3.8-flash")
         if callable(api_key):
             raise ConfigurationError("set api_key to text: Pydantic AI's providers take no function")
         if not importlib.util.find_spec("pydantic_ai"):
@@ -42,7 +41,7 @@ class PydanticAI:
         self._price = Price(name, [{"provider_id": provider.removeprefix("gateway/")}])
         self._price.given = None if price is None else Rates.given(price)
         # A provider's connections belong to the event loop that opened them.
-        self._models: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = weakref.WeakKeyDictionary()
+        self._models: dict[asyncio.AbstractEventLoop, Any] = {}
 
     @property
     def priced(self) -> bool:
@@ -55,6 +54,8 @@ class PydanticAI:
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         await self._price.load()
         if (model := self._models.get(loop := asyncio.get_running_loop())) is None:
+            for closed in [each for each in list(self._models) if each.is_closed()]:
+                self._models.pop(closed, None)
             made = await load_aside(self._new_model)
             if (model := self._models.setdefault(loop, made)) is made:
                 await model.open()
