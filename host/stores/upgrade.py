@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
+from loguru import logger
 
 from retinue.protocol import Spent
 from retinue.stores import disk, layout, old_journal, sql
@@ -181,7 +182,8 @@ def _in_files(id: str, files: SessionFiles) -> Old:
     with contextlib.closing(files):
         claim = files.claim(files.id, lambda: None)
         for log in files.logs(files.id):
-            claim.mend(log)
+            if dropped := claim.mend(log):
+                logger.warning("{}", dropped)
             number = 0
             for data in files.read(files.id, log):
                 number = max(number + 1, number_of(data) or 0)

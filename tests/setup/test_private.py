@@ -1,5 +1,6 @@
 """What a host keeps from its agents' file tools."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def talk(request, tmp_path):
             host.conversation(**where) as chat,
         ):
             assert (await chat.run("go").result).outcome == "completed"
+        if store:
+            store.close()
 
     (tmp_path / "state").mkdir()
     return talk
@@ -34,7 +37,14 @@ def talk(request, tmp_path):
 async def test_no_agent_reads_a_conversation_or_plants_a_grant(tmp_path, talk):
     await talk("other", Cast(agent("a"), "The code is 4711.", a=["It is 4711."]))
     files = [file for file in (tmp_path / "state").rglob("*") if file.is_file()]
-    before = [file.read_bytes() for file in files]
+
+    def stored_for_other():
+        if files[0].name != "retinue.db":
+            return [file.read_bytes() for file in files]
+        with contextlib.closing(FileStore(tmp_path / "state")) as store:
+            return list(store.read("other", ""))
+
+    before = stored_for_other()
     settings(tmp_path, deny=["Bash(rm:*)"])
     searches = [tool("grep", pattern="471[1]"), tool("glob", pattern="**/*")]
     refused = [
@@ -47,8 +57,8 @@ async def test_no_agent_reads_a_conversation_or_plants_a_grant(tmp_path, talk):
     cast = Cast(agent("b"), b=[searches + refused])
     await talk("mine", cast, allow=["Edit,Write"])
     assert failed(cast.results("b")) == [False] * 2 + [True] * len(refused)
-    assert "4711" not in repr(cast.results("b")) and "jsonl" not in cast.results("b")[1].content
-    assert len(files) > 1 and [file.read_bytes() for file in files] == before
+    assert "4711" not in repr(cast.results("b")) and "state/" not in cast.results("b")[1].content
+    assert files and stored_for_other() == before != []
 
     await talk("mine", later := Cast(bash("touch a")), trust=True)
     assert later.results()[-1].is_error
@@ -59,6 +69,7 @@ def dump() -> str:
     return "hay\n" * 4000 + "the needle\n" + "hay\n" * 4000
 
 
+@pytest.mark.parametrize("talk", ["session"], indirect=True)  # in a store, a long result is no file
 async def test_a_long_result_is_readable_to_its_agent_and_its_fork_and_no_sibling_finds_it(talk):
     def place():
         return re.search(r"/\S+/result-[\w-]+\.txt", cast["a"].requests[1].messages[-1].content)[0]

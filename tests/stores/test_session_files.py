@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from retinue import TranscriptError
-from retinue.stores import ClaimLost, InUse, log_files
+from retinue.stores import ClaimLost, InUse, disk, log_files
 from retinue.stores.base import EVENTS
 from retinue.stores.session_files import SessionFiles
 
@@ -149,6 +149,18 @@ def test_a_repeat_is_stored_once_and_a_gap_never(store):
     store.path.write_bytes(line(1).data + b"\n")
     assert isinstance(put(store, held, line(3)), ClaimLost)
     assert numbers(store) == [1]
+
+
+@pytest.mark.guarantee("store.acknowledged")
+def test_every_file_that_is_written_is_synced_and_so_is_each_folder_that_gains_one(store, monkeypatch):
+    held, synced = claim(store), set()
+    monkeypatch.setattr(disk, "sync_file", lambda file: synced.add(os.fstat(file).st_ino))
+    put(store, held, line(1), line(1, "x-1/y-2"), blobs={"key": b"x"})
+    made = [path for path in (store.path.parent, *store.path.parent.rglob("*")) if path.suffix != ".lock"]
+    assert synced == {path.stat().st_ino for path in made}
+    synced.clear()
+    put(store, held, line(2))
+    assert synced == {store.path.stat().st_ino}
 
 
 def test_a_crash_in_any_write_leaves_a_prefix_of_the_batch(tmp_path):
