@@ -54,6 +54,7 @@ class OpenBatch:
     held: list[str] = field(default_factory=list)
     may_carry: bool = False
     hurried: bool = False
+    by_code: bool = False  # no model reads its results, so it carries no question
     state: Literal["open", "fetching questions", "done", "abandoned"] = "open"
 
 
@@ -148,6 +149,7 @@ class Composer(Logic):
         child = scope.running[call.child] = Child(call.child)
         child.starting_call = Call(batch, index, call.call_id, call.tool, child, call.background)
         batch.started.append(child)
+        batch.by_code = call.by_code
         batch.unready += 1
         self.tell("supervisor", call)
 
@@ -181,6 +183,8 @@ class Composer(Logic):
             return
         if not batch.waiting:
             self.finish(scope, batch)
+        elif batch.by_code:
+            return
         elif scope.asking:
             batch.state, batch.may_carry = "fetching questions", True
             self.tell("broker", m.Carry(scope.id, batch.id))
@@ -368,7 +372,7 @@ class Composer(Logic):
         self.finish(scope, batch, carried, tuple(question.token for question in known))
 
     def announce_if_uncarried(self, scope: Waits) -> None:
-        if scope.bus and scope.asking and all(batch.state == "done" for batch in scope.batches.values()):
+        if scope.bus and scope.asking and all(b.state == "done" or b.by_code for b in scope.batches.values()):
             self.tell("broker", m.Announce(scope.id))
 
 

@@ -171,7 +171,7 @@ class ChildSupervisor(Logic):
         scope = self.scopes.get(message.scope)
         if scope is None:
             return
-        brief = None if message.agent_id else _digest(message.agent_type, message.prompt)
+        brief = None if message.agent_id or message.by_code else _digest(message.agent_type, message.prompt)
         if refusal := self.refusal(scope, message, brief):
             self.tell("composer", m.NotAdmitted(scope.id, message.child, refusal, not scope.stopped))
             return

@@ -14,6 +14,7 @@ from retinue.protocol.chat import (
 from retinue.protocol.events import (
     AgentChanged,
     AnyEvent,
+    Backlog,
     Compacted,
     Event,
     Log,
@@ -48,6 +49,7 @@ __all__ = [
     "AgentChanged",
     "AnyEvent",
     "Attachment",
+    "Backlog",
     "Compacted",
     "Deliverable",
     "Denial",

@@ -117,6 +117,16 @@ class AgentChanged(Event, frozen=True, tag="agent"):
     text: str | None = None
 
 
+class Backlog(Event, frozen=True, tag="backlog"):
+    """The children of this run's code that have no events.
+
+    Those `waiting` are items of a `map` that it has yet to start, and those `reused` had finished earlier.
+    """
+
+    waiting: int = 0
+    reused: int = 0
+
+
 class Log(Event, frozen=True, tag="log"):
     level: Literal["info", "warning", "error"]
     message: str
@@ -161,6 +171,7 @@ AnyEvent = (
     | StateChanged
     | Compacted
     | AgentChanged
+    | Backlog
     | Log
     | Subagent
     | Missed

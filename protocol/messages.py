@@ -131,7 +131,8 @@ class Fault(ActorMessage, frozen=True):
 class Delegate(ActorMessage, frozen=True):
     """host > composer (in a batch) > supervisor. With `agent_id` it is a new generation of that agent.
 
-    One that is `resumed` was admitted before a restart, and no limit refuses it.
+    One that is `resumed` was admitted before a restart, and no limit refuses it. Code may repeat a prompt as
+    often as it likes, and a call that is made `by_code` waits for its child through any question.
     """
 
     call_id: str
@@ -143,6 +144,7 @@ class Delegate(ActorMessage, frozen=True):
     background: bool = False
     agent_id: str | None = None
     resumed: bool = False
+    by_code: bool = False
 
 
 class Wait(Value, frozen=True, tag=True, gc=False):

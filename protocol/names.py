@@ -8,6 +8,7 @@ AGENT = "agent"
 SEND_MESSAGE = "send_message"
 ASK_PARENT = "ask_parent"
 ASK_USER = "ask_user"
+WORKFLOW = "workflow"
 SKILL = "skill"
 READ_OVERFLOW = "read_overflow"
 

@@ -6,13 +6,16 @@ import msgspec
 
 from retinue.protocol.attachments import Attachment
 from retinue.protocol.chat import Message, Origin, ToolCall, ToolResult
-from retinue.protocol.outcomes import Deliverable, Denial, Operation, Outcome
+from retinue.protocol.outcomes import Deliverable, Denial, Operation, Outcome, RunResult
 from retinue.protocol.spend import Spent
 from retinue.protocol.status import Schedule
 from retinue.protocol.value import Value
 
 FORMAT_VERSION = 2
 EXCERPT_LIMIT = 2048
+
+# What starts a child or a call in place of a model: an agent's own function, a tool, or a model's script.
+Starter = Literal["code", "tool", "script"]
 
 
 class Record(Value, frozen=True):
@@ -203,17 +206,36 @@ class CallSettled(Payload, frozen=True, kw_only=True):
 
 
 class CallSetAside(Payload, frozen=True, kw_only=True):
-    """The call goes on beside the conversation, in which no result stands for its outcome."""
+    """The call goes on beside the conversation, in which no result stands for its outcome.
+
+    One that is made `by` code is no part of the conversation at all. That code may be `within` another call.
+    """
 
     TYPE = "tool-set-aside"
     call: ToolCall
+    by: Starter | None = None
+    within: str = ""
 
 
 class CallEnded(Payload, frozen=True, kw_only=True):
-    """Of a call that was set aside."""
+    """Of a call that was set aside. `child` is how its child ended, less the text.
+
+    Code that has `abandoned` a call stopped it before it had any effect, and so may make it again.
+    """
 
     TYPE = "tool-ended"
     result: ToolResult
+    by: Starter | None = None
+    child: RunResult | None = None
+    abandoned: bool = False
+
+
+class CodeCompleted(Payload, frozen=True, kw_only=True):
+    """A function or a script has ended well, so the next one starts its children afresh."""
+
+    TYPE = "code-completed"
+    by: Starter
+    attempt: str
 
 
 class OperationOpened(Payload, frozen=True, kw_only=True):
@@ -389,6 +411,7 @@ class Numbered(Payload, frozen=True, kw_only=True):
 
     TYPE = "numbered"
     agent_id: str
+    by: Starter | None = None
 
 
 class SpendAdded(Payload, frozen=True, kw_only=True):
@@ -511,7 +534,8 @@ class SubagentHalted(Payload, frozen=True, kw_only=True):
 class SubagentSettled(Payload, frozen=True, kw_only=True):
     """A child's end. `outcome` is a run's, or `unknown` for a child that would not stop or was interrupted.
 
-    `result` is its whole answer as a call would carry it. `turn` is that as a message.
+    `result` is its whole answer as a call would carry it. `turn` is that as a message. For a child of
+    code, `summary` has the rest of its `RunResult`.
     """
 
     TYPE = "subagent-settled"
@@ -522,6 +546,7 @@ class SubagentSettled(Payload, frozen=True, kw_only=True):
     turn: Deliverable | None = None
     spent: Spent | None = None
     generation: int = 1
+    summary: RunResult | None = None
 
 
 class SubagentSpent(Payload, frozen=True, kw_only=True):

@@ -121,14 +121,18 @@ class Conversation:
         return closed
 
     def close_side_calls(self) -> None:
-        """The run ends, and the model is still expecting their outcomes."""
+        """The run ends, or its code does. The model is still expecting the outcomes of its own."""
         for known in list(self.history.side_calls.values()):
+            if known.by:
+                if known.call.id in self.history.side_calls:  # or it has ended with the call that it was in
+                    self.run.record(r.CallEnded(result=ToolResult(known.call.id, "", True), abandoned=True))
+                continue
             text = wording.OUTCOME_UNKNOWN if known.started else wording.NEVER_RAN
             self.run.record(r.CallEnded(result=ToolResult(known.call.id, "", True)))
             self.add_notice("outcome", f"{wording.outcome_of(known.call, True)}\n{text}")
 
-    def read_inbox(self) -> None:
-        for posted in list(self.history.inbox.values()):
+    def read_inbox(self, most: int | None = None) -> None:
+        for posted in list(self.history.inbox.values())[:most]:
             message = Message("user", posted.text, origin=posted.origin, attachments=posted.attachments)
             if posted.origin:
                 message = self.memory.long_texts.fit(message)

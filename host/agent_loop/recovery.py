@@ -52,6 +52,13 @@ async def take_up(conversation: Conversation, families: Sequence[Family]) -> lis
     return owed
 
 
+async def settle_left_behind(run: RunCore) -> None:
+    """The children that code had started before a restart, and has ended without asking for again."""
+    for child in run.transcript.history.children.unsettled():
+        if child.by_code and child.halted and not any(scope.child(child.agent_id) for scope in run.scopes):
+            await _settle(run, child, None)
+
+
 def may_have_started(history: History) -> set[str]:
     return {call.call.id for call in history.open_calls() if call.started or call.done or call.child}
 

@@ -12,12 +12,13 @@ from loguru import logger
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.additions import prepare_request
+from retinue.agent_loop.coded import answer_prompts
 from retinue.agent_loop.compaction import Compactor
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.long_texts import READER
 from retinue.agent_loop.opening import Opening, Plan, begin, postpone
 from retinue.agent_loop.parking import park, take_arrivals
-from retinue.agent_loop.recovery import may_have_started
+from retinue.agent_loop.recovery import may_have_started, settle_left_behind
 from retinue.agent_loop.replies import MALFORMED, Repeats, read_reply
 from retinue.agent_loop.requests import Requester
 from retinue.agent_loop.tool_round import ToolRound
@@ -30,11 +31,11 @@ from retinue.protocol.outcomes import Outcome
 from retinue.protocol.text import describe
 from retinue.runs import hooks
 from retinue.runs.answer_format import AnswerFormat
-from retinue.runs.calls import LimitReached, check_may_go_on, check_not_stopped
+from retinue.runs.calls import LimitReached, check_may_go_on, check_not_stopped, current_batch
 from retinue.runs.context import resting
 from retinue.runs.core import RunCore
 from retinue.runs.ending import review_answer
-from retinue.runs.parts import Family
+from retinue.runs.parts import Family, Workflow
 from retinue.stores.base import TranscriptError
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
@@ -50,13 +51,14 @@ _MAX_ROOT_SENT_BACK = 8
 class Rounds:
     __slots__ = (
         "_aside", "_compactor", "_conversation", "_families", "_format", "_interrupted", "_mail", "_open",
-        "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tool_uses", "_tools", "has_begun",
+        "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tool_uses", "_tools", "_workflow",
+        "has_begun", "is_resumed",
     )  # fmt: skip
 
     def __init__(self, conversation: Conversation, plan: Plan) -> None:
         self._conversation, self._run = conversation, conversation.run
         self._plan, self._compactor, self._repeats = plan, Compactor(conversation), Repeats()
-        self._open, self.has_begun = True, False
+        self._open, self.has_begun, self.is_resumed = True, False, False
         self._rounds = self._tool_uses = 0
         self._tools: Mapping[str, ToolSpec] = {}
         self._format: AnswerFormat | None = None
@@ -66,6 +68,7 @@ class Rounds:
         self._round: ToolRound | None = None
         self._aside: set[asyncio.Task[Any]] | None = None  # of the calls that go on beside the conversation
         self._mail: asyncio.Future[None] | None = None
+        self._workflow: Workflow | None = None  # of the agent's own function
 
     # For its run and its tools
 
@@ -88,9 +91,23 @@ class Rounds:
         if posted.urgent:
             for scope in self._run.scopes:
                 scope.hurry()
-            if self._round:
-                self._round.hurry()
+            self.hurry()
         return True
+
+    def hurry(self) -> None:
+        if self._round:
+            self._round.hurry()
+
+    def workflow(self, by: r.Starter = "tool") -> Workflow:
+        new, batch = self._conversation.settings.new_workflow, current_batch()
+        if new and batch:
+            batch.workflow = batch.workflow or new(self._run, by)
+            return batch.workflow
+        if new and by == "code":
+            self._workflow = new(self._run, by)
+        if self._workflow is None:
+            raise RuntimeError("delegate, map and call work only in a Host's coded agent or tool")
+        return self._workflow
 
     def wake(self) -> None:
         if self._mail:
@@ -131,7 +148,13 @@ class Rounds:
     async def __call__(self, run: RunCore) -> RunResult:
         try:
             opening = await self._begin()
-            result = opening if isinstance(opening, RunResult) else await self._converse(opening)
+            if isinstance(opening, RunResult):
+                result = opening
+            elif self._conversation.settings.code:
+                await self._declare()
+                result = await answer_prompts(self._conversation, self._format, lambda: self.workflow("code"))
+            else:
+                result = await self._converse(opening)
         except asyncio.CancelledError:
             result = self._result("cancelled")
         except LimitReached as limit:
@@ -162,7 +185,7 @@ class Rounds:
         if isinstance(opening, RunResult):
             return opening
         history = self._conversation.history
-        self.has_begun, self._format = True, opening.answer_format
+        self.has_begun, self.is_resumed, self._format = True, opening.resumed, opening.answer_format
         if opening.resumed and history.run:
             self._replayed, self._interrupted = (
                 {*history.calls, *history.side_calls},
@@ -172,7 +195,8 @@ class Rounds:
             self._tool_uses = history.run.tool_uses - len(history.calls)
             await self._declare()
             for known in list(history.side_calls.values()):
-                self.new_round().take_up_aside(known)
+                if not known.by:  # code makes its own again
+                    self.new_round().take_up_aside(known)
         if self._plan.mode == "compact":
             try:
                 await self._compactor.summarise_all()
@@ -194,6 +218,8 @@ class Rounds:
         while True:
             if conversation.history.calls:
                 await self._act()
+            if self.is_resumed:
+                await settle_left_behind(run)
             if (last := conversation.last) and last.origin == TRUNCATED:
                 self._ask_to_go_on()
             while owed:

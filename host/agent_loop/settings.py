@@ -9,8 +9,10 @@ import msgspec
 from retinue.backends.base import Backend
 from retinue.protocol import Message, ToolCall
 from retinue.protocol.names import CONCURRENT
+from retinue.protocol.records import Starter
 from retinue.runs.budget import Budget
 from retinue.runs.hooks import Hooks
+from retinue.runs.parts import Workflow
 from retinue.tools.base import Provider
 
 Summarise = Callable[[Sequence[Message]], str | Awaitable[str]]
@@ -50,7 +52,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     `notes_near` gives the standing instructions that apply where a call works.
     A provider that `asks_first` stores a call's start itself, once the person has agreed. With
-    `reads_long_texts`, the model is offered the tool for that.
+    `reads_long_texts`, the model is offered the tool for that. With `code`, that function answers in place of
+    a model. `new_workflow` is a host's, and lets code delegate.
     """
 
     backends: tuple[Backend, ...]
@@ -68,6 +71,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     notes_near: Callable[[ToolCall], Iterable[str]] | None = None
     asks_first: bool = False
     reads_long_texts: bool = True
+    code: Callable[[Any, str], Awaitable[Any]] | None = None
+    new_workflow: Callable[[Any, Starter], Workflow] | None = None
 
 
 def check_compact(compact: object) -> None:

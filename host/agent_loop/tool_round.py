@@ -9,14 +9,17 @@ from msgspec.structs import replace
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import Conversation
-from retinue.agent_loop.long_texts import copies_an_excerpt
-from retinue.protocol import Origin, ToolCall, ToolEnded, ToolResult, ToolSpec, ToolStarted
+from retinue.agent_loop.long_texts import RESULT_LIMIT, copies_an_excerpt
+from retinue.protocol import Origin, RunResult, ToolCall, ToolEnded, ToolResult, ToolSpec, ToolStarted
 from retinue.protocol import records as r
 from retinue.protocol.limits import MAX_RESULT_CHARACTERS
 from retinue.protocol.names import READ_OVERFLOW
+from retinue.protocol.text import excerpt
 from retinue.runs import hooks
 from retinue.runs.activity import Strand
-from retinue.runs.calls import BATCH, CALL_ID, CallBatch, check_may_go_on
+from retinue.runs.calls import BATCH, CALL_ID, CallBatch, check_may_go_on, check_not_stopped
+from retinue.runs.context import no_deadline, resting
+from retinue.runs.parts import Order
 from retinue.system.world import world_of
 from retinue.tools.base import execute_safely, matches
 from retinue.tools.later import late_result
@@ -99,7 +102,7 @@ class ToolRound:
                 return
 
     def hurry(self) -> None:
-        """The person has spoken."""
+        """The person has spoken, or a child has asked."""
         if self._flight:
             self._flight.batch.wake()
 
@@ -118,9 +121,9 @@ class ToolRound:
         try:
             while not (flight.is_over or is_set_aside):
                 await flight.news()
-                if not flight.is_over and self._keeps_person_waiting(calls):
+                if not flight.is_over and self._keeps_someone_waiting(calls):
                     await flight.news(_QUICK_ANSWER)
-                    is_set_aside = not flight.is_over and self._keeps_person_waiting(calls)
+                    is_set_aside = not flight.is_over and self._keeps_someone_waiting(calls)
         finally:
             self._flight = None
             if is_set_aside:
@@ -155,9 +158,13 @@ class ToolRound:
 
     # Beside the conversation
 
-    def _keeps_person_waiting(self, calls: Sequence[OpenCall]) -> bool:
-        history = self._conversation.history
-        return any(posted.urgent for posted in history.inbox.values()) and any(map(history.is_waiting, calls))
+    def _keeps_someone_waiting(self, calls: Sequence[OpenCall]) -> bool:
+        history, run = self._conversation.history, self._run
+        runs_code = any(call.runs_code for call in calls)
+        if runs_code and run.bus and any(scope.has_open_question() for scope in run.scopes):
+            return True
+        has_spoken = any(posted.urgent for posted in history.inbox.values())
+        return has_spoken and (runs_code or any(map(history.is_waiting, calls)))
 
     def _set_aside(self, flight: _Flight) -> None:
         run, conversation = self._run, self._conversation
@@ -175,6 +182,48 @@ class ToolRound:
         if activity := self._run.shared.activity:
             flight.batch.strand = Strand(activity)
         self._keep_aside(self._run.loop.create_task(self._tell_outcome(flight)))
+
+    async def run_aside(self, call: ToolCall, order: Order) -> r.CallEnded:
+        """A call that code makes. If a restart cut it short, it is taken up where it was."""
+        run, side_calls = self._run, self._conversation.history.side_calls
+        check_not_stopped(run)
+        if is_new := call.id not in side_calls:
+            check_may_go_on(run)
+            run.record(r.CallSetAside(call=call, by=order.by, within=order.within))
+        known = side_calls[call.id]
+        self._interrupted = (call.id,) if known.started else ()
+        run.publish(ToolStarted(call.id, call.name, call.arguments), again=not is_new)
+        flight = self._launch([known])
+        flight.batch.order = order
+        if activity := run.shared.activity:
+            flight.batch.strand = Strand(activity)
+        if order.within and run.rounds:
+            run.rounds.hurry()
+        run.hold()
+        try:
+            with no_deadline(), resting():
+                while not flight.is_over:
+                    await flight.news()
+        finally:
+            ended = self._end_aside(flight, known)
+            run.release()
+        check_not_stopped(run)
+        if not flight.is_late:
+            flight.task.result()  # the store may have failed
+        return ended
+
+    def _end_aside(self, flight: _Flight, known: OpenCall) -> r.CallEnded:
+        run, history, call = self._run, self._conversation.history, known.call
+        results, summary = flight.end(), None
+        result = results[0] if results else ToolResult(call.id, self._unknown(flight), True)
+        if (child := history.children.by_key.get(known.child or "")) and child.settled:
+            summary = child.settled.summary or RunResult("cancelled", reason="interrupted")
+        is_abandoned = not (results or flight.is_late or known.started)
+        ended = r.CallEnded(result=result, by=known.by, child=summary, abandoned=is_abandoned)
+        if history.side_calls.get(call.id) is known:
+            run.record(ended)
+        run.publish(ToolEnded(call.id, call.name, excerpt(result.content, RESULT_LIMIT), result.is_error))
+        return ended
 
     async def _tell_outcome(self, flight: _Flight) -> None:
         run = self._run

@@ -42,6 +42,7 @@ _PASSED_ON = (
     "outage_timeout",
     "context_window",
     "toolset",
+    "scripts",
 )
 
 
@@ -49,7 +50,7 @@ _PASSED_ON = (
 def as_bad_usage(prefix: str = "") -> Iterator[None]:
     try:
         yield
-    except (ValueError, CatalogError, ConfigurationError) as error:
+    except (ValueError, ImportError, CatalogError, ConfigurationError) as error:
         raise UsageError(f"{prefix}{error}") from None
 
 

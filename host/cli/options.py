@@ -137,6 +137,9 @@ class Options:
     trust: Annotated[
         bool | None, Option("--trust", help="Let the project's allow rules, hooks and MCP servers count.")
     ] = None
+    scripts: Annotated[
+        bool | None, Option("--scripts", help="Let the model start many agents from a script of its own.")
+    ] = None
     no_sandbox: Annotated[
         bool | None, Option("--no-sandbox", help="Run commands with all of your account's rights.")
     ] = None

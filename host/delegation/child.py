@@ -6,6 +6,7 @@ import inspect
 import os
 from typing import Any, Literal, Protocol
 
+import msgspec
 from loguru import logger
 
 from retinue.delegation import wording
@@ -19,6 +20,7 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import CURRENT, RunCore
 from retinue.runs.ending import review
 from retinue.runs.link import Link
+from retinue.runs.parts import Order
 from retinue.runs.run import Run
 from retinue.system.future import Future, Promise
 from retinue.system.handle import core_of
@@ -41,41 +43,50 @@ class Home(Protocol):
     def forget(self, child: "Delegation") -> None: ...
 
 
-class Delegation(Link[RunCore]):
-    """One generation of one child. A dialect says how to `spawn` it, and may word its end differently.
+class Spec(msgspec.Struct, frozen=True):
+    """What a child is started with. `terms` are those of a host's agent.
 
-    With `agent_id`, it is a new generation of an agent that has ended. With `earlier`, it is
-    the very generation that a restart cut short.
+    With `agent_id`, it is a new generation of an agent that has ended. With `earlier`, it is the very
+    generation that a restart cut short.
     """
+
+    tool: str
+    agent_type: str
+    prompt: str
+    label: str | None = None
+    background: bool = False
+    terms: r.AgentEnrolled | None = None
+    agent_id: str = ""
+    generation: int = 1
+    earlier: Delegated | None = None
+
+
+class Delegation(Link[RunCore]):
+    """One generation of one child. A dialect says how to `spawn` it, and may word its end differently."""
 
     __slots__ = (
         "_concluding", "_has_started", "_spawning", "_timer", "admitted", "background", "context", "earlier",
-        "ending", "generation", "home", "key", "operation", "prompt", "slot", "tool", "verdict", "wedged",
+        "ending", "generation", "home", "key", "operation", "order", "prompt", "slot", "tool", "verdict",
+        "wedged",
     )  # fmt: skip
 
     home: Home
     context: contextvars.Context
 
-    def __init__(
-        self,
-        call_id: str,
-        tool: str,
-        agent_type: str,
-        prompt: str,
-        label: str | None,
-        background: bool,
-        answer_format: AnswerFormat | None = None,
-        agent_id: str = "",
-        generation: int = 1,
-    ) -> None:
-        super().__init__(None, agent_type, label, call_id, answer_format)
-        self.tool, self.prompt, self.background = tool, prompt, background
-        self.agent_id, self.generation = agent_id, generation
+    def __init__(self, call_id: str, spec: Spec, answer_format: AnswerFormat | None) -> None:
+        super().__init__(None, spec.agent_type, spec.label, call_id, answer_format)
+        self.tool, self.prompt, self.background, self.earlier = (
+            spec.tool,
+            spec.prompt,
+            spec.background,
+            spec.earlier,
+        )
+        self.agent_id, self.generation = spec.agent_id, spec.generation
+        self.order: Order | None = None  # if code has started it
         self.key = 0  # while it is not its scope's
         self.operation: str | None = None
         self.verdict: m.Verdict | None = None
         self.ending: m.Ending | None = None
-        self.earlier: Delegated | None = None
         self.slot: Promise[None] | None = None  # only one that was queued has to wait for it
         self.admitted = self.wedged = self._has_started = False
         self._spawning: asyncio.Future[Any] | None = None
@@ -276,6 +287,7 @@ class Delegation(Link[RunCore]):
         elif (
             result.outcome == "completed"
             and self.operation
+            and not self.order
             and self.parent
             and not self.parent.cancel_scope.stopped
         ):
@@ -286,13 +298,13 @@ class Delegation(Link[RunCore]):
 
     def _settle(self, result: RunResult) -> None:
         assert self.ending is not None
-        text, parent = self.word_result(result), self.parent
+        text, parent = result.text if self.order else self.word_result(result), self.parent
         outcome = "unknown" if result.reason in ("unstoppable", "worker-lost") else result.outcome
-        turn = self._turn(result, text) if self.operation else None
+        turn = self._turn(result, text) if self.operation and not self.order else None
         footer = text.removeprefix(wording.result_text(self.agent_id, result))
         self.verdict = m.Verdict(text, outcome != "completed", self._origin(footer))
         if parent:
-            self._record_end(parent, outcome, text, turn)
+            self._record_end(parent, outcome, text, turn, result)
             if parent.cancel_scope.stopped:
                 turn = None  # a run that is ending closes what is open
         drained = not self.is_busy
@@ -376,7 +388,10 @@ class Delegation(Link[RunCore]):
             )
             self.parent.record(start)
 
-    def _record_end(self, parent: RunCore, outcome: str, text: str, turn: Deliverable | None) -> None:
+    def _record_end(
+        self, parent: RunCore, outcome: str, text: str, turn: Deliverable | None, result: RunResult
+    ) -> None:
+        detail = "\n\n".join(filter(None, (result.detail, *self.remarks()))) if self.order else None
         report = r.SubagentSettled(
             agent_id=self.agent_id,
             generation=self.generation,
@@ -384,6 +399,8 @@ class Delegation(Link[RunCore]):
             outcome=outcome,
             result=text,
             turn=turn,
+            summary=self.order
+            and msgspec.structs.replace(result, text="", output=None, detail=detail or None),
             spent=self.run.ledger.spent if self.run else None,
         )
         parent.record(report)

@@ -1,5 +1,6 @@
 """The host side of a scope's questions: their futures, their records, and what the model has seen."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Literal
 
@@ -144,6 +145,14 @@ def outcome_of(answer: SubagentAnswered) -> QuestionOutcome:
     content = answer.whole or answer.content
     action: Literal["accept", "decline"] = "decline" if answer.action == "decline" else "accept"
     return QuestionOutcome(action, msgspec.json.decode(content) if content else None, answer.reason)
+
+
+def outcome_or_cancel(relayed: Future[QuestionOutcome]) -> QuestionOutcome:
+    """Passing a question on ends with the code that does it, or with its budget."""
+    try:
+        return relayed.get()
+    except (Exception, asyncio.CancelledError):
+        return cancelled("your parent is stopping")
 
 
 def cancelled(reason: str) -> QuestionOutcome:

@@ -1,6 +1,7 @@
 """The host side of a run scope: it carries out what the actors decide for one run's children."""
 
 import asyncio
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from retinue.delegation import wording
 from retinue.delegation.arguments import Control
 from retinue.delegation.batch import ParkHooks, PendingBatch
 from retinue.delegation.child import Delegation
-from retinue.delegation.questions import Questions, cancelled, check_question, outcome_of
+from retinue.delegation.questions import Questions, cancelled, check_question, outcome_of, outcome_or_cancel
 from retinue.delegation.quota import Quota, note_refusal
 from retinue.protocol import Deliverable, QuestionOutcome
 from retinue.protocol import messages as m
@@ -22,7 +23,7 @@ from retinue.runs.calls import CALL_ID
 from retinue.runs.core import RunCore
 from retinue.runs.hooks import watching_children
 from retinue.system.core import SystemCore
-from retinue.system.future import Future, Promise, resolved
+from retinue.system.future import Future, Promise, resolved, spawn
 from retinue.system.world import world_of
 
 
@@ -123,6 +124,7 @@ class RunChildren:
             call.background,
             call.agent_id or None,
             call.earlier is not None,
+            call.order is not None,
         )
 
     def _finish_batch(self, done: m.BatchDone) -> None:
@@ -145,7 +147,7 @@ class RunChildren:
         for token in done.listed:
             self.questions.listed(token)
         for call, verdict in zip(batch.calls, done.verdicts, strict=True):
-            if self.run and self.run.rounds:
+            if self.run and self.run.rounds and not getattr(call, "order", None):
                 self.run.rounds.note_answer(call.call_id, verdict.origin)
             if self.bus and verdict.origin and verdict.origin.operation:
                 # Sent from here, so that it reaches the bus before the caller's next drain.
@@ -222,7 +224,7 @@ class RunChildren:
 
     def _drop(self, child: Delegation) -> None:
         if self.run and child.is_new_agent:
-            self.quota.count(self.run, -1)
+            self.quota.count(self.run, child, -1)
         self.forget(child)
 
     # For its children
@@ -245,6 +247,10 @@ class RunChildren:
                 kept.add_done_callback(lambda outcome: promise.resolve(outcome.get()))
             elif child.ending:
                 promise.resolve(cancelled(AGENT_ENDED))
+            elif child.order and not self.bus:  # its parent has no model, or no way to reach it during a call
+                relay = functools.partial(child.order.relay, child.agent_id, message, schema, asked_in)
+                relayed = child.context.copy().run(spawn, self.port.loop, relay)
+                relayed.add_done_callback(lambda _: promise.resolve(outcome_or_cancel(relayed)))
             else:
                 self._post(child, message, schema_text, promise, asked_in)
 
@@ -266,13 +272,15 @@ class RunChildren:
         )
         self.questions.add(question, child, promise, asked_in)
         self.port.send("supervisor", m.Ask(self.id, question))
+        if self.run and self.run.rounds and self.run.transcript.history.side_calls:
+            self.run.rounds.hurry()
 
     def _reopen_question(self, child: Delegation) -> None:
         """At once, since the parent may answer before the child has got as far as asking again."""
         assert child.earlier and self.run
         asked, own = child.earlier.asked, self.run.transcript.of_unsettled(child.earlier)
         key = asked and asked.question.asked_in
-        if not (asked and key and own and key in map(own.history.call_key, own.history.calls)):
+        if not (asked and key and own and any(key == call.key for call in own.history.open_calls())):
             return
         if asked.answer:
             self.questions.keep_for(key, resolved(outcome_of(asked.answer)))
@@ -309,6 +317,9 @@ class RunChildren:
     def _note_drained(self, turn: Deliverable) -> None:
         if turn.origin and turn.origin.question:
             self.questions.shown(turn.origin.question, None)
+
+    def has_open_question(self) -> bool:
+        return bool(self.questions.open)
 
     def turn_ended(self) -> None:
         if self.bus and not self._directory.keeps_ignored_questions:

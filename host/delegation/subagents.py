@@ -10,7 +10,7 @@ import msgspec
 from retinue.delegation import wording
 from retinue.delegation.arguments import BadCall
 from retinue.delegation.batch import Hook
-from retinue.delegation.child import Delegation
+from retinue.delegation.child import Delegation, Spec
 from retinue.delegation.pool import Pool
 from retinue.delegation.task_tools import PoolTools, task_tools
 from retinue.protocol import (
@@ -22,7 +22,6 @@ from retinue.protocol import (
     ToolResult,
     ToolSpec,
 )
-from retinue.protocol.names import TASK
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import current_core
 from retinue.runs.run import Run
@@ -42,6 +41,7 @@ class AgentType:
 
     `instructions`, `tools` and `model` are for a `Host`, which builds the child itself. `tools` has
     functions, providers, and names of the host's own tools; without it the child has all of those.
+    With `code`, an `async def code(run, prompt)` gives the answer, and no model is asked.
     """
 
     name: str
@@ -53,6 +53,7 @@ class AgentType:
     instructions: str = ""
     tools: Sequence[Any] | None = None
     model: Any = None
+    code: Callable[[Run, str], Awaitable[Any]] | None = None
 
 
 class SpawnSpec(msgspec.Struct, frozen=True):
@@ -110,20 +111,14 @@ class _TaskTools(PoolTools):
     async def declarations(self) -> Sequence[ToolSpec]:
         return self._declarations
 
-    def start(self, call_id: str, name: str, prompt: str, label: str | None, background: bool) -> _Task:
-        if name not in self.types:
-            raise BadCall(wording.unknown_type(name, self.types))
-        task = _Task(call_id, TASK, name, prompt, label, background, self._formats.get(name))
-        task.host_spawn, task.type = self._spawn, self.types[name]
-        return task
-
-    def again(self, child: Delegated) -> Delegation:
-        order, run = child.order, current_core()
-        assert order and run and self._resume
-        task = self.start(order.call_id or "", order.agent_type, order.prompt or "", order.label, False)
-        never_began = run.transcript.kept_for(child) and not run.transcript.of_unsettled(child)
-        if child.spawn and not never_began:
-            task.host_spawn = self._resume
+    def build(self, key: str, spec: Spec) -> _Task:
+        if spec.agent_type not in self.types:
+            raise BadCall(wording.unknown_type(spec.agent_type, self.types))
+        task = _Task(key, spec, self._formats.get(spec.agent_type))
+        task.host_spawn, task.type = self._spawn, self.types[spec.agent_type]
+        if (child := spec.earlier) and child.spawn and self._resume and (run := current_core()):
+            never_began = run.transcript.kept_for(child) and not run.transcript.of_unsettled(child)
+            task.host_spawn = self._spawn if never_began else self._resume
         return task
 
     def knows(self, child: Delegated) -> bool:

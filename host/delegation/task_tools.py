@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Collection, Sequence
 
+from msgspec.structs import replace
+
 from retinue.actors.wording import answered, started
 from retinue.delegation import wording
 from retinue.delegation.arguments import (
@@ -17,15 +19,18 @@ from retinue.delegation.arguments import (
     unless_blank,
 )
 from retinue.delegation.batch import ParkHooks
-from retinue.delegation.child import Delegation
+from retinue.delegation.child import Delegation, Spec
 from retinue.delegation.pool import Pool, recorded_verdict
 from retinue.protocol import Log, ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
 from retinue.protocol.names import TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT
 from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.calls import current_batch
 from retinue.runs.core import RunCore, current_core
+from retinue.runs.parts import Order
 from retinue.tools.base import Provider, execute_safely
 from retinue.transcript.children import Delegated
+from retinue.transcript.history import OpenCall
 
 
 @functools.cache
@@ -45,8 +50,9 @@ def task_tools(names: list[str] | None, listing: str, background: bool) -> tuple
 
 
 class PoolTools:
-    """Its own tools, on top of an inner provider's. A subclass says what they start and resume."""
+    """Its own tools, on top of an inner provider's. A subclass says how a child is built."""
 
+    starting_tool = TASK
     park_hooks: ParkHooks = (None, None)  # not the pool's: a hook may refer to this, which must be free to go
 
     def __init__(self, pool: Pool, names: Collection[str], inner: Provider | None = None) -> None:
@@ -57,11 +63,8 @@ class PoolTools:
     async def declarations(self) -> Sequence[ToolSpec]:
         raise NotImplementedError
 
-    def start(self, call_id: str, name: str, prompt: str, label: str | None, background: bool) -> Delegation:
-        """For a `task` call. It raises `BadCall` for an unknown type."""
-        raise NotImplementedError
-
-    def again(self, child: Delegated) -> Delegation:
+    def build(self, key: str, spec: Spec) -> Delegation:
+        """It raises `BadCall` for an unknown type."""
         raise NotImplementedError
 
     def knows(self, child: Delegated) -> bool:
@@ -73,17 +76,14 @@ class PoolTools:
     def answer_format(self, child: Delegated) -> AnswerFormat | None:
         raise NotImplementedError
 
-    def read(self, call: ToolCall, run: RunCore | None) -> Delegation | Control:
+    def read(self, call: ToolCall, run: RunCore | None) -> Spec | Control:
         if call.name != TASK:
             return read_control(call)
         given = read(call, TaskArguments)
         background = self.pool.uses_bus and run is not None and run.bus is not None
-        delegation = self.start(
-            call.id, given.agent_type, given.prompt, unless_blank(given.label), background
-        )
-        if self.pool.uses_bus and run and not background:
+        if self.pool.uses_bus and run and not (background or _order()):
             run.publish(Log("error", wording.NO_BUS))
-        return delegation
+        return Spec(TASK, given.agent_type, given.prompt, unless_blank(given.label), background)
 
     # As a provider
 
@@ -105,11 +105,11 @@ class PoolTools:
         for index, call in enumerate(calls):
             if index not in results:
                 try:
-                    made = self.replay(call, run) or self.read(call, run)
+                    made = self._take(call, run)
                 except BadCall as refusal:
-                    made = ToolResult(call.id, str(refusal), True)
-                if isinstance(made, ToolResult):
-                    results[index] = made
+                    made = m.Verdict(str(refusal), True)
+                if isinstance(made, m.Verdict):
+                    results[index] = as_result(run, call.id, made)
                 else:
                     own[index] = made
         if own:
@@ -123,40 +123,68 @@ class PoolTools:
             return await execute_safely(self._inner, calls)
         return [ToolResult(call.id, wording.unknown_tool(call.name), True) for call in calls]
 
-    # After a restart
+    def _take(self, call: ToolCall, run: RunCore | None) -> Delegation | Control | m.Verdict:
+        asked = self.read(call, run)
+        if isinstance(asked, Spec):
+            return self.start(run, call.id, asked)
+        if run and isinstance(asked, m.Answer) and (known := made_before(run, call.id)) and known.done:
+            return answered(asked.agent_id, asked.form == "decline", bool(run.bus))
+        return asked
 
-    def replay(self, call: ToolCall, run: RunCore | None) -> Delegation | ToolResult | None:
-        """A call that is made again takes up what it had done."""
-        if not (run and run.rounds and run.rounds.is_replay(call.id)):
-            return None
-        history = run.transcript.history
-        known = history.open_call(call.id)
-        assert known is not None
-        if known.done and call.name == TASK_ANSWER and isinstance(answer := read_control(call), m.Answer):
-            return replayed(run, call.id, answered(answer.agent_id, answer.form == "decline", bool(run.bus)))
-        if (child := history.children.by_key.get(known.child or "")) is None:
-            return None
-        if (verdict := recorded_verdict(child)) is None:
-            return self._resumed(child, bool(child.order and child.order.background))
-        if child.order and child.order.background and child.settled and child.settled.turn:
-            verdict = started(child.agent_id, True)
-        return replayed(run, call.id, verdict)
+    # The one way to start a child
+
+    def start(self, run: RunCore | None, key: str, spec: Spec) -> Delegation | m.Verdict:
+        """The child of the call `key`: a new one, the one that a restart cut short, or its recorded end."""
+        if child := spec.earlier or child_of(run, key):
+            background = bool(child.order and child.order.background)
+            if child.settled and background and child.settled.turn:
+                return started(child.agent_id, True)
+            if verdict := recorded_verdict(child):
+                return verdict
+            spec = spec if spec.earlier else self._on_record(child, background)
+        order = _order()
+        delegation = self.build(key, replace(spec, background=False) if order else spec)
+        if order:
+            delegation.order, delegation.answer_format = order, order.answer_format
+        return delegation
 
     async def resume(self, children: Sequence[Delegated]) -> None:
         """Those whose starting call has returned already."""
-        await self.pool.execute(current_core(), [self._resumed(child, True) for child in children])
+        run = current_core()
+        made = [self.start(run, child.call_id or "", self._on_record(child, True)) for child in children]
+        await self.pool.execute(run, [each for each in made if isinstance(each, Delegation)])
         if any(child.asked for child in children):  # on the questions' road, so the broker has them first
             await self.pool.pending_questions()
 
-    def _resumed(self, child: Delegated, background: bool) -> Delegation:
-        delegation = self.again(child)
-        delegation.agent_id, delegation.generation = child.agent_id, child.generation
-        delegation.earlier, delegation.background = child, background
-        return delegation
+    def _on_record(self, child: Delegated, background: bool) -> Spec:
+        given = child.order
+        assert given is not None
+        spec = Spec(
+            self.starting_tool, given.agent_type, given.prompt or "", given.label, background, child.terms
+        )
+        return replace(spec, agent_id=child.agent_id, generation=child.generation, earlier=child)
 
 
-def replayed(run: RunCore | None, call_id: str, verdict: m.Verdict) -> ToolResult:
-    """The result of a call that had its effect before a restart."""
+def made_before(run: RunCore | None, call_id: str) -> OpenCall | None:
+    """What is on record of a call that is being made again after a restart."""
+    return (
+        run.transcript.history.open_call(call_id)
+        if run and run.rounds and run.rounds.is_replay(call_id)
+        else None
+    )
+
+
+def child_of(run: RunCore | None, call_id: str) -> Delegated | None:
+    known = made_before(run, call_id)
+    return run.transcript.history.children.by_key.get(known.child or "") if run and known else None
+
+
+def as_result(run: RunCore | None, call_id: str, verdict: m.Verdict) -> ToolResult:
+    """The result of a call that is answered without the actors."""
     if run and run.rounds:
         run.rounds.note_answer(call_id, verdict.origin)
     return ToolResult(call_id, verdict.text, verdict.is_error)
+
+
+def _order() -> Order | None:
+    return batch.order if (batch := current_batch()) else None

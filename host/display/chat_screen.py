@@ -216,4 +216,7 @@ class ChatScreen(Progress):
 
     def _rows(self, height: int | None = None) -> list[Text]:
         width, tallest = self._console.size
-        return rows.draw(self.follower.root, self.follower.clock(), width=width - 1, height=height or tallest)
+        follower, height = self.follower, height or tallest
+        return rows.draw(
+            follower.root, follower.clock(), width=width - 1, height=height, unseen=follower.unseen
+        )

@@ -1,6 +1,7 @@
 """Keeping a tree up to date from a run's events."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from retinue import protocol as p
@@ -16,6 +17,14 @@ class Follower:
         self.suspending = False  # from then on, whoever is stopped can go on later
         self._calls: dict[Node, dict[str, p.ToolStarted]] = {}
         self._failures: dict[Node, str] = {}
+        self._backlogs: dict[Node, p.Backlog] = {}
+
+    @property
+    def unseen(self) -> Counter[str]:
+        """The agents that have no events: a `map` has yet to start them, or they had finished earlier."""
+        backlogs = self._backlogs.items()
+        waiting = sum(each.waiting for node, each in backlogs if node.running)
+        return +Counter(queued=waiting, done=sum(each.reused for _, each in backlogs))
 
     def take(self, event: p.AnyEvent) -> tuple[Node, p.AnyEvent]:
         """Gives the agent that the event is about, and the event without its wrappers."""
@@ -50,6 +59,8 @@ class Follower:
             case p.AgentChanged():
                 node = self._child(node, event)
                 self._change(node, event)
+            case p.Backlog():
+                self._backlogs[node] = event
             case p.RunEnded():
                 self.suspending = self.suspending or event.reason == "suspended"
                 self._end(node, event.outcome)

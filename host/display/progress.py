@@ -192,8 +192,11 @@ class LiveProgress(Progress):
             self.say(f"{question} {typed}")
 
     def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._tick)
+        loop = asyncio.get_running_loop()
+        began = loop.time()
         self._draw()
+        pause = max(FRAME_SECONDS, 10 * (loop.time() - began))  # a huge tree must not starve its own run
+        self._timer = loop.call_later(pause, self._tick)
 
     def _draw(self) -> None:
         console = self._console
@@ -204,7 +207,8 @@ class LiveProgress(Progress):
 
     def _rows(self, spare: int) -> list[Text]:
         width, height = self._console.size
-        return rows.draw(self.follower.root, self.follower.clock(), width=width, height=height - 3 - spare)
+        follower, height = self.follower, height - 3 - spare
+        return rows.draw(follower.root, follower.clock(), width=width, height=height, unseen=follower.unseen)
 
 
 def _advice(event: p.ToolEnded) -> str | None:

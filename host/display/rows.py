@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from retinue.display import text
+from retinue.display import crowd, text
 from retinue.display.tree import Node
 
 # In the order in which agents get a row when there are too few.
@@ -33,10 +33,21 @@ _DEEPEST_INDENT = 24
 _GAP = "  "
 
 
-def draw(root: Node, now: float, *, width: int, height: int | None = None) -> list[Text]:
-    """A heading, a row for each agent that fits, a count of the others, and the total."""
+def draw(
+    root: Node, now: float, *, width: int, height: int | None = None, unseen: Counter[str] | None = None
+) -> list[Text]:
+    """A heading, a row for each agent, and the total. `unseen` counts further agents by their status.
+
+    On a screen of some `height`, a crowd gets a progress bar, and only those that need attention get rows.
+    """
     nodes = list(root.walk())
-    shown = _choose(nodes, len(nodes) if height is None or len(nodes) <= height - 2 else height - 3)
+    groups = Counter(crowd.group_of(node.status) for node in nodes[1:]) + (unseen or Counter())
+    is_crowd = height is not None and (groups.total() > min(crowd.CROWD, height - 3) or bool(unseen))
+    if height is not None and is_crowd:
+        busy = [root, *(node for node in nodes[1:] if node.status not in ("queued", "done"))]
+        shown = _choose(busy, min(crowd.CROWD, height - 3))
+    else:
+        shown = set(nodes)
     table = [["agent", "state", *_FIGURES, ""]]
     listed = [(indent, node, text.line(node.name)) for indent, node in _indented(root, shown)]
     room, shared = max(width * 2 // 5, 12), _shared_starts(name for _, _, name in listed)
@@ -57,9 +68,8 @@ def draw(root: Node, now: float, *, width: int, height: int | None = None) -> li
     )
     rows = _align(table)
     rows[0].style, rows[-1].style = "dim", "bold"
-    if hidden := Counter(text.line(node.status, 12) for node in nodes if node not in shown):
-        counts = ", ".join(f"{count} {status}" for status, count in hidden.most_common())
-        rows.insert(-1, Text(f"… {hidden.total()} more: {counts}", style="dim"))
+    if is_crowd and groups:
+        rows.insert(-1, crowd.bar(groups, width))
     for row in rows:
         row.rstrip()
         row.truncate(width, overflow="ellipsis")

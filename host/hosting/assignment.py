@@ -12,7 +12,7 @@ from loguru import logger
 from retinue.agent_loop.opening import Plan
 from retinue.catalog import Agent, CatalogError
 from retinue.catalog.wording import had_no_tools
-from retinue.delegation.child import Delegation
+from retinue.delegation.child import Delegation, Spec
 from retinue.hosting import wording
 from retinue.hosting.member import Member
 from retinue.hosting.roster import FORK
@@ -38,30 +38,12 @@ class _Started(NamedTuple):
 class Assignment(Delegation):
     """`terms` are what the call chose, or for a continued agent what its last generation had."""
 
-    def __init__(
-        self,
-        caller: Member,
-        agent: Agent,
-        terms: r.AgentEnrolled,
-        call_id: str,
-        tool: str,
-        prompt: str,
-        background: bool,
-    ) -> None:
+    def __init__(self, caller: Member, agent: Agent, call_id: str, spec: Spec) -> None:
         coded = caller.tree.setup.roster.coded.get(agent.name)
-        answer_format = coded.answer_format if coded else None
-        super().__init__(
-            call_id,
-            tool,
-            agent.name,
-            prompt,
-            terms.label,
-            background,
-            answer_format,
-            terms.agent_id,
-            terms.generation,
-        )
-        self.caller, self.agent, self.terms = caller, agent, terms
+        super().__init__(call_id, spec, coded.answer_format if coded else None)
+        terms = spec.terms or r.AgentEnrolled(agent_id="", agent_type=agent.name, label=spec.label)
+        self.caller, self.agent, self.agent_type = caller, agent, agent.name
+        self.terms = msgspec.structs.replace(terms, agent_type=agent.name, generation=spec.generation)
         self.gone: Promise[None] = Promise(None)
         self.has_no_tools = False
         self.folder = caller.root
@@ -126,7 +108,9 @@ class Assignment(Delegation):
     def _begin_transcript(self, transcript: Transcript) -> None:
         transcript.begin()
         if self.caller.depth:
-            self.caller.tree.transcript.record(r.Numbered(agent_id=self.agent_id))
+            self.caller.tree.transcript.record(
+                r.Numbered(agent_id=self.agent_id, by=self.order.by if self.order else None)
+            )
         if self.agent is FORK:
             history = self.caller.transcript.history
             results = (
@@ -161,7 +145,14 @@ class Assignment(Delegation):
             if self.generation > 1 and not member.transcript.history.length:
                 # It was stopped before its first step.
                 brief = f"{self._briefing(self._first_brief())}\n\n{brief}"
-            plan = Plan("new", (Message("user", brief, attachments=self.attachments),))
+            plan = Plan(
+                "new",
+                (
+                    Message(
+                        "user", brief, attachments=(self.order and self.order.attachments) or self.attachments
+                    ),
+                ),
+            )
         return _Started(run_of(member.new_loop().start(plan)), member.transcript.path or "")
 
     def _briefing(self, prompt: str) -> str:

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Sequence
 
-import msgspec
+from msgspec.structs import replace
 
 from retinue.actors.wording import answered
 from retinue.catalog import Agent
 from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents
 from retinue.delegation.arguments import BadCall, Control
-from retinue.delegation.child import Delegation
-from retinue.delegation.task_tools import PoolTools, control_tools, replayed, task_tools
+from retinue.delegation.child import Delegation, Spec
+from retinue.delegation.task_tools import PoolTools, as_result, child_of, control_tools, task_tools
 from retinue.hosting import wording
 from retinue.hosting.agent_tools import AgentMessage, agent_tool, read_agent_call, read_message, send_tool
 from retinue.hosting.assignment import Assignment
@@ -41,6 +41,7 @@ class Dialect(PoolTools):
         self._dialect = "agent" if external else self._setup.dialect
         self._has_bus = self._setup.uses_bus and not external
         self._offer: Offer | None = None
+        self.starting_tool = TASK if self._dialect == "task" else AGENT
         super().__init__(caller.tree.pool, _NAMES[self._dialect])
 
     # What the model is told
@@ -79,35 +80,28 @@ class Dialect(PoolTools):
             raise BadCall(wording.FORK_MAY_NOT)
         return agent
 
-    def _assign(
-        self, agent: Agent, terms: AgentEnrolled, call_id: str, tool: str, prompt: str, background: bool
-    ) -> Assignment:
-        assignment = Assignment(self._caller, agent, terms, call_id, tool, prompt, background)
+    def build(self, key: str, spec: Spec) -> Assignment:
+        agent = self._find(spec.agent_type)
+        assignment = Assignment(self._caller, agent, key, spec)
         if agent.file and self._offer and (agent.tools is not None or self._offer.usual):
             assignment.has_no_tools = not self._offer.tools_of(agent, self._setup.settings)
         return assignment
 
-    def start(self, call_id: str, name: str, prompt: str, label: str | None, background: bool) -> Delegation:
-        agent = self._find(name)
-        terms = AgentEnrolled(agent_id="", agent_type=agent.name, label=label)
-        return self._assign(agent, terms, call_id, TASK, prompt, background)
-
-    def read(self, call: ToolCall, run: RunCore | None) -> Delegation | Control:
+    def read(self, call: ToolCall, run: RunCore | None) -> Spec | Control:
         if call.name != AGENT:
             return super().read(call, run)
         given = read_agent_call(call, self._setup.models.aliases)
-        agent = self._find(given.subagent_type)
         terms = AgentEnrolled(
             agent_id="",
-            agent_type=agent.name,
+            agent_type=given.subagent_type,
             name=given.name,
             label=given.description,
             model=given.model,
             isolated=given.isolation is not None,
         )
-        return self._assign(
-            agent, terms, call.id, AGENT, given.prompt, given.run_in_background or agent.background
-        )
+        agent = self._setup.roster.find(given.subagent_type)
+        background = given.run_in_background or bool(agent and agent.background)
+        return Spec(AGENT, given.subagent_type, given.prompt, given.description, background, terms)
 
     # After a restart
 
@@ -120,14 +114,6 @@ class Dialect(PoolTools):
     def answer_format(self, child: Delegated) -> AnswerFormat | None:
         coded = self._setup.roster.coded.get(child.terms.agent_type) if child.terms else None
         return coded.answer_format if coded else None
-
-    def again(self, child: Delegated) -> Delegation:
-        assert child.terms and child.order
-        terms = msgspec.structs.replace(child.terms, generation=child.generation)
-        tool = TASK if self._dialect == "task" else AGENT
-        return self._assign(
-            self._find(terms.agent_type), terms, child.call_id or "", tool, child.order.prompt or "", False
-        )
 
     # Messages
 
@@ -145,10 +131,6 @@ class Dialect(PoolTools):
 
     async def _send_safely(self, call: ToolCall, run: RunCore | None) -> ToolResult:
         try:
-            if isinstance(earlier := self.replay(call, run), ToolResult):
-                return earlier
-            if earlier:
-                return await self._execute(earlier, run)
             with no_deadline():
                 return await self._send(read_message(call), call.id, run)
         except BadCall as refusal:
@@ -166,8 +148,11 @@ class Dialect(PoolTools):
             raise BadCall(wording.one_shot(agent_id))
         if (known := caller.transcript.history.open_call(call_id)) and known.done:  # before a restart
             if child.asked and child.asked.answer and child.asked.answer.call_id == call_id:
-                return replayed(run, call_id, answered(agent_id, False, self._has_bus))
+                return as_result(run, call_id, answered(agent_id, False, self._has_bus))
             return ToolResult(call_id, wording.delivered(agent_id))
+        spec = Spec(SEND_MESSAGE, agent.name, message.message, background=True, agent_id=agent_id)
+        if child_of(run, call_id):  # it had continued the agent before a restart
+            return await self._execute(self.start(run, call_id, spec), call_id, run)
         if result := await self._answer_in_prose(agent_id, message.message, call_id, run):
             return result
         transcript = caller.transcript.child(agent_id)
@@ -184,9 +169,10 @@ class Dialect(PoolTools):
         generation = 1 + max(child.generation, current.generation if current else 0)
         last = current.terms if current else child.terms
         assert last is not None
-        terms = msgspec.structs.replace(last, generation=generation, label=message.summary or last.label)
-        caller.live[agent_id] = self._assign(agent, terms, call_id, SEND_MESSAGE, message.message, True)
-        return await self._execute(caller.live[agent_id], run)
+        terms = replace(last, label=message.summary or last.label)
+        spec = replace(spec, label=terms.label, terms=terms, generation=generation)
+        caller.live[agent_id] = self.start(run, call_id, spec)
+        return await self._execute(caller.live[agent_id], call_id, run)
 
     async def _answer_in_prose(
         self, agent_id: str, text: str, call_id: str, run: RunCore | None
@@ -197,9 +183,13 @@ class Dialect(PoolTools):
         if home is None or question is None or question.schema is not None:
             return None
         outcome = home.questions.open[question.token].promise
-        result = await self._execute(m.Answer(call_id, agent_id, "answer", text), run)
+        result = await self._execute(m.Answer(call_id, agent_id, "answer", text), call_id, run)
         return result if outcome.done() and outcome.get().action == "accept" else None
 
-    async def _execute(self, call: Delegation | Control, run: RunCore | None) -> ToolResult:
+    async def _execute(
+        self, call: Delegation | Control | m.Verdict, call_id: str, run: RunCore | None
+    ) -> ToolResult:
+        if isinstance(call, m.Verdict):
+            return as_result(run, call_id, call)
         (result,) = await self.pool.execute(run, [call])
         return result

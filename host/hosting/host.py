@@ -101,6 +101,7 @@ class Host:
         sandbox: Sandbox | bool = True,
         pass_env: Iterable[str] = (),
         toolset: Literal["full", "small"] | None = None,
+        scripts: bool = False,
     ) -> None:
         if toolset not in (None, "full", "small"):
             raise ValueError(f'toolset must be "full" or "small", not {toolset!r}')
@@ -162,6 +163,7 @@ class Host:
             toolset=toolset,
             uses_bus=dialect == "agent" or background,
             max_live=max_live,
+            scripts=_script_tool() if scripts else None,
             max_depth=max_depth,
             limits=Limits(
                 max_rounds=MAX_ROUNDS,
@@ -369,3 +371,9 @@ class Host:
         finally:
             registry.release()
             await self._setup.models.aclose()
+
+
+def _script_tool() -> Provider:
+    from retinue.workflows.scripts import SCRIPTS  # it needs an extra
+
+    return SCRIPTS

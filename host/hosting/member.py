@@ -97,7 +97,13 @@ class Member:
 
     @property
     def _is_small(self) -> bool:
-        return (self.tree.setup.toolset or getattr(self.backends[0], "toolset", None)) == "small"
+        toolset = self.tree.setup.toolset or getattr(self.backends[0], "toolset", None)
+        return toolset == "small" and self._code is None
+
+    @property
+    def _code(self) -> Callable[..., Any] | None:
+        coded = self.tree.setup.roster.coded.get(self.agent.name) if self.agent else None
+        return coded.kind.code if coded else None
 
     @property
     def _may_delegate(self) -> bool:
@@ -108,7 +114,7 @@ class Member:
     def new_loop(self) -> LoopCore:
         setup = self.tree.setup
         # The pool's limit is the one that users set, so the bus has none of its own.
-        bus = BusCore(setup.system, sys.maxsize) if setup.uses_bus else None
+        bus = BusCore(setup.system, sys.maxsize) if setup.uses_bus and self._code is None else None
         return LoopCore(
             self.loop_settings(), setup.system, bus, self.transcript, None if self.depth else setup.gate
         )
@@ -128,6 +134,8 @@ class Member:
             facts=None if self.is_fork or self._is_small else self._facts,
             notes_near=setup.project.notes_near(self.root, self.rules) if setup.project and noted else None,
             asks_first=True,
+            code=self._code,
+            new_workflow=setup.new_workflow,
             reads_long_texts=not (
                 self._is_small and setup.project and self.transcript.path
             ),  # `read_file` will do
@@ -173,7 +181,7 @@ class Member:
         tree, setup, agent = self.tree, self.tree.setup, self.agent
         theirs, built_in = self._their_tools(), self.project_tools(agent)
         if self._may_delegate:
-            built_in.append(tree.delegating(self))
+            built_in += filter(None, (tree.delegating(self), setup.scripts))
         servers = None
         if agent and agent.setup.own_servers and setup.settings.trusts(agent):
             servers = AgentServers(agent, self.root, tree.warn)

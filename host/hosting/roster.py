@@ -1,15 +1,19 @@
 """The agents that a host can start: those in code, those in files, and `fork`."""
 
 import difflib
+import inspect
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from retinue.catalog import Agent, Catalog
 from retinue.delegation.subagents import AgentType, by_name, format_of
 from retinue.hosting import wording
+from retinue.protocol.names import STARTING
+from retinue.protocol.text import one_line
 from retinue.runs.answer_format import AnswerFormat
 from retinue.tools import Provider, ToolRegistry, Tools
 from retinue.tools.repair import match_name
+from retinue.workflows.workflow import Kind
 
 FORK = Agent(name="fork", description=wording.FORK, source="built-in", body="", builtin=True)
 
@@ -40,12 +44,20 @@ class Roster:
 
     def _as_main(self, name: str) -> Agent:
         if (agent := self.find(name)) is None or agent is FORK:
-            others = [each.name for each in self.agents if each is not FORK]
-            nearest = ", ".join(difflib.get_close_matches(name, others, cutoff=0)) or "none"
-            raise ValueError(f"there is no agent {name!r} to be the main one: the nearest are {nearest}")
+            raise ValueError(f"there is no agent {name!r} to be the main one: {self._nearest(name)}")
         if agent.isolation is not None:
             raise ValueError(f"{agent.name} asks for isolation, which the main agent cannot have")
         return agent
+
+    def kind(self, name: str) -> Kind:
+        """For code that delegates. It has no conversation to `fork`."""
+        if (agent := self.find(name)) is None or agent is FORK:
+            raise ValueError(f"there is no agent type {one_line(name, 80)!r}: {self._nearest(name[:80])}")
+        return Kind(agent.name, coded.answer_format if (coded := self.coded.get(agent.name)) else None)
+
+    def _nearest(self, name: str) -> str:
+        others = [each.name for each in self.agents if each is not FORK]
+        return f"the nearest are {', '.join(difflib.get_close_matches(name, others, cutoff=0)) or 'none'}"
 
     def find(self, name: str) -> Agent | None:
         return self._by_name.get(match_name(name, self._by_name) or "")
@@ -53,8 +65,17 @@ class Roster:
 
 def _as_agent(kind: AgentType) -> Agent:
     names = None if kind.tools is None else tuple(tool for tool in kind.tools if isinstance(tool, str))
+    if kind.code is not None:
+        if not inspect.iscoroutinefunction(kind.code):
+            raise TypeError(f"the code of {kind.name!r} must be an `async def code(run, prompt)`")
+        names = names if names is None else (*names, *STARTING)  # its list is of what it may `call`
     return Agent(
-        name=kind.name, description=kind.description, source="code", body=kind.instructions, tools=names
+        name=kind.name,
+        description=kind.description,
+        source="code",
+        body=kind.instructions,
+        tools=names,
+        one_shot=kind.code is not None,
     )
 
 

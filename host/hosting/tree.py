@@ -19,9 +19,11 @@ from retinue.hosting.models import Models
 from retinue.hosting.project import ON_REQUEST, Project
 from retinue.hosting.roster import Roster
 from retinue.protocol import Log, ToolSpec
+from retinue.protocol.names import AGENT, TASK
+from retinue.protocol.records import Starter
 from retinue.runs.budget import Budget
 from retinue.runs.context import call_back
-from retinue.runs.core import current_core
+from retinue.runs.core import RunCore, current_core
 from retinue.runs.gate import Gate
 from retinue.runs.hooks import Hooks
 from retinue.settings import Settings
@@ -32,6 +34,7 @@ from retinue.tools.base import names_of
 from retinue.tools.desk import Answer, BrokerQueue, Desk, PermissionRequest, Prompt, leave_for_later
 from retinue.tools.rules import RUN_BY_DEFAULT, Rules
 from retinue.transcript.transcript import Transcript
+from retinue.workflows.workflow import Delegates, Workflow
 
 
 class Terms(NamedTuple):
@@ -65,6 +68,7 @@ class Setup:
     toolset: str | None  # with none, each agent has the one that its model asks for
     uses_bus: bool
     max_live: int
+    scripts: Provider | None  # the tool `workflow`, if models may write scripts
     max_depth: int
     limits: Limits
     gate: Gate | None
@@ -72,6 +76,10 @@ class Setup:
     compact: Compact
     child_budget: Budget | None
     declared: dict[object, Sequence[ToolSpec]] = field(default_factory=dict)
+
+    def new_workflow(self, run: RunCore, by: Starter) -> Workflow:
+        tool = TASK if self.dialect == "task" else AGENT
+        return Workflow(Delegates(tool, self.roster.kind, self.max_live), run, by)
 
     def skills_of(self, agent: Agent) -> Sequence[Skill]:
         skills = self.roster.catalog.load_skills(agent)
@@ -133,6 +141,7 @@ class Tree:
         for provider in (
             *project_tools,
             setup.tools,
+            setup.scripts,
             *(coded.tools for coded in setup.roster.coded.values()),
         ):
             names += await names_of(provider)

@@ -11,6 +11,7 @@ from retinue.runs.activity import Strand
 from retinue.runs.cancel_scope import CancelScope
 from retinue.runs.core import CURRENT, Body, RunCore
 from retinue.runs.countdown import Countdown
+from retinue.runs.parts import Order, Workflow
 from retinue.system.future import call_on, release
 
 
@@ -70,6 +71,7 @@ class CallBatch:
         "flights",
         "guarded",
         "open",
+        "order",
         "outer",
         "prompts",
         "run",
@@ -77,6 +79,7 @@ class CallBatch:
         "strand",
         "unhooked",
         "waiter",
+        "workflow",
     )
 
     def __init__(self, run: RunCore) -> None:
@@ -91,6 +94,8 @@ class CallBatch:
         self.as_run: dict[str, ToolCall] = {}
         self.strand: Strand | None = None  # if it goes on beside its run
         self.waiter: asyncio.Future[None] | None = None  # of whoever watches it
+        self.order: Order | None = None  # if code has made the call
+        self.workflow: Workflow | None = None  # if its tool makes calls of its own
         self._on_thread = False
         self.flights = ExitStack()
         self.open = True
@@ -153,6 +158,8 @@ class CallBatch:
     def end(self, returned: bool) -> None:
         self.open = False
         self.deadline.cancel()
+        if self.workflow:
+            self.workflow.close()
         self.returned()
         if self.strand:
             self.strand.end()

@@ -47,7 +47,7 @@ from retinue.transcript.transcript import Transcript
 from retinue.transcript.writer import Writer
 
 CANCELLED = RunResult("cancelled")
-_NEW_STEPS = (r.MessageAdded, r.PromptOpened, r.CallDeferred, r.Paused)
+_NEW_STEPS = (r.MessageAdded, r.PromptOpened, r.CallDeferred, r.CallSetAside, r.Paused)
 _STORE_GRACE = 2.0  # how long the result of a run that did not complete waits for its last records
 
 Body = Callable[["RunCore"], Awaitable[RunResult]]

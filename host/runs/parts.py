@@ -1,10 +1,10 @@
 """What a run is made of, as far as the layers above supply it."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from retinue.protocol import Origin
-from retinue.protocol.records import CallSettled, Posted
+from retinue.protocol import Attachment, Origin, QuestionOutcome, RunResult, ToolResult
+from retinue.protocol.records import CallSettled, Posted, Starter
 from retinue.runs.activity import Activity
 from retinue.runs.answer_format import AnswerFormat
 from retinue.transcript.children import Delegated
@@ -18,6 +18,35 @@ class RunScope(Protocol):
     def turn_ended(self) -> None: ...
     def hurry(self) -> None: ...
     def leave_bus(self) -> None: ...
+    def child(self, agent_id: str) -> object: ...
+    def has_open_question(self) -> bool: ...
+
+
+class Order(NamedTuple):
+    """What code says of a call beside its arguments.
+
+    `relay` passes a question on. It takes the asker's id, its words, a schema and the key of its call.
+    """
+
+    by: Starter
+    within: str
+    relay: Callable[[str, str, Any, str | None], Coroutine[Any, Any, QuestionOutcome]]
+    answer_format: AnswerFormat | None = None
+    attachments: tuple[Attachment, ...] = ()
+
+
+class Workflow(Protocol):
+    """The children and calls of one function, one call of a tool, or one script."""
+
+    async def delegate(
+        self, type: str, prompt: str, key: str | None, output: Any, attachments: Sequence[Attachment]
+    ) -> RunResult: ...
+    async def map(
+        self, type: str, prompts: Iterable[str] | AsyncIterable[str], limit: int | None, output: Any
+    ) -> list[RunResult]: ...
+    async def call(self, tool: str, arguments: Mapping[str, Any]) -> ToolResult: ...
+    def complete(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class Family(Protocol):
@@ -46,6 +75,12 @@ class Rounds(Protocol):
 
     def wake(self) -> None:
         """There is mail in its inbox."""
+
+    def hurry(self) -> None:
+        """The person has spoken or a child has asked, so a call that only waits should make way."""
+
+    def workflow(self, by: Starter = "tool") -> Workflow:
+        """That of the tool call in progress, or else of the agent's own function."""
 
     def note_answer(self, call_id: str, origin: Origin | None) -> None:
         """The result of this call is a child's answer, or is none."""

@@ -3,16 +3,26 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
-from retinue.protocol import AnyEvent, Event, QuestionOutcome, RunEnded, RunResult, Spent
+from retinue.protocol import (
+    AnyEvent,
+    Attachment,
+    Event,
+    QuestionOutcome,
+    RunEnded,
+    RunResult,
+    Spent,
+    ToolResult,
+)
 from retinue.protocol.limits import check_prompt
 from retinue.protocol.records import RunOpened
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
 from retinue.runs.calls import CALL_ID, start_run
-from retinue.runs.core import Body, RunCore
+from retinue.runs.core import Body, RunCore, current_core
+from retinue.runs.parts import Workflow
 from retinue.runs.stream import Stream
 from retinue.runs.subscription import EventIterator, Feed, Subscription
 from retinue.stores.base import TranscriptError
@@ -152,6 +162,42 @@ class Run(Handle[RunCore]):
             return resolved(QuestionOutcome("cancel", reason="this run has no parent"))
         return self._core.link.ask(message, schema)
 
+    async def delegate(
+        self,
+        type: str,
+        prompt: str,
+        *,
+        key: str | None = None,
+        output: Any = None,
+        attachments: Sequence[Attachment] = (),
+    ) -> RunResult:
+        """From a `Host`'s coded agent or tool: start a child, and wait for its result.
+
+        After a restart the same call finds that child again, by `key` or else by its content.
+        """
+        return await self._workflow().delegate(type, prompt, key, output, attachments)
+
+    async def map(
+        self,
+        type: str,
+        prompts: Iterable[str] | AsyncIterable[str],
+        *,
+        limit: int | None = None,
+        output: Any = None,
+    ) -> list[RunResult]:
+        """Delegate each prompt, `limit` at a time, by default `max_live`. The results are in order."""
+        return await self._workflow().map(type, prompts, limit, output)
+
+    async def call(self, tool: str, /, **arguments: Any) -> ToolResult:
+        """Call one of the agent's tools, under its rules and hooks. A restart does not repeat the call."""
+        return await self._workflow().call(tool, arguments)
+
+    def _workflow(self) -> Workflow:
+        core = self._core
+        if core.rounds is None or core is not current_core():
+            raise RuntimeError("delegate, map and call work only in a Host's run, from its own code or tools")
+        return core.rounds.workflow()
+
     def cancel(self) -> None:
         """Stop the run and its descendants. After the result, stop what is still working."""
         self._core.cancel_scope.stop()
@@ -173,19 +219,21 @@ def function_body(function: Callable[..., Awaitable[str | RunResult | None]]) ->
         if core.parent:  # it may have effects, so its parent's record of it is stored first
             with contextlib.suppress(TranscriptError):
                 await core.parent.save()
-        answer = await (function(run) if takes_run else function())
-        result = (
-            answer
-            if isinstance(answer, RunResult)
-            else RunResult("completed", "" if answer is None else answer)
-        )
-        _require(result.text, str, "a run's text")
-        _require(result.spent, Spent | None, "a run's spent")
-        if result.outcome not in ("completed", "failed", "cancelled"):
-            raise ValueError(f"a run's outcome cannot be {result.outcome!r}")
-        return result
+        return checked_result(await (function(run) if takes_run else function()))
 
     return body
+
+
+def checked_result(answer: str | RunResult | None) -> RunResult:
+    """What an application's function has returned."""
+    result = (
+        answer if isinstance(answer, RunResult) else RunResult("completed", "" if answer is None else answer)
+    )
+    _require(result.text, str, "a run's text")
+    _require(result.spent, Spent | None, "a run's spent")
+    if result.outcome not in ("completed", "failed", "cancelled"):
+        raise ValueError(f"a run's outcome cannot be {result.outcome!r}")
+    return result
 
 
 def run_of(core: RunCore) -> Run:

@@ -22,7 +22,8 @@ def blob_key(data: bytes, suffix: str) -> str:
 def may_have_attachments(payload: object, conversation_has_any: bool) -> bool:
     if isinstance(payload, _WITH_MESSAGES):
         return conversation_has_any
-    return bool(getattr(getattr(payload, "message", payload), "attachments", None))
+    holder = payload.result if isinstance(payload, r.CallEnded) else getattr(payload, "message", payload)
+    return bool(getattr(holder, "attachments", None))
 
 
 def without_bytes(payload: object, keep: Callable[[str, bytes], None]) -> Any:

@@ -37,6 +37,7 @@ class Delegated(State):
     halted: bool = False
     settled: r.SubagentSettled | None = None
     delivered: bool = False
+    by_code: bool = False
 
     @property
     def order(self) -> r.SubagentSpawned | r.SubagentAdmitted | None:

@@ -34,6 +34,7 @@ class OpenCall(State):
 
     `cleared` is the call as the hooks let it pass, `child` the key of the child that it started, and
     `carries` the agents whose questions its result will show. With `done`, it has had its effect on a child.
+    `by` and `within` are as in its record, and one that `runs_code` has had such calls within it.
     """
 
     call: ToolCall
@@ -47,6 +48,9 @@ class OpenCall(State):
     child: str | None = None
     carries: tuple[str, ...] = ()
     done: bool = False
+    by: r.Starter | None = None
+    within: str = ""
+    runs_code: bool = False
 
 
 class Prompt(State):
@@ -82,6 +86,7 @@ class RunState(State):
     rounds: int = 0
     tool_uses: int = 0
     agents: int = 0
+    agents_by: dict[r.Starter, int] = {}  # those of them that no model's call started
     denials: tuple[Denial, ...] = ()
     narrowed: tuple[str, ...] = ()
 
@@ -177,6 +182,10 @@ class History(State):
 
     def open_calls(self) -> list[OpenCall]:
         return [*self.calls.values(), *self.side_calls.values()]
+
+    def calls_within(self, call_id: str) -> list[OpenCall]:
+        """Those that code makes in that call, or with no id in the agent's own function."""
+        return [call for call in self.side_calls.values() if call.by and call.within == call_id]
 
     def open_prompts(self) -> list[Prompt]:
         return [prompt for prompt in self.prompts.values() if prompt.answer is None]
@@ -318,8 +327,17 @@ class History(State):
         if call := self.calls.pop(call_id, None):
             for agent_id in call.carries:
                 self._note_shown(agent_id)
-        if self.prompts and call_id not in self.side_calls:
-            self._drop_prompts(call_id)
+            if call_id not in self.side_calls:
+                self._close(call)
+
+    def _close(self, call: OpenCall) -> None:
+        """The calls that code made within it end with it, and nobody is left to hear their children."""
+        if self.prompts:
+            self._drop_prompts(call.call.id)
+        if call.by and (child := self.children.by_key.get(call.child or "")) and not child.settled:
+            child.halted = True
+        for inner in self.calls_within(call.call.id) if call.runs_code else ():
+            self._close(self.side_calls.pop(inner.call.id))
 
     def _drop_prompts(self, call_id: str) -> None:
         for prompt in [each.opened for each in self.prompts.values() if each.opened.call_id == call_id]:
@@ -408,12 +426,16 @@ class History(State):
 
     def on_call_set_aside(self, record: r.CallSetAside, at: float) -> None:
         call, run = record.call, self.run
-        new = OpenCall(call, _key(run, 0, call.id) if run else "", at)
+        new = OpenCall(call, _key(run, 0, call.id) if run else "", at, by=record.by, within=record.within)
         self.side_calls[call.id] = self.calls.get(call.id) or new
+        if outer := self.open_call(record.within):
+            outer.runs_code = True
 
     def on_call_ended(self, record: r.CallEnded, at: float) -> None:
-        self.side_calls.pop(record.result.call_id, None)
-        self._drop_prompts(record.result.call_id)
+        if call := self.side_calls.pop(record.result.call_id, None):
+            self._close(call)
+        if record.by and self.run:
+            self.run.stalls = 0
 
     def on_prompt_left(self, record: r.PromptLeft, at: float) -> None:
         if prompt := self.prompts.get(record.id):
@@ -460,12 +482,20 @@ class History(State):
                 spent, self.prepaid = spent_beyond(spent, self.prepaid), spent_beyond(self.prepaid, spent)
             self._charge(spent)
         elif call := self.open_call(child.call_id):
+            if call.by and not child.by_code:
+                child.by_code = child.delivered = True  # its answer is never the model's
+                self._count_agent_by(call.by)
             call.child = key_of(child.agent_id, child.generation)
 
     def on_numbered(self, record: r.Numbered, at: float) -> None:
         self.children.note_id(record.agent_id)
         if self.run:
             self.run.agents += 1
+        self._count_agent_by(record.by)
+
+    def _count_agent_by(self, starter: r.Starter | None) -> None:
+        if self.run and starter:
+            self.run.agents_by[starter] = self.run.agents_by.get(starter, 0) + 1
 
     def on_question(self, record: r.SubagentQuestion, at: float) -> None:
         if child := self.children.get(record.agent_id):

@@ -319,9 +319,10 @@ class Transcript:
         no_model = not history.length  # a parent that is not our loop hears of its children in its own way
         children = history.children.by_key.values()
         over = [child for child in children if child.settled and (no_model or history.is_over(child))]
+        over = [child for child in over if not (child.by_code and history.open_call(child.call_id))]
         for child in over[:-FINISHED_KEPT]:
             was_newest, name = history.children.retire(child)
-            if self.writer and was_newest:
+            if self.writer and was_newest and not child.by_code:  # no model knows its id
                 self.writer.put_blob(self._key("agent", child.agent_id), encode(child))
                 if name:
                     self.writer.put_blob(self._key("name", name), encode(child.agent_id))

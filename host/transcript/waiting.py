@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from retinue.protocol.names import ASK_PARENT, TASK_WAIT
+from retinue.protocol.names import ASK_PARENT, ASK_USER, TASK_WAIT
 from retinue.protocol.status import Wait
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import History, OpenCall
@@ -60,15 +60,19 @@ def only_waits(transcript: Transcript, max_live: float = 0) -> bool:
 
 def _only_waits(transcript: Transcript, parent_is_held_up: bool) -> bool:
     history = transcript.history
-    if not history.open_run or not all(map(history.is_waiting, history.side_calls.values())):
+    aside = history.side_calls.values()
+    if not history.open_run or not all(_call_waits(history, call, parent_is_held_up) for call in aside):
         return False
+    passes_a_question_on = any(call.by and call.call.name in (ASK_PARENT, ASK_USER) for call in aside)
     is_held_up = history.pause is not None or any(map(history.is_waiting, history.calls.values()))
     running = history.children.unsettled()
     for child in running:
         own = transcript.of_unsettled(child)
-        if child.halted or not (child.is_queued or (own and _only_waits(own, is_held_up))):
+        if child.halted or not (
+            child.is_queued or (own and _only_waits(own, is_held_up or passes_a_question_on))
+        ):
             return False
-    if history.pause:
+    if history.pause or history.calls_within(""):
         return True
     if not history.calls:
         has_spoken = history.window.messages and history.window.messages[-1].role == "assistant"
@@ -78,10 +82,16 @@ def _only_waits(transcript: Transcript, parent_is_held_up: bool) -> bool:
         return False
     if next(iter(history.calls.values())).call.name == ASK_PARENT:
         return parent_is_held_up
-    return is_held_up or any(_waits_for_child(history, call) for call in history.calls.values())
+    return any(_call_waits(history, call, False) for call in history.calls.values())
 
 
-def _waits_for_child(history: History, call: OpenCall) -> bool:
+def _call_waits(history: History, call: OpenCall, parent_is_held_up: bool) -> bool:
+    if history.is_waiting(call):
+        return True
+    if call.call.name == ASK_PARENT:
+        return parent_is_held_up
+    if call.runs_code:  # one that has `started` is not safe to repeat, so only its process can end it
+        return not call.started and bool(history.calls_within(call.call.id))
     if child := history.children.by_key.get(call.child or ""):
         return not child.settled and not (child.order and child.order.background)
     return call.call.name == TASK_WAIT and any(

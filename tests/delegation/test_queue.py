@@ -124,7 +124,7 @@ async def test_a_model_that_delegates_for_ever_is_refused(budget, started):
 @every_way
 @virtual_time
 async def test_the_default_covers_the_whole_tree_across_a_restart(system, how, monkeypatch):
-    monkeypatch.setattr("retinue.delegation.quota.DEFAULT_MAX_AGENTS", 5)
+    monkeypatch.setattr("retinue.delegation.quota.DEFAULT_CAPS", {"model": 5})
     crowd = Crowd(2, 1, 2)
     async with Lives(system, crowd, how) as lives:
         lives.chat.run("go")

@@ -88,10 +88,24 @@ def test_of_a_hundred_children_those_that_need_attention_are_shown(width, height
 
     shown = drawn(follower, width=width, height=height)
 
-    assert len(shown) == height and max(map(cell_len, shown)) <= width
+    assert len(shown) == min(height, 15) and max(map(cell_len, shown)) <= width
     assert "-99" in shown[-4] and "deep-101" in shown[-3] and "asking" in shown[-3]
     assert "-51" in shown[2]
-    assert shown[-2].startswith(f"… {105 - height} more: 50 done, ")
+    assert shown[-2].endswith("░ 0 queued, 51 working, 50 done, 0 failed")
+
+
+def test_a_fan_out_is_a_bar_and_counts_with_what_map_has_yet_to_start():
+    follower = Follower(lambda: 0.0)
+    follower.take(p.Backlog(waiting=996, reused=1000))
+    follower.take(changed("a-1", "queued"))
+    follower.take(changed("a-2", "working"))
+    follower.take(changed("a-3", "done", outcome="completed"))
+    follower.take(changed("a-4", "done", outcome="failed"))
+
+    _, _, working, failed, bar, _ = drawn(follower, width=160, height=50, unseen=follower.unseen)
+
+    assert "a-2" in working and "a-4" in failed
+    assert bar == "█" * 10 + "░" * 10 + " 997 queued, 1 working, 1,001 done, 1 failed"
 
 
 @given(NASTY)

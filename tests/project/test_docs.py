@@ -33,6 +33,7 @@ PRINTED = {
         "wants edit_file",
         "<task-id>tidier-1</task-id>",
     ],
+    "audit.py": ["port.py: _handle", "0 agents failed."],
     "background.py": ["STATUS: started", "38 letters", "Its answer: 3 words.", "I have 3 of 3 results."],
     "frameworks.py": ["The change is sound. The tests pass. The notes are written.", "Spent(input_tokens="],
     "mcp_client.py": ["trains asks: Window or aisle?", "Booked: Ghent, window seat."],

@@ -13,10 +13,10 @@ from retinue.agent_loop import wording as loop_wording
 from retinue.agent_loop.compaction import Compactor
 from retinue.agent_loop.conversation import Conversation
 from retinue.agent_loop.long_texts import LongTexts
+from retinue.delegation import task_tools
 from retinue.delegation.batch import PendingBatch
 from retinue.delegation.child import Delegation
 from retinue.delegation.run_children import RunChildren
-from retinue.delegation.task_tools import PoolTools
 from retinue.hosting.assignment import Assignment
 from retinue.hosting.dialects import Dialect
 from retinue.protocol import Log, Message, Origin
@@ -411,7 +411,7 @@ def stored_message_is_read_again(patch):
 
 @caught_by("durable.resume")
 def children_are_not_resumed(patch):
-    patch.setattr(PoolTools, "replay", lambda tools, call, run: None)
+    patch.setattr(task_tools, "child_of", lambda run, call_id: None)
     patch.setattr(Dialect, "can_resume", lambda *_: False)
 
 

@@ -143,7 +143,7 @@ def no_question_outlives_its_child(facts: Facts, scope: ScopeFacts) -> str | Non
 
 @checks("question.blunt", AT_REST)
 def nobody_waits_while_owing_an_answer(facts: Facts, scope: ScopeFacts) -> str | None:
-    if scope.open_questions and any(batch.done is None for batch in scope.open_batches.values()):
+    if scope.open_questions and not all(each.done or each.by_code for each in scope.open_batches.values()):
         asker = next(iter(scope.open_questions.values())).child
         return f"a call is parked while {asker.agent_id} waits for an answer"
     return None

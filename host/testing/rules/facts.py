@@ -41,6 +41,7 @@ class ChildFacts:
 class BatchFacts:
     call_ids: list[str]
     questions: set[int]  # open at some time during the batch, and not answered by it
+    by_code: bool = False
     hurried: bool = False  # the person has sent a message
     halts: dict[int, ChildFacts] = field(default_factory=dict)  # by the index of the call
     done: m.BatchDone | None = None
@@ -107,7 +108,7 @@ class Facts:
                 opened.hurried = message.hurried
                 for index, call in enumerate(message.calls):
                     if isinstance(call, m.Delegate):
-                        self.children[call.child] = ChildFacts(scope)
+                        self.children[call.child], opened.by_code = ChildFacts(scope), call.by_code
                         self.starting_calls.add((scope.run, call.call_id))
                     elif isinstance(call, m.Halt):
                         named = (each for each in scope.unended.values() if each.agent_id == call.agent_id)

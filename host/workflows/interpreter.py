@@ -1,0 +1,74 @@
+"""Running a model's script in pydantic-monty, in a process of its own that has no files and no network."""
+
+import datetime
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import pydantic_monty as monty
+
+MAX_SCRIPT_CHARACTERS = 100_000
+MAX_OUTPUT_CHARACTERS = 1_000_000
+MAX_PASSED_CHARACTERS = 20_000_000
+_MAX_VALUES = 250_000
+LIMITS = monty.ResourceLimits(
+    max_turn_duration_secs=3, max_feed_duration_secs=10, max_memory=256 * 2**20, max_suspensions=10_000
+)
+
+
+class ScriptFault(Exception):
+    """Its message has the fault's line, if there is one."""
+
+
+async def run_script(script: str, functions: Sequence[Callable[..., Any]], *, seed: str, now: float) -> str:
+    """Gives what it printed, and then its last expression. Its clock stands still at `now`."""
+    if len(script) > MAX_SCRIPT_CHARACTERS:
+        raise ScriptFault(f"it has {len(script):,} characters, and the limit is {MAX_SCRIPT_CHARACTERS:,}")
+    named = {function.__name__: function for function in functions}
+    printed = monty.CollectString(MAX_OUTPUT_CHARACTERS)
+    policy = monty.OSPolicy(
+        datetime=datetime.datetime.fromtimestamp(now, datetime.UTC), sleep="zero", random_start={"seed": seed}
+    )
+    try:
+        async with monty.AsyncMonty() as pool, pool.checkout(limits=LIMITS, os_policy=policy) as session:
+            # As inputs too, since only those come before a built-in name such as `map`.
+            last = await session.feed_run(script, inputs=named, external_lookup=named, print_callback=printed)
+        last = plain(last, MAX_OUTPUT_CHARACTERS)
+    except (monty.MontySyntaxError, monty.MontyRuntimeError) as error:
+        raise ScriptFault(error.display()) from None
+    except (monty.MontyError, TypeError, ValueError) as error:
+        raise ScriptFault(str(error)) from None
+    if last is None:
+        return printed.output
+    return printed.output + (last if isinstance(last, str) else msgspec.json.encode(last).decode())
+
+
+def plain(value: Any, characters: int = MAX_PASSED_CHARACTERS) -> Any:
+    """A script's value as JSON data. A small value can repeat its parts without end, so they are counted."""
+    limit, values = characters, _MAX_VALUES
+
+    def copy(part: Any) -> Any:
+        nonlocal characters, values
+        characters -= len(part) if isinstance(part, str) else 0
+        characters -= part.bit_length() // 3 if isinstance(part, int) else 0
+        values -= 1
+        if characters < 0 or values < 0:
+            raise ValueError(
+                f"a value is too large: the limit is {limit:,} characters in {_MAX_VALUES:,} parts"
+            )
+        if part is None or isinstance(part, str | int | float):
+            return part
+        if isinstance(part, monty.MontyNamedTuple):
+            return copy(part._asdict())
+        if isinstance(part, dict):
+            return {str(copy(key)): copy(each) for key, each in part.items()}
+        if isinstance(part, list | tuple):
+            return [copy(each) for each in part]
+        if isinstance(part, set | frozenset):
+            return sorted(map(copy, part), key=repr)  # a set's own order differs from one process to the next
+        raise TypeError(f"only text, numbers, lists and dicts can leave a script, not {type(part).__name__}")
+
+    try:
+        return copy(value)
+    except RecursionError:
+        raise ValueError("a value is nested too deeply") from None

@@ -1,0 +1,283 @@
+"""`delegate`, `map` and `call` for one attempt of some code.
+
+Each is a call beside the conversation, by the same road as a model's. `delegate` calls the very tool with
+which the agent's model would start a child.
+"""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from retinue.agent_loop.opening import OUTPUT_RETRIES
+from retinue.agent_loop.rounds import Rounds
+from retinue.protocol import Attachment, Backlog, QuestionOutcome, RunResult, ToolCall, ToolResult
+from retinue.protocol import records as r
+from retinue.protocol.attachments import as_attachments
+from retinue.protocol.limits import check_key, check_prompt
+from retinue.protocol.names import ASK_PARENT, ASK_USER, CONCURRENT, SEND_MESSAGE, TASK
+from retinue.protocol.text import one_line
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.calls import CALL_ID, check_not_stopped
+from retinue.runs.core import RunCore
+from retinue.runs.parts import Order
+from retinue.system.future import Promise
+from retinue.transcript.reading import encode
+from retinue.workflows import wording
+from retinue.workflows.journal import Journal, Step
+
+_LABEL_CHARACTERS = 60
+_REPLAYED_IN_A_TURN = 256
+_PENDING = RunResult("cancelled")
+
+
+class Kind(NamedTuple):
+    """An agent type, under the name that its host knows it by."""
+
+    name: str
+    answer_format: AnswerFormat | None
+
+
+class Delegates(NamedTuple):
+    """What a host tells its agents' code. `find` raises a `ValueError` for a type that it lacks."""
+
+    tool: str
+    find: Callable[[str], Kind]
+    max_live: int
+
+
+class _Request(NamedTuple):
+    step: Step
+    call: ToolCall
+    order: Order
+
+
+class Workflow:
+    """Made in the task of the code itself, or of the tool call that the code is in."""
+
+    def __init__(self, delegates: Delegates, run: RunCore, by: r.Starter) -> None:
+        assert isinstance(run.rounds, Rounds)
+        self._delegates, self._run, self._rounds = delegates, run, run.rounds
+        history = run.transcript.history
+        if by == "code":
+            within, attempt = "", f"{run.stream.run_id} {history.window.request[-1][0]}"
+            has_past = self._rounds.is_resumed or history.length > 1
+        else:
+            within = CALL_ID.get() or ""
+            if (attempt := history.call_key(within) or "") == "":
+                raise RuntimeError(wording.NOT_IN_CODE)
+            has_past = by == "script" or self._rounds.is_replay(within)
+        self._order = Order(by, within, self._relay)
+        self._journal = Journal(run.transcript, attempt, by)
+        self._is_loaded, self._loading = not has_past, asyncio.Lock()
+        self._keyed: dict[Step, Promise[r.CallEnded | None]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._is_closed = False
+        self._backlog = self._backlog_told = Backlog()
+
+    # For the code
+
+    async def delegate(
+        self, type: str, prompt: str, key: str | None, output: Any, attachments: Sequence[Attachment]
+    ) -> RunResult:
+        kind, attachments = self._kind(type, output), as_attachments(attachments)
+        await self._load()
+        request = self._child(kind, prompt, None if key is None else check_key(key), attachments)
+        ended = await (self._perform(request) if key is None else self._perform_once(request))
+        return _result_of(ended, kind)
+
+    async def map(
+        self, type: str, prompts: Iterable[str] | AsyncIterable[str], limit: int | None, output: Any
+    ) -> list[RunResult]:
+        kind = self._kind(type, output)
+        _check_map(prompts, limit)
+        await self._load()
+        results: list[RunResult] = []
+        faults: list[Exception] = []
+        running: set[asyncio.Task[None]] = set()
+        window = asyncio.Semaphore(limit or self._delegates.max_live)
+
+        async def fill(index: int, request: _Request) -> None:
+            try:
+                results[index] = _result_of(await self._perform(request), kind)
+            except Exception as fault:  # such as a spent budget; what is under way may still finish
+                faults.append(fault)
+            finally:
+                window.release()
+
+        left = len(prompts) if isinstance(prompts, Sized) else 0
+        self._count(waiting=left)
+        try:
+            await window.acquire()
+            async for prompt in _each(prompts):
+                request = self._child(kind, prompt)
+                if left:
+                    left -= 1
+                    self._count(waiting=-1)
+                if ended := self._recall(request):
+                    results.append(_result_of(ended, kind))
+                    if len(results) % _REPLAYED_IN_A_TURN == 0:
+                        await asyncio.sleep(0)
+                    continue
+                results.append(_PENDING)
+                running.add(task := asyncio.create_task(fill(len(results) - 1, request)))
+                task.add_done_callback(running.discard)
+                await window.acquire()
+                check_not_stopped(self._run)
+                if faults:
+                    break
+            if running:
+                await asyncio.wait(running)
+        finally:
+            for task in running:
+                task.cancel()
+            self._count(waiting=-left)
+            self._tell_backlog()
+        check_not_stopped(self._run)
+        if faults:
+            raise faults[0]
+        return results
+
+    async def call(self, tool: str, arguments: Mapping[str, Any], key: str | None = None) -> ToolResult:
+        if check_prompt(tool, "a tool's name") in (*CONCURRENT, SEND_MESSAGE):
+            raise ValueError(f"code cannot call {tool}: start an agent with delegate or map")
+        try:
+            plain = msgspec.to_builtins(arguments, order="sorted")
+        except TypeError as error:
+            raise TypeError(f"the arguments of {tool} must be JSON: {error}") from None
+        await self._load()
+        step = self._journal.step(["call", tool, plain], key)
+        call = ToolCall(step.id, tool, check_prompt(encode(plain).decode(), f"the call of {tool}"))
+        return (await self._perform(_Request(step, call, self._order))).result
+
+    def complete(self) -> None:
+        """The code has ended well, so no later attempt inherits its children."""
+        self._run.record(r.CodeCompleted(by=self._order.by, attempt=self._journal.attempt))
+
+    def close(self) -> None:
+        """The code has ended, and so does whatever it left running."""
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+
+    # One step
+
+    def _kind(self, type: str, output: Any) -> Kind:
+        kind = self._delegates.find(check_prompt(type, "an agent type"))
+        return kind if output is None else Kind(kind.name, AnswerFormat(output, OUTPUT_RETRIES))
+
+    def _child(
+        self, kind: Kind, prompt: str, key: str | None = None, attachments: tuple[Attachment, ...] = ()
+    ) -> _Request:
+        _check_prompt(prompt)
+        schema = kind.answer_format and kind.answer_format.schema
+        step = self._journal.step(["delegate", kind.name, prompt, schema, attachments], key)
+        label = one_line(prompt, _LABEL_CHARACTERS)
+        if self._delegates.tool == TASK:
+            arguments = {"agent-type": kind.name, "prompt": prompt, "label": label}
+        else:
+            arguments = {"subagent_type": kind.name, "prompt": prompt, "description": label}
+        order = self._order._replace(answer_format=kind.answer_format, attachments=attachments)
+        return _Request(step, ToolCall(step.id, self._delegates.tool, encode(arguments).decode()), order)
+
+    async def _load(self) -> None:
+        if not self._is_loaded:
+            async with self._loading:
+                if not self._is_loaded:
+                    await self._run.save()
+                    await self._journal.load()
+                    self._is_loaded = True
+
+    def _recall(self, request: _Request) -> r.CallEnded | None:
+        if (ended := self._journal.take(request.step)) and ended.child:
+            self._count(reused=1)
+        return ended
+
+    async def _perform(self, request: _Request) -> r.CallEnded:
+        if self._is_closed:
+            raise RuntimeError(wording.NOT_IN_CODE)
+        if ended := self._recall(request):
+            return ended
+        self._tell_backlog()
+        task = asyncio.current_task()
+        assert task is not None
+        self._tasks.add(task)
+        try:
+            return await self._rounds.new_round().run_aside(request.call, request.order)
+        finally:
+            self._tasks.discard(task)
+
+    async def _perform_once(self, request: _Request) -> r.CallEnded:
+        """Whoever gives a key again gets the first one's result, or takes over if that one is cancelled."""
+        while first := self._keyed.get(request.step):
+            if ended := await first:
+                return ended
+        promise = self._keyed[request.step] = Promise(None)
+        try:
+            promise.resolve(ended := await self._perform(request))
+            return ended
+        finally:
+            if not promise.done():
+                del self._keyed[request.step]
+                promise.resolve(None)
+
+    def _count(self, *, waiting: int = 0, reused: int = 0) -> None:
+        self._backlog = Backlog(self._backlog.waiting + waiting, self._backlog.reused + reused)
+
+    def _tell_backlog(self) -> None:
+        if self._backlog != self._backlog_told:
+            self._backlog_told = self._backlog
+            self._run.publish(replace(self._backlog))
+
+    # Questions
+
+    async def _relay(self, agent_id: str, question: str, schema: Any, key: str | None) -> QuestionOutcome:
+        """Code cannot answer its child, so it puts the question to its own parent, or else to the person."""
+        transcript, tool = self._run.transcript, ASK_PARENT if self._run.link else ASK_USER
+        text = wording.relayed(agent_id, question, schema)
+        arguments = encode({"question": text}).decode()
+        # An agent has one question open at a time, and after a restart the one on record is first.
+        while tool == ASK_PARENT and any(
+            each.call.name == tool and each.call.arguments != arguments
+            for each in transcript.history.side_calls.values()
+        ):
+            await transcript.changed()
+        answer = await self.call(tool, {"question": text}, key and f"{key} {text}")
+        if answer.is_error:
+            return QuestionOutcome("cancel", reason=wording.NOBODY_ANSWERED)
+        if schema is None:
+            return QuestionOutcome("accept", {"answer": answer.content})
+        checked = AnswerFormat(schema, 0).check(RunResult("completed", answer.content))
+        return QuestionOutcome("cancel" if checked.detail else "accept", checked.output, checked.detail)
+
+
+def _result_of(ended: r.CallEnded, kind: Kind) -> RunResult:
+    if ended.child is None:
+        return RunResult("failed", reason="refused", detail=ended.result.content)
+    result = replace(ended.child, text=ended.result.content)
+    return kind.answer_format.check(result) if kind.answer_format else result
+
+
+def _check_prompt(prompt: object) -> None:
+    if not check_prompt(prompt, "a prompt").strip():
+        raise ValueError("a prompt must not be blank")
+
+
+def _check_map(prompts: object, limit: object) -> None:
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable | AsyncIterable):
+        raise TypeError(f"prompts must be a list or an iterable of texts, not {type(prompts).__name__}")
+    if not (limit is None or (isinstance(limit, int) and limit > 0)):
+        raise ValueError(f"limit must be a whole number of at least 1, not {limit!r}")
+    for prompt in prompts if isinstance(prompts, list | tuple) else ():
+        _check_prompt(prompt)
+
+
+async def _each(prompts: Iterable[str] | AsyncIterable[str]) -> AsyncIterator[str]:
+    if isinstance(prompts, AsyncIterable):
+        async for prompt in prompts:
+            yield prompt
+    else:
+        for prompt in prompts:
+            yield prompt

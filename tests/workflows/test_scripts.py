@@ -1,0 +1,144 @@
+"""A model's script, run by the tool `workflow`."""
+
+import asyncio
+import json
+
+import pytest
+
+from retinue import Hooks, Tools
+from retinue.testing import Scripted
+
+from support.coded import Echo
+from support.harness import events_of, of_type, on_threads
+from support.projects import tool
+from support.restarts import Lives
+from support.tenants import service
+
+pytest.importorskip("pydantic_monty")
+pytestmark = pytest.mark.guarantee("code.script")
+
+
+class Author(Scripted):
+    """At the root it submits each script in turn, and keeps what comes back. Its children echo."""
+
+    def __init__(self, *scripts, **delays):
+        super().__init__(self._turn)
+        self._scripts, self.children, self.heard = scripts, Echo(**delays), []
+
+    async def _turn(self, request):
+        if request.messages[1].content != "go":
+            return await self.children.complete(request, lambda text: None)
+        self.heard, self.request = [each for each in request.messages if each.role == "tool"], request
+        left = self._scripts[len(self.heard) :]
+        return [tool("workflow", script=left[0])] if left else "Done."
+
+
+async def play(author, **options):
+    async with service(author, **{"scripts": True, "allow": ["workflow"], **options}) as host:
+        run = host.run("go")
+        events = await events_of(run)
+    assert (await run.result).outcome == "completed"
+    return await run.result, events
+
+
+async def test_answers_are_reduced_without_entering_the_models_window():
+    script = """
+import asyncio
+found = await map("worker", [f"file {n}" for n in range(30)] + ["fail"])
+log("checking", len(found))
+checked = await asyncio.gather(*[delegate("worker", each.text) for each in found if each.text])
+failed = [each.detail for each in found if each.outcome == "failed"]
+{"checked": len(checked), "last": checked[-1].text[-2:], "failed": failed}
+"""
+    _, events = await play(author := Author(script))
+    answer = json.loads(author.heard[0].content)
+    assert (answer["checked"], answer["last"], "on purpose" in answer["failed"][0]) == (30, "29", True)
+    assert not any("did file" in each.content for each in author.request.messages)
+    assert [each.message for each in of_type(events, "log") if each.level == "info"] == ["checking 31"]
+
+
+async def test_it_is_offered_only_on_request_and_the_person_sees_the_script():
+    shown = []
+    await play(author := Author("1 + 1"), scripts=False, allow=[])
+    assert "workflow" not in [each.name for each in author.request.tools]
+    await play(author := Author("1 + 1"), allow=[], on_permission=lambda asked: shown.append(asked) or "once")
+    assert (json.loads(shown[0].arguments), author.heard[0].content) == ({"script": "1 + 1"}, "2")
+
+
+async def test_its_calls_are_under_its_agents_permissions():
+    async def look(at: str) -> str:
+        """Look."""
+        return f"saw {at}"
+
+    async def pay() -> str:
+        """Pay."""
+        raise AssertionError("it ran")
+
+    script = "[(await call('look', at='it')).content, (await call('pay')).is_error]"
+    author = Author(script, "await call('workflow', script='1')")
+    result, _ = await play(author, tools=Tools(look, pay), allow=["workflow", "look"])
+    assert json.loads(author.heard[0].content) == ["saw it", True]
+    assert author.heard[1].is_error
+    assert [each.tool for each in result.denials] == ["pay"]
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("await delegate('worker', 'a')\ndef (", "line 2"),
+        ("x = 1\nawait delegate('wroker', 'a')", "wroker"),
+        ("open('pyproject.toml').read()", "PermissionError"),
+        ("import os\nos.environ", "not supported"),
+        ("import socket", "ModuleNotFoundError"),
+        ("while True: pass", "time limit"),
+        ("x = []\nwhile True: x.append('a' * 10000 + str(len(x)))", "memory limit"),
+        ("while True: log('again')", "limit"),
+        ("x = [1]\nfor _ in range(60): x = [x, x]\nx", "too large"),
+        ("x = ['a']\nfor _ in range(60): x = [x, x]\nawait map('worker', x)", "too large"),
+        ("'a' * 2_000_000", "too large"),
+        pytest.param("#" * 100_001, "limit is 100,000", id="long"),
+    ],
+)
+async def test_a_fault_comes_back_and_starts_nothing(script, words, monkeypatch):
+    from retinue.workflows.interpreter import LIMITS
+
+    monkeypatch.setitem(LIMITS, "max_suspensions", 100)
+    if words == "time limit":
+        monkeypatch.setitem(LIMITS, "max_turn_duration_secs", 0.1)
+    await play(author := Author(script, "2"))
+    assert [each.is_error for each in author.heard] == [True, False]
+    assert (words in author.heard[0].content, author.children.asked) == (True, []), author.heard[0].content
+
+
+async def test_a_corrected_script_reuses_the_children_and_one_after_a_success_does_not():
+    start = "found = await map('worker', ['a', 'b'])\n"
+    await play(author := Author(start + "found[2]", start + "found[1].text", start + "found[0].text"))
+    assert "line 2" in author.heard[0].content
+    assert [each.content for each in author.heard[1:]] == ["did b", "did a"]
+    assert sorted(author.children.asked) == ["a", "a", "b", "b"]
+
+
+@pytest.mark.guarantee("guard.default")
+async def test_scripts_have_a_cap_of_their_own(monkeypatch):
+    monkeypatch.setattr("retinue.delegation.quota.DEFAULT_CAPS", {"model": 1, "script": 3})
+    result, _ = await play(
+        author := Author("[not each.reason for each in await map('worker', list('abcde'))]")
+    )
+    assert (author.heard[0].content, len(result.denials)) == ("[true,true,true,false,false]", 2)
+
+
+@on_threads
+async def test_its_clock_and_random_numbers_replay(system):
+    script = """
+import random, time
+first = await delegate("worker", f"{random.random()} {time.time()}")
+(await delegate("worker", "slow")).text
+"""
+    author, slow = Author(script, slow=60), asyncio.Event()
+    hooks = Hooks(child_started=lambda child: slow.set() if child.agent_id == "worker-2" else None)
+    async with Lives(system, author, "leave", scripts=True, allow=["workflow"], hooks=hooks) as lives:
+        lives.chat.run("go")
+        await slow.wait()
+        author.children = Echo()
+        assert (await lives.resumed()).outcome == "completed"
+    assert (author.heard[0].content, set(author.children.asked)) == ("did slow", {"slow"})
