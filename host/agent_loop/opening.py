@@ -86,6 +86,9 @@ async def begin(conversation: Conversation, plan: Plan, find_families: FindFamil
     else:
         if must_recover:
             await start_afresh(conversation, families)
+        for child in history.owed():  # no bus tells of a host's agents that were stopped with the last run
+            if child.terms and child.settled and child.settled.outcome in ("cancelled", "unknown"):
+                conversation.add_answer(child)
         opening = _open(conversation, plan)
     if history.operations:
         run.catch_up_bus()

@@ -61,6 +61,7 @@ def notes_below(root: Path, call: ToolCall, may_read: MayRead) -> Iterator[str]:
     if call.name not in ("read_file", *EDITING):
         return
     try:
+        root = real_path(root)
         file = real_path(root / msgspec.json.decode(call.arguments, type=_OnFile).path)
     except (ValueError, RecursionError):  # the tool has refused it
         return

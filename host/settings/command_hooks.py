@@ -189,7 +189,7 @@ def _lineage(run: Run | None) -> Iterator[Run]:
 
 
 def _about(run: Run | None) -> dict[str, Any]:
-    given = {"session_id": [*_lineage(run)][-1].id if run else "", "permission_mode": "default"}
+    given = {"session_id": (run and run.conversation_id) or "", "permission_mode": "default"}
     return given | ({"agent_id": run.agent_id, "agent_type": run.agent_type} if run and run.agent_id else {})
 
 

@@ -103,6 +103,22 @@ def test_the_person_steers_and_stops_agents_and_leaves_the_rest_for_later(tmp_pa
     assert [seen.prompt for seen in server.requests].count("A") == 1 and not server.rejected
 
 
+def test_going_on_after_ctrl_c_tells_the_model_that_its_background_agent_was_stopped(tmp_path):
+    def model(seen):
+        if seen.prompt != "Go":
+            return Stall()
+        if not seen.results:
+            return [call("agent", description="Job", prompt="A", run_in_background=True)]
+        return "It is under way." if seen.last.role == "tool" else f"I read: {seen.last.content[-200:]}"
+
+    with ModelServer(model) as server, Window("chat", "Go", *MODEL, server=server, cwd=tmp_path) as chat:
+        chat.expect("It is under way")
+        chat.type("\x03")
+        chat.expect(r"general-purpose-1 +cancelled[\s\S]*Stopped")
+        chat.tell("/resume", r"I read: [\s\S]*(cancelled|stopped)")
+        assert chat.text.count("It is under way") == 1
+
+
 def test_a_question_waits_for_the_line_that_is_being_typed(tmp_path):
     is_typing = threading.Event()
 

@@ -218,7 +218,7 @@ def test_a_session_may_be_a_strangers_so_its_options_grant_nothing_and_choose_no
     asyncio.run(prepare())
     server.handler = in_turn([call("bash", command="touch made"), call("list_files")], "Done.")
     code, out, err = retinue("resume", "s.jsonl", "Go", "--output", "json")
-    assert code == 0, err
+    assert code == 3, err
     assert not Path("made").exists() and {each["tool"] for each in json.loads(out)["denials"]} == {
         "bash",
         "list_files",

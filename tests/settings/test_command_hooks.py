@@ -28,7 +28,11 @@ def prints(**output):
 
 def run_of(agent_type, parent=None):
     return SimpleNamespace(
-        id=f"run-{agent_type}", agent_id=f"{agent_type}-1", agent_type=agent_type, parent=parent
+        id=f"run-{agent_type}",
+        agent_id=f"{agent_type}-1",
+        agent_type=agent_type,
+        parent=parent,
+        conversation_id="c",
     )
 
 

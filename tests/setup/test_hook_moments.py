@@ -97,6 +97,15 @@ async def test_added_context_reaches_the_one_agent_once(root, event):
     assert counts == ([0, 1] if event == "SubagentStart" else [1, 0])
 
 
+async def test_a_conversations_runs_have_one_session_id(root):
+    own_hooks(hook("Stop", 'echo "$(cat)" >> ../seen'))
+    async with Host(Cast("One.", "Two."), root=root) as host, host.conversation() as chat:
+        await chat.run("go").result
+        await chat.run("Again").result
+    seen = map(json.loads, (root.parent / "seen").read_text().splitlines())
+    assert [each["session_id"] for each in seen] == [chat.id] * 2
+
+
 async def test_a_session_starts_once_and_again_when_it_is_resumed_or_summarised(root):
     own_hooks(hook("SessionStart", """grep -o '"source":"[a-z]*"' | tee -a ../sources"""))
     cast, session = Cast("One.", "Two.", "Three.", "Four."), root.parent / "session.jsonl"
