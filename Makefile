@@ -43,7 +43,7 @@ tests/browser/node_modules: tests/browser/package.json
 # The same tests, with every dependency at the lowest version that we declare.
 test-lowest: install
 	$(BIN)/python tests/project/lowest.py > $(VENV)/lowest.txt
-	PIP_CONSTRAINT=$(abspath $(VENV))/lowest.txt $(MAKE) test VENV=.venv-lowest
+	$(MAKE) test VENV=.venv-lowest PINS='-c $(VENV)/lowest.txt'
 
 test-real: install
 	PYTHON=$(abspath $(BIN)/python) bash tests/real/run.sh
@@ -72,7 +72,7 @@ install: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e '.[dev]' --config-settings editable_mode=strict
+	$(BIN)/python -m pip install -q $(PINS) -e '.[dev]' --config-settings editable_mode=strict
 	@echo $(SOURCES) > $(VENV)/sources
 	@touch $@
 

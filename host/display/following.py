@@ -106,11 +106,11 @@ class Follower:
 
     def _awaited(self, node: Node) -> str:
         """Inside a tool call an agent waits for an answer, and outside one for its model or its bus."""
-        if failure := self._failures.get(node):
-            return f"for its model, and {failure}"
         calls = self._calls.get(node, {}).values()
         if not calls:
-            return "for its agents"
+            return (
+                f"for its model, and {self._failures[node]}" if node in self._failures else "for its agents"
+            )
         return (
             "for its parent"
             if any(call.name == "ask_parent" for call in calls)

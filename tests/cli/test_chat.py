@@ -8,6 +8,7 @@ import pyte
 import pytest
 
 from support.command import MODEL, Terminal, call
+from support.model_media import png
 from support.model_server import ModelServer, Stall
 from support.tool_calls import put
 
@@ -142,3 +143,14 @@ def test_a_question_waits_for_the_line_that_is_being_typed(tmp_path):
 
     refusal, answer = server.requests[-1].results
     assert "it is Friday" in refusal and "daily" in answer and not (tmp_path / "ran").exists()
+
+
+def test_an_attached_picture_goes_with_the_first_message_only(tmp_path):
+    def model(seen):
+        return f"{seen.last.content.split()[0]} has {len(seen.last.attachments)}"
+
+    (tmp_path / "shot.png").write_bytes(png())
+    arguments = ("chat", "One", "--attach", "shot.png", *MODEL)
+    with ModelServer(model) as server, Window(*arguments, server=server, cwd=tmp_path) as chat:
+        chat.expect("One has 1" + THEN_IDLE)
+        chat.tell("Two", "Two has 0")
