@@ -5,6 +5,7 @@ Each turn is reworded on its own, so the prefix that an engine has cached stays 
 
 import html
 from collections.abc import Container, Iterator, Sequence
+from itertools import groupby
 
 from msgspec.structs import replace
 
@@ -45,7 +46,18 @@ def shorten(
         elif message.role == "user" and has_jobs and not origin:
             text = wording.job(text)
         shown.append(replace(message, content=text, envelope=(0, 0)))
-    return tuple(shown)
+    return tuple(_with_advice(shown) if has_agent_tool else shown)
+
+
+def _with_advice(messages: Sequence[Message]) -> Iterator[Message]:
+    """It follows the last of the reports that arrive together. Given after each, it hides the others."""
+    for _, neighbours in groupby(messages, lambda message: message.role == "assistant"):
+        together = list(neighbours)
+        reports = [each for each in together if each.origin and each.origin.kind == "subagent"]
+        for message in together:
+            if reports and message is reports[-1]:
+                message = replace(message, content=message.content + wording.after_reports(len(reports)))
+            yield message
 
 
 def _without_failed_guesses(messages: Sequence[Message]) -> Iterator[Message]:

@@ -42,9 +42,13 @@ def job(text: str) -> str:
 
 
 def report(agent_id: str, text: str) -> str:
-    """Without the last line, it takes the report for a new request and hands it to another agent."""
-    then = "If nothing is left to do, tell the user the result now, without any tool call."
-    return f"Report from {agent_id}: {text}\n{then}"
+    return f"Report from {agent_id}: {text}"
+
+
+def after_reports(count: int) -> str:
+    """Without it, a parent takes a report for a new request and hands it to another agent."""
+    what = "the result" if count == 1 else f"the answer from all {count} reports"
+    return f"\nIf nothing is left to do, tell the user {what} now, without any tool call."
 
 
 def giving_up(reports: Sequence[str]) -> str:
