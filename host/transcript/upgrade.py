@@ -4,12 +4,16 @@ In version 1 a child's end was two records, a whole report and an excerpt of it,
 a denial. Its checkpoints hold a history of another shape. Its earliest runs did not record a call's start.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from retinue.protocol.records import EXCERPT_LIMIT, FORMAT_VERSION, Record
+
+# Version 1 kept the pointer to unread messages only in the text of a summary's head.
+_UNREAD = re.compile(r"^\d+ messages that you have not read did not fit.*", re.MULTILINE)
 
 
 def upgraded(records: Iterable[Record]) -> Iterator[Record]:
@@ -36,6 +40,8 @@ def upgraded(records: Iterable[Record]) -> Iterator[Record]:
             yield record if is_whole else replace(record, type="subagent-halted")
         elif record.type == "prompt-answered" and payload.get("text") == "withdrawn":
             yield replace(record, payload={"id": payload.get("id"), "reply": "withdrawn"})
+        elif record.type == "summary" and (unread := _UNREAD.search(str(payload.get("head")))):
+            yield replace(record, payload=payload | {"aside": {"unread": unread[0]}})
         else:
             if record.type == "run-started":
                 records_starts = payload.pop("durable", False)

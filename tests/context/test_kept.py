@@ -1,6 +1,7 @@
 """What can still be found once a conversation has been shortened, and who can be taken for the user."""
 
 import itertools
+import json
 import re
 
 import pytest
@@ -350,3 +351,24 @@ async def test_of_more_new_attachments_than_fit_the_first_are_shown_and_the_rest
     ).text == "Done."
     assert shown_in(model.requests[1]) == [picture(number).data for number in range(3)]
     assert shown_in(model.requests[2])[-1] == picture(7).data
+
+
+@guarantee("store.upgrade")
+@virtual_time
+async def test_a_first_version_pointer_to_unread_messages_outlives_a_new_head(system, tmp_path):
+    notice = "3 messages that you have not read did not fit. They are in the file result-1.txt and so on."
+    records = [
+        ("session", {}),
+        ("message", {"message": {"role": "user", "content": "Go"}}),
+        ("summary", {"before": 1, "head": f"Shortened.\n\n{notice}\n\nMore."}),
+    ]
+    lines = (
+        {"v": 1, "id": id, "ts": 0, "type": type, "payload": payload}
+        for id, (type, payload) in enumerate(records, 1)
+    )
+    (tmp_path / "chat.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with Session(tmp_path / "chat.jsonl") as session:
+        model = Model("Read.")
+        await AgentLoop([model], session=session, context_window=2000).run("word " * 2000).result
+    head = model.requests[0].messages[0].content
+    assert notice in head and "More." not in head
