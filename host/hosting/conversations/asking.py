@@ -108,7 +108,8 @@ async def status(conversation: Conversation) -> Status:
         with contextlib.suppress(TranscriptError):
             await conversation.held.open()
             await conversation.held.saved()
-    return status_of(*await thread_future(conversation.read, "store"), is_held=conversation.live is not None)
+    stored, root = await thread_future(conversation.stored.read, "store")
+    return status_of(stored, root, is_held=conversation.live is not None)
 
 
 def status_of(stored: Stored | None, root: Transcript, *, is_held: bool = False) -> Status:
@@ -136,7 +137,7 @@ async def agents(conversation: Conversation) -> list[LiveAgent]:
         await held.closed
     if conversation.store is None:
         return []
-    return agents_of(*await thread_future(conversation.read, "store"))
+    return agents_of(*await thread_future(conversation.stored.read, "store"))
 
 
 def agents_of(stored: Stored | None, root: Transcript) -> list[LiveAgent]:

@@ -143,7 +143,7 @@ class Chat(Handle[Conversation]):
         """The events after this `cursor`, or all of them, until the conversation is closed here."""
         number = read_cursor(after)
         call_and_wait(self._open_loop(), self._core.keep_events)
-        return self._core.events(number)
+        return self._core.audience.read(number)
 
     def status(self) -> Future[Status]:
         return spawn(self._loop, lambda: asking.status(self._core))

@@ -6,7 +6,7 @@ The claim is taken when there is work to do here, and given up when there is non
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Protocol, TypeVar
 
@@ -14,15 +14,15 @@ from loguru import logger
 
 from retinue.agent_loop.opening import Plan
 from retinue.hosting.conversations import mail as mailbox
-from retinue.hosting.conversations.events import NEWS, Readers, as_signals
+from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.following import FollowedRun, Follower
 from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
-from retinue.hosting.conversations.recording import KEYED, Placed
-from retinue.hosting.conversations.signals import GONE, HELLO, READING, Signals
+from retinue.hosting.conversations.recording import KEYED
+from retinue.hosting.conversations.signals import Signals
+from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.tree import Setup
-from retinue.protocol import AnyEvent
 from retinue.protocol import records as r
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import RunCore
@@ -34,19 +34,15 @@ from retinue.stores.base import (
     Claim,
     InUse,
     Logs,
-    NotFound,
     Store,
-    Stored,
     TranscriptError,
 )
-from retinue.system.future import Future, Promise, call_on, failure_of, resolved, spawn
+from retinue.system.future import Future, Promise, failure_of, resolved, spawn
 from retinue.system.threads import thread_future
 from retinue.system.world import world_of
 from retinue.transcript.history import History
-from retinue.transcript.transcript import Transcript, snapshot
+from retinue.transcript.transcript import Transcript
 
-# A holder hears of a new reader a moment late, and tells it nothing of what it stores until then.
-_LOOK_AGAIN_AFTER = (0.2, 1.0)
 _LEAVE_ALONE_FOR = 30.0  # after a worker has failed to open it, or it would be due again at once
 T = TypeVar("T")
 Receipts = set[Callable[[], Awaitable[object]]]
@@ -76,14 +72,15 @@ class Conversation:
     def __init__(
         self, host: Surroundings, id: str, owner: str | None, logs: Logs, store: Store | None
     ) -> None:
-        self.host, self.id, self.owner, self.store, self._logs = host, id, owner, store, logs
+        self.host, self.id, self.owner, self.store = host, id, owner, store
+        self.stored = StoredConversation(id, owner, logs, store)
         self.loop, self.last_tries = host.setup.system.port.loop, host.last_tries
         self.given = Given()
         self._unsent: r.Options | None = None  # those of `given` that no record has yet
         self.held: Held | None = None
         self.last_transcript: Transcript | None = None  # for a chat that is read after it was left
         self.followers: dict[Follower, None] = {}
-        self._readers = Readers(logs, id, self.find, lambda: call_on(self.loop, self._say_it_is_read))
+        self.audience = Audience(self.stored, host.signals, self.loop, lambda: self._is_open_here)
         self._chats = self._writers = self._errands = 0
         self._is_kept = False  # its run goes on though no chat is open
         self._is_asleep = False  # it fell asleep here, so it is this process's to wake
@@ -96,7 +93,7 @@ class Conversation:
 
     @property
     def live(self) -> RunCore | None:
-        return self.held.live if self.held and not self.held.closing else None
+        return self._staying.live if self._staying else None
 
     @property
     def is_asleep_here(self) -> bool:
@@ -107,8 +104,17 @@ class Conversation:
         return self.held is not None and bool(self.held.undrained or not self.held.is_open)
 
     @property
+    def _is_open_here(self) -> bool:
+        return self.held is not None and self.held.is_open
+
+    @property
+    def _staying(self) -> Held | None:
+        """The claim, unless it is being given up. It may still be opening."""
+        return self.held if self.held and not self.held.closing else None
+
+    @property
     def _is_here(self) -> bool:
-        return self.held is not None and self.held.is_open and not self.held.closing
+        return self._is_open_here and self._staying is not None
 
     # The claim
 
@@ -169,8 +175,7 @@ class Conversation:
             self.last_transcript = held.transcript
         if self.store and held.is_open and not self.closing and self.held is None:
             self._is_asleep = self._wakes_here(held)
-            if self._readers:
-                self._say_it_is_read()
+            self.audience.announce()
             if not held.writer.lost:
                 # Whoever posted while it was closing found it held, and left the item to its holder.
                 self._chore(self._attend_if_there_is_mail)
@@ -216,7 +221,7 @@ class Conversation:
         """For a worker."""
         held = self.borrow(claim)
         if claim:
-            held.linger_if_it_fails(_LEAVE_ALONE_FOR)
+            held.lingers_for = _LEAVE_ALONE_FOR
         self._chore(lambda: self._attend(to_run=True))
 
     def errand(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
@@ -289,14 +294,13 @@ class Conversation:
         await held.open()
         if held.live or held.closing or not held.transcript.history.unfinished:
             return None
-        if await held.obstacle(goes_on=True, by_name=False, has_output=False) or held.live or held.closing:
+        if await held.is_obstructed() or held.live or held.closing:
             return None
         self._is_kept = True
         return self.resume(None, by_name=False)
 
     def has_new_message(self) -> None:
-        held = self.held
-        if held and not (held.live or held.closing or self.host.runs_nothing):
+        if (held := self._staying) and not (held.live or self.host.runs_nothing):
             self._is_kept = True
             self._begin(held, Plan("reply"), by_name=False)
 
@@ -357,11 +361,7 @@ class Conversation:
         is_mine = isinstance(mail, r.RunCancelled) or not (
             is_reply or self.host.leaves_to_workers(self.given)
         )
-        if (
-            is_new
-            and not self.closing
-            and (is_mine or self._is_asleep or (self.held and not self.held.closing))
-        ):
+        if is_new and not self.closing and (is_mine or self._is_asleep or self._staying):
             await self._chore(self._attend)
         return is_new
 
@@ -369,7 +369,7 @@ class Conversation:
 
     def give(self, given: Given, options: r.Options | None) -> None:
         self.given |= given
-        if (held := self.held) and not held.closing:
+        if held := self._staying:
             if options:
                 held.deliver(options)
             if held.is_open:
@@ -379,38 +379,20 @@ class Conversation:
 
     async def enter(self) -> None:
         """Another owner's conversation is refused, and new options reach one that exists, wherever it is."""
-        if held := self.held:
-            if self.store is None:
-                return await held.open()
-            if self._is_here and self.owner is None and not self._unsent:
-                return None
+        if self.held and self.store is None:
+            await self.held.open()
+            return
         if self._unsent is None:
-            await thread_future(self.find, "store") if self.owner is not None else None
-            return None
-        stored, root = await thread_future(lambda: self.read(with_children=False), "store")
+            if self.owner is not None:
+                await thread_future(self.stored.find, "store")
+            return
+        stored, root = await thread_future(lambda: self.stored.read(with_children=False), "store")
         if stored and (unsent := self._unsent):
             self._unsent = None
             if mailbox.has_effect(root, unsent):
                 await self.submit(unsent)
-        return None
 
     # Looking in
-
-    def find(self) -> Stored | None:
-        """It blocks. Another owner's conversation is not found."""
-        stored = self.store.find(self.id) if self.store else None
-        if stored and self.owner is not None and stored.owner not in (None, self.owner):
-            raise NotFound(f"there is no conversation {self.id!r}")
-        return stored
-
-    def read(self, *, with_children: bool = True) -> tuple[Stored | None, Transcript]:
-        """From the store alone, with its mail entered. It blocks."""
-        items = self.store.mail(self.id) if self.store else ()
-        root = snapshot(self._logs, self.id, with_children=with_children)
-        stored = self.find()  # afterwards, or another owner could make the conversation in between
-        for item in items:
-            mailbox.enter(root, mailbox.of_item(item))
-        return stored, root
 
     def history(self) -> History:
         """It blocks, unless the conversation is in memory."""
@@ -418,7 +400,7 @@ class Conversation:
             return held.transcript.history
         if self.last_transcript and (self.closing or self.store is None):
             return self.last_transcript.history
-        return self.read(with_children=False)[1].history
+        return self.stored.read(with_children=False)[1].history
 
     async def view(self, *, with_children: bool = True) -> Transcript:
         """Not to be changed, since it is the holder's own if that is here."""
@@ -429,67 +411,30 @@ class Conversation:
                 return held.transcript
         if held and held.closing:
             await held.closed
-        return (await thread_future(lambda: self.read(with_children=with_children), "store"))[1]
-
-    # Events
+        return (await thread_future(lambda: self.stored.read(with_children=with_children), "store"))[1]
 
     def keep_events(self) -> None:
         if self.store is None and self.held:
             self.held.record_events()
-
-    async def events(self, after: int) -> AsyncGenerator[AnyEvent, None]:
-        try:
-            async with contextlib.aclosing(self._readers.read(after)) as events:
-                async for event in events:
-                    yield event
-        finally:
-            if self.store and not self._readers:
-                call_on(self.loop, self.host.signals.send, self.id, GONE)
-
-    def is_read(self) -> bool:
-        return bool(self._readers) or self.host.signals.is_read(self.id)
-
-    def tell(self, events: list[Placed]) -> None:
-        self._readers.tell(events)
-        if self.store and self.host.signals.is_read(self.id):
-            self.host.signals.send_events(self.id, events, as_signals)
-
-    def _say_it_is_read(self) -> None:
-        if self.store and not self._is_here:
-            self.host.signals.send(self.id, READING)
-            for seconds in _LOOK_AGAIN_AFTER:
-                self.loop.call_later(seconds, self._look_again, context=Context())
-
-    def _look_again(self) -> None:
-        if not (self.held and self.held.is_open):
-            self._readers.tell((), store_has_more=True)
 
     # Signals
 
     def hear(self, signal: bytes) -> None:
         if self.store is None or self.closing:
             return
-        if signal == ERASED:
-            self._chore(self.stop_if_erased)
-        elif signal.startswith(NEWS):
-            if not (self.held and self.held.is_open):
-                self._readers.hear(signal)
-        elif signal in (HELLO, GONE):
-            if self._readers:
-                self._say_it_is_read()
-        elif (signal == POSTED and (self._is_asleep or (self.held and not self.held.closing))) or (
-            signal == RELEASED and self._is_contested
-        ):
+        self.audience.hear(signal)
+        has_mail = signal == POSTED and (self._is_asleep or self._staying)
+        if has_mail or (signal == RELEASED and self._is_contested):
             self._chore(self._attend)
+        elif signal == ERASED:
+            self._chore(self.stop_if_erased)
 
     def poll(self, *, renew: bool) -> None:
         """Now and then, since any signal may be lost."""
         if self._is_contested or self._is_here:
             self._chore(self._attend)
-        elif self._readers:
-            self._look_again()
-            if renew:
-                self.host.signals.send(self.id, READING)
+        else:
+            self.audience.poll(renew=renew)
 
     async def stop_if_erased(self) -> None:
         """The signal may be late, and the id in use again."""
@@ -499,7 +444,7 @@ class Conversation:
         if await thread_future(lambda: store.find(self.id), "store"):
             return
         self._is_asleep = self._is_contested = False
-        self._readers.erased()
+        self.audience.erased()
         for follower in followers:
             follower.erased()
         if held:
@@ -534,12 +479,8 @@ class Conversation:
 
     def reconsider(self) -> None:
         """Give up the claim, and then the conversation, as soon as nothing here needs it."""
-        held = self.held
-        if (
-            held
-            and not (held.closing or held.undrained or self._errands)
-            and (held.is_open or not self.store)
-        ):
+        held = self._staying
+        if held and not (held.undrained or self._errands) and (held.is_open or not self.store):
             history = held.transcript.history
             self._is_kept = self._is_kept and bool(
                 history.schedules or (self._is_asleep and history.open_run)
@@ -551,7 +492,7 @@ class Conversation:
         if self.closing and not (self.held or self._errands or self.closed.done()):
             if self._alarm:
                 self._alarm.cancel()
-            self._readers.close()
+            self.audience.close()
             self.closed.resolve(None)
         self.host.note(self)
 

@@ -7,7 +7,7 @@ by the conversation's stored events.
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from retinue.agent_loop.opening import OUTPUT_RETRIES
+from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.recording import place_of_message
 from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent
 from retinue.protocol import records as r
@@ -41,11 +42,11 @@ class Followed(Protocol):
 
     id: str
     store: Store | None
+    audience: Audience
     followers: dict["Follower", None]
 
     @property
     def live(self) -> RunCore | None: ...
-    def events(self, after: int) -> AsyncGenerator[AnyEvent, None]: ...
     def submit(self, mail: r.Posted | r.RunCancelled) -> Future[bool]: ...
     async def posts_stored(self) -> None: ...
     def reconsider(self) -> None: ...
@@ -156,7 +157,7 @@ class Follower:
     async def _read(self) -> None:
         if not self.began_here:
             await self._end_if_over()
-        async with contextlib.aclosing(self._conversation.events(self._after)) as events:
+        async with contextlib.aclosing(self._conversation.audience.read(self._after)) as events:
             while not self.result.done() and (event := await anext(events, None)):
                 await self._take(event)
                 self._after = int(str(event.cursor).partition(".")[0])

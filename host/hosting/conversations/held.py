@@ -12,15 +12,14 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Protocol
 
-import msgspec
-
 from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
 from retinue.hosting.conversations import mail as mailbox
+from retinue.hosting.conversations.admission import Admission
+from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.mail import Mail
-from retinue.hosting.conversations.obstacles import MOST_STALLS, lacking_to_go_on, poison
 from retinue.hosting.conversations.options import Given, terms_of
-from retinue.hosting.conversations.recording import Placed, Recorder
-from retinue.hosting.conversations.schedules import next_time
+from retinue.hosting.conversations.recording import Recorder
+from retinue.hosting.conversations.schedules import move_on
 from retinue.hosting.dialects import Dialect
 from retinue.hosting.member import Member
 from retinue.hosting.tree import Setup, Tree
@@ -42,7 +41,6 @@ from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work, can_sleep, only_waits, waits_in
 
 SLEEP_AFTER = 0.25  # seconds in which every agent has waited
-_LAST_TRY_ALONE = 30.0
 
 
 class Borrower(Protocol):
@@ -50,14 +48,13 @@ class Borrower(Protocol):
 
     id: str
     given: Given
+    audience: Audience
     store: Store | None  # with none, it has no mailbox and cannot go on anywhere else
     last_tries: asyncio.Lock
     closing: bool
 
     async def prepare(self) -> Given: ...
     async def post(self, mail: Mail) -> bool: ...
-    def is_read(self) -> bool: ...
-    def tell(self, events: list[Placed]) -> None: ...
     def has_new_message(self) -> None: ...
     def reconsider(self) -> None: ...
 
@@ -85,20 +82,21 @@ class Held:
         self._event_loop = setup.system.port.loop
         self._root = Member.at_root(self.tree)
         self._loop = self._root.new_loop()
-        self._prepared, self._lacking = Given(), list[str]()
+        self._prepared = Given()
+        self._admission = Admission(self._root, borrower.last_tries, self._store_event)
         self._bound: object = (r.Options(), Given().of_terms)
         self._opening: Future[None] | None = None
         self.early: list[Mail] = []
         self.forwarded: list[Future[bool]] = []  # what was early, if it could not be opened
         self.is_open = self.closing = self.is_asleep = False
         self.closed: Promise[None] = Promise(self._event_loop)
-        self._released, self._lingers_for = False, 0.0
+        self._released = False
+        self.lingers_for = 0.0  # it keeps the claim that long if it cannot be opened
         self.undrained: dict[RunCore, None] = {}
         self._recorder: Recorder | None = None
         self._taking, self._taken = asyncio.Lock(), set[str]()
         self._sent_up_to = 0  # the lines that must be stored for each message so far to be
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._end_last_try: Callable[[], object] = bool
         self.writer.on_message = self._note_message
 
     @property
@@ -140,16 +138,13 @@ class Held:
         self.bind()
         self._send_what_is_due()
 
-    def linger_if_it_fails(self, seconds: float) -> None:
-        """Keep the claim for that long if it cannot be opened, so that no worker tries again at once."""
-        self._lingers_for = seconds
-
     def bind(self) -> None:
         """The options as they now stand hold from the next step of every agent."""
         tree, history, given = self.tree, self.transcript.history, self.given
         before = terms = tree.terms
         if self._bound != (bound := (history.options, given.of_terms)):
-            self._bound, (terms, self._lacking) = bound, terms_of(tree.setup, history.options, given)
+            self._bound = bound
+            terms, self._admission.lacking = terms_of(tree.setup, history.options, given)
         if terms != before:
             tree.terms = terms
             self._root.backends = Member.at_root(tree).backends
@@ -162,8 +157,8 @@ class Held:
             so_far = add_spent(history.budgeted, self.transcript.spent_below()) if has_begun else None
             run.ledger.limit_to(terms.budget, so_far)
             run.start_clock()
-        if self._lacking and has_begun:
-            run.stop(self._block(_lack(self._lacking), lasting=False))
+        if has_begun and (stop := self._admission.block_for_lack()):
+            run.stop(stop)
 
     # Mail
 
@@ -235,16 +230,11 @@ class Held:
         return found[1].run if found else None
 
     def _send_what_is_due(self) -> None:
-        """A schedule moves on in the write that has its message, so each time sends one."""
-        world, schedules = world_of(self._event_loop), self.transcript.history.schedules
-        for due in [each for each in schedules.values() if each.at <= world.now()]:
-            if at := due.cron and next_time(due.cron, due.zone, world.now()):
-                self.transcript.record(r.Scheduled(schedule=msgspec.structs.replace(due, at=at)))
-            else:
-                self.transcript.record(r.Unscheduled(key=due.key))
-            self.deliver(r.Posted(id=world.new_id("message"), text=due.text, urgent=True))
+        now, schedules = world_of(self._event_loop).now(), self.transcript.history.schedules
+        for message in move_on(self.transcript, now):
+            self.deliver(message)
         if schedules:
-            self._after(min(each.at for each in schedules.values()) - world.now(), self._send_what_is_due)
+            self._after(min(each.at for each in schedules.values()) - now, self._send_what_is_due)
 
     def _after(self, seconds: float, method: Callable[[], None]) -> None:
         if earlier := self._timers.pop(method.__name__, None):
@@ -313,7 +303,7 @@ class Held:
 
     def _drained(self, run: RunCore) -> None:
         self.undrained.pop(run, None)
-        self._end_last_try()
+        self._admission.end_last_try()
         self._borrower.reconsider()
 
     async def _admit(self, run: RunCore, plan: Plan, by_name: bool) -> Plan:
@@ -327,74 +317,41 @@ class Held:
                 raise
             run.turn_back(Stop(MOVED))
         history = self.transcript.history
-        if (
-            plan.answer_format is None
-            and plan.mode != "compact"
-            and (output := self.given.output) is not None
-        ):
+        output = self.given.output
+        if plan.answer_format is None and plan.mode != "compact" and output is not None:
             plan = plan._replace(answer_format=AnswerFormat(output, OUTPUT_RETRIES))
         if plan.mode == "resume" and not history.unfinished:
             return plan
         if plan.mode == "compact" and history.open_run:
             run.turn_back(Stop(BLOCKED, "a run is unfinished: resume or cancel it before you compact"))
-        if obstacle := await self.obstacle(
-            goes_on=goes_on, by_name=by_name, has_output=plan.answer_format is not None
-        ):
-            run.turn_back(obstacle)
-        if goes_on and not by_name and history.open_run and history.open_run.stalls == MOST_STALLS - 1:
-            await self._begin_last_try()
-        return plan
-
-    async def obstacle(self, *, goes_on: bool, by_name: bool, has_output: bool) -> Stop | None:
-        """What keeps a run from working here. If the conversation has work left, it is then blocked."""
-        history, lacking = self.transcript.history, self._lacking
         if goes_on:
             await self.read_children()
-            if history.open_run and history.children.unsettled() and self.transcript.unreadable:
-                return self._block(self.transcript.unreadable, lasting=True)
-            if not by_name and (reason := poison(history)):
-                return self._block(reason, lasting=True)
-            lacking = lacking + await lacking_to_go_on(
-                self._root, has_output or self.given.output is not None
-            )
-        return self._block(_lack(lacking), lasting=False) if lacking else None
+            obstacle = await self._admission.obstacle(by_name=by_name, has_output=bool(plan.answer_format))
+        else:
+            obstacle = self._admission.block_for_lack()
+        if obstacle:
+            run.turn_back(obstacle)
+        if goes_on and not by_name:
+            await self._admission.wait_if_last_try()
+        return plan
 
-    def _block(self, reason: str, *, lasting: bool) -> Stop:
-        history, blocked = self.transcript.history, r.RunBlocked(reason=reason, lasting=lasting)
-        if history.unfinished and history.blocked != blocked:
-            self.transcript.record(blocked)
-            run_id = history.open_run.opened.run_id if history.open_run else ""
-            self._store_event(Log("error", f"The conversation is blocked: {reason}", run_id=run_id))
-        return Stop(BLOCKED, reason)
-
-    async def _begin_last_try(self) -> None:
-        """One at a time, so that a conversation that ends the process takes no other's last try with it."""
-        await self._borrower.last_tries.acquire()
-
-        def end() -> None:
-            self._end_last_try = bool
-            timer.cancel()
-            self._borrower.last_tries.release()
-
-        self._end_last_try, timer = end, self._event_loop.call_later(_LAST_TRY_ALONE, end, context=Context())
+    async def is_obstructed(self) -> bool:
+        """Whether a run that nobody asked for by name would be turned back."""
+        await self.read_children()
+        return bool(await self._admission.obstacle(by_name=False, has_output=self.given.output is not None))
 
     def _note_message(self, log: str, added: r.MessageAdded) -> None:
         if added.message.role != "user":
-            self._note_progress()
+            self._admission.note_progress()
         elif not (log or added.message.origin) and self._recorder and (run := self._loop.active):
             self._recorder.note_read(run, added)
-
-    def _note_progress(self) -> None:
-        if (run := self.transcript.history.open_run) and run.stalls:
-            self.transcript.record(r.RunAdvanced())
-            self._end_last_try()
 
     def _sleep_if_it_can(self) -> None:
         run, root = self.live, self.transcript
         if not (run and run.shared.activity) or run.shared.activity.working or run.shared.busy:
             return
         if self.writer.asking_since or only_waits(root):
-            self._note_progress()
+            self._admission.note_progress()
         is_free = not (run.link or run.caller or run.shared.on_idle)
         if self._may_sleep and is_free and can_sleep(root, self.tree.setup.max_live):
             run.record_working_time()
@@ -412,7 +369,8 @@ class Held:
     def record_events(self) -> None:
         """A conversation that is not in a store keeps them only from when they are first read."""
         if self._recorder is None:
-            self._recorder = Recorder(self.transcript, self._borrower.tell, self._borrower.is_read)
+            audience = self._borrower.audience
+            self._recorder = Recorder(self.transcript, audience.tell, audience.has_anyone)
             for run in self.undrained:
                 self._recorder.follow(run)
 
@@ -460,9 +418,9 @@ class Held:
             if self._opening or self.early or self.transcript.has_early_records:
                 with contextlib.suppress(Exception):  # its runs and whoever sent to it are told
                     await self.open()
-            if self._lingers_for and not self.is_open:
+            if self.lingers_for and not self.is_open:
                 await thread_future(self.writer.mark_blocked, "store")
-                self._timers["release"] = self._event_loop.call_later(self._lingers_for, self.release)
+                self._timers["release"] = self._event_loop.call_later(self.lingers_for, self.release)
         finally:
             if "release" not in self._timers or self._borrower.closing:
                 self.release()
@@ -487,7 +445,3 @@ class Held:
         if self._recorder:
             self._recorder.release(self.writer.stored)
         self.closed.resolve(None)
-
-
-def _lack(lacking: list[str]) -> str:
-    return f"this host lacks {', and '.join(lacking)}"

@@ -1,13 +1,17 @@
 """Messages that a conversation sends itself, once or by a cron line."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
+from msgspec.structs import replace
 
 from retinue.protocol import records as r
 from retinue.protocol.limits import check_key, check_prompt
 from retinue.protocol.status import Schedule
+from retinue.system.world import current_world
+from retinue.transcript.transcript import Transcript
 
 
 def scheduled(
@@ -25,6 +29,16 @@ def scheduled(
     if not isinstance(at, datetime) or at.utcoffset() is None:
         raise ValueError(f"at must be a datetime with a zone, not {at!r}")
     return r.Scheduled(schedule=Schedule(key, text, at.timestamp()))
+
+
+def move_on(root: Transcript, now: float) -> Iterator[r.Posted]:
+    """The messages that are due. Each is to be recorded at once, so that its schedule's move is too."""
+    for due in [each for each in root.history.schedules.values() if each.at <= now]:
+        if at := due.cron and next_time(due.cron, due.zone, now):
+            root.record(r.Scheduled(schedule=replace(due, at=at)))
+        else:
+            root.record(r.Unscheduled(key=due.key))
+        yield r.Posted(id=current_world().new_id("message"), text=due.text, urgent=True)
 
 
 def next_time(cron: str, zone: str, after: float) -> float | None:

@@ -1,0 +1,112 @@
+"""Whether this process may run a conversation, and what is recorded when it may not."""
+
+import asyncio
+import fnmatch
+from collections.abc import Callable
+from contextvars import Context
+
+from retinue.hosting.member import Member
+from retinue.hosting.small_wording import BACKGROUND
+from retinue.protocol import Log
+from retinue.protocol import records as r
+from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW
+from retinue.runs.cancel_scope import BLOCKED, Stop
+from retinue.transcript.history import History
+from retinue.transcript.waiting import at_work
+
+MOST_STALLS = 3
+_LAST_TRY_ALONE = 30.0
+_ALWAYS_THERE = (*DELEGATING, ASK_USER, READ_OVERFLOW, BACKGROUND)
+
+
+class Admission:
+    """A run is refused if the host lacks something that it needs, or if it may be what kills its process.
+
+    `last_tries` is shared by all the conversations of a host, and `report` is given each refusal's event.
+    """
+
+    def __init__(self, root: Member, last_tries: asyncio.Lock, report: Callable[[Log], None]) -> None:
+        self._root, self._last_tries, self._report = root, last_tries, report
+        self._last_try: asyncio.TimerHandle | None = None
+        self.lacking: list[str] = []  # what the stored options need, and this host does not have
+
+    @property
+    def _history(self) -> History:
+        return self._root.transcript.history
+
+    async def obstacle(self, *, by_name: bool, has_output: bool) -> Stop | None:
+        """What keeps the unfinished work from going on here. The children must have been read."""
+        history, unreadable = self._history, self._root.transcript.unreadable
+        if unreadable and history.open_run and history.children.unsettled():
+            return self._block(unreadable, lasting=True)
+        if not by_name and (reason := _poison(history)):
+            return self._block(reason, lasting=True)
+        return self.block_for_lack(*await _lacking_to_go_on(self._root, has_output))
+
+    def block_for_lack(self, *also_lacking: str) -> Stop | None:
+        if lacking := [*self.lacking, *also_lacking]:
+            return self._block(f"this host lacks {', and '.join(lacking)}", lasting=False)
+        return None
+
+    def _block(self, reason: str, *, lasting: bool) -> Stop:
+        history, blocked = self._history, r.RunBlocked(reason=reason, lasting=lasting)
+        if history.unfinished and history.blocked != blocked:
+            self._root.transcript.record(blocked)
+            run_id = history.open_run.opened.run_id if history.open_run else ""
+            self._report(Log("error", f"The conversation is blocked: {reason}", run_id=run_id))
+        return Stop(BLOCKED, reason)
+
+    async def wait_if_last_try(self) -> None:
+        """Last tries take turns, so that one that ends the process takes no other's last try with it."""
+        if (run := self._history.open_run) and run.stalls == MOST_STALLS - 1:
+            await self._last_tries.acquire()
+            loop = asyncio.get_running_loop()
+            self._last_try = loop.call_later(_LAST_TRY_ALONE, self.end_last_try, context=Context())
+
+    def end_last_try(self) -> None:
+        if self._last_try:
+            self._last_try.cancel()
+            self._last_try = None
+            self._last_tries.release()
+
+    def note_progress(self) -> None:
+        if (run := self._history.open_run) and run.stalls:
+            self._root.transcript.record(r.RunAdvanced())
+            self.end_last_try()
+
+
+def _poison(history: History) -> str | None:
+    """Why it is not to be taken up unless someone asks for it by name."""
+    if history.blocked and history.blocked.lasting:
+        return history.blocked.reason
+    if history.open_run and history.open_run.stalls >= MOST_STALLS:
+        return (
+            f"it was taken up {MOST_STALLS} times without getting further, so it may be what ends its process"
+        )
+    return None
+
+
+async def _lacking_to_go_on(root: Member, has_output: bool) -> list[str]:
+    """What the unfinished run needs, and this host does not have."""
+    history, roster = root.transcript.history, root.tree.setup.roster
+    terms = history.open_run.opened if history.open_run else next(iter(history.inbox.values()), None)
+    lacking = ["the type of its answer, as output"] if terms and terms.validates and not has_output else []
+    histories = [own.history for _, own in at_work(root.transcript)]
+    kinds = {
+        child.terms.agent_type
+        for each in histories
+        for child in each.children.unsettled()
+        if child.terms and not child.halted
+    }
+    lacking += [f"the agent type {kind!r}" for kind in sorted(kinds) if roster.find(kind) is None]
+    tools = {
+        (call.cleared or call.call).name
+        for each in histories
+        for call in each.open_calls()
+        if not (call.made_up or call.deferred)
+    }
+    if tools := tools.difference(_ALWAYS_THERE):
+        for pattern in await root.tree.tool_names(root.project_tools(None)):
+            tools.difference_update(fnmatch.filter(tools, pattern))
+        lacking += [f"the tool {name!r}" for name in sorted(tools)]
+    return lacking

@@ -1,0 +1,76 @@
+"""Everyone who reads one conversation's events, in this process or another. Used on the host's loop."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from contextvars import Context
+
+from retinue.hosting.conversations.events import NEWS, Readers, as_signals
+from retinue.hosting.conversations.recording import Placed
+from retinue.hosting.conversations.signals import GONE, HELLO, READING, Signals
+from retinue.hosting.conversations.stored import StoredConversation
+from retinue.protocol import AnyEvent
+from retinue.system.future import call_on
+
+# A holder hears of a new reader a moment late, and tells it nothing of what it stores until then.
+_LOOK_AGAIN_AFTER = (0.2, 1.0)
+
+
+class Audience:
+    """The holder tells it of each event. While another process is the holder, it hears them by signals."""
+
+    def __init__(
+        self,
+        stored: StoredConversation,
+        signals: Signals,
+        loop: asyncio.AbstractEventLoop,
+        is_held_here: Callable[[], bool],
+    ) -> None:
+        self._id, self._is_shared = stored.id, stored.store is not None
+        self._signals, self._loop, self._is_held_here = signals, loop, is_held_here
+        self._readers = Readers(stored.logs, stored.id, stored.find, lambda: call_on(loop, self.announce))
+
+    async def read(self, after: int) -> AsyncGenerator[AnyEvent, None]:
+        try:
+            async with contextlib.aclosing(self._readers.read(after)) as events:
+                async for event in events:
+                    yield event
+        finally:
+            if self._is_shared and not self._readers:
+                call_on(self._loop, self._signals.send, self._id, GONE)
+
+    def has_anyone(self) -> bool:
+        return bool(self._readers) or self._signals.is_read(self._id)
+
+    def tell(self, events: list[Placed]) -> None:
+        self._readers.tell(events)
+        if self._is_shared and self._signals.is_read(self._id):
+            self._signals.send_events(self._id, events, as_signals)
+
+    def announce(self) -> None:
+        """Let the holder know that there are readers in this process, if there are."""
+        if self._readers and self._is_shared and not self._is_held_here():
+            self._signals.send(self._id, READING)
+            for seconds in _LOOK_AGAIN_AFTER:
+                self._loop.call_later(seconds, self._look_again, context=Context())
+
+    def _look_again(self) -> None:
+        if not self._is_held_here():
+            self._readers.tell((), store_has_more=True)
+
+    def hear(self, signal: bytes) -> None:
+        if signal.startswith(NEWS) and not self._is_held_here():
+            self._readers.hear(signal)
+        elif signal in (HELLO, GONE):
+            self.announce()
+
+    def poll(self, *, renew: bool) -> None:
+        self._look_again()
+        if renew and self._readers:
+            self._signals.send(self._id, READING)
+
+    def erased(self) -> None:
+        self._readers.erased()
+
+    def close(self) -> None:
+        self._readers.close()

@@ -1,0 +1,32 @@
+"""Reading a conversation from its store, with no claim."""
+
+from dataclasses import dataclass
+
+from retinue.hosting.conversations import mail as mailbox
+from retinue.stores.base import Logs, NotFound, Store, Stored
+from retinue.transcript.transcript import Transcript, snapshot
+
+
+@dataclass(frozen=True, slots=True)
+class StoredConversation:
+    """Both methods block, and raise `NotFound` if the conversation is another owner's."""
+
+    id: str
+    owner: str | None
+    logs: Logs
+    store: Store | None
+
+    def find(self) -> Stored | None:
+        stored = self.store.find(self.id) if self.store else None
+        if stored and self.owner is not None and stored.owner not in (None, self.owner):
+            raise NotFound(f"there is no conversation {self.id!r}")
+        return stored
+
+    def read(self, *, with_children: bool = True) -> tuple[Stored | None, Transcript]:
+        """The conversation as it will be once the mail that waits for it has been entered."""
+        items = self.store.mail(self.id) if self.store else ()
+        root = snapshot(self.logs, self.id, with_children=with_children)
+        stored = self.find()  # afterwards, or another owner could make the conversation in between
+        for item in items:
+            mailbox.enter(root, mailbox.of_item(item))
+        return stored, root
