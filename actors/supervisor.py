@@ -250,12 +250,13 @@ class ChildSupervisor(Logic):
         if slot.seated == seated:
             return
         pool, parent = slot.scope.pool, slot.scope.parent
-        affected = (slot, parent) if parent else (slot,)
-        pool.live -= sum(each.is_counted for each in affected)
-        slot.seated = seated
+        slot.seated, change = seated, 1 if seated else -1
+        if not slot.borrowers:
+            pool.live += change
         if parent:
-            parent.borrowers += 1 if seated else -1
-        pool.live += sum(each.is_counted for each in affected)
+            was_counted = parent.is_counted
+            parent.borrowers += change
+            pool.live += parent.is_counted - was_counted
 
     def enqueue(self, slot: Slot) -> None:
         for queue in slot.queues:

@@ -18,7 +18,6 @@ from retinue.protocol.names import SKILL
 from retinue.runs.core import RunCore
 from retinue.system.future import Future
 from retinue.transcript.children import Delegated
-from retinue.transcript.history import History
 from retinue.transcript.wording import earlier_result
 
 
@@ -36,14 +35,11 @@ class Memory:
 
 
 class Conversation:
-    __slots__ = ("memory", "run", "settings")
+    __slots__ = ("history", "memory", "run", "settings")
 
     def __init__(self, run: RunCore, memory: Memory) -> None:
         self.run, self.settings, self.memory = run, memory.settings, memory
-
-    @property
-    def history(self) -> History:
-        return self.run.transcript.history
+        self.history = run.transcript.history
 
     @property
     def last(self) -> Message | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from retinue.protocol import Spent
@@ -159,14 +159,15 @@ class Ledger:
         if self.cap:
             self.cap.counted = add_spent(self.cap.counted, budgeted)
 
-    def lineage(self) -> Iterator["Ledger"]:
-        ledger: Ledger | None = self
-        while ledger is not None:
-            yield ledger
-            ledger = ledger.parent
+    def lineage(self) -> list["Ledger"]:
+        lineage = [self]
+        while parent := lineage[-1].parent:
+            lineage.append(parent)
+        return lineage
 
     def caps(self) -> list[Cap]:
-        return [ledger.cap for ledger in self.lineage() if ledger.cap]
+        above = self.parent.caps() if self.parent else []
+        return [self.cap, *above] if self.cap else above
 
     def charge(self, spent: Spent) -> None:
         ledger: Ledger | None = self

@@ -85,6 +85,8 @@ def _without_remark(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]
 
 def _repair(value: Any, schema: Any, root: Schema) -> Any:
     """`value` itself, if there is nothing to mend."""
+    if isinstance(value, str) and _is_free_text(schema):
+        return value
     options = _alternatives(schema, root)
     fitting = [option for option in options if _has_type(value, option)]
     if not fitting:
@@ -166,6 +168,10 @@ def _has_type(value: Any, schema: Schema) -> bool:
         return "enum" not in schema or any(type(choice) is type(value) for choice in schema["enum"])
     own = _JSON_TYPES[type(value)]
     return declared in own if isinstance(declared, str) else any(each in own for each in declared)
+
+
+def _is_free_text(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == "string" and "enum" not in schema
 
 
 def _takes_null(schema: Any, root: Schema) -> bool:

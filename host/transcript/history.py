@@ -219,6 +219,11 @@ class History(State):
             return self.run.replied
         return bool(self.run.closed and self.run.closed.outcome == "completed")
 
+    def become(self, other: "History") -> None:
+        """A transcript keeps one history for life, so that a run may take hold of it before it is read."""
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(other, name))
+
     def apply(self, record: r.Payload, at: float) -> None:
         if handler := _HANDLERS.get(type(record)):
             handler(self, record, at)

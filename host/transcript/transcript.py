@@ -147,11 +147,10 @@ class Transcript:
                 raise TranscriptError(
                     f"{self.name} has lost its own log, and only {logs[0]!r} and others are left"
                 )
-            for (
-                log
-            ) in logs:  # a child's log may outlive its parent's record of it, and no new child may get it
+            # A child's log may outlive its parent's record of it, and no new child may get its id.
+            for log in logs:
                 history.children.note_id(log)
-        self.history = history
+        self.history.become(history)
 
     def _refuse_torn(self) -> None:
         raise TranscriptError(f"the last line of {self.name} is not a transcript record")
@@ -399,7 +398,7 @@ def snapshot(store: Logs, conversation: str, *, with_children: bool = True) -> T
 def read_only(path: Path, agent_id: str) -> Transcript:
     """A child's transcript that the application keeps apart from its parent's."""
     transcript, files = Transcript(log=agent_id), SessionFiles(path)
-    transcript.history = snapshot(files, files.id, with_children=False).history
+    transcript.history.become(snapshot(files, files.id, with_children=False).history)
     return transcript
 
 

@@ -60,9 +60,11 @@ async def test_reopening_reads_and_holds_no_more_after_many_turns_and_reaches_th
             store.fetched = 0
             async with host.conversation(id="long") as chat:
                 assert chat.messages == live
-                costs.append((store.fetched, len(core_of(chat).transcript.history.children.by_key)))
+                fetched = store.fetched
+                costs.append((fetched, len(core_of(chat).history().children.by_key)))
         assert all(fetched < 250_000 and children < 120 for fetched, children in costs), costs
         async with host.conversation(id="long") as chat:
+            await chat.run("Hello").result  # which opens it
             store.fetched = 0
             assert "I was told: ['3']" in (await chat.run("Wait general-purpose-4").result).text
             for to, expected in (("Job-0", "['0', 'again']"), ("general-purpose-2", "['1', 'again']")):

@@ -42,7 +42,7 @@ class Project:
         options = ["--model", f"{wire}:test-model", "--agents-dir", self.agents, "--session", self.session]
         return self.start(server, "run", "Begin.", *options, *FLAGS[self.mode], **more)
 
-    def check_resumes(self, server):
+    def check_resumes(self, server, killed=True):
         self.hang_at = None
         server.wait_for(lambda: not server.active)
         crash = Snapshot.of(self.session)
@@ -50,7 +50,8 @@ class Project:
             out, errors = process.communicate()
         assert (process.returncode, server.rejected) == (0, []), errors
         report = json.loads(out)
-        check_recovery(self.session, self.mode, [crash], report["text"], report["spent"]["input-tokens"])
+        tokens = report["spent"]["input-tokens"]
+        check_recovery(self.session, self.mode, [crash], report["text"], tokens, killed=killed)
 
 
 @pytest.mark.sweep
@@ -89,4 +90,4 @@ def test_a_full_disk_ends_the_command_with_its_cause(tmp_path):
         assert (process.returncode, json.loads(out)["reason"]) == (1, "transcript-error")
         assert f"cannot write {project.session}: File too large" in errors
         assert "Traceback" not in errors
-        project.check_resumes(server)
+        project.check_resumes(server, killed=False)

@@ -206,7 +206,7 @@ async def test_a_run_that_was_stopped_at_any_event_is_resumed(tmp_path, log, mod
         crash = Snapshot.of(session)
         result = await go_on(mixed_host(folder, catalog, mode), session)
         tokens = sum(each.spent.total_tokens for each in (await run.result, result) if each.spent)
-        check_recovery(session, mode, [crash], result.text, tokens)
+        check_recovery(session, mode, [crash], result.text, tokens, killed=False)
     assert log == []
 
 

@@ -5,14 +5,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from retinue import Attachment, NotFound, Tools, current_run
+from retinue import Attachment, Host, NotFound, Tools, current_run
 from retinue.protocol import Reply
 from retinue.system.world import current_world
 
 from support.harness import Model, call, forever, of_type, virtual_time
 from support.projects import Cast, Pause, agent
 from support.replicas import Replicas, Shop, visit
-from support.restarts import paid, standstill
+from support.restarts import Disk, paid, standstill
 from support.tenants import is_end, until_event
 
 anywhere = pytest.mark.guarantee("fleet.anywhere")
@@ -258,3 +258,18 @@ async def test_erase_stops_the_tree_and_leaves_nothing(system, where, state):
         )
         assert (await visit(holder, lambda chat: chat.send("go").result, owner="bob")).text == "done"
     assert shop.paid == []
+
+
+@virtual_time
+async def test_a_worker_that_can_claim_but_not_read_rests_between_its_tries(system):
+    store, claimed = Disk(), []
+    claim_due = store.claim_due
+    store.claim_due = lambda *asked: claimed.extend(claims := claim_due(*asked)) or claims
+    async with Host(Model("Heard."), store=store, worker=True, workspace=False, system=system) as host:
+        store.away = True
+        (chat := host.conversation(id="c")).send("go", key="k")
+        await asyncio.sleep(100)
+        assert len(claimed) <= 4
+        store.away = False
+        await asyncio.sleep(100)
+        assert chat.messages[-1].content == "Heard."

@@ -170,7 +170,7 @@ async def client_of(host):
             await leave.wait()
 
     async with host, host.conversation() as chat:
-        run = core_of(chat).serve(serve)
+        run = core_of(chat).borrow().serve(serve)
         try:
             yield await connected.get(), run
         finally:
@@ -238,7 +238,6 @@ async def test_a_server_keeps_nothing_of_old_calls(monkeypatch):
         "actors.composer.ANSWERS_KEPT",
         "actors.supervisor.BRIEFS_TALLIED",
         "runs.stream.BACKLOG",
-        "stores.file_writer._REMEMBERED_ENDS",
     ):
         monkeypatch.setattr(f"retinue.{bound}", 8)
 

@@ -123,6 +123,9 @@ async def life(folder, dsn):
                     chat = await host.conversation(id=folder.name).__aenter__()
                     break
                 await asyncio.sleep(0.05)
+            for left in await chat.prompts():  # the handler is not told again of one that it left for later
+                witness.note("approval", left.id)
+                chat.answer(left.id, "once")
             result = await (chat.resume() if chat.messages else chat.run("Begin.")).result
             assert folder.name not in await host.unfinished()
     return {"ending": [result.outcome, result.detail, result.text], "tokens": result.spent.total_tokens}

@@ -200,8 +200,11 @@ class Snapshot:
         )
 
 
-def check_recovery(session, mode, crashes, text, tokens):
-    """`crashes` has a snapshot from after each kill. `tokens` counts stored replies; None skips that."""
+def check_recovery(session, mode, crashes, text, tokens, *, killed=True):
+    """`crashes` has a snapshot from after each stop. Each reply is one of `tokens`; None skips that.
+
+    A process that is not killed also reports a reply that it paid for and could no longer store.
+    """
     end, witness = Snapshot.of(session), Witness(session.parent / "witness")
     assert text == answer("root")
     heard = "\n".join(m.get("content", "") for m in end.messages if m["role"] != "assistant")
@@ -216,7 +219,8 @@ def check_recovery(session, mode, crashes, text, tokens):
     assert len(effects) == len(set(effects)), "a tool call was repeated"
     _check_children(end, session)
     if tokens is not None and not crashes[-1].completed:
-        assert tokens == end.replies
+        most = end.replies if killed else end.requests
+        assert end.replies <= tokens <= most, f"{tokens} tokens were reported for {end.replies} replies"
 
 
 def _check_children(end, session):

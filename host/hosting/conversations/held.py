@@ -419,7 +419,8 @@ class Held:
                 with contextlib.suppress(Exception):  # its runs and whoever sent to it are told
                     await self.open()
             if self.lingers_for and not self.is_open:
-                await thread_future(self.writer.mark_blocked, "store")
+                with contextlib.suppress(TranscriptError):
+                    await thread_future(self.writer.mark_blocked, "store")
                 self._timers["release"] = self._event_loop.call_later(self.lingers_for, self.release)
         finally:
             if "release" not in self._timers or self._borrower.closing:

@@ -1,6 +1,5 @@
 """Storing a conversation's events, so that a reader can come back for what it missed."""
 
-import contextlib
 import hashlib
 import itertools
 from collections import deque
@@ -79,9 +78,11 @@ class Recorder:
 
     def store(self, event: AnyEvent) -> None:
         if self._transcript.loaded:
-            with contextlib.suppress(TypeError):  # an application's own event may not be JSON
+            try:
                 number = self._writer.add_event(event)
-                self._unstored.append((self._writer.added, (number - 1, event)))
+            except TypeError:  # an application's own event may not be JSON
+                return
+            self._unstored.append((self._writer.added, (number - 1, event)))
 
     def release(self, stored: int) -> None:
         ready = []
