@@ -54,8 +54,12 @@ def store(dsn):
         yield store
 
 
+def unfinished(store):
+    return store.conversations(states=["working", "waiting", "suspended", "blocked"])
+
+
 def everything_in(store):
-    ids = [each.id for each in store.conversations()]
+    ids = [each.id for each in store.conversations(limit=2 * CONVERSATIONS)]
     return {(id, log): list(store.read(id, log)) for id in ids for log in store.logs(id)}
 
 
@@ -63,7 +67,7 @@ def check_answers(store, replicas):
     """Gives how many calls were of unknown outcome."""
     stored, unknown = everything_in(store), 0
     effects = collections.Counter(what for replica in replicas for what in replica.take("effect"))
-    assert store.conversations(unfinished=True) == []
+    assert unfinished(store) == []
     for id in [f"{name}-{number}" for name in "ab" for number in range(CONVERSATIONS)]:
         root, child = ([json.loads(line) for line in stored[id, log]] for log in ("", "worker-1"))
         for records in (root, child):
@@ -105,7 +109,7 @@ def report(capsys, other, failed_at, unknown):
 @pytest.mark.guarantee("store.one-writer")
 def test_a_replica_that_is_killed_is_taken_over(replicas, store, capsys):
     failed_at = take_over(*replicas, signal.SIGKILL)
-    until(lambda: not store.conversations(unfinished=True))
+    until(lambda: not unfinished(store))
     report(capsys, replicas[1], failed_at, check_answers(store, replicas))
 
 
@@ -113,7 +117,7 @@ def test_a_replica_that_is_killed_is_taken_over(replicas, store, capsys):
 def test_a_replica_that_is_frozen_is_taken_over_and_does_nothing_when_it_wakes(replicas, store, capsys):
     frozen, other = replicas
     failed_at = take_over(frozen, other, signal.SIGSTOP)
-    until(lambda: not store.conversations(unfinished=True))
+    until(lambda: not unfinished(store))
     stored, done = everything_in(store), len(frozen.take("effect") + frozen.take("request"))
     frozen.process.send_signal(signal.SIGCONT)
     frozen.wait_for("ended", CONVERSATIONS)
@@ -135,6 +139,6 @@ def test_a_restart_of_the_database_in_mid_run_loses_nothing(replicas, store, pos
     postgres.stop()
     assert len(replicas[0].take("ended")) < CONVERSATIONS
     postgres.start()
-    until(lambda: not store.conversations(unfinished=True))
+    until(lambda: not unfinished(store))
     assert check_answers(store, replicas) == 0
     assert sum(len(replica.take("request")) for replica in replicas) == 2 * CONVERSATIONS * (STEPS + 3)
