@@ -144,7 +144,8 @@ class RunClosed(Payload, frozen=True, kw_only=True):
 class MessageAdded(Payload, frozen=True, kw_only=True):
     """`spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail.
 
-    `made_up` has the ids of its calls to tools that the model was not offered.
+    `made_up` has the ids of its calls to tools that the model was not offered. A call that was one of
+    a batch `ran` from one time to another.
     """
 
     TYPE = "message"
@@ -152,6 +153,7 @@ class MessageAdded(Payload, frozen=True, kw_only=True):
     spent: Spent | None = None
     posted: str | None = None
     made_up: tuple[str, ...] = ()
+    ran: tuple[float, float] | None = None
 
 
 class Posted(Payload, frozen=True, kw_only=True):

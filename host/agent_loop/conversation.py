@@ -64,7 +64,9 @@ class Conversation:
                 break
         return count
 
-    def add_result(self, result: ToolResult, origin: Origin | None = None) -> str:
+    def add_result(
+        self, result: ToolResult, origin: Origin | None = None, ran: tuple[float, float] | None = None
+    ) -> str:
         known = self.history.calls.get(result.call_id)
         limit = SKILL_LIMIT if known and known.call.name == SKILL else RESULT_LIMIT
         message = Message(
@@ -73,7 +75,8 @@ class Conversation:
         if origin and origin.footer:
             after = len(origin.footer) if result.content.endswith(origin.footer) else 0  # a hook may edit it
             message = replace(message, origin=replace(origin, footer=""), envelope=(0, after))
-        self.add(message := self.memory.long_texts.fit(message, limit))
+        message = self.memory.long_texts.fit(message, limit)
+        self.run.record(r.MessageAdded(message=message, ran=ran))
         return message.content
 
     def add_turn(self, turn: Deliverable) -> None:

@@ -129,7 +129,7 @@ class ToolRound:
             if is_set_aside:
                 self._set_aside(flight)
             elif (results := flight.end()) is not None:
-                self._store(calls, results, remark)
+                self._store(flight, results, remark)
             else:
                 self._close(flight)
         if is_set_aside or flight.is_late:
@@ -137,11 +137,12 @@ class ToolRound:
         flight.task.result()  # the store may have failed
         return True
 
-    def _store(self, calls: Sequence[OpenCall], results: list[ToolResult], remark: str) -> None:
+    def _store(self, flight: _Flight, results: list[ToolResult], remark: str) -> None:
         if remark:
             results[-1] = replace(results[-1], content=results[-1].content + remark)
-        for each, result in zip(calls, results, strict=True):
-            text = self._conversation.add_result(result, self.answers.get(result.call_id))
+        for each, result in zip(flight.calls, results, strict=True):
+            ran = flight.batch.ran.get(result.call_id) if len(results) > 1 else None
+            text = self._conversation.add_result(result, self.answers.get(result.call_id), ran)
             self._run.publish(ToolEnded(result.call_id, each.call.name, text, result.is_error))
 
     def _unknown(self, flight: _Flight) -> str:

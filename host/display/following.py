@@ -7,7 +7,6 @@ from collections.abc import Callable
 from retinue import protocol as p
 from retinue.display import text
 from retinue.display.tree import DELEGATING_TOOLS, ROOT, Node, Span
-from retinue.protocol.spend import add_spent
 
 
 class Follower:
@@ -44,7 +43,7 @@ class Follower:
                 self._failures[node] = f"retrying: {error}"
                 self._do(node, self._failures[node])
             case p.Usage():
-                node.spent = add_spent(node.spent, event.spent)
+                node.charge(event.spent)
             case p.ToolStarted():
                 self._calls.setdefault(node, {})[event.call_id] = event
                 self._show_calls(node)

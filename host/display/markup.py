@@ -1,10 +1,13 @@
 """The templates of the timeline and the console. Whatever they are given as text stays text."""
 
 import base64
+import contextlib
 import hashlib
+import json
 from datetime import UTC, datetime
 
 import jinja2
+import msgspec
 
 from retinue.display import calls, text
 from retinue.protocol.text import excerpt
@@ -28,6 +31,15 @@ def _cut(words: str) -> str:
     return excerpt(words.strip("\n"), LONGEST_TEXT)
 
 
+def _editable(arguments: str) -> str:
+    """Invisible characters are spelled out as JSON does it, so that an edit leaves them as they were."""
+    with contextlib.suppress(ValueError, RecursionError):
+        arguments = msgspec.json.format(arguments)
+    return "".join(
+        char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1] for char in arguments
+    )
+
+
 def script_hash(name: str) -> str:
     """By which a content security policy lets this one script run."""
     digest = hashlib.sha256(templates.get_template(name).render().encode()).digest()
@@ -47,6 +59,7 @@ templates.globals.update(readable=calls.readable, call_summary=text.call_summary
 templates.filters.update(
     date=_date,
     cut=_cut,
+    editable=_editable,
     line=text.line,
     revealed=text.revealed,
     duration=text.duration,

@@ -14,7 +14,6 @@ from retinue.display import text
 from retinue.display.recorded_agent import Reader
 from retinue.display.tree import ROOT, Entry, Node, Span, Turn
 from retinue.protocol.records import Record, SubagentSpawned
-from retinue.protocol.spend import add_spent
 from retinue.stores.base import TranscriptError
 from retinue.transcript.children import Delegated, key_of
 
@@ -59,6 +58,9 @@ def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], boo
                 pending.append(((*above, spawn), own := Reader(node, records)))
                 _stand(own, live)
             _add_hearsay(node, generations, parent, live)
+    if root.state == "done" or not (root.spans and root.spans[-1].stop == "asleep"):
+        for span in (span for node in root.walk() if node.state != "done" for span in node.spans[-1:]):
+            span.end = span.stop = None
     _explain_stops(root)
     denied = {(each.agent_id or ROOT, each.tool, each.arguments[:_COMPARED]) for each in top.denials}
     for node in root.walk() if denied else ():
@@ -102,14 +104,13 @@ def _stand(own: Reader, live: bool) -> None:
     """How an agent stands by its own transcript."""
     node, run = own.node, own.history.run
     node.state = "done"
-    if node.spans and (last := node.spans[-1]).stop:
-        node.outcome = "unknown" if last.stop == "died" else "suspended"
-        if live and last.stop == "died":
-            last.end = last.stop = node.outcome = None
-            node.state, node.activity = own.doing()
-    elif run and run.closed:
-        node.outcome = run.closed.outcome
+    if run and run.closed:
+        node.outcome = "suspended" if run.closed.reason == "suspended" else run.closed.outcome
         node.activity = node.turns[-1].failure if node.outcome == "failed" else ""
+    elif run and live and not run.suspended:
+        node.state, node.activity = own.doing()
+    elif run:
+        node.outcome = "suspended" if run.suspended or run.waiting else "unknown"
 
 
 def _add_hearsay(node: Node, generations: list[Delegated], parent: Reader, live: bool) -> None:
@@ -118,29 +119,29 @@ def _add_hearsay(node: Node, generations: list[Delegated], parent: Reader, live:
     node.label = next((each.order.label for each in generations if each.order and each.order.label), "")
     node.worktree = (last.terms and last.terms.worktree) or {}
     if not node.spans:
-        node.state, node.outcome = ("working", None) if live else ("done", "unknown")
+        node.state, node.outcome = "queued" if last.is_queued else "working", None
+        if not live:
+            node.state, node.outcome = "done", "unknown"
         node.spent = parent.spent_late.get(node.name)
         for each in generations:
-            _retell(node, each, parent.settled_at.get(key_of(node.name, each.generation)), live)
+            _retell(node, each, parent.settled_at.get(key_of(node.name, each.generation)))
     if last.settled:
         node.state, node.outcome = "done", last.settled.outcome
         node.activity = (node.activity or last.settled.result) if node.outcome == "failed" else ""
-        if node.running:
-            node.spans[-1].end = parent.settled_at[key_of(node.name, last.generation)]
-    elif node.outcome == "unknown" and parent.node.outcome == "suspended":
-        node.outcome = "suspended"  # only the root records a suspend, which holds for all below it
-    elif node.running and last.asked and not last.asked.answer:
+    elif node.outcome in (None, "unknown") and parent.node.outcome in ("suspended", "cancelled"):
+        node.state, node.outcome, node.activity = "done", parent.node.outcome, ""  # only the root records it
+    elif node.state != "done" and last.asked and not last.asked.answer:
         node.state, node.activity = "asking", last.asked.question.message
 
 
-def _retell(node: Node, child: Delegated, end: float | None, live: bool) -> None:
+def _retell(node: Node, child: Delegated, end: float | None) -> None:
     prompt = (child.order and child.order.prompt) or ""
     node.turns.append(turn := Turn(child.since, 0, prompt, [Entry("prompt", child.since, "Prompt", prompt)]))
-    node.spans.append(Span(child.since, end) if end or live else Span(child.since, child.since, "died"))
+    node.spans.append(Span(child.since, end) if end else Span(child.since, child.since, "died"))
     if child.settled and end:
         turn.answer, turn.outcome = child.settled.result, child.settled.outcome
         turn.entries.append(Entry("reply", end, "Reply", turn.answer))
-        node.spent = add_spent(node.spent, child.settled.spent)
+        node.charge(child.settled.spent)
 
 
 def _explain_stops(root: Node) -> None:

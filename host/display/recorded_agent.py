@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from retinue.display import text
 from retinue.display.calls import fields_of
 from retinue.display.tree import Entry, Exchange, Node, Span, Step, Turn
-from retinue.protocol import Denial, Message, Spent
+from retinue.protocol import Denial, Message, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.protocol.handlers import handlers_by_type
 from retinue.protocol.names import ASK_PARENT, ASK_USER, CONCURRENT
@@ -24,9 +24,16 @@ _SIGNS_OF_LIFE = (
     r.SubagentQuestion,
     r.SubagentSettled,
     r.RunSuspended,
+    r.RunWaiting,
     r.RunClosed,
 )
-_REPLIES = {"once": "You allowed it once", "always": "You allowed it from then on", "deny": "You denied it"}
+_REPLIES = {
+    "once": "You allowed it once",
+    "always": "You allowed it from then on",
+    "deny": "You denied it",
+    "text": "You answered",
+    "withdrawn": "Stopped before you answered",
+}
 # A new run writes what a crashed one owed just before it opens.
 _RECOVERY_SECONDS = 1.0
 _SHORTEST_REQUEST = 0.05  # a shorter gap before the end is the run closing its books
@@ -56,11 +63,14 @@ class Reader:
     def doing(self) -> tuple[str, str]:
         """The state and the activity of an agent whose run is open."""
         history = self.history
-        if prompt := next((each.opened for each in history.prompts.values() if not each.answer), None):
-            return "waiting", f"for you: {prompt.tool}"
-        calls = [each.call for each in history.calls.values()]
-        if call := next((each for each in calls if each.name not in CONCURRENT), None):
-            return "working", text.call_summary(call.name, call.arguments)
+        if prompts := history.open_prompts():
+            return "waiting", f"for you: {prompts[0].opened.tool}"
+        if history.pause:
+            return "waiting", f"for its model: {history.pause.reason}"
+        calls = history.open_calls()
+        if known := next((each for each in calls if each.call.name not in CONCURRENT), None):
+            summary = text.call_summary(known.call.name, known.call.arguments)
+            return ("waiting", f"for the result of {summary}") if known.deferred else ("working", summary)
         return ("waiting", "for its agents") if calls or self._has_spoken else ("working", "thinking")
 
     @property
@@ -73,10 +83,6 @@ class Reader:
         self.node.turns[-1].entries.append(entry)
         return entry
 
-    def _charge(self, spent: Spent | None) -> None:
-        self.node.spent = add_spent(self.node.spent, spent)
-        self.node.has_unpriced |= bool(spent and spent.total_tokens and spent.cost is None)
-
     # Runs
 
     def on_run_begun(self, record: r.RunOpened | r.RunResumed, at: float) -> None:
@@ -88,12 +94,16 @@ class Reader:
         for span in self.node.spans[-1:]:
             span.stop, span.detail = "suspended", record.detail or ""
 
+    def on_run_waiting(self, record: r.RunWaiting, at: float) -> None:
+        for span in self.node.spans[-1:]:
+            span.stop = "asleep"
+
     def on_run_closed(self, record: r.RunClosed, at: float) -> None:
         node = self.node
-        for span in node.spans[-1:]:
-            span.stop = "suspended" if record.reason == "suspended" else None
-        if not self._has_spoken and at - self._since > _SHORTEST_REQUEST:
-            node.steps.append(Step("model", self._since, at, "model request, with no reply"))
+        if node.spans and node.spans[-1].stop == "died":
+            node.spans[-1].stop = "suspended" if record.reason == "suspended" else None
+            if not self._has_spoken and at - self._since > _SHORTEST_REQUEST:
+                node.steps.append(Step("model", self._since, at, "model request, with no reply"))
         if record.outcome == "failed":
             self._add(
                 Entry("mark", at, f"Failed ({record.reason or 'error'})", record.detail or "", failed=True)
@@ -105,21 +115,21 @@ class Reader:
             turn.outcome = record.outcome
 
     def on_spend(self, record: r.SpendAdded, at: float) -> None:
-        self._charge(record.spent)
+        self.node.charge(record.spent)
 
     # Messages and calls
 
     def on_message(self, record: r.MessageAdded, at: float) -> None:
         message, node = record.message, self.node
-        self._charge(record.spent)
-        if call := self._calls.pop(message.tool_call_id or "", None):
-            self._end_call(call, message, at)
+        node.charge(record.spent)
+        if message.tool_call_id in self._calls:
+            self._end_call(message.tool_call_id, message, at, record.ran)
         elif message.role == "assistant":
             node.steps.append(Step("model", self._since, at, "model request"))
             if message.content.strip():
                 self._add(Entry("reply", at, "Reply", message.content))
             for made in message.tool_calls:
-                self._calls[made.id] = self._add(Entry("call", at, made.name, made.arguments, ran=(at, at)))
+                self._begin_call(made, at)
         elif message.origin or message.role != "user":
             sender = (message.origin.agent_id or message.origin.kind) if message.origin else message.role
             self._add(Entry("news", at, f"From {sender}", message.content, failed=message.is_error))
@@ -131,11 +141,16 @@ class Reader:
             self._add(Entry("prompt", at, "Prompt", _said(message)))
         self._since = at
 
-    def _end_call(self, call: Entry, result: Message, at: float) -> None:
+    def _begin_call(self, call: ToolCall, at: float) -> None:
+        self._calls[call.id] = self._add(Entry("call", at, call.name, call.arguments, ran=(at, at)))
+
+    def _end_call(
+        self, call_id: str, result: Message | ToolResult, at: float, ran: tuple[float, float] | None = None
+    ) -> None:
         """A batch's results are stored together, so a call's own times come from elsewhere if they can."""
-        known = self.history.calls.get(result.tool_call_id or "")
+        call, known = self._calls.pop(call_id), self.history.open_call(call_id)
         began = call.ran[0] if known and known.started else max(call.ran[0], self._since)
-        call.result, call.failed, call.ran = _said(result), result.is_error, (began, at)
+        call.result, call.failed, call.ran = _said(result), result.is_error, ran or (began, at)
         if known and (child := self.history.children.by_key.get(known.child or "")):
             call.ran = child.since, self.settled_at.get(known.child or "", at)
         if call.title == ASK_PARENT:
@@ -149,6 +164,14 @@ class Reader:
         if call := self._calls.get(record.call_id):
             call.ran = at, at
 
+    def on_set_aside(self, record: r.CallSetAside, at: float) -> None:
+        if record.call.id not in self._calls:
+            self._begin_call(record.call, at)
+
+    def on_call_ended(self, record: r.CallEnded, at: float) -> None:
+        if record.result.call_id in self._calls:
+            self._end_call(record.result.call_id, record.result, at)
+
     def on_denied(self, record: r.CallDenied, at: float) -> None:
         self.denials.append(record.denial)
 
@@ -157,10 +180,8 @@ class Reader:
         self._add(Entry("mark", at, title, record.arguments))
 
     def on_prompt_answered(self, record: r.PromptAnswered, at: float) -> None:
-        if record.reply == "withdrawn":
-            self._add(Entry("mark", at, "Stopped before you answered"))
-        else:
-            self._add(Entry("mark", at, _REPLIES.get(record.reply, "You answered"), record.text))
+        title = "You allowed it as edited" if record.arguments else _REPLIES[record.reply]
+        self._add(Entry("mark", at, title, record.arguments or record.text))
         self.node.steps.append(Step("wait", self._since, at, "waiting for you"))
         self._since = at
 
@@ -203,7 +224,7 @@ class Reader:
             asked.answered_at, asked.action, asked.answer = at, record.action, prose or record.reason or ""
 
 
-def _said(message: Message) -> str:
+def _said(message: Message | ToolResult) -> str:
     attached = (f"[Attached: {each.name or each.media_type}]" for each in message.attachments)
     return "\n".join(filter(None, (message.content, *attached)))
 

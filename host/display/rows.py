@@ -56,13 +56,14 @@ def draw(
         name = _fitted(indent, name, shared[_kind(name)], room)
         table.append([name, text.line(node.status, 12), seconds, *_spend(node), _doing(node)])
     total = root.total()
+    at_least = "≥" if text.cost(total) and any(node.has_unpriced for node in nodes) else ""
     table.append(
         [
             "total",
             "",
             text.duration(root.seconds(now)),
             text.tokens(total),
-            text.cost(total),
+            at_least + text.cost(total),
             text.counted(len(nodes), "agent"),
         ]
     )

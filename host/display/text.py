@@ -43,6 +43,8 @@ def duration(seconds: float) -> str:
         return f"{max(seconds, 0) * 1000:.0f}ms"
     if seconds < 59.95:
         return f"{seconds:.1f}s"
+    if seconds >= 2 * 86_400:
+        return "{}d{:02}h".format(*divmod(int(seconds // 3600), 24))
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 

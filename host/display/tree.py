@@ -125,6 +125,10 @@ class Node:
         """The names on the way down to it. The root's is empty."""
         return (*self.parent.path, self.name) if self.parent else ()
 
+    def charge(self, spent: Spent | None) -> None:
+        self.spent = add_spent(self.spent, spent)
+        self.has_unpriced |= bool(spent and spent.total_tokens and spent.cost is None)
+
     def calls(self) -> Iterator[Entry]:
         return (entry for turn in self.turns for entry in turn.entries if entry.kind == "call")
 

@@ -15,7 +15,7 @@ from retinue.mcp_client.config import ServerConfig, check_server, read_servers
 from retinue.mcp_client.elicitation import Answerer, OnElicit
 from retinue.mcp_client.names import prefix_of, public_names
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
-from retinue.tools.together import together
+from retinue.tools.together import each_call
 from retinue.tools.wording import not_json, unknown_tool
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class McpTools:
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
         if self._open and any(call.name not in self._routes for call in calls):
             await self.tools_for_llm()
-        return await together([self._execute(call) for call in calls])
+        return await each_call(self._execute, calls)
 
     async def _execute(self, call: ToolCall) -> ToolResult:
         if not self._open:

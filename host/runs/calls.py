@@ -74,6 +74,7 @@ class CallBatch:
         "order",
         "outer",
         "prompts",
+        "ran",
         "run",
         "started",
         "strand",
@@ -92,6 +93,7 @@ class CallBatch:
         # By id, the calls that are to pass the hooks once they are approved, and each call as it is run.
         self.unhooked: dict[str, ToolCall] = {}
         self.as_run: dict[str, ToolCall] = {}
+        self.ran: dict[str, tuple[float, float]] = {}  # from when to when, by id
         self.strand: Strand | None = None  # if it goes on beside its run
         self.waiter: asyncio.Future[None] | None = None  # of whoever watches it
         self.order: Order | None = None  # if code has made the call

@@ -17,7 +17,7 @@ from retinue.tools.later import Later, defer
 from retinue.tools.results import ToolError as ToolError
 from retinue.tools.results import as_result
 from retinue.tools.signature import Signature, signature_of
-from retinue.tools.together import together
+from retinue.tools.together import each_call
 
 
 class Tools:
@@ -45,7 +45,7 @@ class Tools:
         return [signature.spec for _, signature in self._tools.values()]
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        return await together([self._execute(call) for call in calls])
+        return await each_call(self._execute, calls)
 
     async def _execute(self, call: ToolCall) -> ToolResult:
         is_error = True

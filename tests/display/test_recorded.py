@@ -2,20 +2,25 @@
 
 import asyncio
 import json
+import math
 import re
 import shutil
 from html.parser import HTMLParser
 
 import pytest
 
-from retinue import Catalog, Host
+from retinue import AgentLoop, Catalog, Host, Session, Tools
 from retinue.cli.places import Place
 from retinue.cli.recordings import read_place
-from retinue.display import rows, timeline
+from retinue.display import dialogue, rows, timeline
+from retinue.display.stored import read_stored
 from retinue.protocol import Reply, Spent
 from retinue.testing import Scripted
 
 from support.command import call
+from support.harness import Model, virtual_time
+from support.projects import Cast
+from support.tenants import later, open_prompt, service, worker
 
 HOSTILE = '"><script>alert(1)</script><img src=x>\x1b[2J\u202e'
 TEN = Spent(input_tokens=7, output_tokens=3, cost=0.01)
@@ -119,6 +124,46 @@ async def test_a_live_run_then_its_crash_then_its_resume_a_day_later(tmp_path):
     assert [node.status for node in resumed.root.walk()] == ["done", "interrupted", "interrupted"]
     assert all(node.seconds(resumed.now) < 3600 for node in resumed.root.walk())
     assert set(re.findall(r"Resumed after (\d+)h", timeline.page(resumed, "s"))) == {"24"}
+
+
+async def nap(seconds: int) -> str:
+    """Sleeps."""
+    await asyncio.sleep(seconds)
+    return "Done"
+
+
+@virtual_time
+async def test_calls_that_ran_together_each_have_their_own_duration(system, tmp_path):
+    model = Model([call("nap", seconds=9), call("nap", seconds=4)])
+    with Session(tmp_path / "s.jsonl") as session:
+        loop = AgentLoop([model], provider=Tools(nap), concurrent_tools=["nap"], session=session)
+        await loop.run("go").drained
+    root = read_recording(tmp_path / "s.jsonl").root
+    assert [root.seconds(*reversed(each.ran)) for each in root.calls()] == pytest.approx([9, 4], abs=0.1)
+
+
+@virtual_time
+async def test_a_tree_s_sleep_is_marked_and_not_counted(system):
+    async def pay() -> str:
+        """Pays."""
+        return await nap(2)
+
+    cast = Cast([call("nap", seconds=9), call("nap", seconds=4)], worker("pay"), pay=[call("pay")])
+    options = {"tools": Tools(nap, pay), "allow": ["nap"], "on_permission": later}
+    async with service(cast, system, **options) as host, host.conversation(id="c") as chat:
+        run = chat.send("go")
+        prompt = await open_prompt(chat)
+        await asyncio.sleep(86_400)
+        asleep = read_stored(host.store, "c", live=True).root
+        await chat.answer(prompt.id, "once")
+        await run.drained
+    root = read_stored(host.store, "c").root
+
+    assert [(node.status, node.running) for node in asleep.walk()] == [("waiting", False)] * 2
+    seconds = [node.seconds(*reversed(each.ran)) for node in root.walk() for each in node.calls()]
+    assert seconds == pytest.approx([9, 4, 2, 2], abs=0.6)
+    story = "\n".join(dialogue.as_text(root.children["worker-1"], math.inf))
+    assert "Fell asleep" in story and "Resumed after 2" in story and "died" not in story
 
 
 def test_a_transcript_cut_anywhere_can_be_shown(session):
