@@ -247,4 +247,16 @@ def serve(
         sys.exit(serving.serve(options, session))
 
 
+@app.command()
+def console(
+    store: given.StoreAddress = None,
+    port: Annotated[int, Option(min=0, max=65535, help="The port on loopback.  [default: any free one]")] = 0,
+) -> None:
+    """Watch and steer a store's conversations in a browser."""
+    from retinue.cli import console
+
+    with _errors_as_one_line():
+        console.serve(store, port)
+
+
 app.command()(simulate)

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from support.front_end import serving
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -43,3 +45,18 @@ def new_page(browser):
     for context in contexts:
         context.close()
     assert faults == []
+
+
+@pytest.fixture(scope="session")
+def store_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="session")
+def replicas(store_folder):
+    """The addresses of two processes that serve one store."""
+    with (
+        serving("-m", "support.desk", store_folder) as one,
+        serving("-m", "support.desk", store_folder) as other,
+    ):
+        yield one.url, other.url

@@ -26,6 +26,7 @@ def address(tmp_path):
     return file.as_uri()
 
 
+@pytest.mark.guarantee("web.text")
 def test_a_problem_leads_to_its_place_and_a_call_to_its_child_and_back(new_page, address):
     page, fetched = new_page(), []
     page.on("request", lambda request: fetched.append(request.url))

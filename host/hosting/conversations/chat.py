@@ -105,6 +105,10 @@ class Chat(Handle[Conversation]):
         """Stop one agent, at any depth, and what it has started. False if it is not running."""
         return self._ask(asking.stop, agent_id)
 
+    def retry(self) -> Future[bool]:
+        """Let a worker take up a conversation that is blocked. False if it is not."""
+        return self._ask(asking.retry)
+
     def compact(self) -> Future[RunResult]:
         """Summarise the conversation now. That is a run of its own, which is billed."""
         return self._write(lambda: self._core.start(Plan("compact"))).result

@@ -1,0 +1,216 @@
+"""The AG-UI endpoint. A request stores what is new in it, and follows the conversation until that rests."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from urllib.parse import quote
+
+import ag_ui.core as ui
+import msgspec
+from ag_ui.encoder import EventEncoder
+from loguru import logger
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from retinue import protocol as p
+from retinue.display import text
+from retinue.display.calls import fields_of
+from retinue.hosting.conversations.chat import Chat
+from retinue.hosting.conversations.recording import innermost
+from retinue.hosting.host import Host
+from retinue.integrations.asgi import inputs
+from retinue.integrations.asgi.guard import Visitor, visitor_of
+from retinue.integrations.asgi.thread import Thread
+from retinue.protocol.names import ASK_USER
+from retinue.runs.hooks import Deny
+from retinue.stores.base import EVENTS, NotFound, Store, Stored, TranscriptError
+from retinue.system.threads import thread_future
+from retinue.tools.desk import PermissionRequest
+
+MOST_NEW_MESSAGES = 100
+# No event says that a tree has come to rest, so a stream looks in the store, soon after any sign of it.
+_FIRST_LOOK, _HEARTBEAT = 0.02, 5.0
+_PATIENCE = 2.0  # for how many seconds a prompt is kept back while other agents work, and may ask too
+_SCHEMAS = {form: form.model_json_schema() for form in (inputs.Approval, inputs.Reply)}
+_encode = EventEncoder().encode
+
+
+class _Stop(inputs.Body):
+    thread_id: str
+    subagent_run_id: str | None = None
+
+
+class Agent:
+    def __init__(self, host: Host, store: Store) -> None:
+        self._host, self._store = host, store
+
+    async def run(self, request: Request) -> Response:
+        given, visitor = ui.RunAgentInput.model_validate_json(await request.body()), visitor_of(request)
+        thread = Thread()
+
+        def read() -> str:
+            id, stored = self._find(given.thread_id, visitor)
+            for event in stored_events(self._store, id) if stored else ():
+                thread.replay([event])
+            return id
+
+        id = await thread_future(read, "store")
+        latest = itertools.takewhile(lambda message: message.role == "user", reversed(given.messages))
+        new = [each for each in latest if isinstance(each, ui.UserMessage) and each.id not in thread.messages]
+        if len(new) > MOST_NEW_MESSAGES:
+            raise HTTPException(
+                422, f"there are {len(new)} new messages, and the limit is {MOST_NEW_MESSAGES}"
+            )
+        said = [inputs.said(each) for each in reversed(new)]
+        async with self._open(id, visitor) as chat:  # leaving it waits until all is stored
+            await _answer(chat, thread, given.resume or [])
+            for each in said:
+                chat.send(each.text, key=each.key, attachments=each.attachments)
+                thread.hear(each.key, each.text, (attachment.name for attachment in each.attachments))
+        stream = self._stream(id, visitor, thread, given, look_in=1.0 if said or given.resume else 0.0)
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
+
+    async def stop(self, request: Request) -> Response:
+        """A client that goes away stops nothing, since it may come back."""
+        given, visitor = _Stop.model_validate_json(await request.body()), visitor_of(request)
+        id, stored = await thread_future(lambda: self._find(given.thread_id, visitor), "store")
+        if stored is None:
+            raise NotFound(id)
+        async with self._open(id, visitor) as chat:
+            child = given.subagent_run_id
+            if not await (chat.cancel() if child is None else chat.stop(child.rsplit("@", 1)[0])):
+                raise HTTPException(409, "it is not running")
+        return Response(status_code=204)
+
+    def _find(self, thread_id: str, visitor: Visitor) -> tuple[str, Stored | None]:
+        """It blocks. An owner's new threads have the owner in their ids, so nobody can take another's."""
+        stored = self._store.find(inputs.checked_id(thread_id, "a thread's id"))
+        if not isinstance(visitor, str) or (stored and stored.owner == visitor):
+            return thread_id, stored
+        id = inputs.checked_id(f"{quote(visitor, '@')}:{thread_id}", "a thread's id, with its owner's,")
+        if (stored := self._store.find(id)) and stored.owner != visitor:
+            raise NotFound(id)
+        return id, stored
+
+    def _open(self, id: str, visitor: Visitor) -> Chat:
+        owner = visitor if isinstance(visitor, str) else None
+        return self._host.conversation(id=id, owner=owner, keep_running=True)
+
+    async def _stream(
+        self, id: str, visitor: Visitor, thread: Thread, given: ui.RunAgentInput, look_in: float
+    ) -> AsyncIterator[str]:
+        started = ui.RunStartedEvent(
+            thread_id=given.thread_id, run_id=given.run_id, protocol_version=ui.PROTOCOL_VERSION
+        )
+        yield _lines([started, *thread.join()])
+        try:
+            async with (
+                self._open(id, visitor) as chat,
+                contextlib.aclosing(_follow(chat, thread, look_in)) as news,
+            ):
+                async for told in news:
+                    if told is None and (ending := await self._ending(chat, thread, given)):
+                        yield _lines(ending)
+                        return
+                    yield ":\n\n" if told is None else _lines(told)
+        except TranscriptError as error:
+            logger.error("The stream of {!r} failed in the store: {}", id, error)
+        yield _encode(ui.RunErrorEvent(message="the stream was cut off: connect again", code="reconnect"))
+
+    async def _ending(self, chat: Chat, thread: Thread, given: ui.RunAgentInput) -> list[ui.BaseEvent]:
+        """The stream's last events, or none if there is more to wait for."""
+        stored = await thread_future(lambda: self._store.find(chat.id), "store")
+        state, prompts = stored.state if stored else "idle", []
+        if stored and state != "blocked" and (since := stored.asking_since) is not None:
+            prompts = await chat.prompts() if state == "waiting" or time.time() - since > _PATIENCE else []
+        if not (prompts or state in ("idle", "blocked")):
+            return []
+        rest = await thread_future(lambda: list(stored_events(self._store, chat.id, thread.cursor)), "store")
+        told = thread.replay(rest)
+        interrupts = [_interrupt(each, thread) for each in prompts]
+        told += thread.leave(interrupts)
+        finished, end = ui.RunFinishedEvent(thread_id=given.thread_id, run_id=given.run_id), thread.end
+        if state == "blocked":
+            return [*told, ui.RunErrorEvent(message="the conversation waits for an operator", code=state)]
+        if interrupts:
+            finished.outcome = ui.RunFinishedInterruptOutcome(interrupts=interrupts)
+        elif end and end.outcome == "failed":
+            return [*told, ui.RunErrorEvent(message=end.detail or "the run failed", code=end.reason)]
+        elif end and end.outcome == "completed":
+            finished.outcome, finished.result = ui.RunFinishedSuccessOutcome(), end.text
+        elif stored:
+            finished.outcome = ui.RunFinishedCancelledOutcome()
+        return [*told, finished]
+
+
+async def _answer(chat: Chat, thread: Thread, entries: list[ui.ResumeEntry]) -> None:
+    """A client must answer all that it was asked, so a prompt that has closed meanwhile is passed over."""
+    prompts = {prompt.id: prompt for prompt in await chat.prompts()} if entries else {}
+    answers = {}
+    for entry in entries:
+        if prompt := prompts.get(entry.interrupt_id):
+            is_resolved = entry.status == "resolved"
+            answers[prompt.id] = inputs.answer_to(prompt, entry.payload) if is_resolved else Deny("")
+        elif entry.interrupt_id not in thread.prompts:
+            raise HTTPException(404, f"there is no interrupt {entry.interrupt_id[:80]!r}")
+    for id, answer in answers.items():
+        await chat.answer(id, answer)
+
+
+async def _follow(
+    chat: Chat, thread: Thread, look_in: float
+) -> AsyncGenerator[list[ui.BaseEvent] | None, None]:
+    """What each event tells a client, and `None` whenever it is time to look whether the tree rests."""
+    events, clock = chat.events(str(thread.cursor)), asyncio.get_running_loop().time
+    coming, look_at = asyncio.ensure_future(anext(events, None)), clock() + look_in
+    try:
+        while True:
+            if not coming.done():
+                await asyncio.wait([coming], timeout=look_at - clock())
+            if not coming.done() or clock() > look_at + _HEARTBEAT:
+                yield None
+                look_in = min(max(2 * look_in, _FIRST_LOOK), _HEARTBEAT)
+                look_at = clock() + look_in
+                continue
+            if (event := coming.result()) is None:
+                return
+            if told := thread.replay([event]):
+                yield told
+            if type(event) is p.RunEnded:
+                look_in, look_at = 0, clock()
+            elif isinstance(innermost(event), p.StateChanged | p.AgentChanged):
+                look_in, look_at = _FIRST_LOOK, min(look_at, clock() + _FIRST_LOOK)
+            coming = asyncio.ensure_future(anext(events, None))
+    finally:
+        coming.cancel()
+
+
+def _interrupt(prompt: PermissionRequest, thread: Thread) -> ui.Interrupt:
+    agent, call = thread.ids_of(prompt.agent_id, prompt.call_id)
+    fields, is_question = fields_of(prompt.arguments) or {}, prompt.tool == ASK_USER
+    wish = f"Allow {text.call_summary(prompt.tool, prompt.arguments)}?"
+    return ui.Interrupt(
+        id=prompt.id,
+        reason="input_required" if is_question else "tool_call",
+        message=str(fields.get("question", "")) if is_question else wish,
+        tool_call_id=call,
+        subagent_run_id=agent,
+        response_schema=_SCHEMAS[inputs.form_of(prompt)],
+        metadata={"tool": prompt.tool, "arguments": prompt.arguments},
+    )
+
+
+def stored_events(store: Store, id: str, after: int = 0) -> Iterator[p.AnyEvent]:
+    """It blocks. An event of a type that this release does not know is left out."""
+    for line in store.read(id, EVENTS, after):
+        stored = msgspec.json.decode(line)
+        with contextlib.suppress(msgspec.ValidationError):
+            yield msgspec.convert(stored["payload"] | {"cursor": str(stored["id"])}, p.AnyEvent)
+
+
+def _lines(events: Iterable[ui.BaseEvent]) -> str:
+    return "".join(map(_encode, events))
