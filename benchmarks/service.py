@@ -1,258 +1,118 @@
-"""Many users at once on one process, through restarts: python benchmarks/service.py [--users N]
+"""examples/service over HTTP: python benchmarks/service.py [--workers 1 2] [--rate 150] [--store URL]
 
-One `Host` on a `FileStore` runs the support desk of examples/service. Every user follows their events, asks
-for a refund, and approves it. The process gets SIGKILL half way through the asking, and SIGTERM half way
-through the approving. All users share one socket, so no web framework is in the figures.
-Exits 1 if a bound is broken. It needs psutil.
+New users arrive at a steady rate. Each makes three acts, each on a random replica: a message, which streams
+until a clerk asks for approval; the approval, which streams until the answer; and the bank's webhook. That
+is five model requests of 0.1 s. With no --store it starts a PostgreSQL, which syncs each commit.
+Exits 1 if any user gets a wrong answer. It needs the `dev` extra.
 """
 
 import argparse
 import asyncio
-import collections
 import contextlib
 import json
-import signal
-import socket
+import random
+import resource
+import statistics
+import subprocess
 import sys
-import tempfile
+import threading
 import time
-from collections.abc import Awaitable, Callable
+import uuid
 from pathlib import Path
 
-import msgspec
+import aiohttp
 import psutil
+from postgres import postgres
 
-from retinue import AgentType, Budget, Host, current_run
-from retinue.stores import FileStore
-from retinue.stores.base import EVENTS
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "service"))
-from stand_in import stand_in
-
-MODEL_SECONDS = 0.5
-CONNECTS_A_SECOND = 400
-TICK = 0.005
-STALL_LIMIT = 0.05
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+from support.front_end import serving  # noqa: E402
 
 
-# The process that is measured
+class Crowd:
+    def __init__(self, session: aiohttp.ClientSession, replicas: list) -> None:
+        self._session, self._urls = session, [each.url for each in replicas]
+        self._hooks: dict[str, asyncio.Future[str]] = {}
+        self.waits: list[float] = []
+        loop = asyncio.get_running_loop()
+
+        def read_hooks(replica) -> None:
+            for line in replica.stdout:
+                loop.call_soon_threadsafe(
+                    self._hooks[line.split("=")[-1].strip()].set_result, line.split()[-1]
+                )
+
+        for replica in replicas:
+            threading.Thread(target=read_hooks, args=[replica], daemon=True).start()
+
+    async def _run(self, user: str, **body: object) -> dict:
+        body = {"threadId": "t", "runId": "r", "messages": [], **body}
+        url, began = f"{random.choice(self._urls)}/agent", time.monotonic()
+        async with self._session.post(url, json=body, headers={"X-User": user}) as response:
+            self.waits.append(time.monotonic() - began)
+            return json.loads((await response.text()).rpartition("data: ")[2])
+
+    async def _pay(self, order: str) -> None:
+        async with self._session.post(random.choice(self._urls) + await self._hooks[order]) as response:
+            assert await response.json()
+
+    async def shop(self, order: str) -> float:
+        """Gives the seconds from the message to the answer."""
+        user, began = uuid.uuid4().hex, time.monotonic()
+        self._hooks[order] = asyncio.Future()
+        end = await self._run(user, messages=[{"id": "m", "role": "user", "content": f"{order} is late"}])
+        [asked] = end["outcome"]["interrupts"]
+        yes = {"interruptId": asked["id"], "status": "resolved", "payload": {"approved": True}}
+        end, _ = await asyncio.gather(self._run(user, resume=[yes]), self._pay(order))
+        assert end["result"] == f"Order {order} is refunded.", end
+        return time.monotonic() - began
 
 
-async def find_order(number: str) -> str:
-    """Look an order up."""
-    return f"Order {number} is late."
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(each.cpu_times()[:4]) for each in processes if each.is_running())
 
 
-async def refund(number: str) -> str:
-    """Pay an order back."""
-    return f"Order {number} is refunded to {current_run().deps}."
+async def measure(replicas: list, rate: float, seconds: float) -> None:
+    ours = [psutil.Process(each.pid) for each in replicas]
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, raise_for_status=True) as session:
+        crowd = Crowd(session, replicas)
+        await asyncio.gather(*(crowd.shop(str(10**6 + number)) for number in range(8)))  # to warm up
+        database = [each for each in psutil.process_iter(["name"]) if each.info["name"] == "postgres"]
+        crowd.waits.clear()
+        before = cpu_seconds(ours), cpu_seconds(database), time.process_time()
+        began, users = time.monotonic(), []
+        for number in range(round(rate * seconds / 3)):
+            await asyncio.sleep(began + 3 * number / rate - time.monotonic())
+            users.append(asyncio.create_task(crowd.shop(str(number))))
+        stories = await asyncio.gather(*users)
+    acts, took = 3 * len(users), time.monotonic() - began - min(stories)
+    after = cpu_seconds(ours), cpu_seconds(database), time.process_time()
+    cpu = [1000 * (end - start) / acts for start, end in zip(before, after, strict=True)]
+    print(f"{len(replicas)} workers, {rate:g} acts a second offered: {acts / took:.0f} done")
+    for name, times in (("until an act is stored", crowd.waits), ("from message to answer", stories)):
+        percentiles = statistics.quantiles(times, n=100)
+        print(f"  {name}: median {percentiles[49]:.2f} s, 99% {percentiles[98]:.2f} s")
+    print("  CPU ms an act: {:.1f} in workers, {:.1f} in the database, {:.1f} in this driver".format(*cpu))
 
 
-def options(user: str) -> dict:
-    return {"deps": user, "budget": Budget(max_total_tokens=100_000)}
-
-
-async def serve(folder: str, descriptor: int) -> None:
-    """It reads lines of `[verb, user, text]`, and writes lines of `[kind, user, value]`."""
-    reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
-    clerk = AgentType("clerk", "Looks into an order.", tools=[find_order, refund])
-    host = Host(
-        stand_in(MODEL_SECONDS),
-        store=FileStore(folder),
-        workspace=False,
-        agents=[clerk],
-        allow=["find_order"],
-        on_permission=lambda request: "later",
-    )
-    outgoing: list[tuple[str, str, object]] = [("done", "", None)]
-
-    async def tick() -> None:
-        while True:
-            due = time.perf_counter() + TICK
-            writer.write(b"".join(msgspec.json.encode(each) + b"\n" for each in outgoing))
-            outgoing.clear()
-            await asyncio.sleep(TICK)
-            outgoing.append(("stall", "", time.perf_counter() - due))
-
-    async def obey(verb: str, user: str, text: str) -> None:
-        async with host.conversation(id=user, keep_running=True, **options(user)) as chat:
-            if verb == "send":
-                chat.send(text)
-            elif verb == "approve":
-                assert await chat.answer(text, "once")
-            else:
-                outgoing.append(("done", user, None))
-                async for event in chat.events(after=text):
-                    outgoing.append(("event", user, event))
-                return
-        outgoing.append(("done", user, None))
-
-    async with asyncio.TaskGroup() as tasks:
-        ticking = tasks.create_task(tick())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, reader.feed_eof)
-        async with host:
-            resuming = host.resume_all(options)
-            async for line in reader:
-                tasks.create_task(obey(*json.loads(line)))
-            await resuming
-        await asyncio.sleep(2 * TICK)
-        ticking.cancel()
-    writer.close()
-    await writer.wait_closed()
-
-
-# Its users
-
-
-class User:
-    def __init__(self, number: int) -> None:
-        self.number, self.name = number, f"user{number}"
-        self.events: list[dict] = []
-        self.prompt: asyncio.Future[str] = asyncio.Future()
-        self.answer: asyncio.Future[str] = asyncio.Future()
-
-    def hear(self, event: dict) -> None:
-        if innermost(event)["type"] != "token":
-            self.events.append(event)
-        if (awaited := innermost(event).get("awaiting")) and not self.prompt.done():
-            self.prompt.set_result(awaited[0])
-        if event["type"] == "run-ended" and event["reason"] != "suspended" and not self.answer.done():
-            self.answer.set_result(event["text"])
-
-    def check(self, store: FileStore) -> collections.Counter[str]:
-        stored = [json.loads(line) for line in store.read(self.name, EVENTS)]
-        kept = collections.Counter(text_of({**each["payload"], "cursor": str(each["id"])}) for each in stored)
-        heard = collections.Counter(map(text_of, self.events))
-        calls = [each["name"] for each in map(innermost, self.events) if each["type"] == "tool-ended"]
-        right = f"Order {self.number} is refunded to {self.name}."
-        return collections.Counter(
-            events=len(stored),
-            lost=(kept - heard).total(),
-            doubled=(heard - kept).total(),
-            disordered=[each["cursor"] for each in self.events] != [str(each["id"]) for each in stored],
-            wrong=self.answer.result() != right or calls != ["find_order", "refund", "agent"],
-        )
-
-
-def innermost(event: dict) -> dict:
-    return innermost(event["inner"]) if "inner" in event else event
-
-
-def text_of(event: dict) -> str:
-    return json.dumps(event, sort_keys=True)
-
-
-class Server:
-    """The process, as its users see it over all its lives."""
-
-    def __init__(self, folder: str, users: list[User]) -> None:
-        self.folder, self.users = folder, {user.name: user for user in users}
-        self.stalls: list[float] = []
-        self._awaited: dict[str, asyncio.Future[None]] = {}
-
-    async def start(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            arguments = [__file__, "--serve", self.folder, str(theirs.fileno())]
-            self.process = await asyncio.create_subprocess_exec(
-                sys.executable, *arguments, pass_fds=[theirs.fileno()]
-            )
-        reader, self._writer = await asyncio.open_connection(sock=ours)
-        started = self._awaited[""] = asyncio.Future()
-        self._reading = asyncio.create_task(self._read(reader))
-        await started
-        self.empty = self.memory()
-        await at_a_rate(list(self.users.values()), self.follow, CONNECTS_A_SECOND)
-
-    async def stop(self, number: signal.Signals) -> None:
-        self.process.send_signal(number)
-        await self.process.wait()
-        await self._reading
-        self._writer.close()
-
-    def memory(self) -> int:
-        return psutil.Process(self.process.pid).memory_info().rss
-
-    async def _read(self, reader: asyncio.StreamReader) -> None:
-        while (line := await reader.readline()).endswith(b"\n"):
-            kind, name, value = json.loads(line)
-            if kind == "stall":
-                self.stalls.append(value)
-            elif kind == "event":
-                self.users[name].hear(value)
-            else:
-                self._awaited.pop(name).set_result(None)
-
-    async def _tell(self, verb: str, user: User, text: str) -> None:
-        done = self._awaited[user.name] = asyncio.Future()
-        self._writer.write(json.dumps([verb, user.name, text]).encode() + b"\n")
-        await done
-
-    async def follow(self, user: User) -> None:
-        await self._tell("follow", user, user.events[-1]["cursor"] if user.events else "0")
-
-    async def ask(self, user: User) -> None:
-        await self._tell("send", user, f"Order {user.number} is late.")
-
-    async def approve(self, user: User) -> None:
-        await self._tell("approve", user, await user.prompt)
-
-
-async def at_a_rate(users: list[User], act: Callable[[User], Awaitable[None]], rate: float) -> None:
-    began = time.monotonic()
-    async with asyncio.TaskGroup() as acts:
-        for place, user in enumerate(users):
-            await asyncio.sleep(began + place / rate - time.monotonic())
-            acts.create_task(act(user))
-
-
-async def drive(server: Server, users: list[User], rate: float) -> bool:
-    async def in_two_halves(act: Callable[[User], Awaitable[None]], number: signal.Signals) -> None:
-        """The signal comes once the first half is acknowledged, so its last runs are in mid-request."""
-        await at_a_rate(users[::2], act, rate)
-        await server.stop(number)
-        await server.start()
-        await at_a_rate(users[1::2], act, rate)
-
-    await server.start()
-    idle = (server.memory() - server.empty) / len(users) / 1024
-    await in_two_halves(server.ask, signal.SIGKILL)
-    await asyncio.gather(*(user.prompt for user in users))
-    waiting = (server.memory() - server.empty) / len(users) / 1024
-    await in_two_halves(server.approve, signal.SIGTERM)
-    await asyncio.gather(*(user.answer for user in users))
-    await server.stop(signal.SIGTERM)
-
-    store, stalls = FileStore(server.folder), sorted(server.stalls)
-    total = sum((user.check(store) for user in users), collections.Counter())
-    median, p99 = stalls[len(stalls) // 2], stalls[len(stalls) * 99 // 100]
-    print(f"{len(users)} users, {rate:g} messages or approvals a second, through SIGKILL and SIGTERM")
-    print(f"events: {total['events']}, lost {total['lost']}, doubled {total['doubled']}")
-    print(f"users with events out of order: {total['disordered']}, with a wrong outcome: {total['wrong']}")
-    print(f"stalls: median {median * 1e3:.1f} ms, p99 {p99 * 1e3:.1f} ms, longest {stalls[-1] * 1e3:.0f} ms")
-    print(f"memory for a conversation: {idle:.0f} KiB when empty, {waiting:.0f} KiB while its child waits")
-    return set(total) == {"events"} and p99 < STALL_LIMIT
-
-
-async def main(count: int, rate: float) -> bool:
-    users = [User(number) for number in range(count)]
-    with tempfile.TemporaryDirectory() as folder:
-        server = Server(folder, users)
-        try:
-            async with asyncio.timeout(120 + 4 * count / rate):
-                return await drive(server, users, rate)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                await server.stop(signal.SIGKILL)
+def main(given: argparse.Namespace, store: str) -> None:
+    command = [ROOT / "examples/service/app.py", "--store", store, "--port"]
+    for workers in given.workers:
+        with contextlib.ExitStack() as stack:
+            replicas = [
+                stack.enter_context(serving(*command, stdout=subprocess.PIPE)) for _ in range(workers)
+            ]
+            asyncio.run(measure(replicas, given.rate, given.seconds))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--users", type=int, default=1000)
-    parser.add_argument("--rate", type=float, default=70, help="messages or approvals a second")
-    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rate", type=float, default=150, help="acts a second")
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--store", help="a folder, or a postgresql:// address")
     given = parser.parse_args()
-    if given.serve:
-        asyncio.run(serve(given.serve[0], int(given.serve[1])))
-    else:
-        sys.exit(not asyncio.run(main(given.users, given.rate)))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.nullcontext(given.store) if given.store else postgres() as address:
+        main(given, address)
