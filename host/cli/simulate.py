@@ -28,6 +28,9 @@ def simulate(
     crashes: Annotated[
         bool, Option("--crashes", help="Draw scenarios whose process is killed or suspended, and resumed.")
     ] = False,
+    fleet: Annotated[
+        bool, Option("--fleet", help="Draw scenarios of several hosts, which fail and are replaced.")
+    ] = False,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Try every ordering of the small scenarios.")
     ] = False,
@@ -42,7 +45,10 @@ def simulate(
     """
     from retinue.testing import Violation
 
-    with_seeds = not exhaustive or seed is not None or seeds is not None or crashes
+    if fleet and crashes:
+        raise typer.BadParameter("give either it or --crashes", param_hint="--fleet")
+    kind = ["--fleet"] if fleet else ["--crashes"] if crashes else []
+    with_seeds = not exhaustive or seed is not None or seeds is not None or kind
     if mermaid and not mermaid.absolute().parent.is_dir():
         raise typer.BadParameter(f"{mermaid.parent} is not a folder", param_hint="--mermaid")
     if trace and not with_seeds:
@@ -51,27 +57,26 @@ def simulate(
     try:
         finished = _explore_small_scenarios() if exhaustive else True
         if with_seeds:
-            _draw(_run_seeds(range(first, first + count), crashes, trace), mermaid)
+            _draw(_run_seeds(range(first, first + count), crashes, fleet, trace), mermaid)
     except Violation as violation:
         print(violation)
         if violation.seed is not None:
-            print(
-                f"To see every step: retinue simulate{' --crashes' * crashes} --seed {violation.seed} --trace"
-            )
+            print("To see every step: retinue simulate", *kind, "--seed", violation.seed, "--trace")
         _draw(violation.trace, mermaid)
         raise typer.Exit(1) from None
     if not finished:
         raise typer.Exit(1)
 
 
-def _run_seeds(seeds: range, crashes: bool, print_traces: bool) -> "Trace":
+def _run_seeds(seeds: range, crashes: bool, fleet: bool, print_traces: bool) -> "Trace":
     from retinue.testing.scenarios.crashed import crashed
     from retinue.testing.scenarios.generated import generated
+    from retinue.testing.scenarios.served import served
 
     began, steps = time.process_time(), 0
     with _progress("seeds", len(seeds), hidden=print_traces) as show:
         for done, seed in enumerate(seeds, 1):
-            simulation = crashed(seed) if crashes else generated(seed)
+            simulation = served(seed) if fleet else crashed(seed) if crashes else generated(seed)
             try:
                 simulation.run()
             finally:

@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 import threading
-import time
 from collections.abc import Callable, Sequence
 
 from loguru import logger
@@ -21,11 +20,6 @@ from retinue.system.world import current_world
 
 _TRUSTED_SHARE = 0.9
 _RENEWALS_PER_LEASE = 5
-
-
-def _now() -> float:
-    """Unlike `time.monotonic` on Linux, it counts the time that the machine was asleep."""
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 def spent_of(figures: Sequence[float | None]) -> Spent | None:
@@ -56,7 +50,7 @@ class SqlClaim:
 
     @property
     def held(self) -> bool:
-        return not self.ended and _now() < self.trusted_until
+        return not self.ended and current_world().uptime() < self.trusted_until
 
     @property
     def key(self) -> sql.Values:
@@ -85,11 +79,12 @@ class Claims:
         self._unreleased: set[SqlClaim] = set()  # ended here, though the database may not know it
         self._serials = itertools.count(1)
         self._lock = threading.RLock()
-        self._stop_renewing: threading.Event | None = None
+        self._stop_renewing: Callable[[], None] | None = None
+        self._is_failing = False
 
     def trust(self) -> float:
         """Until when a claim that is made or renewed from now on can be relied on."""
-        return _now() + (self._database.lease or math.inf) * _TRUSTED_SHARE
+        return current_world().uptime() + (self._database.lease or math.inf) * _TRUSTED_SHARE
 
     def _token(self) -> str:
         self.release([])
@@ -131,9 +126,9 @@ class Claims:
         with self._lock:
             self._claims[claim.id] = claim
             if self._database.lease and self._stop_renewing is None:
-                self._stop_renewing = threading.Event()
-                terms = self._stop_renewing, self._database.lease / _RENEWALS_PER_LEASE
-                threading.Thread(target=self._keep, args=terms, name="retinue-claims", daemon=True).start()
+                pause = self._database.lease / _RENEWALS_PER_LEASE
+                keep = functools.partial(self._keep, pause)
+                self._stop_renewing = current_world().repeat(keep, pause, "retinue-claims")
         return claim
 
     def _all(self) -> list[SqlClaim]:
@@ -178,21 +173,20 @@ class Claims:
             except Exception:
                 logger.exception("on_lost failed for conversation {!r}", claim.conversation)
 
-    def _keep(self, stop: threading.Event, interval: float) -> None:
-        pause = interval
-        while not stop.wait(pause):
-            with self._lock:
-                if not (claims := self._all()):
-                    if self._stop_renewing is stop:
-                        self._stop_renewing = None
-                    return
-            try:
-                self._renew(claims)
-                pause = interval
-            except TranscriptError as error:
-                if pause == interval:
-                    logger.warning("Claims could not be renewed: {}", error)
-                pause = interval / 8
+    def _keep(self, pause: float) -> float:
+        """Gives the time until the next renewal."""
+        with self._lock:
+            if not (claims := self._all()):
+                self._stop_keeping()
+                return pause
+        try:
+            self._renew(claims)
+            self._is_failing = False
+        except TranscriptError as error:
+            if not self._is_failing:
+                logger.warning("Claims could not be renewed: {}", error)
+            self._is_failing = True
+        return pause / 8 if self._is_failing else pause
 
     def _renew(self, claims: list[SqlClaim]) -> None:
         trust, keys = self.trust(), [claim.key for claim in claims]
@@ -203,11 +197,14 @@ class Claims:
             elif (claim.id, claim.token, False) not in rows:
                 self.lose(claim.id, "another writer has taken it over", claim.token)
 
-    def close(self) -> None:
+    def _stop_keeping(self) -> None:
         with self._lock:
             if self._stop_renewing:
-                self._stop_renewing.set()
+                self._stop_renewing()
             self._stop_renewing = None
+
+    def close(self) -> None:
+        self._stop_keeping()
         self.release(self._all())
 
     def disown(self) -> None:

@@ -9,6 +9,7 @@ import functools
 import math
 import os
 import random
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -36,6 +37,24 @@ class World:
     def now(self) -> float:
         """Seconds since the epoch."""
         return time.time()
+
+    def uptime(self) -> float:
+        """Unlike `time.monotonic` on Linux, it counts the time that the machine was asleep."""
+        return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+    def repeat(self, step: Callable[[], float], pause: float, name: str) -> Callable[[], None]:
+        """On a new thread, call `step` after `pause`, and again after each pause that it gives.
+
+        Gives the call that ends this.
+        """
+        stop = threading.Event()
+
+        def work(pause: float) -> None:
+            while not stop.wait(pause):
+                pause = step()
+
+        threading.Thread(target=work, args=(pause,), name=name, daemon=True).start()
+        return stop.set
 
     def poll_after(self, seconds: float) -> float:
         """How long to wait before looking for what a lost signal would have told."""

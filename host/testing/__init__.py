@@ -4,6 +4,7 @@ from retinue.testing.conformance import StoreConformance
 from retinue.testing.scripted import Scripted
 from retinue.testing.simulator.crashing import simulate
 from retinue.testing.simulator.exploration import Exploration, explore
+from retinue.testing.simulator.fleet import simulate_fleet
 from retinue.testing.simulator.loop import any_moment, settle
 from retinue.testing.simulator.trace import Trace, Violation
 
@@ -17,4 +18,5 @@ __all__ = [
     "explore",
     "settle",
     "simulate",
+    "simulate_fleet",
 ]

@@ -12,6 +12,7 @@ from retinue.cli.app import app
 from retinue.testing.scenarios import small
 
 from support.planted import no_sweep, started_call_is_repeated, unconfirmed_withdrawal
+from support.planted_in_fleets import new_claim_forgets_what_was_spent
 
 
 def simulate(*arguments):
@@ -23,7 +24,7 @@ def one_small_scenario(monkeypatch):
     monkeypatch.setattr(small, "SMALL", {"settle": small.SMALL["settle, wait, drain"]})
 
 
-@pytest.mark.parametrize("kind", [(), ("--crashes",)])
+@pytest.mark.parametrize("kind", [(), ("--crashes",), ("--fleet",)])
 def test_clean_seeds_exit_0_with_one_line(kind):
     result = simulate(*kind, "--seed", 10, "--seeds", 5)
     assert result.exit_code == 0
@@ -31,7 +32,14 @@ def test_clean_seeds_exit_0_with_one_line(kind):
     assert result.output.count("\n") == 1
 
 
-@pytest.mark.parametrize(("plant", "kind"), [(no_sweep, ()), (started_call_is_repeated, ("--crashes",))])
+@pytest.mark.parametrize(
+    ("plant", "kind"),
+    [
+        (no_sweep, ()),
+        (started_call_is_repeated, ("--crashes",)),
+        (new_claim_forgets_what_was_spent, ("--fleet",)),
+    ],
+)
 def test_a_violation_exits_1_and_its_seed_repeats_it(plant, kind, monkeypatch, tmp_path):
     plant(monkeypatch)
     result = simulate(*kind, "--mermaid", tmp_path / "failure.mmd")
@@ -58,7 +66,14 @@ def test_exhaustive_exits_1_on_a_violation(one_small_scenario, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "arguments", [("--seeds", 0), ("--seed", "x"), ("--exhaustive", "--trace"), ("--mermaid", "no/such/file")]
+    "arguments",
+    [
+        ("--seeds", 0),
+        ("--seed", "x"),
+        ("--exhaustive", "--trace"),
+        ("--fleet", "--crashes"),
+        ("--mermaid", "no/such/file"),
+    ],
 )
 def test_bad_usage_exits_2(arguments):
     assert simulate(*arguments).exit_code == 2

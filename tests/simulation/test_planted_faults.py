@@ -8,16 +8,20 @@ from retinue.testing.scenarios.crashed import crashed
 from retinue.testing.scenarios.generated import generated
 
 from support.planted import PLANTED
+from support.planted_in_fleets import PLANTED_IN
 
 SEEDS = range(3000)
+FAULTS = PLANTED_IN | {
+    name: (plant, rule, crashed if rule.startswith("durable.") else generated)
+    for name, (plant, rule) in PLANTED.items()
+}
 
 
 @pytest.mark.sweep
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("name", PLANTED)
+@pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught_by_generated_scenarios(name, monkeypatch):
-    plant, rule = PLANTED[name]
-    kind = crashed if rule.startswith("durable.") else generated
+    plant, rule, kind = FAULTS[name]
     with monkeypatch.context() as patch:
         plant(patch)
         seed = next((seed for seed in SEEDS if broken_rule(kind(seed)) == rule), None)

@@ -2,39 +2,28 @@
 
 import asyncio
 import contextlib
-import json
 import random
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from typing import Any
 
-from retinue.delegation.subagents import AgentType
 from retinue.hosting.conversations.chat import Chat
-from retinue.hosting.host import Host
-from retinue.protocol import Reply, Request, RunResult, Spent, ToolCall, ToolResult, ToolSpec
+from retinue.runs.budget import Budget
 from retinue.runs.cancel_scope import SUSPENDED
-from retinue.runs.context import current_run
-from retinue.runs.hooks import Hooks
+from retinue.runs.core import RunCore
 from retinue.runs.run import Run
-from retinue.stores.base import EVENTS, Store, StoreUnreachable
+from retinue.stores.base import Store, StoreUnreachable
 from retinue.system.handle import core_of
 from retinue.system.system import System
-from retinue.testing.rules.conversations import Problem
-from retinue.testing.scenarios.jobs import EFFECTS, MARK, Job, Plan, Reading
+from retinue.testing.scenarios.application import Application, Outside, recorded, tokens_in
+from retinue.testing.scenarios.jobs import Job, Reading
 from retinue.testing.scenarios.stage import Stage
-from retinue.testing.scenarios.witness import Witness
-from retinue.testing.scripted import Scripted
 from retinue.testing.simulator.crashing import Crashing
 from retinue.testing.simulator.loop import any_moment
 from retinue.testing.simulator.trace import Trace
-from retinue.tools.desk import PermissionRequest
 from retinue.transcript.writer import OUTAGE_PATIENCE
 
 _MAX_STEPS = 200_000
 _STEPS_FOR_A_CALL = 60
-_TOOLS = [
-    *(ToolSpec(name, "Has an effect.", {}) for name in EFFECTS),
-    *(ToolSpec(name, "Has none.", {}, safe_to_repeat=True) for name in ("look", "hold")),
-]
+_ID = "ticket"
 
 
 def crashed(seed: int, trace: Trace | None = None) -> Crashing[None]:
@@ -42,22 +31,19 @@ def crashed(seed: int, trace: Trace | None = None) -> Crashing[None]:
     return _Service(seed, trace).crashing
 
 
-class _Service:
-    """What is outside the process, and so outlasts it."""
+class _Service(Outside):
+    """Each process gives the conversation `options`, until one has stored them. The later ones give none."""
 
     def __init__(self, seed: int, trace: Trace | None) -> None:
-        choose = self.choose = random.Random(f"crashed scenario {seed}")
-        self.plan = Plan(choose)
-        self.witness = Witness(self.plan)
-        self.hooked = choose.random() < 0.4
-        # A child that holds still for a note would keep the slot from a sibling that the note waits for.
-        holds_still = any(step.kind == "hold" for step in self.plan.steps.values())
-        self.max_live = 20 if holds_still else choose.choice((1, 2, 20))
-        self.noted: set[str] = set()
+        super().__init__(choose := random.Random(f"crashed scenario {seed}"))
+        self.room = choose.choice((None, None, None, 2500, 4000))
+        self.options: dict[str, Any] = {}
+        self._changes_after = choose.choice((0, 1, 1, 2, None, None, None, None))  # so many crashes
         self._crashes_seen = 0
         self.outage: tuple[float, float] | None = None
         self.crashing = Crashing(self._serve, seed, 0, trace, choose.choice((1, 1, 2, 3, 5)), _MAX_STEPS)
         self.crashing.span = _STEPS_FOR_A_CALL * (len(self.plan.steps) + len(self.plan.jobs))
+        self.store = self.crashing.store
 
     async def _serve(self, system: System, store: Store) -> None:
         crashes = self.crashing.history[self._crashes_seen :]  # a process may die before it gets here
@@ -68,37 +54,30 @@ class _Service:
             self.witness.lost_unsaved(self.outage[0])
         if "killed" in crashes:
             self.witness.lost_unsaved(system.loop.time())
+        if self._changes_after is not None and self._changes_after <= self._crashes_seen:
+            self._changes_after = None
+            self._change_options()
         self.outage = None
         self.crashing.store.is_away = lambda: bool(self.outage and system.loop.time() < self.outage[1])
         await _Process(self, Stage(system)).serve(store)
 
+    def _change_options(self) -> None:
+        if self.choose.random() < 0.5:
+            self.options, self.witness.denies = {"deny": ["effect"]}, True
+        else:
+            self.witness.cap = self.choose.randrange(3 * len(self.plan.jobs) + 2)
+            self.options = {"budget": Budget(max_total_tokens=self.witness.cap)}
 
-class _Process:
-    """An application that resumes what it finds, with its model and its tools."""
 
-    def __init__(self, service: _Service, stage: Stage) -> None:
-        self._service, self._stage, self._choose = service, stage, service.choose
-        self._plan, self._witness, self._now = service.plan, service.witness, stage.system.loop.time
-        self._notes: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+class _Process(Application):
+    """It resumes what it finds."""
+
+    _outside: _Service
 
     async def serve(self, store: Store) -> None:
-        style = self._plan.style
-        self._stage.note(f"a process starts, in the style {style!r}")
-        host = Host(
-            Scripted(self._reply),
-            system=self._stage.system,
-            store=store,
-            workspace=False,
-            agents=[AgentType("worker", "Does a job.")],
-            dialect="agent" if style == "agent" else "task",
-            background=style == "background task",
-            max_live=self._service.max_live,
-            tools=self,
-            allow=("effect", "look", "hold"),
-            on_permission=self._approve,
-            hooks=Hooks(child_ended=self._mark) if self._service.hooked else None,
-        )
-        async with host, host.conversation(id="ticket") as chat:
+        if options := self._outside.options:
+            self._stage.note(f"the conversation is given a {next(iter(options))}")
+        async with self.host(store) as host, host.conversation(id=_ID, **options) as chat:
             meddling = asyncio.create_task(self._meddle(chat))
             try:
                 await self._converse(chat)
@@ -108,24 +87,37 @@ class _Process:
         self._stage.check_for_errors()
 
     async def _converse(self, chat: Chat) -> None:
-        begun = [job for job in self._plan.prompts if _is_begun(job, chat)]
+        begun = [job for job in self._plan.prompts if self._is_begun(job, chat)]
         for job in self._plan.prompts[max(0, len(begun) - 1) :]:
-            while (result := await (run := _go_on(job, chat)).result).reason == SUSPENDED:
+            while (result := await (run := self._go_on(job, chat)).result).reason == SUSPENDED:
                 self._witness.interrupted()
                 await self._wait_for_the_store()
-            self._report(
-                self._witness.problems_in_result(job, result, self._service.hooked, self._billed(run))
-            )
+            self._report(self._witness.problems_in_result(job, result, self._outside.hooked))
+            # By the stored events, since a process that is stopped does not see its own result.
+            ends = self._outside.events(_ID, "run-ended")
+            billed = tokens_in(each for each in ends if each["run-id"] == run.id)
+            least, most = self._witness.spent_on(job)
+            if not (most if result.outcome == "completed" else least) <= billed <= most:
+                self._stage.report("durable.spend", f"{job.name} was billed {billed} tokens for {most} spent")
+            if result.outcome != "completed":
+                break
         await self._wait_for_the_store()
 
-    def _billed(self, run: Run) -> int:
-        """By the stored events, since a process that is stopped does not see its own result."""
-        events = [json.loads(line)["payload"] for line in self._service.crashing.store.read("ticket", EVENTS)]
-        ends = [each for each in events if (each["type"], each["run-id"]) == ("run-ended", run.id)]
-        return sum((each["spent"] or {}).get("output-tokens", 0) for each in ends)
+    def _is_begun(self, job: Job, chat: Chat) -> bool:
+        """A suspend before a run's first step leaves its prompt in the inbox."""
+        waiting = [posted.text for posted in core_of(chat).history().inbox.values()]
+        read = [*chat.messages, *recorded(self._outside.store, _ID)]
+        return job.brief in (*waiting, *(message.content for message in read))
+
+    def _go_on(self, job: Job, chat: Chat) -> Run:
+        return chat.resume() if self._is_begun(job, chat) else chat.run(job.brief)
+
+    def _check(self, run: RunCore, reading: Reading) -> None:
+        self._outside.options = {}  # a request waits for the store
+        super()._check(run, reading)
 
     async def _wait_for_the_store(self) -> None:
-        if outage := self._service.outage:
+        if outage := self._outside.outage:
             await asyncio.sleep(outage[1] - self._now())
 
     async def _meddle(self, chat: Chat) -> None:
@@ -136,76 +128,9 @@ class _Process:
         if draw < 0.15:
             seconds = choose.choice((1, OUTAGE_PATIENCE * 1.5))
             await any_moment(f"the store goes away for {seconds:g} s")
-            self._service.outage = (self._now(), self._now() + seconds)
+            self._outside.outage = (self._now(), self._now() + seconds)
         else:
             grace = choose.choice((0, 0.5, 5))
             await any_moment(f"the conversation is suspended, with a grace of {grace:g} s")
             with contextlib.suppress(StoreUnreachable):
                 await chat.suspend(grace)
-
-    def _report(self, problems: Iterable[Problem]) -> None:
-        for problem in problems:
-            self._stage.report(*problem)
-
-    async def _pause(self, name: str) -> None:
-        draw = self._choose.random()
-        if draw > 0.7:
-            await asyncio.sleep(self._choose.choice((1, 1, 2)))
-        if 0.3 < draw < 0.85:
-            await any_moment(name)
-
-    # As a model
-
-    async def _reply(self, request: Request) -> Reply:
-        run, reading = current_run(), Reading(self._plan, request.messages)
-        assert run is not None
-        self._report(self._witness.problems_in_request(reading))
-        for step in reading.job.steps:
-            if step.kind == "note" and step.name in reading.results:
-                self._service.noted.add(f"{step.name}_read")
-                self._notes[f"{step.name}_read"].set()
-        await self._pause(f"the model of {reading.job.name} replies")
-        move = reading.next_move(run.agent_id)
-        text, calls = (move, []) if isinstance(move, str) else ("", move)
-        if not core_of(run).cancel_scope.suspension:  # or it was in flight then, and is made again
-            text += f" {self._witness.replied(reading.job, self._now())}"
-        self._stage.note(f"{reading.job.name} says {text} {' '.join(f'{c.name}:{c.id}' for c in calls)}")
-        return Reply(text, tuple(calls), Spent(output_tokens=1))
-
-    # As a provider, a person and a hook
-
-    async def tools_for_llm(self) -> list[ToolSpec]:
-        return _TOOLS
-
-    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        return [ToolResult(call.id, await self._execute(call)) for call in calls]
-
-    async def _execute(self, call: ToolCall) -> str:
-        if call.name == "hold":
-            if call.id not in self._service.noted:
-                await self._notes[call.id].wait()
-            return "Go on."
-        if call.name in EFFECTS:
-            self._stage.note(f"{call.id} has its effect")
-            self._report(self._witness.problems_in_effect(call.id))
-        await self._pause(f"{call.id} ends")
-        return f"#{call.id}"
-
-    async def _approve(self, request: PermissionRequest) -> str:
-        await self._pause(f"{request.call_id} is approved")
-        self._witness.approved(request.call_id)
-        return "once"
-
-    async def _mark(self, child: Run, result: RunResult) -> str | None:
-        await self._pause(f"a hook sees the end of {child.agent_id}")
-        return f"{result.text} #{found[1]}_hooked" if (found := MARK.search(result.text)) else None
-
-
-def _is_begun(job: Job, chat: Chat) -> bool:
-    """A suspend before a run's first step leaves its prompt in the inbox."""
-    waiting = [posted.text for posted in core_of(chat).history().inbox.values()]
-    return job.brief in (*waiting, *(message.content for message in chat.messages))
-
-
-def _go_on(job: Job, chat: Chat) -> Run:
-    return chat.resume() if _is_begun(job, chat) else chat.run(job.brief)

@@ -13,7 +13,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from retinue.agent_loop.wording import NOT_RUN_YET, SET_ASIDE
 from retinue.protocol import Message, ToolCall
+from retinue.tools.wording import denied_by_rule
 from retinue.transcript.wording import OUTCOME_UNKNOWN
 
 Style = Literal["agent", "task", "background task"]
@@ -24,12 +26,13 @@ MARK = re.compile(r"#(\w+)")
 _BRIEF = re.compile(r"\[job (\w+)\]")
 _QUESTION = re.compile(r"\[question (\w+) of (worker-\d+)\]")
 _AGENT_ID = re.compile(r"worker-\d+")
+_DENIED = denied_by_rule("effect")
 _MAX_DEPTH = 3
 
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """`name` is the id of its call. `job` is the one that it hands out, and `to` the start of its agent."""
+    """`name` begins its call's id. `job` is the one that it hands out, and `to` the start of its agent."""
 
     name: str
     kind: Kind
@@ -66,7 +69,7 @@ class Job:
 
 
 class Plan:
-    """`prompts` are the root's jobs, one for each run."""
+    """`prompts` are the root's jobs, one for each run or conversation."""
 
     def __init__(self, choose: random.Random) -> None:
         self._choose, self._number = choose, itertools.count(1).__next__
@@ -119,15 +122,25 @@ class Reading:
         self._plan, self.job, self._length = plan, plan.jobs[name], len(messages)
         self.replies = [each for each in messages[start:] if each.role == "assistant"]
         self.heard = [each for each in messages[start:] if each.role != "assistant"]
-        self.results = {each.tool_call_id: each for each in self.heard if each.tool_call_id}
-        self.unknown = [name for name, each in self.results.items() if each.content == OUTCOME_UNKNOWN]
-        self._marks = [mark for each in self.heard for mark in MARK.findall(each.content)] + self.unknown
+        self.results = {
+            step_of(each.tool_call_id): each
+            for each in self.heard
+            if each.tool_call_id and each.content != NOT_RUN_YET
+        }
+        self._aside = [name for name, each in self.results.items() if each.content == SET_ASIDE]
+        for each in self.heard:
+            if each.origin and each.origin.kind == "outcome":
+                self.results[step_of(each.origin.call_id or "")] = each
+        self.unknown = [name for name, each in self.results.items() if each.content.endswith(OUTCOME_UNKNOWN)]
+        self.denied = [name for name, each in self.results.items() if each.content.endswith(_DENIED)]
+        self._marks = [mark for each in self.heard for mark in MARK.findall(each.content)]
+        self._marks += self.unknown + self.denied
 
     def next_move(self, agent_id: str | None) -> str | list[ToolCall]:
         asked = dict(found for each in self.heard for found in _QUESTION.findall(each.content))
         if unanswered := [name for name in asked if f"answer_{name}" not in self.results]:
             return [
-                _call(f"answer_{name}", "task_answer", {"agent-id": asked[name], "answer": f"#{name}"})
+                self._call(f"answer_{name}", "task_answer", {"agent-id": asked[name], "answer": f"#{name}"})
                 for name in unanswered
             ]
         started = [step for step in self.job.steps if step.job and step.name in self.results]
@@ -135,16 +148,17 @@ class Reading:
         if in_foreground := [step for step in unheard if not step.background]:
             return self._waits(in_foreground)
         for steps in self.job.rounds:
-            if steps[0].name not in self.results:
-                return [self._call_for(step, agent_id) for step in steps]
+            if left := [step for step in steps if step.name not in self.results]:
+                return [self._call_for(step, agent_id) for step in left]
         if unheard:
             return self._waits(unheard) if self.job.waits else "I wait."
+        if any(name not in self._marks for name in self._aside):
+            return "I wait."
         return " ".join(f"#{mark}" for mark in (self.job.name, *self._marks))
 
     def _waits(self, steps: list[Step]) -> list[ToolCall]:
         return [
-            _call(f"wait_{self._length}_{step.name}", "task_wait", {"agent-id": self._agent_of(step)})
-            for step in steps
+            self._call(f"wait_{step.name}", "task_wait", {"agent-id": self._agent_of(step)}) for step in steps
         ]
 
     def _agent_of(self, step: Step) -> str:
@@ -165,8 +179,12 @@ class Reading:
             tool, arguments = step.kind, {"question": f"[question {step.name} of {agent_id}]"}
         else:
             tool, arguments = step.kind, {}
-        return _call(step.name, tool, arguments)
+        return self._call(step.name, tool, arguments)
+
+    def _call(self, name: str, tool: str, arguments: dict[str, Any]) -> ToolCall:
+        return ToolCall(f"{name}-{self._length}", tool, msgspec.json.encode(arguments).decode())
 
 
-def _call(call_id: str, tool: str, arguments: dict[str, Any]) -> ToolCall:
-    return ToolCall(call_id, tool, msgspec.json.encode(arguments).decode())
+def step_of(call_id: str) -> str:
+    """A call that never ran is made again, under a new id."""
+    return call_id.partition("-")[0]

@@ -1,5 +1,6 @@
 """Checkers of what outlasts a process. They remember what the models and tools did in every process."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,14 +22,15 @@ class _Reply:
 
 
 class Witness:
-    """Each reply costs one token."""
+    """Each reply costs one token. `denies` and `cap` are the options that must bind from now on."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._serial = plan, 0
         self._replies: dict[Job, list[_Reply]] = defaultdict(list)
         self._effects: set[str] = set()
         self._approved: set[str] = set()
-        self._interrupted = False
+        self._interrupted = self.denies = False
+        self.cap: int | None = None
 
     def interrupted(self) -> None:
         self._interrupted = True
@@ -39,11 +41,16 @@ class Witness:
             if replies and replies[-1].at > at - _STORED_WITHIN:
                 replies[-1].may_be_lost = True
 
-    def replied(self, job: Job, at: float) -> str:
+    def replied(self, job: Job, at: float, may_be_lost: bool = False) -> str:
         """The words by which the reply will be known again."""
         self._serial += 1
-        self._replies[job].append(_Reply(self._serial, at))
+        self._replies[job].append(_Reply(self._serial, at, may_be_lost))
         return f"(reply {self._serial})"
+
+    def spent_on(self, job: Job) -> tuple[int, int]:
+        """The least and the most that its tree's kept replies can have cost."""
+        replies = [reply for each in job.tree() for reply in self._replies[each]]
+        return sum(not reply.may_be_lost for reply in replies), len(replies)
 
     def approved(self, step: str) -> None:
         self._approved.add(step)
@@ -53,29 +60,34 @@ class Witness:
             yield "durable.effects", f"the effect of {step} happened twice"
         if self._plan.steps[step].kind == "approved" and step not in self._approved:
             yield "durable.prompt", f"{step} ran, and nobody had approved it"
+        if self._plan.steps[step].kind == "effect" and self.denies:
+            yield "durable.options", f"{step} ran, though its tool had been denied"
         self._effects.add(step)
 
     def problems_in_request(self, reading: Reading) -> Iterator[Problem]:
         job, given = reading.job, self._replies[reading.job]
         kept = [int(serial) for reply in reading.replies for serial in _SERIAL.findall(reply.content)]
-        if given and given[-1].may_be_lost and given[-1].serial not in kept:
-            given.pop()
+        given[:] = [
+            _Reply(each.serial, -math.inf) for each in given if each.serial in kept or not each.may_be_lost
+        ]
         if kept != (paid := [reply.serial for reply in given]):
             yield "durable.paid-once", f"{job.name} has had the replies {paid}, and goes on from {kept}"
+        prompt = next(each for each in self._plan.prompts if job in each.tree())
+        if self.cap is not None and (spent := self.spent_on(prompt)[0]) >= self.cap:
+            yield "durable.budget", f"{job.name} makes a request with {spent} tokens spent of {self.cap}"
         for name, result in reading.results.items():
             step = self._plan.steps.get(name)
             is_excused = name in reading.unknown and self._interrupted and step and step.kind in EFFECTS
-            if result.is_error and not is_excused:
+            if result.is_error and not (is_excused or (self.denies and name in reading.denied)):
                 yield "durable.resume", f"the call {name} of {job.name} failed: {result.content}"
 
-    def problems_in_result(self, job: Job, result: RunResult, hooked: bool, billed: int) -> Iterator[Problem]:
-        """`billed` is the sum over all the results of its run, the suspended ones included."""
+    def problems_in_result(self, job: Job, result: RunResult, hooked: bool) -> Iterator[Problem]:
         hooks = [f"{each.name}_hooked" for each in job.tree() if hooked and each is not job]
         right, marks = sorted([*job.marks(), *hooks]), sorted(MARK.findall(result.text))
-        if result.outcome != "completed":
+        if result.reason == "budget-exhausted" and self.cap is not None:
+            if (spent := self.spent_on(job)[1]) < self.cap:
+                yield "durable.budget", f"{job.name} was stopped with {spent} tokens spent of {self.cap}"
+        elif result.outcome != "completed":
             yield "durable.resume", f"{job.name} is {result.outcome}: {result.reason}, {result.detail}"
         elif marks != right:
             yield "durable.same", f"the answer of {job.name} has {marks}, and should have {right}"
-        used = sum(len(self._replies[each]) for each in job.tree())
-        if billed != used:
-            yield "durable.spend", f"{job.name} was billed {billed} tokens for {used} spent"

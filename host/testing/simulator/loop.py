@@ -20,6 +20,7 @@ from retinue.transcript.writer import LINGER, Writer
 Ts = TypeVarTuple("Ts")
 
 _EPOCH = 1_700_000_000.0
+_FOR_EVER = 10 * 365 * 86400.0
 _SAME_TIME = 1e-9  # 0.1 s and 0.2 s end together with 0.3 s
 
 
@@ -40,11 +41,10 @@ class Moment:
 class VirtualWorld(World):
     """It outlasts a crash: the next process gets the same clock, and ids that are new."""
 
-    loop: "VirtualLoop"
     loses_signals = False
 
     def __init__(self, seed: int) -> None:
-        self.time = 0.0
+        self.time = self.last_write = 0.0
         self._seed = seed
         self._seeded: random.Random | None = None
         self._runs = itertools.count(1)
@@ -52,9 +52,26 @@ class VirtualWorld(World):
     def now(self) -> float:
         return _EPOCH + self.time
 
+    def uptime(self) -> float:
+        return self.time
+
+    def repeat(self, step: Callable[[], float], pause: float, name: str) -> Callable[[], None]:
+        loop, stop = _virtual_loop(name), asyncio.Event()
+
+        def work() -> None:
+            if not stop.is_set():
+                loop.call_later(step(), loop.start_thread, work, "store")
+
+        loop.call_later(pause, loop.start_thread, work, "store")
+        return stop.set
+
     def poll_after(self, seconds: float) -> float:
-        """Never, where no signal is lost. A poll would keep a deadlock from being seen as one."""
-        return seconds if self.loses_signals else float("inf")
+        """Never, where no signal is lost, since a poll would keep a deadlock from being seen as one.
+
+        Elsewhere polls slow down while nothing is written, so that a wait of days takes few steps.
+        """
+        quiet = self.time - self.last_write
+        return max(seconds, quiet / 4) if self.loses_signals and quiet < _FOR_EVER else float("inf")
 
     def random(self) -> float:
         self._seeded = self._seeded or random.Random(f"world {self._seed}")
@@ -64,7 +81,7 @@ class VirtualWorld(World):
         return f"{kind}-{next(self._runs):012x}"
 
     def start_thread(self, work: Callable[[], object], lane: Lane = "application") -> None:
-        self.loop.start_thread(work, lane)
+        _virtual_loop("start_thread").start_thread(work, lane)
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
@@ -77,7 +94,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def __init__(self, world: VirtualWorld, frugal: bool = False) -> None:
         super().__init__()
-        self.world, world.loop = world, self
+        self.world = world
         self.ready: deque[asyncio.Handle] = deque()
         self.tasks: list[asyncio.Task[Any]] = []
         self.errors: list[dict[str, Any]] = []

@@ -88,7 +88,7 @@ class Simulation(Generic[T]):
     def advance(self, steps: int) -> None:
         """Fewer, if the scenario ends or breaks a rule."""
         host, last = self.host, min(self.step + steps, self._max_steps)
-        while not (host.breach or host.task.done()):
+        while not self.is_over:
             if self.step == self._max_steps:
                 host.watch.report("system.no-deadlock", f"the scenario did not end within {self.step} steps")
             if self.step == last:
@@ -96,6 +96,16 @@ class Simulation(Generic[T]):
             self.step += 1
             if not (host.loop.moments and self._moment_comes()):
                 self._take_a_step()
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.host.breach or self.host.task.done())
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has a step to take before the clock moves."""
+        host, loop = self.host, self.host.loop
+        return bool(loop.ready or self.network.open_channels() or loop.open_moments() or host.timer_within(0))
 
     def _take_a_step(self) -> None:
         host, loop, choose = self.host, self.host.loop, self._choose
