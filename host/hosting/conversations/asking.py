@@ -55,9 +55,14 @@ async def stop(conversation: Conversation, agent_id: str) -> bool:
 
 
 async def cancel(conversation: Conversation) -> bool:
-    if run := conversation.live:
+    if (held := conversation.held) and (run := conversation.live):
+        state, writer = held.transcript.history.open_run, held.writer
         run.stop()
         await run.result
+        has_ended = held.is_open and not (state and state.closed is None)
+        if conversation.store and not (has_ended and writer.is_saved and writer.holds_claim):
+            # Its end is not known to be stored, so another host could go on with it.
+            await conversation.submit(r.RunCancelled(run_id=state.opened.run_id if state else None))
         return True
     state = (await conversation.view()).history.open_run
     return await if_it_has_effect(conversation, r.RunCancelled(run_id=state.opened.run_id if state else None))

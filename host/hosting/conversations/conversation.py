@@ -15,7 +15,7 @@ from loguru import logger
 from retinue.agent_loop.opening import Plan
 from retinue.hosting.conversations import mail as mailbox
 from retinue.hosting.conversations.audience import Audience
-from retinue.hosting.conversations.following import FollowedRun, Follower
+from retinue.hosting.conversations.following import FollowedRun, Follower, Receipt
 from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
@@ -45,7 +45,7 @@ from retinue.transcript.transcript import Transcript
 
 _LEAVE_ALONE_FOR = 30.0  # after a worker has failed to open it, or it would be due again at once
 T = TypeVar("T")
-Receipts = set[Callable[[], Awaitable[object]]]
+Receipts = set[Receipt]
 
 
 class Surroundings(Protocol):
@@ -87,7 +87,6 @@ class Conversation:
         self._is_contested = False  # there was something to do, and another process had the claim
         self._alarm: asyncio.TimerHandle | None = None
         self._last_post: Future[bool] | None = None
-        self._let_go_of: Future[None] | None = None
         self.closing = False
         self.closed: Promise[None] = Promise(self.loop)
 
@@ -135,8 +134,8 @@ class Conversation:
             return held
         if self.store is None:
             raise RuntimeError("this conversation has been closed")
-        self._let_go_of = held.closed if held else None
-        held = self.held = self.host.borrow(self, claim)
+        earlier, held = held, self.host.borrow(self, claim)
+        self.held, held.comes_after = held, earlier.closed if earlier else None
         held.closed.add_done_callback(lambda _: self._given_up(held))
         if self._unsent:
             held.deliver(self._unsent)
@@ -145,8 +144,6 @@ class Conversation:
         return held
 
     async def prepare(self) -> Given:
-        if self._let_go_of:
-            await self._let_go_of
         if self.store is None:
             return Given()
         await self.host.signals.listening()
@@ -277,9 +274,10 @@ class Conversation:
             posting = self.submit(message)
             receipts.add(receipt := lambda: posting)
             posting.add_done_callback(lambda _: None if failure_of(posting) else receipts.discard(receipt))
-            return self._handle(None, message.id, None)
+            return self._handle(None, message.id, None, receipt)
         held = self.borrow()
-        handle = self._handle(held.live or self._begin(held, Plan("reply"), by_name=False), message.id, None)
+        run = held.live or self._begin(held, Plan("reply"), by_name=False)
+        handle = self._handle(run, message.id, None, held.acknowledge)
         held.deliver(message)
         if held.acknowledge not in receipts:
             receipts.add(held.acknowledge)
@@ -312,10 +310,16 @@ class Conversation:
             follower.end_after(run)
         return spawn(self.loop, lambda: held.stopped(run)) if held else resolved(None)
 
-    def _handle(self, run: RunCore | None, message_id: str | None, form: AnswerFormat | None) -> Run:
+    def _handle(
+        self,
+        run: RunCore | None,
+        message_id: str | None,
+        form: AnswerFormat | None,
+        receipt: Receipt | None = None,
+    ) -> Run:
         if run and (self.store is None or isinstance(run.handle and run.handle(), FollowedRun)):
             return run_of(run)
-        follower = Follower(self, self.loop, message_id, form)
+        follower = Follower(self, self.loop, message_id, form, receipt)
         if run:
             follower.watch(run)
         else:
@@ -339,10 +343,6 @@ class Conversation:
 
         self._last_post = self.errand(in_turn)
         return self._last_post
-
-    async def posts_stored(self) -> None:
-        if self._last_post:
-            await self._last_post
 
     async def post(self, mail: Mail) -> bool:
         """Returns once it is stored. False if one like it came first, or it is known to have no effect."""
@@ -408,7 +408,8 @@ class Conversation:
             with contextlib.suppress(InUse):
                 await held.open()
                 await held.read_children()
-                return held.transcript
+                if held.writer.holds_claim:  # or another process may have gone on with it
+                    return held.transcript
         if held and held.closing:
             await held.closed
         return (await thread_future(lambda: self.stored.read(with_children=with_children), "store"))[1]

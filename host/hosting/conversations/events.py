@@ -50,7 +50,7 @@ class Readers:
         self, store: Logs, id: str, check: Callable[[], object], on_join: Callable[[], object]
     ) -> None:
         self._store, self._id, self._check, self._on_join = store, id, check, on_join
-        self._readers: set[_Reader] = set()
+        self._readers: dict[_Reader, None] = {}
         self._closed = False
 
     def __bool__(self) -> bool:
@@ -84,7 +84,7 @@ class Readers:
 
     async def read(self, after: int) -> AsyncGenerator[AnyEvent, None]:
         """On any event loop. It ends when the conversation is closed in this process."""
-        self._readers.add(reader := _Reader())
+        self._readers[reader := _Reader()] = None
         self._on_join()
         try:
             while True:
@@ -113,7 +113,7 @@ class Readers:
                 else:
                     await reader.news
         finally:
-            self._readers.discard(reader)
+            del self._readers[reader]
 
     async def _fetch(self, reader: _Reader, after: int) -> list[AnyEvent | None]:
         reader.is_behind = False

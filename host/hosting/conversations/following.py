@@ -7,7 +7,7 @@ by the conversation's stored events.
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -35,6 +35,7 @@ from retinue.transcript.reading import last_number
 from retinue.transcript.transcript import snapshot
 
 _RETRY_AFTER = 1.0
+Receipt = Callable[[], Awaitable[object]]  # it returns once a message is stored, and raises if it cannot be
 
 
 class Followed(Protocol):
@@ -48,7 +49,6 @@ class Followed(Protocol):
     @property
     def live(self) -> RunCore | None: ...
     def submit(self, mail: r.Posted | r.RunCancelled) -> Future[bool]: ...
-    async def posts_stored(self) -> None: ...
     def reconsider(self) -> None: ...
 
 
@@ -61,9 +61,10 @@ class Follower:
         loop: asyncio.AbstractEventLoop,
         message_id: str | None,
         answer_format: AnswerFormat | None,
+        receipt: Receipt | None,
     ) -> None:
         self._conversation, self.loop = conversation, loop
-        self._message_id, self._format = message_id, answer_format
+        self._message_id, self._format, self._receipt = message_id, answer_format, receipt
         self.result: Promise[RunResult] = Promise(loop)
         self.drained: Promise[None] = Promise(loop)
         self.stream = Stream("", keep_backlog=True)
@@ -126,11 +127,15 @@ class Follower:
         self._conversation.reconsider()
 
     async def _follow(self, after: int | None) -> None:
+        self._after = after or 0
         try:
-            await self._conversation.posts_stored()
-            self._after = await thread_future(self._find_place, "store") if after is None else after
+            if self._receipt:
+                await self._receipt()
+                self._receipt = None  # it would keep a sleeping tree in memory
             while not self.result.done():
                 with contextlib.suppress(StoreUnreachable):
+                    if after is None:
+                        after = self._after = await thread_future(self._find_place, "store")
                     return await self._read()
                 await asyncio.sleep(_RETRY_AFTER)
         except (TranscriptError, ValueError) as error:

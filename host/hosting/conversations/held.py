@@ -86,6 +86,7 @@ class Held:
         self._admission = Admission(self._root, borrower.last_tries, self._store_event)
         self._bound: object = (r.Options(), Given().of_terms)
         self._opening: Future[None] | None = None
+        self.comes_after: Future[None] | None = None  # the release of this process's previous claim
         self.early: list[Mail] = []
         self.forwarded: list[Future[bool]] = []  # what was early, if it could not be opened
         self.is_open = self.closing = self.is_asleep = False
@@ -117,6 +118,8 @@ class Held:
         return self._opening
 
     async def _open(self) -> None:
+        if self.comes_after:
+            await self.comes_after
         self._prepared = await self._borrower.prepare()
         options = self._prepared.checked(self.tree.setup)
         await self.transcript.open()
@@ -179,9 +182,14 @@ class Held:
 
     def _take(self, waiting: dict[str, Mail]) -> None:
         for key, each in waiting.items():
+            run = self.live
             self.deliver(each)
             self._taken.add(key)
-            self.writer.take(key)
+            if run and isinstance(each, r.RunCancelled) and run.cancel_scope.stopped:
+                # The run records its own end, and a crash before that must find the item again.
+                run.result.add_done_callback(lambda _, key=key: self.writer.take(key))  # type: ignore[misc]
+            else:
+                self.writer.take(key)
 
     async def read_children(self) -> None:
         """A child's transcript is in memory only while something refers to it, as its run does."""
@@ -198,9 +206,10 @@ class Held:
         if isinstance(mail, r.SubagentHalted) and (found := self.tree.pool.find(mail.agent_id)):
             found[0].halt(found[1])
             return True
-        if isinstance(mail, r.RunCancelled) and run and mail.run_id == run.stream.run_id:
+        if isinstance(mail, r.RunCancelled) and run and mail.run_id in (None, run.stream.run_id):
             run.stop(CANCEL)
-            return True
+            if not was_open or was_open.opened.run_id == run.stream.run_id:
+                return True
         if (place := mailbox.enter(self.transcript, mail)) is None:
             return False
         match mail:
@@ -343,8 +352,11 @@ class Held:
     def _note_message(self, log: str, added: r.MessageAdded) -> None:
         if added.message.role != "user":
             self._admission.note_progress()
-        elif not (log or added.message.origin) and self._recorder and (run := self._loop.active):
-            self._recorder.note_read(run, added)
+        elif not (log or added.message.origin):
+            # A run that is cancelled before its turn reads its messages too.
+            run = next((each for each in self.undrained if not each.over), None)
+            if run and self._recorder:
+                self._recorder.note_read(run, added)
 
     def _sleep_if_it_can(self) -> None:
         run, root = self.live, self.transcript

@@ -1,0 +1,121 @@
+"""Bugs that the fleet's seeds found, each reduced to a scenario of its own."""
+
+import asyncio
+
+import pytest
+
+from retinue import Host
+from retinue.hosting.conversations.mail import as_item
+from retinue.hosting.conversations.recording import KEYED
+from retinue.protocol import records as r
+from retinue.stores.base import StoreUnreachable
+from retinue.system.handle import core_of
+from retinue.testing.simulator.fleet import Fleet
+
+from support.harness import Model, call, forever, virtual_time
+from support.memory import MemoryStore
+from support.replicas import Replicas, Shop, visit
+
+
+def in_a_fleet(scenario, *turns):
+    """Runs `scenario(fleet, first, second)` on two workers that only it disturbs."""
+
+    async def play(request):
+        await asyncio.sleep(1)
+        await scenario(fleet, *fleet._replicas)
+
+    def replica(system, store, version):
+        return Host(model, system=system, store=store, workspace=False, worker=True, **Shop().options)
+
+    for seed in range(4):
+        model, fleet = Model(*turns), Fleet(play, replica, seed, 2, 0, None)
+        fleet.run()
+
+
+async def on(replica, act):
+    return (await replica.take(lambda host: visit(host, act))).result()
+
+
+@virtual_time
+async def test_a_cancel_from_before_the_run_had_an_id_stops_it(system):
+    async with Replicas(system, Model(forever), MemoryStore()) as replicas:
+        run = await visit(await replicas.host(), lambda chat: chat.send("go"))
+        await asyncio.sleep(1)
+        replicas.store.post("c", as_item(r.RunCancelled()))
+        result = await run.result
+        assert (result.outcome, result.reason) == ("cancelled", None)
+
+
+@virtual_time
+async def test_a_cancel_stays_in_the_mailbox_until_the_runs_end_is_stored(system):
+    class Silent(MemoryStore):
+        def signal(self, conversation, data):
+            pass
+
+    async with Replicas(system, Model(forever), Silent()) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        run, held = chat.send("go"), core_of(chat).held
+        await asyncio.sleep(1)
+        replicas.store.post("c", as_item(r.RunCancelled(run_id=run.id)))
+        await held.take_mail()
+        held.writer.flush()
+        assert len(replicas.store.mail("c")) == 1
+        await asyncio.sleep(1)
+        assert (replicas.store.mail("c"), replicas.store.find("c").state) == ([], "idle")
+
+
+@virtual_time
+async def test_the_run_of_a_message_ends_if_it_is_cancelled_before_its_first_step(system):
+    async with Replicas(system, Model(), MemoryStore(), worker=True) as replicas:
+        for mail in (r.Posted(id=f"{KEYED}k", text="go"), r.RunCancelled()):
+            replicas.store.post("c", as_item(mail))
+        host = await replicas.host()
+        await asyncio.sleep(1)
+        run = await visit(host, lambda chat: chat.send("go", key="k"))
+        assert (await run.result).outcome == "cancelled"
+
+
+@virtual_time
+async def test_a_run_whose_message_is_stored_outlasts_an_outage(system):
+    class Failing(MemoryStore):
+        blobs_fail = True
+
+        def post(self, conversation, item, owner=None):
+            if item.key.endswith("second"):
+                raise StoreUnreachable("away")
+            return super().post(conversation, item, owner)
+
+        def blob(self, conversation, key):
+            if self.blobs_fail:
+                self.blobs_fail = False
+                raise StoreUnreachable("away")
+            return super().blob(conversation, key)
+
+    async with Replicas(system, Model("Done."), Failing(), worker=True) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        first, second = chat.send("go", key="first"), chat.send("more", key="second")
+        assert ((await first.result).text, (await second.result).reason) == ("Done.", "transcript-error")
+
+
+@virtual_time
+async def test_a_claim_that_is_given_up_as_it_opens_does_not_wait_for_itself(system):
+    async with Replicas(system, Model("Done."), MemoryStore()) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        core_of(chat).borrow().close()
+        assert (await chat.run("go").result).text == "Done."
+
+
+@pytest.mark.parametrize(
+    "act", [lambda chat: chat.cancel(), lambda chat: chat.prompts()], ids=["cancel", "read"]
+)
+def test_a_host_whose_claim_has_lapsed_does_not_answer_from_memory(act):
+    async def scenario(fleet, first, second):
+        await on(first, lambda chat: bool(chat.send("go")))
+        await asyncio.sleep(1)
+        first.link.failing = 1
+        await asyncio.sleep(20)
+        assert len(await on(second, lambda chat: chat.prompts())) == 1
+        with pytest.raises(StoreUnreachable):
+            await on(first, act)
+
+    in_a_fleet(scenario, forever, call("pay"))
