@@ -273,3 +273,23 @@ async def test_a_worker_that_can_claim_but_not_read_rests_between_its_tries(syst
         store.away = False
         await asyncio.sleep(100)
         assert chat.messages[-1].content == "Heard."
+
+
+@anywhere
+@pytest.mark.parametrize(("lease", "is_signalled"), [(0.1, False), (3, False), (60, True)])
+@pytest.mark.parametrize("act", ["resume", "send", "send with a key"])
+@virtual_time
+async def test_whoever_waits_for_a_run_takes_it_over_from_a_dead_holder(system, act, lease, is_signalled):
+    async with Replicas(system, Model(forever)) as replicas:
+        async with replicas.make() as first:
+            await visit(first, lambda chat: chat.send("go") and standstill())
+        dead = replicas.store.claim("c", lambda: None)
+        if not is_signalled:
+            replicas.store.listen = lambda hear: lambda: None
+        chat = (await replicas.host(Model("Done.", "Done."))).conversation(id="c")
+        run = chat.resume() if act == "resume" else chat.send("more", key="k" if "key" in act else None)
+        await asyncio.sleep(lease)
+        assert not run.result.done()
+        dead.release()
+        async with asyncio.timeout(11):
+            assert (await run.result).text == "Done."

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from retinue import AgentType, Catalog, Host, Tools, current_run
 from retinue.protocol import Reply, Spent
-from retinue.stores import FileStore, InUse, PostgresStore
+from retinue.stores import FileStore, PostgresStore
 from retinue.testing import Scripted
 
 from support.mixed_run import Witness, call, job_of
@@ -118,11 +118,7 @@ async def life(folder, dsn):
             allow=["effect", "write_file"],
             on_permission=approve,
         ) as host:
-            while True:
-                with contextlib.suppress(InUse):  # until the dead process's lease has ended
-                    chat = await host.conversation(id=folder.name).__aenter__()
-                    break
-                await asyncio.sleep(0.05)
+            chat = await host.conversation(id=folder.name).__aenter__()
             for left in await chat.prompts():  # the handler is not told again of one that it left for later
                 witness.note("approval", left.id)
                 chat.answer(left.id, "once")

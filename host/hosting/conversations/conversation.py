@@ -44,6 +44,7 @@ from retinue.transcript.history import History
 from retinue.transcript.transcript import Transcript
 
 _LEAVE_ALONE_FOR = 30.0  # after a worker has failed to open it, or it would be due again at once
+_CLAIM_AGAIN_AFTER = (0.25, 0.5, 1.0, 2.0, 4.0)  # and then at each poll: a lease ends without a signal
 T = TypeVar("T")
 Receipts = set[Receipt]
 
@@ -84,7 +85,7 @@ class Conversation:
         self._chats = self._writers = self._errands = 0
         self._is_kept = False  # its run goes on though no chat is open
         self._is_asleep = False  # it fell asleep here, so it is this process's to wake
-        self._is_contested = False  # there was something to do, and another process had the claim
+        self._refusals = 0  # how often in a row it wanted the claim, and another process had it
         self._alarm: asyncio.TimerHandle | None = None
         self._last_post: Future[bool] | None = None
         self.closing = False
@@ -114,6 +115,13 @@ class Conversation:
     @property
     def _is_here(self) -> bool:
         return self._is_open_here and self._staying is not None
+
+    @property
+    def _runs_it(self) -> bool:
+        """Whether this process goes on with the run if it gets the claim. The last holder may have died."""
+        is_followed = any(not each.result.done() for each in self.followers)
+        leaves_it = self.host.runs_nothing or self.host.leaves_to_workers(self.given)
+        return self._is_asleep or (is_followed and not leaves_it)
 
     # The claim
 
@@ -151,7 +159,9 @@ class Conversation:
 
     def _opened(self, held: Held, opening: Future[None]) -> None:
         if error := failure_of(opening):
-            self._is_contested = self._is_asleep and isinstance(error, InUse)
+            self._refusals = self._refusals + 1 if isinstance(error, InUse) else 0
+            if 0 < self._refusals <= len(_CLAIM_AGAIN_AFTER):
+                self._set_alarm(_CLAIM_AGAIN_AFTER[self._refusals - 1], self._contest)
             early, held.early = [*held.transcript.take_early_records(), *held.early], []
             held.close(stop_runs=False)
             for each in early:
@@ -160,7 +170,7 @@ class Conversation:
                 elif isinstance(mail := r.RunCancelled() if isinstance(each, r.RunClosed) else each, Mail):
                     held.forwarded.append(self.submit(mail))
         else:
-            self._is_contested = False
+            self._refusals = 0
         self.reconsider()
 
     def _given_up(self, held: Held) -> None:
@@ -190,10 +200,17 @@ class Conversation:
         ):
             return False
         if standing.wake_at is not None:
-            self._alarm = self.loop.call_later(
-                standing.wake_at - now, self._chore, self._attend, context=Context()
-            )
+            self._set_alarm(standing.wake_at - now, lambda: self._chore(self._attend))
         return True
+
+    def _set_alarm(self, seconds: float, ring: Callable[[], object]) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = self.loop.call_later(seconds, ring, context=Context())
+
+    def _contest(self) -> None:
+        if self._refusals and self._runs_it and not self.closing:
+            self._chore(self._attend)
 
     async def _attend_if_there_is_mail(self) -> None:
         store = self.store
@@ -210,7 +227,7 @@ class Conversation:
         if not (is_opening and to_run):
             await held.take_mail()
         is_runnable = held.transcript.history.is_runnable(world_of(self.loop).now())
-        if (to_run or self._is_asleep) and is_runnable and not (held.live or held.closing):
+        if (to_run or self._runs_it) and is_runnable and not (held.live or held.closing):
             self._is_kept = self._is_kept or to_run
             self._begin(held, Plan("resume"), by_name=False)
 
@@ -424,17 +441,19 @@ class Conversation:
         if self.store is None or self.closing:
             return
         self.audience.hear(signal)
-        has_mail = signal == POSTED and (self._is_asleep or self._staying)
-        if has_mail or (signal == RELEASED and self._is_contested):
+        if signal == POSTED and (self._is_asleep or self._staying):
             self._chore(self._attend)
+        elif signal == RELEASED:
+            self._contest()
         elif signal == ERASED:
             self._chore(self.stop_if_erased)
 
     def poll(self, *, renew: bool) -> None:
         """Now and then, since any signal may be lost."""
-        if self._is_contested or self._is_here:
+        if self._is_here:
             self._chore(self._attend)
         else:
+            self._contest()
             self.audience.poll(renew=renew)
 
     async def stop_if_erased(self) -> None:
@@ -444,7 +463,7 @@ class Conversation:
         assert store is not None
         if await thread_future(lambda: store.find(self.id), "store"):
             return
-        self._is_asleep = self._is_contested = False
+        self._is_asleep, self._refusals = False, 0
         self.audience.erased()
         for follower in followers:
             follower.erased()
@@ -470,7 +489,7 @@ class Conversation:
         """Gives the future of the claim's release, if this ends it."""
         self._chats, self._writers = self._chats - 1, self._writers - wrote
         if not (self._chats or self._is_kept):
-            self._is_asleep = self._is_contested = False
+            self._is_asleep, self._refusals = False, 0
             self.followers = {each: None for each in self.followers if not each.began_here}
             if self.held:
                 self.held.close()
