@@ -11,7 +11,7 @@ from retinue.testing import Scripted
 
 from support.coded import Echo, led_by, outcome_of, texts
 from support.harness import answer, call, events_of, everywhere, now, of_type, virtual_time, wait
-from support.projects import Cast, agent, tool
+from support.projects import Cast, Pause, agent, tool
 from support.tenants import WORKER, service, worker
 
 same_road = pytest.mark.guarantee("code.same-road")
@@ -279,3 +279,58 @@ async def test_code_that_raises_fails_its_own_run_only():
 def test_code_must_be_an_async_function():
     with pytest.raises(TypeError, match="async def"):
         service(Echo(), **led_by(lambda run, prompt: "text"))
+
+
+@everywhere
+async def test_a_message_to_a_coded_agent_is_its_next_prompt(system):
+    async def lead(run, prompt):
+        return (await run.delegate("worker", prompt)).text
+
+    cast = Cast(a=[busy := Pause("A")], b=["B"])
+    async with service(cast, system, **led_by(lead)) as host, host.conversation() as chat:
+        run = chat.run("a")
+        await busy.reached.wait()
+        chat.send("b")
+        busy.releasing()(None)
+        assert (await run.result).text == "B"
+        assert [each.content for each in chat.messages] == ["a", "A", "b", "B"]
+
+
+@everywhere
+async def test_a_person_is_heard_while_a_tool_waits_for_its_children(system):
+    async def survey() -> str:
+        """Survey."""
+        return (await current_run().delegate("worker", "a")).text
+
+    busy = Pause("Found it.")
+    cast = Cast(tool("survey"), busy.releasing("Not yet."), lambda request: request.messages[-1].content, a=[busy])
+    host = service(cast, system, tools=Tools(survey), allow=["survey"])
+    async with host, host.conversation() as chat:
+        run = chat.run("go")
+        await busy.reached.wait()
+        chat.send("Any news?")
+        assert (await run.result).text.endswith("Found it.")
+    assert cast.root.requests[1].messages[-1].content == "Any news?"
+
+
+@everywhere
+async def test_what_code_leaves_running_ends_with_it(system):
+    async def lead(run, prompt):
+        left.append(asyncio.ensure_future(run.map("worker", ["a"])))
+        await busy.reached.wait()
+        return "Gone."
+
+    busy, left = Pause(), []
+    assert (await outcome_of(lead, Cast(a=[busy]), system)).text == "Gone."
+    await asyncio.wait(left)
+    assert left[0].cancelled()
+
+
+@same_road
+@everywhere
+async def test_a_hook_can_refuse_a_coded_agents_prompt(system):
+    async def lead(run, prompt):
+        raise AssertionError("it ran")
+
+    result = await outcome_of(lead, Echo(), system, hooks=Hooks(before_prompt=lambda text: Deny("no")))
+    assert result.reason == "denied"

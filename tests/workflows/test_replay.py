@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from retinue import Tools, current_run
+from retinue import Attachment, Later, Tools, current_run
 
 from support.coded import Echo, led_by, lives_of, texts
 from support.harness import call, virtual_time
@@ -153,3 +153,26 @@ async def test_code_that_only_waits_sleeps_until_the_answer_comes(system, who):
         async with host.conversation(id="c") as chat:
             assert any(each.content.startswith("A paid") for each in chat.messages)
     assert (len(starts), paid, len(cast["a"].requests)) == (2, [1], 1)
+
+
+@virtual_time
+async def test_a_late_result_and_its_attachment_reach_a_child_after_a_restart(system):
+    keys, shot = [], Attachment(b"\x89PNG\r\n\x1a\n picture", name="shot.png")
+
+    async def capture() -> Later:
+        """Take a picture."""
+        keys.append(current_run().call_key)
+        return Later()
+
+    async def lead(run, prompt):
+        taken = await run.call("capture")
+        return (await run.delegate("worker", "a", attachments=taken.attachments)).text
+
+    cast = Cast(a=[Pause(), "Seen."])
+    async with lives_of(lead, cast, system, tools=Tools(capture), allow=["capture"]) as lives:
+        chat = await lives.restart()
+        assert await chat.settle(keys[0], shot)
+        chat.resume()
+        assert (await lives.resumed()).text == "Seen."
+    assert (len(keys), cast["a"].requests[-1].messages[-1].attachments) == (1, (shot,))
+    assert len(cast["a"].requests) == 2
