@@ -590,9 +590,9 @@ def with_denial(denials: tuple[Denial, ...], denial: Denial) -> tuple[Denial, ..
     """Past the limit the oldest goes, but no other kind pushes out one that decides the exit code."""
     if len(denials) < _DENIALS_KEPT:
         return (*denials, denial)
-    kept = [each.reason == NOBODY_TO_ASK for each in denials]
-    gone = 1 if kept[0] and not any(kept[1:]) else 0
-    return (*denials[:gone], *denials[gone + 1 :], denial)
+    if denials[0].reason == NOBODY_TO_ASK != denials[1].reason:
+        return (denials[0], *denials[2:], denial)
+    return (*denials[1:], denial)
 
 
 def size_of(message: Message) -> int:

@@ -28,6 +28,7 @@ from retinue.transcript.reading import encode
 from retinue.workflows import wording
 from retinue.workflows.journal import Journal, Step
 
+MAX_SCRIPT_ERRORS = 1000  # a refusal is a value, so a script could collect them for ever
 _LABEL_CHARACTERS = 60
 _REPLAYED_IN_A_TURN = 256
 _PENDING = RunResult("cancelled")
@@ -74,7 +75,7 @@ class Workflow:
         self._is_loaded, self._loading = not has_past, asyncio.Lock()
         self._keyed: dict[Step, Promise[r.CallEnded | None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._is_closed = False
+        self._is_closed, self._errors = False, 0
         self._backlog = self._backlog_told = Backlog()
 
     # For the code
@@ -200,14 +201,19 @@ class Workflow:
             raise RuntimeError(wording.NOT_IN_CODE)
         if ended := self._recall(request):
             return ended
+        if self._order.by == "script" and self._errors >= MAX_SCRIPT_ERRORS:
+            raise RuntimeError(f"{self._errors:,} steps were refused or gave an error, which is the limit")
         self._tell_backlog()
         task = asyncio.current_task()
         assert task is not None
         self._tasks.add(task)
         try:
-            return await self._rounds.new_round().run_aside(request.call, request.order)
+            ended = await self._rounds.new_round().run_aside(request.call, request.order)
         finally:
             self._tasks.discard(task)
+        if ended.result.is_error and ended.child is None:
+            self._errors += 1
+        return ended
 
     async def _perform_once(self, request: _Request) -> r.CallEnded:
         """Whoever gives a key again gets the first one's result, or takes over if that one is cancelled."""

@@ -62,12 +62,17 @@ async def life(folder, dsn, kind, items, last_prompt, delay):
     options = led_by(lead) if kind == "code" else {"scripts": True, "allow": ["workflow"]}
     options |= {"tools": Tools(sign), "on_permission": approve, "budget": Budget(max_agents=2 * items)}
     with contextlib.closing(PostgresStore(dsn, lease=1) if dsn else FileStore(folder / "store")) as store:
-        async with service(Scripted(model), store=store, **options) as host:
-            while True:
-                with contextlib.suppress(InUse):  # until the dead process's lease has ended
-                    async with host.conversation(id=folder.name) as chat:
-                        run = chat.resume() if chat.messages else chat.run("go")
-                        reach("start")
-                        result = await run.result
-                        return {"ending": [result.outcome, result.text, len(result.denials)]}
-                await asyncio.sleep(0.05)
+        await lease_ended(store, folder.name)
+        host = service(Scripted(model), store=store, **options)
+        async with host, host.conversation(id=folder.name) as chat:
+            run = chat.resume() if chat.messages else chat.run("go")
+            reach("start")
+            result = await run.result
+    return {"ending": [result.outcome, result.text, len(result.denials)]}
+
+
+async def lease_ended(store, conversation):
+    while True:
+        with contextlib.suppress(InUse):
+            return store.claim(conversation, lambda: None).release()
+        await asyncio.sleep(0.05)

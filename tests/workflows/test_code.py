@@ -303,7 +303,9 @@ async def test_a_person_is_heard_while_a_tool_waits_for_its_children(system):
         return (await current_run().delegate("worker", "a")).text
 
     busy = Pause("Found it.")
-    cast = Cast(tool("survey"), busy.releasing("Not yet."), lambda request: request.messages[-1].content, a=[busy])
+    cast = Cast(
+        tool("survey"), busy.releasing("Not yet."), lambda request: request.messages[-1].content, a=[busy]
+    )
     host = service(cast, system, tools=Tools(survey), allow=["survey"])
     async with host, host.conversation() as chat:
         run = chat.run("go")

@@ -92,6 +92,7 @@ async def test_its_calls_are_under_its_agents_permissions():
         ("import socket", "ModuleNotFoundError"),
         ("while True: pass", "time limit"),
         ("x = []\nwhile True: x.append('a' * 10000 + str(len(x)))", "memory limit"),
+        ("while True: await call('absent')", "5 steps were refused"),
         ("while True: log('again')", "limit"),
         ("x = [1]\nfor _ in range(60): x = [x, x]\nx", "too large"),
         ("x = ['a']\nfor _ in range(60): x = [x, x]\nawait map('worker', x)", "too large"),
@@ -103,6 +104,7 @@ async def test_a_fault_comes_back_and_starts_nothing(script, words, monkeypatch)
     from retinue.workflows.interpreter import LIMITS
 
     monkeypatch.setitem(LIMITS, "max_suspensions", 100)
+    monkeypatch.setattr("retinue.workflows.workflow.MAX_SCRIPT_ERRORS", 5)
     if words == "time limit":
         monkeypatch.setitem(LIMITS, "max_turn_duration_secs", 0.1)
     await play(author := Author(script, "2"))
