@@ -193,7 +193,7 @@ def question_releases_no_parked_call(patch):
 def wait_is_ruled_on_before_its_batchs_answer(patch):
     def wait(real, composer, scope, call):
         if scope.asking and call.tool == "task_wait":
-            call.batch.verdicts[call.index] = m.Verdict("STATUS: interim")
+            call.batch.verdicts[call.index] = m.Verdict("STATUS: interim", origin=Origin(kind="interim"))
         else:
             real(composer, scope, call)
 
