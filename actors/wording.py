@@ -136,6 +136,7 @@ def misfit(question: Question, problem: str) -> str:
     return f"Not delivered: {problem}. The question is still open. {_how_to_answer(question)}"
 
 
+_IF_UNSURE = " If only the user knows, call ask_user first: the question stays open."
 NEEDS_FIELDS = "this question has a schema, so prose does not answer it"
 NEEDS_PROSE = "this question has no schema, so it takes no fields"
 
@@ -153,7 +154,7 @@ def _working(agent_id: str, text: str) -> Verdict:
 
 def _how_to_answer(question: Question) -> str:
     form = f"`fields` that fit this JSON Schema: {question.schema}" if question.schema else "your `answer`"
-    unsure = " If only the user knows, call ask_user first: the question stays open." * question.may_ask_user
+    unsure = _IF_UNSURE if question.may_ask_user else ""
     return f'Call task_answer with agent-id "{question.agent_id}" and {form}, or with `decline`.{unsure}'
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from retinue.protocol.attachments import Attachment
 from retinue.protocol.spend import Spent
+from retinue.protocol.text import json_object
 from retinue.protocol.value import Value
 
 
@@ -108,6 +109,11 @@ class Reply(Value, frozen=True, gc=False):
     spent: Spent | None = None
     truncated: bool = False
     provider_data: ProviderData | None = None
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    """Gives a call's arguments, or nothing if they are no JSON object."""
+    return json_object(call.arguments) or {}
 
 
 def named_in(brief: str, messages: Iterable[Message]) -> tuple[Attachment, ...]:

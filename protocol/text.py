@@ -1,4 +1,17 @@
-"""Text made short enough for a record, a list or an error."""
+"""Text made short enough for a record, a list or an error, and text read as JSON."""
+
+from typing import Any
+
+import msgspec
+
+decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    try:
+        return decode_object(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
 
 
 def excerpt(text: str, limit: int) -> str:

@@ -23,7 +23,7 @@ from retinue.agent_loop.summaries import summarise
 from retinue.backends.base import Backend, BackendError
 from retinue.protocol import Compacted, Message, Spent, ToolCall, ToolSpec
 from retinue.protocol import records as r
-from retinue.protocol.text import excerpt
+from retinue.protocol.text import excerpt, json_object
 from retinue.runs.calls import LimitReached
 from retinue.transcript.history import size_of
 from retinue.transcript.reading import encode
@@ -178,9 +178,7 @@ class Compactor:
     def _with_short_arguments(self, call: ToolCall) -> ToolCall:
         if len(call.arguments) <= _WORTH_A_POINTER:
             return call
-        try:
-            arguments = msgspec.json.decode(call.arguments, type=dict)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        if (arguments := json_object(call.arguments)) is None:
             arguments = {"arguments": call.arguments}
         for key, value in arguments.items():
             text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
@@ -260,10 +258,8 @@ class Compactor:
         """
         history, long_texts = self._conversation.history, self._conversation.memory.long_texts
         window, aside = history.window, self._aside()
-        base, leaving = (
-            window.base + count,
-            list(map(long_texts.without_attachments, window.messages[:count])),
-        )
+        base = window.base + count
+        leaving = list(map(long_texts.without_attachments, window.messages[:count]))
         place = long_texts.keep(wording.as_text([window.head, *leaving] if window.head else leaving))
         if waiting is not None:
             stretch = long_texts.keep(encode(leaving).decode())

@@ -110,10 +110,8 @@ class Conversation:
         for known in list(self.history.calls.values()):
             call, child = known.call, self.history.children.by_key.get(known.child or "")
             if child and child.settled and not child.delivered:
-                result, origin = (
-                    ToolResult(call.id, child.settled.result, child.settled.outcome != "completed"),
-                    child.origin,
-                )
+                result = ToolResult(call.id, child.settled.result, child.settled.outcome != "completed")
+                origin: Origin | None = child.origin
             else:
                 result, origin = ToolResult(call.id, unknown if call.id in started else never_ran, True), None
             closed.append((call, replace(result, content=self.add_result(result, origin))))

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from retinue.agent_loop import wording
 from retinue.agent_loop.long_texts import LongTexts
 from retinue.agent_loop.recovery import kept_worktree
-from retinue.backends.model_text import json_object
 from retinue.protocol import records as r
+from retinue.protocol.chat import arguments_of
 from retinue.protocol.names import SKILL
 from retinue.protocol.text import one_line
 from retinue.transcript.children import Children
@@ -68,7 +68,7 @@ def _loaded_skills(window: r.Window) -> Iterator[r.LoadedSkill]:
     for index, message in enumerate(window.messages, window.base):
         if message.tool_calls:
             calls = (call for call in message.tool_calls if call.name == SKILL)
-            loading = {call.id for call in calls if not (json_object(call.arguments) or {}).get("file")}
+            loading = {call.id for call in calls if not arguments_of(call).get("file")}
         elif message.tool_call_id in loading and not message.is_error:
             yield r.LoadedSkill(index, message.content)
 

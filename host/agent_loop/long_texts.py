@@ -11,9 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from retinue.agent_loop import wording
-from retinue.backends.model_text import json_object
 from retinue.protocol import Attachment, Message, ToolCall, ToolResult, ToolSpec
-from retinue.protocol.chat import Excerpt
+from retinue.protocol.chat import Excerpt, arguments_of
 from retinue.protocol.names import DELEGATING, READ_OVERFLOW
 from retinue.stores.base import TranscriptError
 from retinue.stores.disk import make_private_folder
@@ -72,10 +71,8 @@ class LongTexts:
         text, excerpt = self._cut(body, message.excerpt, size, tail, agent_id)
         if text is body:
             return message
-        before, after = (
-            message.content[: message.envelope[0]],
-            message.content[message.envelope[0] + len(body) :],
-        )
+        before = message.content[: message.envelope[0]]
+        after = message.content[len(before) + len(body) :]
         if origin and agent_id and size < _SIZE_PER_ENVELOPE * (len(before) + len(after)):
             before = wording.from_agent(agent_id) if message.role == "user" else ""
             after = "".join(f"\n{remark}" for remark in origin.remarks)
@@ -186,8 +183,7 @@ def copies_an_excerpt(call: ToolCall) -> bool:
     """Whether it would pass part of a text off as the whole. An edit may name a marker to remove it."""
     if call.name in DELEGATING or not _MARKER.search(call.arguments):
         return False
-    arguments = json_object(call.arguments) or {}
-    return any(_MARKER.search(str(value)) for key, value in arguments.items() if key != "old_string")
+    return any(_MARKER.search(str(value)) for key, value in arguments_of(call).items() if key != "old_string")
 
 
 def fair_share(sizes: Iterable[int], total: float) -> int:

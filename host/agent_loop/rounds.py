@@ -187,10 +187,8 @@ class Rounds:
         history = self._conversation.history
         self.has_begun, self.is_resumed, self._format = True, opening.resumed, opening.answer_format
         if opening.resumed and history.run:
-            self._replayed, self._interrupted = (
-                {*history.calls, *history.side_calls},
-                may_have_started(history),
-            )
+            self._replayed = {*history.calls, *history.side_calls}
+            self._interrupted = may_have_started(history)
             self._rounds = history.run.rounds - bool(history.calls)
             self._tool_uses = history.run.tool_uses - len(history.calls)
             await self._declare()

@@ -1,5 +1,6 @@
-"""Slow first uses, such as importing an SDK, kept off the event loop."""
+"""Slow first uses, such as importing an SDK, kept off the event loop, and what each loop then keeps."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -18,3 +19,12 @@ async def load_aside(load: Callable[[], _T]) -> _T:
             return load()
 
     return await thread_future(alone)
+
+
+def of_this_loop(by_loop: dict[asyncio.AbstractEventLoop, _T], make: Callable[[], _T]) -> _T:
+    """Gives the running loop's entry. When it makes one, it drops those of the loops that have closed."""
+    if (loop := asyncio.get_running_loop()) not in by_loop:
+        for closed in [each for each in list(by_loop) if each.is_closed()]:
+            by_loop.pop(closed, None)
+        by_loop[loop] = make()
+    return by_loop[loop]

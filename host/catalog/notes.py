@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from loguru import logger
 
 from retinue.catalog import frontmatter, wording
@@ -24,6 +23,7 @@ from retinue.catalog.files import (
 )
 from retinue.catalog.places import claude_folder, project_folders
 from retinue.protocol import ToolCall
+from retinue.protocol.chat import arguments_of
 from retinue.tools.rules_syntax import EDITING
 
 MAX_IMPORT_HOPS = 5
@@ -58,12 +58,13 @@ def read_notes(root: StrPath, may_read: MayRead = lambda _: True) -> Notes:
 
 def notes_below(root: Path, call: ToolCall, may_read: MayRead) -> Iterator[str]:
     """The notes of each folder between `root` and the file that a call reads or edits, the highest first."""
-    if call.name not in ("read_file", *EDITING):
+    path = arguments_of(call).get("path") if call.name in ("read_file", *EDITING) else None
+    if not isinstance(path, str):
         return
     try:
         root = real_path(root)
-        file = real_path(root / msgspec.json.decode(call.arguments, type=_OnFile).path)
-    except (ValueError, RecursionError):  # the tool has refused it
+        file = real_path(root / path)
+    except ValueError:  # the tool has refused it
         return
     for folder in reversed(file.parents):
         if root in folder.parents and os.path.isdir(folder):
@@ -73,10 +74,6 @@ def notes_below(root: Path, call: ToolCall, may_read: MayRead) -> Iterator[str]:
                 logger.warning("{}", problem)
             if reader.texts:
                 yield wording.notes_of(printable_path(folder.relative_to(root)), reader.texts)
-
-
-class _OnFile(msgspec.Struct):
-    path: str
 
 
 class _Reader:

@@ -41,11 +41,8 @@ def compose(text: str, *, aliases: bool = True) -> yaml.Node | None:
         node: yaml.Node | None = yaml.compose(text, Loader=loader)
     except CatalogError:
         raise
-    except (
-        yaml.YAMLError,
-        ValueError,
-        OverflowError,
-    ) as error:  # The last two: an escape that is no character.
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        # The last two come from an escape that is no character.
         # libyaml scans ahead of its events, and may meet its own limit first.
         if "nesting depth" in (getattr(error, "problem", None) or ""):
             raise CatalogError(_TOO_DEEP) from error

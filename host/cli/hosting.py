@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from retinue.backends import Anthropic, Backend, ConfigurationError, from_spec
+from retinue.backends import Backend, ConfigurationError, from_spec
 from retinue.catalog import Catalog, CatalogError
 from retinue.catalog.commands import read_command
 from retinue.catalog.models import choose_model
@@ -17,7 +17,7 @@ from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
 from retinue.display.text import counted
 from retinue.hosting.host import Host
-from retinue.hosting.models import Models
+from retinue.hosting.models import Models, is_anthropics_own
 from retinue.runs.budget import Budget
 from retinue.runs.hooks import Hooks
 from retinue.settings import Settings
@@ -94,7 +94,7 @@ class Plan:
     def _backends_of_agents(self) -> dict[str, Backend]:
         """By spec: those that a call or an agent's file may choose."""
         models = Models(self.backend, None, self._agent_models, self._fields, self._prices)
-        anthropic = isinstance(self.backend, Anthropic) and self.backend.first_party
+        anthropic = is_anthropics_own(self.backend)
         backends = {}
         for name in dict.fromkeys((*models.aliases, *(agent.model for agent in self.catalog.agents))):
             if spec := choose_model(name, anthropic=anthropic, agent_models=self._agent_models).model:

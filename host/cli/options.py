@@ -159,7 +159,7 @@ class Options:
         float | None, Option(metavar="USD", help="Stop when the tree has spent this many US dollars.")
     ] = None
     max_seconds: Annotated[
-        float | None, Option(metavar="SECONDS", help="Stop when the parent has worked for this long.")
+        float | None, Option(metavar="SECONDS", help="Stop when the agents have worked for this long.")
     ] = None
     max_agents: Annotated[int | None, _count("Children that one run may start, at any depth.")] = None
 

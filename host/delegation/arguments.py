@@ -11,12 +11,13 @@ from retinue.delegation import wording
 from retinue.protocol import ToolCall, ToolSpec
 from retinue.protocol import messages as m
 from retinue.protocol.names import TASK_ANSWER, TASK_WAIT
+from retinue.protocol.text import decode_object
 
 Control = m.Wait | m.Halt | m.Answer
 Text = Annotated[str, Meta(pattern=r"\S")]
 A = TypeVar("A", bound=msgspec.Struct)
 
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
 _KEY_IN_ERROR = re.compile(r"`\$\.([\w-]+)|required field `([\w-]+)`")
 
 
@@ -73,7 +74,7 @@ def read(call: ToolCall, kind: type[A]) -> A:
     """Unknown keys are refused first. `reason` is let through, since some hosts add it to every call."""
     properties = _schema_of(kind)["properties"]
     try:
-        arguments = _decode_object(call.arguments or "{}")
+        arguments = decode_object(call.arguments or "{}")
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
         raise BadCall(wording.not_an_object(call.name, str(error))) from None
     if unknown := [key for key in arguments if key not in properties and key != "reason"]:

@@ -75,12 +75,8 @@ class Delegation(Link[RunCore]):
 
     def __init__(self, call_id: str, spec: Spec, answer_format: AnswerFormat | None) -> None:
         super().__init__(None, spec.agent_type, spec.label, call_id, answer_format)
-        self.tool, self.prompt, self.background, self.earlier = (
-            spec.tool,
-            spec.prompt,
-            spec.background,
-            spec.earlier,
-        )
+        self.tool, self.prompt = spec.tool, spec.prompt
+        self.background, self.earlier = spec.background, spec.earlier
         self.agent_id, self.generation = spec.agent_id, spec.generation
         self.order: Order | None = None  # if code has started it
         self.key = 0  # while it is not its scope's
@@ -236,13 +232,10 @@ class Delegation(Link[RunCore]):
             result = RunResult("failed", reason="internal-error", detail=fault) if fault else _UNSTOPPABLE
             if self.hooks and self.ending is None and not self.home.port.closed:
                 self.greeting = self.context.run(
-                    asyncio.ensure_future, self._show_hooks(result, self.greeting)
+                    asyncio.ensure_future, review(self, result, after=self.greeting)
                 )
             self.ending = "error" if fault else "unstoppable"
             self._report(result)
-
-    async def _show_hooks(self, result: RunResult, greeting: "asyncio.Future[None] | None") -> None:
-        await review(self, result, after=greeting)
 
     def abort(self) -> list[str]:
         """The system is gone, and the event loop may be too."""
@@ -342,7 +335,8 @@ class Delegation(Link[RunCore]):
         )
 
     def _turn(self, result: RunResult, text: str) -> Deliverable:
-        extras = (  # for an application that drains the bus itself
+        # The extras are for an application that drains the bus itself.
+        extras = (
             ("operation", self.operation or ""),
             ("call-id", self.call_id),
             ("agent-id", self.agent_id),

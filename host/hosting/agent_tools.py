@@ -19,6 +19,7 @@ from retinue.protocol.text import describe
 from retinue.runs.context import call_back, current_run, no_deadline
 from retinue.runs.run import Run
 from retinue.tools.together import together
+from retinue.tools.wording import tool_failed
 
 
 class _AgentArguments(msgspec.Struct):
@@ -106,7 +107,7 @@ class AgentTools:
         except BadCall as refusal:
             return ToolResult(call.id, str(refusal), True)
         except Exception as error:
-            return ToolResult(call.id, wording.callback_failed(call.name, describe(error)), True)
+            return ToolResult(call.id, tool_failed(call.name, describe(error)), True)
         return ToolResult(call.id, str(text), bool(is_error))
 
     def _read_agent_call(self, call: ToolCall) -> tuple[Agent, AgentCall]:

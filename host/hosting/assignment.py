@@ -145,14 +145,8 @@ class Assignment(Delegation):
             if self.generation > 1 and not member.transcript.history.length:
                 # It was stopped before its first step.
                 brief = f"{self._briefing(self._first_brief())}\n\n{brief}"
-            plan = Plan(
-                "new",
-                (
-                    Message(
-                        "user", brief, attachments=(self.order and self.order.attachments) or self.attachments
-                    ),
-                ),
-            )
+            attachments = (self.order and self.order.attachments) or self.attachments
+            plan = Plan("new", (Message("user", brief, attachments=attachments),))
         return _Started(run_of(member.new_loop().start(plan)), member.transcript.path or "")
 
     def _briefing(self, prompt: str) -> str:
@@ -205,11 +199,8 @@ class Assignment(Delegation):
         return self._handoff or (worktree_kept(self._kept.path, self._kept.branch) if self._kept else "")
 
     def remarks(self) -> list[str]:
-        return [
-            each
-            for each in (had_no_tools(self.agent.name) * self.has_no_tools, self._worktree_words())
-            if each
-        ]
+        no_tools = had_no_tools(self.agent.name) if self.has_no_tools else ""
+        return [each for each in (no_tools, self._worktree_words()) if each]
 
     def word_result(self, result: RunResult) -> str:
         text = super().word_result(result)

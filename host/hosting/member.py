@@ -122,7 +122,7 @@ class Member:
     def loop_settings(self) -> Settings:
         tree, setup, agent = self.tree, self.tree.setup, self.agent
         max_turns = agent and agent.max_turns
-        noted = not self._is_small and (not self.depth or agent is None or agent.memory)
+        gets_notes = not self._is_small and (not self.depth or agent is None or agent.memory)
         return Settings(
             backends=tuple(self.backends),
             limits=msgspec.structs.replace(setup.limits, max_rounds=max_turns) if max_turns else setup.limits,
@@ -132,13 +132,14 @@ class Member:
             hooks=setup.hooks,
             compact=setup.compact,
             facts=None if self.is_fork or self._is_small else self._facts,
-            notes_near=setup.project.notes_near(self.root, self.rules) if setup.project and noted else None,
+            notes_near=setup.project.notes_near(self.root, self.rules)
+            if setup.project and gets_notes
+            else None,
             asks_first=True,
             code=self._code,
             new_workflow=setup.new_workflow,
-            reads_long_texts=not (
-                self._is_small and setup.project and self.transcript.path
-            ),  # `read_file` will do
+            # A small agent reads a long text with `read_file`, where that can reach it.
+            reads_long_texts=not (self._is_small and setup.project and self.transcript.path),
         )
 
     def _instructions(self) -> str:

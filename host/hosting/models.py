@@ -39,7 +39,7 @@ class Models:
 
     def choices(self, callers: Sequence[Backend]) -> tuple[str, ...]:
         """The aliases that would give a child another model than its caller's."""
-        anthropic = _is_anthropics_own(callers[0])
+        anthropic = is_anthropics_own(callers[0])
         if anthropic not in self._choices:
             chosen = (
                 choose_model(alias, anthropic=anthropic, agent_models=self._agent_models)
@@ -51,7 +51,7 @@ class Models:
     def for_agent(
         self, catalog: Catalog, agent: Agent, override: str | None, callers: Sequence[Backend]
     ) -> Sequence[Backend]:
-        anthropic = _is_anthropics_own(callers[0])
+        anthropic = is_anthropics_own(callers[0])
         choice = catalog.resolve_model(
             agent, override=override, anthropic=anthropic, agent_models=self._agent_models
         )
@@ -98,5 +98,5 @@ def listed(model: Model | Sequence[Model]) -> Sequence[Model]:
     return given
 
 
-def _is_anthropics_own(backend: Backend) -> bool:
+def is_anthropics_own(backend: Backend) -> bool:
     return isinstance(backend, Anthropic) and backend.first_party

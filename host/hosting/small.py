@@ -12,14 +12,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from retinue.backends.model_text import json_object
 from retinue.catalog import DEFAULT_AGENT
 from retinue.hosting import small_wording as wording
 from retinue.hosting.small_circles import is_circling, last_words
 from retinue.hosting.small_view import shorten
 from retinue.hosting.small_wording import BACKGROUND
 from retinue.protocol import Message, ToolCall, ToolResult, ToolSpec
-from retinue.protocol.text import one_line
+from retinue.protocol.text import json_object, one_line
 from retinue.tools import Provider
 from retinue.tools.repair import match_name
 

@@ -6,9 +6,9 @@ When a child fails, such a model hands the failure to the next child as its brie
 import re
 from collections.abc import Sequence
 
-from retinue.backends.model_text import json_object
 from retinue.hosting import small_wording as wording
 from retinue.protocol import Message, ToolCall
+from retinue.protocol.chat import arguments_of
 
 MAX_ECHOES = 2  # Handing one agent's report to another can be the job.
 MAX_ROUNDS = 12  # This ends a circle whose briefs are worded afresh each time.
@@ -44,7 +44,7 @@ def _since_the_request(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _brief(call: ToolCall) -> str:
-    arguments = json_object(call.arguments) or {}
+    arguments = arguments_of(call)
     return str(arguments.get("prompt") or arguments.get("message") or "")
 
 

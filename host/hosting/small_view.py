@@ -10,9 +10,9 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from retinue.agent_loop.replies import MALFORMED
-from retinue.backends.model_text import json_object
 from retinue.hosting import small_wording as wording
 from retinue.protocol import Message, Origin, ToolCall
+from retinue.protocol.chat import arguments_of
 from retinue.workspace.wording import NO_MATCHES
 
 
@@ -77,7 +77,7 @@ def _without_failed_guesses(messages: Sequence[Message]) -> Iterator[Message]:
 def _result(call: ToolCall, result: Message) -> str:
     text = result.content
     if call.name == "read_file" and not result.is_error:
-        path = (json_object(call.arguments) or {}).get("path", ".")
+        path = arguments_of(call).get("path", ".")
         return wording.file_text(path, "\n".join(map(_without_number, text.split("\n"))))
     if call.name == "grep" and text == NO_MATCHES:
         return wording.NO_MATCH

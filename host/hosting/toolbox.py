@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import msgspec
 
 from retinue.hosting.agent_servers import AgentServers
-from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol import ToolSpec
 from retinue.protocol.names import ASK_USER, DELEGATING
 from retinue.protocol.records import PromptOpened
 from retinue.runs.calls import CALL_ID
@@ -13,24 +13,6 @@ from retinue.tools import Provider, ToolError, ToolRegistry, Tools
 from retinue.tools.desk import Desk, Prompt
 from retinue.tools.rules import RUN_BY_DEFAULT
 from retinue.tools.wording import NOT_ANSWERED
-
-
-class _Listed:
-    """A provider that remembers the names that it last declared."""
-
-    __slots__ = ("_provider", "names")
-
-    def __init__(self, provider: Provider) -> None:
-        self._provider = provider
-        self.names: Sequence[str] = ()
-
-    async def tools_for_llm(self) -> Sequence[ToolSpec]:
-        tools = await self._provider.tools_for_llm()
-        self.names = [tool.name for tool in tools]
-        return tools
-
-    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> Sequence[ToolResult]:
-        return await self._provider.execute_tool_calls(calls)
 
 
 class Toolbox(ToolRegistry):
@@ -42,11 +24,8 @@ class Toolbox(ToolRegistry):
         servers: AgentServers | None,
     ) -> None:
         self._on_first_use, self._servers = on_first_use, servers
-        self._theirs, self._built_in = (
-            [_Listed(each) for each in theirs],
-            [_Listed(each) for each in built_in],
-        )
-        super().__init__(*self._theirs, *self._built_in)
+        self._first_built_in = len(theirs)
+        super().__init__(*theirs, *built_in)
 
     @property
     def instructions(self) -> str:
@@ -62,11 +41,12 @@ class Toolbox(ToolRegistry):
 
     def replaces_built_in(self, name: str) -> bool:
         """Also where this agent lacks it, but for delegation tools: an application may bring those."""
-        if not any(name in each.names for each in self._theirs):
+        declarers = self._declarers.get(name)
+        if not declarers or declarers[0] >= self._first_built_in:
             return False
         if name == "bash" or (name in RUN_BY_DEFAULT and name not in DELEGATING):
             return True
-        return any(name in each.names for each in self._built_in)
+        return declarers[-1] >= self._first_built_in
 
 
 def asking_the_user(desk: Desk, prompt: Prompt) -> Provider:

@@ -61,7 +61,7 @@ FORK_MAY_NOT = "Not started: you are a fork, and cannot start this agent. Do the
 
 
 def parent(has_workspace: bool) -> str:
-    return _PARENT.format(where="on a project " * has_workspace)
+    return _PARENT.format(where="on a project " if has_workspace else "")
 
 
 def as_declared(catalog: Catalog) -> str:
@@ -75,8 +75,12 @@ def as_declared(catalog: Catalog) -> str:
 
 def agent_tool(listing: str, can_send: bool, has_bus: bool, can_isolate: bool) -> str:
     parts = [f"Delegate a job to an agent. These are the agents:\n{listing}", _WHEN]
-    parts += [_WITH_BUS if has_bus else _WITHOUT_BUS, _CONTINUING * can_send, _ISOLATION * can_isolate]
-    return "\n\n".join(part for part in parts if part)
+    parts.append(_WITH_BUS if has_bus else _WITHOUT_BUS)
+    if can_send:
+        parts.append(_CONTINUING)
+    if can_isolate:
+        parts.append(_ISOLATION)
+    return "\n\n".join(parts)
 
 
 def send_tool(has_bus: bool) -> str:
@@ -131,10 +135,6 @@ def from_parent(message: str) -> str:
 
 def unknown_type(given: str, known: Iterable[str]) -> str:
     return f"There is no subagent_type {one_line(given, 80)!r}. Choose one of: {', '.join(known)}."
-
-
-def callback_failed(tool: str, fault: str) -> str:
-    return f"{tool} failed: {fault}"
 
 
 def bad_isolation(agent: Agent) -> str:

@@ -2,16 +2,14 @@
 
 import asyncio
 import contextvars
-import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from retinue.mcp_client import wording
 from retinue.protocol import QuestionOutcome
 from retinue.protocol.value import Value
-from retinue.runs.context import current_run, in_thread, waiting
+from retinue.runs.context import call_back, current_run, waiting
 
 
 class Elicitation(Value, frozen=True):
@@ -112,9 +110,7 @@ class Answerer:
                 question.server, question.message, question.schema, run.agent_id, run.agent_type
             )
         async with self._person:
-            is_async = inspect.iscoroutinefunction(ask)
-            given = ask(question) if is_async else await in_thread(partial(ask, question))
-            outcome = await given if inspect.isawaitable(given) else given
+            outcome = await call_back(ask, question)
         if not isinstance(outcome, QuestionOutcome):
             raise TypeError(f"on_elicit must return a QuestionOutcome, not {type(outcome).__name__}")
         return outcome

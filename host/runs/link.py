@@ -38,7 +38,7 @@ class Link(Generic[R]):
         self.run: R | None = None
         self.used = self.reviewed = False
         self.hooks: tuple[Any, ...] = ()
-        self.greeting: asyncio.Future[None] | None = None
+        self.greeting: asyncio.Future[Any] | None = None
 
     def ask(self, message: str, schema: dict[str, Any] | None = None) -> Future[QuestionOutcome]:
         raise NotImplementedError

@@ -1,6 +1,5 @@
 """`Run`: the handle on one pass of an agent over a conversation."""
 
-import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
@@ -23,7 +22,6 @@ from retinue.runs.bus import CompletionBus
 from retinue.runs.calls import CALL_ID, start_run
 from retinue.runs.core import Body, RunCore, current_core
 from retinue.runs.parts import Workflow
-from retinue.runs.stream import Stream
 from retinue.runs.subscription import EventIterator, Feed, Subscription
 from retinue.stores.base import TranscriptError
 from retinue.system.future import Future, call_and_wait, call_on, resolved
@@ -123,10 +121,7 @@ class Run(Handle[RunCore]):
 
     def events(self, *, buffer: int = BUFFER) -> AsyncIterator[AnyEvent]:
         """The events up to the terminal one. A reader more than `buffer` behind is told what it missed."""
-        return EventIterator(Feed(buffer, *self._source()))
-
-    def _source(self) -> tuple[asyncio.AbstractEventLoop, Stream]:
-        return self._core.loop, self._core.stream
+        return EventIterator(Feed(buffer, self._core.loop, self._core.stream))
 
     def subscribe(self, callback: Callable[[AnyEvent], object], *, buffer: int = BUFFER) -> Subscription:
         """Call a plain function with each event, in order, on another thread."""
@@ -134,7 +129,7 @@ class Run(Handle[RunCore]):
             raise TypeError(
                 "subscribe takes a plain function; in a coroutine, use `async for ... in run.events()`"
             )
-        return Subscription(Feed(buffer, *self._source()), callback)
+        return Subscription(Feed(buffer, self._core.loop, self._core.stream), callback)
 
     def emit(self, event: AnyEvent) -> bool:
         """False once the run is over."""

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from retinue.protocol import RunResult, ToolCall, ToolResult
+from retinue.protocol.chat import arguments_of
 from retinue.protocol.names import AGENT, STARTING, TASK
 from retinue.runs.cancel_scope import Stop
 from retinue.runs.context import current_run
@@ -198,15 +199,8 @@ def _their_names(tool: str) -> list[str]:
     return sorted(theirs for theirs, name in CLAUDE_CODE_NAMES.items() if name == ours)
 
 
-def _arguments(call: ToolCall) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
-    except (ValueError, RecursionError):  # the tool will refuse it
-        return {}
-
-
 def _call_input(call: ToolCall, folder: Path) -> dict[str, Any]:
-    arguments, renamed = _arguments(call), _THEIR_KEYS.get(call.name, {})
+    arguments, renamed = arguments_of(call), _THEIR_KEYS.get(call.name, {})
     arguments |= {theirs: arguments.pop(ours) for ours, theirs in renamed.items() if ours in arguments}
     if "path" in renamed and isinstance(path := arguments.get("file_path"), str) and "\0" not in path:
         arguments["file_path"] = os.path.realpath(folder / path)
@@ -221,4 +215,4 @@ def _rewritten(call: ToolCall, changes: dict[str, Any]) -> ToolCall:
     changes = {ours.get(key, key): value for key, value in changes.items()}
     if call.name == "bash" and isinstance(changes.get("timeout"), int | float):
         changes["timeout"] /= 1000
-    return msgspec.structs.replace(call, arguments=msgspec.json.encode(_arguments(call) | changes).decode())
+    return msgspec.structs.replace(call, arguments=msgspec.json.encode(arguments_of(call) | changes).decode())

@@ -86,11 +86,8 @@ class Guard:
         rules = self._rules_now()
         rules = rules | _ASKING if self.is_impostor and self.is_impostor(call.name) else rules
         shell = self.shell or getattr(self.inner, "shell", None)
-        shell, root = (
-            shell if isinstance(shell, Shell) else None,
-            root if isinstance(root, str | Path) else ".",
-        )
-        return safeguarded(rules, shell, call, grants, root)
+        shell = shell if isinstance(shell, Shell) else None
+        return safeguarded(rules, shell, call, grants, root if isinstance(root, str | Path) else ".")
 
     async def _clear(self, call: ToolCall) -> ToolCall | str:
         """The call as it may run, or the words of its refusal.
@@ -114,9 +111,8 @@ class Guard:
                 call = approved = outcome
             elif batch and (unhooked := batch.unhooked.pop(call.id, None)):
                 ruling = await hooks.before_tool(batch.run, call)
-                if (
-                    isinstance(ruling, ToolCall) and ruling != call != unhooked
-                ):  # it may be rewritten twice now
+                if isinstance(ruling, ToolCall) and ruling != call != unhooked:
+                    # The hooks have now rewritten it twice, so they start again from the original.
                     ruling = await hooks.before_tool(batch.run, unhooked)
                 if isinstance(ruling, hooks.Ask):
                     batch.doubted[call.id], ruling = ruling.reason, ruling.call or call
@@ -146,9 +142,8 @@ class Guard:
             if prompt is None and self.own_desk.can_be_answered_later and desk.on_record(call):
                 prompt = leave_for_later  # an earlier process had someone to ask
             if prompt is None or not self._own_rules().may_prompt():
-                if batch and (
-                    why := self._judge(call, desk).why
-                ):  # no `--allow` would help, so say what would
+                if batch and (why := self._judge(call, desk).why):
+                    # No `--allow` would help, so the warning says what would.
                     batch.run.publish(Log("warning", why))
                 text = wording.unconfirmed(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
                 return denied(call, NOBODY_TO_ASK, text)

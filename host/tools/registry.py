@@ -14,25 +14,25 @@ class ToolRegistry:
 
     def __init__(self, *providers: Provider) -> None:
         self._providers = providers
-        self._owners: dict[str, int] = {}
+        self._declarers: dict[str, list[int]] = {}  # by name, the places of the providers that have it
         held = [grants for p in providers if (grants := getattr(p, "grants", None)) is not None]
         if held:
             self.grants: MutableSet[str] = held[0] if len(held) == 1 else JointGrants(held)
 
     async def tools_for_llm(self) -> list[ToolSpec]:
         specs: list[ToolSpec] = []
-        owners: dict[str, int] = {}
+        declarers: dict[str, list[int]] = {}
         for index, provider in enumerate(self._providers):
             for spec in await provider.tools_for_llm():
-                if spec.name not in owners:
-                    owners[spec.name] = index
+                if spec.name not in declarers:
                     specs.append(spec)
-        self._owners = owners
+                declarers.setdefault(spec.name, []).append(index)
+        self._declarers = declarers
         return specs
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
         listing_failure = None
-        if any(call.name not in self._owners for call in calls):
+        if any(call.name not in self._declarers for call in calls):
             try:
                 await self.tools_for_llm()
             except Exception as error:
@@ -40,12 +40,12 @@ class ToolRegistry:
         results: dict[int, ToolResult] = {}
         shares: dict[int, list[int]] = {}
         for place, call in enumerate(calls):
-            if call.name in self._owners:
-                shares.setdefault(self._owners[call.name], []).append(place)
+            if call.name in self._declarers:
+                shares.setdefault(self._declarers[call.name][0], []).append(place)
             elif listing_failure:
                 results[place] = ToolResult(call.id, wording.tool_failed(call.name, listing_failure), True)
             else:
-                results[place] = ToolResult(call.id, wording.unknown_tool(call.name, self._owners), True)
+                results[place] = ToolResult(call.id, wording.unknown_tool(call.name, self._declarers), True)
         shares = dict(sorted(shares.items()))  # they start in the providers' order
         batches = [
             execute_safely(self._providers[owner], [calls[place] for place in places])

@@ -6,28 +6,24 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import takewhile
-from typing import Any
 from urllib.parse import urlsplit
-
-import msgspec
 
 from retinue.protocol import ToolCall
 from retinue.protocol.names import AGENT, STARTING
+from retinue.protocol.text import decode_object
 from retinue.tools import shell_commands
 from retinue.tools.rules_paths import path_allowed, path_restricted
 from retinue.tools.rules_syntax import EDITING, READING, Rule
 from retinue.tools.shell_options import acting_options
 
-_decode = msgspec.json.Decoder(dict[str, Any]).decode
 _WILDCARD = re.compile(r"(?<!\\)\*")
 _WRAPPERS = re.compile(
     r"\w+=.*|env|sudo|doas|time|timeout|nice|nohup|stdbuf|setsid|xargs|command|builtin|exec|eval|(ba|da|z)?sh",
     re.DOTALL,
 )
 _WRAPPED_WORDS = 12
-_DEFINES_ALIAS = re.compile(
-    r"""(-c\s+|--config-env[=\s]+)['"]?alias\.""", re.IGNORECASE
-)  # another name for any of git's
+# An alias gives any of git's commands another name.
+_DEFINES_ALIAS = re.compile(r"""(-c\s+|--config-env[=\s]+)['"]?alias\.""", re.IGNORECASE)
 # "Always" grants these with any further arguments, and every other command only as it stands.
 _EVERYDAY = re.compile(
     r"(git (diff|log|show|status|blame|add)|(cargo|go) (build|test)|npm test|pytest|ls)(?= |\Z)"
@@ -53,7 +49,7 @@ class Subject:
 def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
     tool = call.name
     try:
-        given = _decode(call.arguments or "{}")
+        given = decode_object(call.arguments or "{}")
         if tool == "bash":
             return _Command(_text(given["command"]), os.fspath(root))
         if tool in READING or tool in EDITING:
@@ -71,14 +67,6 @@ def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
     except (ValueError, KeyError, RecursionError):
         pass
     return Subject(tool)
-
-
-def arguments_of(call: ToolCall) -> dict[str, Any]:
-    """Empty if they are no JSON object."""
-    try:
-        return _decode(call.arguments)
-    except (ValueError, RecursionError):
-        return {}
 
 
 def domain_of(url: str) -> str:

@@ -35,9 +35,8 @@ _ANY_CASE = {name.lower(): ours for name, ours in CLAUDE_CODE_NAMES.items()} | {
 }
 _WITH_ARGUMENTS = frozenset({*READING, *EDITING, *STARTING, "bash", "web_fetch", "skill"})
 _RULE = re.compile(r"([^\s,()]+)(?:\((.*)\))?", re.DOTALL)
-_GRANTABLE = re.compile(
-    r"[^*]*\*?|mcp__[^*]+__.*"
-)  # a grant does not reach into servers that it does not name
+# A grant does not reach into servers that it does not name.
+_GRANTABLE = re.compile(r"[^*]*\*?|mcp__[^*]+__.*")
 _DOMAIN = re.compile(r"domain:\s*((?:[\w*-]{1,63}\.)*[\w*-]{1,63}\.?|\[[\da-fA-F:]{2,39}\])")
 
 

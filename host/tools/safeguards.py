@@ -4,10 +4,11 @@ import os
 from collections.abc import Collection
 
 from retinue.protocol import ToolCall
+from retinue.protocol.chat import arguments_of
 from retinue.tools import shell_commands, wording
 from retinue.tools.protected import is_protected
 from retinue.tools.rules import Folder, Judgement, Rules
-from retinue.tools.rules_subjects import arguments_of, command_fits
+from retinue.tools.rules_subjects import command_fits
 from retinue.tools.rules_syntax import EDITING
 from retinue.tools.sandbox import Shell
 from retinue.tools.shell_options import only_reads_within

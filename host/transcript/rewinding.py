@@ -1,6 +1,5 @@
 """Taking back whole turns."""
 
-import copy
 from collections.abc import Iterable
 
 import msgspec
@@ -58,10 +57,6 @@ def rewind_through(records: Iterable[r.Record], turns: int) -> r.Rewound:
 
 
 def _copy(window: r.Window) -> r.Window:
-    copied = copy.copy(window)
-    copied.messages, copied.turns, copied.request = (
-        list(window.messages),
-        list(window.turns),
-        list(window.request),
+    return msgspec.structs.replace(
+        window, messages=window.messages[:], turns=window.turns[:], request=window.request[:]
     )
-    return copied

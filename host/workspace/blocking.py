@@ -24,20 +24,13 @@ def check(stop: Event) -> None:
 
 async def stoppable(work: Callable[[Event], T]) -> T:
     """Runs `work` on a thread. A cancel sets its event, and is raised only once the work has ended."""
-    stop, ended = Event(), Event()
-
-    def run() -> T:
-        try:
-            return work(stop)
-        finally:
-            ended.set()
-
-    future = thread_future(run)
+    stop = Event()
+    future = thread_future(lambda: work(stop))
     try:
         return await future
     except asyncio.CancelledError:
         stop.set()
-        while not ended.is_set():
+        while not future.done():
             with suppress(asyncio.CancelledError, Exception):
                 await future
         raise

@@ -11,10 +11,10 @@ from threading import Event
 
 from loguru import logger
 
+from retinue.protocol.chat import arguments_of
 from retinue.runs.calls import CALL_ID
 from retinue.tools import ToolError
 from retinue.tools.rules import APPROVED, IN_FORCE
-from retinue.tools.rules_subjects import arguments_of
 from retinue.tools.safeguards import is_excluded
 from retinue.tools.sandbox import Sandbox, Shell, launcher
 from retinue.workspace import limits, wording
@@ -28,10 +28,8 @@ from retinue.workspace.writing import written_since
 # These refuse to work if their cache in the home folder is read-only.
 _CACHES = ("GOCACHE", "UV_CACHE_DIR", "CCACHE_DIR")
 # Until its index is refreshed, git would try to restore the hidden files too, and fail.
-_RESTORES, _REFRESH = (
-    re.compile(r"\bgit .*(reset|checkout|restore)"),
-    "git update-index -q --refresh &>/dev/null; ",
-)
+_RESTORES = re.compile(r"\bgit .*(reset|checkout|restore)")
+_REFRESH = "git update-index -q --refresh &>/dev/null; "
 _NO_NETWORK = re.compile(
     r"Network is unreachable|Could not resolve|failure in name resolution|Name or service not known"
     r"|Connection refused|Failed to connect|\b(EAI_AGAIN|ENETUNREACH|ENOTFOUND|ECONNREFUSED)\b"

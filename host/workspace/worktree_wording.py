@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from retinue.protocol.text import one_line
+from retinue.transcript.wording import worktree_kept
 from retinue.workspace.checkout import Worktree
 
 _MOST_PATHS = 30
@@ -29,7 +30,7 @@ def commit_message(worktree: Worktree) -> str:
 def handed_over(
     worktree: Worktree, merge: Sequence[str], changes: Sequence[str], left_out: Sequence[str]
 ) -> str:
-    lines = [_kept(worktree)]
+    lines = [worktree_kept(worktree.path, worktree.branch)]
     if merge:
         lines += [
             "Its work is committed there, and is not yet in your checkout.",
@@ -52,11 +53,8 @@ def handed_over(
 
 
 def not_handed_over(worktree: Worktree, cause: str) -> str:
-    return f"{_kept(worktree)}\nMerging that branch may miss some of its work, so look there first: {cause}"
-
-
-def _kept(worktree: Worktree) -> str:
-    return f"Its worktree is kept at {worktree.path} on the branch {worktree.branch}"
+    kept = worktree_kept(worktree.path, worktree.branch)
+    return f"{kept}\nMerging that branch may miss some of its work, so look there first: {cause}"
 
 
 def _some(paths: Sequence[str]) -> str:

@@ -1,8 +1,12 @@
 """Actor messages are plain immutable data, so an exchange can be logged as JSON and replayed."""
 
+import functools
+import json
 import math
+import operator
 from collections import defaultdict
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +17,7 @@ from retinue.actors import four_actors
 from retinue.actors.logic import Logic
 from retinue.protocol import Deliverable
 from retinue.protocol import messages as m
-from retinue.protocol.codec import decode_message, encode_message
+from retinue.protocol.codec import encode_message
 
 from support.family import COLOUR, Family
 from support.harness import answer, task, wait
@@ -30,6 +34,10 @@ SCALARS = {
     kinds.BoolType: st.booleans(),
     kinds.NoneType: st.none(),
 }
+
+
+def decode_message(text):
+    return msgspec.convert(json.loads(text), functools.reduce(operator.or_, MESSAGES))
 
 
 def values_of(kind):

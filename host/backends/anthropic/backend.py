@@ -8,7 +8,6 @@ from typing import Any
 from retinue.backends import wording
 from retinue.backends.aliases import ANTHROPIC_ALIASES
 from retinue.backends.anthropic.stream import THINKING, EventReader
-from retinue.backends.model_text import json_object
 from retinue.backends.remote import Exchange, RemoteBackend
 from retinue.backends.request import effort
 from retinue.backends.request.encoding import Json, encode
@@ -16,6 +15,7 @@ from retinue.backends.request.history import kept_data, tidy
 from retinue.backends.settings import ANTHROPIC, BEDROCK, VERTEX, ConfigurationError, Key
 from retinue.protocol import Attachment, Message, Request
 from retinue.protocol.attachments import PDF
+from retinue.protocol.text import json_object
 
 _DEFAULT_OUTPUT_TOKENS = 32_000
 

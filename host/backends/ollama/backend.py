@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from retinue.backends.base import BackendError, Refused, warn
-from retinue.backends.model_text import json_object
 from retinue.backends.ollama.stream import NativeReader
 from retinue.backends.openai.backend import OpenAI
 from retinue.backends.remote import Exchange
@@ -20,6 +19,7 @@ from retinue.backends.request.history import kept_data, results_unattached, tidy
 from retinue.backends.settings import OLLAMA, ConfigurationError, variable
 from retinue.protocol import Message, Reply, Request
 from retinue.protocol.attachments import PDF
+from retinue.protocol.text import json_object
 
 DEFAULT_WINDOW = 16_384
 _ANY_ID = re.compile(r"[!-~]{1,40}")

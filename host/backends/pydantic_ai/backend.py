@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from retinue.backends.base import BackendError
-from retinue.backends.loading import load_aside
+from retinue.backends.loading import load_aside, of_this_loop
 from retinue.backends.prices import Price, Rates
 from retinue.backends.request.omissions import Omissions
 from retinue.backends.settings import ConfigurationError, Key
@@ -53,11 +53,9 @@ class PydanticAI:
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         await self._price.load()
-        if (model := self._models.get(loop := asyncio.get_running_loop())) is None:
-            for closed in [each for each in list(self._models) if each.is_closed()]:
-                self._models.pop(closed, None)
+        if (model := self._models.get(asyncio.get_running_loop())) is None:
             made = await load_aside(self._new_model)
-            if (model := self._models.setdefault(loop, made)) is made:
+            if (model := of_this_loop(self._models, lambda: made)) is made:
                 await model.open()
         try:
             reply: Reply = await self._omissions.send(request, lambda each: model.ask(each, on_text))

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from retinue.backends.model_text import json_object, well_formed
+from retinue.backends.model_text import well_formed
 from retinue.protocol import ToolCall
+from retinue.protocol.text import json_object
 
 
 @dataclass(eq=False)

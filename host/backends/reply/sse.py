@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from retinue.backends.model_text import json_object
+from retinue.protocol.text import json_object
 
 LONGEST_EVENT = 16 * 2**20
 

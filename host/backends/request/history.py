@@ -13,8 +13,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from retinue.backends import wording
-from retinue.backends.model_text import json_object, well_formed
+from retinue.backends.model_text import well_formed
 from retinue.protocol import Attachment, Message, ToolCall
+from retinue.protocol.text import json_object
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 128

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from retinue.backends.base import BackendError
-from retinue.backends.loading import load_aside
+from retinue.backends.loading import load_aside, of_this_loop
 from retinue.backends.reply.reader import LONGEST_REPLY, Reader
 from retinue.backends.reply.sse import LONGEST_EVENT, Reported, StreamFault, TooLarge
 from retinue.backends.settings import Settings, checked_key
@@ -155,14 +155,7 @@ class Endpoint:
         return self.error(f"broke off its answer ({_first_cause(fault)})", "transient")
 
     def _of_this_loop(self) -> _Connections:
-        loop = asyncio.get_running_loop()
-        connections = self._connections.get(loop)
-        if connections is None:
-            for other in list(self._connections):
-                if other.is_closed():
-                    self._connections.pop(other, None)
-            connections = self._connections[loop] = _Connections(Slots(self._max_connections))
-        return connections
+        return of_this_loop(self._connections, lambda: _Connections(Slots(self._max_connections)))
 
     async def _open(self) -> "Client":
         connections = self._of_this_loop()

@@ -62,13 +62,8 @@ async def serve_host(
     """Serve a host's agents over stdio. `make_host` gets the `on_permission` to build it with."""
     async with make_host(ask_client) as host, host.conversation(session=session, id=id) as chat:
         core_of(chat).give(Given(is_strangers=True), None)
-        await _see_through(
-            run_of(
-                core_of(chat)
-                .borrow()
-                .serve(lambda provider: serve_stdio(provider, instructions=wording.INSTRUCTIONS))
-            )
-        )
+        serve = partial(serve_stdio, instructions=wording.INSTRUCTIONS)
+        await _see_through(run_of(core_of(chat).borrow().serve(serve)))
 
 
 async def _see_through(run: Run) -> None:
