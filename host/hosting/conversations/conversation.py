@@ -44,7 +44,7 @@ from retinue.transcript.history import History
 from retinue.transcript.transcript import Transcript
 
 _LEAVE_ALONE_FOR = 30.0  # after a worker has failed to open it, or it would be due again at once
-_CLAIM_AGAIN_AFTER = (0.25, 0.5, 1.0, 2.0, 4.0)  # and then at each poll: a lease ends without a signal
+_CLAIM_AGAIN_AFTER = (0.25, 0.5, 1, 2, 4, 4)  # and then at each poll: a lease ends without a signal
 T = TypeVar("T")
 Receipts = set[Receipt]
 

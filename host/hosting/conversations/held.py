@@ -41,6 +41,7 @@ from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work, can_sleep, only_waits, waits_in
 
 SLEEP_AFTER = 0.25  # seconds in which every agent has waited
+_CHILD_WAITS_FOR_CLAIM, _CLAIM_AGAIN_AFTER = 60.0, 0.5
 
 
 class Borrower(Protocol):
@@ -122,9 +123,21 @@ class Held:
             await self.comes_after
         self._prepared = await self._borrower.prepare()
         options = self._prepared.checked(self.tree.setup)
-        await self.transcript.open()
+        await self._claim_and_read()
         waiting = await self._waiting_mail()
         self.finish_opening(options, waiting)
+
+    async def _claim_and_read(self) -> None:
+        """A run that is another's child must work here, so it waits for a dead holder's lease to end."""
+        deadline = self._event_loop.time() + _CHILD_WAITS_FOR_CLAIM
+        while True:
+            try:
+                return await self.transcript.open()
+            except InUse:
+                run = self.live
+                if self.closing or not (run and run.link) or self._event_loop.time() >= deadline:
+                    raise
+            await asyncio.sleep(_CLAIM_AGAIN_AFTER)
 
     def finish_opening(
         self, prepared: r.Options | None = None, waiting: dict[str, Mail] | None = None
@@ -322,7 +335,7 @@ class Held:
             if not self.is_open:
                 await self.open()
         except InUse:
-            if not (goes_on and self._borrower.store):
+            if run.link or not (goes_on and self._borrower.store):
                 raise
             run.turn_back(Stop(MOVED))
         history = self.transcript.history
