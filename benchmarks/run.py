@@ -67,7 +67,11 @@ def compare(args, title, kind, peers, repeats, *options):
 
 
 def whole(args):
-    compare(args, "The whole path", "streamed", STREAMING, {1: 7, 20: 1, 200: 1})
+    repeats = {1: 7, 20: 1, 200: 1}
+    compare(args, "The whole path", "streamed", STREAMING, repeats)
+    floors = [fan_out(sys.executable, "streamed_sdk", n, repeat) for n, repeat in repeats.items()]
+    figures = (f"{each['cpu_us_per_delegation'] / 1000:.3g}" for each in floors)
+    print(f"| the SDK alone | {' | '.join(figures)} |")
 
 
 def paced(args):
@@ -84,7 +88,7 @@ def on_postgres(args):
 
 
 def bare(args):
-    compare(args, "Bare delegation", "peer", BARE, {100: 3, 1000: 1})
+    compare(args, "Bare delegation", "peer", BARE, {1: 31, 100: 3, 1000: 1})
 
 
 def run_script(*command):
@@ -98,7 +102,7 @@ def long_conversation(args):
 def scale(args):
     for n, repeat, sleep in ((10_000, 1, 1), (1000, 9, 0), (100_000, 1, 0)):
         print(json.dumps(fan_out(sys.executable, "peer_retinue", n, repeat, f"--sleep={sleep}")))
-    for case in ("live", "live_in_host", "resume"):
+    for case in ("live", "live_in_host", "resume", "poll"):
         run_script("scale.py", case)
 
 

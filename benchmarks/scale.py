@@ -5,6 +5,7 @@ import asyncio
 import gc
 import json
 import resource
+import statistics
 import sys
 import tempfile
 import threading
@@ -82,10 +83,8 @@ async def live(count=100_000):
 
 
 async def live_in_host(count=10_000):
-    """Fewer, since each child has a file."""
-
     async def converse():
-        async with host_of(crowd, count, FileStore(folder)) as host:
+        async with host_of(crowd, count, FileStore(folder, sync=False)) as host:
             assert (await host.run("go").result).text == "done"
 
     crowd = Crowd(count)
@@ -98,7 +97,7 @@ async def resume(count=1000):
 
     async def leave_unfinished():
         crowd = Crowd(count * CHILDREN_EACH)
-        async with host_of(crowd, CHILDREN_EACH, FileStore(folder)) as host:
+        async with host_of(crowd, CHILDREN_EACH, FileStore(folder, sync=False)) as host:
             for number in range(count):
                 host.conversation(id=f"ticket-{number}").run("go")
             await crowd.full.wait()
@@ -107,7 +106,7 @@ async def resume(count=1000):
         await leave_unfinished()
         gc.collect()  # a new process would not have the old host's garbage
         crowd, began = Crowd(count * CHILDREN_EACH), time.perf_counter()
-        async with host_of(crowd, CHILDREN_EACH, FileStore(folder)) as host:
+        async with host_of(crowd, CHILDREN_EACH, FileStore(folder, sync=False)) as host:
             runs = await host.resume_all()
             assert len(runs) == count
             await crowd.full.wait()
@@ -118,8 +117,29 @@ async def resume(count=1000):
     return {"seconds_until_all_ask_again": round(working, 2), "seconds_until_answered": round(answered, 2)}
 
 
+async def poll(count=5000):
+    """What `resume_all` costs when there is nothing to resume, at a tenth of `count` and at all of it."""
+
+    async def model(request):
+        return "done"
+
+    figures, finished = {}, 0
+    with tempfile.TemporaryDirectory() as folder:
+        async with Host(Scripted(model), store=FileStore(folder, sync=False), workspace=False) as host:
+            for size in (count // 10, count):
+                for _ in range(finished, size):
+                    await host.run("go").result
+                finished, times = size, []
+                for _ in range(51):
+                    began = time.perf_counter()
+                    assert not await host.resume_all()
+                    times.append(time.perf_counter() - began)
+                figures[f"ms_at_{size}"] = round(statistics.median(times) * 1000, 2)
+    return figures
+
+
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (live, live_in_host, resume)}
+    cases = {case.__name__: case for case in (live, live_in_host, resume, poll)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=list(cases))
     parser.add_argument("count", type=int, nargs="?", help="of children, or of conversations")
