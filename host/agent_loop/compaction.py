@@ -69,7 +69,7 @@ class Compactor:
 
     @property
     def window(self) -> float:
-        """As far as it is known."""
+        """The model's window in characters, or infinity while it is unknown."""
         settings, memory = self._conversation.settings, self._conversation.memory
         tokens = settings.limits.context_window or max(map(_window_of, settings.backends))
         return min(tokens * memory.characters_per_token, memory.refused_size)
@@ -79,7 +79,7 @@ class Compactor:
         return self.window - self.fixed
 
     def learn(self, spent: Spent | None) -> None:
-        """From the request that has just been answered."""
+        """Learns the size of a token from the request that has just been answered."""
         self._refusals = 0
         if spent and spent.input_tokens and self.window < math.inf:
             ratio = (self.fixed + self._conversation.history.size) / spent.input_tokens
@@ -94,7 +94,7 @@ class Compactor:
             await self._shorten()
 
     async def make_after(self, refusal: BackendError) -> bool:
-        """False if nothing more can go."""
+        """Makes room after the model has refused a request as too long. False if nothing more can go."""
         history, memory = self._conversation.history, self._conversation.memory
         size, known = history.size, memory.refused_size
         named = (getattr(refusal, "window", None) or math.inf) * memory.characters_per_token - self.fixed
@@ -108,7 +108,7 @@ class Compactor:
         return history.size < size
 
     async def summarise_all(self) -> None:
-        """Nothing has to go, so nothing does unless there is a summary for it."""
+        """Summarises all that the model has read. If no summary can be made, nothing is changed."""
         history = self._conversation.history
         read = self._boundary_before(self._first_unread())
         if read or history.window.aside.unsummarised:

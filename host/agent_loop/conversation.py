@@ -95,7 +95,7 @@ class Conversation:
         )
 
     def add_answer(self, child: Delegated) -> None:
-        """One that is on record, and that no bus or call is left to bring."""
+        """Adds a child's recorded answer, when no bus or call is left to bring it."""
         if (report := child.settled) and not child.delivered:
             turn = report.turn or earlier_result(
                 child.agent_id, child.task, report.result, escape=bool(child.terms)
@@ -136,7 +136,7 @@ class Conversation:
             self.run.record(r.MessageAdded(message=message, posted=posted.id))
 
     def note_facts(self) -> None:
-        """They stand in the instructions as they first were, so only a change enters as a message."""
+        """Records the facts. The instructions keep their first form, so a change enters as a message."""
         if self.settings.facts is None:
             return
         history, now = self.history, self.settings.facts()

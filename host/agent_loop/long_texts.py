@@ -123,7 +123,7 @@ class LongTexts:
         return writer.secrets.remove(data) if writer else data
 
     def keep(self, text: str) -> str | None:
-        """Where it is now, if anywhere."""
+        """Stores a text without its secrets, and gives its place, or None if it cannot be stored."""
         return self._keep(self._without_secrets(text), "txt")
 
     def _keep(self, data: bytes, suffix: str) -> str | None:

@@ -55,16 +55,11 @@ class LoopCore:
         self.use(settings)
 
     def use(self, settings: Settings) -> None:
-        """They hold from the next request on."""
+        """Replaces the settings, from the next request on."""
         self._memory.settings = settings
         if writer := self.transcript.writer:
             for backend in settings.backends:
                 writer.secrets.add(getattr(backend, "secret", None))
-
-    @property
-    def active(self) -> RunCore | None:
-        """The last run that got its turn."""
-        return self._memory.active
 
     @property
     def live(self) -> RunCore | None:
@@ -99,7 +94,7 @@ class LoopCore:
         return run
 
     async def forget_turns(self) -> None:
-        """Those that an earlier run left on the bus."""
+        """Drops the turns that an earlier run left on the bus."""
         if self._bus and self._bus.used:
             await self._bus.drain()
 

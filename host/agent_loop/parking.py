@@ -32,7 +32,7 @@ async def take_arrivals(run: RunCore, bus: BusCore) -> tuple[Deliverable, ...]:
 
 
 def _put_back(bus: BusCore, arrivals: Future[tuple[Deliverable, ...]]) -> None:
-    """They belong to the conversation's next run."""
+    """Returns the turns that a cancelled run had drained, for the conversation's next run."""
     with contextlib.suppress(SystemFailure):  # then the port puts them back, if they come at all
         bus.send(m.Restore(bus.id, arrivals.get()))
 

@@ -53,7 +53,7 @@ async def take_up(conversation: Conversation, families: Sequence[Family]) -> lis
 
 
 async def settle_left_behind(run: RunCore) -> None:
-    """The children that code had started before a restart, and has ended without asking for again."""
+    """Settles the children that code started before a restart, and did not ask for again afterwards."""
     for child in run.transcript.history.children.unsettled():
         if child.by_code and child.halted and not any(scope.child(child.agent_id) for scope in run.scopes):
             await _settle(run, child, None)

@@ -46,7 +46,7 @@ class Throttle:
             del _THROTTLES[self._key]
 
     def try_enter(self, tree: Gate | None) -> bool:
-        """The usual case, with no wait."""
+        """Takes a place if that needs no wait, which is the usual case."""
         if tree or self._paused_until > self._loop.time() or not self._gate.try_enter():
             return False
         self._in_flight += 1
@@ -90,7 +90,7 @@ class Throttle:
             self.pauses_in_vain += 1
 
     def is_hopeless(self, max_retries: int) -> bool:
-        """If so, many waiters taking their tries in turn, each with a pause, would only add hours."""
+        """Whether 429s have gone on so long that each waiter's further tries would only add hours."""
         return self.pauses_in_vain > max_retries and self._loop.time() - self._refusing_since > _PATIENCE
 
     def pause(self, seconds: float) -> None:

@@ -178,7 +178,7 @@ class ToolRound:
         self._keep_aside(run.loop.create_task(self._tell_outcome(flight)))
 
     def take_up_aside(self, known: OpenCall) -> None:
-        """One that was set aside before a restart."""
+        """Makes again a call that was set aside before a restart."""
         flight = self._launch([known])
         if activity := self._run.shared.activity:
             flight.batch.strand = Strand(activity)

@@ -98,7 +98,7 @@ def recall(given: Options, meta: Mapping[str, Any]) -> Options:
 
 
 def flags_to_repeat(options: Options, meta: Mapping[str, Any]) -> list[str]:
-    """Those that `recall` would not give back from `meta`, which is empty for a new session."""
+    """Gives the flags that `recall` would not take from `meta`, which is empty for a new session."""
     now, flags = to_meta(options), []
     kept = {key.replace("-", "_") for key in now if now[key] == (meta or now).get(key)}
     kept -= {"settings", *_FOLDERS, *(["root"] if options.trust else [])}

@@ -97,7 +97,7 @@ class Delegation(Link[RunCore]):
 
     @property
     def attachments(self) -> tuple[Attachment, ...]:
-        """Those of the parent's that the brief names."""
+        """The attachments in the parent's conversation that the brief names."""
         return named_in(self.prompt, self.parent.transcript.history.window.messages) if self.parent else ()
 
     @property
@@ -115,7 +115,7 @@ class Delegation(Link[RunCore]):
         return wording.result_text(self.agent_id, result)
 
     def word_turn(self, result: RunResult, text: str) -> tuple[str, str, str]:
-        """Head, body and tail."""
+        """Gives the head, body and tail of the turn that reports the child's end."""
         return (
             wording.turn_head(
                 self.agent_id, self.call_id, self.label or self.prompt, result.outcome == "completed"
@@ -125,7 +125,7 @@ class Delegation(Link[RunCore]):
         )
 
     def forgotten(self) -> None:
-        """It was refused, or has drained."""
+        """Is called once the child has been refused, or has drained."""
 
     async def wait_for_slot(self) -> None:
         """In a pool that queues, `spawn` must await this before it starts any work."""
@@ -210,7 +210,7 @@ class Delegation(Link[RunCore]):
     # Stopping
 
     def stop(self) -> None:
-        """The supervisor's signal."""
+        """Stops the child's `spawn` and its run, on the supervisor's word."""
         self.cancel_scope.stop()
         if self._spawning and (self.wedged or not getattr(self._spawning, "cancelling", int)()):
             self._spawning.cancel()
@@ -263,7 +263,7 @@ class Delegation(Link[RunCore]):
             self._concluding = self.context.run(asyncio.ensure_future, self._review_and_report(result))
 
     async def _review_and_report(self, result: RunResult) -> None:
-        """No stop interrupts it."""
+        """Runs the hooks and the wrap-up, and then reports. No stop interrupts it."""
         if not self.reviewed:
             result = await review(self, result, after=self.greeting)
         try:
@@ -359,7 +359,7 @@ class Delegation(Link[RunCore]):
             )
 
     def _was_shown(self, state: str) -> bool:
-        """Before a restart."""
+        """Whether the parent's stream had this state of the child before a restart."""
         if (earlier := self.earlier) is None or self.parent is None:
             return False
         if state == "asking":

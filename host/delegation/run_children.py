@@ -162,7 +162,7 @@ class RunChildren:
         batch.unpark_all()
 
     def _release_batches(self, text: str) -> None:
-        """The composer will not answer them."""
+        """Answers the open batches with `text`, when the composer no longer will."""
         for key, batch in self._batches.items():
             verdicts = [getattr(call, "verdict", None) or m.Verdict(text, True) for call in batch.calls]
             batch.finish(m.BatchDone(self.id, key, tuple(verdicts)))
@@ -276,7 +276,7 @@ class RunChildren:
             self.run.rounds.hurry()
 
     def _reopen_question(self, child: Delegation) -> None:
-        """At once, since the parent may answer before the child has got as far as asking again."""
+        """Puts a resumed child's question again, as the parent may answer before the child asks anew."""
         assert child.earlier and self.run
         asked, own = child.earlier.asked, self.run.transcript.of_unsettled(child.earlier)
         key = asked and asked.question.asked_in

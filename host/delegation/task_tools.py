@@ -149,7 +149,7 @@ class PoolTools:
         return delegation
 
     async def resume(self, children: Sequence[Delegated]) -> None:
-        """Those whose starting call has returned already."""
+        """Starts again the children whose starting call had returned before a restart."""
         run = current_core()
         made = [self.start(run, child.call_id or "", self._on_record(child, True)) for child in children]
         await self.pool.execute(run, [each for each in made if isinstance(each, Delegation)])

@@ -173,7 +173,7 @@ class Member:
     # Tools
 
     def _their_tools(self) -> list[Provider]:
-        """The application's. An agent's own are not subject to its list of the host's."""
+        """Gives the application's providers: the agent's own, and then the host's."""
         setup, agent = self.tree.setup, self.agent
         coded = setup.roster.coded.get(agent.name) if agent else None
         return [each for each in (coded and coded.tools, setup.tools) if each]
@@ -221,7 +221,7 @@ class Member:
         )
 
     async def _say_what_is_amiss(self) -> None:
-        """Not sooner, since a warning is an event of a run."""
+        """Warns of rules and settings that have no effect. A warning is an event, so it needs a run."""
         tree, agent = self.tree, self.agent
         if not self.depth:
             await tree.check_rules(lambda: self.project_tools(None))

@@ -55,7 +55,7 @@ class Project:
         )
 
     def facts(self, rules: Rules) -> tuple[dict[str, str], Iterable[str]]:
-        """And what is wrong with the notes."""
+        """Gives the platform and the project's notes, and what is wrong with the notes."""
         notes, problems = read_notes(self.root, self.may_read(rules))
         facts = {"platform": wording.platform(platform.system(), current_branch(self.root))}
         return facts | ({"notes": wording.notes(notes)} if notes else {}), problems

@@ -40,7 +40,10 @@ class Toolbox(ToolRegistry):
         return tools
 
     def replaces_built_in(self, name: str) -> bool:
-        """Also where this agent lacks it, but for delegation tools: an application may bring those."""
+        """Whether an application's tool has the name of a built-in one.
+
+        That holds even if this agent lacks the built-in, unless it delegates: an application may bring those.
+        """
         declarers = self._declarers.get(name)
         if not declarers or declarers[0] >= self._first_built_in:
             return False

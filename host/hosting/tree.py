@@ -112,7 +112,7 @@ class Tree:
         )
 
     async def ask_person(self, request: PermissionRequest) -> Answer:
-        """By the `on_permission` that the conversation has now."""
+        """Asks through the `on_permission` that the conversation has now."""
         answer: Answer = await call_back(self.terms.prompt or leave_for_later, request)
         return answer
 
@@ -126,7 +126,7 @@ class Tree:
         return self._facts
 
     def known_facts(self) -> dict[str, str]:
-        """As the root last read them, which spares each child the disk."""
+        """Gives the facts as the root last read them, which spares each child the disk."""
         return self._facts or self.read_facts()
 
     def _names_known_unasked(self) -> list[str]:
@@ -154,7 +154,7 @@ class Tree:
             self.warn(*(f"The rule {rule} matches no tool." for rule in unmatched))
 
     def warn(self, *warnings: str) -> None:
-        """Once in a conversation."""
+        """Publishes each warning that this conversation has not had yet."""
         for warning in warnings:
             if warning not in self._warned and (run := current_core()):
                 self._warned.add(warning)

@@ -143,7 +143,7 @@ class Ledger:
         self.limit_to(budget)
 
     def limit_to(self, budget: Budget | None, so_far: Spent | None = None) -> None:
-        """`so_far` is what counts towards it, if the run has had no cap to count that."""
+        """Sets the budget. A run that had no cap until now starts with `so_far` counted against it."""
         self.budget = budget
         if budget is None or (budget.max_total_tokens is budget.max_cost is None and budget.max_seconds != 0):
             self.cap = None
@@ -154,7 +154,7 @@ class Ledger:
             self.cap.counted = so_far
 
     def carry_over(self, spent: Spent | None, budgeted: Spent | None, agents: int) -> None:
-        """From before a restart. The ancestors carry over their own."""
+        """Adds what was spent and started before a restart. The ancestors carry over their own."""
         self.spent, self.agents = add_spent(self.spent, spent), self.agents + agents
         if self.cap:
             self.cap.counted = add_spent(self.cap.counted, budgeted)

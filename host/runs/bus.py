@@ -66,7 +66,7 @@ class BusCore:
         return self.request(lambda ticket: m.AwaitNews(self.id, ticket), True)
 
     def close_own_operations(self) -> None:
-        """Those that the application opened."""
+        """Closes the operations that the application opened, and leaves those of children."""
         self._on_record.clear()
         if self.used:
             self.send(m.CloseAll(self.id, children=False))
@@ -87,7 +87,7 @@ class BusCore:
         self._on_record = set(history.operations)
 
     def recorded(self, asking: Future[T], records: Callable[[T], Iterable[r.Payload]]) -> Future[T]:
-        """The same answer, once the records of it are stored."""
+        """Gives the answer of `asking`, but only once its `records` are stored."""
         if (transcript := self.transcript) is None or (writer := transcript.writer) is None or writer.closed:
             return asking
         promise: Promise[T] = Promise(loop := self.system.port.loop)
@@ -111,7 +111,7 @@ class BusCore:
         return promise
 
     def keyed(self, turn: Deliverable | None, operation: str | None) -> Deliverable | None:
-        """With a key, by which a record tells whether the model has read it."""
+        """Gives the turn a key, by which a record tells whether the model has read it."""
         if turn is None or self.transcript is None:
             return turn
         key = current_world().new_id("turn")
@@ -214,7 +214,7 @@ def _require_text(**values: object) -> None:
 
 
 def _checked(turn: Deliverable) -> Deliverable:
-    """On the caller's side, where a mistake stops no children. `extras` may be given as a mapping."""
+    """Checks a turn on the caller's side, where a mistake stops no children. `extras` may be a mapping."""
     if not isinstance(turn, Deliverable):
         raise TypeError(f"deliverable must be a Deliverable, not {type(turn).__name__}")
     _require_text(kind=turn.kind, head=turn.head, body=turn.body, tail=turn.tail)

@@ -74,7 +74,7 @@ def _batches(batch: CallBatch | None) -> Iterator[CallBatch]:
 
 @contextmanager
 def _paused(run: RunCore, countdowns: Sequence[Countdown | Strand]) -> Iterator[None]:
-    """From any thread."""
+    """Pauses the countdowns on their run's loop, so any thread may use it."""
     for countdown in countdowns:
         call_on(run.loop, countdown.pause)
     try:
@@ -97,7 +97,7 @@ async def in_thread(function: Callable[[], T]) -> T:
 
 
 async def call_back(callback: Callable[..., Any], *args: Any) -> Any:
-    """The application's function. A sync one may block, so it gets a thread."""
+    """Calls a function of the application's. A sync one may block, so it gets a thread."""
     given = (
         callback(*args) if inspect.iscoroutinefunction(callback) else await in_thread(lambda: callback(*args))
     )

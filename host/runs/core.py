@@ -114,7 +114,7 @@ class RunCore:
 
     @classmethod
     def stand_in(cls, system: SystemCore | None = None, shared: Shared | None = None) -> "RunCore":
-        """In place of a run that was never made, or that another process has."""
+        """Makes an ended run to stand for one that was never made, or that another process has."""
         run = Context().run(cls, system, shared=shared)
         run.over = True
         if system:
@@ -128,7 +128,7 @@ class RunCore:
         return self.link.parent if self.link else None
 
     def lineage(self) -> Iterator["RunCore"]:
-        """Itself, and all that wait for it."""
+        """Gives this run, and then each run above it that waits for it."""
         run: RunCore | None = self
         while run is not None:
             yield run
@@ -171,12 +171,12 @@ class RunCore:
         return spent_beyond(self.ledger.spent, self.reported) if self.reported else self.ledger.spent
 
     def publish(self, event: AnyEvent, again: bool = False) -> None:
-        """With `again`, it was told before a restart."""
+        """An event that is published `again` was stored before a restart, and is not stored twice."""
         if not self.over:
             self.stream.publish(event, again or (self.is_catching_up and _retraces(event)))
 
     def note_wait_is_over(self) -> None:
-        """For a wait that ended while the run was asleep or suspended."""
+        """Publishes the end of a wait that ended while the run was asleep or suspended."""
         if self.is_catching_up:
             self.publish(StateChanged("working"))
 
@@ -272,7 +272,7 @@ class RunCore:
             self._finish(result)
 
     def start_clock(self, worked: float | None = None) -> None:
-        """Whenever its budget changes. `worked` is its working time from before a restart."""
+        """Applies the budget's `max_seconds`. `worked` is its working time from before a restart."""
         if (most := self.ledger.budget and self.ledger.budget.max_seconds) or self.working_time:
             if self.working_time is None:
                 is_tree = self.shared.activity and not (
@@ -292,7 +292,7 @@ class RunCore:
             self.record(r.Worked(seconds=seconds))
 
     def turn_back(self, cause: Stop) -> NoReturn:
-        """From its own first step."""
+        """Stops the run from inside its own first step, before it has done anything."""
         self.cancel_scope.stop(cause)
         raise asyncio.CancelledError
 

@@ -35,7 +35,7 @@ class Countdown:
 
     @property
     def elapsed(self) -> float:
-        """It only has meaning beside an earlier reading."""
+        """A clock that stands still during pauses. Only the difference of two readings means anything."""
         return self._loop.time() - self.paused
 
     @property

@@ -11,7 +11,7 @@ MAX_SENT_BACK = 3
 
 
 async def review_answer(run: RunCore, result: RunResult, times_sent_back: int) -> RunResult | hooks.Deny:
-    """For a run that can go on working. With a `Deny`, it must."""
+    """Shows the hooks the answer of a child that can go on working. A `Deny` sends it back to work."""
     link = run.link
     if not (link and link.hooks):
         return result
@@ -25,7 +25,7 @@ async def review_answer(run: RunCore, result: RunResult, times_sent_back: int) -
 async def review(
     link: Link[RunCore], result: RunResult, after: "asyncio.Future[None] | None" = None
 ) -> RunResult:
-    """For a child that cannot be sent back to work. It needs a task of its own."""
+    """Shows the hooks the end of a child that cannot be sent back to work. It needs a task of its own."""
     child = link.run or stand_in(link)
     CURRENT.set(child)
     if after:
@@ -36,7 +36,7 @@ async def review(
 
 
 def stand_in(link: Link[RunCore]) -> RunCore:
-    """For the hooks to see, in place of a run that was never made or belongs to another process."""
+    """Gives the hooks a run to see, where the child's was never made or belongs to another process."""
     run = RunCore.stand_in(shared=link.parent.shared if link.parent else None)
     run.link = link
     return run

@@ -159,7 +159,7 @@ class Settings:
         return under_blocks(given, *blocks)._replace(variables=self._variables())
 
     def scripts(self) -> Iterator[Path]:
-        """Those that a hook or an MCP server names, whether or not it is trusted."""
+        """Gives the scripts that a hook or an MCP server names, whether or not it is trusted."""
         return (script for wish in self._programs() for script in scripts_named(wish))
 
     def hooks(
@@ -235,7 +235,7 @@ class Settings:
     # Reading
 
     def _read_catalogs(self, catalog: Catalog) -> None:
-        """One is for a project that is trusted, and one for a project that is not."""
+        """Makes two catalogs: one for when the project is trusted, and one for when it is not."""
         trusted, own = _enabled(self._files), _enabled(self._users + self._given)
         wanted = sorted({*trusted, *own})
         folders = (

@@ -200,7 +200,7 @@ class Desk:
         self.hear(answer)
 
     def hear(self, answer: r.PromptAnswered) -> None:
-        """It is on record, with what it grants."""
+        """Wakes the prompt whose answer has been recorded, and any that its grants now settle."""
         if waiter := self._waiters.pop(answer.id, None):
             waiter.answer.resolve(answer)
         for other in list(self._waiters.values()) if answer.reply == "always" else ():
@@ -237,14 +237,14 @@ def _request(
 
 
 def given_answer(opened: r.PromptOpened, reply: Answer) -> r.PromptAnswered:
-    """Of `Chat.answer`, where any text but "deny" answers a question, as "always" does "How often?"."""
+    """Reads a reply to `Chat.answer`. To a question, such as "How often?", even "always" is text."""
     if opened.tool == ASK_USER and reply in ("once", "always"):
         return r.PromptAnswered(id=opened.id, reply="text", text=str(reply))
     return _read_answer(opened, reply)
 
 
 def _prompt_id(run: RunCore | None, call_id: str) -> str:
-    """The same after a restart. A call may meet several policies, and so several prompts."""
+    """Gives an id that is the same after a restart. A call may meet several policies, and so prompts."""
     batch, key = current_batch(), run.transcript.history.call_key(call_id) if run else None
     if batch is None or key is None:
         return current_world().new_id("prompt")

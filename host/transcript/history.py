@@ -159,7 +159,7 @@ class History(State):
         return self.unfinished and not (waiting and (waiting.until is None or waiting.until > now))
 
     def standing(self, now: float, asking_since: float | None) -> Standing:
-        """Of a root."""
+        """Gives the state under which a store lists the conversation. It is only for a root's history."""
         run, alarms = self.open_run, [each.at for each in self.schedules.values()]
         if not self.unfinished:
             return Standing("idle", min(alarms, default=None))
