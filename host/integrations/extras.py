@@ -9,4 +9,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ImportError(f"{error}. This needs an extra: pip install 'retinue[{extra}]'") from error
+        advice = f"This needs an extra. In Retinue's source folder, run: pip install '.[{extra}]'"
+        raise ImportError(f"{error}. {advice}") from error

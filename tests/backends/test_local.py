@@ -190,5 +190,5 @@ def test_bad_settings_are_refused(settings, words):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ConfigurationError, match=r"retinue\[local\]"):
+    with pytest.raises(ConfigurationError, match=r"\.\[local\]"):
         Local("a/b")

@@ -383,7 +383,7 @@ async def test_a_sync_node_starts_no_request_after_a_cancel():
 def test_a_missing_package_names_its_extra(monkeypatch, module, package, extra):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"retinue.integrations.{module}", raising=False)
-    with pytest.raises(ImportError, match=rf"retinue\[{extra}\]"):
+    with pytest.raises(ImportError, match=rf"\.\[{extra}\]"):
         importlib.import_module(f"retinue.integrations.{module}")
 
 

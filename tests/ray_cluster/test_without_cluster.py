@@ -59,7 +59,7 @@ def test_an_event_is_packed_without_the_name_that_pickle_must_search_every_modul
 def test_a_missing_extra_is_named():
     program = "import sys; sys.modules['ray'] = None; import retinue.integrations.ray"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "ImportError" in done.stderr and "retinue[ray]" in done.stderr
+    assert "ImportError" in done.stderr and ".[ray]" in done.stderr
 
 
 def test_the_script_starts_nothing_where_no_namespace_can_be_made(tmp_path):

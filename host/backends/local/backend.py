@@ -65,7 +65,9 @@ class Local:
         self._declarations = Declarations(self.name, strict=False)
         self._engines: dict[asyncio.AbstractEventLoop, Engine] = {}
         if not all(map(importlib.util.find_spec, ("mistralrs", "huggingface_hub", "psutil"))):
-            raise ConfigurationError("local: models need an extra: pip install 'retinue[local]'")
+            raise ConfigurationError(
+                "local: needs an extra. In Retinue's source, run: pip install '.[local]'"
+            )
 
     @property
     def name(self) -> str:

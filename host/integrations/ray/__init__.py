@@ -3,7 +3,9 @@
 from importlib.util import find_spec as _find_spec
 
 if _find_spec("ray") is None:
-    raise ImportError("retinue.integrations.ray needs the ray extra: pip install 'retinue[ray]'", name="ray")
+    raise ImportError(
+        "This needs an extra. In Retinue's source folder, run: pip install '.[ray]'", name="ray"
+    )
 
 from retinue.integrations.ray.pool import RayPool
 from retinue.integrations.ray.worker import worker_system
