@@ -1,18 +1,23 @@
+import inspect
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from retinue import Host
 from retinue.protocol import ToolCall
 
-from support.model_server import ModelServer
+from support.front_end import FrontEnd
+from support.model_server import ModelServer, Stall
+from support.programs import Programs
+from support.stores import eventually
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-[README_CODE] = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
 
 
 def run_python(*arguments, cwd, env=None):
@@ -68,18 +73,72 @@ def delegating_model(seen):
     return [ToolCall("", "agent", '{"description": "Look", "prompt": "Look around."}')]
 
 
-def test_the_readmes_example_runs(tmp_path):
+def program_of(page, number=0):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[number]
+
+
+def test_the_readmes_service_answers_a_user(tmp_path):
+    with ModelServer(delegating_model) as server, Programs(tmp_path, server.env) as programs:
+        service = programs.start("-c", program_of("README.md").replace("port=8000", "port=0"))
+        address = eventually(lambda: service.find(r"http://\S+"))[0]
+        (user := FrontEnd()).write("Where are retries handled?").post(address)
+        assert "The agent says: It is all in retry.py." in str(user.messages)
+        service.process.send_signal(signal.SIGINT)
+        assert "Traceback" not in str(service.finish())
+
+
+def test_the_readmes_fan_out_pays_for_no_finished_review_after_a_kill(tmp_path):
+    for name in ("a.py", "b.py"):
+        (tmp_path / name).write_text("pass")
+    asked = []
+
+    def reviewer(seen):
+        asked.append(seen.prompt)
+        return Stall() if asked.count("b.py") == 1 and seen.prompt == "b.py" else f"{seen.prompt} is fine."
+
+    with ModelServer(reviewer) as server, Programs(tmp_path, server.env) as programs:
+        first = programs.start("-c", program_of("README.md", 1))
+        server.wait_for(lambda: len(asked) == 2)
+        eventually(lambda: "done" in str(programs.run("-m", "retinue", "show", "audit-1", "--store", "jobs")))
+        first.process.kill()
+        first.process.wait()
+        assert programs.run("-c", program_of("README.md", 1)) == ["a.py is fine.", "b.py is fine."]
+    assert sorted(asked) == ["a.py", "b.py", "b.py"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("page", ["host.md", "daemon.md", "context.md", "tools.md", "tracing.md"])
+def test_the_program_that_opens_a_guide_runs(page, tmp_path):
     with ModelServer(delegating_model) as server:
-        assert "The agent says: It is all in retry.py." in run_python(
-            "-c", README_CODE, cwd=tmp_path, env=server.env
-        )
+        printed = run_python("-c", program_of(f"docs/{page}"), cwd=tmp_path, env=server.env)
+    assert "The agent says: It is all in retry.py." in printed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_every_parameter_of_host_is_on_its_page():
+    page = (ROOT / "docs/host.md").read_text()
+    assert [name for name in inspect.signature(Host).parameters if f"`{name}`" not in page] == []
+
+
+def test_nothing_tells_a_user_to_install_retinue_from_an_index():
+    texts = [*PAGES, *(ROOT / "host").rglob("*.py"), *(ROOT / "examples").rglob("*.py")]
+    assert [path.name for path in texts if "retinue[" in path.read_text()] == []
 
 
 def test_the_readme_lists_every_page():
