@@ -31,6 +31,8 @@ class Later:
     default: object = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.timeout, timedelta | int | float | None):
+            raise TypeError(f"timeout must be a timedelta or seconds, not {self.timeout!r}")
         if self.seconds is not None and not 0 <= self.seconds < float("inf"):
             raise ValueError(f"timeout must be a time that is not negative, not {self.timeout!r}")
 
@@ -77,19 +79,19 @@ async def late_result(run: RunCore, call: OpenCall) -> ToolResult:
 
 
 def as_settled(call_key: str, result: object) -> r.CallSettled:
-    """`result` is what a tool might have returned, or a `ToolError`."""
+    """`result` is what a tool might have returned, a `ToolResult` or a `ToolError`."""
     if not (isinstance(call_key, str) and 0 < len(call_key.encode(errors="replace")) <= _LONGEST_KEY):
         raise ValueError(f"{repr(call_key)[:60]} is not the key of a call")
-    try:
-        text, attachments = (
-            (str(result), []) if isinstance(result, ToolError) else as_result("settle", result)
-        )
-    except ToolError as error:
-        raise TypeError(str(error)) from None
-    if len(text) > MAX_RESULT_CHARACTERS:
-        raise ValueError(
-            f"the result has {len(text):,} characters, and the limit is {MAX_RESULT_CHARACTERS:,}"
-        )
+    if isinstance(result, ToolError):
+        result = ToolResult("", str(result), True)
+    elif not isinstance(result, ToolResult):
+        try:
+            text, attachments = as_result("settle", result)
+        except ToolError as error:
+            raise TypeError(str(error)) from None
+        result = ToolResult("", text, False, tuple(attachments))
+    if (size := len(result.content)) > MAX_RESULT_CHARACTERS:
+        raise ValueError(f"the result has {size:,} characters, and the limit is {MAX_RESULT_CHARACTERS:,}")
     return r.CallSettled(
-        key=call_key, result=text, is_error=isinstance(result, ToolError), attachments=tuple(attachments)
+        key=call_key, result=result.content, is_error=result.is_error, attachments=result.attachments
     )

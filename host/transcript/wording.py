@@ -38,7 +38,7 @@ def worktree_kept(path: str, branch: str) -> str:
 
 def earlier_result(agent_id: str, task: str, text: str, escape: bool) -> Deliverable:
     """`escape` is for a parent that also reads markup, which the child's text must not pass for."""
-    head = f"{AUTOMATED} News of your agent {agent_id} ({task}), from before the interruption:"
+    head = f"{AUTOMATED} News of your agent {agent_id} ({task}):"
     return Deliverable("subagent", head, html.escape(text, quote=False) if escape else text)
 
 

@@ -9,7 +9,10 @@ import pytest
 
 from retinue import AgentLoop, Budget, Later, ToolError, Tools, current_run
 from retinue.backends import BackendError
+from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.schedules import next_time
+from retinue.protocol import ToolResult
+from retinue.protocol.records import PromptAnswered
 from retinue.system.handle import core_of
 from retinue.system.world import current_world
 
@@ -184,6 +187,58 @@ async def test_the_first_settle_is_the_result_at_any_depth(system, how, result):
         '{"passed":true}' if isinstance(result, dict) else str(result),
         isinstance(result, ToolError),
     )
+
+
+@pytest.mark.guarantee("fleet.later")
+@virtual_time
+async def test_a_tool_result_settles_a_call_as_it_is(system):
+    shop, model = Shop(), Model(call("build"), "Seen.")
+    async with Replicas(system, model, **shop.options) as replicas:
+        run = (chat := (await replicas.host()).conversation(id="c")).send("go")
+        await standstill()
+        await chat.settle(*shop.keys, ToolResult("any", "It failed.", True))
+        await run.result
+    assert [(each.content, each.is_error) for each in model.requests[1].messages[-1:]] == [
+        ("It failed.", True)
+    ]
+
+
+@pytest.mark.guarantee("fleet.asleep")
+@pytest.mark.parametrize("worker", [False, True])
+@pytest.mark.parametrize("answered", ["before", "afterwards"])
+@virtual_time
+async def test_a_new_run_does_not_take_the_place_of_one_that_sleeps(system, worker, answered):
+    shop = Shop()
+    async with Replicas(system, Model(call("pay"), forever), worker=worker, **shop.options) as replicas:
+        host = await replicas.host()
+        first = await visit(host, lambda chat: chat.run("go"))
+        await standstill()
+        async with host.conversation(id="c", keep_running=True) as chat:
+            with pytest.raises(RuntimeError, match="still running"):
+                chat.run("other")
+            del first
+            gc.collect()
+            await standstill()
+            (prompt,) = await chat.prompts()
+            if answered == "before":
+                replicas.store.post("c", as_item(PromptAnswered(id=prompt.id, reply="once")))
+            refused = await chat.run("other").result
+            assert refused.outcome == "failed"
+            assert "still running" in refused.detail or (worker and "in use" in refused.detail)
+            if answered == "afterwards":
+                await chat.answer(prompt.id, "once")
+        await standstill()
+        assert shop.paid == [1]
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@virtual_time
+async def test_a_run_whose_place_a_new_one_takes_after_a_restart_ends_for_those_who_follow_it(system):
+    async with Replicas(system, Model(call("pay"), "Fine."), **Shop().options) as replicas:
+        first = await visit(await replicas.host(), lambda chat: chat.send("go"))
+        await standstill()
+        second = await visit(await replicas.host(), lambda chat: chat.run("Never mind.").result)
+        assert ((await first.result).outcome, second.text) == ("cancelled", "Fine.")
 
 
 @pytest.mark.guarantee("fleet.later")

@@ -16,7 +16,7 @@ from retinue.agent_loop.opening import Plan
 from retinue.hosting.conversations import mail as mailbox
 from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.following import FollowedRun, Follower, Receipt
-from retinue.hosting.conversations.held import Held
+from retinue.hosting.conversations.held import STILL_RUNNING, Held
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.recording import KEYED
@@ -195,9 +195,9 @@ class Conversation:
         if self._alarm:
             self._alarm.cancel()
         is_wanted = (self._chats or self._is_kept) and not self.host.leaves_to_workers(self.given)
-        if not (
-            is_wanted and (standing.state == "waiting" or (standing.state == "idle" and history.schedules))
-        ):
+        is_due = held.is_asleep and standing.state == "working"  # its mail came while it was being looked at
+        sleeps = standing.state == "waiting" or (standing.state == "idle" and history.schedules)
+        if not (is_wanted and (sleeps or is_due)):
             return False
         if standing.wake_at is not None:
             self._set_alarm(standing.wake_at - now, lambda: self._chore(self._attend))
@@ -270,12 +270,15 @@ class Conversation:
     # Runs
 
     def _begin(self, held: Held, plan: Plan, *, by_name: bool) -> RunCore:
-        run = held.start(plan, by_name=by_name)
+        spares_sleeper = self._is_asleep or self.host.leaves_to_workers(self.given)
+        run = held.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
         self._is_asleep = False
         self.host.note(self)
         return run
 
     def start(self, plan: Plan, *, by_name: bool = True) -> Run:
+        if plan.mode == "new" and any(each.began_here and not each.result.done() for each in self.followers):
+            raise RuntimeError(STILL_RUNNING)
         return self._handle(self._begin(self.borrow(), plan, by_name=by_name), None, plan.answer_format)
 
     def resume(self, answer_format: AnswerFormat | None, *, by_name: bool = True) -> Run:

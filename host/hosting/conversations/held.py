@@ -41,6 +41,7 @@ from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work, can_sleep, only_waits, waits_in
 
 SLEEP_AFTER = 0.25  # seconds in which every agent has waited
+STILL_RUNNING = "this conversation is still running: wait for its result, send it a message, or cancel it"
 _CHILD_WAITS_FOR_CLAIM, _CLAIM_AGAIN_AFTER = 60.0, 0.5
 
 
@@ -294,11 +295,14 @@ class Held:
 
     # Runs
 
-    def start(self, plan: Plan, *, by_name: bool = True) -> RunCore:
-        """One that is not started `by_name` leaves alone a conversation that may be ending its process."""
+    def start(self, plan: Plan, *, by_name: bool, spares_sleeper: bool) -> RunCore:
+        """One that is not started `by_name` leaves alone a conversation that may be ending its process.
+
+        A new run takes the place of an unfinished one, except with `spares_sleeper` of one that is asleep.
+        """
 
         async def admit(run: RunCore) -> Plan:
-            return await self._admit(run, plan, by_name)
+            return await self._admit(run, plan, by_name, spares_sleeper)
 
         return self._loop.start(plan._replace(admit=admit), self._shared(), self._track)
 
@@ -326,9 +330,13 @@ class Held:
     def _drained(self, run: RunCore) -> None:
         self.undrained.pop(run, None)
         self._admission.end_last_try()
+        state = self.transcript.history.open_run
+        if self._may_sleep and not self.undrained and state and (state.waiting or state.is_woken):
+            self.is_asleep = True  # the run was turned back, and the one that it found sleeps on
+            self.close()
         self._borrower.reconsider()
 
-    async def _admit(self, run: RunCore, plan: Plan, by_name: bool) -> Plan:
+    async def _admit(self, run: RunCore, plan: Plan, by_name: bool, spares_sleeper: bool) -> Plan:
         """The first step of every run. One that is turned back leaves everything as it found it."""
         goes_on = plan.mode in ("resume", "reply")
         try:
@@ -346,6 +354,9 @@ class Held:
             return plan
         if plan.mode == "compact" and history.open_run:
             run.turn_back(Stop(BLOCKED, "a run is unfinished: resume or cancel it before you compact"))
+        old = history.open_run if plan.mode == "new" else None
+        if old and spares_sleeper and (old.waiting or old.is_woken):
+            run.turn_back(Stop(BLOCKED, STILL_RUNNING))
         if goes_on:
             await self.read_children()
             obstacle = await self._admission.obstacle(by_name=by_name, has_output=bool(plan.answer_format))
@@ -355,6 +366,8 @@ class Held:
             run.turn_back(obstacle)
         if goes_on and not by_name:
             await self._admission.wait_if_last_try()
+        if old:  # for whoever follows it
+            self._store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
         return plan
 
     async def is_obstructed(self) -> bool:
