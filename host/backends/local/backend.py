@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from retinue.backends import wording
 from retinue.backends.base import BackendError
+from retinue.backends.loading import of_this_loop
 from retinue.backends.local.engine import Engine, Event
 from retinue.backends.prices import Rates
 from retinue.backends.reply.finish import meaning
@@ -127,12 +128,7 @@ class Local:
         return messages
 
     def _engine(self) -> Engine:
-        loop = asyncio.get_running_loop()
-        if loop not in self._engines:
-            for other in [other for other in list(self._engines) if other.is_closed()]:
-                self._engines.pop(other, None)
-            self._engines[loop] = Engine(self.name, self.model, self._quantization)
-        return self._engines[loop]
+        return of_this_loop(self._engines, lambda: Engine(self.name, self.model, self._quantization))
 
     async def _load(self, engine: Engine, on_progress: Callable[[str], None]) -> None:
         await engine.load(on_progress)
