@@ -141,7 +141,7 @@ class Transcript:
         for record in read_records(oldest_first, self.name, torn, after, blob):
             if payload := payload_of(record):
                 history.apply(payload, record.ts)
-        if not (checkpoint or self.log):
+        if not (checkpoint or self.log or (self.writer.only_reads and self.last_id)):
             logs = store.logs(conversation)
             if logs and not self.last_id and not self.path and "" not in logs:
                 raise TranscriptError(

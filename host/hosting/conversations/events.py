@@ -130,20 +130,30 @@ class Readers:
         if after and not lines:
             last = last_number(self._store, self._id, EVENTS)
             raise ValueError(f"the cursor {after} is from the future: the last event is {last}")
-        return [self._event(line, number) for number, line in enumerate(lines[after - first :], after + 1)]
+        return [
+            _event(self._id, line, number) for number, line in enumerate(lines[after - first :], after + 1)
+        ]
 
-    def _event(self, line: bytes, number: int) -> AnyEvent | None:
-        try:
-            stored = _decode_line(line)
-        except msgspec.DecodeError as error:
-            raise TranscriptError(f"event {number} of {self._id!r} is spoilt: {error}") from None
-        if stored.id != number:
-            raise TranscriptError(f"event {number} of {self._id!r} is missing")
-        try:
-            event: AnyEvent = _decode_event(stored.payload)
-        except msgspec.ValidationError:
-            return None
-        return event
+
+def stored_events(store: Logs, id: str, after: int = 0) -> Iterator[AnyEvent]:
+    """It blocks, and ends with the last that the store has."""
+    for number, line in enumerate(store.read(id, EVENTS, after), after + 1):
+        if event := _event(id, line, number):
+            yield replace(event, cursor=str(number))
+
+
+def _event(id: str, line: bytes, number: int) -> AnyEvent | None:
+    try:
+        stored = _decode_line(line)
+    except msgspec.DecodeError as error:
+        raise TranscriptError(f"event {number} of {id!r} is spoilt: {error}") from None
+    if stored.id != number:
+        raise TranscriptError(f"event {number} of {id!r} is missing")
+    try:
+        event: AnyEvent = _decode_event(stored.payload)
+    except msgspec.ValidationError:
+        return None
+    return event
 
 
 def _tokens_at(reader: _Reader, place: int) -> Iterator[AnyEvent]:

@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from urllib.parse import quote
 
 import ag_ui.core as ui
-import msgspec
 from ag_ui.encoder import EventEncoder
 from loguru import logger
 from starlette.exceptions import HTTPException
@@ -19,20 +18,21 @@ from retinue import protocol as p
 from retinue.display import text
 from retinue.display.calls import fields_of
 from retinue.hosting.conversations.chat import Chat
-from retinue.hosting.conversations.recording import innermost
+from retinue.hosting.conversations.events import stored_events
 from retinue.hosting.host import Host
 from retinue.integrations.asgi import inputs
 from retinue.integrations.asgi.guard import Visitor, visitor_of
 from retinue.integrations.asgi.thread import Thread
 from retinue.protocol.names import ASK_USER
 from retinue.runs.hooks import Deny
-from retinue.stores.base import EVENTS, NotFound, Store, Stored, TranscriptError
+from retinue.stores.base import NotFound, Store, Stored, TranscriptError
 from retinue.system.threads import thread_future
 from retinue.tools.desk import PermissionRequest
 
 MOST_NEW_MESSAGES = 100
 # No event says that a tree has come to rest, so a stream looks in the store, soon after any sign of it.
-_FIRST_LOOK, _HEARTBEAT = 0.02, 5.0
+_FIRST_LOOK, _HEARTBEAT = 0.1, 5.0
+_AHEAD = 256  # events that are read before a client takes them
 _PATIENCE = 2.0  # for how many seconds a prompt is kept back while other agents work, and may ask too
 _SCHEMAS = {form: form.model_json_schema() for form in (inputs.Approval, inputs.Reply)}
 _encode = EventEncoder().encode
@@ -70,7 +70,7 @@ class Agent:
             for each in said:
                 chat.send(each.text, key=each.key, attachments=each.attachments)
                 thread.hear(each.key, each.text, (attachment.name for attachment in each.attachments))
-        stream = self._stream(id, visitor, thread, given, look_in=1.0 if said or given.resume else 0.0)
+        stream = self._stream(id, visitor, thread, given, look_in=_PATIENCE if said or given.resume else 0.0)
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
@@ -88,13 +88,16 @@ class Agent:
 
     def _find(self, thread_id: str, visitor: Visitor) -> tuple[str, Stored | None]:
         """It blocks. An owner's new threads have the owner in their ids, so nobody can take another's."""
-        stored = self._store.find(inputs.checked_id(thread_id, "a thread's id"))
-        if not isinstance(visitor, str) or (stored and stored.owner == visitor):
-            return thread_id, stored
+        inputs.checked_id(thread_id, "a thread's id")
+        if not isinstance(visitor, str):
+            return thread_id, self._store.find(thread_id)
         id = inputs.checked_id(f"{quote(visitor, '@')}:{thread_id}", "a thread's id, with its owner's,")
-        if (stored := self._store.find(id)) and stored.owner != visitor:
-            raise NotFound(id)
-        return id, stored
+        if stored := self._store.find(id):
+            if stored.owner != visitor:
+                raise NotFound(id)
+            return id, stored
+        stored = self._store.find(thread_id)  # the application may have made it for this owner
+        return (thread_id, stored) if stored and stored.owner == visitor else (id, None)
 
     def _open(self, id: str, visitor: Visitor) -> Chat:
         owner = visitor if isinstance(visitor, str) else None
@@ -164,29 +167,38 @@ async def _answer(chat: Chat, thread: Thread, entries: list[ui.ResumeEntry]) -> 
 async def _follow(
     chat: Chat, thread: Thread, look_in: float
 ) -> AsyncGenerator[list[ui.BaseEvent] | None, None]:
-    """What each event tells a client, and `None` whenever it is time to look whether the tree rests."""
-    events, clock = chat.events(str(thread.cursor)), asyncio.get_running_loop().time
-    coming, look_at = asyncio.ensure_future(anext(events, None)), clock() + look_in
+    """What the events tell a client, and `None` whenever it is time to look whether the tree rests."""
+    queue, clock = asyncio.Queue[p.AnyEvent | None](_AHEAD), asyncio.get_running_loop().time
+
+    async def read() -> None:
+        with contextlib.suppress(TranscriptError, ValueError):  # whoever connects again is told the cause
+            async for event in chat.events(str(thread.cursor)):
+                await queue.put(event)
+        await queue.put(None)
+
+    reading, look_at = asyncio.ensure_future(read()), clock() + look_in
     try:
         while True:
-            if not coming.done():
-                await asyncio.wait([coming], timeout=look_at - clock())
-            if not coming.done() or clock() > look_at + _HEARTBEAT:
+            if clock() >= look_at:
                 yield None
                 look_in = min(max(2 * look_in, _FIRST_LOOK), _HEARTBEAT)
                 look_at = clock() + look_in
+            try:
+                async with asyncio.timeout_at(look_at):
+                    events = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+            except TimeoutError:
+                look_at = clock()
                 continue
-            if (event := coming.result()) is None:
-                return
-            if told := thread.replay([event]):
+            if told := thread.replay(filter(None, events)):
                 yield told
-            if type(event) is p.RunEnded:
+            if events[-1] is None:
+                return
+            if thread.end and type(events[-1]) is p.RunEnded:
                 look_in, look_at = 0, clock()
-            elif isinstance(innermost(event), p.StateChanged | p.AgentChanged):
+            elif thread.may_rest:
                 look_in, look_at = _FIRST_LOOK, min(look_at, clock() + _FIRST_LOOK)
-            coming = asyncio.ensure_future(anext(events, None))
     finally:
-        coming.cancel()
+        reading.cancel()
 
 
 def _interrupt(prompt: PermissionRequest, thread: Thread) -> ui.Interrupt:
@@ -202,14 +214,6 @@ def _interrupt(prompt: PermissionRequest, thread: Thread) -> ui.Interrupt:
         response_schema=_SCHEMAS[inputs.form_of(prompt)],
         metadata={"tool": prompt.tool, "arguments": prompt.arguments},
     )
-
-
-def stored_events(store: Store, id: str, after: int = 0) -> Iterator[p.AnyEvent]:
-    """It blocks. An event of a type that this release does not know is left out."""
-    for line in store.read(id, EVENTS, after):
-        stored = msgspec.json.decode(line)
-        with contextlib.suppress(msgspec.ValidationError):
-            yield msgspec.convert(stored["payload"] | {"cursor": str(stored["id"])}, p.AnyEvent)
 
 
 def _lines(events: Iterable[ui.BaseEvent]) -> str:

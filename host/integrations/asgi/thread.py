@@ -39,12 +39,18 @@ class Thread:
         self.prompts: set[str] = set()  # all that it has ever waited on
         self.messages: dict[str, ui.Message] = {}
         self._root = _Agent()
+        self._waiting: set[str | None] = set()
         self._children: dict[str, _Agent] = {}
 
     @property
     def end(self) -> p.RunEnded | None:
         """Of the last run, if that has ended."""
         return self._root.end
+
+    @property
+    def may_rest(self) -> bool:
+        """Whether some agent has said that it waits."""
+        return bool(self._waiting)
 
     def ids_of(self, agent_id: str | None, call_id: str) -> tuple[str | None, str | None]:
         """What a client knows an agent and its open call by."""
@@ -106,6 +112,10 @@ class Thread:
         yield from self._tell(agent, event, f"retinue-{number}")
 
     def _tell(self, agent: _Agent, event: p.AnyEvent, id: str) -> Events:
+        if isinstance(event, p.StateChanged) and event.state == "waiting":
+            self._waiting.add(agent.id)
+        elif isinstance(event, p.StateChanged | p.ToolEnded | p.RunEnded):
+            self._waiting.discard(agent.id)
         match event:
             case p.MessageRead() if agent is self._root:
                 agent.end = None
@@ -209,6 +219,7 @@ class Thread:
         if not (child.opening and child.id):
             return
         child.opening, end = None, child.end
+        self._waiting.discard(child.id)
         for below in child.below:
             yield from self._close(below, None)
         yield from self._take_back(child)
