@@ -49,7 +49,7 @@ class Server:
                     columns = tuple(values[0]) if isinstance(values, list) else ()
                     for row in values if isinstance(values, list) else [values]:
                         rows += self.connection.execute(_in_dialect(statement, columns), row)
-                    if statement in (sql.ADD_LINES, sql.POST):
+                    if statement in (sql.FENCE, sql.POST):
                         self._world.last_write = self._world.time
         except sqlite3.IntegrityError as error:
             raise sql.Refused(str(error)) from None
