@@ -320,7 +320,8 @@ def unread_results_become_pointers_with_no_file(patch):
 
 
 @caught_by("context.unread")
-def unread_messages_are_summarised(patch):
+def unread_messages_are_summarised_with_no_pointer(patch):
+    patch.setattr(loop_wording, "set_aside", lambda place, is_summarised: "")
     patch.setattr(Compactor, "_first_unread", lambda room: len(room._conversation.history.window.messages))
 
 

@@ -17,6 +17,7 @@ from retinue.protocol.records import SubagentHalted
 from retinue.runs.budget import Budget
 from retinue.runs.bus import CompletionBus
 from retinue.runs.run import Run
+from retinue.stores.base import TranscriptError
 from retinue.system.handle import core_of
 from retinue.system.port import SystemFailure
 from retinue.system.system import System
@@ -104,7 +105,7 @@ class GeneratedScenario:
                 await asyncio.sleep(self.choose.choice((1, GRACE / 2, GRACE)))
             await any_moment(what)
             if isinstance(done := action(), Awaitable):
-                with contextlib.suppress(SystemFailure):
+                with contextlib.suppress(SystemFailure, TranscriptError):  # a bus stores what it is given
                     await done
 
         self._meddlers.append(asyncio.create_task(meddle()))
