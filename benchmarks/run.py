@@ -104,6 +104,8 @@ def scale(args):
         print(json.dumps(fan_out(sys.executable, "peer_retinue", n, repeat, f"--sleep={sleep}")))
     for case in ("live", "live_in_host", "resume", "poll"):
         run_script("scale.py", case)
+    for items in ("1000", "100000"):
+        run_script("map.py", items)
 
 
 def latency(args):

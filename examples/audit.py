@@ -9,10 +9,7 @@ it again: what was finished is not paid for twice.
 import argparse
 import asyncio
 import re
-from dataclasses import dataclass
 from pathlib import Path
-
-import msgspec
 
 from retinue import AgentType, Catalog, Host, Run
 from retinue.display import progress, text  # the command's own display, which is not public
@@ -21,72 +18,55 @@ from retinue.stores import FileStore
 from retinue.testing import Scripted
 
 
-@dataclass
-class Review:
-    suspects: list[str]
-
-
-@dataclass
-class Verdict:
-    hides_errors: bool
+REVIEW = "Which functions in this code have an `except` clause? Reply with their names only."
+VERIFY = "Does the function {} catch `Exception` and then return as if nothing had happened? Reply yes or no."
 
 
 async def audit(run: Run, pattern: str) -> str:
     listing = (await run.call("glob", pattern=pattern)).content.splitlines()
-    # Sorted, so that the report does not depend on which file was saved last.
-    sources = {
-        path: (await run.call("read_file", path=path)).content
-        for path in sorted(listing)
-        if path.endswith(".py")
-    }
-    reviews = await run.map("reviewer", sources.values(), output=Review)
+    paths = sorted(path for path in listing if path.endswith(".py"))
+    sources = {path: (await run.call("read_file", path=path)).content for path in paths}
+    reviews = await run.map("reviewer", (f"{source}\n\n{REVIEW}" for source in sources.values()))
+    # A model may name anything, so only the file's own functions go on to the second stage.
     suspects = [
         (path, name)
-        for path, review in zip(sources, reviews, strict=True)
-        if review.output
-        for name in review.output.suspects
+        for path, review in zip(paths, reviews, strict=True)
+        for name in functions_in(sources[path])
+        if name in re.findall(r"\w+", review.text)
     ]
-    questions = (f"{sources[path]}\n\nThe function to check: {name}" for path, name in suspects)
-    verdicts = await run.map("verifier", questions, output=Verdict)
+    questions = (f"{sources[path]}\n\n{VERIFY.format(name)}" for path, name in suspects)
+    verdicts = await run.map("verifier", questions)
     confirmed = [
         f"{path}: {name}"
         for (path, name), verdict in zip(suspects, verdicts, strict=True)
-        if verdict.output and verdict.output.hides_errors
+        if re.match(r"\W*yes", verdict.text, re.IGNORECASE)
     ]
     failed = sum(result.outcome != "completed" for result in (*reviews, *verdicts))
-    counts = (
-        f"{len(sources)} files, {len(suspects)} suspects, {len(confirmed)} confirmed, {failed} agents failed."
-    )
+    counts = f"{len(paths)} files, {len(suspects)} suspects, {len(confirmed)} confirmed, {failed} agents failed."
     return "\n".join([*confirmed, counts])
 
 
+def functions_in(source: str) -> dict[str, str]:
+    parts = re.split(r"\bdef (\w+)", source)[1:]
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+BRIEF = "The whole code is in the message. Answer from it directly, without any tool."
 AGENTS = [
     AgentType("audit", "Finds functions that hide errors.", code=audit),
-    AgentType(
-        "reviewer",
-        "Reviews one file.",
-        instructions="You are given a Python file. List the names of its functions that contain `except`.",
-        tools=[],
-    ),
-    AgentType(
-        "verifier",
-        "Checks one finding.",
-        instructions="You are given a Python file and a function. It hides errors if it catches "
-        "`Exception` or everything, and does not `raise` it again.",
-        tools=[],
-    ),
+    AgentType("reviewer", "Reviews one file.", instructions=BRIEF, tools=[]),
+    AgentType("verifier", "Checks one finding.", instructions=BRIEF, tools=[]),
 ]
 
 
 async def stand_in(request: Request) -> str:
     prompt = next(message.content for message in request.messages if message.role == "user")
-    source, _, name = prompt.partition("\n\nThe function to check: ")
-    parts = re.split(r"\bdef (\w+)", source)[1:]
-    bodies = dict(zip(parts[::2], parts[1::2], strict=True))
-    if not name:
-        return msgspec.json.encode(Review([each for each in bodies if "except" in bodies[each]])).decode()
-    caught = re.search(r"except(?: Exception\b[^:]*)?:(.*)", bodies[name], re.DOTALL)
-    return msgspec.json.encode(Verdict(bool(caught and "raise" not in caught[1]))).decode()
+    source, _, question = prompt.rpartition("\n\n")
+    functions = functions_in(source)
+    if question == REVIEW:
+        return ", ".join(name for name, body in functions.items() if "except" in body) or "None."
+    caught = re.search(r"except Exception\b[^:]*:(.*)", functions[question.split()[3]], re.DOTALL)
+    return "Yes." if caught and "raise" not in caught[1] else "No."
 
 
 async def main(folder: Path, store: Path | None, model: str | None) -> None:
@@ -96,6 +76,7 @@ async def main(folder: Path, store: Path | None, model: str | None) -> None:
         catalog=Catalog([], builtins=False),
         agents=AGENTS,
         main_agent="audit",
+        deny=["ask_parent"],  # nobody is there to answer
         store=FileStore(store) if store else None,
     )
     async with host, host.conversation(id="audit") as chat:

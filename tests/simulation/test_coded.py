@@ -14,7 +14,7 @@ from support.coded import led_by, texts
 from support.harness import call
 from support.tenants import service
 
-pytestmark = pytest.mark.guarantee("code.replay")
+pytestmark = [pytest.mark.guarantee("code.replay"), pytest.mark.timeout(300)]
 
 
 def play(seed):
@@ -55,7 +55,7 @@ def play(seed):
     async def scenario(system, store):
         host = service(Scripted(model), system, store=store, **options)
         async with host, host.conversation(id="job") as chat:
-            is_begun = (await chat.status()).state != "new"
+            is_begun = chat.messages or (await chat.status()).state not in ("new", "idle")
             return await (chat.resume() if is_begun else chat.run("go")).result
 
     result = simulate(scenario, seed=seed, crashes=choose.choice((1, 2, 3)))

@@ -1,6 +1,5 @@
 """A job of two stages with an approval between them, as a function or as a script, for `crashing`."""
 
-import asyncio
 import contextlib
 import os
 import signal
@@ -8,7 +7,7 @@ import threading
 from pathlib import Path
 
 from retinue import Budget, Tools
-from retinue.stores import FileStore, InUse, PostgresStore
+from retinue.stores import FileStore, PostgresStore
 from retinue.testing import Scripted
 
 from support.coded import led_by
@@ -62,17 +61,9 @@ async def life(folder, dsn, kind, items, last_prompt, delay):
     options = led_by(lead) if kind == "code" else {"scripts": True, "allow": ["workflow"]}
     options |= {"tools": Tools(sign), "on_permission": approve, "budget": Budget(max_agents=2 * items)}
     with contextlib.closing(PostgresStore(dsn, lease=1) if dsn else FileStore(folder / "store")) as store:
-        await lease_ended(store, folder.name)
         host = service(Scripted(model), store=store, **options)
         async with host, host.conversation(id=folder.name) as chat:
             run = chat.resume() if chat.messages else chat.run("go")
             reach("start")
             result = await run.result
     return {"ending": [result.outcome, result.text, len(result.denials)]}
-
-
-async def lease_ended(store, conversation):
-    while True:
-        with contextlib.suppress(InUse):
-            return store.claim(conversation, lambda: None).release()
-        await asyncio.sleep(0.05)
