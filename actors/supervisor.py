@@ -30,7 +30,7 @@ BRIEFS_TALLIED = 10_000
 
 
 @dataclass(slots=True, eq=False)
-class Pool:
+class PoolState:
     rules: m.PoolRules
     last_number: int = 0
     live: int = 0
@@ -42,7 +42,7 @@ class Pool:
 @dataclass(slots=True, eq=False)
 class Scope:
     id: int
-    pool: Pool
+    pool: PoolState
     bus: int
     bus_limit: int
     tally: dict[bytes, int]
@@ -95,7 +95,7 @@ class ChildSupervisor(Logic):
 
     def __init__(self) -> None:
         super().__init__()
-        self.pools: dict[int, Pool] = {}
+        self.pools: dict[int, PoolState] = {}
         self.scopes: dict[int, Scope] = {}
         self.slots: dict[int, Slot] = {}
 
@@ -105,7 +105,7 @@ class ChildSupervisor(Logic):
     # Scopes
 
     def on_open_scope(self, message: m.OpenScope) -> None:
-        pool = self.pools.setdefault(message.pool.id, Pool(message.pool))
+        pool = self.pools.setdefault(message.pool.id, PoolState(message.pool))
         pool.last_number = max(pool.last_number, message.last_number)
         tally = pool.tally if message.pool.tally_for_life else {}
         parent = self.slots.get(message.parent) if message.pool.queues else None
@@ -144,7 +144,7 @@ class ChildSupervisor(Logic):
         scope.stopped = scope.closing = True
         self.close_if_idle(scope)
 
-    def recount(self, pool: Pool) -> None:
+    def recount(self, pool: PoolState) -> None:
         pool.slots = {child: slot for child, slot in self.slots.items() if slot.scope.pool is pool}
         pool.live = 0
         pool.queue.clear()

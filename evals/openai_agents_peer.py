@@ -13,7 +13,7 @@ from openai import AsyncOpenAI
 from pydantic import BaseModel
 
 from retinue import Workspace
-from retinue.hosting import small_wording as wording
+from retinue.hosting.small import wording
 from retinue.protocol import ToolCall
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from retinue.catalog import Agent, Catalog, CatalogError
     from retinue.delegation.ask_parent import ask_parent
     from retinue.delegation.subagents import AgentType, Child, SpawnSpec, Subagents
-    from retinue.hosting.agent_tools import AgentCall, AgentMessage, AgentTools, CallContext
+    from retinue.hosting.agents.tools import AgentCall, AgentMessage, AgentTools, CallContext
     from retinue.hosting.conversations.chat import Chat
     from retinue.hosting.host import Host
     from retinue.protocol import Attachment
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from retinue.system.port import SystemFailure
     from retinue.system.system import System
     from retinue.tools import PermissionRequest, Policy, Provider, ToolError, ToolRegistry, Tools
-    from retinue.tools.desk import Approve
+    from retinue.tools.approvals import Approve
     from retinue.tools.later import Later
     from retinue.tools.sandbox import Sandbox
     from retinue.transcript.reading import TranscriptError
@@ -78,7 +78,7 @@ __all__ = [
 
 # Each is imported on first use, so that a program, or `retinue --help`, pays only for what it needs.
 _MODULES = {
-    "hosting.agent_tools": ("AgentCall", "AgentMessage", "AgentTools", "CallContext"),
+    "hosting.agents.tools": ("AgentCall", "AgentMessage", "AgentTools", "CallContext"),
     "hosting.conversations.chat": ("Chat",),
     "hosting.host": ("Host",),
     "catalog": ("Agent", "Catalog", "CatalogError"),
@@ -98,7 +98,7 @@ _MODULES = {
     "system.port": ("SystemFailure",),
     "system.system": ("System",),
     "stores.base": ("NotFound",),
-    "tools.desk": ("Approve",),
+    "tools.approvals": ("Approve",),
     "tools.later": ("Later",),
     "transcript.reading": ("TranscriptError",),
     "transcript.session": ("Session",),

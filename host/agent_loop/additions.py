@@ -3,7 +3,7 @@
 from itertools import takewhile
 
 from retinue.agent_loop import wording
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.protocol import Log, Message, Origin
 from retinue.protocol import records as r
 from retinue.runs.calls import LimitReached
@@ -12,7 +12,7 @@ from retinue.runs.hooks import Deny, answers
 _ADDED, _BLOCKED = Origin(kind="context"), Origin(kind="blocked")
 
 
-async def prepare_request(conversation: Conversation) -> None:
+async def prepare_request(conversation: LoopConversation) -> None:
     """A message that a hook refuses is taken out. If the run has nothing else to do, that ends it."""
     run, history = conversation.run, conversation.history
     added = await answers(run, "add_context")
@@ -43,7 +43,7 @@ def _unchecked(window: r.Window) -> list[tuple[int, str]]:
     return [(window.base + at, m.content) for at, m in since if m.role == "user" and not m.origin][::-1]
 
 
-def _new_notes(conversation: Conversation) -> list[str]:
+def _new_notes(conversation: LoopConversation) -> list[str]:
     """Those that the last reply's calls have come near, unless the model can still see them."""
     notes_near, messages = conversation.settings.notes_near, conversation.history.window.messages
     if notes_near is None:

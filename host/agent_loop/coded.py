@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from retinue.agent_loop.additions import prepare_request
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.recovery import settle_left_behind
 from retinue.agent_loop.wording import PROMPT_BLOCKED
 from retinue.protocol import Message, RunResult
@@ -15,7 +15,7 @@ from retinue.tools.results import as_result
 
 
 async def answer_prompts(
-    conversation: Conversation, form: AnswerFormat | None, new_workflow: Callable[[], Workflow]
+    conversation: LoopConversation, form: AnswerFormat | None, new_workflow: Callable[[], Workflow]
 ) -> RunResult:
     """A message that comes while the function works waits until it has answered."""
     history, state = conversation.history, conversation.history.run
@@ -41,7 +41,7 @@ async def answer_prompts(
         conversation.add(Message("assistant", result.text))
 
 
-async def _call(conversation: Conversation, workflow: Workflow) -> RunResult:
+async def _call(conversation: LoopConversation, workflow: Workflow) -> RunResult:
     run, code = conversation.run, conversation.settings.code
     assert code is not None
     await run.save()  # it may have effects of its own, so its start is stored first

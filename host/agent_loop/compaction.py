@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retinue.agent_loop import wording
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.head import OPEN_WORK, skills_in_use, write_head
 from retinue.agent_loop.long_texts import NOTICE_SIZE, fair_share
 from retinue.agent_loop.summaries import summarise
@@ -45,7 +45,7 @@ class Compactor:
 
     __slots__ = ("_conversation", "_preamble", "_refusals")
 
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: LoopConversation) -> None:
         self._conversation, self._refusals = conversation, 0
         self._preamble: tuple[Sequence[Message], Sequence[ToolSpec], int | None] = ((), (), 0)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from retinue.agent_loop import wording
 from retinue.agent_loop.long_texts import RESULT_LIMIT, SKILL_LIMIT, LongTexts
-from retinue.agent_loop.settings import Settings
+from retinue.agent_loop.settings import LoopSettings
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.protocol.limits import check_prompt
@@ -25,7 +25,7 @@ from retinue.transcript.wording import earlier_result
 class Memory:
     """What a loop keeps between its runs, beside the transcript. `refused_size` is in characters."""
 
-    settings: Settings
+    settings: LoopSettings
     long_texts: LongTexts
     recovered: bool = False
     refused_size: float = math.inf
@@ -34,7 +34,7 @@ class Memory:
     draining: tuple[Future[Any], ...] = ()  # earlier runs that outlasted the wait for them
 
 
-class Conversation:
+class LoopConversation:
     __slots__ = ("history", "memory", "run", "settings")
 
     def __init__(self, run: RunCore, memory: Memory) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from retinue.agent_loop.conversation import Conversation, Memory, check_well_formed
+from retinue.agent_loop.conversation import LoopConversation, Memory, check_well_formed
 from retinue.agent_loop.long_texts import LongTexts
 from retinue.agent_loop.opening import Plan
 from retinue.agent_loop.rounds import Rounds
-from retinue.agent_loop.settings import Compact, Settings, check_compact, shared_limits
+from retinue.agent_loop.settings import Compact, LoopSettings, check_compact, shared_limits
 from retinue.backends.base import Backend
 from retinue.protocol import Attachment, Message
 from retinue.protocol.attachments import as_attachments
@@ -41,7 +41,7 @@ class LoopCore:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: LoopSettings,
         system: SystemCore | None,
         bus: BusCore | None,
         transcript: Transcript,
@@ -54,7 +54,7 @@ class LoopCore:
         self.latest: RunCore | None = None
         self.use(settings)
 
-    def use(self, settings: Settings) -> None:
+    def use(self, settings: LoopSettings) -> None:
         """Replaces the settings, from the next request on."""
         self._memory.settings = settings
         if writer := self.transcript.writer:
@@ -85,7 +85,7 @@ class LoopCore:
         )
         if plan.mode in ("resume", "reply") and history.open_run and not is_being_closed:
             run.stream.run_id = history.open_run.opened.run_id
-        rounds = run.rounds = Rounds(Conversation(run, self._memory), plan)
+        rounds = run.rounds = Rounds(LoopConversation(run, self._memory), plan)
         if prepare:
             prepare(run)
         start_run(run, rounds)
@@ -178,7 +178,7 @@ class AgentLoop(Handle[LoopCore]):
             context_window,
             outage_timeout,
         )
-        settings = Settings(
+        settings = LoopSettings(
             backends=tuple(backends),
             limits=limits,
             provider=provider,

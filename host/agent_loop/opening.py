@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from retinue.agent_loop import wording
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.recovery import start_afresh, take_up
 from retinue.protocol import Deliverable, Log, Message, RunResult
 from retinue.protocol import records as r
@@ -16,13 +16,13 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.budget import Budget
 from retinue.runs.cancel_scope import BLOCKED, Stop
 from retinue.runs.core import RunCore
-from retinue.runs.parts import Family
+from retinue.runs.parts import Delegator
 from retinue.system.world import world_of
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import RunState
 
 OUTPUT_RETRIES = 2
-FindFamilies = Callable[[], Awaitable[Sequence[Family]]]
+FindDelegators = Callable[[], Awaitable[Sequence[Delegator]]]
 
 
 class Plan(NamedTuple):
@@ -47,7 +47,9 @@ class Opening(NamedTuple):
     queued: Sequence[Deliverable] = ()
 
 
-async def begin(conversation: Conversation, plan: Plan, find_families: FindFamilies) -> Opening | RunResult:
+async def begin(
+    conversation: LoopConversation, plan: Plan, find_delegators: FindDelegators
+) -> Opening | RunResult:
     """A result, if there is nothing to go on with."""
     run, memory = conversation.run, conversation.memory
     if memory.active and not memory.active.drained.done():
@@ -77,15 +79,15 @@ async def begin(conversation: Conversation, plan: Plan, find_families: FindFamil
     must_recover = bool(history.open_run or has_left_overs or not memory.recovered) and bool(
         history.length or history.children.by_key
     )
-    families = await _prepare_recovery(conversation, find_families) if must_recover else ()
+    delegators = await _prepare_recovery(conversation, find_delegators) if must_recover else ()
     if state and run.transcript.unreadable and history.children.unsettled():
         run.turn_back(Stop(BLOCKED, run.transcript.unreadable))
     memory.recovered = True
     if state:
-        opening = await _resume(conversation, state, plan, families)
+        opening = await _resume(conversation, state, plan, delegators)
     else:
         if must_recover:
-            await start_afresh(conversation, families)
+            await start_afresh(conversation, delegators)
         for child in history.owed():  # no bus tells of a host's agents that were stopped with the last run
             if child.terms and child.settled and child.settled.outcome in ("cancelled", "unknown"):
                 conversation.add_answer(child)
@@ -102,7 +104,9 @@ async def _wait_for(previous: RunCore, grace: float) -> None:
             await previous.drained
 
 
-async def _prepare_recovery(conversation: Conversation, find_families: FindFamilies) -> Sequence[Family]:
+async def _prepare_recovery(
+    conversation: LoopConversation, find_delegators: FindDelegators
+) -> Sequence[Delegator]:
     run, history = conversation.run, conversation.history
     if not conversation.memory.recovered:
         for warning in run.transcript.warnings:
@@ -113,7 +117,7 @@ async def _prepare_recovery(conversation: Conversation, find_families: FindFamil
         return ()
     if (writer := run.transcript.writer) and not run.transcript.is_as_opened:
         await writer.read(run.transcript.read_unsettled)
-    return await find_families()
+    return await find_delegators()
 
 
 def _result_on_record(run: RunCore, state: RunState, closed: r.RunClosed, plan: Plan) -> RunResult:
@@ -128,7 +132,7 @@ def _result_on_record(run: RunCore, state: RunState, closed: r.RunClosed, plan: 
 
 
 async def _resume(
-    conversation: Conversation, state: RunState, plan: Plan, families: Sequence[Family]
+    conversation: LoopConversation, state: RunState, plan: Plan, delegators: Sequence[Delegator]
 ) -> Opening:
     run, history = conversation.run, conversation.history
     run.record(r.RunResumed(run_id=state.opened.run_id))
@@ -141,7 +145,7 @@ async def _resume(
     run.start_clock(state.worked)
     if not run.link:
         await run.save()  # or a run that ends its process would never be seen to have been tried
-    owed = await take_up(conversation, families)
+    owed = await take_up(conversation, delegators)
     return Opening(True, run.link.answer_format if run.link else plan.answer_format, owed if run.bus else [])
 
 
@@ -181,7 +185,7 @@ def _on_stored_terms(run: RunCore, plan: Plan, stored: r.RunOpened | r.Posted) -
     return plan
 
 
-def _open(conversation: Conversation, plan: Plan) -> Opening:
+def _open(conversation: LoopConversation, plan: Plan) -> Opening:
     run, history = conversation.run, conversation.history
     if history.inbox and not plan.messages:
         plan = _on_stored_terms(run, plan, next(iter(history.inbox.values())))

@@ -8,7 +8,7 @@ from typing import Any
 
 from loguru import logger
 
-from retinue.agent_loop.settings import Settings
+from retinue.agent_loop.settings import LoopSettings
 from retinue.protocol import AnyEvent, Deliverable, StateChanged
 from retinue.protocol import messages as m
 from retinue.runs.bus import BusCore
@@ -37,7 +37,7 @@ def _put_back(bus: BusCore, arrivals: Future[tuple[Deliverable, ...]]) -> None:
         bus.send(m.Restore(bus.id, arrivals.get()))
 
 
-async def park(run: RunCore, bus: BusCore, settings: Settings, mail: "asyncio.Future[None]") -> bool:
+async def park(run: RunCore, bus: BusCore, settings: LoopSettings, mail: "asyncio.Future[None]") -> bool:
     """Wait for an arrival, or for `mail`. True if instead the bus is quiet."""
     for scope in run.scopes:
         scope.turn_ended()

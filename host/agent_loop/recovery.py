@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.wording import NEVER_RAN
 from retinue.protocol import RunResult, Spent
 from retinue.protocol import records as r
@@ -13,17 +13,17 @@ from retinue.runs.core import RunCore
 from retinue.runs.ending import review
 from retinue.runs.hooks import watching_children
 from retinue.runs.link import Link
-from retinue.runs.parts import Family
+from retinue.runs.parts import Delegator
 from retinue.transcript import wording
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import History
 
 
-async def start_afresh(conversation: Conversation, families: Sequence[Family]) -> None:
+async def start_afresh(conversation: LoopConversation, delegators: Sequence[Delegator]) -> None:
     """Before a new run: the old children are settled, the old calls closed, and what is owed is said."""
     history = conversation.history
     for child in history.children.unsettled():
-        await _settle(conversation.run, child, _family_of(child, families))
+        await _settle(conversation.run, child, _family_of(child, delegators))
     conversation.close_calls(may_have_started(history), wording.OUTCOME_UNKNOWN, NEVER_RAN)
     conversation.close_side_calls()
     for id in list(history.operations) if history.open_run else ():
@@ -32,23 +32,23 @@ async def start_afresh(conversation: Conversation, families: Sequence[Family]) -
         conversation.add_answer(child)
 
 
-async def take_up(conversation: Conversation, families: Sequence[Family]) -> list[Delegated]:
+async def take_up(conversation: LoopConversation, delegators: Sequence[Delegator]) -> list[Delegated]:
     """The same run goes on. A child whose call is still open is resumed when that call is made again.
 
     Gives the children whose ends are on record, and have yet to be heard.
     """
     history = conversation.history
-    resumed: dict[Family, list[Delegated]] = {}
+    resumed: dict[Delegator, list[Delegated]] = {}
     for child in history.children.unsettled():
-        family = _family_of(child, families)
+        delegator = _family_of(child, delegators)
         is_at_work = child.run == history.runs and not child.halted
-        if not (is_at_work and family and family.can_resume(child)):
-            await _settle(conversation.run, child, family)
+        if not (is_at_work and delegator and delegator.can_resume(child)):
+            await _settle(conversation.run, child, delegator)
         elif history.open_call(child.call_id) is None:
-            resumed.setdefault(family, []).append(child)
+            resumed.setdefault(delegator, []).append(child)
     owed = history.owed()
-    for family, children in resumed.items():
-        await family.resume(children)
+    for delegator, children in resumed.items():
+        await delegator.resume(children)
     return owed
 
 
@@ -63,11 +63,11 @@ def may_have_started(history: History) -> set[str]:
     return {call.call.id for call in history.open_calls() if call.started or call.done or call.child}
 
 
-def _family_of(child: Delegated, families: Sequence[Family]) -> Family | None:
-    return next((family for family in families if family.knows(child)), None)
+def _family_of(child: Delegated, delegators: Sequence[Delegator]) -> Delegator | None:
+    return next((delegator for delegator in delegators if delegator.knows(child)), None)
 
 
-async def _settle(run: RunCore, child: Delegated, family: Family | None) -> None:
+async def _settle(run: RunCore, child: Delegated, delegator: Delegator | None) -> None:
     own = run.transcript.of_unsettled(child)
     state = own.history.run if own else None
     spent = add_spent(state.spent, own.spent_below()) if own and state else None
@@ -75,7 +75,7 @@ async def _settle(run: RunCore, child: Delegated, family: Family | None) -> None
     result = (
         RunResult("cancelled", reason="interrupted") if answer is None else RunResult("completed", answer)
     )
-    if family and (answer_format := family.answer_format(child)):
+    if delegator and (answer_format := delegator.answer_format(child)):
         result = answer_format.check(result)
     if run.hooks and not (state and state.closed and state.closed.reviewed):
         order = child.order

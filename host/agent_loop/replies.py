@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.text_calls import calls_in_text
 from retinue.protocol import Message, Origin, Reply, ToolCall, ToolSpec
 from retinue.protocol.names import TASK_ANSWER, TASK_WAIT
@@ -17,7 +17,7 @@ _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 def read_reply(
-    conversation: Conversation, reply: Reply, tools: Mapping[str, ToolSpec], text_calls: bool
+    conversation: LoopConversation, reply: Reply, tools: Mapping[str, ToolSpec], text_calls: bool
 ) -> Message:
     text, calls, origin = reply.text, reply.tool_calls, None
     if reply.truncated:

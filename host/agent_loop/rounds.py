@@ -14,7 +14,7 @@ from retinue.agent_loop import wording
 from retinue.agent_loop.additions import prepare_request
 from retinue.agent_loop.coded import answer_prompts
 from retinue.agent_loop.compaction import Compactor
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.long_texts import READER
 from retinue.agent_loop.opening import Opening, Plan, begin, postpone
 from retinue.agent_loop.parking import park, take_arrivals
@@ -35,7 +35,7 @@ from retinue.runs.calls import LimitReached, check_may_go_on, check_not_stopped,
 from retinue.runs.context import resting
 from retinue.runs.core import RunCore
 from retinue.runs.ending import review_answer
-from retinue.runs.parts import Family, Workflow
+from retinue.runs.parts import Delegator, Workflow
 from retinue.stores.base import TranscriptError
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
@@ -50,19 +50,19 @@ _MAX_ROOT_SENT_BACK = 8
 
 class Rounds:
     __slots__ = (
-        "_aside", "_compactor", "_conversation", "_families", "_format", "_interrupted", "_mail", "_open",
+        "_aside", "_compactor", "_conversation", "_delegators", "_format", "_interrupted", "_mail", "_open",
         "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tool_uses", "_tools", "_workflow",
         "has_begun", "is_resumed",
     )  # fmt: skip
 
-    def __init__(self, conversation: Conversation, plan: Plan) -> None:
+    def __init__(self, conversation: LoopConversation, plan: Plan) -> None:
         self._conversation, self._run = conversation, conversation.run
         self._plan, self._compactor, self._repeats = plan, Compactor(conversation), Repeats()
         self._open, self.has_begun, self.is_resumed = True, False, False
         self._rounds = self._tool_uses = 0
         self._tools: Mapping[str, ToolSpec] = {}
         self._format: AnswerFormat | None = None
-        self._families: list[Family] | None = None  # while they are being asked for
+        self._delegators: list[Delegator] | None = None  # while they are being asked for
         self._replayed: Collection[str] = ()
         self._interrupted: Collection[str] = ()
         self._round: ToolRound | None = None
@@ -120,9 +120,9 @@ class Rounds:
     def is_replay(self, call_id: str) -> bool:
         return call_id in self._replayed and self._conversation.history.open_call(call_id) is not None
 
-    def offer(self, family: Family) -> None:
-        if self._families is not None:
-            self._families.append(family)
+    def offer(self, delegator: Delegator) -> None:
+        if self._delegators is not None:
+            self._delegators.append(delegator)
 
     def keep_prompt(self) -> None:
         if not (self.has_begun or self._run.link):  # a child's is in its parent's transcript
@@ -181,7 +181,7 @@ class Rounds:
 
     async def _begin(self) -> Opening | RunResult:
         """A result, if there is nothing to go on with."""
-        opening = await begin(self._conversation, self._plan, self._find_families)
+        opening = await begin(self._conversation, self._plan, self._find_delegators)
         if isinstance(opening, RunResult):
             return opening
         history = self._conversation.history
@@ -205,11 +205,11 @@ class Rounds:
                 return self._result("completed")
         return opening
 
-    async def _find_families(self) -> Sequence[Family]:
-        families = self._families = []
+    async def _find_delegators(self) -> Sequence[Delegator]:
+        delegators = self._delegators = []
         await self._declare()
-        self._families = None
-        return families
+        self._delegators = None
+        return delegators
 
     async def _converse(self, opening: Opening) -> RunResult:
         run, conversation, owed, queued = self._run, self._conversation, opening.owed, list(opening.queued)

@@ -47,7 +47,7 @@ class Limits(msgspec.Struct, frozen=True, gc=False):
 shared_limits = functools.lru_cache(maxsize=64)(Limits)
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class LoopSettings(msgspec.Struct, frozen=True, kw_only=True):
     """`facts` gives what may change under a conversation, such as the date, each as a paragraph by name.
 
     `notes_near` gives the standing instructions that apply where a call works.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from retinue.agent_loop import wording
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.long_texts import fair_share
 from retinue.agent_loop.requests import Requester
 from retinue.backends.base import Backend, BackendError
@@ -18,7 +18,7 @@ _SHARES_OF_ROOM = (0.8, 0.4, 0.15)  # for each try, since the summary's own requ
 
 
 async def summarise(
-    conversation: Conversation, earlier: str, messages: Sequence[Message], most: int, room: float
+    conversation: LoopConversation, earlier: str, messages: Sequence[Message], most: int, room: float
 ) -> str:
     """Gives a summary of the `earlier` one and the messages, or nothing if no whole one can be had.
 
@@ -45,7 +45,7 @@ async def summarise(
 
 
 async def _ask(
-    conversation: Conversation,
+    conversation: LoopConversation,
     backends: Sequence[Backend],
     messages: Sequence[Message],
     most: int,

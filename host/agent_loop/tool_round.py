@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from retinue.agent_loop import wording
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.long_texts import RESULT_LIMIT, copies_an_excerpt
 from retinue.protocol import Origin, RunResult, ToolCall, ToolEnded, ToolResult, ToolSpec, ToolStarted
 from retinue.protocol import records as r
@@ -76,7 +76,7 @@ class ToolRound:
 
     def __init__(
         self,
-        conversation: Conversation,
+        conversation: LoopConversation,
         tools: Mapping[str, ToolSpec],
         interrupted: Collection[str],
         page: int,
@@ -319,7 +319,9 @@ class ToolRound:
                 batch.doubted[known.call.id] = asked[-1].opened.doubt
             if any(each.answer and each.answer.arguments for each in asked):
                 return known.cleared
-            if not asked or ((desk := self._run.shared.desk) and asked[-1].opened.host == desk.host):
+            if not asked or (
+                (approvals := self._run.shared.approvals) and asked[-1].opened.host == approvals.host
+            ):
                 return None
         expand = getattr(self._settings.provider, "expand", None)
         return expand(known.call) if expand else known.call

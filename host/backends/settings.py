@@ -90,7 +90,7 @@ OLLAMA = Service(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class BackendSettings:
     service: Service
     url: str = field(repr=False)
     key: str | None = field(repr=False)
@@ -153,7 +153,7 @@ def variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def resolve(service: Service, base_url: str | None, api_key: Key | None) -> Settings:
+def resolve(service: Service, base_url: str | None, api_key: Key | None) -> BackendSettings:
     """Arguments come before the environment. A blank value counts as none."""
     _check_cloud(service)
     url_source = "the base URL" if base_url else service.url_variable
@@ -177,7 +177,7 @@ def resolve(service: Service, base_url: str | None, api_key: Key | None) -> Sett
     elif api_key is None:
         key_variable = next((name for name in service.key_variables if variable(name)), key_variable)
         api_key = variable(key_variable) if key_variable in service.key_variables else ""
-    settings = Settings(
+    settings = BackendSettings(
         service=service,
         url=base + mark + query,
         key=None if callable(api_key) else checked_key(api_key, key_variable) or None,

@@ -16,7 +16,7 @@ from retinue.catalog.keys import canonical
 from retinue.catalog.models import ModelChoice, choose_model
 from retinue.catalog.places import is_projects, project_folders, user_folders
 from retinue.catalog.plugins import Plugin, PluginLike, read_plugins
-from retinue.catalog.skills import Shelf, Skill, list_skills, load_skill
+from retinue.catalog.skills import Skill, SkillSource, list_skills, load_skill
 
 
 class Shadowed(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,11 +61,11 @@ class Catalog:
         labelled = [
             root if isinstance(root, tuple | list) else (printable_path(Path(root)), root) for root in roots
         ]
-        self.shelves: list[Shelf] = []
+        self.skill_sources: list[SkillSource] = []
         for label, path in labelled:
             root = absolute(path)
             self._read(root, source=label)
-            self.shelves.append(Shelf((root.parent / "skills",), (root.parent / "commands",)))
+            self.skill_sources.append(SkillSource((root.parent / "skills",), (root.parent / "commands",)))
         self.plugins: tuple[Plugin, ...] = ()
         self._add_plugins(plugins)
 
@@ -103,10 +103,10 @@ class Catalog:
         theirs = {folder for folder in {file.parent for file in plain} if is_projects(folder, root)}
         catalog._settle({file for file in plain if file.parent in theirs})  # noqa: SLF001 (its own copy)
         marked = [
-            shelf._replace(gives_way=not shelf.plugin and is_projects(shelf.skills[0], root))
-            for shelf in self.shelves
+            source._replace(gives_way=not source.plugin and is_projects(source.skills[0], root))
+            for source in self.skill_sources
         ]
-        catalog.shelves = sorted(marked, key=lambda shelf: shelf.gives_way)
+        catalog.skill_sources = sorted(marked, key=lambda source: source.gives_way)
         return catalog
 
     def find(self, name: str) -> Agent | None:
@@ -125,18 +125,18 @@ class Catalog:
 
     def load_skills(self, agent: Agent) -> tuple[Skill, ...]:
         """Reads the agent's skills from disk. Raises `CatalogError` for one that is unknown or unreadable."""
-        return tuple(load_skill(name, agent, self.shelves) for name in agent.skills)
+        return tuple(load_skill(name, agent, self.skill_sources) for name in agent.skills)
 
     def list_skills(self) -> tuple[Skill, ...]:
         """Reads from disk the skills that a model may choose. One that is unreadable is logged."""
-        return list_skills(self.shelves, self.bind)
+        return list_skills(self.skill_sources, self.bind)
 
     def expand(self, prompt: str) -> str:
         """What `/name arguments` stands for, or else the prompt as it is.
 
         Raises `CatalogError` for a command that is ambiguous or unreadable.
         """
-        command = read_command(prompt, self.shelves, self.bind)
+        command = read_command(prompt, self.skill_sources, self.bind)
         return command.text if command else prompt
 
     def report(
@@ -176,7 +176,7 @@ class Catalog:
             self.plugins += (plugin,)
             for path in plugin.agents:
                 self._read(path, source=plugin.source, plugin=plugin)
-            self.shelves.append(Shelf(plugin.skills, plugin.commands, plugin))
+            self.skill_sources.append(SkillSource(plugin.skills, plugin.commands, plugin))
         self._settle()
 
     def _settle(self, giving_way: Collection[Path] = ()) -> None:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from retinue.catalog import lists, wording
 from retinue.catalog.files import MAX_FILE_BYTES, CatalogError, markdown_files, printable_path
-from retinue.catalog.skills import Shelf, Skill, as_skill, log_problem, warn_of_unapplied
+from retinue.catalog.skills import Skill, SkillSource, as_skill, log_problem, warn_of_unapplied
 
 MAX_EXPANDED_CHARACTERS = 16 * MAX_FILE_BYTES
 
@@ -25,13 +25,13 @@ _SHELL = re.compile(r"(?<![^\s(])!`(?P<line>[^`\n]++)`|^```![ \t]*+$", re.MULTIL
 _FILE = re.compile(r"(?<!\S)@[\w$.~/]")
 
 
-def read_command(prompt: str, shelves: Sequence[Shelf], bind: Mapping[str, str]) -> Skill | None:
+def read_command(prompt: str, skill_sources: Sequence[SkillSource], bind: Mapping[str, str]) -> Skill | None:
     """The command or skill that a prompt calls, with the arguments filled into its text."""
     call = _CALL.fullmatch(prompt)
-    if call is None or (found := _find(call["name"].lower(), shelves)) is None:
+    if call is None or (found := _find(call["name"].lower(), skill_sources)) is None:
         return None
-    shelf, file = found
-    fields, text = shelf.read(file)
+    source, file = found
+    fields, text = source.read(file)
     if lists.flag(fields.get("userinvocable", "")) is False:
         return None
     if not text:
@@ -83,12 +83,12 @@ def _words(arguments: str) -> list[str]:
         return arguments.split()
 
 
-def _find(name: str, shelves: Sequence[Shelf]) -> tuple[Shelf, Path] | None:
+def _find(name: str, skill_sources: Sequence[SkillSource]) -> tuple[SkillSource, Path] | None:
     """By its full name, or else by an end of it that only one has."""
-    known: dict[str, tuple[Shelf, Path]] = {}
-    for shelf in shelves:
-        for full_name, file in _commands_on(shelf):
-            known.setdefault(full_name, (shelf, file))
+    known: dict[str, tuple[SkillSource, Path]] = {}
+    for source in skill_sources:
+        for full_name, file in _commands_on(source):
+            known.setdefault(full_name, (source, file))
     matches = [full for full in known if f":{full}".endswith(f":{name}")]
     matches = [full for full in matches if not known[full][0].gives_way] or matches
     matches = [name] if name in matches else matches
@@ -101,18 +101,23 @@ def _find(name: str, shelves: Sequence[Shelf]) -> tuple[Shelf, Path] | None:
     return known[matches[0]] if matches else None
 
 
-def held_back(shelves: Sequence[Shelf]) -> Iterator[tuple[str, Path]]:
+def held_back(skill_sources: Sequence[SkillSource]) -> Iterator[tuple[str, Path]]:
     """The commands and skills of an untrusted project that would take the place of another's."""
-    theirs = [each for shelf in shelves if shelf.gives_way for each in _commands_on(shelf)]
-    others = [name for shelf in shelves if theirs and not shelf.gives_way for name, _ in _commands_on(shelf)]
+    theirs = [each for source in skill_sources if source.gives_way for each in _commands_on(source)]
+    others = [
+        name
+        for source in skill_sources
+        if theirs and not source.gives_way
+        for name, _ in _commands_on(source)
+    ]
     endings = {name.split(":", cuts)[-1] for name in others for cuts in range(name.count(":") + 1)}
     return ((name, file) for name, file in theirs if name in endings)
 
 
-def _commands_on(shelf: Shelf) -> Iterator[tuple[str, Path]]:
-    for name, file in shelf.skill_files():
-        yield shelf.full_name(name).lower(), file
-    for place in shelf.commands:
+def _commands_on(source: SkillSource) -> Iterator[tuple[str, Path]]:
+    for name, file in source.skill_files():
+        yield source.full_name(name).lower(), file
+    for place in source.commands:
         for file in markdown_files(place, log_problem):
             steps = file.with_suffix("").parts[len(place.parts) :] or (file.stem,)
-            yield shelf.full_name(printable_path(":".join(steps))).lower(), file
+            yield source.full_name(printable_path(":".join(steps))).lower(), file

@@ -42,10 +42,10 @@ class Skill(msgspec.Struct, frozen=True, kw_only=True):
     not_applied: tuple[str, ...] = ()
 
 
-class Shelf(NamedTuple):
+class SkillSource(NamedTuple):
     """Where skills and commands are: beside an agents folder, or in a plugin.
 
-    One that `gives_way` is an untrusted project's, so what it holds replaces nothing on another shelf.
+    One that `gives_way` is an untrusted project's, so what it holds replaces nothing on another source.
     """
 
     skills: tuple[Path, ...]
@@ -81,35 +81,37 @@ def log_problem(path: Path, reason: str) -> None:
     logger.warning("{} is left out: {}", printable_path(path), reason)
 
 
-def load_skill(name: str, agent: Agent, shelves: Sequence[Shelf]) -> Skill:
+def load_skill(name: str, agent: Agent, skill_sources: Sequence[SkillSource]) -> Skill:
     plugin_name, _, bare_name = name.rpartition(":")
     if plugin_name:
-        shelves = [shelf for shelf in shelves if shelf.plugin and shelf.plugin.name == plugin_name]
-    for shelf in sorted(
-        shelves, key=lambda shelf: not (shelf.plugin and shelf.plugin.source == agent.source)
+        skill_sources = [
+            source for source in skill_sources if source.plugin and source.plugin.name == plugin_name
+        ]
+    for source in sorted(
+        skill_sources, key=lambda source: not (source.plugin and source.plugin.source == agent.source)
     ):
-        files = dict(shelf.skill_files())
+        files = dict(source.skill_files())
         any_case = (file for other, file in files.items() if other.lower() == bare_name.lower())
         if file := files.get(bare_name) or next(any_case, None):
             try:
-                return as_skill(name, file, *shelf.read(file), {})
+                return as_skill(name, file, *source.read(file), {})
             except CatalogError as error:
                 raise CatalogError(wording.unreadable_skill(agent.name, str(error))) from error
     raise CatalogError(wording.unknown_skill(agent.name, name))
 
 
-def list_skills(shelves: Sequence[Shelf], bind: Mapping[str, str]) -> tuple[Skill, ...]:
+def list_skills(skill_sources: Sequence[SkillSource], bind: Mapping[str, str]) -> tuple[Skill, ...]:
     found: dict[str, Skill | None] = {}
     kept: set[str] = set()  # the names, without a plugin's prefix, that an untrusted project cannot take
-    for shelf in shelves:
-        for bare_name, file in shelf.skill_files():
-            name = shelf.full_name(bare_name)
-            if not shelf.gives_way:
+    for source in skill_sources:
+        for bare_name, file in source.skill_files():
+            name = source.full_name(bare_name)
+            if not source.gives_way:
                 kept.add(bare_name.lower())
             elif bare_name.lower() in kept:
                 continue
             try:
-                fields, text = shelf.read(file)
+                fields, text = source.read(file)
                 skill = as_skill(name, file, fields, text, bind)
             except CatalogError as error:
                 logger.warning("A skill is left out: {}", error)

@@ -16,14 +16,14 @@ from retinue.cli import notices, values
 from retinue.cli.options import Options
 from retinue.cli.streams import UsageError, tell
 from retinue.display.text import counted
+from retinue.hosting.agents.models import Models, is_anthropics_own
 from retinue.hosting.host import Host
-from retinue.hosting.models import Models, is_anthropics_own
 from retinue.runs.budget import Budget
 from retinue.runs.hooks import Hooks
 from retinue.settings import Settings
 from retinue.stores import Store
 from retinue.tools import Policy, Provider, Tools
-from retinue.tools.desk import Prompt
+from retinue.tools.approvals import PermissionHandler
 
 if TYPE_CHECKING:
     from retinue.mcp_client.elicitation import OnElicit
@@ -115,7 +115,7 @@ class Plan:
 
     def expand(self, prompt: str) -> str:
         with as_bad_usage():
-            command = read_command(prompt, self.catalog.shelves, self.catalog.bind)
+            command = read_command(prompt, self.catalog.skill_sources, self.catalog.bind)
         if command and command.denies:
             self._commands.append(command)
         return command.text if command else prompt
@@ -134,7 +134,9 @@ class Plan:
             self._trust = True
             notices.warn(f"Your trust holds for this run only, as it could not be stored: {error}")
 
-    def host(self, on_permission: Prompt | None, tools: Provider | None, store: Store | None = None) -> Host:
+    def host(
+        self, on_permission: PermissionHandler | None, tools: Provider | None, store: Store | None = None
+    ) -> Host:
         options = self.options
         given = {name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None}
         with as_bad_usage():

@@ -13,7 +13,7 @@ from retinue.protocol import QuestionOutcome
 from retinue.protocol.names import ASK_USER
 from retinue.runs.hooks import Deny
 from retinue.tools import PermissionRequest
-from retinue.tools.desk import Answer
+from retinue.tools.approvals import Answer
 
 _YES, _ALWAYS = ("y", "yes"), ("a", "always")
 _NO = re.compile(r"(?:no?(?:[\s,.:]+(?P<reason>.*))?)?", re.IGNORECASE | re.DOTALL)

@@ -1,1 +1,1 @@
-"""The `agent` dialect, and the `Host` that wires everything together."""
+"""`Host`, which wires agents, tools, permissions and a store together."""

@@ -12,17 +12,17 @@ from retinue.agent_loop.opening import Plan
 from retinue.agent_loop.settings import Compact, Limits, check_compact
 from retinue.catalog import Catalog
 from retinue.delegation.subagents import AgentType
-from retinue.hosting import wording
-from retinue.hosting.assignment import Assignment
+from retinue.hosting.agents import wording
+from retinue.hosting.agents.assignment import Assignment
+from retinue.hosting.agents.models import Model, Models
+from retinue.hosting.agents.project import Project
+from retinue.hosting.agents.roster import Roster
+from retinue.hosting.agents.tree import Setup, Terms
 from retinue.hosting.conversations import everyone
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.options import Given, check_budget, check_callback
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.hosting.conversations.registry import SessionLike as SessionLike
-from retinue.hosting.models import Model, Models
-from retinue.hosting.project import Project
-from retinue.hosting.roster import Roster
-from retinue.hosting.tree import Setup, Terms
 from retinue.protocol import Attachment, LiveAgent, Message, Spent
 from retinue.runs.budget import Budget
 from retinue.runs.gate import Gate
@@ -37,7 +37,7 @@ from retinue.system.system import System
 from retinue.system.threads import thread_future
 from retinue.system.world import current_world
 from retinue.tools import Provider
-from retinue.tools.desk import Prompt
+from retinue.tools.approvals import PermissionHandler
 from retinue.tools.sandbox import Sandbox, Shell
 
 MAX_ROUNDS = 500
@@ -72,7 +72,7 @@ class Host:
         tools: Provider | None = None,
         allow: Iterable[str] = (),
         deny: Iterable[str] = (),
-        on_permission: Prompt | None = None,
+        on_permission: PermissionHandler | None = None,
         agent_models: Mapping[str, str] | None = None,
         budget: Budget | None = None,
         child_budget: Budget | None = None,
@@ -232,7 +232,7 @@ class Host:
         model: Model | Sequence[Model] | None = None,
         allow: Iterable[str] | None = None,
         deny: Iterable[str] | None = None,
-        on_permission: Prompt | None = None,
+        on_permission: PermissionHandler | None = None,
         output: Any = None,
         keep_running: bool = False,
     ) -> Chat:

@@ -49,7 +49,7 @@ class Workflow(Protocol):
     def close(self) -> None: ...
 
 
-class Family(Protocol):
+class Delegator(Protocol):
     """A provider of delegation tools, as a run that is being recovered sees it."""
 
     def knows(self, child: Delegated) -> bool: ...
@@ -94,7 +94,7 @@ class Rounds(Protocol):
     def leave(self) -> None:
         """The run is ending, and the conversation must be left fit for the next."""
 
-    def offer(self, family: Family) -> None:
+    def offer(self, delegator: Delegator) -> None:
         """Something among its tools has children, and can pick them up after a restart."""
 
 
@@ -104,23 +104,23 @@ class Shared:
     `busy` counts its requests and tools in flight, and `on_threads` the tools that no stop can reach.
     """
 
-    __slots__ = ("activity", "busy", "deps", "desk", "guard", "on_idle", "on_threads", "post")
+    __slots__ = ("activity", "approvals", "busy", "deps", "guard", "on_idle", "on_threads", "post")
 
     def __init__(
         self,
         deps: Any = None,
-        desk: Any = None,
+        approvals: Any = None,
         activity: Activity | None = None,
         post: Callable[[CallSettled], Awaitable[bool]] | None = None,
     ) -> None:
-        self.deps, self.desk, self.activity, self.post = deps, desk, activity, post
+        self.deps, self.approvals, self.activity, self.post = deps, approvals, activity, post
         self.busy = self.on_threads = 0
         self.guard: Callable[[Any], Any] | None = None  # puts the tree's rules around each loop's provider
         self.on_idle: Callable[[], object] | None = None  # set while the tree is winding down to a suspend
 
     def under(self, parents: "Shared") -> "Shared":
-        """A child has its parent's, unless it is a conversation with a desk of its own."""
-        if self.desk is None or self is parents:
+        """A child has its parent's, unless it is a conversation with approvals of its own."""
+        if self.approvals is None or self is parents:
             return parents
         self.deps, self.guard = parents.deps if self.deps is None else self.deps, parents.guard
         return self

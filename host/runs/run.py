@@ -105,14 +105,14 @@ class Run(Handle[RunCore]):
     @property
     def conversation_id(self) -> str | None:
         """The id of its conversation in a `Host`."""
-        desk = self._core.shared.desk
-        return desk.conversation_id if desk else None
+        approvals = self._core.shared.approvals
+        return approvals.conversation_id if approvals else None
 
     @property
     def owner(self) -> str | None:
         """Whose conversation that is."""
-        desk = self._core.shared.desk
-        return desk.owner if desk else None
+        approvals = self._core.shared.approvals
+        return approvals.owner if approvals else None
 
     @property
     def call_key(self) -> str | None:

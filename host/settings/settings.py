@@ -302,9 +302,10 @@ class Settings:
             if lost.file and lost.file in in_use:
                 yield Wish(lost.file, f"replaces the agent {lost.name} of {lost.by}")
         yield from (
-            Wish(file, f"replaces the command or skill {name}") for name, file in held_back(careful.shelves)
+            Wish(file, f"replaces the command or skill {name}")
+            for name, file in held_back(careful.skill_sources)
         )
-        for _, skill in (each for shelf in full.shelves for each in shelf.skill_files()):
+        for _, skill in (each for source in full.skill_sources for each in source.skill_files()):
             if leaves_project(skill, self.root):
                 yield Wish(skill, f"is a link to {real_path(skill)}")
         for program in self._git_programs:

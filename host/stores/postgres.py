@@ -94,7 +94,7 @@ class _Postgres:
 
     def _start(self) -> None:
         self._name = f"retinue-{secrets.token_hex(12)}"
-        self._pool = self._wire.Pool(self.address)
+        self._pool = self._wire.Connections(self.address)
         self._preparing = threading.Lock()
 
     def writer(self) -> str:

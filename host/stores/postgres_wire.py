@@ -148,7 +148,7 @@ def _close(pool: ConnectionPool[_Connection]) -> None:
         pool.close()
 
 
-class Pool:
+class Connections:
     """After a failure it starts afresh, so that a call is never left to wait for a pool's own retries."""
 
     def __init__(self, address: Address) -> None:

@@ -17,8 +17,8 @@ from retinue.runs.calls import current_batch
 from retinue.runs.core import current_core
 from retinue.system.handle import Handle
 from retinue.tools import wording
+from retinue.tools.approvals import Approvals, LoopQueue, PermissionHandler, leave_for_later
 from retinue.tools.base import Provider
-from retinue.tools.desk import Desk, LoopQueue, Prompt, leave_for_later
 from retinue.tools.registry import JointGrants, execute_unrefused
 from retinue.tools.rules import Folder, Judgement, Rules, Verdict
 from retinue.tools.safeguards import safeguarded
@@ -39,8 +39,8 @@ class Guard:
     inner: Provider
     rules: Rules
     root: Folder | None
-    prompt: Prompt | None
-    own_desk: Desk
+    prompt: PermissionHandler | None
+    own_approvals: Approvals
     is_impostor: Callable[[str], bool] | None = None
     shell: Shell | None = None
     latest_rules: Callable[[], Rules] | None = None
@@ -61,14 +61,14 @@ class Guard:
         if batch := current_batch():
             await batch.starting(passed)
         commands = (call for call in passed if call.name == "bash")
-        approved = [call for call in commands if self._judge(call, self._desk()).verdict == "ask"]
+        approved = [call for call in commands if self._judge(call, self._approvals()).verdict == "ask"]
         with self._rules_now().in_force(approved):
             return await execute_unrefused(self.inner, calls, refusals)
 
-    def _desk(self) -> Desk:
+    def _approvals(self) -> Approvals:
         """A host's conversation keeps the grants of every policy in it, so that none reaches another."""
         run = current_core()
-        return (run and run.shared.desk) or self.own_desk
+        return (run and run.shared.approvals) or self.own_approvals
 
     def _own_rules(self) -> Rules:
         return self.latest_rules() if self.latest_rules else self.rules
@@ -80,9 +80,13 @@ class Guard:
         deny = [rule for state in states if state for rule in state.narrowed]
         return self._own_rules().narrowed(Rules(deny=deny, default="allow") if deny else None)
 
-    def _judge(self, call: ToolCall, desk: Desk) -> Judgement:
+    def _judge(self, call: ToolCall, approvals: Approvals) -> Judgement:
         root = self.root or getattr(self.inner, "root", None)
-        grants = desk.grants if desk is self.own_desk else desk.grants | self.own_desk.grants
+        grants = (
+            approvals.grants
+            if approvals is self.own_approvals
+            else approvals.grants | self.own_approvals.grants
+        )
         rules = self._rules_now()
         rules = rules | _ASKING if self.is_impostor and self.is_impostor(call.name) else rules
         shell = self.shell or getattr(self.inner, "shell", None)
@@ -94,11 +98,11 @@ class Guard:
 
         Days may lie between a prompt and its answer, so an approved call meets the hooks and rules again.
         """
-        desk, batch = self._desk(), current_batch()
+        approvals, batch = self._approvals(), current_batch()
         approved: ToolCall | None = None
         while True:
-            verdict, rules, why = self._judge(call, desk)
-            answers = [each.answer for each in desk.on_record(call) if each.answer]
+            verdict, rules, why = self._judge(call, approvals)
+            answers = [each.answer for each in approvals.on_record(call) if each.answer]
             if refused := next((each for each in answers if each.reply in ("deny", "withdrawn")), None):
                 return _refused(call, refused.text)  # whatever has been granted since
             if verdict == "deny":
@@ -106,7 +110,7 @@ class Guard:
                 return denied(call, "a rule denies it", wording.denied_by_rule(named))
             doubt = (batch and batch.doubted.get(call.id)) or why or None
             if call != approved and (verdict == "ask" or doubt or (batch and call.id in batch.doubted)):
-                if isinstance(outcome := await self._ask(desk, call, rules, doubt), str):
+                if isinstance(outcome := await self._ask(approvals, call, rules, doubt), str):
                     return outcome
                 call = approved = outcome
             elif batch and (unhooked := batch.unhooked.pop(call.id, None)):
@@ -126,23 +130,23 @@ class Guard:
                 return call
 
     async def _ask(
-        self, desk: Desk, call: ToolCall, rules: tuple[str, ...], doubt: str | None
+        self, approvals: Approvals, call: ToolCall, rules: tuple[str, ...], doubt: str | None
     ) -> ToolCall | str:
         """The call as the person has approved it."""
         batch, prompt = current_batch(), self.prompt
         is_doubted = doubt is not None or (batch is not None and call.id in batch.doubted)
 
         def is_granted() -> bool:
-            return not is_doubted and self._judge(call, desk).verdict == "allow"
+            return not is_doubted and self._judge(call, approvals).verdict == "allow"
 
         try:
             tools = {spec.name: spec for spec in await self.tools_for_llm()}
             if call.name not in tools:  # nobody is asked about a tool that a model made up
                 return wording.unknown_tool(call.name, list(tools))
-            if prompt is None and self.own_desk.can_be_answered_later and desk.on_record(call):
+            if prompt is None and self.own_approvals.can_be_answered_later and approvals.on_record(call):
                 prompt = leave_for_later  # an earlier process had someone to ask
             if prompt is None or not self._own_rules().may_prompt():
-                if batch and (why := self._judge(call, desk).why):
+                if batch and (why := self._judge(call, approvals).why):
                     # No `--allow` would help, so the warning says what would.
                     batch.run.publish(Log("warning", why))
                 text = wording.unconfirmed(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
@@ -159,7 +163,7 @@ class Guard:
                 doubt=doubt or "" if is_doubted else None,
             )
             while True:
-                opened, answer = await desk.ask(prompt, asked, is_granted)
+                opened, answer = await approvals.ask(prompt, asked, is_granted)
                 if answer.reply not in ("once", "always"):
                     return _refused(call, answer.text)
                 if opened.tool != call.name or opened.schema not in ("", asked.schema):
@@ -213,25 +217,31 @@ class Policy(Handle[Guard]):
         deny: Iterable[str] = (),
         ask: Iterable[str] = (),
         default: Verdict | None = None,
-        on_permission: Prompt | None = None,
+        on_permission: PermissionHandler | None = None,
         root: Folder | None = None,
     ) -> None:
         if on_permission is not None and not callable(on_permission):
             raise TypeError(f"on_permission must be a function, not {on_permission!r}.")
-        self._use(Guard(inner, Rules(allow, deny, ask, default), root, on_permission, Desk(LoopQueue())))
+        self._use(Guard(inner, Rules(allow, deny, ask, default), root, on_permission, Approvals(LoopQueue())))
 
     def over(self, inner: Provider, *, share_grants: bool = True) -> "Policy":
         """The same rules, prompt queue and grants around another provider.
 
         Without `share_grants` it starts with no grants and keeps its own, as a new conversation should.
         """
-        desk = self._core.own_desk
+        approvals = self._core.own_approvals
         policy: Policy = copy.copy(self)
-        policy._use(replace(self._core, inner=inner, own_desk=desk if share_grants else Desk(desk.queue)))
+        policy._use(
+            replace(
+                self._core,
+                inner=inner,
+                own_approvals=approvals if share_grants else Approvals(approvals.queue),
+            )
+        )
         return policy
 
     def _use(self, guard: Guard) -> None:
-        self._core, granted = guard, guard.own_desk.grants
+        self._core, granted = guard, guard.own_approvals.grants
         below = getattr(guard.inner, "grants", granted)
         self.grants: MutableSet[str] = granted if below is granted else JointGrants([granted, below])
 

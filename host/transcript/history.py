@@ -53,7 +53,7 @@ class OpenCall(State):
     runs_code: bool = False
 
 
-class Prompt(State):
+class AskedPrompt(State):
     opened: r.PromptOpened
     since: float = 0.0
     is_left: bool = False
@@ -130,7 +130,7 @@ class History(State):
     operations: dict[str, r.OperationOpened] = {}
     queued: dict[str, Deliverable] = {}
     unreported: Spent | None = None  # of a run that was taken back
-    prompts: dict[str, Prompt] = {}
+    prompts: dict[str, AskedPrompt] = {}
     children: Children = msgspec.field(default_factory=Children)
     grants: tuple[str, ...] = ()
     seen: dict[str, str] = {}  # the digest of each file as the agent knows it, by path
@@ -187,7 +187,7 @@ class History(State):
         """Those that code makes in that call, or with no id in the agent's own function."""
         return [call for call in self.side_calls.values() if call.by and call.within == call_id]
 
-    def open_prompts(self) -> list[Prompt]:
+    def open_prompts(self) -> list[AskedPrompt]:
         return [prompt for prompt in self.prompts.values() if prompt.answer is None]
 
     def is_waiting(self, call: OpenCall) -> bool:
@@ -447,7 +447,7 @@ class History(State):
             prompt.is_left = True
 
     def on_prompt_opened(self, record: r.PromptOpened, at: float) -> None:
-        self.prompts[record.id] = Prompt(record, at)
+        self.prompts[record.id] = AskedPrompt(record, at)
         if call := self.open_call(record.call_id):
             call.started, call.cleared = False, ToolCall(record.call_id, record.tool, record.arguments)
 

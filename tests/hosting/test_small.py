@@ -3,8 +3,8 @@ import json
 import pytest
 
 from retinue import AgentType, Catalog, Hooks, Host, Tools
-from retinue.hosting import small_wording as wording
-from retinue.hosting.small import SmallTools
+from retinue.hosting.small import wording
+from retinue.hosting.small.toolset import SmallTools
 from retinue.protocol import Reply, ToolCall
 from retinue.testing import Scripted
 

@@ -11,14 +11,14 @@ from retinue.actors.supervisor import ChildSupervisor
 from retinue.agent_loop import head, opening, rounds
 from retinue.agent_loop import wording as loop_wording
 from retinue.agent_loop.compaction import Compactor
-from retinue.agent_loop.conversation import Conversation
+from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.long_texts import LongTexts
 from retinue.delegation import task_tools
 from retinue.delegation.batch import PendingBatch
 from retinue.delegation.child import Delegation
 from retinue.delegation.run_children import RunChildren
-from retinue.hosting.assignment import Assignment
-from retinue.hosting.dialects import Dialect
+from retinue.hosting.agents.assignment import Assignment
+from retinue.hosting.agents.dialects import Dialect
 from retinue.protocol import Log, Message, Origin
 from retinue.protocol import messages as m
 from retinue.protocol.records import PromptAnswered
@@ -114,7 +114,7 @@ def batch_returns_with_a_call_unready(patch):
 
 @caught_by("loop.well-formed")
 def calls_that_never_ran_get_no_result(patch):
-    patch.setattr(Conversation, "close_calls", lambda *_: [])
+    patch.setattr(LoopConversation, "close_calls", lambda *_: [])
 
 
 @caught_by("life.settle-once")
@@ -259,7 +259,7 @@ def history_takes_a_turn_that_it_has_had(patch):
         conversation.add(Message("user", turn.body, origin=turn.origin or Origin(kind=turn.kind)))
 
     around_handler(patch, CompletionBus, m.Settle, on_settle)
-    patch.setattr(Conversation, "add_turn", add_turn)
+    patch.setattr(LoopConversation, "add_turn", add_turn)
 
 
 @caught_by("background.closed")
@@ -396,7 +396,7 @@ def resumed_child_bills_its_parent_again(patch):
 
 @caught_by("durable.same")
 def answer_on_record_is_never_told(patch):
-    patch.setattr(Conversation, "add_answer", nothing)
+    patch.setattr(LoopConversation, "add_answer", nothing)
 
 
 @caught_by("durable.same")

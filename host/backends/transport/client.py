@@ -12,7 +12,7 @@ import aiohttp
 import httpx2
 import msgspec
 
-from retinue.backends.settings import Settings
+from retinue.backends.settings import BackendSettings
 from retinue.backends.transport.http import http_client
 
 # The SDKs insist on a key, and would otherwise look for one that was meant for another server.
@@ -23,7 +23,7 @@ class Client:
     """It is made on a thread with no event loop, and then used on one loop."""
 
     def __init__(
-        self, settings: Settings, headers: Mapping[str, str], connections: int, connect_seconds: float
+        self, settings: BackendSettings, headers: Mapping[str, str], connections: int, connect_seconds: float
     ) -> None:
         sdk = importlib.import_module(settings.service.sdk)
         self.refused: type[Any] = sdk.APIStatusError

@@ -11,7 +11,7 @@ from retinue.backends.base import BackendError
 from retinue.backends.loading import load_aside, of_this_loop
 from retinue.backends.reply.reader import LONGEST_REPLY, Reader
 from retinue.backends.reply.sse import LONGEST_EVENT, Reported, StreamFault, TooLarge
-from retinue.backends.settings import Settings, checked_key
+from retinue.backends.settings import BackendSettings, checked_key
 from retinue.backends.transport import failures
 from retinue.backends.transport.slots import Slots
 from retinue.protocol.text import describe, one_line
@@ -41,7 +41,7 @@ class _Connections:
 
 
 class Endpoint:
-    def __init__(self, settings: Settings, headers: Mapping[str, str], max_connections: int) -> None:
+    def __init__(self, settings: BackendSettings, headers: Mapping[str, str], max_connections: int) -> None:
         self.settings = settings
         self._max_connections = max_connections
         self._headers = dict(headers)

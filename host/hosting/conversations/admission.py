@@ -5,8 +5,8 @@ import fnmatch
 from collections.abc import Callable
 from contextvars import Context
 
-from retinue.hosting.member import Member
-from retinue.hosting.small_wording import BACKGROUND
+from retinue.hosting.agents.node import AgentNode
+from retinue.hosting.small.wording import BACKGROUND
 from retinue.protocol import Log
 from retinue.protocol import records as r
 from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW
@@ -25,7 +25,7 @@ class Admission:
     `last_tries` is shared by all the conversations of a host, and `report` is given each refusal's event.
     """
 
-    def __init__(self, root: Member, last_tries: asyncio.Lock, report: Callable[[Log], None]) -> None:
+    def __init__(self, root: AgentNode, last_tries: asyncio.Lock, report: Callable[[Log], None]) -> None:
         self._root, self._last_tries, self._report = root, last_tries, report
         self._last_try: asyncio.TimerHandle | None = None
         self.lacking: list[str] = []  # what the stored options need, and this host does not have
@@ -86,7 +86,7 @@ def _poison(history: History) -> str | None:
     return None
 
 
-async def _lacking_to_go_on(root: Member, has_output: bool) -> list[str]:
+async def _lacking_to_go_on(root: AgentNode, has_output: bool) -> list[str]:
     """What the unfinished run needs, and this host does not have."""
     history, roster = root.transcript.history, root.tree.setup.roster
     terms = history.open_run.opened if history.open_run else next(iter(history.inbox.values()), None)

@@ -11,7 +11,7 @@ from retinue.protocol import records as r
 from retinue.stores.base import Stored, TranscriptError
 from retinue.system.threads import thread_future
 from retinue.system.world import current_world
-from retinue.tools.desk import Answer, given_answer
+from retinue.tools.approvals import Answer, given_answer
 from retinue.transcript.rewinding import rewind_through, rewind_within, take_back, turns_begun
 from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work, only_waits, waits_in

@@ -22,7 +22,7 @@ from retinue.runs.run import Run
 from retinue.system.future import Future, call_and_wait, on_loop, spawn
 from retinue.system.handle import Handle, handle_on
 from retinue.system.world import current_world
-from retinue.tools.desk import Answer, PermissionRequest, open_prompts
+from retinue.tools.approvals import Answer, PermissionRequest, open_prompts
 from retinue.tools.later import as_settled
 from retinue.transcript.session import Session
 

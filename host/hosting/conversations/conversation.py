@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 from loguru import logger
 
 from retinue.agent_loop.opening import Plan
+from retinue.hosting.agents.tree import Setup
 from retinue.hosting.conversations import mail as mailbox
 from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.following import FollowedRun, Follower, Receipt
@@ -22,7 +23,6 @@ from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.recording import KEYED
 from retinue.hosting.conversations.signals import Signals
 from retinue.hosting.conversations.stored import StoredConversation
-from retinue.hosting.tree import Setup
 from retinue.protocol import records as r
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import RunCore

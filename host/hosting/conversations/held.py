@@ -13,6 +13,9 @@ from contextvars import Context
 from typing import Protocol
 
 from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
+from retinue.hosting.agents.dialects import Dialect
+from retinue.hosting.agents.node import AgentNode
+from retinue.hosting.agents.tree import Setup, Tree
 from retinue.hosting.conversations import mail as mailbox
 from retinue.hosting.conversations.admission import Admission
 from retinue.hosting.conversations.audience import Audience
@@ -20,9 +23,6 @@ from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given, terms_of
 from retinue.hosting.conversations.recording import Recorder
 from retinue.hosting.conversations.schedules import move_on
-from retinue.hosting.dialects import Dialect
-from retinue.hosting.member import Member
-from retinue.hosting.tree import Setup, Tree
 from retinue.protocol import Log, RunEnded, RunResult
 from retinue.protocol import records as r
 from retinue.protocol.spend import add_spent, spent_beyond
@@ -82,7 +82,7 @@ class Held:
         self.transcript, self.writer, self._system = transcript, transcript.writer, setup.system
         self.tree = Tree.of(setup, transcript, Dialect)
         self._event_loop = setup.system.port.loop
-        self._root = Member.at_root(self.tree)
+        self._root = AgentNode.at_root(self.tree)
         self._loop = self._root.new_loop()
         self._prepared = Given()
         self._admission = Admission(self._root, borrower.last_tries, self._store_event)
@@ -164,7 +164,7 @@ class Held:
             terms, self._admission.lacking = terms_of(tree.setup, history.options, given)
         if terms != before:
             tree.terms = terms
-            self._root.backends = Member.at_root(tree).backends
+            self._root.backends = AgentNode.at_root(tree).backends
             self._loop.use(self._root.loop_settings())
         if not (run := self.live):
             return
@@ -234,7 +234,7 @@ class Held:
             case r.Options():
                 self.bind()
             case r.PromptAnswered():
-                self.tree.desk.hear(mail)
+                self.tree.approvals.hear(mail)
             case r.CallSettled() if waiter := self._run_of(place):
                 waiter.catch_up_bus()
             case r.RunCancelled():
@@ -319,7 +319,7 @@ class Held:
 
     def _shared(self) -> Shared:
         activity = Activity(self._event_loop, lambda: self._after(SLEEP_AFTER, self._sleep_if_it_can))
-        return Shared(self.given.deps, self.tree.desk, activity, self._borrower.post)
+        return Shared(self.given.deps, self.tree.approvals, activity, self._borrower.post)
 
     def _track(self, run: RunCore) -> None:
         self.undrained[run] = None

@@ -8,12 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from retinue.backends import ConfigurationError
-from retinue.hosting.models import Model, listed
-from retinue.hosting.tree import Setup, Terms
+from retinue.hosting.agents.models import Model, listed
+from retinue.hosting.agents.tree import Setup, Terms
 from retinue.protocol import records as r
 from retinue.protocol.limits import check_prompt
 from retinue.runs.budget import Budget
-from retinue.tools.desk import Prompt, leave_for_later
+from retinue.tools.approvals import PermissionHandler, leave_for_later
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -26,7 +26,7 @@ class Given:
     model: Model | Sequence[Model] | None = None
     allow: Iterable[str] | None = None
     deny: Iterable[str] | None = None
-    on_permission: Prompt | None = None
+    on_permission: PermissionHandler | None = None
     output: Any = None
     is_strangers: bool | None = None  # if so, its stored options grant nothing and choose no model
 

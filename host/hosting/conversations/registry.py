@@ -10,12 +10,12 @@ from contextvars import Context
 from pathlib import Path
 from typing import Any
 
+from retinue.hosting.agents.tree import Setup
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.signals import EVERYONE, Signals
 from retinue.hosting.conversations.worker import Worker
-from retinue.hosting.tree import Setup
 from retinue.stores import FileStore
 from retinue.stores.base import POSTED, RELEASED, Claim, State, Store, Stored, TranscriptError
 from retinue.stores.names import escape

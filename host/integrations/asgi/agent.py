@@ -27,7 +27,7 @@ from retinue.protocol.names import ASK_USER
 from retinue.runs.hooks import Deny
 from retinue.stores.base import NotFound, Store, Stored, TranscriptError
 from retinue.system.threads import thread_future
-from retinue.tools.desk import PermissionRequest
+from retinue.tools.approvals import PermissionRequest
 
 MOST_NEW_MESSAGES = 100
 # No event says that a tree has come to rest, so a stream looks in the store, soon after any sign of it.

@@ -24,7 +24,7 @@ from retinue.protocol import Spent, Status
 from retinue.stores.base import DailyUsage, NotFound, State, Store, Stored, StoreUnreachable, TranscriptError
 from retinue.system.handle import core_of
 from retinue.system.threads import thread_future
-from retinue.tools.desk import PermissionRequest, open_prompts
+from retinue.tools.approvals import PermissionRequest, open_prompts
 
 _PAGE, _INBOX_PAGE = 50, 20  # conversations
 _AGENTS_READ = 100  # for one page. The others have links to pages of their own.

@@ -16,7 +16,7 @@ from retinue.protocol.names import ASK_USER
 from retinue.runs.hooks import Deny
 from retinue.stores.base import TranscriptError
 from retinue.stores.names import escape
-from retinue.tools.desk import Answer, Approve, PermissionRequest
+from retinue.tools.approvals import Answer, Approve, PermissionRequest
 
 
 class Body(pydantic.BaseModel, alias_generator=to_camel, strict=True):

@@ -15,10 +15,10 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.job import Job
-from retinue.integrations.mcp.prompts import DESK, Desk
+from retinue.integrations.mcp.prompts import PROMPTS, ClientPrompts
 from retinue.runs.core import CURRENT, RunCore, current_core
+from retinue.tools.approvals import Answer
 from retinue.tools.base import Provider
-from retinue.tools.desk import Answer
 from retinue.transcript.secrets import Secrets
 
 HEARTBEAT = 15.0  # clients give up on a call that shows no progress, commonly after 60 s
@@ -33,7 +33,7 @@ class Handlers:
         self._provider = provider
         self._secrets = Secrets()
         self._run: RunCore | None = None
-        self._desk = Desk(prompt_timeout, self._without_keys)
+        self._prompts = ClientPrompts(prompt_timeout, self._without_keys)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._asking: dict[str, Job] = {}  # by request state: the client is to come back with an answer
         self._handed_on: dict[str, Job] = {}  # by agent id: the client is to come back with `task_wait`
@@ -67,14 +67,14 @@ class Handlers:
         job = self._start(params) if params.request_state is None else self._resume(params)
         if job is None:
             return _result(wording.EXPIRED, True)
-        self._desk.carriers.add(job.changed)
+        self._prompts.carriers.add(job.changed)
         try:
             return await self._attend(job, context.session)
         except BaseException:
             job.task.cancel()
             raise
         finally:
-            self._desk.carriers.discard(job.changed)
+            self._prompts.carriers.discard(job.changed)
 
     def _without_keys(self, text: str) -> str:
         """Those that the transcript is kept free of. A lone surrogate goes too, since it cannot be sent."""
@@ -83,9 +83,9 @@ class Handlers:
 
     def _meet(self, session: ServerSession) -> None:
         modes = session.client_capabilities.elicitation if session.client_capabilities else None
-        self._desk.can_elicit = modes is not None and (modes.form is not None or modes.url is None)
+        self._prompts.can_elicit = modes is not None and (modes.form is not None or modes.url is None)
         is_modern = session.protocol_version in MODERN_PROTOCOL_VERSIONS
-        self._desk.ask_directly = None if is_modern else partial(_elicit, session)
+        self._prompts.ask_directly = None if is_modern else partial(_elicit, session)
 
     def _start(self, params: types.CallToolRequestParams) -> Job:
         arguments = params.arguments or {}
@@ -93,7 +93,7 @@ class Handlers:
             job.prompts = 0
             return job
         context = contextvars.copy_context()
-        context.run(DESK.set, self._desk)
+        context.run(PROMPTS.set, self._prompts)
         context.run(CURRENT.set, self._run or current_core())
         job = context.run(Job, self._provider, params.name, arguments)
         self._tasks.add(job.task)
@@ -121,13 +121,13 @@ class Handlers:
                     return _result(wording.CANCELLED, True)
                 [result] = job.task.result()
                 return _result(self._without_keys(result.content), result.is_error)
-            if self._desk.queue and job.tool not in _NEVER_CARRY:
+            if self._prompts.queue and job.tool not in _NEVER_CARRY:
                 if job.prompts < MAX_PROMPTS:
                     return self._carry_prompt(job)
                 if job.agent_id and await self._offers_task_wait():
                     self._handed_on[job.agent_id] = job
                     return _result(wording.wait_again(job.agent_id), False)
-                if self._desk.queue and not (answer := self._desk.queue.pop(0)[1]).done():
+                if self._prompts.queue and not (answer := self._prompts.queue.pop(0)[1]).done():
                     answer.set_exception(RuntimeError(wording.TOO_MANY_PROMPTS))
                 continue
             try:
@@ -137,12 +137,12 @@ class Handlers:
                 job.news.append(wording.working(asyncio.get_running_loop().time() - job.began))
 
     def _carry_prompt(self, job: Job) -> types.InputRequiredResult:
-        message, job.answer = self._desk.queue.pop(0)
+        message, job.answer = self._prompts.queue.pop(0)
         job.prompts += 1
         state = uuid.uuid4().hex
         self._asking[state] = job
         # No request is in flight now, so a client that gives up has no way to say so.
-        job.expiry = asyncio.get_running_loop().call_later(self._desk.timeout, self._expire, state)
+        job.expiry = asyncio.get_running_loop().call_later(self._prompts.timeout, self._expire, state)
         form = types.ElicitRequestFormParams(message=message, requested_schema=wording.PERMISSION_FORM)
         return types.InputRequiredResult(
             input_requests={_KEY: types.ElicitRequest(params=form)}, request_state=state

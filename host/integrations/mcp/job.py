@@ -11,8 +11,8 @@ from retinue.integrations.foreign_calls import execute
 from retinue.integrations.mcp import wording
 from retinue.protocol import AgentChanged, AnyEvent, RequestStarted, Subagent, ToolCall, ToolStarted
 from retinue.runs.core import current_core
+from retinue.tools.approvals import Answer
 from retinue.tools.base import Provider
-from retinue.tools.desk import Answer
 
 
 class Job:

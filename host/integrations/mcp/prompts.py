@@ -7,19 +7,19 @@ from contextvars import ContextVar
 from msgspec.structs import replace
 
 from retinue.integrations.mcp import wording
-from retinue.tools.desk import Answer, PermissionRequest
+from retinue.tools.approvals import Answer, PermissionRequest
 
-Prompt = tuple[str, asyncio.Future[Answer]]
+QueuedPrompt = tuple[str, asyncio.Future[Answer]]
 
 
-class Desk:
+class ClientPrompts:
     """One client's prompts. The newer protocol lets a server ask only in reply to a call, so they queue."""
 
     def __init__(self, timeout: float, without_keys: Callable[[str], str]) -> None:
         self.timeout, self._without_keys = timeout, without_keys
         self.can_elicit = False
         self.ask_directly: Callable[[str], Awaitable[Answer]] | None = None
-        self.queue: list[Prompt] = []
+        self.queue: list[QueuedPrompt] = []
         self.carriers: set[asyncio.Event] = set()  # one for each call in flight
 
     async def ask(self, request: PermissionRequest) -> Answer:
@@ -34,7 +34,7 @@ class Desk:
             raise TimeoutError(wording.unanswered(self.timeout)) from None
 
     async def _ask_through_a_call(self, message: str) -> Answer:
-        prompt: Prompt = (message, asyncio.get_running_loop().create_future())
+        prompt: QueuedPrompt = (message, asyncio.get_running_loop().create_future())
         self.queue.append(prompt)
         for carrier in self.carriers:
             carrier.set()
@@ -45,11 +45,11 @@ class Desk:
                 self.queue.remove(prompt)
 
 
-DESK: ContextVar[Desk] = ContextVar("retinue_mcp_desk")
+PROMPTS: ContextVar[ClientPrompts] = ContextVar("retinue_mcp_desk")
 
 
 async def ask_client(request: PermissionRequest) -> Answer:
     """A `prompt` for a `Policy` behind `mcp_server`: it asks the person at the MCP client."""
-    if (desk := DESK.get(None)) is None:
+    if (prompts := PROMPTS.get(None)) is None:
         raise RuntimeError("this work was not started by an MCP client")
-    return await desk.ask(request)
+    return await prompts.ask(request)

@@ -15,8 +15,8 @@ from retinue.runs.context import current_run
 from retinue.runs.run import Run, run_of
 from retinue.system.handle import core_of
 from retinue.system.threads import thread_future
+from retinue.tools.approvals import PermissionHandler
 from retinue.tools.base import Provider
-from retinue.tools.desk import Prompt
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -57,7 +57,10 @@ async def serve_stdio(
 
 
 async def serve_host(
-    make_host: Callable[[Prompt], Host], *, session: SessionLike | None = None, id: str | None = None
+    make_host: Callable[[PermissionHandler], Host],
+    *,
+    session: SessionLike | None = None,
+    id: str | None = None,
 ) -> None:
     """Serve a host's agents over stdio. `make_host` gets the `on_permission` to build it with."""
     async with make_host(ask_client) as host, host.conversation(session=session, id=id) as chat:

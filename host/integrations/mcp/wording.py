@@ -1,7 +1,7 @@
 """What the MCP server says to models and to people."""
 
 from retinue.protocol.text import one_line
-from retinue.tools.desk import PermissionRequest
+from retinue.tools.approvals import PermissionRequest
 
 INSTRUCTIONS = (
     "Delegate work with `agent`, and continue an agent with `send_message`. Nothing arrives by itself "

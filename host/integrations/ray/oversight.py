@@ -17,8 +17,8 @@ from retinue.runs.ending import stand_in
 from retinue.runs.hooks import Deny, Hooks
 from retinue.runs.run import Run
 from retinue.system.handle import core_of
+from retinue.tools.approvals import Answer, Approvals, Approve, PermissionRequest
 from retinue.tools.base import Provider
-from retinue.tools.desk import Answer, Approve, Desk, PermissionRequest
 from retinue.tools.policy import Guard
 from retinue.tools.rules import Folder
 
@@ -58,15 +58,15 @@ class Authority(Protocol):
 class NearAuthority:
     """For a policy of this process. In a host's conversation, the prompts and grants are that one's."""
 
-    def __init__(self, guard: Guard, conversation_desk: Desk | None) -> None:
-        self._guard, self._desk = guard, conversation_desk or guard.own_desk
+    def __init__(self, guard: Guard, conversation_approvals: Approvals | None) -> None:
+        self._guard, self._approvals = guard, conversation_approvals or guard.own_approvals
         self.terms = wire.Terms(guard.rules, guard.root, guard.prompt is not None)
 
     async def grants(self) -> set[str]:
         return self._granted()
 
     def _granted(self) -> set[str]:
-        return self._desk.grants | self._guard.own_desk.grants
+        return self._approvals.grants | self._guard.own_approvals.grants
 
     async def permit(self, request: PermissionRequest) -> Answer:
         """The current run stands for the one that asks."""
@@ -87,7 +87,7 @@ class NearAuthority:
             arguments=request.arguments,
             rules=request.rules,
         )
-        _, answer = await self._desk.ask(self._guard.prompt, asked, is_granted)
+        _, answer = await self._approvals.ask(self._guard.prompt, asked, is_granted)
         if answer.reply not in ("once", "always"):
             return Deny(answer.text)
         return answer.reply if answer.arguments is None else Approve(answer.arguments)
@@ -124,13 +124,13 @@ class _Judged:
     def __init__(self, inner: Provider, authority: Authority, root: Folder | None) -> None:
         self._authority, terms = authority, authority.terms
         prompt = authority.permit if terms.prompts else None
-        self._guard = Guard(inner, terms.rules, terms.root or root, prompt, Desk(_NoQueue()))
+        self._guard = Guard(inner, terms.rules, terms.root or root, prompt, Approvals(_NoQueue()))
 
     async def tools_for_llm(self) -> list[ToolSpec]:
         return await self._guard.tools_for_llm()
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        self._guard.own_desk.grants.update(await self._authority.grants())
+        self._guard.own_approvals.grants.update(await self._authority.grants())
         return await self._guard.execute_tool_calls(calls)
 
 

@@ -43,7 +43,9 @@ class Proxy(RunCore):
         """With `resumes` it outlives a worker. With `restarted`, an earlier process began the child."""
         super().__init__()
         inherited = self.shared.guard.authorities if isinstance(self.shared.guard, FarPolicies) else ()
-        self._authorities = (*inherited, NearAuthority(policy, self.shared.desk)) if policy else inherited
+        self._authorities = (
+            (*inherited, NearAuthority(policy, self.shared.approvals)) if policy else inherited
+        )
         self._restarted = restarted
         self._key, self._order, self._group = key, order, group
         self._channel: Channel | None = None  # from its placement until it has drained

@@ -12,7 +12,7 @@ from retinue.delegation.subagents import Spawn
 from retinue.protocol import AnyEvent, Denial, RunResult, Spent
 from retinue.runs import cancel_scope
 from retinue.runs.budget import Budget
-from retinue.tools.desk import PermissionRequest
+from retinue.tools.approvals import PermissionRequest
 from retinue.tools.rules import Folder, Rules
 
 BATCH = 2048  # messages in one Ray call, so that a backlog cannot hold the receiver's loop for long

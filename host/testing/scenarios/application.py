@@ -25,7 +25,7 @@ from retinue.testing.scenarios.stage import Stage
 from retinue.testing.scenarios.witness import Witness
 from retinue.testing.scripted import Scripted
 from retinue.testing.simulator.loop import any_moment
-from retinue.tools.desk import PermissionRequest
+from retinue.tools.approvals import PermissionRequest
 from retinue.transcript.reading import payload_of, read_log
 
 _TOOLS = [

@@ -27,7 +27,7 @@ from retinue.testing.simulator.loop import any_moment
 from retinue.testing.simulator.sabotage import HANDLER_FAULTS, Harm, Sabotage
 from retinue.testing.simulator.simulation import Simulation
 from retinue.testing.simulator.trace import Trace
-from retinue.tools.desk import PermissionRequest
+from retinue.tools.approvals import PermissionRequest
 
 # Each is switched on or off for a whole scenario, so that some scenarios have none and some many.
 FAULTS = {

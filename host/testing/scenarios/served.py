@@ -25,7 +25,7 @@ from retinue.testing.scenarios.stage import Stage
 from retinue.testing.simulator.fleet import Fleet, Request
 from retinue.testing.simulator.loop import any_moment
 from retinue.testing.simulator.trace import Trace
-from retinue.tools.desk import PermissionRequest
+from retinue.tools.approvals import PermissionRequest
 from retinue.tools.later import Later, defer
 
 _MAX_STEPS = 300_000

@@ -12,7 +12,7 @@ import msgspec
 from retinue.agent_loop.loop import AgentLoop
 from retinue.backends.base import Backend
 from retinue.delegation.subagents import AgentType, Spawn, Subagents
-from retinue.hosting.assignment import Assignment
+from retinue.hosting.agents.assignment import Assignment
 from retinue.protocol import Message, Reply, Request, Spent, ToolCall
 from retinue.protocol.records import MessageAdded, Payload, SubagentSettled
 from retinue.runs.bus import BusCore

@@ -6,7 +6,7 @@ When a child fails, such a model hands the failure to the next child as its brie
 import re
 from collections.abc import Sequence
 
-from retinue.hosting import small_wording as wording
+from retinue.hosting.small import wording
 from retinue.protocol import Message, ToolCall
 from retinue.protocol.chat import arguments_of
 

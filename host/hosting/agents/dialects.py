@@ -11,12 +11,12 @@ from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_age
 from retinue.delegation.arguments import BadCall, Control
 from retinue.delegation.child import Delegation, Spec
 from retinue.delegation.task_tools import PoolTools, as_result, child_of, control_tools, task_tools
-from retinue.hosting import wording
-from retinue.hosting.agent_tools import AgentMessage, agent_tool, read_agent_call, read_message, send_tool
-from retinue.hosting.assignment import Assignment
-from retinue.hosting.member import Member
-from retinue.hosting.offer import Offer, make_offer
-from retinue.hosting.roster import FORK
+from retinue.hosting.agents import wording
+from retinue.hosting.agents.assignment import Assignment
+from retinue.hosting.agents.node import AgentNode
+from retinue.hosting.agents.offer import Offer, make_offer
+from retinue.hosting.agents.roster import FORK
+from retinue.hosting.agents.tools import AgentMessage, agent_tool, read_agent_call, read_message, send_tool
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
 from retinue.protocol.names import AGENT, SEND_MESSAGE, TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT
@@ -36,7 +36,7 @@ _DECLARATIONS_KEPT = 64
 class Dialect(PoolTools):
     """With `external`, the parent is not our loop and has no bus, as with an MCP client."""
 
-    def __init__(self, caller: Member, *, external: bool = False) -> None:
+    def __init__(self, caller: AgentNode, *, external: bool = False) -> None:
         self._caller, self._setup = caller, caller.tree.setup
         self._dialect = "agent" if external else self._setup.dialect
         self._has_bus = self._setup.uses_bus and not external

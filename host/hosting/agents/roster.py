@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from retinue.catalog import Agent, Catalog
 from retinue.delegation.subagents import AgentType, by_name, format_of
-from retinue.hosting import wording
+from retinue.hosting.agents import wording
 from retinue.protocol.names import STARTING
 from retinue.protocol.text import one_line
 from retinue.runs.answer_format import AnswerFormat

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from retinue.catalog import Agent
-from retinue.hosting.agent_servers import has_tool, server_patterns
-from retinue.hosting.member import Member
-from retinue.hosting.project import ON_REQUEST, asks_for
-from retinue.hosting.roster import FORK
+from retinue.hosting.agents.node import AgentNode
+from retinue.hosting.agents.project import ON_REQUEST, asks_for
+from retinue.hosting.agents.roster import FORK
+from retinue.hosting.agents.servers import has_tool, server_patterns
 from retinue.protocol.names import DELEGATING, STARTING
 from retinue.settings import Settings, SettingsError
 from retinue.tools.base import names_of
@@ -45,7 +45,7 @@ class Offer(NamedTuple):
         ]
 
 
-async def make_offer(parent: Member, delegating: Sequence[str], earlier: Offer | None) -> Offer:
+async def make_offer(parent: AgentNode, delegating: Sequence[str], earlier: Offer | None) -> Offer:
     """Only the application's tools can have changed since an `earlier` one."""
     offer = earlier or await _lasting_part(parent, delegating)
     offer = offer._replace(of_application=_shown(parent, await names_of(parent.tree.setup.tools)))
@@ -53,7 +53,7 @@ async def make_offer(parent: Member, delegating: Sequence[str], earlier: Offer |
     return offer._replace(of_fork=tuple(copied))
 
 
-async def _lasting_part(parent: Member, delegating: Sequence[str]) -> Offer:
+async def _lasting_part(parent: AgentNode, delegating: Sequence[str]) -> Offer:
     tree, setup, roster = parent.tree, parent.tree.setup, parent.tree.setup.roster
     if tree.project_tool_names is None:
         names = [name for each in parent.project_tools(None) for name in await names_of(each)]
@@ -69,5 +69,5 @@ async def _lasting_part(parent: Member, delegating: Sequence[str]) -> Offer:
     )
 
 
-def _shown(parent: Member, tools: Iterable[str]) -> Names:
+def _shown(parent: AgentNode, tools: Iterable[str]) -> Names:
     return tuple(tool for tool in tools if not parent.rules.hides(tool))

@@ -13,9 +13,9 @@ from retinue.agent_loop.opening import Plan
 from retinue.catalog import Agent, CatalogError
 from retinue.catalog.wording import had_no_tools
 from retinue.delegation.child import Delegation, Spec
-from retinue.hosting import wording
-from retinue.hosting.member import Member
-from retinue.hosting.roster import FORK
+from retinue.hosting.agents import wording
+from retinue.hosting.agents.node import AgentNode
+from retinue.hosting.agents.roster import FORK
 from retinue.protocol import Deliverable, Log, Message, RunResult
 from retinue.protocol import records as r
 from retinue.protocol.names import TASK
@@ -38,7 +38,7 @@ class _Started(NamedTuple):
 class Assignment(Delegation):
     """`terms` are what the call chose, or for a continued agent what its last generation had."""
 
-    def __init__(self, caller: Member, agent: Agent, call_id: str, spec: Spec) -> None:
+    def __init__(self, caller: AgentNode, agent: Agent, call_id: str, spec: Spec) -> None:
         coded = caller.tree.setup.roster.coded.get(agent.name)
         super().__init__(call_id, spec, coded.answer_format if coded else None)
         terms = spec.terms or r.AgentEnrolled(agent_id="", agent_type=agent.name, label=spec.label)
@@ -79,7 +79,7 @@ class Assignment(Delegation):
         transcript = caller.transcript.child(
             self.agent_id, {"agent-id": self.agent_id, "agent-type": agent.name}
         )
-        member = self._member(transcript)
+        node = self._node(transcript)
         brief = wording.from_parent(self.prompt) if self.generation > 1 else self._briefing(self.prompt)
         self.transcript = transcript
         if self.is_new_agent:
@@ -87,10 +87,10 @@ class Assignment(Delegation):
         if self.earlier is None:
             self._enrol(agent_id=self.agent_id, isolated=isolated)
         if isolated or self.slot or self._previous or not transcript.loaded:
-            return self._prepare_and_start(member, brief)
-        return self._start(member, brief)
+            return self._prepare_and_start(node, brief)
+        return self._start(node, brief)
 
-    def _member(self, transcript: Transcript) -> Member:
+    def _node(self, transcript: Transcript) -> AgentNode:
         caller, agent, tree = self.caller, self.agent, self.caller.tree
         if agent is FORK:
             return dataclasses.replace(caller, transcript=transcript, depth=caller.depth + 1, live={})
@@ -98,12 +98,12 @@ class Assignment(Delegation):
             self.parent.publish(Log("warning", agent.warning))
         depth = caller.depth + 1
         notes = caller.notes if caller.root != tree.setup.root else ()
-        place = Member(
+        place = AgentNode(
             tree, transcript, caller.backends, caller.root, caller.limits, None, depth, depth, notes
         )
-        member = place.taken_by(agent, self.terms.model)
-        tree.warn(*member.warnings)
-        return member
+        node = place.taken_by(agent, self.terms.model)
+        tree.warn(*node.warnings)
+        return node
 
     def _begin_transcript(self, transcript: Transcript) -> None:
         transcript.begin()
@@ -119,11 +119,11 @@ class Assignment(Delegation):
             transcript.record(r.Briefed(facts=history.facts or {}))
             transcript.record(r.Forked(messages=(*history.view(), *results)))
 
-    async def _prepare_and_start(self, member: Member, brief: str) -> _Started:
+    async def _prepare_and_start(self, node: AgentNode, brief: str) -> _Started:
         if self._previous and not await self._within_grace(self._previous.gone):
             raise TimeoutError(wording.still_working(self.agent_id))
         self._previous = None
-        await member.transcript.open()
+        await node.transcript.open()
         await self.wait_for_slot()
         if self.terms.isolated:
             if not self.terms.worktree:
@@ -134,20 +134,20 @@ class Assignment(Delegation):
                 await self.parent.save()  # or a crash could leave one that no transcript names
             self._kept = msgspec.convert(self.terms.worktree, Worktree)
             self._kept = await reopen_worktree(self._kept)
-            member.root, member.notes = Path(self._kept.root), (in_worktree(self._kept),)
-        return self._start(member, brief)
+            node.root, node.notes = Path(self._kept.root), (in_worktree(self._kept),)
+        return self._start(node, brief)
 
-    def _start(self, member: Member, brief: str) -> _Started:
-        self.folder = member.root
+    def _start(self, node: AgentNode, brief: str) -> _Started:
+        self.folder = node.root
         if self.earlier and self.caller.transcript.of_unsettled(self.earlier):
             plan = Plan("resume")
         else:
-            if self.generation > 1 and not member.transcript.history.length:
+            if self.generation > 1 and not node.transcript.history.length:
                 # It was stopped before its first step.
                 brief = f"{self._briefing(self._first_brief())}\n\n{brief}"
             attachments = (self.order and self.order.attachments) or self.attachments
             plan = Plan("new", (Message("user", brief, attachments=attachments),))
-        return _Started(run_of(member.new_loop().start(plan)), member.transcript.path or "")
+        return _Started(run_of(node.new_loop().start(plan)), node.transcript.path or "")
 
     def _briefing(self, prompt: str) -> str:
         if self.agent is FORK:

@@ -7,7 +7,7 @@ from retinue.backends import Anthropic, Backend, from_spec
 from retinue.backends.prices import Rates
 from retinue.catalog import Agent, Catalog
 from retinue.catalog.models import choose_model
-from retinue.hosting.wording import MODELS
+from retinue.hosting.agents.wording import MODELS
 
 Model = str | Backend
 

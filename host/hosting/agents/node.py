@@ -10,18 +10,19 @@ from typing import Any
 import msgspec
 
 from retinue.agent_loop.loop import LoopCore
-from retinue.agent_loop.settings import Settings
+from retinue.agent_loop.settings import LoopSettings
 from retinue.backends import Backend
 from retinue.catalog import DEFAULT_AGENT, Agent
 from retinue.catalog.agent import offers
 from retinue.catalog.agent_memory import REMEMBER, AgentMemory, agent_memory
 from retinue.delegation.ask_parent import ask_parent
-from retinue.hosting import small, wording
-from retinue.hosting.agent_servers import AgentServers, absent_servers, has_tool
-from retinue.hosting.models import with_effort
-from retinue.hosting.project import ON_REQUEST, asks_for
-from retinue.hosting.toolbox import Toolbox, asking_the_user
-from retinue.hosting.tree import Tree
+from retinue.hosting.agents import wording
+from retinue.hosting.agents.models import with_effort
+from retinue.hosting.agents.project import ON_REQUEST, asks_for
+from retinue.hosting.agents.servers import AgentServers, absent_servers, has_tool
+from retinue.hosting.agents.toolbox import Toolbox, asking_the_user
+from retinue.hosting.agents.tree import Tree
+from retinue.hosting.small import toolset as small
 from retinue.protocol.names import AGENT, ASK_PARENT, STARTING
 from retinue.runs.bus import BusCore
 from retinue.tools import Filtered, Provider, Tools
@@ -35,7 +36,7 @@ _MAY_REMEMBER = Rules([REMEMBER])
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class AgentNode:
     """The root's `agent` is the main one, if any. `live` holds its children, by id, until they have drained.
 
     A fork is a copy of its parent, so it is shown the tools of the depth `shown_depth`. `notes` are further
@@ -64,7 +65,7 @@ class Member:
         return self.depth != self.shown_depth
 
     @classmethod
-    def at_root(cls, tree: Tree) -> "Member":
+    def at_root(cls, tree: Tree) -> "AgentNode":
         setup = tree.setup
         root = cls(tree, tree.transcript, tree.terms.backends, setup.root, ())
         if (main := setup.roster.main) is None:
@@ -72,7 +73,7 @@ class Member:
         root.notes = tuple(map(wording.skill, setup.skills_of(main)))
         return root.taken_by(main, None)
 
-    def taken_by(self, agent: Agent, model: str | None) -> "Member":
+    def taken_by(self, agent: Agent, model: str | None) -> "AgentNode":
         """This place with the agent's own limits, memory and model. `model` is the call's choice."""
         setup, memory = self.tree.setup, None
         limits = (*self.limits, limit) if (limit := setup.settings.limit(agent)) else self.limits
@@ -119,11 +120,11 @@ class Member:
             self.loop_settings(), setup.system, bus, self.transcript, None if self.depth else setup.gate
         )
 
-    def loop_settings(self) -> Settings:
+    def loop_settings(self) -> LoopSettings:
         tree, setup, agent = self.tree, self.tree.setup, self.agent
         max_turns = agent and agent.max_turns
         gets_notes = not self._is_small and (not self.depth or agent is None or agent.memory)
-        return Settings(
+        return LoopSettings(
             backends=tuple(self.backends),
             limits=msgspec.structs.replace(setup.limits, max_rounds=max_turns) if max_turns else setup.limits,
             provider=self._small_provider() if self._is_small else self._provider(),
@@ -196,7 +197,7 @@ class Member:
         if self.shown_depth:
             built_in.append(_ASK_PARENT)
         elif tree.terms.prompt:
-            built_in.append(asking_the_user(tree.desk, tree.ask_person))
+            built_in.append(asking_the_user(tree.approvals, tree.ask_person))
         if self.memory:  # it goes first, or an application's tool of that name would run unasked
             theirs.insert(0, Tools(self.memory.remember))
         toolbox = Toolbox(theirs, built_in, self._say_what_is_amiss, servers)
@@ -214,7 +215,7 @@ class Member:
             rules(),
             self.root,
             asking,
-            tree.desk,
+            tree.approvals,
             is_impostor,
             project.shell if project else None,
             rules,

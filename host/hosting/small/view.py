@@ -10,7 +10,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from retinue.agent_loop.replies import MALFORMED
-from retinue.hosting import small_wording as wording
+from retinue.hosting.small import wording
 from retinue.protocol import Message, Origin, ToolCall
 from retinue.protocol.chat import arguments_of
 from retinue.workspace.wording import NO_MATCHES

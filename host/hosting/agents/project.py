@@ -9,7 +9,7 @@ from retinue.catalog.agent import offers
 from retinue.catalog.notes import notes_below, read_notes
 from retinue.catalog.skill_tool import skill_tool
 from retinue.catalog.todo_tool import todo_write
-from retinue.hosting import wording
+from retinue.hosting.agents import wording
 from retinue.protocol import ToolCall
 from retinue.protocol.names import SKILL
 from retinue.settings import Settings

@@ -13,11 +13,11 @@ from retinue.backends import Backend
 from retinue.catalog import Agent, CatalogError, Skill
 from retinue.catalog.agent_memory import REMEMBER
 from retinue.delegation.pool import Pool
-from retinue.hosting import wording
-from retinue.hosting.agent_servers import server_patterns
-from retinue.hosting.models import Models
-from retinue.hosting.project import ON_REQUEST, Project
-from retinue.hosting.roster import Roster
+from retinue.hosting.agents import wording
+from retinue.hosting.agents.models import Models
+from retinue.hosting.agents.project import ON_REQUEST, Project
+from retinue.hosting.agents.roster import Roster
+from retinue.hosting.agents.servers import server_patterns
 from retinue.protocol import Log, ToolSpec
 from retinue.protocol.names import AGENT, TASK
 from retinue.protocol.records import Starter
@@ -30,8 +30,15 @@ from retinue.settings import Settings
 from retinue.system.core import SystemCore
 from retinue.system.world import current_world
 from retinue.tools import Provider
+from retinue.tools.approvals import (
+    Answer,
+    Approvals,
+    BrokerQueue,
+    PermissionHandler,
+    PermissionRequest,
+    leave_for_later,
+)
 from retinue.tools.base import names_of
-from retinue.tools.desk import Answer, BrokerQueue, Desk, PermissionRequest, Prompt, leave_for_later
 from retinue.tools.rules import RUN_BY_DEFAULT, Rules
 from retinue.transcript.transcript import Transcript
 from retinue.workflows.workflow import Delegates, Workflow
@@ -45,7 +52,7 @@ class Terms(NamedTuple):
     instructions: str
     backends: Sequence[Backend]
     budget: Budget | None
-    prompt: Prompt | None
+    prompt: PermissionHandler | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,12 +98,12 @@ class Setup:
 
 @dataclass(kw_only=True, eq=False)
 class Tree:
-    """`delegating` gives a member its dialect."""
+    """`delegating` gives an agent its dialect."""
 
     setup: Setup
     transcript: Transcript
     pool: Pool
-    desk: Desk
+    approvals: Approvals
     terms: Terms
     delegating: Callable[[Any], Provider]
     project_tool_names: tuple[str, ...] | None = None  # the same for all its agents, and costly to find
@@ -106,9 +113,14 @@ class Tree:
     @classmethod
     def of(cls, setup: Setup, transcript: Transcript, delegating: Callable[[Any], Provider]) -> "Tree":
         pool = Pool(setup.system, uses_bus=setup.uses_bus, max_live=setup.max_live, queues=True)
-        desk = Desk(BrokerQueue(setup.system.port), transcript, setup.id)
+        approvals = Approvals(BrokerQueue(setup.system.port), transcript, setup.id)
         return cls(
-            setup=setup, transcript=transcript, pool=pool, desk=desk, terms=setup.terms, delegating=delegating
+            setup=setup,
+            transcript=transcript,
+            pool=pool,
+            approvals=approvals,
+            terms=setup.terms,
+            delegating=delegating,
         )
 
     async def ask_person(self, request: PermissionRequest) -> Answer:

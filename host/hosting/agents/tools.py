@@ -12,7 +12,7 @@ from msgspec import Meta
 from retinue.catalog import DEFAULT_AGENT, Agent, Catalog
 from retinue.delegation.arguments import BadCall, Text, declare, read, unless_blank
 from retinue.delegation.wording import BRIEF, LABEL, bad_value, unknown_tool
-from retinue.hosting import wording
+from retinue.hosting.agents import wording
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.names import AGENT, SEND_MESSAGE
 from retinue.protocol.text import describe

@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
-from retinue.hosting.agent_servers import AgentServers
+from retinue.hosting.agents.servers import AgentServers
 from retinue.protocol import ToolSpec
 from retinue.protocol.names import ASK_USER, DELEGATING
 from retinue.protocol.records import PromptOpened
 from retinue.runs.calls import CALL_ID
 from retinue.tools import Provider, ToolError, ToolRegistry, Tools
-from retinue.tools.desk import Desk, Prompt
+from retinue.tools.approvals import Approvals, PermissionHandler
 from retinue.tools.rules import RUN_BY_DEFAULT
 from retinue.tools.wording import NOT_ANSWERED
 
@@ -52,11 +52,11 @@ class Toolbox(ToolRegistry):
         return declarers[-1] >= self._first_built_in
 
 
-def asking_the_user(desk: Desk, prompt: Prompt) -> Provider:
+def asking_the_user(approvals: Approvals, prompt: PermissionHandler) -> Provider:
     async def ask_user(question: str) -> str:
         """Ask the user, and wait for the answer. Use it for a decision or a fact that only they have."""
         arguments = msgspec.json.encode({"question": question}).decode()
-        _, answer = await desk.ask(
+        _, answer = await approvals.ask(
             prompt, PromptOpened(id="", call_id=CALL_ID.get() or "", tool=ASK_USER, arguments=arguments)
         )
         if answer.reply != "text":

@@ -13,10 +13,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from retinue.catalog import DEFAULT_AGENT
-from retinue.hosting import small_wording as wording
-from retinue.hosting.small_circles import is_circling, last_words
-from retinue.hosting.small_view import shorten
-from retinue.hosting.small_wording import BACKGROUND
+from retinue.hosting.small import wording
+from retinue.hosting.small.circles import is_circling, last_words
+from retinue.hosting.small.view import shorten
+from retinue.hosting.small.wording import BACKGROUND
 from retinue.protocol import Message, ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import json_object, one_line
 from retinue.tools import Provider

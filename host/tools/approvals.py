@@ -22,7 +22,7 @@ from retinue.runs.hooks import Deny
 from retinue.system.future import Promise
 from retinue.system.port import Port
 from retinue.system.world import current_world
-from retinue.transcript.history import Prompt as OnRecord
+from retinue.transcript.history import AskedPrompt
 from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work
 
@@ -54,7 +54,7 @@ class PermissionRequest(Value, frozen=True):
     call_id: str = ""
 
 
-Prompt = Callable[[PermissionRequest], Answer | Awaitable[Answer]]
+PermissionHandler = Callable[[PermissionRequest], Answer | Awaitable[Answer]]
 
 
 class Queue(Protocol):
@@ -104,7 +104,7 @@ def leave_for_later(request: PermissionRequest) -> Answer:
     return "later"
 
 
-class Desk:
+class Approvals:
     """One conversation's prompts and grants. With a `root` transcript, a prompt can be answered by mail.
 
     `host` tells the prompts that this host's hooks have seen from those of an earlier process.
@@ -132,14 +132,14 @@ class Desk:
         return self._root is not None
 
     @staticmethod
-    def on_record(call: ToolCall) -> list[OnRecord]:
+    def on_record(call: ToolCall) -> list[AskedPrompt]:
         """What the person has been asked about this very call, perhaps by an earlier process."""
         run = current_core()
         prompts = run.transcript.history.prompts.values() if run else ()
         return [each for each in prompts if each.opened.call_id == call.id]
 
     async def ask(
-        self, prompt: Prompt, asked: r.PromptOpened, is_granted: Callable[[], bool] = bool
+        self, prompt: PermissionHandler, asked: r.PromptOpened, is_granted: Callable[[], bool] = bool
     ) -> tuple[r.PromptOpened, r.PromptAnswered]:
         """It gives `asked` its id. After a restart it gives the earlier prompt, which may differ."""
         run, batch = current_core(), current_batch()
@@ -167,7 +167,7 @@ class Desk:
             if self._waiters.pop(id, None) and run:
                 run.record(r.PromptAnswered(id=id, reply="withdrawn"))
 
-    async def _put(self, prompt: Prompt, waiter: _Waiter) -> None:
+    async def _put(self, prompt: PermissionHandler, waiter: _Waiter) -> None:
         run, opened = waiter.run, waiter.opened
         link = run.link if run else None
         try:

@@ -1,0 +1,1 @@
+"""The toolset for small models."""
