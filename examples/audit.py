@@ -17,7 +17,6 @@ from retinue.protocol import Request
 from retinue.stores import FileStore
 from retinue.testing import Scripted
 
-
 REVIEW = "Which functions in this code have an `except` clause? Reply with their names only."
 VERIFY = "Does the function {} catch `Exception` and then return as if nothing had happened? Reply yes or no."
 
@@ -42,7 +41,9 @@ async def audit(run: Run, pattern: str) -> str:
         if re.match(r"\W*yes", verdict.text, re.IGNORECASE)
     ]
     failed = sum(result.outcome != "completed" for result in (*reviews, *verdicts))
-    counts = f"{len(paths)} files, {len(suspects)} suspects, {len(confirmed)} confirmed, {failed} agents failed."
+    counts = (
+        f"{len(paths)} files, {len(suspects)} suspects, {len(confirmed)} confirmed, {failed} agents failed."
+    )
     return "\n".join([*confirmed, counts])
 
 
