@@ -35,6 +35,7 @@ class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=Tr
     context_window: int | None = None
     toolset: Literal["full", "small"] | None = None
     request_timeout: float | None = None
+    outage_timeout: float | None = None
     root: str | None = None
     agents_dir: list[str] = []
     plugin: list[str] = []
@@ -53,7 +54,7 @@ class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=Tr
     max_agents: int | None = None
 
 
-_OF_THE_MODEL = ("agent_model", "price", "context_window", "toolset", "request_timeout")
+_OF_THE_MODEL = ("agent_model", "price", "context_window", "toolset", "request_timeout", "outage_timeout")
 _PLAIN = ("model", "agent", *(name for name in _Remembered.__struct_fields__ if name.startswith("max_")))
 _FOLDERS = ("agents_dir", "plugin", "add_plugin")
 _MAY_BE_SECRET = re.compile(r"key|token\b|secret|password|auth|header", re.IGNORECASE)

@@ -57,7 +57,7 @@ class Hooks:
     before_answer: Callable[[RunResult], _Given[Deny]] | None = None
     before_request: Callable[[Request], _Given[Request | Deny]] | None = None
     before_tool: Callable[[ToolCall], _Given[ToolCall | Deny]] | None = None
-    after_tool: Callable[[ToolCall, ToolResult], _Given[ToolResult | str]] | None = None
+    after_tool: Callable[[ToolCall, ToolResult], _Given[ToolResult | str | Deny]] | None = None
     child_started: Callable[[Run], _Given[None]] | None = None
     child_ended: Callable[[Run, RunResult], _Given[str | Deny]] | None = None
     timeout: float = 60

@@ -149,6 +149,10 @@ def test_resume_falls_back_on_the_session_and_the_command_line_wins():
     assert (other.base_url, other.dialect, other.background, other.max_cost) == (None, "agent", None, 3.0)
 
 
+def test_resume_waits_for_the_model_as_long_as_the_first_run_did():
+    assert recalled(remembering.to_meta(Options(model="ollama:a", outage_timeout=0))).outage_timeout == 0
+
+
 def test_a_session_cannot_permit_a_tool_or_start_a_server():
     meta = {"allow": ["bash"], "mcp-config": "servers.json", "deny": ["grep", "glob"]}
 
