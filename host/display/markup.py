@@ -40,6 +40,11 @@ def _editable(arguments: str) -> str:
     )
 
 
+def _nested(markup: str) -> str:
+    """Markup for the inside of a `noscript`, which must not end it. unfold.js undoes this."""
+    return str(markup).replace("<\\", "<\\\\").replace("</noscript", "<\\/noscript")
+
+
 def script_hash(name: str) -> str:
     """By which a content security policy lets this one script run."""
     digest = hashlib.sha256(templates.get_template(name).render().encode()).digest()
@@ -59,6 +64,7 @@ templates.globals.update(readable=calls.readable, call_summary=text.call_summary
 templates.filters.update(
     date=_date,
     cut=_cut,
+    nested=_nested,
     editable=_editable,
     line=text.line,
     revealed=text.revealed,

@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from retinue.display import text
@@ -18,19 +18,20 @@ from retinue.stores.base import TranscriptError
 from retinue.transcript.children import Delegated, key_of
 
 Lineage = tuple[SubagentSpawned, ...]  # how each agent on the way down was started. The root's is empty.
-RecordsOf = Callable[[Lineage], list[Record]]
+RecordsOf = Callable[[Lineage], Iterable[Record]]
 _COMPARED = 200  # characters, since a denial has only the start of its arguments
 _STOPS = {"died": "Stopped, as its process died", "suspended": "Suspended", "asleep": "Fell asleep"}
 
 
 @dataclass(slots=True)
 class Recording:
-    """`skipped` are the agents whose own transcripts were not wanted."""
+    """`skipped` are the agents whose own transcripts were not wanted. `unread` messages wait for the root."""
 
     root: Node
     now: float
     notes: list[str]
     skipped: set[Node]
+    unread: list[str]
 
 
 def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], bool] = bool) -> Recording:
@@ -52,7 +53,7 @@ def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], boo
                 skipped.add(node)
             elif spawn:
                 with contextlib.suppress(TranscriptError):
-                    records = records_of((*above, spawn))
+                    records = list(records_of((*above, spawn)))
                 missing += not records
             if spawn and records:
                 pending.append(((*above, spawn), own := Reader(node, records)))
@@ -79,7 +80,8 @@ def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], boo
             f"No transcript could be read for {text.counted(missing, 'agent')}: "
             "each row has what the parent recorded, descendants' spend included."
         )
-    return Recording(root, time.time(), [*notes, *worktree_notes(root)], skipped)
+    unread = [posted.text for posted in top.history.inbox.values()]
+    return Recording(root, time.time(), [*notes, *worktree_notes(root)], skipped, unread)
 
 
 def worktree_notes(root: Node) -> list[str]:

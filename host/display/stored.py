@@ -1,6 +1,6 @@
 """Finding a tree's transcripts, in a store or in a session's files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from retinue.display.recorded import Lineage, Recording, read_tree
 from retinue.display.tree import Node
@@ -22,9 +22,9 @@ def read_stored(
     found: dict[Lineage, Transcript] = {(): root}
     seen = {root.path and root.path.resolve()}
 
-    def records_of(lineage: Lineage) -> list[Record]:
+    def records_of(lineage: Lineage) -> Iterable[Record]:
         if not lineage:
-            return list(read_log(logs, id, "", root.name, lambda: notes.append(torn)))
+            return read_log(logs, id, "", root.name, lambda: notes.append(torn))
         parent, spawned = found[lineage[:-1]], lineage[-1]
         child = parent.child(spawned.agent_id)
         if child.path and not child.path.exists() and (file := child_file(parent.path, spawned.child_path)):
@@ -35,7 +35,7 @@ def read_stored(
             seen.add(file)
         found[lineage] = child
         assert child.writer is not None
-        return list(read_log(child.writer.store, child.writer.conversation, child.log, child.name))
+        return read_log(child.writer.store, child.writer.conversation, child.log, child.name)
 
     recording = read_tree(records_of, live=live, wanted=wanted)
     recording.notes += () if live else notes

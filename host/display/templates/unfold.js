@@ -1,18 +1,18 @@
-// A large tree keeps what is folded away in templates, which cost a browser little until they are used.
-const unfold = (template) => template?.replaceWith(template.content);
-const holds = (template, id) =>
-  template.content.getElementById(id) || [...template.content.querySelectorAll("template")].some((each) => holds(each, id));
+// A large tree keeps what is folded away as the text of `noscript` elements, which a browser need not parse.
+function unfold(folded) {
+  if (folded) folded.outerHTML = folded.textContent.replaceAll("<\\", "<");
+}
 
 function reveal() {
   const id = location.hash.slice(1);
   while (id && !document.getElementById(id)) {
-    const template = [...document.querySelectorAll("template")].find((each) => holds(each, id));
-    if (!template) return;
-    unfold(template);
+    const folded = [...document.querySelectorAll("noscript")].find((each) => each.textContent.includes(`id="${id}"`));
+    if (!folded) return;
+    unfold(folded);
     if (document.getElementById(id)) location.replace(location.hash);
   }
 }
 
-addEventListener("toggle", (event) => unfold(event.target.querySelector(":scope[open] > template")), true);
+addEventListener("toggle", (event) => unfold(event.target.querySelector(":scope[open] > noscript")), true);
 addEventListener("hashchange", reveal);
 reveal();

@@ -94,8 +94,12 @@ class Console:
             tuple(filter(None, query.get("agent", "").split("/"))),
         )
         first, part = _number(query, "first") or 0, _number(query, "part")
-        async with self._open(id) as chat:
-            present = await _present(chat)
+        stored = await thread_future(lambda: self._store.find(id), "store")
+        if stored and stored.state == "idle":  # it has no mail and waits for nothing, so one reading will do
+            present = _Present(stored, Status("idle"), [], [])
+        else:
+            async with self._open(id) as chat:
+                present = await _present(chat)
 
         def address(node: Node, first: int, part: int | None) -> str:
             place = {"id": id, "agent": "/".join(node.path), "first": first or "", "part": part}
@@ -104,6 +108,7 @@ class Console:
         def read() -> Timeline:
             live = present.status.state in ("working", "waiting", "blocked")
             recording = read_stored(self._store, id, live=live, wanted=_one_page(path, first))
+            present.unread[:] = present.unread or recording.unread
             for name in path:
                 if name not in recording.root.children:
                     raise HTTPException(404, "the conversation has no such agent")
