@@ -549,6 +549,7 @@ class SubagentSettled(Payload, frozen=True, kw_only=True):
     spent: Spent | None = None
     generation: int = 1
     summary: RunResult | None = None
+    footer: int = 0  # how many characters at the end of `result` are ours, and not the child's
 
 
 class SubagentSpent(Payload, frozen=True, kw_only=True):

@@ -111,7 +111,7 @@ class LoopConversation:
             call, child = known.call, self.history.children.by_key.get(known.child or "")
             if child and child.settled and not child.delivered:
                 result = ToolResult(call.id, child.settled.result, child.settled.outcome != "completed")
-                origin: Origin | None = child.origin
+                origin: Origin | None = child.origin_of_result
             else:
                 result, origin = ToolResult(call.id, unknown if call.id in started else never_ran, True), None
             closed.append((call, replace(result, content=self.add_result(result, origin))))

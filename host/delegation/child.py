@@ -393,6 +393,7 @@ class Delegation(Link[RunCore]):
             outcome=outcome,
             result=text,
             turn=turn,
+            footer=len(origin.footer) if self.verdict and (origin := self.verdict.origin) else 0,
             summary=self.order
             and msgspec.structs.replace(result, text="", output=None, detail=detail or None),
             spent=self.run.ledger.spent if self.run else None,

@@ -147,4 +147,4 @@ class Pool:
 
 def recorded_verdict(child: Delegated) -> m.Verdict | None:
     report = child.settled
-    return m.Verdict(report.result, report.outcome != "completed", child.origin) if report else None
+    return m.Verdict(report.result, report.outcome != "completed", child.origin_of_result) if report else None

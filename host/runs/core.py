@@ -185,7 +185,8 @@ class RunCore:
         self.publish(Log("error", message))
 
     def charge(self, spent: Spent, record: bool) -> None:
-        if not self.over:
+        """What a suspended tree still gets is on no record, so it counts nowhere, as in a crash."""
+        if not (self.over or self.cancel_scope.suspension):
             self.ledger.charge(spent)
             self.stream.publish(Usage(spent))
             self._bill_store(spent)
@@ -197,7 +198,7 @@ class RunCore:
         writer = None
         for run in self.lineage():
             writer = run.transcript.writer or writer
-        if writer and self.cancel_scope.suspension is None:
+        if writer:
             writer.charge(spent)
 
     def record(self, payload: r.Payload) -> None:

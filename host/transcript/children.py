@@ -63,6 +63,14 @@ class Delegated(State):
             kind="subagent", call_id=self.call_id, agent_id=self.agent_id, generation=self.generation
         )
 
+    @property
+    def origin_of_result(self) -> Origin:
+        """For a call that carries its recorded end, so that a long answer is cut as it was the first time."""
+        end = self.settled
+        return msgspec.structs.replace(
+            self.origin, footer=end.result[-end.footer :] if end and end.footer else ""
+        )
+
 
 class Children(State):
     """`by_key` is in order of admission. `retired` counts those that have left it for the store."""

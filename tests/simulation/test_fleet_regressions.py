@@ -1,12 +1,14 @@
 """Bugs that the fleet's seeds found, each reduced to a scenario of its own."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 from retinue import Host
 from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.recording import KEYED
+from retinue.protocol import Reply, Spent
 from retinue.protocol import records as r
 from retinue.stores.base import StoreUnreachable
 from retinue.system.handle import core_of
@@ -44,6 +46,45 @@ async def test_a_cancel_from_before_the_run_had_an_id_stops_it(system):
         replicas.store.post("c", as_item(r.RunCancelled()))
         result = await run.result
         assert (result.outcome, result.reason) == ("cancelled", None)
+
+
+@virtual_time
+async def test_such_a_cancel_ends_the_run_of_a_tree_that_sleeps(system):
+    async with Replicas(system, Model(call("pay")), MemoryStore(), worker=True, **Shop().options) as replicas:
+        run = await visit(await replicas.host(), lambda chat: chat.send("go", key="k"))
+        await asyncio.sleep(5)
+        replicas.store.post("c", as_item(r.RunCancelled()))
+        assert (await run.result).outcome == "cancelled"
+
+
+@virtual_time
+async def test_a_reply_that_comes_after_a_suspend_is_in_no_result(system):
+    async def late(request):
+        with contextlib.suppress(asyncio.CancelledError):
+            await forever()
+        return Reply("Late.", spent=Spent(output_tokens=1))
+
+    async with Replicas(system, Model(late, Reply("Done.", spent=Spent(output_tokens=10)))) as replicas:
+        chat = (host := await replicas.host()).conversation(id="c")
+        first = chat.run("go")
+        await asyncio.sleep(1)
+        await chat.suspend()
+        results = [await first.result, await chat.resume().result]
+        assert sum(each.spent.output_tokens for each in results if each.spent) == 10
+        assert (await host.usage()).output_tokens == 10
+
+
+@virtual_time
+async def test_an_outage_does_not_mark_a_conversation_as_blocked(system):
+    class Unreadable(MemoryStore):
+        def read_back(self, conversation, log):
+            raise StoreUnreachable("away")
+
+    async with Replicas(system, Model(), Unreadable(), worker=True) as replicas:
+        replicas.store.post("c", as_item(r.Posted(id="m", text="go")))
+        await replicas.host()
+        await asyncio.sleep(5)
+        assert (replicas.is_held(), replicas.store.find("c").state) == (True, "working")
 
 
 @virtual_time

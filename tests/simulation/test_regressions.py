@@ -15,6 +15,9 @@ from retinue.testing.scenarios.stage import CountingSession, Stage
 from retinue.testing.simulator.simulation import Simulation
 
 from support.aimed import Aimed
+from support.harness import virtual_time, wait
+from support.projects import Cast, agent
+from support.replicas import Replicas
 
 SEEDS = range(60)
 
@@ -96,6 +99,18 @@ def test_an_answer_that_is_put_back_and_then_waited_for_is_heard_once():
 
     for seed in SEEDS:
         simulate(scenario, seed=seed)
+
+
+@virtual_time
+async def test_a_long_answer_is_cut_in_the_same_place_when_a_later_process_waits_for_it(system):
+    cast = Cast(agent("job", "worker"), "Done.", wait("worker-1"), "Done.", job=["word " * 5000])
+    async with Replicas(system, cast) as replicas:
+        for _ in range(2):
+            async with replicas.make() as host, host.conversation(id="c") as chat:
+                await chat.run("go").result
+    first, second = (each.content for each in chat.messages if each.role == "tool")
+    assert "excerpt" in first
+    assert first == second
 
 
 def test_a_message_is_not_swallowed_by_a_continuation_that_is_queued(tmp_path):

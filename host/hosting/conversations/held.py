@@ -32,8 +32,8 @@ from retinue.runs.cancel_scope import BLOCKED, CANCEL, MOVED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Shared
 from retinue.runs.run import function_body
-from retinue.stores.base import InUse, Store, TranscriptError
-from retinue.system.future import Future, Promise, call_on, resolved, spawn
+from retinue.stores.base import InUse, Store, StoreUnreachable, TranscriptError
+from retinue.system.future import Future, Promise, call_on, failure_of, resolved, spawn
 from retinue.system.threads import thread_future
 from retinue.system.world import world_of
 from retinue.tools import Provider
@@ -241,7 +241,8 @@ class Held:
                 spent = (
                     was_open and was_open.closed and spent_beyond(was_open.closed.spent, was_open.reported)
                 )
-                self._store_event(RunEnded("cancelled", spent=spent or None, run_id=mail.run_id or ""))
+                run_id = was_open.opened.run_id if was_open else ""
+                self._store_event(RunEnded("cancelled", spent=spent or None, run_id=run_id))
             case r.Scheduled() | r.Unscheduled():
                 self._send_what_is_due()
         return True
@@ -457,8 +458,9 @@ class Held:
                 with contextlib.suppress(Exception):  # its runs and whoever sent to it are told
                     await self.open()
             if self.lingers_for and not self.is_open:
-                with contextlib.suppress(TranscriptError):
-                    await thread_future(self.writer.mark_blocked, "store")
+                if not (self._opening and isinstance(failure_of(self._opening), StoreUnreachable)):
+                    with contextlib.suppress(TranscriptError):
+                        await thread_future(self.writer.mark_blocked, "store")
                 self._timers["release"] = self._event_loop.call_later(self.lingers_for, self.release)
         finally:
             if "release" not in self._timers or self._borrower.closing:
