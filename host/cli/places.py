@@ -128,15 +128,14 @@ class Places:
         # An upgrade leaves the old file in place, and to go on from there would repeat what was done since.
         if place.file and place.file.parent == usual_folder() and self.store.find(place.id):
             return self.of_id(place.id)
-        return place
+        is_usual_id = is_id(session) and not place.find() and self.store.find(session)
+        return self.of_id(session) if is_usual_id else place
 
     def existing(self, session: str) -> Place:
         if (place := self.named(session)).find():
             return place
         if self._named:
             raise UsageError(f"the store has no session {session!r}: `retinue sessions` lists them")
-        if is_id(session) and (place := self.of_id(session)).find():
-            return place
         raise UsageError(f"there is no transcript at {session}, and `retinue sessions` lists no such id")
 
     def latest(self, root: Path) -> Place:

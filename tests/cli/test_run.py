@@ -61,7 +61,8 @@ def test_a_delegation_answers_on_stdout_and_can_be_resumed(project):
     assert "reader-1: done" in first.stderr and "total: 2 agents" in first.stderr
     assert not set(first.stderr) & set("\x1b\x07\u202e\r")
     assert sorted(project.rglob("*")) == before
-    assert stat.S_IMODE(session.stat().st_mode) == 0o600
+    database = Path.home() / ".retinue/sessions/retinue.db"
+    assert stat.S_IMODE(database.stat().st_mode) == 0o600
 
     assert second.returncode == 0, second.stderr
     assert str(project) in second.stderr
@@ -74,10 +75,10 @@ def test_a_delegation_answers_on_stdout_and_can_be_resumed(project):
     }
     assert not server.rejected
 
-    stored = session.read_bytes()
+    stored = retinue("sessions", "--json").stdout
     again = retinue("run", "Anew", *options, "--session", session)
     assert again.returncode == 2 and "retinue resume" in again.stderr
-    assert session.read_bytes() == stored
+    assert retinue("sessions", "--json").stdout == stored
 
 
 def test_background_children_ask_and_every_event_is_a_line_of_json(project):
