@@ -89,14 +89,17 @@ class Transcript:
                 if opening.done():
                     self._opening = None
 
-    def load(self) -> None:
-        """It blocks. The children that have not settled are read too, since their spend and prompts count."""
+    def load(self, *, if_there: bool = False) -> None:
+        """It blocks. The children that have not settled are read too, since their spend and prompts count.
+
+        With `if_there`, a log that does not exist is not begun, and stays unloaded.
+        """
         if self.writer and not self.loaded:
             with self._loading:
                 if not self.loaded:
-                    self._load(self.writer)
+                    self._load(self.writer, if_there)
 
-    def _load(self, writer: Writer) -> None:
+    def _load(self, writer: Writer, if_there: bool) -> None:
         warning = None if writer.only_reads else writer.take_claim().mend(self.log)
         if warning:
             logger.warning("{}", warning)
@@ -104,6 +107,8 @@ class Transcript:
         if writer.has_unsaved(self.log):
             writer.flush()
         self.fold()
+        if if_there and not self.last_id:
+            return
         self.read_unsettled()
         if not (self.log or writer.only_reads):
             writer.find_last_event()
@@ -184,7 +189,7 @@ class Transcript:
             if own.loaded:
                 own.read_unsettled()
             else:
-                own.load_if_there()
+                own.load(if_there=True)
             if not own.loaded and child.spawn and (child.terms or child.path.startswith(self._own_folder)):
                 raise TranscriptError(f"{own.name} is missing")
             self.unreadable = self.unreadable or own.unreadable
@@ -198,14 +203,6 @@ class Transcript:
     @property
     def _own_folder(self) -> str:
         return f"{self.path.name if self.path else self.name}.d/"
-
-    def load_if_there(self) -> None:
-        """It blocks."""
-        assert self.writer is not None
-        if self.writer.has_unsaved(self.log) or next(
-            self.writer.store.read_back(self.writer.conversation, self.log), None
-        ):
-            self.load()
 
     # Writing
 

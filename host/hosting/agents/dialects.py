@@ -157,7 +157,7 @@ class Dialect(PoolTools):
             return result
         transcript = caller.transcript.child(agent_id)
         if transcript.writer and not transcript.loaded:
-            await transcript.writer.read(transcript.load_if_there)
+            await transcript.writer.read(lambda: transcript.load(if_there=True))
         if not transcript.loaded:
             raise BadCall(wording.no_history(agent_id))
         current: Assignment | None = caller.live.get(agent_id)

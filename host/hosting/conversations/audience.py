@@ -22,11 +22,13 @@ class Audience:
     def __init__(
         self,
         stored: StoredConversation,
+        host_id: str,
         signals: Signals,
         loop: asyncio.AbstractEventLoop,
         is_held_here: Callable[[], bool],
     ) -> None:
         self._id, self._is_shared = stored.id, stored.store is not None
+        self._name, self._is_announced = f"{host_id} {stored.owner!a}".encode()[:1000], False
         self._signals, self._loop, self._is_held_here = signals, loop, is_held_here
         self._readers = Readers(stored.logs, stored.id, stored.find, lambda: call_on(loop, self.announce))
 
@@ -36,21 +38,29 @@ class Audience:
                 async for event in events:
                     yield event
         finally:
-            if self._is_shared and not self._readers:
-                call_on(self._loop, self._signals.send, self._id, GONE)
+            call_on(self._loop, self._say_if_gone)
+
+    def _say_if_gone(self) -> None:
+        if self._is_announced and not self._readers:
+            self._is_announced = False
+            self._signals.send(self._id, GONE + self._name)
+
+    def _say_it_is_read(self) -> None:
+        self._is_announced = True
+        self._signals.send(self._id, READING + self._name)
 
     def has_anyone(self) -> bool:
-        return bool(self._readers) or self._signals.is_read(self._id)
+        return bool(self._readers) or self._signals.is_read(self._id, self._name)
 
     def tell(self, events: list[Placed]) -> None:
         self._readers.tell(events)
-        if self._is_shared and self._signals.is_read(self._id):
+        if self._is_shared and self._signals.is_read(self._id, self._name):
             self._signals.send_events(self._id, events, as_signals)
 
     def announce(self) -> None:
         """Let the holder know that there are readers in this process, if there are."""
         if self._readers and self._is_shared and not self._is_held_here():
-            self._signals.send(self._id, READING)
+            self._say_it_is_read()
             for seconds in _LOOK_AGAIN_AFTER:
                 self._loop.call_later(seconds, self._look_again, context=Context())
 
@@ -61,13 +71,13 @@ class Audience:
     def hear(self, signal: bytes) -> None:
         if signal.startswith(NEWS) and not self._is_held_here():
             self._readers.hear(signal)
-        elif signal in (HELLO, GONE):
+        elif signal in (HELLO, GONE + self._name):  # an earlier one of that name may be the one that has gone
             self.announce()
 
     def poll(self, *, renew: bool) -> None:
         self._look_again()
         if renew and self._readers:
-            self._signals.send(self._id, READING)
+            self._say_it_is_read()
 
     def erased(self) -> None:
         self._readers.erased()

@@ -81,7 +81,9 @@ class Conversation:
         self.held: Held | None = None
         self.last_transcript: Transcript | None = None  # for a chat that is read after it was left
         self.followers: dict[Follower, None] = {}
-        self.audience = Audience(self.stored, host.signals, self.loop, lambda: self._is_open_here)
+        self.audience = Audience(
+            self.stored, host.setup.id, host.signals, self.loop, lambda: self._is_open_here
+        )
         self._chats = self._writers = self._errands = 0
         self._is_kept = False  # its run goes on though no chat is open
         self._is_asleep = False  # it fell asleep here, so it is this process's to wake

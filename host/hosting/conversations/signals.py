@@ -13,8 +13,8 @@ from retinue.stores.base import Store, TranscriptError
 from retinue.system.future import Future, spawn
 from retinue.system.threads import thread_future
 
-# A reader says that it is there, so that events are signalled only while someone reads them.
-READING, GONE = b"reading", b"gone"
+# A reader says that it is there, so that events are signalled only while someone else reads them.
+READING, GONE = b"reading ", b"gone "  # each is followed by the reader's name
 HELLO = b"hello"  # from a host that has just begun to listen, and so knows of no reader
 EVERYONE = "*"
 READER_LASTS = 100.0
@@ -33,7 +33,7 @@ class Signals:
         self._listening: Future[None] | None = None
         self._stop: Callable[[], None] | None = None
         self._closed = False
-        self._read_until: dict[str, float] = {}
+        self._read_until: dict[str, dict[bytes, float]] = {}  # by conversation and reader
         self._plain: dict[tuple[str, bytes], None] = {}
         self._events: dict[str, tuple[list[Any], Callable[[Any], Iterable[bytes]]]] = {}
         self._sending: Future[None] | None = None
@@ -59,19 +59,26 @@ class Signals:
             self.send(EVERYONE, HELLO)
 
     def _arrive(self, conversation: str, signal: bytes) -> None:
-        if signal == READING:
-            self._read_until[conversation] = self._loop().time() + READER_LASTS
-        elif signal == GONE:
-            self._read_until.pop(conversation, None)
+        if signal.startswith(READING):
+            readers = self._read_until.setdefault(conversation, {})
+            readers[signal.removeprefix(READING)] = self._loop().time() + READER_LASTS
+        elif signal.startswith(GONE) and (readers := self._read_until.get(conversation, {})):
+            readers.pop(signal.removeprefix(GONE), None)
+            if not readers:
+                del self._read_until[conversation]
         if not self._closed:
             self._hear(conversation, signal)
 
-    def is_read(self, conversation: str) -> bool:
-        return conversation in self._read_until
+    def is_read(self, conversation: str, apart_from: bytes) -> bool:
+        return any(name != apart_from for name in self._read_until.get(conversation, ()))
 
     def forget_old_readers(self) -> None:
         now = self._loop().time()
-        self._read_until = {id: until for id, until in self._read_until.items() if until > now}
+        self._read_until = {
+            id: lasting
+            for id, readers in self._read_until.items()
+            if (lasting := {name: until for name, until in readers.items() if until > now})
+        }
 
     def send(self, conversation: str, signal: bytes) -> None:
         self._plain.pop((conversation, signal), None)
