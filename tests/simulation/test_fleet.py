@@ -10,7 +10,7 @@ from retinue.protocol import ToolCall
 from retinue.system.handle import core_of
 from retinue.testing import Scripted, Trace, Violation, simulate_fleet
 from retinue.testing.scenarios.served import served
-from retinue.testing.simulator.fleet import FAULTS
+from retinue.testing.simulator.fleet import FAULTS, Fleet
 
 THINGS = ["is sent to", "is cancelled", "another replies to prompt", "another replies to s", "is well again"]
 
@@ -83,6 +83,16 @@ def test_a_user_finds_what_a_retried_request_does_twice():
 
     assert any(charges_twice(seed, with_key=False) for seed in range(300))
     assert not any(charges_twice(seed, with_key=True) for seed in range(30))
+
+
+def test_a_request_that_waits_inside_its_chat_ends():
+    async def order(host):
+        async with host.conversation(id="order", keep_running=True) as chat:
+            return await chat.send("Pay.", key="request-1").result
+
+    for seed in range(60):
+        fleet = Fleet(lambda request: request(order), shop([], waits=0)[1], seed, 3, 2, None, 50_000)
+        assert fleet.run().text == "Done."
 
 
 def test_a_wait_of_a_month_takes_few_steps():

@@ -19,6 +19,11 @@ from support.memory import MemoryStore
 from support.replicas import Replicas, Shop, visit
 
 
+class Silent(MemoryStore):
+    def signal(self, conversation, data):
+        pass
+
+
 def in_a_fleet(scenario, *turns):
     """Runs `scenario(fleet, first, second)` on two workers that only it disturbs."""
 
@@ -75,6 +80,25 @@ async def test_a_reply_that_comes_after_a_suspend_is_in_no_result(system):
 
 
 @virtual_time
+async def test_a_host_that_gets_the_claim_tells_its_readers_what_they_missed(system):
+    async def first_end(events):
+        async for event in events:
+            if event.type == "run-ended":
+                return event.text
+        return None
+
+    async with Replicas(system, Model("Done."), Silent()) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        reading = asyncio.ensure_future(first_end(chat.events()))
+        await asyncio.sleep(5)
+        await visit(await replicas.host(), lambda other: other.run("go").result)
+        await asyncio.sleep(5)
+        assert not reading.done()
+        assert chat.session
+        assert await reading == "Done."
+
+
+@virtual_time
 async def test_an_outage_does_not_mark_a_conversation_as_blocked(system):
     class Unreadable(MemoryStore):
         def read_back(self, conversation, log):
@@ -89,10 +113,6 @@ async def test_an_outage_does_not_mark_a_conversation_as_blocked(system):
 
 @virtual_time
 async def test_a_cancel_stays_in_the_mailbox_until_the_runs_end_is_stored(system):
-    class Silent(MemoryStore):
-        def signal(self, conversation, data):
-            pass
-
     async with Replicas(system, Model(forever), Silent()) as replicas:
         chat = (await replicas.host()).conversation(id="c")
         run, held = chat.send("go"), core_of(chat).held

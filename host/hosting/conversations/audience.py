@@ -66,7 +66,11 @@ class Audience:
 
     def _look_again(self) -> None:
         if not self._is_held_here():
-            self._readers.tell((), store_has_more=True)
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Have the readers fetch what another holder may have stored without their hearing of it."""
+        self._readers.tell((), store_has_more=True)
 
     def hear(self, signal: bytes) -> None:
         if signal.startswith(NEWS) and not self._is_held_here():

@@ -173,6 +173,7 @@ class Conversation:
                     held.forwarded.append(self.submit(mail))
         else:
             self._refusals = 0
+            self.audience.catch_up()
         self.reconsider()
 
     def _given_up(self, held: Held) -> None:
