@@ -100,7 +100,7 @@ def long_conversation(args):
 
 
 def scale(args):
-    for n, repeat, sleep in ((10_000, 1, 1), (1000, 9, 0), (100_000, 1, 0)):
+    for n, repeat, sleep in ((10_000, 1, 1), (1000, 9, 0), (10_000, 3, 0)):
         print(json.dumps(fan_out(sys.executable, "peer_retinue", n, repeat, f"--sleep={sleep}")))
     for case in ("live", "live_in_host", "resume", "poll"):
         run_script("scale.py", case)

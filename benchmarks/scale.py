@@ -15,6 +15,7 @@ import psutil
 from targets import TYPES, fan_out, jobs
 
 from retinue import Budget, Host, System
+from retinue.protocol.limits import MAX_CALLS_IN_REPLY
 from retinue.stores import FileStore
 from retinue.testing import Scripted
 
@@ -77,9 +78,15 @@ async def while_all_wait(crowd, work):
 
 
 async def live(count=100_000):
+    """Under several parents, since one reply may have only so many calls."""
+
+    async def fan_outs(system):
+        sizes = [min(MAX_CALLS_IN_REPLY, count - first) for first in range(0, count, MAX_CALLS_IN_REPLY)]
+        await asyncio.gather(*(fan_out(system, size, Scripted(crowd.answer)) for size in sizes))
+
     crowd = Crowd(count)
     async with System() as system:
-        return await while_all_wait(crowd, fan_out(system, count, Scripted(crowd.answer)))
+        return await while_all_wait(crowd, fan_outs(system))
 
 
 async def live_in_host(count=10_000):
