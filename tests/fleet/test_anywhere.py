@@ -293,3 +293,17 @@ async def test_whoever_waits_for_a_run_takes_it_over_from_a_dead_holder(system, 
         dead.release()
         async with asyncio.timeout(11):
             assert (await run.result).text == "Done."
+
+
+@pytest.mark.guarantee("durable.mailbox")
+@virtual_time
+async def test_the_holder_acknowledges_a_stop_only_once_it_is_stored(system):
+    async with Replicas(system, Cast(agent("job", "worker"), job=[forever])) as replicas:
+        (chat := (await replicas.host()).conversation(id="c")).send("go")
+        await standstill()
+        replicas.store.away = True
+        stopping = chat.stop("worker-1")
+        await asyncio.sleep(5)
+        assert not stopping.done()
+        replicas.store.away = False
+        assert await stopping

@@ -43,8 +43,9 @@ async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:
 
 
 async def stop(conversation: Conversation, agent_id: str) -> bool:
-    if (held := conversation.held) and held.tree.pool.find(agent_id):
+    if (held := conversation.held) and not held.closing and held.tree.pool.find(agent_id):
         held.deliver(r.SubagentHalted(agent_id=agent_id))
+        await held.saved()
         return True
     for _, own in at_work(await conversation.view()):
         if child := own.history.children.get(agent_id):
