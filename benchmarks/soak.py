@@ -393,7 +393,8 @@ async def long(options: argparse.Namespace, root: str) -> list[Finding]:
 
     async def reopen() -> float:
         began = time.process_time()
-        async with host.conversation(id="long"):
+        async with host.conversation(id="long") as chat:
+            assert chat.messages  # entering alone reads nothing
             return time.process_time() - began
 
     async with host:
