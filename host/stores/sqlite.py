@@ -62,7 +62,7 @@ def _in_dialect(statement: str, columns: tuple[str, ...] = ()) -> str:
 def _connect(path: str | Path, is_alive: Callable[[str], bool]) -> sqlite3.Connection:
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
         raise TranscriptError(f"Retinue needs SQLite 3.33 or later, and Python has {sqlite3.sqlite_version}")
-    connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     connection.create_function("is_alive", 1, is_alive)
     connection.execute("PRAGMA temp_store = MEMORY")
     return connection
