@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 PATIENCE = 60  # seconds
+PYTHON = os.environ.get("INSTALLED_PYTHON", sys.executable)  # set by tests/project/installed.sh
 
 
 class Program:
@@ -14,7 +15,7 @@ class Program:
     def __init__(self, arguments, log, **how):
         self._log = log
         with log.open("w") as output:
-            command = [sys.executable, "-u", *arguments]
+            command = [PYTHON, "-u", *arguments]
             self.process = subprocess.Popen(command, stdout=output, stderr=output, **how)
 
     def find(self, pattern):
