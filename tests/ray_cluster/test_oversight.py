@@ -101,6 +101,14 @@ async def test_a_hook_sends_a_child_back_and_replaces_its_answer(system, spawn, 
     assert (result.content, seen) == ("[removed]", ["first try", "second try", *["[removed]"] * depth])
 
 
+async def test_a_hook_that_takes_no_arguments_is_called_for_a_child_as_it_is_locally(system, spawn):
+    seen = []
+    hooks = Hooks(add_context=lambda: seen.append(current_run().agent_type))
+    async with Parent(system, spawn, hooks=hooks) as parent:
+        [result] = await parent.calls(task(child.tries_again))
+    assert result.content == "first try" and "worker" in seen
+
+
 async def test_a_hook_sees_a_typed_answer_and_a_failure(system, spawn):
     seen = {}
     hooks = Hooks(child_ended=lambda run, result: seen.update({result.outcome: result.output}))

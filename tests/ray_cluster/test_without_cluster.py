@@ -50,10 +50,12 @@ def test_the_default_size_is_what_the_nodes_hold(needs, room):
     assert room_for(needs, [{"CPU": 4}, {"CPU": 8, "GPU": 2}]) == room
 
 
-def test_an_event_is_packed_without_the_name_that_pickle_must_search_every_module_for():
-    note = wire.Emitted(1, Usage(Spent(input_tokens=7), seq=3))
-    assert pickle.loads(wire.pack(note)) == note
-    assert b"UNSET" in pickle.dumps(note) and b"UNSET" not in wire.pack(note)
+async def test_an_event_is_packed_without_the_name_that_pickle_must_search_every_module_for():
+    outbox, message = wire.Outbox(), (1, "on_event", (Usage(Spent(input_tokens=7), seq=3),))
+    outbox.put(*message)
+    [packed] = await outbox.take()
+    assert pickle.loads(packed) == message
+    assert b"UNSET" in pickle.dumps(message) and b"UNSET" not in packed
 
 
 def test_a_missing_extra_is_named():

@@ -10,15 +10,11 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from retinue.integrations.ray import wording
 from retinue.integrations.ray.worker import Worker
-from retinue.protocol.text import describe, one_line
 
 _OWN_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
-_CAUSE_LIMIT = 200
 _connecting = threading.Lock()
 
 
@@ -77,16 +73,6 @@ def kill(actor: Any) -> None:
             ray.kill(actor)
 
 
-def raised_by_worker(error: BaseException) -> bool:
-    return isinstance(error, RayTaskError)
-
-
-def cause_of(error: BaseException) -> str:
-    """Short enough for a model to read: Ray's own messages run to many lines."""
-    text = describe(error.cause if isinstance(error, RayTaskError) else error)
-    return one_line(text.partition("\n")[0], _CAUSE_LIMIT)
-
-
 @functools.cache
 def _worker_class() -> Any:
     # A restart or a retry could run a child twice.
@@ -95,4 +81,4 @@ def _worker_class() -> Any:
 
 def _require_connection() -> None:
     if not ray.is_initialized():
-        raise ConnectionError(wording.DISCONNECTED)
+        raise ConnectionError("this process is no longer connected to Ray")

@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Self
 
 from retinue.delegation.subagents import Child, Spawn, SpawnSpec
-from retinue.integrations.ray import cluster, wire, wording
-from retinue.integrations.ray.channel import Channel
-from retinue.integrations.ray.placement import Group, room_for
+from retinue.integrations.ray import cluster, wire
+from retinue.integrations.ray.placement import Group, RemoteWorker, room_for
 from retinue.integrations.ray.proxy import Proxy
 from retinue.protocol.text import describe
 from retinue.runs.core import CURRENT
@@ -61,18 +59,17 @@ class RayPool:
         self._needs = {name: _read_needs(name, needs) for name, needs in (resources or {}).items()}
         self._guard, self._resumes = core_of(policy), resume is not None
         try:
-            self._charter = cluster.pack(wire.Charter(build, resume, start_timeout))
+            self._builders = cluster.pack(wire.Builders(build, resume, start_timeout))
         except Exception as error:
             name = "build or resume" if resume else "build"
             raise ValueError(
                 f"{name} cannot be sent to a worker ({describe(error)}): make clients, locks and "
                 "sessions inside it, and use worker_system() in place of this process's System"
             ) from error
-        self._address, self._workers = address, workers
+        self._address, self._size = address, workers
         self._start_timeout, self._grace = start_timeout, shutdown_grace
         self._groups: dict[_Needs, Group] = {}
-        self._proxies: dict[int, Proxy] = {}
-        self._keys = itertools.count()
+        self._proxies: set[Proxy] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._is_open = False
 
@@ -89,17 +86,16 @@ class RayPool:
     async def _start(self, spec: SpawnSpec, restarted: bool) -> Child:
         if not self._is_open:
             raise RuntimeError("this RayPool is not open: use it inside `async with` or `with`")
-        if self._loop is None or (self._loop.is_closed() and not self._channels()):
+        if self._loop is None or (self._loop.is_closed() and not self._workers()):
             self._loop = asyncio.get_running_loop()
         if not on_loop(self._loop):
             raise RuntimeError("this RayPool serves another event loop: make one for each System")
         link = CURRENT.get()
         order = cluster.pack((spec, link.answer_format if isinstance(link, Link) else None))
-        key = next(self._keys)
         group = self._groups[self._needs.get(spec.type.name, frozenset())]
-        proxy = Proxy(key, order, group, self._guard, resumes=self._resumes, restarted=restarted)
-        self._proxies[key] = proxy
-        proxy.drained.add_done_callback(lambda _: self._proxies.pop(key))
+        proxy = Proxy(order, group, self._guard, resumes=self._resumes, restarted=restarted)
+        self._proxies.add(proxy)
+        proxy.drained.add_done_callback(lambda _: self._proxies.remove(proxy))
         while not proxy.built.done():
             try:
                 await proxy.built
@@ -114,8 +110,8 @@ class RayPool:
             raise RuntimeError("this RayPool has been opened before: make another")
         nodes = cluster.connect(self._address)
         for needs in {frozenset(), *self._needs.values()}:
-            size = self._workers or room_for(dict(needs), nodes)
-            self._groups[needs] = Group(self._charter, dict(sorted(needs)), size, self._start_timeout)
+            size = self._size or room_for(dict(needs), nodes)
+            self._groups[needs] = Group(self._builders, dict(sorted(needs)), size, self._start_timeout)
         self._is_open = True
         return self
 
@@ -126,8 +122,8 @@ class RayPool:
         if self._loop and self._loop.is_running():
             asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         else:
-            for channel in self._channels():
-                channel.kill()
+            for worker in self._workers():
+                worker.kill()
 
     async def __aenter__(self) -> Self:
         return await thread_future(self.__enter__)
@@ -137,17 +133,17 @@ class RayPool:
         await (self._close() if on_loop(self._loop) else thread_future(self.__exit__))
 
     async def _close(self) -> None:
-        proxies = list(self._proxies.values())
+        proxies = list(self._proxies)
         try:
             for proxy in proxies:
                 proxy.stop()
             await _wait_for_all([proxy.drained for proxy in proxies], self._grace)
         finally:
-            kills = [channel.close(wording.POOL_CLOSED) for channel in self._channels()]
+            kills = [worker.close("its pool was closed") for worker in self._workers()]
         await _wait_for_all(kills, _KILL_TIMEOUT)
 
-    def _channels(self) -> list[Channel]:
-        return [channel for group in self._groups.values() for channel in group.channels]
+    def _workers(self) -> list[RemoteWorker]:
+        return [worker for group in self._groups.values() for worker in group.workers]
 
 
 async def _wait_for_all(futures: Sequence[Future[None]], seconds: float) -> None:

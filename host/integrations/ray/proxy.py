@@ -5,12 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from retinue.integrations.ray import wire, wording
-from retinue.integrations.ray.channel import Channel
-from retinue.integrations.ray.oversight import FarPolicies, NearAuthority
+from retinue.integrations.ray import wire
 from retinue.integrations.ray.placement import Group, NoWorker
-from retinue.integrations.ray.steward import Steward, with_output
-from retinue.protocol import AnyEvent, Log, RequestEnded, RequestStarted, RunResult, Token
+from retinue.integrations.ray.policies import Inherited, share
+from retinue.integrations.ray.services import Services, with_output
+from retinue.protocol import AnyEvent, Log, RequestEnded, RequestStarted, RunResult, Spent, Token
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import one_line
 from retinue.runs.cancel_scope import CANCEL, Stop
@@ -21,6 +20,10 @@ from retinue.tools.policy import Guard
 from retinue.tools.rules import IN_FORCE
 
 MAX_RESUMES = 3  # the child itself may be what kills its workers
+_LOST = (
+    "its worker is gone ({}), so its outcome is unknown. It was not run again, and may have "
+    "done part or all of its job: check before you repeat it"
+)
 
 
 class BuildFailed(Exception):
@@ -38,25 +41,23 @@ class Proxy(RunCore):
     """
 
     def __init__(
-        self, key: int, order: bytes, group: Group, policy: Guard | None, *, resumes: bool, restarted: bool
+        self, order: bytes, group: Group, policy: Guard | None, *, resumes: bool, restarted: bool
     ) -> None:
         """With `resumes` it outlives a worker. With `restarted`, an earlier process began the child."""
         super().__init__()
-        inherited = self.shared.guard.authorities if isinstance(self.shared.guard, FarPolicies) else ()
-        self._authorities = (
-            (*inherited, NearAuthority(policy, self.shared.approvals)) if policy else inherited
-        )
-        self._restarted = restarted
-        self._key, self._order, self._group = key, order, group
-        self._channel: Channel | None = None  # from its placement until it has drained
+        inherited = self.shared.guard.policies if isinstance(self.shared.guard, Inherited) else ()
+        self._policies = [*inherited, share(policy, self.shared.approvals)] if policy else inherited
+        self._order, self._group, self._restarted = order, group, restarted
+        self._child: wire.Child | None = None  # from its placement until it has drained
         self._signalled = self._steerable = False
         self._remote_result: Promise[RunResult] = Promise(None)
         self._resumes_left = MAX_RESUMES if resumes else 0
-        self._steward = Steward(self, self._authorities, self._reply)
         self._caps = self.ledger.caps()
         self._steered: list[str] = []
         self._tokens: list[str] | None = None  # while a request is open
-        self._last_text = ""
+        self._last_text = ""  # if the worker is lost, this is all that is left of what the child said
+        self._services = services = Services(self, self._policies, self._reply)
+        self.on_request, self.on_release, self.on_denied = services.serve, services.release, self.note_denial
         # The session's path, or why there is no child.
         self.built: Promise[str | BaseException] = Promise(None)
         self.result.add_done_callback(lambda _: self.built.resolve(asyncio.CancelledError()))
@@ -78,128 +79,88 @@ class Proxy(RunCore):
                 self.publish(Log("warning", f"Its worker is gone ({loss}), so it goes on elsewhere"))
                 continue
             if loss and result.reason in ("spawn-failed", "no-prompt"):  # the latter: nothing was on record
-                return self._lost(wording.not_resumed(loss, result.detail))
+                return self._lost(f"{loss}; it could not go on elsewhere: {result.detail}")
             return result
 
     def _lost(self, cause: str) -> RunResult:
         self.built.resolve("")
-        return RunResult("failed", self._last_text, "worker-lost", detail=wording.lost(cause))
+        return RunResult("failed", self._last_text, "worker-lost", detail=_LOST.format(cause))
 
     async def _run_on_a_worker(self, resumed: bool) -> RunResult:
         try:
-            channel = await self._group.place()
+            worker = await self._group.place()
         except NoWorker as error:
-            self.built.resolve(error)
-            return RunResult("failed", reason="spawn-failed", detail=str(error))
+            return self._not_built(error)
         if self.cancel_scope.stopped:
             return CANCELLED
-        self._channel = channel
-        channel.children[self._key] = self
+        start = wire.Start(
+            self._order,
+            resumed,
+            budgets=[cap.budget for cap in self._caps],
+            standing=self._standing(),
+            hooks=[[name for name in GIVES if getattr(each, name)] for each in self.hooks],
+            policies=[policy.terms for policy in self._policies],
+            in_force=IN_FORCE.get(),
+        )
+        self._child = worker.admit(self)
         self.hold()
         for cap in self._caps:
             cap.watchers[self._send_standing] = None
-        start = wire.Start(
-            self._key,
-            self._order,
-            resumed,
-            budgets=tuple(cap.budget for cap in self._caps),
-            counted=self._counted(),
-            agents_left=self._agents_left(),
-            hooks=tuple(tuple(name for name in GIVES if getattr(each, name)) for each in self.hooks),
-            policies=tuple(authority.terms for authority in self._authorities),
-            in_force=IN_FORCE.get(),
-        )
-        self._send(start)
+        self._child.start(start)
         return await self._remote_result
+
+    def _not_built(self, error: Exception) -> RunResult:
+        self.built.resolve(error)
+        return RunResult("failed", reason="spawn-failed", detail=str(error))
 
     # To the worker
 
-    def _send(self, note: wire.Note) -> None:
-        if self._channel:
-            self._channel.send(note)
-
     def stop(self, cause: Stop = CANCEL, again: bool = False) -> None:
-        if not (self._channel or self._remote_result.done()):
+        if not (self._child or self._remote_result.done()):
             super().stop(cause, again)
         elif again or not self._signalled:
             self._signalled = True
             self.cancel_scope.stop(cause)
-            self._send(wire.Stop(self._key, self.cancel_scope.suspension or CANCEL, again))
+            if self._child:
+                self._child.stop(self.cancel_scope.suspension or CANCEL, again)
 
     def post(self, text: str, urgent: bool = False) -> bool:
-        if not self._steerable or self.cancel_scope.stopped:
+        if not (self._child and self._steerable) or self.cancel_scope.stopped:
             return False
         self._steered.append(text)
-        self._send(wire.Steer(self._key, text))
+        self._child.steer(text)
         return True
 
     def _reply(self, ticket: int, value: Any, fault: str | None) -> None:
         """The worker hears first of a stop or a cap that forbids what it was about to do."""
         if self.cancel_scope.stopped and not self._remote_result.done():
             self.stop()
-        if self._caps:
-            self._send_standing()
-        if agents_left := self._agents_left():
-            self._send(agents_left)
-        self._send(wire.Return(self._key, ticket, value, fault))
+        self._send_standing()
+        if self._child:
+            self._child.answer(ticket, value, fault)
 
-    def _counted(self) -> wire.Counted:
-        return tuple(cap.counted for cap in self._caps)
+    def _send_standing(self) -> None:
+        if self._child and any(standing := self._standing()):
+            self._child.catch_up(standing)
 
-    def _agents_left(self) -> wire.AgentsLeft | None:
+    def _standing(self) -> wire.Standing:
         limits = [
             (ledger.budget.max_agents - ledger.agents, ledger.budget.max_agents)
             for ledger in self.ledger.lineage()
-            if ledger.budget and ledger.budget.max_agents
+            if ledger.budget and ledger.budget.max_agents is not None
         ]
-        return wire.AgentsLeft(self._key, *min(limits)) if limits else None
-
-    def _send_standing(self) -> None:
-        self._send(wire.Standing(self._key, self._counted()))
+        return wire.Standing(tuple(cap.counted for cap in self._caps), min(limits, default=None))
 
     # From the worker
 
-    def receive(self, note: wire.Note) -> None:
-        match note:
-            case wire.Emitted():
-                self._note_text(note.event)
-                self.publish(note.event)
-            case wire.Charged():
-                self.ledger.count_agents(note.agents)
-                if note.spent:  # not the run's `charge`: the usage event comes from whichever run spent it
-                    self.ledger.charge(note.spent)
-            case wire.Denied():
-                self.note_denial(note.denial)
-            case wire.Call():
-                self._steward.serve(note)
-            case wire.Release():
-                self._steward.release(note.ticket)
-            case wire.Learned():
-                self._caps[note.cap].learn(note.size, note.spent)
-            case wire.Built():
-                self._steerable = note.steerable
-                self.built.resolve(note.session_path)
-            case wire.NotBuilt(fault=None):
-                self._remote_result.resolve(CANCELLED)
-            case wire.NotBuilt():
-                self.built.resolve(BuildFailed(note.fault))
-                self._remote_result.resolve(RunResult("failed", reason="spawn-failed", detail=note.fault))
-            case wire.Ended():
-                self._end(note)
-            case wire.Drained():
-                self._let_go()
+    def on_built(self, session_path: str, steerable: bool) -> None:
+        self._steerable = steerable
+        self.built.resolve(session_path)
 
-    def lose(self, cause: str) -> None:
-        self._steerable = False
-        self._steered.clear()
-        if self._tokens is not None:
-            self.publish(RequestEnded(wording.WORKER_GONE, bool(self._tokens)))
-            self._tokens = None
-        self._remote_result.fail(WorkerLost(cause))
-        self._let_go()
+    def on_not_built(self, fault: str | None) -> None:
+        self._remote_result.resolve(CANCELLED if fault is None else self._not_built(BuildFailed(fault)))
 
-    def _note_text(self, event: AnyEvent) -> None:
-        """If the worker is lost, this is all that is left of what the child said."""
+    def on_event(self, event: AnyEvent) -> None:
         if isinstance(event, RequestStarted):
             self._tokens = []
         elif isinstance(event, Token) and self._tokens is not None:
@@ -208,25 +169,40 @@ class Proxy(RunCore):
             text, self._tokens = "".join(self._tokens or ()), None
             if text.strip() and not event.error:
                 self._last_text = text
+        self.publish(event)
 
-    def _end(self, ended: wire.Ended) -> None:
+    def on_charged(self, spent: Spent | None, agents: int) -> None:
+        self.ledger.count_agents(agents)
+        if spent:  # not the run's `charge`: the usage event comes from whichever run spent it
+            self.ledger.charge(spent)
+
+    def on_priced(self, cap: int, size: int, spent: Spent | None) -> None:
+        self._caps[cap].learn(size, spent)
+
+    def on_ended(self, result: RunResult, steered: int, reviewed: bool) -> None:
+        """`steered` counts the messages that the run took. With `reviewed`, the hooks have seen its end."""
         self._steerable = False
-        for message in self._steered[ended.steered :]:
-            self.publish(
-                Log("warning", f"The run ended before this message reached it: {one_line(message, 200)}")
-            )
+        for message in self._steered[steered:]:
+            late = f"The run ended before this message reached it: {one_line(message, 200)}"
+            self.publish(Log("warning", late))
         if self.link:
-            self.link.reviewed = ended.reviewed
-        if self._restarted and ended.result.spent:
-            self.ledger.carry_over(spent_beyond(ended.result.spent, self.ledger.spent), None, 0)
+            self.link.reviewed = reviewed
+        if self._restarted and result.spent:
+            self.ledger.carry_over(spent_beyond(result.spent, self.ledger.spent), None, 0)
         # Whatever else it spent has been reported charge by charge.
-        self._remote_result.resolve(with_output(self, replace(ended.result, spent=None)))
+        self._remote_result.resolve(with_output(self, replace(result, spent=None)))
 
-    def _let_go(self) -> None:
-        assert self._channel is not None
-        del self._channel.children[self._key]
-        self._channel = None
-        self._steward.release_all()
+    def on_lost(self, cause: str) -> None:
+        self._steerable = False
+        self._steered.clear()
+        if self._tokens is not None:
+            self.on_event(RequestEnded("its worker is gone", bool(self._tokens)))
+        self._remote_result.fail(WorkerLost(cause))
+        self.on_drained()
+
+    def on_drained(self) -> None:
+        self._child = None
+        self._services.release_all()
         for cap in self._caps:
             del cap.watchers[self._send_standing]
         self.release()

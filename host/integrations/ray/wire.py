@@ -1,104 +1,43 @@
-"""What a parent and a worker say to each other. Each direction keeps its order."""
+"""What a parent's process and a worker say to each other.
+
+A message calls one method, at the other end, of the object that stands for one child there. Each direction
+keeps its order.
+"""
 
 import asyncio
 import io
 import pickle
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from retinue.delegation.subagents import Spawn
+from retinue.integrations.ray.policies import Terms
 from retinue.protocol import AnyEvent, Denial, RunResult, Spent
-from retinue.runs import cancel_scope
 from retinue.runs.budget import Budget
-from retinue.tools.approvals import PermissionRequest
-from retinue.tools.rules import Folder, Rules
+from retinue.runs.cancel_scope import Stop
+from retinue.tools.rules import Rules
 
 BATCH = 2048  # messages in one Ray call, so that a backlog cannot hold the receiver's loop for long
 
-Counted = tuple[Spent | None, ...]  # what each of the tree's caps has counted
 
-
-class Charter(msgspec.Struct, frozen=True):
-    """What every worker of a pool is given. `patience` is for a transcript that a lost worker still holds."""
+class Builders(NamedTuple):
+    """What every worker of a pool is given. `resume` waits `patience` seconds for a lost worker's claim."""
 
     build: Spawn
     resume: Spawn | None
     patience: float
 
 
-class Terms(msgspec.Struct, frozen=True):
-    """As much of a policy as can travel. Without `prompts`, it has nobody to ask."""
-
-    rules: Rules
-    root: Folder | None
-    prompts: bool
+class Standing(NamedTuple):
+    counted: tuple[Spent | None, ...]  # by each of the tree's caps
+    agents: tuple[int, int] | None  # how many the tightest `max_agents` still allows, and that limit
 
 
-class Note(msgspec.Struct, frozen=True):
-    child: int
-
-
-# What a worker may call for
-
-
-class Wish(msgspec.Struct, frozen=True):
-    pass
-
-
-class Turn(Wish, frozen=True):
-    """For a model request. It is held until its release."""
-
-
-class Reserve(Wish, frozen=True):
-    """A request's estimate, under one of the tree's caps. It is held until its release."""
-
-    cap: int
-    size: int
-
-
-class Question(Wish, frozen=True):
-    message: str
-    schema: bytes | None
-
-
-class Who(msgspec.Struct, frozen=True):
-    """A run on the worker. With no `parent` it is the child itself, and otherwise a descendant."""
-
-    run_id: str
-    agent_id: str
-    agent_type: str
-    label: str | None
-    call_id: str
-    spent: Spent | None
-    parent: "Who | None"
-
-
-class Hook(Wish, frozen=True):
-    """`index` says which of the parent's `Hooks`. The run that a hook about a child takes is `who`."""
-
-    who: Who
-    index: int
-    name: str
-    arguments: tuple[Any, ...]
-
-
-class Grants(Wish, frozen=True):
-    policy: int
-
-
-class Permit(Wish, frozen=True):
-    policy: int
-    who: Who
-    request: PermissionRequest
-
-
-# From the parent
-
-
-class Start(Note, frozen=True):
-    """`order` is the pickled spec and answer format: if it does not load, only this child fails.
+class Start(NamedTuple):
+    """`order` is the spec and the answer's format, pickled apart so that a fault in it fails only this child.
 
     `hooks` names those that are set, for each of the parent's `Hooks`. `in_force` are the rules about
     paths that the delegating call ran under.
@@ -106,96 +45,50 @@ class Start(Note, frozen=True):
 
     order: bytes
     resumed: bool
-    budgets: tuple[Budget, ...]
-    counted: Counted
-    agents_left: "AgentsLeft | None"
-    hooks: tuple[tuple[str, ...], ...]
-    policies: tuple[Terms, ...]
+    budgets: list[Budget]
+    standing: Standing
+    hooks: list[list[str]]
+    policies: list[Terms]
     in_force: tuple[Rules, ...]
 
 
-class Stop(Note, frozen=True):
-    cause: cancel_scope.Stop
-    again: bool
+class Child(Protocol):
+    """What a parent tells a worker. `answer` replies to the request that came with that ticket."""
+
+    def start(self, start: Start) -> None: ...
+    def steer(self, message: str) -> None: ...
+    def stop(self, cause: Stop, again: bool) -> None: ...
+    def catch_up(self, standing: Standing) -> None: ...
+    def answer(self, ticket: int, value: Any, fault: str | None) -> None: ...
 
 
-class Steer(Note, frozen=True):
-    message: str
+class Parent(Protocol):
+    """What a worker tells a parent. A request names a method of `Services`. `on_lost` comes from the pool."""
+
+    def on_built(self, session_path: str, steerable: bool) -> None: ...
+    def on_not_built(self, fault: str | None) -> None: ...
+    def on_event(self, event: AnyEvent) -> None: ...
+    def on_charged(self, spent: Spent | None, agents: int) -> None: ...
+    def on_priced(self, cap: int, size: int, spent: Spent | None) -> None: ...
+    def on_denied(self, denial: Denial) -> None: ...
+    def on_request(self, ticket: int, service: str, arguments: tuple[Any, ...]) -> None: ...
+    def on_release(self, ticket: int) -> None: ...
+    def on_ended(self, result: RunResult, steered: int, reviewed: bool) -> None: ...
+    def on_drained(self) -> None: ...
+    def on_lost(self, cause: str) -> None: ...
 
 
-class Return(Note, frozen=True):
-    ticket: int
-    value: Any
-    fault: str | None
+def stub(send: Callable[[str, tuple[Any, ...]], object]) -> Any:
+    """Stands for an object at the other end: calling any method gives `send` its name and arguments."""
+    return _Stub(send)
 
 
-class Standing(Note, frozen=True):
-    counted: Counted
+class _Stub:
+    def __init__(self, send: Callable[[str, tuple[Any, ...]], object]) -> None:
+        self._send = send
 
-
-class AgentsLeft(Note, frozen=True):
-    """Under the nearest to full of the tree's `max_agents`, which is `limit`."""
-
-    left: int
-    limit: int
-
-
-# From the worker
-
-
-class Built(Note, frozen=True):
-    session_path: str
-    steerable: bool
-
-
-class NotBuilt(Note, frozen=True):
-    """With no `fault`, it was cancelled."""
-
-    fault: str | None
-
-
-class Emitted(Note, frozen=True):
-    event: AnyEvent
-
-
-class Charged(Note, frozen=True):
-    spent: Spent | None
-    agents: int
-
-
-class Denied(Note, frozen=True):
-    denial: Denial
-
-
-class Call(Note, frozen=True):
-    ticket: int
-    wish: Wish
-
-
-class Release(Note, frozen=True):
-    """What was called for is given back, or is no longer wanted."""
-
-    ticket: int
-
-
-class Learned(Note, frozen=True):
-    """What a request of this size cost, for the cap's next estimate."""
-
-    cap: int
-    size: int
-    spent: Spent | None
-
-
-class Ended(Note, frozen=True):
-    """`steered` counts the steering messages that the run took. With `reviewed`, the hooks have seen it."""
-
-    result: RunResult
-    steered: int
-    reviewed: bool
-
-
-class Drained(Note, frozen=True):
-    pass
+    def __getattr__(self, method: str) -> Callable[..., object]:
+        return lambda *arguments: self._send(method, arguments)
 
 
 class _Pickler(pickle.Pickler):
@@ -204,22 +97,18 @@ class _Pickler(pickle.Pickler):
         return (msgspec.UnsetType, ()) if obj is msgspec.UNSET else NotImplemented
 
 
-def pack(note: Note) -> bytes:
-    _Pickler(packed := io.BytesIO()).dump(note)
-    return packed.getvalue()
-
-
 class Outbox:
-    """Pickled notes that wait for the next Ray call. One call at a time takes them, which keeps the order."""
+    """Pickled messages that wait for the next Ray call. One call at a time takes them, to keep the order."""
 
     def __init__(self) -> None:
-        self._notes: deque[bytes] = deque()
+        self._messages: deque[bytes] = deque()
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
-    def put(self, note: bytes, *, linger: float = 0) -> None:
-        """With `linger`, it may wait that many seconds for company."""
-        self._notes.append(note)
+    def put(self, child: int, method: str, arguments: tuple[Any, ...], linger: float = 0) -> None:
+        """With `linger`, the message may wait that many seconds for others to go with it."""
+        _Pickler(packed := io.BytesIO()).dump((child, method, arguments))
+        self._messages.append(packed.getvalue())
         if not linger:
             self._due.set()
         elif self._timer is None:
@@ -227,8 +116,8 @@ class Outbox:
 
     async def take(self) -> list[bytes]:
         await self._due.wait()
-        batch = [self._notes.popleft() for _ in range(min(BATCH, len(self._notes)))]
-        if not self._notes:
+        batch = [self._messages.popleft() for _ in range(min(BATCH, len(self._messages)))]
+        if not self._messages:
             self._due.clear()
             if self._timer:
                 self._timer.cancel()
