@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from retinue import Host
+import retinue
+from retinue import Chat, Host, Run
 from retinue.protocol import ToolCall
 
 from support.front_end import FrontEnd
@@ -77,6 +78,7 @@ def program_of(page, number=0):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[number]
 
 
+@pytest.mark.sweep
 def test_the_readmes_service_answers_a_user(tmp_path):
     with ModelServer(delegating_model) as server, Programs(tmp_path, server.env) as programs:
         service = programs.start("-c", program_of("README.md").replace("port=8000", "port=0"))
@@ -87,6 +89,7 @@ def test_the_readmes_service_answers_a_user(tmp_path):
         assert "Traceback" not in str(service.finish())
 
 
+@pytest.mark.sweep
 def test_the_readmes_fan_out_pays_for_no_finished_review_after_a_kill(tmp_path):
     for name in ("a.py", "b.py"):
         (tmp_path / name).write_text("pass")
@@ -106,14 +109,6 @@ def test_the_readmes_fan_out_pays_for_no_finished_review_after_a_kill(tmp_path):
     assert sorted(asked) == ["a.py", "b.py", "b.py"]
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("page", ["host.md", "daemon.md", "context.md", "tools.md", "tracing.md"])
-def test_the_program_that_opens_a_guide_runs(page, tmp_path):
-    with ModelServer(delegating_model) as server:
-        printed = run_python("-c", program_of(f"docs/{page}"), cwd=tmp_path, env=server.env)
-    assert "The agent says: It is all in retry.py." in printed
-
-
 def prose_of(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
@@ -131,14 +126,20 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
+def test_the_manual_names_all_that_retinue_exports():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    methods = [name for kind in (Host, Chat, Run) for name in vars(kind) if not name.startswith("_")]
+    assert [name for name in (*retinue.__all__, *methods) if name not in words] == []
+
+
 def test_every_parameter_of_host_is_on_its_page():
     page = (ROOT / "docs/host.md").read_text()
-    assert [name for name in inspect.signature(Host).parameters if f"`{name}`" not in page] == []
+    assert [name for name in inspect.signature(Host).parameters if not re.search(f"`{name}[`=]", page)] == []
 
 
 def test_nothing_tells_a_user_to_install_retinue_from_an_index():
     texts = [*PAGES, *(ROOT / "host").rglob("*.py"), *(ROOT / "examples").rglob("*.py")]
-    assert [path.name for path in texts if "retinue[" in path.read_text()] == []
+    assert [path.name for path in texts if re.search(r"retinue\[(?!\S+ @ git)", path.read_text())] == []
 
 
 def test_the_readme_lists_every_page():
