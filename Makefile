@@ -9,7 +9,7 @@ SOURCES := $(shell find actors host protocol -type f -not -name '*.pyc' | sort)
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-quick eval test lint test-browser test-lowest test-real test-ray test-postgres test-sandbox test-sweeps bench install
+.PHONY: demo demo-quick eval test lint test-browser test-installed test-lowest test-real test-ray test-postgres test-sandbox test-sweeps bench install
 
 # Where the engine has no wheel, the demo says so and uses its stand-in.
 demo: .venv-demo/ready
@@ -44,6 +44,11 @@ tests/browser/node_modules: tests/browser/package.json
 test-lowest: install
 	$(BIN)/python tests/project/lowest.py > $(VENV)/lowest.txt
 	$(MAKE) test VENV=.venv-lowest PINS='-c $(VENV)/lowest.txt'
+
+# The tutorial, from a wheel and from a git URL, on each of these Pythons.
+PYTHONS ?= $(PYTHON)
+test-installed: install
+	PYTHON=$(abspath $(BIN)/python) bash tests/project/installed.sh $(PYTHONS)
 
 test-real: install
 	PYTHON=$(abspath $(BIN)/python) bash tests/real/run.sh

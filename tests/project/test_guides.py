@@ -11,6 +11,7 @@ import re
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -302,16 +303,15 @@ async def test_mcp(server):
 
 @pytest.mark.sweep
 async def test_other_frameworks():
-    from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai import Agent, ModelResponse, RequestUsage, TextPart, ToolCallPart
     from pydantic_ai.models.function import FunctionModel
 
     def respond(messages, info):
-        part = messages[-1].parts[-1]
-        last = protocol.Message("tool" if part.part_kind == "tool-return" else "user", part.content)
+        heard = messages[-1].parts[-1]
+        last = protocol.Message("tool" if heard.part_kind == "tool-return" else "user", heard.content)
         said = reply(last, [tool.name for tool in info.function_tools])
-        return ModelResponse(
-            [TextPart(said) if isinstance(said, str) else ToolCallPart("task", said[0].arguments)]
-        )
+        part = TextPart(said) if isinstance(said, str) else ToolCallPart("task", said[0].arguments)
+        return ModelResponse([part], usage=RequestUsage(input_tokens=1, cost=Decimal("0.01")))
 
     def new_agent(model_name=None, **options):
         return Agent(FunctionModel(respond), **options)
@@ -320,7 +320,7 @@ async def test_other_frameworks():
     async with System() as system:
         subagents = Subagents(system, types=SURROUNDINGS["types"], spawn=spawn)
         names = await run_async("frameworks.md", "ProviderToolset", Agent=new_agent, subagents=subagents)
-    assert names.result.text == ANSWER
+    assert names.result.text == ANSWER, names.result.detail
 
 
 def test_simulations():
