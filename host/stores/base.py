@@ -21,6 +21,7 @@ EVENTS = ".events"
 # that its holder has left with work to do now or at a known time.
 POSTED, RELEASED, ERASED = b"posted", b"released", b"erased"
 
+Signal = tuple[str, bytes]  # a conversation, and up to 4 KiB about it
 State = Literal["idle", "working", "waiting", "suspended", "blocked"]
 
 
@@ -49,6 +50,9 @@ class Claim(Protocol):
 
     @property
     def conversation(self) -> str: ...
+
+    @property
+    def owner(self) -> str | None: ...
 
     @property
     def held(self) -> bool:
@@ -198,8 +202,8 @@ class Store(Logs, Protocol):
     def delete(self, conversation: str) -> None:
         """Leave nothing of it but its part in the usage. A writer that still has it loses its claim."""
 
-    def signal(self, conversation: str, data: bytes) -> None:
-        """Tell every listener, in any process, up to 4 KiB. A signal may be lost, so none is relied on."""
+    def signal(self, *signals: Signal) -> None:
+        """Tell every listener, in any process. A signal may be lost, so none is relied on."""
 
     def listen(self, hear: Callable[[str, bytes], None]) -> Callable[[], None]:
         """`hear(conversation, data)` runs on any thread and must not block. Gives the call that ends it."""

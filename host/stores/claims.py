@@ -41,6 +41,7 @@ class SqlClaim:
     def __init__(self, claims: "Claims", id: str, token: str, on_lost: Callable[[], None]) -> None:
         self.id, self.token, self.on_lost = id, token, on_lost
         self.conversation = unescape(id) or id
+        self.owner: str | None = None
         self.trusted_until = 0.0
         self.ended: str | None = None  # why
         self.attempt = self.acknowledged = 0  # the numbers of its last write, and of the last that succeeded
@@ -121,7 +122,7 @@ class Claims:
         return claims
 
     def _granted(self, claim: SqlClaim, row: sql.Row, trust: float) -> SqlClaim:
-        claim.spent_before, claim.trusted_until = spent_of(row[1:]), trust
+        claim.owner, claim.spent_before, claim.trusted_until = unescape(row[1]), spent_of(row[2:]), trust
         self.lose(claim.id, "it has been deleted")  # an earlier claim on a row that has since been made anew
         with self._lock:
             self._claims[claim.id] = claim

@@ -10,11 +10,12 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from retinue.stores import disk, sql
+from retinue.stores.base import Signal
 from retinue.stores.forks import in_forked_child
 from retinue.stores.layout import names_in
 from retinue.stores.names import escape, unescape
@@ -63,16 +64,16 @@ class Neighbours:
                 os.unlink(f"{self._folder}/{self._name}{_LOCK}")
         self._name, self._lock = "", None
 
-    def signal(self, conversation: str, data: bytes) -> None:
+    def signal(self, signals: Sequence[Signal]) -> None:
         # A full pipe may take only a part. The line end in front keeps that from spoiling the next signal.
-        line = b"\n%b\n" % msgspec.json.encode((escape(conversation), data))
+        lines = b"".join(b"\n%b\n" % msgspec.json.encode((escape(id), data)) for id, data in signals)
         own = self._pipe and self._pipe[0]
         for name in names_in(self._folder):
             if name.endswith(_PIPE) and name != own:
                 try:
                     pipe = os.open(f"{self._folder}/{name}", os.O_WRONLY | os.O_NONBLOCK)
                     try:
-                        os.write(pipe, line)
+                        os.write(pipe, lines)
                     finally:
                         os.close(pipe)
                 except OSError as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import secrets
 import threading
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from retinue.stores import sql, upgrade
+from retinue.stores.base import Signal
 from retinue.stores.forks import in_forked_child
 from retinue.stores.names import escape, unescape
 from retinue.stores.sql_store import SqlStore
@@ -17,7 +17,6 @@ from retinue.stores.sql_store import SqlStore
 _WRITE_SECONDS = 10.0
 _READ_SECONDS = 30.0
 _UPGRADE_SECONDS = 600.0
-_SLOWEST_BYTES_PER_SECOND = 2**21
 
 _CLOCK = "date_part('epoch', statement_timestamp())"
 _WORDS = {
@@ -29,22 +28,16 @@ _WORDS = {
     "materialized": "MATERIALIZED",
     "skip_locked": "FOR NO KEY UPDATE SKIP LOCKED",
 }
-# Each lasts for one transaction, so a pooler passes none on. Every statement is meant to follow an index,
-# and the planner would otherwise go by statistics, which lag behind a queue.
-_SETTINGS = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '5s';" + "".join(
-    f"SET LOCAL {name} = off;"
-    for name in ("jit", "enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin")
-)
 _COLUMN_TYPES = {
     **dict.fromkeys(("attempt", "acknowledged", "number", "second", "shard", *sql.FIGURES), "bigint"),
     **dict.fromkeys(("now", "wake_at", "asking_since", "cost"), "float8"),
 }
 _BINARY_COLUMNS = ("data", "key")
-_PARAMETER = re.compile(r"(?<!:):(\w+)")
 
 _EXISTS = "SELECT to_regclass(:table) IS NOT NULL"
 _ONE_MAKER = "SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(hashtext('retinue_version'))"
 _CHANNEL = "SELECT 'retinue_' || 'retinue2_lines'::regclass::oid"
+_NOTIFY = "SELECT FROM pg_notify(:channel, :payload)"
 _decode_signal = msgspec.json.Decoder(tuple[str, str, bytes]).decode
 
 
@@ -65,16 +58,16 @@ class PostgresStore(SqlStore):
 
 
 @functools.cache
-def _in_dialect(statement: str, lease: float, columns: tuple[str, ...] = ()) -> list[str]:
-    """Pieces of text, with the name of a value between each two. A step's rows are one value, in JSON."""
+def _in_dialect(statement: str, lease: float, columns: tuple[str, ...] = ()) -> str:
+    """A step's rows are one value, in JSON."""
     types = ", ".join(f"{name} {_COLUMN_TYPES.get(name, 'text')}" for name in columns)
     read = (f"decode({name}, 'base64') AS {name}" if name in _BINARY_COLUMNS else name for name in columns)
     given = f"(SELECT {', '.join(read)} FROM json_to_recordset(:rows) AS sent ({types})) AS given"
-    return _PARAMETER.split(statement.format(given=given, expiry=f"{_CLOCK} + {lease}", **_WORDS))
+    return statement.format(given=given, expiry=f"{_CLOCK} + {lease}", **_WORDS)
 
 
 class _Postgres:
-    """A script is sent as one message, which the server starts on only when it has all of it."""
+    """The `sql.Database` of a `PostgresStore`."""
 
     def __init__(self, dsn: str, lease: float, listen: str | None) -> None:
         try:
@@ -101,18 +94,13 @@ class _Postgres:
         return self._name
 
     def _run(self, steps: Sequence[sql.Step], seconds: float, urgent: bool = False) -> list[sql.Row]:
-        pieces: list[object] = [_SETTINGS]
+        script = []
         for statement, values in steps:
             columns = tuple(values[0]) if isinstance(values, list) else ()
             if isinstance(values, list):
                 values = {"rows": msgspec.json.encode(values).decode()}
-            text = _in_dialect(statement, self._lease, columns)
-            pieces[-1] = f"{pieces[-1]}{text[0]}"
-            for name, following in zip(text[1::2], text[2::2], strict=True):
-                pieces += values[name], following
-            pieces[-1] = f"{pieces[-1]};"
-        size = sum(len(piece) for piece in pieces if isinstance(piece, str | bytes))
-        return self._pool.run(pieces, seconds + size / _SLOWEST_BYTES_PER_SECOND, urgent)
+            script.append((_in_dialect(statement, self._lease, columns), values))
+        return self._pool.run(script, seconds, urgent)
 
     def _exists(self, table: str) -> bool:
         return bool(self._run([(_EXISTS, {"table": table})], _WRITE_SECONDS)[0][0])
@@ -146,10 +134,11 @@ class _Postgres:
         old = upgrade.DELETE_OLD if self._exists(upgrade.OLD_TABLE) else ()
         self._run([*steps, *((step, {"id": escape(conversation)}) for step in old)], _READ_SECONDS)
 
-    def signal(self, conversation: str, data: bytes) -> None:
-        """It has a transaction of its own, since one that notifies holds a global lock while it commits."""
-        payload = msgspec.json.encode((self._name, escape(conversation), data)).decode()
-        self._pool.run([f"NOTIFY {self._prepare()}, ", payload, ""], _WRITE_SECONDS)
+    def signal(self, signals: Sequence[Signal]) -> None:
+        """They have a transaction of their own, since one that notifies commits under a global lock."""
+        channel = self._prepare()
+        payloads = (msgspec.json.encode((self._name, escape(id), data)).decode() for id, data in signals)
+        self._run([(_NOTIFY, {"channel": channel, "payload": each}) for each in payloads], _WRITE_SECONDS)
 
     def listen(self, hear: sql.Hear) -> Callable[[], None]:
         def notified(payload: bytes) -> None:

@@ -1,6 +1,9 @@
-"""Connections to PostgreSQL, on which every call ends in a bounded time and leaves no state behind."""
+"""Connections to PostgreSQL, on which every call ends in a bounded time."""
 
 import contextlib
+import functools
+import hashlib
+import itertools
 import re
 import select
 import socket
@@ -19,19 +22,34 @@ from psycopg_pool import ConnectionPool, PoolTimeout
 
 from retinue.stores.base import StoreUnreachable, TranscriptError
 from retinue.stores.forks import in_forked_child
-from retinue.stores.sql import Refused, Row
+from retinue.stores.sql import Refused, Row, Values
 
 _CONNECTIONS = 4  # and one more, so that what is urgent never queues behind other work
 _CONNECT_SECONDS = 5
 _QUIET_SECONDS = 10.0
+_SLOWEST_BYTES_PER_SECOND = 2**21
 _DEFAULTS = {"connect_timeout": _CONNECT_SECONDS, "fallback_application_name": "retinue"}
 _MISPLACED_AT = re.compile(r"^\w+://[^/@]*[/@][^?]*@")
 # Error codes, by how they start. A server is read-only during a failover.
 _DISCONNECTED = ("08", "57P")
 _PASSING = ("25006", "40", "53200", "53300", "55P03", "57")
 _REFUSALS = ("23505", "23514")
+_PARAMETER = re.compile(r"(?<!:):(\w+)")
+# Every statement is meant to follow an index, and the planner would otherwise go by statistics, which lag
+# behind a queue.
+_SETTINGS = (
+    "lock_timeout = '5s'",
+    "plan_cache_mode = force_generic_plan",
+    *(
+        f"{name} = off"
+        for name in ("jit", "enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin")
+    ),
+)
+_ISOLATION = "TRANSACTION ISOLATION LEVEL READ COMMITTED"
+_FOR_THE_SESSION = ";SET ".join((f"SET SESSION CHARACTERISTICS AS {_ISOLATION}", *_SETTINGS)).encode()
+_FOR_ONE_SCRIPT = ";SET LOCAL ".join((f"SET {_ISOLATION}", *_SETTINGS)).encode()
 
-_Connection = psycopg.Connection[Row]
+Script = Sequence[tuple[str, Values]]  # statements, each with the values of its `:names`
 
 
 class Address:
@@ -68,41 +86,91 @@ def _wait(events: int, seconds: float, *descriptors: int) -> bool:
     return bool(waiting.poll(max(0, seconds) * 1000))
 
 
-def _exchange(
-    connection: _Connection, address: Address, pieces: Sequence[object], seconds: float
-) -> list[Row]:
-    """Run text that has a value between each two pieces. It uses libpq, since cursors have no timeout."""
-    wire, adapter, deadline = connection.pgconn, Transformer(connection), time.monotonic() + seconds
+class _Statement:
+    """The forms in which one is sent. `in_full` and `by_name` have a `%b` for each of `parameters`."""
 
-    def hear_more(events: int) -> None:
-        if not _wait(events, deadline - time.monotonic(), wire.socket):
-            raise TimeoutError(f"no reply in {seconds:.3g} s")
-        wire.consume_input()
+    def __init__(self, text: str) -> None:
+        self.parameters: list[str] = _PARAMETER.findall(text)
+        name, places = f"retinue_{hashlib.sha256(text.encode()).hexdigest()[:16]}", itertools.count(1)
+        self.in_full = _PARAMETER.sub("%b", text.replace("%", "%%")).encode()
+        self.preparation = f"PREPARE {name} AS {_PARAMETER.sub(lambda _: f'${next(places)}', text)}".encode()
+        arguments = f"({', '.join('%b' for _ in self.parameters)})" if self.parameters else ""
+        self.by_name = f"EXECUTE {name}{arguments}".encode()
 
-    parts = (adapter.as_literal(piece) if at % 2 else str(piece).encode() for at, piece in enumerate(pieces))
-    wire.send_query(b"".join(parts))
-    while wire.flush():
-        hear_more(select.POLLIN | select.POLLOUT)
-    rows: list[Row] = []
-    failure = None
-    while True:
-        while wire.is_busy():
-            hear_more(select.POLLIN)
-        if (result := wire.get_result()) is None:
-            break
-        if result.ntuples:
-            adapter.set_pgresult(result)
-            rows += adapter.load_rows(0, result.ntuples, tuple)
-        elif result.status == pq.ExecStatus.FATAL_ERROR:
-            failure = failure or result
-    if failure:
-        code = (failure.error_field(pq.DiagnosticField.SQLSTATE) or b"08").decode()
-        cause = (failure.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or b"").decode(errors="replace")
-        if code.startswith(_DISCONNECTED):
-            raise psycopg.OperationalError(cause or wire.get_error_message())
-        kind = StoreUnreachable if code.startswith(_PASSING) else TranscriptError
-        raise (Refused if code in _REFUSALS else kind)(f"cannot use {address}: {cause}")
-    return rows
+
+_statement = functools.cache(_Statement)
+
+
+class _Connection(psycopg.Connection[Row]):
+    """Planning costs the server more than running, so a session keeps its settings and plans.
+
+    A pooler lends its sessions to other clients, so there each script stands alone and leaves nothing behind.
+    """
+
+    @functools.cached_property
+    def is_pooled(self) -> bool:
+        """A pooler makes up the process number that it gives to its client."""
+        [(process,)] = self.exchange(b"SELECT pg_backend_pid()", _CONNECT_SECONDS)
+        return bool(process != self.pgconn.backend_pid)
+
+    @functools.cached_property
+    def converter(self) -> psycopg.abc.Transformer:
+        return Transformer(self)
+
+    @functools.cached_property
+    def planned(self) -> set[_Statement]:
+        self.exchange(_FOR_THE_SESSION, _CONNECT_SECONDS)
+        return set()
+
+    def run(self, script: Script, seconds: float) -> list[Row]:
+        """It is sent as one message, which the server starts on only when it has all of it."""
+        parts, prepared = ([_FOR_ONE_SCRIPT], None) if self.is_pooled else ([], self.planned)
+        for text, values in script:
+            statement = _statement(text)
+            literals = tuple(self.converter.as_literal(values[name]) for name in statement.parameters)
+            if prepared is None or ";" in text:  # only a single statement can be prepared
+                parts.append(statement.in_full % literals)
+                continue
+            if statement not in prepared:
+                self.exchange(statement.preparation, seconds)
+                prepared.add(statement)
+            parts.append(statement.by_name % literals)
+        message = b";".join(parts)
+        return self.exchange(message, seconds + len(message) / _SLOWEST_BYTES_PER_SECOND)
+
+    def exchange(self, message: bytes, seconds: float) -> list[Row]:
+        """It uses libpq, since cursors have no timeout."""
+        wire, deadline = self.pgconn, time.monotonic() + seconds
+
+        def hear_more(events: int) -> None:
+            if not _wait(events, deadline - time.monotonic(), wire.socket):
+                raise TimeoutError(f"no reply in {seconds:.3g} s")
+            wire.consume_input()
+
+        wire.send_query(message)
+        while wire.flush():
+            hear_more(select.POLLIN | select.POLLOUT)
+        rows: list[Row] = []
+        failure = None
+        while True:
+            while wire.is_busy():
+                hear_more(select.POLLIN)
+            if (result := wire.get_result()) is None:
+                break
+            if result.ntuples:
+                self.converter.set_pgresult(result)
+                rows += self.converter.load_rows(0, result.ntuples, tuple)
+            elif result.status == pq.ExecStatus.FATAL_ERROR:
+                failure = failure or result
+        self.converter.set_pgresult(None)  # or it would keep the last rows in memory
+        if failure:
+            code = (failure.error_field(pq.DiagnosticField.SQLSTATE) or b"08").decode()
+            cause = (failure.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or b"").decode(errors="replace")
+            if code.startswith(_DISCONNECTED):
+                raise psycopg.OperationalError(cause or wire.get_error_message())
+            kind = StoreUnreachable if code.startswith(_PASSING) else TranscriptError
+            raise (Refused if code in _REFUSALS else kind)(cause)
+        return rows
 
 
 class _Connections:
@@ -157,29 +225,30 @@ class Connections:
         self._lock = threading.Lock()
         self._connections: _Connections | None = None
 
-    def run(self, pieces: Sequence[object], seconds: float, urgent: bool = False) -> list[Row]:
+    def run(self, script: Script, seconds: float, urgent: bool = False) -> list[Row]:
         if not (urgent or self._turns.acquire(timeout=seconds)):
             raise _unreachable(self._address, "every connection is busy")
         try:
             with contextlib.suppress(psycopg.OperationalError):
-                return self._run_once(pieces, seconds)
-            return self._run_once(pieces, seconds)  # the server may have restarted since the last call
-        except (psycopg.OperationalError, OSError) as error:
+                return self._run_once(script, seconds)
+            return self._run_once(script, seconds)  # the server may have restarted since the last call
+        except (psycopg.OperationalError, OSError, StoreUnreachable) as error:
             raise _unreachable(self._address, error) from None
-        except psycopg.Error as error:
-            raise TranscriptError(f"cannot use {self._address}: {error}") from None
+        except (psycopg.Error, TranscriptError) as error:
+            kind = type(error) if isinstance(error, TranscriptError) else TranscriptError
+            raise kind(f"cannot use {self._address}: {error}") from None
         finally:
             if not urgent:
                 self._turns.release()
 
-    def _run_once(self, pieces: Sequence[object], seconds: float) -> list[Row]:
+    def _run_once(self, script: Script, seconds: float) -> list[Row]:
         if (earlier := self._connections) and earlier.failures:  # met in the background, and perhaps long ago
             self._discard(earlier)
         with self._lock:
             connections = self._connections = self._connections or _Connections(self._address)
         connection = self._connection_of(connections)
         try:
-            return _exchange(connection, self._address, pieces, seconds)
+            return connection.run(script, seconds)
         except (psycopg.OperationalError, OSError, StoreUnreachable):
             self._discard(connections)  # the others may be broken too, or lead to a server that was replaced
             raise
@@ -192,7 +261,7 @@ class Connections:
             with contextlib.suppress(PoolTimeout):
                 return connections.pool.getconn(0.05)
         self._discard(connections)
-        raise _unreachable(self._address, connections.failures[0])
+        raise StoreUnreachable(connections.failures[0])
 
     def _discard(self, connections: _Connections) -> None:
         with self._lock:
@@ -226,7 +295,7 @@ class Listener:
         with self._bell, self._ringer:
             while not self._stopped.is_set():
                 try:
-                    listen = f"LISTEN {self._channel()}"
+                    listen = f"LISTEN {self._channel()}".encode()
                     with contextlib.closing(_Connection.connect(**self._address.parts)) as connection:
                         self._listen(connection, listen)
                 except (psycopg.Error, OSError, TranscriptError) as error:
@@ -235,10 +304,9 @@ class Listener:
                 self._tried.set()
                 self._stopped.wait(0.5)
 
-    def _listen(self, connection: _Connection, listen: str) -> None:
+    def _listen(self, connection: _Connection, listen: bytes) -> None:
         wire = connection.pgconn
-        [(process,)] = _exchange(connection, self._address, ["SELECT pg_backend_pid()"], _QUIET_SECONDS)
-        if process != wire.backend_pid and not self._is_direct:
+        if connection.is_pooled and not self._is_direct:
             # A pooler would lend the listening session to its other clients.
             logger.warning(
                 "{} is a pooler, so other replicas' work is noticed only by polling. "
@@ -247,7 +315,7 @@ class Listener:
             )
             self._stopped.set()
             return
-        _exchange(connection, self._address, [listen], _QUIET_SECONDS)
+        connection.exchange(listen, _QUIET_SECONDS)
         self._tried.set()
         while not self._stopped.is_set():
             while notice := wire.notifies():
@@ -255,4 +323,4 @@ class Listener:
             if _wait(select.POLLIN, _QUIET_SECONDS, wire.socket, self._bell.fileno()):
                 wire.consume_input()
             else:  # a connection that was cut is as quiet as one with no news
-                _exchange(connection, self._address, [listen], _QUIET_SECONDS)
+                connection.exchange(listen, _QUIET_SECONDS)

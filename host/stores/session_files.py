@@ -120,6 +120,8 @@ class SessionFiles:
 
 
 class _Claim:
+    owner = None
+
     def __init__(
         self, conversation: str, root: str, lock: disk.FileLock, quiet: "threading.RLock", sync: bool
     ) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from retinue.protocol import Spent
-from retinue.stores.base import TranscriptError
+from retinue.stores.base import Signal, TranscriptError
 
 Row = tuple[Any, ...]
 Values = Mapping[str, object]
@@ -39,7 +39,7 @@ class Database(Protocol):
     def erase(self, conversation: str, steps: Sequence[Step]) -> None:
         """Write, and then remove every other trace of the conversation."""
 
-    def signal(self, conversation: str, data: bytes) -> None:
+    def signal(self, signals: Sequence[Signal]) -> None:
         """Tell the listeners of other stores."""
 
     def listen(self, hear: Hear) -> Callable[[], None]:
@@ -116,7 +116,7 @@ ON CONFLICT (id) DO UPDATE SET owner = excluded.owner WHERE old.owner = '' AND e
 _OWNED = "id = :id AND :owner IN ('', owner)"
 _TAKE = "UPDATE retinue2_conversations SET claim = :claim, expires = {expiry}, writes = 0, turn = NULL"
 CLAIM = f"{_TAKE} WHERE {_OWNED} AND NOT {{held}}"
-CLAIMANT = f"SELECT claim, {_FIGURES} FROM retinue2_conversations WHERE {_OWNED}"
+CLAIMANT = f"SELECT claim, owner, {_FIGURES} FROM retinue2_conversations WHERE {_OWNED}"
 
 # Fair queueing: what has come due goes behind its owner's others, and an owner with none joins at the front.
 QUEUE_DUE = """
@@ -135,7 +135,7 @@ WITH first AS {{materialized}} (
     LIMIT :most {{skip_locked}})
 {_TAKE} WHERE id IN (SELECT id FROM first)
 """
-CLAIMED = f"SELECT id, {_FIGURES} FROM retinue2_conversations WHERE claim = :claim ORDER BY due, id"
+CLAIMED = f"SELECT id, owner, {_FIGURES} FROM retinue2_conversations WHERE claim = :claim ORDER BY due, id"
 
 NEXT_DUE = """
 SELECT (SELECT due FROM retinue2_conversations WHERE turn IS NOT NULL ORDER BY turn, due LIMIT 1)

@@ -13,7 +13,7 @@ from loguru import logger
 from retinue.protocol import Spent
 from retinue.stores import base, sql
 from retinue.stores.appending import BATCH_BYTES, Appender
-from retinue.stores.base import Batch, Claim, DailyUsage, Item, State, Stored, TranscriptError
+from retinue.stores.base import Batch, Claim, DailyUsage, Item, Signal, State, Stored, TranscriptError
 from retinue.stores.claims import Claims, not_found, spent_of
 from retinue.stores.forks import in_forked_child
 from retinue.stores.names import escape, is_key, is_log, mail_key, unescape
@@ -32,8 +32,8 @@ class SqlStore:
 
     def __init__(self, database: sql.Database) -> None:
         self._database = database
-        self._signals = _Signals(database)
-        self._claims = Claims(database, self._signals.released)
+        self._signals = signals = _Signals(database)
+        self._claims = Claims(database, lambda id: signals.send([(id, base.RELEASED)]))
         self._appender = Appender(database, self._claims)
         in_forked_child(self._claims, Claims.disown)
         in_forked_child(self._signals, _Signals.reset)
@@ -61,7 +61,7 @@ class SqlStore:
         steps = [(step, values) for step in (sql.MAKE, sql.WAS_POSTED, sql.POST)]
         if not (rows := self._database.write([*steps, (sql.NOTE_MAIL, [{"id": id}])])):
             raise not_found(conversation)
-        self.signal(conversation, base.POSTED)  # also for a repeat, whose first try may have sent none
+        self.signal((conversation, base.POSTED))  # also for a repeat, whose first try may have sent none
         return not rows[0][0]
 
     def mail(self, conversation: str) -> list[Item]:
@@ -72,7 +72,8 @@ class SqlStore:
         return self._pages(sql.PAGE_FORWARD, escape(conversation), log, min(after, _LARGEST), _PAGE_LINES)
 
     def read_back(self, conversation: str, log: str) -> Iterator[bytes]:
-        return self._pages(sql.PAGE_BACKWARD, escape(conversation), log, _LARGEST, 16)
+        count = 1 if log == base.EVENTS else 64  # of events, only the last is ever wanted
+        return self._pages(sql.PAGE_BACKWARD, escape(conversation), log, _LARGEST, count)
 
     def _pages(self, statement: str, id: str, log: str, place: int, count: int) -> Iterator[bytes]:
         while is_log(log):
@@ -147,13 +148,14 @@ class SqlStore:
         values = {"id": id, "owner": sql.NOBODY, "now": 0}
         self._database.erase(conversation, [(step, values) for step in sql.DELETE])
         self._claims.lose(id, "it has been deleted")
-        self.signal(conversation, base.ERASED)
+        self.signal((conversation, base.ERASED))
 
-    def signal(self, conversation: str, data: bytes) -> None:
-        escape(conversation)
-        if len(data) > SIGNAL_BYTES:
-            raise TranscriptError(f"a signal is at most {SIGNAL_BYTES} bytes long, not {len(data)}")
-        self._signals.send(conversation, data)
+    def signal(self, *signals: Signal) -> None:
+        for conversation, data in signals:
+            escape(conversation)
+            if len(data) > SIGNAL_BYTES:
+                raise TranscriptError(f"a signal is at most {SIGNAL_BYTES} bytes long, not {len(data)}")
+        self._signals.send(signals)
 
     def listen(self, hear: Callable[[str, bytes], None]) -> Callable[[], None]:
         return self._signals.listen(hear)
@@ -176,13 +178,11 @@ class _Signals:
         self._stop: Callable[[], None] | None = None
         self._lock = threading.RLock()
 
-    def send(self, conversation: str, data: bytes) -> None:
-        self._hear(conversation, data)
+    def send(self, signals: Sequence[Signal]) -> None:
+        for signal in signals:
+            self._hear(*signal)
         with contextlib.suppress(TranscriptError):
-            self._database.signal(conversation, data)
-
-    def released(self, conversation: str) -> None:
-        self.send(conversation, base.RELEASED)
+            self._database.signal(signals)
 
     def _hear(self, conversation: str, data: bytes) -> None:
         for hear in self._listeners.copy().values():

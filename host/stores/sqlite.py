@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from retinue.stores import disk, sql, sqlite_erasing, upgrade
-from retinue.stores.base import StoreUnreachable, TranscriptError
+from retinue.stores.base import Signal, StoreUnreachable, TranscriptError
 from retinue.stores.forks import around_fork
 from retinue.stores.neighbours import Neighbours
 from retinue.stores.sql_store import SqlStore
@@ -146,7 +146,7 @@ class InMemory:
     def erase(self, conversation: str, steps: Sequence[sql.Step]) -> None:
         self.write(steps)
 
-    def signal(self, conversation: str, data: bytes) -> None:
+    def signal(self, signals: Sequence[Signal]) -> None:
         """No other store has this database."""
 
     def listen(self, hear: sql.Hear) -> Callable[[], None]:
@@ -225,9 +225,9 @@ class _InFolder:
             self.write(steps)
             sqlite_erasing.clear_away(connection, BUSY_SECONDS)
 
-    def signal(self, conversation: str, data: bytes) -> None:
+    def signal(self, signals: Sequence[Signal]) -> None:
         with _using(self._path):
-            self._neighbours.signal(conversation, data)
+            self._neighbours.signal(signals)
 
     def listen(self, hear: sql.Hear) -> Callable[[], None]:
         with _using(self._path):

@@ -308,12 +308,12 @@ class StoreConformance:
         _leave(store, "done", Standing())
         _leave(store, "a", Standing("waiting", 1.0))
         store.post("a", Item("k", b""))
-        store.signal("a/b", b"\0" * 4096)
+        store.signal(("a/b", b"\0" * 4096), ("c", b""))
         store.delete("a")
-        signals = [("a", RELEASED), ("a", POSTED), ("a/b", b"\0" * 4096), ("a", ERASED)]
+        signals = [("a", RELEASED), ("a", POSTED), ("a/b", b"\0" * 4096), ("c", b""), ("a", ERASED)]
         _expect([heard.get(timeout=10) for _ in signals], signals, "the signals")
         end()
-        store.signal("a", b"")
+        store.signal(("a", b""))
         _expect(heard.empty(), True, "nothing is heard after the end")
 
     @_on_a_new_store

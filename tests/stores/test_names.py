@@ -34,7 +34,7 @@ def test_an_id_of_the_wrong_length_is_refused(id):
         (lambda store: store.post("a", Item("k", b""), owner=""), "an owner must be 1 to 200 bytes"),
         (lambda store: store.conversations(states=["asleep"]), "not 'asleep'"),
         (lambda store: store.conversations(after="nan_61"), "'nan_61' is not a cursor"),
-        (lambda store: store.signal("a", bytes(4097)), "at most 4096 bytes"),
+        (lambda store: store.signal(("a", bytes(4097))), "at most 4096 bytes"),
     ],
 )
 def test_bad_input_is_refused_by_name_and_stores_nothing(call, named):

@@ -227,17 +227,17 @@ def test_sessions_that_the_server_has_ended_go_unnoticed_and_the_listener_comes_
         dsn, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'retinue'"
     )
     assert put(ours, held, line(1)) is None
-    eventually(lambda: other.signal("a", b"again") or not heard.empty())
+    eventually(lambda: other.signal(("a", b"again")) or not heard.empty())
 
 
 def test_signals_reach_other_replicas_once_and_no_other_schema(replica, postgres):
     ours, other, heard = replica(), replica(), queue.SimpleQueue()
     ours.listen(lambda *signal: heard.put(signal))
     with contextlib.closing(PostgresStore(postgres.new_dsn())) as stranger:
-        stranger.signal("a", b"")
-    ours.signal("a", b"own")
+        stranger.signal(("a", b""))
+    ours.signal(("a", b"own"))
     other.post("a", Item("k", b""))
-    other.signal("'" * 200, bytes(range(256)) * 16)
+    other.signal(("'" * 200, bytes(range(256)) * 16))
     expected = [("a", b"own"), ("a", POSTED), ("'" * 200, bytes(range(256)) * 16)]
     assert [heard.get(timeout=10) for _ in expected] == expected
 
@@ -265,7 +265,7 @@ def test_behind_a_pooler_it_works_and_leaves_nothing_in_a_session(postgres, dsn)
         heard = queue.SimpleQueue()
         ours.listen(lambda *signal: heard.put(signal))
         other.listen(lambda *signal: None)
-        other.signal("a", b"hello")
+        other.signal(("a", b"hello"))
         assert heard.get(timeout=10) == ("a", b"hello")
         work_together([ours, other])
         left = """

@@ -137,7 +137,7 @@ def test_a_forked_child_has_its_own_claims_and_its_writes_outlast_the_parents_cl
 def test_signals_reach_other_processes_and_a_dead_listener_is_forgotten(opened):
     code = """
         store = FileStore(sys.argv[1])
-        store.listen(lambda id, data: data == b"posted" or store.signal(id, b"posted"))
+        store.listen(lambda id, data: data == b"posted" or store.signal((id, b"posted")))
         print("listening")
         sys.stdin.read()
     """
@@ -145,9 +145,9 @@ def test_signals_reach_other_processes_and_a_dead_listener_is_forgotten(opened):
     store.listen(lambda *signal: heard.put(signal))
     with program(code, store.folder) as process:
         process.stdout.readline()
-        store.signal("a/\n", b"\n" * 4096)
+        store.signal(("a/\n", b"\n" * 4096))
         assert [heard.get(timeout=10) for _ in range(2)] == [("a/\n", b"\n" * 4096), ("a/\n", POSTED)]
-    store.signal("a", b"")
+    store.signal(("a", b""))
     assert len(list(store.folder.rglob("*.pipe"))) == 1
 
 

@@ -117,7 +117,7 @@ async def test_no_crash_parts_an_event_from_the_record_that_it_tells_of(system, 
 
     def add_and_be_written(writer, *line):
         add(writer, *line)
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and not writer.writing.locked():
             writer.committer.write([writer])
 
     async def look() -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncGenerator, Callable
 from contextvars import Context
 
@@ -30,7 +31,9 @@ class Audience:
         self._id, self._is_shared = stored.id, stored.store is not None
         self._name, self._is_announced = f"{host_id} {stored.owner!a}".encode()[:1000], False
         self._signals, self._loop, self._is_held_here = signals, loop, is_held_here
-        self._readers = Readers(stored.logs, stored.id, stored.find, lambda: call_on(loop, self.announce))
+        self._readers = Readers(
+            stored.logs, stored.id, stored.check_owner, lambda: call_on(loop, self.announce)
+        )
 
     async def read(self, after: int) -> AsyncGenerator[AnyEvent, None]:
         try:
@@ -57,26 +60,26 @@ class Audience:
         if self._is_shared and self._signals.is_read(self._id, self._name):
             self._signals.send_events(self._id, events, as_signals)
 
-    def announce(self) -> None:
+    def announce(self, *, again: bool = False) -> None:
         """Let the holder know that there are readers in this process, if there are."""
-        if self._readers and self._is_shared and not self._is_held_here():
+        if self._readers and self._is_shared and (again or not (self._is_announced or self._is_held_here())):
             self._say_it_is_read()
             for seconds in _LOOK_AGAIN_AFTER:
                 self._loop.call_later(seconds, self._look_again, context=Context())
 
     def _look_again(self) -> None:
         if not self._is_held_here():
-            self.catch_up()
+            self.catch_up(math.inf)
 
-    def catch_up(self) -> None:
+    def catch_up(self, stored: float) -> None:
         """Have the readers fetch what another holder may have stored without their hearing of it."""
-        self._readers.tell((), store_has_more=True)
+        self._readers.tell((), stored)
 
     def hear(self, signal: bytes) -> None:
         if signal.startswith(NEWS) and not self._is_held_here():
             self._readers.hear(signal)
         elif signal in (HELLO, GONE + self._name):  # an earlier one of that name may be the one that has gone
-            self.announce()
+            self.announce(again=True)
 
     def poll(self, *, renew: bool) -> None:
         self._look_again()

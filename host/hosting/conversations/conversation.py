@@ -137,7 +137,8 @@ class Conversation:
         if self.closing:
             raise RuntimeError("this conversation has been closed")
         if (held := self.held) and self.store and (claim or held.writer.lost):
-            held.close()
+            # One that is still opening has lost a race with this host's worker, and its runs will hear so.
+            held.close(stop_runs=held.is_open)
         if held and not held.closing:
             if held.writer.lost:
                 raise TranscriptError(f"the conversation {self.id!r} has another writer now: open it again")
@@ -173,7 +174,7 @@ class Conversation:
                     held.forwarded.append(self.submit(mail))
         else:
             self._refusals = 0
-            self.audience.catch_up()
+            self.audience.catch_up(held.writer.last_event)
         self.reconsider()
 
     def _given_up(self, held: Held) -> None:

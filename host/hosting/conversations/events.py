@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -36,8 +37,9 @@ _decode_news = msgspec.json.Decoder(tuple[int, list[tuple[int, AnyEvent]]]).deco
 class _Reader:
     events: deque[Placed] = field(default_factory=deque)
     news: Promise[None] = field(default_factory=lambda: Promise(None))
-    is_behind: bool = True
+    stored: float = math.inf  # it reads from the store until it has come this far
     is_erased: bool = False
+    is_new: bool = True
 
 
 class Readers:
@@ -56,21 +58,22 @@ class Readers:
     def __bool__(self) -> bool:
         return bool(self._readers)
 
-    def tell(self, events: Iterable[Placed], *, store_has_more: bool = False) -> None:
+    def tell(self, events: Iterable[Placed], stored: float = 0) -> None:
+        """`stored` is how many events the store has, or may have, apart from these."""
         for reader in list(self._readers):
             reader.events.extend(events)
             if len(reader.events) > _BEHIND:
-                reader.events, reader.is_behind = deque(), True
-            reader.is_behind |= store_has_more
+                reader.events, reader.stored = deque(), math.inf
+            reader.stored = max(reader.stored, stored)
             reader.news.resolve(None)
 
     def hear(self, signal: bytes) -> None:
         """From the holder, in another process."""
         try:
             last, tokens = _decode_news(signal.removeprefix(NEWS))
+            self.tell(tokens, last)
         except msgspec.DecodeError:  # another release may word it differently, and the store has what counts
-            last, tokens = 1, []
-        self.tell(tokens, store_has_more=last > 0)
+            self.tell((), math.inf)
 
     def erased(self) -> None:
         """Those who have read anything end, since their cursors mean nothing any more."""
@@ -92,7 +95,7 @@ class Readers:
                 if reader.is_erased and after:
                     return
                 reader.is_erased = False
-                if reader.is_behind:
+                if reader.stored > after:
                     page = await self._fetch(reader, after)
                     for stored in page:
                         for token in _tokens_at(reader, after):
@@ -102,7 +105,7 @@ class Readers:
                             yield replace(stored, cursor=str(after))
                 elif reader.events:
                     before, event = reader.events.popleft()
-                    reader.is_behind = before > after
+                    reader.stored = max(reader.stored, before)
                     if before == after and event.cursor:
                         yield event
                     elif before == after:
@@ -116,17 +119,19 @@ class Readers:
             del self._readers[reader]
 
     async def _fetch(self, reader: _Reader, after: int) -> list[AnyEvent | None]:
-        reader.is_behind = False
-        page = await thread_future(functools.partial(self._page, after), "store")
-        reader.is_behind |= len(page) == _PAGE
+        is_new, reader.is_new, reader.stored = reader.is_new, False, 0
+        page = await thread_future(functools.partial(self._page, after, is_new), "store")
+        if len(page) == _PAGE:
+            reader.stored = math.inf
         return page
 
-    def _page(self, after: int) -> list[AnyEvent | None]:
+    def _page(self, after: int, is_new: bool) -> list[AnyEvent | None]:
         """An event of a type that this release does not know is `None`."""
         # With the line at the cursor, which shows that the cursor is not from the future.
         first = max(after - 1, 0)
         lines = list(itertools.islice(self._store.read(self._id, EVENTS, first), _PAGE + after - first))
-        self._check()  # afterwards, or another owner could make the conversation in between
+        if len(lines) != after - first or (after and is_new):
+            self._check()  # afterwards, or another owner could make the conversation in between
         if after and not lines:
             last = last_number(self._store, self._id, EVENTS)
             raise ValueError(f"the cursor {after} is from the future: the last event is {last}")

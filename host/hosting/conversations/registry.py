@@ -234,8 +234,8 @@ class Registry:
             if self.has_room and not stored.held:
                 self.by_id(stored.id, stored.owner).take_up(None)
 
-    def _take_up(self, claim: Claim, owner: str | None) -> None:
-        self.by_id(claim.conversation, owner).take_up(claim)
+    def _take_up(self, claim: Claim) -> None:
+        self.by_id(claim.conversation, claim.owner).take_up(claim)
 
     def _claim_lost(self, id: str) -> None:
         def tell() -> None:

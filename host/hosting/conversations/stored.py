@@ -9,12 +9,16 @@ from retinue.transcript.transcript import Transcript, snapshot
 
 @dataclass(frozen=True, slots=True)
 class StoredConversation:
-    """Both methods block, and raise `NotFound` if the conversation is another owner's."""
+    """Each method blocks, and raises `NotFound` if the conversation is another owner's."""
 
     id: str
     owner: str | None
     logs: Logs
     store: Store | None
+
+    def check_owner(self) -> None:
+        if self.owner is not None:
+            self.find()
 
     def find(self) -> Stored | None:
         stored = self.store.find(self.id) if self.store else None

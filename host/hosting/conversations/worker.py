@@ -18,13 +18,13 @@ _SOONEST = 0.02
 
 
 class Worker:
-    """`room()` is how many more it may take, and `take_up(claim, owner)` runs one."""
+    """`room()` is how many more it may take, and `take_up(claim)` runs one."""
 
     def __init__(
         self,
         store: Store,
         room: Callable[[], int],
-        take_up: Callable[[Claim, str | None], object],
+        take_up: Callable[[Claim], object],
         on_lost: Callable[[str], None],
     ) -> None:
         self._store, self._room, self._take_up, self._on_lost = store, room, take_up, on_lost
@@ -64,28 +64,21 @@ class Worker:
 
     async def _take_some(self) -> float:
         """Gives how long it may then rest."""
-        poll = current_world().poll_after(POLL_EVERY)
+        world = current_world()
+        poll = world.poll_after(POLL_EVERY)
         if (most := min(self._room(), _AT_ONCE)) <= 0:
             return poll
-        claims = await thread_future(lambda: self._claim(most), "store")
-        for claim, owner in claims:
+        claims = await thread_future(lambda: self._store.claim_due(most, self._on_lost), "store")
+        for claim in claims:
             if self.is_working:
-                self._take_up(claim, owner)
+                self._take_up(claim)
             else:
                 await thread_future(claim.release, "store")
-        if len(claims) == most or self._news.done():
+        if len(claims) == most:
+            return 0
+        await asyncio.sleep(_SOONEST)  # a busy store's signals gather, and one look serves them all
+        if self._news.done():
             return 0
         due = await thread_future(self._store.next_due, "store")
-        return poll if due is None else min(max(due - current_world().now(), _SOONEST), poll)
-
-    def _claim(self, most: int) -> list[tuple[Claim, str | None]]:
-        claims = self._store.claim_due(most, self._on_lost)
-        try:
-            found = [self._store.find(claim.conversation) for claim in claims]
-        except TranscriptError:
-            for claim in claims:
-                claim.release()
-            raise
-        return [
-            (claim, stored.owner if stored else None) for claim, stored in zip(claims, found, strict=True)
-        ]
+        # Or in a mixed deploy, the same old host could be first at each try of a conversation that it blocks.
+        return poll if due is None else min(max(due - world.now(), 0) + world.random() * _SOONEST, poll)

@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Callable, Sequence
 
 from retinue.stores import sql
-from retinue.stores.base import StoreUnreachable
+from retinue.stores.base import Signal, StoreUnreachable
 from retinue.testing.simulator.loop import Moment, VirtualLoop, VirtualWorld
 
 _LEASE = 10.0
@@ -91,9 +91,9 @@ class Link:
     def erase(self, conversation: str, steps: Sequence[sql.Step]) -> None:
         self.write(steps)
 
-    def signal(self, conversation: str, data: bytes) -> None:
-        if not self.fails():
-            self._server.signal(self, conversation, data)
+    def signal(self, signals: Sequence[Signal]) -> None:
+        for signal in () if self.fails() else signals:
+            self._server.signal(self, *signal)
 
     def listen(self, hear: sql.Hear) -> Callable[[], None]:
         self._server.listeners[self] = hear
