@@ -1,6 +1,7 @@
-"""Runs every Python block of the guides. A block leaves out its surroundings, which these tests supply.
+"""Runs the guides' commands, and each of their Python blocks.
 
-The README's programs and the tutorial have tests of their own, and Ray's need a cluster.
+A block leaves out its surroundings, which these tests supply. The README's programs and the tutorial have
+tests of their own, and Ray's need a cluster.
 """
 
 import ast
@@ -8,6 +9,7 @@ import asyncio
 import inspect
 import json
 import re
+import subprocess
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
@@ -339,3 +341,44 @@ def test_simulations():
     assert charges.pop()
     run("simulation.md", "simulate_fleet", simulate_fleet=simulate_fleet, **paying)
     assert charges == [1]
+
+
+def commands_of(page):
+    """Its lines of shell that call `retinue`, apart from those that need a terminal."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return re.findall(r"^(?:git diff \| )?retinue (?!chat).*", "".join(blocks), re.MULTILINE)
+
+
+@pytest.mark.sweep
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize("page", ["command.md", "permissions.md", "sandbox.md", "mcp.md", "watching.md"])
+def test_the_commands_of_a_guide_succeed(page, server, tmp_path, monkeypatch):
+    def respond(seen):
+        if "JSON Schema" in str(seen.messages):
+            return "{}"
+        if "Explore" in seen.last.content and seen.last.role == "user":
+            job = {"description": "Look", "prompt": "Look around.", "subagent_type": "Explore"}
+            return [ToolCall("", "agent", json.dumps(job))] * 3
+        return reply(seen.last, seen.tools)
+
+    def shell(line):
+        script = f'retinue() {{ {sys.executable} -m retinue "$@"; }}; {line}'
+        done = subprocess.run(["bash", "-c", script], cwd=project, capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}\n{done.stderr}"
+
+    server.handler, project = respond, tmp_path / "project"
+    files = {
+        "kit/commands/review-pr.md": "Review $1.",
+        "project/verdict.json": "{}",
+        "project/.mcp.json": '{"mcpServers": {}}',
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("RETINUE_MODEL", "anthropic:sonnet")
+    shell("git init -q")
+    if page == "watching.md":
+        shell("retinue run Explore --session SESSION")
+    assert commands_of(page)
+    for line in commands_of(page):
+        shell(line)
