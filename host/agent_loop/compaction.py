@@ -20,8 +20,8 @@ from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.head import OPEN_WORK, skills_in_use, write_head
 from retinue.agent_loop.long_texts import NOTICE_SIZE, fair_share
 from retinue.agent_loop.summaries import summarise
-from retinue.backends.base import Backend, BackendError
-from retinue.protocol import Compacted, Message, Spent, ToolCall, ToolSpec
+from retinue.backends.base import BackendError
+from retinue.protocol import Compacted, Message, ToolCall, ToolSpec
 from retinue.protocol import records as r
 from retinue.protocol.text import excerpt, json_object
 from retinue.runs.calls import LimitReached
@@ -41,67 +41,42 @@ Step = Literal["pointers", "summary", "cut", "excerpts"]
 
 
 class Compactor:
-    """Shortens one conversation for one run, before a request or after the model has refused one."""
+    """Shortens a conversation to fit beside these instructions and tools."""
 
-    __slots__ = ("_conversation", "_preamble", "_refusals")
-
-    def __init__(self, conversation: LoopConversation) -> None:
-        self._conversation, self._refusals = conversation, 0
-        self._preamble: tuple[Sequence[Message], Sequence[ToolSpec], int | None] = ((), (), 0)
-
-    def fix(self, instructions: Sequence[Message], tools: Sequence[ToolSpec]) -> None:
-        if (instructions, tools) != self._preamble[:2]:
-            self._preamble = (instructions, tools, None)
-
-    @property
-    def fixed(self) -> int:
-        """The size of the instructions and tools."""
-        instructions, tools, size = self._preamble
-        if size is None:
-            size = sum(map(size_of, instructions)) + (len(encode(tools)) if tools else 0)
-            self._preamble = (instructions, tools, size)
-        return size
-
-    @property
-    def page(self) -> int:
-        """How much of a long text may be read at once."""
-        return int(max(500, min(self.window / 5, 1e6)))
-
-    @property
-    def window(self) -> float:
-        """The model's window in characters, or infinity while it is unknown."""
-        settings, memory = self._conversation.settings, self._conversation.memory
-        tokens = settings.limits.context_window or max(map(_window_of, settings.backends))
-        return min(tokens * memory.characters_per_token, memory.refused_size)
+    def __init__(
+        self,
+        conversation: LoopConversation,
+        instructions: Sequence[Message] = (),
+        tools: Sequence[ToolSpec] = (),
+    ) -> None:
+        self._conversation, self._history, self.preamble = (
+            conversation,
+            conversation.history,
+            (instructions, tools),
+        )
+        self._texts = conversation.memory.long_texts
+        self._fixed = sum(map(size_of, instructions)) + (len(encode(tools)) if tools else 0)
 
     @property
     def _room(self) -> float:
-        return self.window - self.fixed
+        return self._conversation.window_size - self._fixed
 
-    def learn(self, spent: Spent | None) -> None:
+    def learn(self, input_tokens: int) -> None:
         """Learns the size of a token from the request that has just been answered."""
-        self._refusals = 0
-        if spent and spent.input_tokens and self.window < math.inf:
-            ratio = (self.fixed + self._conversation.history.size) / spent.input_tokens
-            self._conversation.memory.characters_per_token = min(4, max(1, ratio))
+        ratio = (self._fixed + self._history.size) / input_tokens
+        self._conversation.memory.characters_per_token = min(4, max(1, ratio))
 
     async def keep_within(self) -> None:
-        if (
-            self.window < math.inf
-            and self._conversation.settings.compact
-            and 0 < self._room * _FULL < self._conversation.history.size
-        ):
+        if self._conversation.settings.compact and 0 < self._room * _FULL < self._history.size:
             await self._shorten()
 
-    async def make_after(self, refusal: BackendError) -> bool:
-        """Makes room after the model has refused a request as too long. False if nothing more can go."""
-        history, memory = self._conversation.history, self._conversation.memory
+    async def make_room_after(self, refusal: BackendError, *, is_first: bool) -> bool:
+        """The model has refused a request as too long. False if nothing more can go."""
+        history, memory = self._history, self._conversation.memory
         size, known = history.size, memory.refused_size
-        named = (getattr(refusal, "window", None) or math.inf) * memory.characters_per_token - self.fixed
-        room = size * _BELOW_REFUSAL[min(self._refusals, 1)]
-        memory.refused_size = self.fixed + (min(room, named) if named > 0 else room)
-        self._refusals += 1
+        named = (refusal.window or math.inf) * memory.characters_per_token - self._fixed
         if named > 0:
+            memory.refused_size = self._fixed + min(size * _BELOW_REFUSAL[0 if is_first else 1], named)
             await self._shorten()
         if history.size >= size:
             memory.refused_size = known  # the fault is not the conversation's length
@@ -109,7 +84,7 @@ class Compactor:
 
     async def summarise_all(self) -> None:
         """Summarises all that the model has read. If no summary can be made, nothing is changed."""
-        history = self._conversation.history
+        history = self._history
         read = self._boundary_before(self._first_unread())
         if read or history.window.aside.unsummarised:
             most = int(min(self._room, max(4000, 4 * history.size)) * _SUMMARY)
@@ -119,7 +94,7 @@ class Compactor:
             self._set_aside(read, summary, None)
 
     async def _shorten(self) -> None:
-        history, room = self._conversation.history, self._room
+        history, room = self._history, self._room
         self._point_to_what_is_read()
         if not self._conversation.settings.compact:
             return
@@ -137,27 +112,26 @@ class Compactor:
             self._set_unread_aside(room)
 
     def _first_unread(self) -> int:
-        messages = self._conversation.history.window.messages
+        messages = self._history.window.messages
         return next(
             (index + 1 for index in reversed(range(len(messages))) if messages[index].role == "assistant"), 0
         )
 
     def _boundary_before(self, index: int) -> int:
         """A result stays with its call."""
-        messages = self._conversation.history.window.messages
+        messages = self._history.window.messages
         while 0 < index < len(messages) and messages[index].role == "tool":
             index -= 1
         return index
 
     def _skills(self) -> set[int]:
         """Where the skills in use stand among the messages in view."""
-        history = self._conversation.history
-        return {skill.index - history.window.base for skill in skills_in_use(history, self._room)}
+        return {skill.index - self._history.window.base for skill in skills_in_use(self._history, self._room)}
 
     # Pointers and excerpts
 
     def _point_to_what_is_read(self) -> None:
-        history = self._conversation.history
+        history = self._history
         excess = history.size - self._room * _AFTER_POINTERS
         shorter, skills = {}, self._skills()
         for index, message in enumerate(history.window.messages[: self._first_unread()]):
@@ -170,10 +144,9 @@ class Compactor:
     def _pointer_to(self, message: Message) -> Message:
         if message.role == "assistant":
             return replace(message, tool_calls=tuple(map(self._with_short_arguments, message.tool_calls)))
-        long_texts = self._conversation.memory.long_texts
         if message.role == "tool" or (message.origin and message.origin.kind == "subagent"):
-            message = long_texts.shorten(message, _POINTER_HEAD)
-        return long_texts.without_attachments(message)
+            message = self._texts.shorten(message, _POINTER_HEAD)
+        return self._texts.without_attachments(message)
 
     def _with_short_arguments(self, call: ToolCall) -> ToolCall:
         if len(call.arguments) <= _WORTH_A_POINTER:
@@ -183,22 +156,22 @@ class Compactor:
         for key, value in arguments.items():
             text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
             if len(text) > _WORTH_A_POINTER:
-                arguments[key] = self._conversation.memory.long_texts.excerpt(text, _POINTER_HEAD)
+                arguments[key] = self._texts.excerpt(text, _POINTER_HEAD)
         return replace(call, arguments=msgspec.json.encode(arguments).decode())
 
     def _point_to_unread_attachments(self, left: float) -> None:
         """An attachment cannot be cut, so the first that fit are shown, and the rest can be asked for."""
-        messages, first, shorter = self._conversation.history.window.messages, self._first_unread(), {}
+        messages, first, shorter = self._history.window.messages, self._first_unread(), {}
         for index, message in enumerate(messages[first:], first):
             if (weight := sum(each.weight for each in message.attachments)) <= left:
                 left -= weight
             else:
-                shorter[index] = self._conversation.memory.long_texts.without_attachments(message)
+                shorter[index] = self._texts.without_attachments(message)
         self._replace("excerpts", shorter)
 
     def _excerpt_unread(self, target: float, *, with_request: bool) -> None:
         """The longest lose the most: all are cut to one size."""
-        history = self._conversation.history
+        history = self._history
         window, first, skills = history.window, self._boundary_before(self._first_unread()), self._skills()
         sizes = {
             index: len(message.content)
@@ -206,13 +179,13 @@ class Compactor:
             if with_request or ((message.role != "user" or message.origin) and index not in skills)
         }
         share = fair_share(sizes.values(), target - (history.size - sum(sizes.values())))
-        size, shorten = max(_POINTER_HEAD, share - NOTICE_SIZE), self._conversation.memory.long_texts.shorten
+        size, shorten = max(_POINTER_HEAD, share - NOTICE_SIZE), self._texts.shorten
         excerpts = {index: shorten(window.messages[index], size) for index in sizes if sizes[index] > share}
         self._replace("excerpts", {i: each for i, each in excerpts.items() if each is not window.messages[i]})
 
     def _replace(self, step: Step, shorter: dict[int, Message]) -> None:
         if shorter:
-            window = self._conversation.history.window
+            window = self._history.window
             messages = tuple((window.base + index, message) for index, message in shorter.items())
             head = self._head(window.base, window.summary, self._aside())
             self._record(step, r.Shrunk(before=messages[-1][0] + 1, messages=messages, head=head))
@@ -221,7 +194,7 @@ class Compactor:
 
     def _oldest_turns(self, room: float) -> int:
         """How many messages a summary is to stand for. None, if it would save too little to be worth it."""
-        messages = self._conversation.history.window.messages
+        messages = self._history.window.messages
         count = self._first_unread()
         kept = sum(map(size_of, messages[count:]))
         while count and kept + size_of(messages[count - 1]) <= room * _KEPT_BY_SUMMARY:
@@ -237,18 +210,17 @@ class Compactor:
 
         Gives the summary as far as it got and, unless that was all the way, the stretches that still wait.
         """
-        conversation, long_texts = self._conversation, self._conversation.memory.long_texts
-        window = conversation.history.window
+        window = self._history.window
         summary, waiting = window.summary, window.aside.unsummarised
         for done in range(len(waiting) + 1):
             messages = (
-                await long_texts.messages_at(waiting[done]) if waiting[done:] else window.messages[:count]
+                await self._texts.messages_at(waiting[done]) if waiting[done:] else window.messages[:count]
             )
             if messages:
-                text = await summarise(conversation, summary, messages, most, self._room)
+                text = await summarise(self._conversation, summary, messages, most, self._room)
                 if not text:
                     return summary, waiting[done:]
-                summary = long_texts.excerpt(text, most)
+                summary = self._texts.excerpt(text, most)
         return summary, None
 
     def _set_aside(self, count: int, summary: str, waiting: tuple[str, ...] | None, unread: str = "") -> None:
@@ -256,13 +228,12 @@ class Compactor:
 
         The old head goes with them, so each pointer leads to the one before.
         """
-        history, long_texts = self._conversation.history, self._conversation.memory.long_texts
-        window, aside = history.window, self._aside()
+        history, window, aside = self._history, self._history.window, self._aside()
         base = window.base + count
-        leaving = list(map(long_texts.without_attachments, window.messages[:count]))
-        place = long_texts.keep(wording.as_text([window.head, *leaving] if window.head else leaving))
+        leaving = list(map(self._texts.without_attachments, window.messages[:count]))
+        place = self._texts.keep(wording.as_text([window.head, *leaving] if window.head else leaving))
         if waiting is not None:
-            stretch = long_texts.keep(encode(leaving).decode())
+            stretch = self._texts.keep(encode(leaving).decode())
             if not (place and stretch):
                 return  # too long is better than lost
             waiting = (*waiting, stretch)[-_BACKLOG:]
@@ -278,7 +249,7 @@ class Compactor:
             self._record("cut" if waiting else "summary", record)
 
     def _set_unread_aside(self, room: float) -> None:
-        window = self._conversation.history.window
+        window = self._history.window
         if window.messages:
             unread = window.messages[self._first_unread() :]
             origins = (each.origin for each in unread if each.origin and each.origin.kind == "subagent")
@@ -288,30 +259,22 @@ class Compactor:
 
     def _cut_head(self, room: float) -> None:
         """Its summary and skills may have been chosen when the window seemed larger."""
-        window, aside = self._conversation.history.window, self._aside()
+        window, aside = self._history.window, self._aside()
         if window.head and window.base:
-            summary = self._conversation.memory.long_texts.excerpt(window.summary, int(room * _SUMMARY))
+            summary = self._texts.excerpt(window.summary, int(room * _SUMMARY))
             head = self._head(window.base, summary, aside)
             if len(head) + NOTICE_SIZE < len(window.head.content):
                 self._record("cut", r.Summarised(before=window.base, text=summary, head=head, aside=aside))
 
     def _aside(self) -> r.SetAside:
         """The notice of unread messages is dropped once the model has read it."""
-        aside = self._conversation.history.window.aside
+        aside = self._history.window.aside
         return replace(aside, unread="") if self._first_unread() else aside
 
     def _head(self, base: int, summary: str, aside: r.SetAside) -> str:
-        conversation = self._conversation
-        return write_head(
-            conversation.history, conversation.memory.long_texts, base, summary, aside, self._room
-        )
+        return write_head(self._history, self._texts, base, summary, aside, self._room)
 
     def _record(self, step: Step, record: r.Payload) -> None:
-        run, history = self._conversation.run, self._conversation.history
-        before = history.size
+        run, before = self._conversation.run, self._history.size
         run.record(record)
-        run.publish(Compacted(step, before, history.size))
-
-
-def _window_of(backend: Backend) -> float:
-    return getattr(backend, "context_window", None) or math.inf
+        run.publish(Compacted(step, before, self._history.size))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -21,8 +20,7 @@ from retinue.transcript.children import Delegated
 from retinue.transcript.wording import earlier_result
 
 
-@dataclass(slots=True)
-class Memory:
+class Memory(msgspec.Struct):
     """What a loop keeps between its runs, beside the transcript. `refused_size` is in characters."""
 
     settings: LoopSettings
@@ -35,6 +33,8 @@ class Memory:
 
 
 class LoopConversation:
+    """The conversation as one run has it. Its `settings` are renewed only between rounds."""
+
     __slots__ = ("history", "memory", "run", "settings")
 
     def __init__(self, run: RunCore, memory: Memory) -> None:
@@ -45,6 +45,14 @@ class LoopConversation:
     def last(self) -> Message | None:
         window = self.history.window
         return window.messages[-1] if window.messages else window.head
+
+    @property
+    def window_size(self) -> float:
+        """The largest window of its models, in characters, or infinity while that is unknown."""
+        tokens: float = self.settings.limits.context_window or 0
+        for backend in () if tokens else self.settings.backends:
+            tokens = max(tokens, getattr(backend, "context_window", None) or math.inf)
+        return min(tokens * self.memory.characters_per_token, self.memory.refused_size)
 
     def add(self, message: Message, spent: Spent | None = None) -> None:
         self.run.record(r.MessageAdded(message=message, spent=spent))
@@ -135,11 +143,9 @@ class LoopConversation:
                 message = self.memory.long_texts.fit(message)
             self.run.record(r.MessageAdded(message=message, posted=posted.id))
 
-    def note_facts(self) -> None:
+    def note_facts(self, now: dict[str, str]) -> None:
         """Records the facts. The instructions keep their first form, so a change enters as a message."""
-        if self.settings.facts is None:
-            return
-        history, now = self.history, self.settings.facts()
+        history = self.history
         if history.facts is None:
             self.run.record(r.Briefed(facts=now))
             return

@@ -1,6 +1,5 @@
 """Texts too long for a conversation: an excerpt goes in, and the whole is kept to be read."""
 
-import os
 import re
 from collections.abc import Iterable
 from functools import partial
@@ -15,7 +14,7 @@ from retinue.protocol import Attachment, Message, ToolCall, ToolResult, ToolSpec
 from retinue.protocol.chat import Excerpt, arguments_of
 from retinue.protocol.names import DELEGATING, READ_OVERFLOW
 from retinue.stores.base import TranscriptError
-from retinue.stores.disk import make_private_folder
+from retinue.stores.disk import replace_whole
 from retinue.system.scratch import scratch_folder
 from retinue.system.threads import thread_future
 from retinue.transcript.attachments import BLOB_PREFIX, blob_key
@@ -50,17 +49,19 @@ class _Page(msgspec.Struct):
     offset: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
-class LongTexts:
+class LongTexts(msgspec.Struct, weakref=True, eq=False):
     """They are blobs in the conversation's store. With a `folder`, or with no store, they are files."""
 
-    __slots__ = ("__weakref__", "_folder", "_transcript")
-
-    def __init__(self, transcript: Transcript, folder: Path | None) -> None:
-        self._transcript, self._folder = transcript, folder
+    transcript: Transcript
+    folder: Path | None
 
     def fit(self, message: Message, limit: int = RESULT_LIMIT) -> Message:
         """Gives a new message as it is to enter the conversation."""
-        return message if len(message.body) <= limit else self.shorten(message, _EXCERPT)
+        return (
+            message
+            if len(message.content) - sum(message.envelope) <= limit
+            else self.shorten(message, _EXCERPT)
+        )
 
     def shorten(self, message: Message, size: int) -> Message:
         """Cuts its body to `size`, if that saves anything. An excerpt of an excerpt points to the whole."""
@@ -119,7 +120,7 @@ class LongTexts:
         )
 
     def _without_secrets(self, text: str) -> bytes:
-        data, writer = text.encode(errors="replace"), self._transcript.writer
+        data, writer = text.encode(errors="replace"), self.transcript.writer
         return writer.secrets.remove(data) if writer else data
 
     def keep(self, text: str) -> str | None:
@@ -127,22 +128,19 @@ class LongTexts:
         return self._keep(self._without_secrets(text), "txt")
 
     def _keep(self, data: bytes, suffix: str) -> str | None:
-        name, writer = blob_key(data, suffix), self._transcript.writer
-        if writer and self._folder is None:
+        name, writer = blob_key(data, suffix), self.transcript.writer
+        if writer and self.folder is None:
             writer.put_blob(name, data)
             return str(writer.store.locate(writer.conversation, blob=name) or name)
         try:
-            self._folder = self._folder or scratch_folder(self)[0]
-            make_private_folder(str(self._folder))
-            with open(
-                self._folder / name, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)
-            ) as file:
-                file.write(data)
+            self.folder = self.folder or scratch_folder(self)[0]
+            replace_whole(str(self.folder / name), data, sync=False)
         except OSError:
             return None
-        return str(self._folder / name)
+        return str(self.folder / name)
 
-    async def read(self, call: ToolCall, most: int = _EXCERPT) -> ToolResult:
+    async def read(self, call: ToolCall, window_size: float) -> ToolResult:
+        """Answers the tool, with a page that leaves most of the model's window free."""
         try:
             page = msgspec.json.decode(call.arguments, type=_Page)
             data = await self._data_at(page.path)
@@ -154,7 +152,7 @@ class LongTexts:
             text = data.decode()
         except (OSError, ValueError, msgspec.DecodeError, TranscriptError) as error:
             return ToolResult(call.id, wording.not_an_overflow_file(str(error)), True)
-        end = min(page.offset + min(most, _EXCERPT), len(text))
+        end = min(page.offset + int(max(500, min(window_size / 5, _EXCERPT))), len(text))
         return ToolResult(
             call.id, text[page.offset : end] + wording.overflow_page(page.offset, end, len(text))
         )
@@ -167,13 +165,13 @@ class LongTexts:
             return []
 
     async def _data_at(self, place: str) -> bytes:
-        fetch, writer = partial(self._fetch, Path(place).name), self._transcript.writer
+        fetch, writer = partial(self._fetch, Path(place).name), self.transcript.writer
         return await (writer.read(fetch) if writer else thread_future(fetch, "store"))
 
     def _fetch(self, name: str) -> bytes:
-        data, writer = None, self._transcript.writer
+        data, writer = None, self.transcript.writer
         if name.startswith(BLOB_PREFIX):
-            data = (self._folder / name).read_bytes() if self._folder else writer and writer.blob(name)
+            data = (self.folder / name).read_bytes() if self.folder else writer and writer.blob(name)
         if not data:
             raise ValueError("it is not one of this conversation's results")
         return data

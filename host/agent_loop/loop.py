@@ -52,7 +52,8 @@ class LoopCore:
         self._system, self._bus, self._gate = system, bus, gate
         self._memory = Memory(settings, LongTexts(transcript, overflow_dir))
         self.latest: RunCore | None = None
-        self.use(settings)
+        if transcript.writer:
+            self.use(settings)
 
     def use(self, settings: LoopSettings) -> None:
         """Replaces the settings, from the next request on."""
@@ -108,7 +109,7 @@ class LoopCore:
 def as_messages(
     prompt: str | Sequence[Message] | None, attachments: Sequence[Attachment] = ()
 ) -> Sequence[Message]:
-    attachments = as_attachments(attachments)
+    attachments = as_attachments(attachments) if attachments != () else ()
     if isinstance(prompt, str):
         return (Message("user", check_prompt(prompt, "the prompt"), attachments=attachments),)
     if attachments:

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.recovery import start_afresh, take_up
@@ -38,12 +40,12 @@ class Plan(NamedTuple):
     admit: "Callable[[RunCore], Awaitable[Plan]] | None" = None
 
 
-class Opening(NamedTuple):
+class Opening(msgspec.Struct):
     """`owed` and `queued` are on record, and the bus of an earlier process had yet to bring them."""
 
     resumed: bool
     answer_format: AnswerFormat | None
-    owed: list[Delegated]
+    owed: Sequence[Delegated] = ()
     queued: Sequence[Deliverable] = ()
 
 
@@ -51,19 +53,15 @@ async def begin(
     conversation: LoopConversation, plan: Plan, find_delegators: FindDelegators
 ) -> Opening | RunResult:
     """A result, if there is nothing to go on with."""
-    run, memory = conversation.run, conversation.memory
-    if memory.active and not memory.active.drained.done():
-        with run.clock:
-            await _wait_for(memory.active, conversation.settings.limits.drain_grace)
-        memory.draining += (memory.active.drained,) if memory.active else ()
-    memory.draining = tuple(drained for drained in memory.draining if not drained.done())
+    run, memory, history = conversation.run, conversation.memory, conversation.history
+    if memory.active or memory.draining:
+        await _wait_for_earlier_runs(conversation)
     memory.active = run
     if plan.admit:
         plan = await plan.admit(run)
         conversation.settings = memory.settings
-    else:
+    elif not run.transcript.loaded:
         await run.transcript.open()
-    history = conversation.history
     state = history.open_run if plan.mode in ("resume", "reply") else None
     if plan.mode == "resume" and not history.unfinished:
         state = history.run
@@ -72,13 +70,8 @@ async def begin(
     run.stream.begin(again=state is not None)
     if state and state.closed:
         return _result_on_record(run, state, state.closed, plan)
-    # As a run leaves them that is cancelled while it resumes.
-    has_left_overs = not memory.draining and (
-        history.calls or history.side_calls or history.children.unsettled()
-    )
-    must_recover = bool(history.open_run or has_left_overs or not memory.recovered) and bool(
-        history.length or history.children.by_key
-    )
+    has_past = bool(history.length or history.children.by_key)
+    must_recover = has_past and (not memory.recovered or _has_loose_ends(conversation))
     delegators = await _prepare_recovery(conversation, find_delegators) if must_recover else ()
     if state and run.transcript.unreadable and history.children.unsettled():
         run.turn_back(Stop(BLOCKED, run.transcript.unreadable))
@@ -88,20 +81,34 @@ async def begin(
     else:
         if must_recover:
             await start_afresh(conversation, delegators)
-        for child in history.owed():  # no bus tells of a host's agents that were stopped with the last run
+        # No bus tells of a host's agents that were stopped with the last run.
+        for child in history.owed() if has_past else ():
             if child.terms and child.settled and child.settled.outcome in ("cancelled", "unknown"):
                 conversation.add_answer(child)
         opening = _open(conversation, plan)
     if history.operations:
         run.catch_up_bus()
-    return opening._replace(queued=list(history.queued.values())) if must_recover else opening
+    if must_recover:
+        opening.queued = list(history.queued.values())
+    return opening
 
 
-async def _wait_for(previous: RunCore, grace: float) -> None:
-    await previous.result
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout_at(previous.ended_at + grace):
-            await previous.drained
+async def _wait_for_earlier_runs(conversation: LoopConversation) -> None:
+    memory, last = conversation.memory, conversation.memory.active
+    if last and not last.drained.done():
+        with conversation.run.clock, contextlib.suppress(TimeoutError):
+            await last.result
+            async with asyncio.timeout_at(last.ended_at + conversation.settings.limits.drain_grace):
+                await last.drained
+        memory.draining += (memory.active.drained,) if memory.active else ()
+    memory.draining = tuple(drained for drained in memory.draining if not drained.done())
+
+
+def _has_loose_ends(conversation: LoopConversation) -> bool:
+    """A run that is cancelled while it resumes leaves calls and children that nothing works on."""
+    history = conversation.history
+    left_over = history.calls or history.side_calls or history.children.unsettled()
+    return bool(history.open_run or (left_over and not conversation.memory.draining))
 
 
 async def _prepare_recovery(
@@ -167,6 +174,7 @@ def postpone(run: RunCore, plan: Plan) -> None:
 
 
 def _terms(plan: Plan) -> dict[str, Any]:
+    """What the run is held to, as it is stored."""
     return {
         "output": plan.answer_format.schema if plan.answer_format else None,
         "validates": bool(plan.answer_format and plan.answer_format.validates),
@@ -191,13 +199,13 @@ def _open(conversation: LoopConversation, plan: Plan) -> Opening:
         plan = _on_stored_terms(run, plan, next(iter(history.inbox.values())))
     form, call_id = plan.answer_format, run.link.call_id if run.link else None
     run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, **_terms(plan)))
-    if plan.messages or history.inbox or history.facts is None:
-        conversation.note_facts()
+    if conversation.settings.facts and (plan.messages or history.inbox or history.facts is None):
+        conversation.note_facts(conversation.settings.facts())
     if form:  # not in the instructions, which stay the same from run to run
         conversation.add_notice("answer-format", wording.answer_as(form.instructions))
     for message in plan.messages:
         conversation.add(message)
-    if history.run:
+    if history.run and (history.run.inherited or history.budgeted):
         is_new_work = bool(plan.messages or history.inbox or run.link or plan.mode == "reply")
         run.ledger.carry_over(history.run.inherited, None if is_new_work else history.budgeted, 0)
-    return Opening(False, form or (run.link.answer_format if run.link else None), [])
+    return Opening(False, form or (run.link.answer_format if run.link else None))

@@ -29,14 +29,11 @@ def read_reply(
     return Message("assistant", text, calls, None, False, reply.provider_data, origin)
 
 
-class Repeats:
+class Repeats(msgspec.Struct):
     """Counts the rounds in a row that made the same calls, whatever the spacing and the order of keys."""
 
-    __slots__ = ("_count", "calls")
-
-    def __init__(self) -> None:
-        self.calls: Sequence[tuple[str, str]] = ()
-        self._count = 0
+    calls: Sequence[tuple[str, str]] = ()
+    rounds: int = 0
 
     def count(self, calls: Sequence[ToolCall], exempt: Sequence[str]) -> int:
         passed = {
@@ -45,9 +42,9 @@ class Repeats:
         counted = [(call.name, call.arguments) for call in calls if call.name not in passed]
         if not counted:
             return 0
-        self._count = self._count + 1 if _same_calls(counted, self.calls) else 1
+        self.rounds = self.rounds + 1 if _same_calls(counted, self.calls) else 1
         self.calls = counted
-        return self._count
+        return self.rounds
 
 
 def _same_calls(first: Sequence[tuple[str, str]], second: Sequence[tuple[str, str]]) -> bool:

@@ -4,6 +4,7 @@ What comes next is read off the history, so resuming is no special case.
 """
 
 import asyncio
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -57,7 +58,8 @@ class Rounds:
 
     def __init__(self, conversation: LoopConversation, plan: Plan) -> None:
         self._conversation, self._run = conversation, conversation.run
-        self._plan, self._compactor, self._repeats = plan, Compactor(conversation), Repeats()
+        self._plan, self._repeats = plan, Repeats()
+        self._compactor: Compactor | None = None
         self._open, self.has_begun, self.is_resumed = True, False, False
         self._rounds = self._tool_uses = 0
         self._tools: Mapping[str, ToolSpec] = {}
@@ -129,47 +131,50 @@ class Rounds:
             postpone(self._run, self._plan)
 
     def leave(self) -> None:
-        conversation = self._conversation
+        conversation, history = self._conversation, self._conversation.history
         for task in list(self._aside or ()):
             task.cancel()
         if self.has_begun:
-            conversation.close_calls(self._interrupted, wording.OUTCOME_UNKNOWN, wording.NEVER_RAN)
-            conversation.close_side_calls()
+            if history.calls or history.side_calls:
+                conversation.close_calls(self._interrupted, wording.OUTCOME_UNKNOWN, wording.NEVER_RAN)
+                conversation.close_side_calls()
             conversation.note_grants()
-        if (
-            self._run.transcript.loaded
-            and not conversation.history.calls
-            and (self.has_begun or not conversation.history.open_run)
-        ):
+        may_read = self.has_begun or (self._run.transcript.loaded and not history.open_run)
+        if history.inbox and may_read and not history.calls:
             conversation.read_inbox()
 
     # The run's body
 
     async def __call__(self, run: RunCore) -> RunResult:
+        conversation = self._conversation
         try:
-            opening = await self._begin()
+            opening = await begin(conversation, self._plan, self._find_delegators)
             if isinstance(opening, RunResult):
-                result = opening
-            elif self._conversation.settings.code:
+                return opening
+            self.has_begun, self.is_resumed, self._format = True, opening.resumed, opening.answer_format
+            if opening.resumed:
+                await self._take_up_calls()
+            if self._plan.mode == "compact" and await self._compact():
+                return self._result("completed")
+            if conversation.settings.code:
                 await self._declare()
-                result = await answer_prompts(self._conversation, self._format, lambda: self.workflow("code"))
-            else:
-                result = await self._converse(opening)
+                return await answer_prompts(conversation, self._format, lambda: self.workflow("code"))
+            return await self._converse(opening)
         except asyncio.CancelledError:
-            result = self._result("cancelled")
+            return self._result("cancelled")
         except LimitReached as limit:
-            result = self._result("failed", limit.reason, str(limit), limit.text)
+            return self._result("failed", limit.reason, str(limit), limit.text)
         except BackendError as error:
-            result = self._result("failed", "model-error", str(error))
+            return self._result("failed", "model-error", str(error))
         except TranscriptError as error:
-            result = self._result("failed", "transcript-error", str(error))
+            return self._result("failed", "transcript-error", str(error))
         except SystemFailure as error:
-            result = self._result("failed", "internal-error", str(error))
+            return self._result("failed", "internal-error", str(error))
         except Exception as error:
             logger.exception("A run failed")
-            result = self._result("failed", "error", describe(error))
-        self._open = False
-        return result
+            return self._result("failed", "error", describe(error))
+        finally:
+            self._open = False
 
     def _result(
         self, outcome: Outcome, reason: str | None = None, detail: str | None = None, text: str = ""
@@ -179,31 +184,27 @@ class Rounds:
             outcome, text or (state.text if state else ""), reason, None, detail, self._tool_uses
         )
 
-    async def _begin(self) -> Opening | RunResult:
-        """A result, if there is nothing to go on with."""
-        opening = await begin(self._conversation, self._plan, self._find_delegators)
-        if isinstance(opening, RunResult):
-            return opening
+    async def _take_up_calls(self) -> None:
+        """Notes the calls that a restart left open, and makes again those that had been set aside."""
         history = self._conversation.history
-        self.has_begun, self.is_resumed, self._format = True, opening.resumed, opening.answer_format
-        if opening.resumed and history.run:
-            self._replayed = {*history.calls, *history.side_calls}
-            self._interrupted = may_have_started(history)
-            self._rounds = history.run.rounds - bool(history.calls)
-            self._tool_uses = history.run.tool_uses - len(history.calls)
-            await self._declare()
-            for known in list(history.side_calls.values()):
-                if not known.by:  # code makes its own again
-                    self.new_round().take_up_aside(known)
-        if self._plan.mode == "compact":
-            try:
-                await self._compactor.summarise_all()
-            except LimitReached:
-                if not history.inbox:  # or the message that has come meanwhile would go unanswered
-                    raise
+        assert history.run is not None
+        self._replayed, self._interrupted = {*history.calls, *history.side_calls}, may_have_started(history)
+        self._rounds = history.run.rounds - bool(history.calls)
+        self._tool_uses = history.run.tool_uses - len(history.calls)
+        await self._declare()
+        for known in list(history.side_calls.values()):
+            if not known.by:  # code makes its own again
+                self.new_round().take_up_aside(known)
+
+    async def _compact(self) -> bool:
+        """Whether the run is done. It is not if a message has come meanwhile, even if no summary was made."""
+        history = self._conversation.history
+        try:
+            await Compactor(self._conversation).summarise_all()
+        except LimitReached:
             if not history.inbox:
-                return self._result("completed")
-        return opening
+                raise
+        return not history.inbox
 
     async def _find_delegators(self) -> Sequence[Delegator]:
         delegators = self._delegators = []
@@ -212,28 +213,32 @@ class Rounds:
         return delegators
 
     async def _converse(self, opening: Opening) -> RunResult:
-        run, conversation, owed, queued = self._run, self._conversation, opening.owed, list(opening.queued)
+        run, conversation, history = self._run, self._conversation, self._conversation.history
+        owed, queued = opening.owed, opening.queued
         while True:
-            if conversation.history.calls:
+            if history.calls:
                 await self._act()
             if self.is_resumed:
                 await settle_left_behind(run)
             if (last := conversation.last) and last.origin == TRUNCATED:
                 self._ask_to_go_on()
-            while owed:
-                conversation.add_answer(owed.pop(0))
-            while queued:
-                conversation.add_turn(queued.pop(0))
+            for child in owed:
+                conversation.add_answer(child)
+            for turn in queued:
+                conversation.add_turn(turn)
+            owed = queued = ()
             if run.bus and run.bus.used:
                 for turn in await take_arrivals(run, run.bus):
                     conversation.add_turn(turn)
             check_not_stopped(run)
-            conversation.read_inbox()
+            if history.inbox:
+                conversation.read_inbox()
             if (last := conversation.last) is None:
                 raise LimitReached("no-prompt", "there is no prompt, and no conversation to go on with")
             if last.role != "assistant":
                 conversation.settings = conversation.memory.settings
-                await prepare_request(conversation)
+                if run.hooks or conversation.settings.notes_near:
+                    await prepare_request(conversation)
                 last = self._add_reply(*await self._request(await self._declare()))
                 if last.tool_calls or last.origin == TRUNCATED:
                     continue
@@ -245,12 +250,12 @@ class Rounds:
     # A request
 
     async def _declare(self) -> tuple[ToolSpec, ...]:
-        provider = self._conversation.settings.provider
-        if provider and (guard := self._run.shared.guard):
-            provider = guard(provider)
-        tools = tuple(await provider.tools_for_llm()) if provider else ()
-        # From the start, since a change of tools would spoil the prompt cache.
-        if provider and self._conversation.settings.reads_long_texts:
+        settings, guard = self._conversation.settings, self._run.shared.guard
+        if not (provider := settings.provider):
+            self._tools = {}
+            return ()
+        tools = tuple(await (guard(provider) if guard else provider).tools_for_llm())
+        if settings.reads_long_texts:  # from the start, since a change of tools would spoil the prompt cache
             tools += (READER,)
         self._tools = {tool.name: tool for tool in tools}
         return tools
@@ -266,31 +271,33 @@ class Rounds:
         text = "\n\n".join(filter(None, parts))
         return (Message("system", text),) if text else ()
 
-    def _add_reply(self, reply: Reply, reads_text_calls: bool) -> Message:
+    def _add_reply(self, reply: Reply, requester: Requester) -> Message:
         if (count := len(reply.tool_calls)) > MAX_CALLS_IN_REPLY:
             if reply.spent:
                 self._run.record(r.SpendAdded(spent=reply.spent))
             raise LimitReached(
                 "too-many-calls", f"a reply had {count:,} calls, and the limit is {MAX_CALLS_IN_REPLY:,}"
             )
+        reads_text_calls = not getattr(requester.backend, "native_calls", False)
         message = read_reply(self._conversation, reply, self._tools, reads_text_calls)
         made_up = tuple(call.id for call in message.tool_calls if call.name not in self._tools)
         self._run.record(r.MessageAdded(message=message, spent=reply.spent, made_up=made_up))
         check_not_stopped(self._run)
-        if any(cap.unpriced for cap in self._run.ledger.caps()):  # even if this reply is the answer
-            check_may_go_on(self._run)
+        for cap in requester.caps:
+            if cap.unpriced:  # even if this reply is the answer
+                check_may_go_on(self._run)
         return message
 
-    async def _request(self, tools: tuple[ToolSpec, ...]) -> tuple[Reply, bool]:
-        run, compactor, settings = self._run, self._compactor, self._conversation.settings
+    async def _request(self, tools: tuple[ToolSpec, ...]) -> tuple[Reply, Requester]:
+        run, conversation, settings = self._run, self._conversation, self._conversation.settings
         check_may_go_on(run)
-        self._conversation.note_grants()
+        conversation.note_grants()
         instructions = self._instructions()
-        compactor.fix(instructions, tools)
-        await compactor.keep_within()
-        for _ in range(_MAX_REFUSALS):
+        if conversation.window_size < math.inf:
+            await self._compactor_for(instructions, tools).keep_within()
+        for refusals in range(_MAX_REFUSALS):
             await run.save()  # so that a crash loses no reply but the one in flight
-            messages = self._conversation.history.view()
+            messages = conversation.history.view()
             if shorten := getattr(settings.provider, "shorten", None):
                 messages = shorten(messages)
             requester = Requester(run, settings.limits)
@@ -301,18 +308,24 @@ class Rounds:
                     raise
                 refusal = error
             else:
-                compactor.learn(reply.spent)
-                return reply, not getattr(requester.backend, "native_calls", False)
-            if not await compactor.make_after(refusal):
+                if reply.spent and reply.spent.input_tokens and conversation.window_size < math.inf:
+                    self._compactor_for(instructions, tools).learn(reply.spent.input_tokens)
+                return reply, requester
+            if not await self._compactor_for(instructions, tools).make_room_after(
+                refusal, is_first=not refusals
+            ):
                 break
         raise LimitReached("context-overflow", str(refusal))
+
+    def _compactor_for(self, instructions: Sequence[Message], tools: Sequence[ToolSpec]) -> Compactor:
+        if self._compactor is None or self._compactor.preamble != (instructions, tools):
+            self._compactor = Compactor(self._conversation, instructions, tools)
+        return self._compactor
 
     # What follows a reply
 
     def new_round(self) -> ToolRound:
-        return ToolRound(
-            self._conversation, self._tools, self._interrupted, self._compactor.page, self._keep_aside
-        )
+        return ToolRound(self._conversation, self._tools, self._interrupted, self._keep_aside)
 
     def _keep_aside(self, task: "asyncio.Task[Any]") -> None:
         self._aside = aside = self._aside or set()

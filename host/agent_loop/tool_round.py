@@ -79,11 +79,10 @@ class ToolRound:
         conversation: LoopConversation,
         tools: Mapping[str, ToolSpec],
         interrupted: Collection[str],
-        page: int,
         keep_aside: Callable[["asyncio.Task[Any]"], None],
     ) -> None:
         self._conversation, self._run, self._settings = conversation, conversation.run, conversation.settings
-        self._tools, self._interrupted, self._page, self._keep_aside = tools, interrupted, page, keep_aside
+        self._tools, self._interrupted, self._keep_aside = tools, interrupted, keep_aside
         self._flight: _Flight | None = None
         self.answers: dict[str, Origin | None] = {}
         self.attempted = 0
@@ -331,7 +330,8 @@ class ToolRound:
         if not calls:
             return ()
         if calls[0].name == READ_OVERFLOW:
-            return [await self._conversation.memory.long_texts.read(call, self._page) for call in calls]
+            texts, size = self._conversation.memory.long_texts, self._conversation.window_size
+            return [await texts.read(call, size) for call in calls]
         if provider is None:
             return [ToolResult(call.id, wording.NO_TOOLS, True) for call in calls]
         if guard := self._run.shared.guard:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -11,7 +12,13 @@ from retinue.stores.base import TranscriptError
 
 BLOB_PREFIX = "result-"
 MARK = b'"attachments":[{'
-_WITH_MESSAGES = (r.Forked, r.Shrunk, r.Rewound, r.Checkpoint)
+_WITH_MESSAGES = {r.Forked, r.Shrunk, r.Rewound, r.Checkpoint}
+_ATTACHMENTS_OF: dict[type, Callable[[Any], object]] = {
+    r.MessageAdded: attrgetter("message.attachments"),
+    r.CallEnded: attrgetter("result.attachments"),
+    r.CallSettled: attrgetter("attachments"),
+    r.Posted: attrgetter("attachments"),
+}
 
 
 def blob_key(data: bytes, suffix: str) -> str:
@@ -20,10 +27,9 @@ def blob_key(data: bytes, suffix: str) -> str:
 
 
 def may_have_attachments(payload: object, conversation_has_any: bool) -> bool:
-    if isinstance(payload, _WITH_MESSAGES):
-        return conversation_has_any
-    holder = payload.result if isinstance(payload, r.CallEnded) else getattr(payload, "message", payload)
-    return bool(getattr(holder, "attachments", None))
+    if attachments_of := _ATTACHMENTS_OF.get(type(payload)):
+        return bool(attachments_of(payload))
+    return conversation_has_any and type(payload) in _WITH_MESSAGES
 
 
 def without_bytes(payload: object, keep: Callable[[str, bytes], None]) -> Any:

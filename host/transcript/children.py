@@ -49,7 +49,7 @@ class Delegated(State):
 
     @property
     def call_id(self) -> str | None:
-        record = self.order or self.settled
+        record = self.spawn or self.start or self.settled
         return record.call_id if record else None
 
     @property
@@ -90,30 +90,17 @@ class Children(State):
         return [child for child in self.by_key.values() if not child.settled]
 
     def note_id(self, agent_id: str) -> None:
-        number = agent_id.rpartition("-")[2]
-        if number.isdecimal():
+        if (number := agent_id.rpartition("-")[2]).isdecimal():
             self.last_number = max(self.last_number, int(number))
 
-    def apply(self, record: ChildRecord, at: float, run: int) -> Delegated:
-        key = key_of(record.agent_id, record.generation)
-        if (child := self.by_key.get(key)) is None:
-            child = self.by_key[key] = Delegated(record.agent_id, record.generation, at, run)
-            if earlier := self.get(record.agent_id):  # all generations share one transcript
-                child.path, child.terms = earlier.path, earlier.terms
-            if earlier is None or earlier.generation < child.generation:
-                self.newest[record.agent_id] = key
-            self.note_id(record.agent_id)
-        match record:
-            case r.SubagentSpawned():
-                child.spawn, child.path, child.start = record, record.child_path, None
-            case r.SubagentSettled():
-                child.settled, child.asked = record, None
-            case r.SubagentAdmitted():
-                child.start = record
-            case r.AgentEnrolled():
-                child.terms = record
-                if record.name and (record.generation == 1 or record.name not in self.names):
-                    self.names[record.name] = record.agent_id
+    def add(self, key: str, child: Delegated) -> Delegated:
+        newest = self.by_key.get(self.newest.get(child.agent_id, ""))
+        if newest:  # all generations share one transcript
+            child.path, child.terms = newest.path, newest.terms
+        if newest is None or newest.generation < child.generation:
+            self.newest[child.agent_id] = key
+        self.note_id(child.agent_id)
+        self.by_key[key] = child
         return child
 
     def retire(self, child: Delegated) -> tuple[bool, str | None]:

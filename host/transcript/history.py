@@ -107,6 +107,21 @@ class RunState(State):
         """What its result counted for children that have not settled."""
         return spent_beyond(self.closed.spent, add_spent(self.inherited, self.spent)) if self.closed else None
 
+    def key_of(self, call_id: str, round: int) -> str:
+        return f"{self.opened.run_id}:{round}:{call_id}"
+
+    def note_reply(self, reply: Message) -> None:
+        self.replied = True
+        if reply.content and not reply.content.isspace():
+            # A model that was asked to go on may begin again instead.
+            goes_on = self.text_is_cut and not reply.content.startswith(self.text)
+            self.text = self.text + reply.content if goes_on else reply.content
+            self.text_is_cut = reply.origin == TRUNCATED
+        if reply.tool_calls:
+            self.rounds += 1
+            self.tool_uses += len(reply.tool_calls)
+            self.text_is_cut = False
+
 
 class History(State):
     """`facts` stand in the instructions, and `told` differ.
@@ -203,7 +218,7 @@ class History(State):
         return call.key if (call := self.open_call(call_id)) and call.key else None
 
     def may_be_next_call(self, key: str) -> bool:
-        return self.open_run is not None and key.startswith(_key(self.open_run, self.open_run.rounds + 1, ""))
+        return (run := self.open_run) is not None and key.startswith(run.key_of("", run.rounds + 1))
 
     def owed(self) -> list[Delegated]:
         """The children whose end the model has not heard of, and should."""
@@ -302,31 +317,32 @@ class History(State):
     # Messages
 
     def on_message(self, record: r.MessageAdded, at: float) -> None:
-        message, run = record.message, self.run
-        if message.role == "tool":
+        message, origin = record.message, record.message.origin
+        if message.role == "assistant":
+            self._note_reply(record, at)
+        elif message.role == "tool":
             self._note_result(message.tool_call_id or "")
-        elif message.role == "assistant":
-            if run:
-                _note_reply(run, message)
-            self.calls = {
-                call.id: OpenCall(
-                    call, _key(run, run.rounds, call.id) if run else "", at, call.id in record.made_up
-                )
-                for call in message.tool_calls
-            }
-            self.call_ids.update(self.calls)
-            self.pause = None
-            self._charge(record.spent)
-        elif message.origin is None and message.role == "user":
+        elif message.role == "user" and origin is None:
             self._note_request(record)
         if record.posted:
             self.inbox.pop(record.posted, None)
-        if (origin := message.origin) and origin.agent_id:
+        if origin and origin.agent_id:
             self._note_heard(origin, origin.agent_id)
         if origin and origin.key:
             self.queued.pop(origin.key, None)
         self.window.messages.append(message)
         self.size += size_of(message)
+
+    def _note_reply(self, record: r.MessageAdded, at: float) -> None:
+        reply, run = record.message, self.run
+        if run:
+            run.note_reply(reply)
+        self.calls, self.pause = {}, None
+        for call in reply.tool_calls:
+            key = run.key_of(call.id, run.rounds) if run else ""
+            self.calls[call.id] = OpenCall(call, key, at, call.id in record.made_up)
+            self.call_ids.add(call.id)
+        self._charge(record.spent)
 
     def _note_result(self, call_id: str) -> None:
         if call := self.calls.pop(call_id, None):
@@ -349,16 +365,16 @@ class History(State):
             del self.prompts[prompt.id]
 
     def _note_request(self, record: r.MessageAdded) -> None:
-        window, run = self.window, self.run
+        window, run, index = self.window, self.run, self.length
         is_steer = record.posted is not None and run is not None and (run.prompted or run.replied)
         if is_steer:
             del window.request[1:-_STEERS_KEPT]
         else:
-            window.turns.append(self.length)
+            window.turns.append(index)
             window.request, self.budgeted = [], None
             if run:
                 run.prompted, run.text, run.text_is_cut = True, "", False
-        window.request.append((self.length, record.message.content))
+        window.request.append((index, record.message.content))
 
     def _note_heard(self, origin: Origin, agent_id: str) -> None:
         if origin.kind == "subagent" and (child := self.children.get(agent_id, origin.generation)):
@@ -431,7 +447,7 @@ class History(State):
 
     def on_call_set_aside(self, record: r.CallSetAside, at: float) -> None:
         call, run = record.call, self.run
-        new = OpenCall(call, _key(run, 0, call.id) if run else "", at, by=record.by, within=record.within)
+        new = OpenCall(call, run.key_of(call.id, 0) if run else "", at, by=record.by, within=record.within)
         self.side_calls[call.id] = self.calls.get(call.id) or new
         if outer := self.open_call(record.within):
             outer.runs_code = True
@@ -475,22 +491,39 @@ class History(State):
 
     # Children
 
-    def on_child(self, record: ChildRecord, at: float) -> None:
-        known, before = len(self.children.by_key), self.children.get(record.agent_id, record.generation)
-        was_settled = before is not None and before.settled is not None
-        child = self.children.apply(record, at, self.runs)
-        if self.run and child.generation == 1:
-            self.run.agents += len(self.children.by_key) - known
-        if isinstance(record, r.SubagentSettled):
-            spent = None if was_settled else record.spent
-            if child.run < self.runs:
-                spent, self.prepaid = spent_beyond(spent, self.prepaid), spent_beyond(self.prepaid, spent)
-            self._charge(spent)
-        elif call := self.open_call(child.call_id):
+    def _child(self, record: ChildRecord, at: float) -> Delegated:
+        """Whichever record names a child first adds it."""
+        key = key_of(record.agent_id, record.generation)
+        if child := self.children.by_key.get(key):
+            return child
+        if self.run and record.generation == 1:
+            self.run.agents += 1
+        return self.children.add(key, Delegated(record.agent_id, record.generation, at, self.runs))
+
+    def on_child_started(self, record: r.SubagentAdmitted | r.SubagentSpawned, at: float) -> None:
+        child = self._child(record, at)
+        if isinstance(record, r.SubagentSpawned):
+            child.spawn, child.path, child.start = record, record.child_path, None
+        else:
+            child.start = record
+        if call := self.open_call(child.call_id):
             if call.by and not child.by_code:
                 child.by_code = child.delivered = True  # its answer is never the model's
                 self._count_agent_by(call.by)
             call.child = key_of(child.agent_id, child.generation)
+
+    def on_enrolled(self, record: r.AgentEnrolled, at: float) -> None:
+        self._child(record, at).terms = record
+        if record.name and (record.generation == 1 or record.name not in self.children.names):
+            self.children.names[record.name] = record.agent_id
+
+    def on_settled(self, record: r.SubagentSettled, at: float) -> None:
+        child = self._child(record, at)
+        spent = None if child.settled else record.spent
+        child.settled, child.asked = record, None
+        if child.run < self.runs:
+            spent, self.prepaid = spent_beyond(spent, self.prepaid), spent_beyond(self.prepaid, spent)
+        self._charge(spent)
 
     def on_numbered(self, record: r.Numbered, at: float) -> None:
         self.children.note_id(record.agent_id)
@@ -566,24 +599,6 @@ class History(State):
             window.head = Message("user", head, origin=_HEAD) if head else None
         self.size = sum(map(size_of, self.view()))
         self.call_ids = {call.id for message in window.messages for call in message.tool_calls}
-
-
-def _key(run: RunState, round: int, call_id: str) -> str:
-    return f"{run.opened.run_id}:{round}:{call_id}"
-
-
-def _note_reply(run: RunState, reply: Message) -> None:
-    run.replied = True
-    if reply.tool_calls:
-        run.rounds += 1
-        run.tool_uses += len(reply.tool_calls)
-    if reply.content and not reply.content.isspace():
-        # A model that was asked to go on may begin again instead.
-        goes_on = run.text_is_cut and not reply.content.startswith(run.text)
-        run.text = run.text + reply.content if goes_on else reply.content
-        run.text_is_cut = reply.origin == TRUNCATED
-    if reply.tool_calls:
-        run.text_is_cut = False
 
 
 def with_denial(denials: tuple[Denial, ...], denial: Denial) -> tuple[Denial, ...]:

@@ -17,7 +17,7 @@ from retinue.transcript.attachments import MARK, put_bytes_back
 from retinue.transcript.upgrade import upgraded
 
 _LINE_START = b'{"v":'
-_CURRENT = b'{"v":%d,' % FORMAT_VERSION
+CURRENT_LINE = b'{"v":%d,' % FORMAT_VERSION
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
 
@@ -90,7 +90,7 @@ def _as_written(
 
 def _read_record(line: bytes, name: str) -> Record:
     if (
-        not line.startswith(_CURRENT)
+        not line.startswith(CURRENT_LINE)
         and (version := msgspec.json.decode(line, type=_Versioned).v) > FORMAT_VERSION
     ):
         raise TranscriptError(

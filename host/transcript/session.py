@@ -13,7 +13,6 @@ from retinue.protocol.records import PAYLOADS, MessageAdded, Payload, Record
 from retinue.stores.base import TranscriptError
 from retinue.stores.sqlite import in_memory
 from retinue.system.handle import Handle, handle_on
-from retinue.system.world import current_world
 from retinue.transcript.committer import Committer
 from retinue.transcript.reading import payloads, read_file
 from retinue.transcript.transcript import Transcript, in_file
@@ -101,7 +100,7 @@ class Session(Handle[Transcript]):
             if type in PAYLOADS:
                 self._core.record(_as_our_own(type, payload))
             else:
-                self._core.write(type, payload, round(current_world().now(), 6))
+                self._core.write(type, payload)
         writer.flush()
 
     def _require_open(self) -> None:

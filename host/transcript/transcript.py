@@ -20,16 +20,24 @@ from retinue.stores.base import EVENTS, Logs, StoreUnreachable, TranscriptError
 from retinue.stores.session_files import SessionFiles
 from retinue.system.future import Future, Promise
 from retinue.system.threads import thread_future
-from retinue.system.world import current_world
 from retinue.transcript.attachments import may_have_attachments, without_bytes
 from retinue.transcript.children import Delegated
 from retinue.transcript.committer import Committer
 from retinue.transcript.history import History
-from retinue.transcript.reading import Blob, child_file, encode, payload_of, read_log, read_records
+from retinue.transcript.reading import (
+    CURRENT_LINE,
+    Blob,
+    child_file,
+    encode,
+    payload_of,
+    read_log,
+    read_records,
+)
 from retinue.transcript.writer import Writer
 
 CHECKPOINT_EVERY = 500  # records, and at least twice the size of the last checkpoint
 FINISHED_KEPT = 32
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _CHECKPOINT = re.compile(rb'\{"v":%d,[^{]{0,80}"type":"checkpoint"' % r.FORMAT_VERSION)
 
 
@@ -58,7 +66,7 @@ class Transcript:
         self._changed: Promise[None] | None = None
         self._children: weakref.WeakValueDictionary[str, Transcript] | None = None
         self._early: tuple[r.Payload, ...] = ()
-        self._loading = threading.Lock() if writer else contextlib.nullcontext()
+        self._loading = threading.Lock()
         self._opening: Future[None] | None = None
         self._path: Path | None = None
 
@@ -121,8 +129,9 @@ class Transcript:
         assert self.writer is not None
         if not self.log:
             self.writer.root = self.history
-        self._note_prompts(self.writer)
-        if not self.last_id:
+        if self.last_id:
+            self._note_prompts(self.writer)
+        else:
             self.record(r.SessionOpened(meta=self.history.meta))
         early, self._early = self._early, ()
         for payload in early:
@@ -134,26 +143,29 @@ class Transcript:
         blob = functools.cache(self.writer.attachment)
         history, lines, checkpoint = History(self.history.meta), [], None
         for line in store.read_back(conversation, self.log):
-            if checkpoint := _read_checkpoint(line, blob):
+            if _CHECKPOINT.match(line) and (checkpoint := _read_checkpoint(line, blob)):
                 self.last_id, history, self._owed_bytes = *checkpoint, 2 * len(line)
                 break
             lines.append(line)
         self._since_checkpoint, self._owed_bytes = len(lines), self._owed_bytes - sum(map(len, lines))
         # Only a file can have a torn line, and only while another process writes it.
         torn = None if self.writer.only_reads and self.path else self._refuse_torn
+        # Where a write is not atomic, a child's log can outlive its parent's record of it.
+        may_have_orphans = self.path or (lines and not lines[-1].startswith(CURRENT_LINE))
         oldest_first, after = (lines.pop() for _ in range(len(lines))), self.last_id
         self.last_id += len(lines)
         for record in read_records(oldest_first, self.name, torn, after, blob):
             if payload := payload_of(record):
                 history.apply(payload, record.ts)
-        if not (checkpoint or self.log or (self.writer.only_reads and self.last_id)):
+        if not (checkpoint or self.log) and (
+            not self.last_id or (may_have_orphans and not self.writer.only_reads)
+        ):
             logs = store.logs(conversation)
             if logs and not self.last_id and not self.path and "" not in logs:
                 raise TranscriptError(
                     f"{self.name} has lost its own log, and only {logs[0]!r} and others are left"
                 )
-            # A child's log may outlive its parent's record of it, and no new child may get its id.
-            for log in logs:
+            for log in logs:  # no new child may get the id of one
                 history.children.note_id(log)
         self.history.become(history)
 
@@ -210,19 +222,22 @@ class Transcript:
         """It never fails: whoever needs the record stored waits for the writer."""
         writer = self.writer
         if writer is None or writer.only_reads:
-            self.history.apply(payload, current_world().now() if writer else 0.0)
-            self._count(0)
+            self.history.apply(payload, writer.world.now() if writer else 0.0)
+            self._since_checkpoint += 1
+            if self._since_checkpoint >= CHECKPOINT_EVERY:
+                self._retire_children()
+                # Or the children of a wide fan-out would be gone through again and again.
+                self._since_checkpoint = -len(self.history.children.by_key)
             return
         with writer.lock:
             if not self.loaded:
                 self._early += (payload,)
                 return
-            at = round(current_world().now(), 6)
-            size = self.write(payload.TYPE, payload, at)
-            self.history.apply(payload, at)
+            self.history.apply(payload, self.write(payload.TYPE, payload))
             if self.history.prompts or writer.asking_since:
                 self._note_prompts(writer)
-            self._count(size)
+            if self._since_checkpoint >= CHECKPOINT_EVERY and self._owed_bytes <= 0:
+                self.checkpoint()
         if writer.on_message and type(payload) is r.MessageAdded:
             writer.on_message(self.log, payload)
         if changed := self._changed:
@@ -240,32 +255,26 @@ class Transcript:
         else:
             writer.asking_since.pop(self.log, None)
 
-    def write(self, type: str, payload: Any, at: float) -> int:
-        assert self.writer is not None
-        if may_have_attachments(payload, bool(self.writer.attachments)):
-            payload = without_bytes(payload, self.writer.keep_attachment)
-        line = encode(r.Record(r.FORMAT_VERSION, self.last_id + 1, at, type, payload))
+    def write(self, type: str, payload: Any) -> float:
+        """Adds a line to the log, and gives its time. The caller holds the writer's lock."""
+        writer = self.writer
+        assert writer is not None
+        if may_have_attachments(payload, bool(writer.attachments)):
+            payload = without_bytes(payload, writer.keep_attachment)
+        at = round(writer.world.now() * 1e6) / 1e6
+        self._owed_bytes -= writer.add(
+            self.log, r.Record(r.FORMAT_VERSION, self.last_id + 1, at, type, payload)
+        )
         self.last_id += 1
-        self.writer.add(self.log, self.last_id, line)
-        return len(line)
-
-    def _count(self, size: int) -> None:
         self._since_checkpoint += 1
-        self._owed_bytes -= size
-        if self._since_checkpoint >= CHECKPOINT_EVERY and self._owed_bytes <= 0:
-            self.checkpoint()
+        return at
 
     def checkpoint(self) -> None:
+        """Stores the history, so that opening need not read what is before it. The caller holds the lock."""
         self._retire_children()
-        self._since_checkpoint = 0
-        if self.writer and not self.writer.only_reads:
-            with self.writer.lock:
-                checkpoint = r.Checkpoint(history=self.history)
-                self._owed_bytes = 2 * self.write(
-                    checkpoint.TYPE, checkpoint, round(current_world().now(), 6)
-                )
-        else:  # or the children of a wide fan-out would be gone through again and again
-            self._since_checkpoint = -len(self.history.children.by_key)
+        self._owed_bytes = 0
+        self.write(r.Checkpoint.TYPE, r.Checkpoint(history=self.history))
+        self._since_checkpoint, self._owed_bytes = 0, -2 * self._owed_bytes  # twice what that took off
 
     # Children
 
@@ -276,7 +285,7 @@ class Transcript:
             if self._children is None:
                 self._children = weakref.WeakValueDictionary()
             if (child := self._children.get(agent_id)) is None:
-                name = re.sub(r"[^A-Za-z0-9_-]", "_", agent_id)[-100:] or "_"
+                name = _NOT_IN_A_NAME.sub("_", agent_id)[-100:] or "_"
                 child = type(self)(self.writer, f"{self.log}/{name}" if self.log else name, meta)
                 self._children[agent_id] = child
         return child
@@ -401,8 +410,6 @@ def read_only(path: Path, agent_id: str) -> Transcript:
 
 def _read_checkpoint(line: bytes, blob: Blob) -> tuple[int, History] | None:
     """One that cannot be read is passed over, since the records before it say the same."""
-    if not _CHECKPOINT.match(line):
-        return None
     try:
         (record,) = read_records([line], "a checkpoint", blob=blob)
         return record.id, msgspec.convert(record.payload["history"], History, strict=False)

@@ -1,6 +1,7 @@
 """Writing a conversation to its store: in order, in batches, and off the event loop."""
 
 import asyncio
+import functools
 import threading
 from collections.abc import Callable
 from contextvars import Context
@@ -48,7 +49,7 @@ class Writer:
     ) -> None:
         self.committer, self.store, self.conversation = committer, committer.store, conversation
         self.owner, self.only_reads = owner, only_reads
-        self.secrets = Secrets()
+        self.world = current_world()
         self.lock = threading.RLock()  # an application's own records may come from any thread
         self.writing = threading.Lock()  # held while the store has a batch of its lines
         self.claim: Claim | None = None
@@ -76,6 +77,10 @@ class Writer:
         self._away_since: float | None = None
         self._process = this_process()
 
+    @functools.cached_property
+    def secrets(self) -> Secrets:
+        return Secrets()
+
     def take_claim(self) -> Claim:
         """It blocks."""
         if self.claim is None:
@@ -86,11 +91,14 @@ class Writer:
     def holds_claim(self) -> bool:
         return self.claim is not None and self.claim.held
 
-    def add(self, log: str, number: int, data: bytes) -> None:
-        with self.lock:
-            self._lines.append(Line(log, number, self.secrets.remove(data)))
-            self.added += 1
-        self._write_soon()
+    def add(self, log: str, record: Record) -> int:
+        """The caller holds `lock`. Gives the size of the line."""
+        data = self.secrets.remove(encode(record))
+        self._lines.append(Line(log, record.id, data))
+        self.added += 1
+        if self._timer is None:
+            self._write_soon()
+        return len(data)
 
     def take(self, key: str) -> None:
         """The item leaves the mailbox in the write that has what was recorded of it."""
@@ -113,12 +121,10 @@ class Writer:
 
     def add_event(self, event: AnyEvent) -> int:
         with self.lock:
-            record = Record(
-                FORMAT_VERSION, self.last_event + 1, round(current_world().now(), 3), "event", event
-            )
-            self.add(EVENTS, record.id, encode(record))
-            self.last_event = record.id
-        return record.id
+            number, at = self.last_event + 1, round(self.world.now() * 1e3) / 1e3
+            self.add(EVENTS, Record(FORMAT_VERSION, number, at, "event", event))
+            self.last_event = number
+        return number
 
     def put_blob(self, key: str, data: bytes) -> None:
         """It is stored with the next line, which names it."""
@@ -205,7 +211,7 @@ class Writer:
     def mark_blocked(self) -> None:
         """For a conversation whose logs cannot be read, so that listings show it. It blocks."""
         if self.claim:
-            retry_at = current_world().now() + UNREADABLE_RETRY
+            retry_at = self.world.now() + UNREADABLE_RETRY
             self.store.append([Batch(self.claim, (), standing=Standing("blocked", retry_at))])
 
     # For the committer
@@ -269,7 +275,7 @@ class Writer:
         """What one step of the loop adds, such as a record and its event, no crash may part."""
         with self.lock:
             asking_since = min(self.asking_since.values(), default=None)
-            standing = self.root.standing(current_world().now(), asking_since) if self.root else None
+            standing = self.root.standing(self.world.now(), asking_since) if self.root else None
             self._ready = (self.added, self._takes_stored + len(self._taken), standing, self.spent)
 
     def lose_claim(self) -> None:

@@ -41,7 +41,7 @@ async def test_four_restarts_at_one_prompt_repeat_no_event_hook_or_callback(syst
         for _ in range(4):
             (await lives.restart()).resume()
         await standstill()
-        assert (len(asked), hooked) == (1, ["agent", "child", "pay"])
+        assert (len(asked), sorted(hooked)) == (1, ["agent", "child", "pay"])  # on threads, in any order
         await lives.chat.answer(asked[0], "once")
         await lives.chat.resume().result
         await lives.chat.__aexit__()

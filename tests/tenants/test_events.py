@@ -116,9 +116,10 @@ async def test_no_crash_parts_an_event_from_the_record_that_it_tells_of(system, 
     add = Writer.add
 
     def add_and_be_written(writer, *line):
-        add(writer, *line)
+        size = add(writer, *line)
         if threading.current_thread() is threading.main_thread() and not writer.writing.locked():
             writer.committer.write([writer])
+        return size
 
     async def look() -> str:
         """Look."""
