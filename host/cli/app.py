@@ -1,6 +1,7 @@
 """The commands and their arguments. Each imports its work when it is chosen, so that `--help` is quick."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from retinue.cli import options as given
 from retinue.cli.options import Options, with_options
 from retinue.cli.simulate import simulate
 
@@ -25,9 +25,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-_OF_THE_CATALOG = ("root", "agents_dir", "plugin", "add_plugin", "bind", "settings", "trust")
-Transcript = Annotated[str, Argument(metavar="SESSION", help="A transcript's file, or a session's id.")]
-Stdin = Annotated[str | None, Argument(metavar="[-]", help="Add stdin to the prompt.")]
+Session = Annotated[str, Argument(metavar="SESSION", help="A transcript's file, or a session's id.")]
+Prompt = Annotated[
+    str | None, Argument(metavar="PROMPT", help="What to tell the parent, or - to read it from stdin.")
+]
+Stdin = Annotated[str | None, Argument(metavar="-", help="Add stdin to the prompt.")]
+Json = Annotated[bool, Option("--json", help="Print it as JSON.")]
 
 
 def main() -> None:
@@ -45,28 +48,12 @@ def main() -> None:
 
 
 @contextlib.contextmanager
-def _errors_as_one_line() -> Iterator[None]:
-    from retinue.cli import notices, streams
-    from retinue.transcript.reading import TranscriptError
-
-    try:
-        with notices.logged_warnings_shown():
-            yield
-    except (streams.UsageError, TranscriptError) as error:
-        streams.tell(f"retinue: {' '.join(str(error).splitlines())}")
-        sys.exit(streams.BAD_USAGE)
-    except BrokenPipeError:
-        sys.exit(streams.FAILED)
-    except OSError as error:
-        streams.tell(f"retinue: {error}")
-        sys.exit(streams.FAILED)
-
-
-@contextlib.contextmanager
-def _sessions_in(store: str | None) -> Iterator["Places"]:
+def _working(options: Options) -> Iterator["Places"]:
+    """Gives the sessions that the command may use. An error in here is told in one line, and ends it."""
+    from retinue.cli import streams
     from retinue.cli.places import Places
 
-    with _errors_as_one_line(), contextlib.closing(Places(store)) as places:
+    with streams.troubles_told(), contextlib.closing(Places(options.store)) as places:
         yield places
 
 
@@ -89,82 +76,46 @@ def _before_any_command(
 
 @app.command()
 @with_options()
-def run(
-    options: Options,
-    prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="What to do, or - to read it from stdin.")
-    ] = None,
-    stdin: Stdin = None,
-    session: given.Session = None,
-    store: given.StoreAddress = None,
-    go_on: given.Continue = False,
-    output: given.Output = "text",
-    json_schema: given.JsonSchema = None,
-    attach: given.Attach = None,
-) -> None:
+def run(options: Options, prompt: Prompt = None, stdin: Stdin = None) -> None:
     """Run a parent with its agents.
 
     The answer goes to stdout, and progress to stderr. Exits 0 if the run completed, 1 if it failed,
     2 for bad usage, 3 if a call was denied for want of a rule, and 130 if it was interrupted.
     """
-    from retinue.cli import running, sessions, streams
+    from retinue.cli import running
 
-    with _sessions_in(store) as places:
-        if prompt is None and not go_on:
-            raise streams.UsageError("give a PROMPT, or - to read it from stdin")
-        chosen = (sessions.earlier if go_on else sessions.new)(options, places, session)
-        sys.exit(running.Job(chosen, prompt, stdin, output, json_schema, attach or ()).start())
+    with _working(options) as places:
+        sys.exit(running.run(options, places, prompt, stdin))
 
 
 @app.command()
-@with_options()
-def resume(
-    options: Options,
-    session: Transcript,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="A further message.")] = None,
-    stdin: Stdin = None,
-    store: given.StoreAddress = None,
-    output: given.Output = "text",
-    json_schema: given.JsonSchema = None,
-    attach: given.Attach = None,
-) -> None:
+@with_options(without="session continue_")
+def resume(options: Options, session: Session, prompt: Prompt = None, stdin: Stdin = None) -> None:
     """Go on after an end, an interrupt or a crash.
 
     An option that is not given comes from the session, unless it permits a tool or starts a program.
     """
-    from retinue.cli import running, sessions
+    from retinue.cli import running
 
-    with _sessions_in(store) as places:
-        chosen = sessions.earlier(options, places, session)
-        sys.exit(running.Job(chosen, prompt, stdin, output, json_schema, attach or ()).start())
+    with _working(options := dataclasses.replace(options, session=session, continue_=True)) as places:
+        sys.exit(running.run(options, places, prompt, stdin))
 
 
 @app.command()
-@with_options()
-def chat(
-    options: Options,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The first message.")] = None,
-    session: given.Session = None,
-    store: given.StoreAddress = None,
-    go_on: given.Continue = False,
-    attach: given.Attach = None,
-) -> None:
+@with_options(without="output json_schema")
+def chat(options: Options, prompt: Prompt = None) -> None:
     """Talk with a parent while its agents work."""
-    from retinue.cli import chatting, sessions
+    from retinue.cli import chatting
 
-    with _sessions_in(store) as places:
-        chatting.require_terminal()
-        if go_on:
-            chosen = sessions.earlier(options, places, session)
-        else:
-            chosen = sessions.new(options, places, session, chatting.GO_ON)
-        sys.exit(chatting.chat(chosen, prompt, attach or ()))
+    with _working(options) as places:
+        sys.exit(chatting.chat(options, places, prompt))
 
 
-@app.command("sessions")
-def list_sessions(
-    store: given.StoreAddress = None,
-    as_json: Annotated[bool, Option("--json", help="Print the list as JSON.")] = False,
+@app.command()
+@with_options(only="store")
+def sessions(
+    options: Options,
+    as_json: Json = False,
     limit: Annotated[int, Option(metavar="N", help="List the newest N, or all with 0.")] = 20,
     prune: Annotated[
         float | None,
@@ -175,7 +126,7 @@ def list_sessions(
     """List sessions with their state and spend, or prune old ones."""
     from retinue.cli import listing, streams
 
-    with _sessions_in(store) as places:
+    with _working(options) as places:
         if prune is not None:
             listing.prune(places, prune, unfinished, as_json)
         elif unfinished:
@@ -185,78 +136,70 @@ def list_sessions(
 
 
 @app.command()
-@with_options(only=(*_OF_THE_CATALOG, "model", "base_url", "agent_model"))
-def agents(
-    options: Options,
-    as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
-) -> None:
+@with_options(only="model base_url agent_model root agents_dir plugin add_plugin bind settings trust")
+def agents(options: Options, as_json: Json = False) -> None:
     """List the agents, and any problems with their files.
 
     Which model an agent gets depends on the parent's, so this takes --model too. It needs no key.
     """
-    from retinue.cli import inspecting
+    from retinue.cli import agent_files
 
-    with _errors_as_one_line():
-        inspecting.agents(options, as_json)
+    with _working(options):
+        agent_files.report(options, as_json)
 
 
 @app.command()
+@with_options(only="store")
 def show(
-    session: Transcript,
-    store: given.StoreAddress = None,
+    options: Options,
+    session: Session,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline page there instead.")] = None,
     agent: Annotated[
         str | None, Option(metavar="ID", help="Print this agent's conversation. The root is `main`.")
     ] = None,
 ) -> None:
     """Print a session's tree, with status, time and cost."""
-    from retinue.cli import inspecting
+    from retinue.cli import showing
 
-    with _sessions_in(store) as places:
-        inspecting.show(places.existing(session), html, agent)
+    with _working(options) as places:
+        showing.show(places.existing(session), html, agent)
 
 
 @app.command()
+@with_options(only="store")
 def export(
-    session: Transcript,
-    file: Annotated[
-        Path | None, Argument(metavar="[FILE]", help="Where to write.  [default: ID.jsonl]")
-    ] = None,
-    store: given.StoreAddress = None,
+    options: Options,
+    session: Session,
+    file: Annotated[Path | None, Argument(metavar="FILE", help="Where to.  [default: ID.jsonl]")] = None,
 ) -> None:
     """Write a session as JSON Lines, with its children and long results in FILE.d."""
-    from retinue.cli import exporting
+    from retinue.cli import showing
 
-    with _sessions_in(store) as places:
-        exporting.export(places.existing(session), file)
+    with _working(options) as places:
+        showing.export(places.existing(session), file)
 
 
 @app.command()
-@with_options(without=("dialect", "background", "agent"))
-def serve(
-    options: Options,
-    session: Annotated[
-        str | None,
-        Option(metavar="FILE", help="The transcript.  [default: a new one in ~/.retinue/sessions]"),
-    ] = None,
-) -> None:
+@with_options(without="store continue_ output json_schema attach agent dialect background")
+def serve(options: Options) -> None:
     """Offer the agents as an MCP server, over stdio."""
     from retinue.cli import serving
 
-    with _errors_as_one_line():
-        sys.exit(serving.serve(options, session))
+    with _working(options) as places:
+        sys.exit(serving.serve_mcp(options, places))
 
 
 @app.command()
+@with_options(only="store")
 def console(
-    store: given.StoreAddress = None,
+    options: Options,
     port: Annotated[int, Option(min=0, max=65535, help="The port on loopback.  [default: any free one]")] = 0,
 ) -> None:
     """Watch and steer a store's conversations in a browser."""
-    from retinue.cli import console
+    from retinue.cli import serving
 
-    with _errors_as_one_line():
-        console.serve(store, port)
+    with _working(options) as places:
+        serving.serve_console(options.store, places, port)
 
 
 app.command()(simulate)

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
 
-from retinue.cli import prompts, sessions, streams
-from retinue.cli.redaction import events_of
-from retinue.cli.sessions import Chosen
+from retinue.cli import sessions, streams, values
+from retinue.cli.options import Options
+from retinue.cli.places import Places
+from retinue.cli.sessions import Chosen, events_of
 from retinue.cli.signals import Interrupts
 from retinue.cli.streams import UsageError, tell
 from retinue.display import keyboard, text
@@ -19,7 +19,7 @@ from retinue.stores.base import TranscriptError
 from retinue.system.handle import core_of
 from retinue.transcript.history import History
 
-GO_ON = "chat --continue --session"
+_GO_ON = "chat --continue --session"
 _COMMANDS = {
     "/agents": "lists the agents that are running",
     "/stop": "ID stops that agent, and those that it started",
@@ -32,13 +32,10 @@ _COMMANDS = {
 _KEYS = "Ctrl-C clears the line, or else stops the run. Alt-Enter starts a new line."
 
 
-def require_terminal() -> None:
+def chat(options: Options, places: Places, prompt: str | None) -> int:
     if not (keyboard.has_person() and stderr_console().is_interactive):
         raise UsageError("chat needs a terminal that can redraw its lines: use `retinue run` and --continue")
-
-
-def chat(session: Chosen, prompt: str | None, attach: Sequence[Path]) -> int:
-    attachments = prompts.attachments(attach)
+    session, attachments = sessions.choose(options, places, _GO_ON), values.attachments(options.attach)
     session.plan.warn()
     interrupts = Interrupts()
 
@@ -46,12 +43,12 @@ def chat(session: Chosen, prompt: str | None, attach: Sequence[Path]) -> int:
         screen = ChatScreen(list(_COMMANDS))
         async with session.opened(screen, interrupts) as conversation:
             talk = _Talk(session, conversation, screen, attachments)
-            interrupts.stop = talk.interrupt
+            interrupts.stop = screen.leave
             await talk.hold(prompt)
             interrupts.stop = None
         if sessions.holds_conversation(talk.history):
-            tell(f"To go on: {session.command(GO_ON)}")
-        return talk.exit_code
+            tell(f"To go on: {session.command(_GO_ON)}")
+        return streams.INTERRUPTED if interrupts.were_heard else streams.COMPLETED
 
     return interrupts.run(main)
 
@@ -61,7 +58,6 @@ class _Talk:
         self, session: Chosen, conversation: Chat, screen: ChatScreen, attachments: Sequence[Attachment]
     ) -> None:
         self._attachments = attachments  # for the first message
-        self.exit_code = streams.COMPLETED
         self._plan, self._chat, self._screen = session.plan, conversation, screen
         self._latest: Run | None = None
         self._runs: asyncio.Queue[tuple[Run, AsyncIterator[AnyEvent], bool] | None] = asyncio.Queue()
@@ -73,10 +69,6 @@ class _Talk:
     @property
     def _live(self) -> Run | None:
         return self._latest if self._latest and not self._latest.result.done() else None
-
-    def interrupt(self) -> None:
-        self.exit_code = streams.INTERRUPTED
-        self._screen.leave()
 
     async def hold(self, prompt: str | None) -> None:
         screen = self._screen
@@ -121,9 +113,8 @@ class _Talk:
                 self._screen.say(f"The run {text.failure(result.reason, result.detail)}", "red")
             elif result.outcome == "cancelled":
                 stopped = "Suspended" if result.reason == "suspended" else "Stopped"
-                self._screen.say(
-                    f"{stopped}{f': {text.line(result.detail)}' if result.detail else '.'}", "yellow"
-                )
+                why = f": {text.line(result.detail)}" if result.detail else "."
+                self._screen.say(stopped + why, "yellow")
 
     def _cancel(self) -> None:
         if run := self._live:
@@ -141,13 +132,10 @@ class _Talk:
             case ["/agents"]:
                 listed = [(each.agent_id, each.label or "") for each in await self._chat.agents()]
                 say("\n".join("  ".join(map(text.line, row)) for row in listed) or "No agent is running.")
+            case ["/stop", agent_id] if await self._chat.stop(agent_id):
+                say(f"Stopping {agent_id}.")
             case ["/stop", agent_id]:
-                found = await self._chat.stop(agent_id)
-                say(
-                    f"Stopping {agent_id}."
-                    if found
-                    else f"{agent_id} is not running. /agents lists those that are."
-                )
+                say(f"{agent_id} is not running. /agents lists those that are.")
             case ["/compact"]:
                 self._require_idle()
                 self._chat.compact()

@@ -10,9 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from retinue.cli import streams
-from retinue.cli.inspecting import local_time, print_out, why_it_waits
 from retinue.cli.places import Place, Places
-from retinue.cli.recordings import read_place
+from retinue.cli.showing import local_time, print_out, why_it_waits
 from retinue.cli.streams import UsageError, tell
 from retinue.display import text
 from retinue.display.recorded import worktree_notes
@@ -114,7 +113,7 @@ def _delete(places: Places, old: list[Stored], unfinished_too: bool) -> Iterator
                 if (status.state != "idle" or history.schedules) and not unfinished_too:
                     tell(f"Kept {stored.id}: it has work left. --unfinished deletes it too.")
                     continue
-                worktrees = worktree_notes(read_place(place).root) if history.runs else []
+                worktrees = worktree_notes(place.recording().root) if history.runs else []
                 places.store.delete(stored.id)
             finally:
                 claim.release()

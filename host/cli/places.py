@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from retinue.cli.streams import UsageError
+from retinue.display.recorded import Recording
+from retinue.display.stored import read_stored
 from retinue.hosting.conversations import mail
 from retinue.hosting.conversations.asking import status_of
 from retinue.protocol import Status
@@ -58,6 +60,11 @@ class Place:
     def name(self) -> str:
         return str(self.file or self.id)
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """How `Host.conversation` is told of it."""
+        return {"id": self.id} if self.store else {"session": self.file}
+
     def command(self, verb: str) -> str:
         """A database's address may hold a password, so it is not repeated."""
         words = f"retinue {verb} {shlex.quote(self.name)}"
@@ -85,6 +92,13 @@ class Place:
         for item in items:
             mail.enter(root, mail.of_item(item))
         return status_of(self.find(), root), root.history
+
+    def recording(self, *, live: bool = False) -> Recording:
+        """Its whole tree. `live` says that it has not stopped."""
+        recording = read_stored(self.logs, self.id, live=live)
+        if not recording.root.is_read:
+            raise TranscriptError(f"{self.name} is empty")
+        return recording
 
     def payloads(self) -> Iterator[Payload]:
         return (payload for _, payload in payloads(read_log(self.logs, self.id, "", self.name)))
@@ -140,18 +154,15 @@ class Places:
 
     def latest(self, root: Path) -> Place:
         """The last conversation that the command had in this project."""
-        for place in self._in_project(os.path.realpath(root)):
-            if place.history().length:
+        for stored in self.newest_first():
+            first = None
+            with contextlib.suppress(TranscriptError):
+                first = next(self.of_id(stored.id).payloads(), None)
+            its_root = first.meta.get("root") if isinstance(first, SessionOpened) else None
+            is_here = isinstance(its_root, str) and os.path.realpath(its_root) == os.path.realpath(root)
+            if is_here and (place := self.of_id(stored.id)).history().length:
                 return place
         raise UsageError(f"there is no session of {root.absolute()} to continue")
-
-    def _in_project(self, root: str) -> Iterator[Place]:
-        for stored in self.newest_first():
-            with contextlib.suppress(TranscriptError):
-                first = next((place := self.of_id(stored.id)).payloads(), None)
-                its_root = first.meta.get("root") if isinstance(first, SessionOpened) else None
-                if isinstance(its_root, str) and os.path.realpath(its_root) == root:
-                    yield place
 
 
 def _make_usual_folder() -> None:

@@ -10,7 +10,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -19,129 +19,92 @@ from retinue.catalog import Catalog
 from retinue.catalog.agent import needs_trust
 from retinue.catalog.places import in_project
 from retinue.cli import values
-from retinue.cli.options import Options
-from retinue.cli.streams import UsageError, tell
+from retinue.cli.options import FIELDS, KEPT, OF_MODEL, ONCE, Options, flag, marked
+from retinue.cli.streams import UsageError, warn
 from retinue.settings.plugin_parts import read_parts
 
-
-class _Remembered(msgspec.Struct, kw_only=True, rename="kebab", omit_defaults=True):
-    """Of `--option` only the names are kept: a value can be a secret, or give the model a remote tool."""
-
-    model: str | None = None
-    base_url: str | None = None
-    option_names: list[str] = []
-    agent_model: list[str] | None = None
-    price: list[str] | None = None
-    context_window: int | None = None
-    toolset: Literal["full", "small"] | None = None
-    request_timeout: float | None = None
-    outage_timeout: float | None = None
-    root: str | None = None
-    agents_dir: list[str] = []
-    plugin: list[str] = []
-    add_plugin: list[str] = []
-    agent: str | None = None
-    dialect: Literal["agent", "task"] | None = None
-    background: bool | None = None
-    deny: list[str] = []
-    settings: str | None = None
-    max_live: int | None = None
-    max_depth: int | None = None
-    max_requests: int | None = None
-    max_total_tokens: int | None = None
-    max_cost: float | None = None
-    max_seconds: float | None = None
-    max_agents: int | None = None
-
-
-_OF_THE_MODEL = ("agent_model", "price", "context_window", "toolset", "request_timeout", "outage_timeout")
-_PLAIN = ("model", "agent", *(name for name in _Remembered.__struct_fields__ if name.startswith("max_")))
+# Of `--option` only the names are kept: a value can be a secret, or give the model a remote tool.
+_Meta = msgspec.defstruct(
+    "Meta",
+    [*((name, FIELDS[name].type, None) for name in marked(KEPT)), ("option_names", list[str] | None, None)],
+    rename="kebab",
+    omit_defaults=True,
+)
 _FOLDERS = ("agents_dir", "plugin", "add_plugin")
+_CHOSEN_TOGETHER = (("dialect", "background"), ("agents_dir", "plugin"))
 _MAY_BE_SECRET = re.compile(r"key|token\b|secret|password|auth|header", re.IGNORECASE)
 
 
 def to_meta(options: Options) -> dict[str, Any]:
-    fields = {name: getattr(options, name) for name in (*_PLAIN, *_OF_THE_MODEL, "dialect", "background")}
-    fields |= {name: [*map(os.path.abspath, getattr(options, name) or ())] for name in _FOLDERS}
-    remembered = _Remembered(
-        base_url=options.base_url and _without_secrets(options.base_url),
-        option_names=list(values.request_options(options.option)),
-        root=os.path.abspath(options.root or "."),
-        deny=options.deny or [],
-        settings=os.path.abspath(options.settings) if options.settings else None,
-        **fields,
-    )
-    return dict(msgspec.to_builtins(remembered))
+    option_names = list(values.request_options(options.option)) or None
+    meta = _Meta(**_fit_to_show(options).given(KEPT), option_names=option_names)
+    return dict(msgspec.to_builtins(meta, enc_hook=os.path.abspath))
 
 
-def recall(given: Options, meta: Mapping[str, Any]) -> Options:
-    """What the command line left open, from the session's `meta`."""
+def recall(options: Options, meta: Mapping[str, Any]) -> Options:
+    """Fills in what the command line left open, from the session's `meta`."""
     try:
-        stored = msgspec.convert(meta, _Remembered)
+        stored = msgspec.structs.asdict(msgspec.convert(meta, _Meta, dec_hook=lambda _, path: Path(path)))
     except msgspec.ValidationError as error:
         raise UsageError(f"the session's meta is not what `retinue run` stores: {error}") from None
-    if stored.settings and not given.settings:  # it may hold guards, and it may grant
-        flag = shlex.join(["--settings", stored.settings])
-        raise UsageError(f"the session ran under further settings: pass {flag} again, or another file")
-    same_model = given.model in (None, stored.model)
-    names = (*_PLAIN, *(_OF_THE_MODEL if same_model else ()))
-    taken: dict[str, Any] = {name: getattr(stored, name) for name in names if getattr(given, name) is None}
-    root = taken["root"] = _root(given, stored)
-    taken |= _folders(given, stored, root or Path())
-    if not (given.dialect or given.background):
-        taken |= {"dialect": stored.dialect, "background": stored.background}
-    if stored.base_url and not given.base_url and _provider(given.model) in ("", _provider(stored.model)):
-        taken["base_url"] = _trusted(stored.base_url)
-    if same_model and stored.option_names and not given.option:
-        tell(f"retinue: --option is not stored. Give it again to keep {', '.join(stored.option_names)}.")
-    still_denied = [rule for rule in stored.deny if rule not in (given.allow or ())]
-    return dataclasses.replace(given, **taken, deny=[*still_denied, *(given.deny or ())])
+    option_names, settled = stored.pop("option_names"), set(options.given())
+    settled.update(name for pair in _CHOSEN_TOGETHER if settled.intersection(pair) for name in pair)
+    if options.model not in (None, stored["model"]):
+        settled.update(marked(OF_MODEL))
+    elif option_names and not options.option:
+        warn(f"--option is not stored. Give it again to keep {', '.join(option_names)}.")
+    if _provider(options.model) not in ("", _provider(stored["model"])):
+        settled.add("base_url")
+    taken = {name: value for name, value in stored.items() if name not in settled}
+    _check_harmless(Options(**taken), options)
+    still_denied = [rule for rule in stored["deny"] or () if rule not in (options.allow or ())]
+    taken["deny"] = [*still_denied, *(options.deny or ())]
+    return dataclasses.replace(options, **taken)
 
 
-def flags_to_repeat(options: Options, meta: Mapping[str, Any]) -> list[str]:
+def flags_to_repeat(options: Options, meta: Mapping[str, Any]) -> Iterator[str]:
     """Gives the flags that `recall` would not take from `meta`, which is empty for a new session."""
-    now, flags = to_meta(options), []
+    now, shown = to_meta(options), _fit_to_show(options)
     kept = {key.replace("-", "_") for key in now if now[key] == (meta or now).get(key)}
     kept -= {"settings", *_FOLDERS, *(["root"] if options.trust else [])}
-    if not _is_loopback(base_url := _without_secrets(options.base_url or "")):
+    if not _is_loopback(shown.base_url or ""):
         kept.discard("base_url")
-    shown = dataclasses.replace(
+    for name, given in shown.given().items():
+        if name in kept or name in marked(ONCE) or given is False:
+            continue
+        for value in given if isinstance(given, list) else [given]:
+            yield flag(name)
+            if value is not True:
+                yield os.path.abspath(value) if isinstance(value, Path) else str(value)
+
+
+def _fit_to_show(options: Options) -> Options:
+    """With the root named, and without whatever may be a secret."""
+    return dataclasses.replace(
         options,
-        base_url=base_url or None,
         root=options.root or Path(),
+        base_url=_without_secrets(options.base_url or "") or None,
         option=[each for each in options.option or () if not _MAY_BE_SECRET.search(each)],
     )
-    for name, given in vars(shown).items():
-        for value in () if name in kept else given if isinstance(given, list) else [given]:
-            if value is True:
-                flags.append(values.flag(name))
-            elif value is not None and value is not False:
-                flags += [
-                    values.flag(name),
-                    os.path.abspath(value) if isinstance(value, Path) else str(value),
-                ]
-    return flags
 
 
-def _root(given: Options, stored: _Remembered) -> Path | None:
-    if given.root or not stored.root:
-        return given.root
-    if given.trust and os.path.realpath(stored.root) != os.path.realpath("."):
-        raise UsageError(f"the session's project is {stored.root}: to trust that one, pass it as --root")
-    return Path(stored.root)
-
-
-def _folders(given: Options, stored: _Remembered, root: Path) -> dict[str, list[Path]]:
-    """Naming a folder outside the project trusts its agents, and only the user can do that."""
-    names = [] if given.agents_dir or given.plugin else ["agents_dir", "plugin"]
-    names += [] if given.add_plugin else ["add_plugin"]
-    folders = {name: [*map(Path, getattr(stored, name))] for name in names}
-    for name, paths in folders.items():
+def _check_harmless(taken: Options, given: Options) -> None:
+    """Refuses to take from a session what only the user may choose."""
+    if taken.settings:  # it may hold guards, and it may grant
+        again = shlex.join(["--settings", str(taken.settings)])
+        raise UsageError(f"the session ran under further settings: pass {again} again, or another file")
+    if taken.root and given.trust and os.path.realpath(taken.root) != os.path.realpath("."):
+        raise UsageError(f"the session's project is {taken.root}: to trust that one, pass it as --root")
+    if (url := taken.base_url) and not (_without_secrets(url) == url and _is_loopback(url)):
+        raise UsageError(
+            f"the session used the endpoint {url}: to send your key there, pass it as --base-url"
+        )
+    for name in _FOLDERS:  # naming a folder outside the project trusts its agents
+        paths = getattr(taken, name) or []
         catalog = Catalog(paths) if name == "agents_dir" else Catalog(plugins=paths)
-        if file := next(_files_that_start_programs_unasked(catalog, root), None):
-            flags = " ".join(f"{values.flag(name)} {shlex.quote(str(path))}" for path in paths)
+        for file in _files_that_start_programs_unasked(catalog, given.root or taken.root or Path()):
+            flags = " ".join(f"{flag(name)} {shlex.quote(str(path))}" for path in paths)
             raise UsageError(f"the session used {file}, which starts programs: to let it, pass {flags} again")
-    return folders
 
 
 def _files_that_start_programs_unasked(catalog: Catalog, root: Path) -> Iterator[Path]:
@@ -168,10 +131,3 @@ def _is_loopback(url: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
-
-
-def _trusted(url: str) -> str:
-    """The key goes to the endpoint, so a file may choose only one on this machine."""
-    if _without_secrets(url) == url and _is_loopback(url):
-        return url
-    raise UsageError(f"the session used the endpoint {url}: to send your key there, pass it as --base-url")

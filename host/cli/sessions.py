@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from retinue.cli import notices, remembering
-from retinue.cli.hosting import Plan, as_bad_usage
+from retinue.cli import remembering, streams
 from retinue.cli.options import Options
 from retinue.cli.places import Place, Places
-from retinue.cli.recordings import read_place
+from retinue.cli.plan import Plan, as_bad_usage
+from retinue.cli.redaction import without_keys
 from retinue.cli.signals import Interrupts
 from retinue.cli.streams import INTERRUPTED, UsageError, tell
 from retinue.display import keyboard, progress
@@ -21,20 +21,21 @@ from retinue.display.progress import Progress
 from retinue.display.recorded import worktree_notes
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.options import Given
+from retinue.protocol import AnyEvent
 from retinue.runs.run import Run
 from retinue.stores.base import TranscriptError
 from retinue.system.handle import core_of
 from retinue.transcript.history import History
+from retinue.transcript.secrets import Secrets
 
 
 @dataclass(frozen=True)
 class Chosen:
-    """`history` is as it was found. A session that is `unnamed` was given its name by us."""
+    """`history` is as it was found."""
 
     plan: Plan
     place: Place
     history: History
-    unnamed: bool = False
 
     def command(self, verb: str) -> str:
         """A line that goes on under the same terms. It repeats what the session does not keep."""
@@ -53,35 +54,33 @@ class Chosen:
             stack.callback(tell_of_worktrees, place)
             await stack.enter_async_context(host)
             await asyncio.to_thread(place.begin, remembering.to_meta(plan.options))
-            if self.unnamed:
+            if plan.options.session is None:
                 tell(f"Session: {place.name}")
             with as_bad_usage():
-                chat = (
-                    host.conversation(id=place.id) if place.store else host.conversation(session=place.file)
-                )
+                chat = host.conversation(**place.keywords)
             core_of(chat).give(Given(is_strangers=True), None)
             await stack.enter_async_context(chat)
-            with notices.through(lambda warning: loop.call_soon_threadsafe(shown.warn, warning)):
-                yield chat
+            streams.tellers.append(lambda warning: loop.call_soon_threadsafe(shown.warn, warning))
+            stack.callback(streams.tellers.pop)
+            yield chat
 
 
-def new(options: Options, places: Places, session: str | None, go_on_with: str = "resume") -> Chosen:
-    plan, place = Plan(options, _agrees), places.named(session)
-    if holds_conversation(history := place.history()):
-        raise UsageError(
-            f"{place.name} already holds a conversation: go on with `{place.command(go_on_with)}`, "
-            "or name a new one"
-        )
-    return Chosen(plan, place, history, unnamed=session is None)
-
-
-def earlier(options: Options, places: Places, session: str | None) -> Chosen:
-    """With no name, the project's latest."""
-    place = places.latest(options.root or Path()) if session is None else places.existing(session)
-    history = place.history()
-    plan = Plan(remembering.recall(options, history.meta), _agrees)
-    tell(f"Resuming with {plan.backend.name} in {plan.root.absolute()}")
-    return Chosen(plan, place, history, unnamed=session is None)
+def choose(options: Options, places: Places, go_on_with: str) -> Chosen:
+    """A new session, or with `--continue` an earlier one, which by default is the project's latest."""
+    if options.continue_:
+        name = options.session
+        place = places.latest(options.root or Path()) if name is None else places.existing(name)
+        history = place.history()
+        plan = Plan(remembering.recall(options, history.meta), _agrees)
+        tell(f"Resuming with {plan.backend.name} in {plan.root.absolute()}")
+    else:
+        plan, place = Plan(options, _agrees), places.named(options.session)
+        if holds_conversation(history := place.history()):
+            raise UsageError(
+                f"{place.name} already holds a conversation: go on with `{place.command(go_on_with)}`, "
+                "or name a new one"
+            )
+    return Chosen(plan, place, history)
 
 
 def _agrees(question: str) -> bool:
@@ -111,8 +110,12 @@ def go_on(chat: Chat, history: History, output: object = None) -> Run:
     return chat.resume(output=output)
 
 
+def events_of(run: Run) -> AsyncIterator[AnyEvent]:
+    return without_keys(run.events(), Secrets())
+
+
 def tell_of_worktrees(place: Place) -> None:
     """After an interrupt no model is left to mention them."""
     with contextlib.suppress(TranscriptError):
-        for note in worktree_notes(read_place(place).root):
+        for note in worktree_notes(place.recording().root):
             tell(note)

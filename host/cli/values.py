@@ -2,37 +2,25 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Any
 
-from retinue.cli.options import Options
+from retinue.cli.options import ZERO, Options, flag, marked
 from retinue.cli.streams import UsageError
+from retinue.protocol import Attachment
 from retinue.protocol.schemas import schema_problem
 from retinue.protocol.text import excerpt
 
-_LEAST = {
-    "outage_timeout": 0,
-    "max_live": 1,
-    "max_depth": 0,
-    "max_requests": 1,
-    "max_total_tokens": 1,
-    "max_agents": 1,
-    "context_window": 1,
-}
-_UNITS = {"max_cost": "US dollars", "max_seconds": "seconds", "request_timeout": "seconds"}
 _LARGEST_SCHEMA = 2**20
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def check_limits(options: Options) -> None:
-    for name, least in _LEAST.items():
-        if (count := getattr(options, name)) is not None and count < least:
-            raise UsageError(f"{flag(name)} must be {least} or more, not {count}")
-    for name, unit in _UNITS.items():
-        if (amount := getattr(options, name)) is not None and not 0 < amount < math.inf:
-            raise UsageError(f"{flag(name)} must be a positive number of {unit}, not {amount:g}")
+def check_numbers(options: Options) -> None:
+    for name, number in options.given().items():
+        if type(number) in (int, float):
+            may_be_zero = name in marked(ZERO)
+            if not (number >= 0 if may_be_zero else 0 < number < math.inf):
+                wanted = "0 or more" if may_be_zero else "a positive number"
+                raise UsageError(f"{flag(name)} must be {wanted}, not {number:g}")
 
 
 def pairs(given: list[str] | None, usage: str) -> dict[str, str]:
@@ -82,11 +70,26 @@ def prices(given: list[str] | None, model: str) -> dict[str, tuple[float, ...]]:
     return {spec.strip() or model: _price(text) for spec, _, text in split}
 
 
-def json_schema(given: str) -> dict[str, Any]:
-    """From a file, or written out."""
-    source = "--json-schema" if given.lstrip().startswith("{") else f"--json-schema {given}"
+def attachments(files: list[Path] | None) -> list[Attachment]:
     try:
-        schema = json.loads(given if source == "--json-schema" else _read_schema(given))
+        return [Attachment.from_path(file) for file in files or ()]
+    except (OSError, ValueError) as error:
+        raise UsageError(f"--attach: {error}") from None
+
+
+def json_schema(given: str | None) -> dict[str, Any] | None:
+    """From a file, or written out."""
+    if given is None:
+        return None
+    source, data = "--json-schema", given.encode(errors="replace")
+    try:
+        if not given.lstrip().startswith("{"):
+            source += f" {given}"
+            with open(given, "rb") as file:
+                data = file.read(_LARGEST_SCHEMA + 1)
+        if len(data) > _LARGEST_SCHEMA:
+            raise UsageError(f"{source} is larger than the limit of 1 MiB")
+        schema = json.loads(data)
     except OSError as error:
         raise UsageError(f"{source} cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -94,11 +97,3 @@ def json_schema(given: str) -> dict[str, Any]:
     if problem := schema_problem(schema) if isinstance(schema, dict) else "it must be an object":
         raise UsageError(f"{source} is not a valid JSON Schema: {problem}")
     return dict(schema)
-
-
-def _read_schema(path: str) -> bytes:
-    with open(path, "rb") as file:
-        data = file.read(_LARGEST_SCHEMA + 1)
-    if len(data) > _LARGEST_SCHEMA:
-        raise UsageError(f"--json-schema {path} is larger than the limit of 1 MiB")
-    return data

@@ -1,5 +1,5 @@
-from retinue.cli.hosting import Plan
 from retinue.cli.options import Options
+from retinue.cli.plan import Plan
 
 
 def test_a_cost_cap_warns_of_an_agents_model_that_has_no_price(tmp_path, monkeypatch, capfd):

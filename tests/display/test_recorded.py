@@ -11,7 +11,6 @@ import pytest
 
 from retinue import AgentLoop, Catalog, Host, Session, Tools
 from retinue.cli.places import Place
-from retinue.cli.recordings import read_place
 from retinue.display import dialogue, rows, timeline
 from retinue.display.stored import read_stored
 from retinue.protocol import Reply, Spent
@@ -28,7 +27,7 @@ TEN = Spent(input_tokens=7, output_tokens=3, cost=0.01)
 
 def read_recording(path):
     place = Place.of_file(path)
-    return read_place(place, live=place.find().held)
+    return place.recording(live=place.find().held)
 
 
 async def record(path, while_deep=lambda: None):

@@ -1,4 +1,4 @@
-"""The catalog's report, for a person."""
+"""`retinue agents`."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -8,21 +8,40 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from retinue.backends import Anthropic
+from retinue.cli import plan, streams, values
+from retinue.cli.options import Options
+from retinue.cli.showing import print_out
 from retinue.display.text import line
 
 Entry = Mapping[str, Any]
 _WHOLE = 4096
 
 
-def draw(report: Mapping[str, list[Entry]]) -> Iterator[RenderableType]:
+def report(options: Options, as_json: bool) -> None:
+    settings = plan.load_settings(options, plan.load_catalog(options))
+    provider, _, name = plan.chosen_model(options, settings).partition(":")
+    with plan.as_bad_usage():  # Reading the catalog needs no key, so none is asked for.
+        anthropic = (
+            provider.strip().lower() == "anthropic"
+            and Anthropic(name, base_url=options.base_url, api_key="unused").first_party
+        )
+    found = settings.catalog.report(
+        anthropic=anthropic, agent_models=values.agent_models(options.agent_model)
+    )
+    if as_json:
+        streams.write_json(found, indent=2)
+    else:
+        print_out(_drawn(found))
+
+
+def _drawn(report: Mapping[str, list[Entry]]) -> Iterator[RenderableType]:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for heading in ("agent", "source", "model", "tools"):
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, overflow="fold", style="bold" if heading == "agent" else None)
     for agent in report["agents"]:
-        name = Text(line(agent["name"], _WHOLE), style="bold")
-        table.add_row(
-            name, *(Text(line(cell, _WHOLE)) for cell in (agent["source"], _model(agent), _tools(agent)))
-        )
+        cells = (agent["name"], agent["source"], _model(agent), _tools(agent))
+        table.add_row(*(Text(line(cell, _WHOLE)) for cell in cells))
     yield table
 
     sections = {

@@ -5,45 +5,28 @@ import dataclasses
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from retinue.backends import Backend, ConfigurationError, from_spec
 from retinue.catalog import Catalog, CatalogError
 from retinue.catalog.commands import read_command
 from retinue.catalog.models import choose_model
 from retinue.catalog.skills import Skill, narrow_run
-from retinue.cli import notices, values
-from retinue.cli.options import Options
-from retinue.cli.streams import UsageError, tell
+from retinue.cli import values
+from retinue.cli.options import HOST, Options
+from retinue.cli.streams import UsageError, warn
 from retinue.display.text import counted
 from retinue.hosting.agents.models import Models, is_anthropics_own
 from retinue.hosting.host import Host
+from retinue.mcp_client.client import McpTools
+from retinue.mcp_client.config import read_servers
+from retinue.mcp_client.elicitation import OnElicit
 from retinue.runs.budget import Budget
 from retinue.runs.hooks import Hooks
 from retinue.settings import Settings
 from retinue.stores import Store
 from retinue.tools import Policy, Provider, Tools
 from retinue.tools.approvals import PermissionHandler
-
-if TYPE_CHECKING:
-    from retinue.mcp_client.elicitation import OnElicit
-
-_PASSED_ON = (
-    "dialect",
-    "background",
-    "allow",
-    "deny",
-    "allow_private",
-    "pass_env",
-    "max_live",
-    "max_depth",
-    "max_requests",
-    "request_timeout",
-    "outage_timeout",
-    "context_window",
-    "toolset",
-    "scripts",
-)
 
 
 @contextlib.contextmanager
@@ -64,14 +47,18 @@ class Plan:
         if options.background and options.dialect == "agent":
             raise UsageError("--background is for the task dialect: in the agent dialect each call chooses")
         dialect = options.dialect or ("task" if options.background else "agent")
-        values.check_limits(options)
+        values.check_numbers(options)
         self.root = options.root or Path()
         self._files, self._trust = load_catalog(options), bool(options.trust)
         with as_bad_usage("--"):
             Policy(Tools(), allow=options.allow or (), deny=options.deny or ())
         self.settings = load_settings(options, self._files)
         if agrees and (question := self.settings.question()) and agrees(question):
-            self._remember_trust()
+            try:  # so that the host trusts the project only if it is still what was shown
+                self.settings.remember_trust()
+            except OSError as error:
+                self._trust = True
+                warn(f"Your trust holds for this run only, as it could not be stored: {error}")
         self.catalog = self.settings.catalog
         self._commands: list[Skill] = []
         model = chosen_model(options, self.settings)
@@ -106,12 +93,12 @@ class Plan:
     def warn(self) -> None:
         for spec, backend in self._usable.items() if self.options.max_cost else ():
             if not getattr(backend, "priced", False):
-                tell(
-                    f"retinue: {spec} has no known price, so --max-cost stops the run unless "
+                warn(
+                    f"{spec} has no known price, so --max-cost stops the run unless "
                     f"its server reports the cost. Give one with --price {spec}=IN,OUT."
                 )
         if problems := self.catalog.problems:
-            tell(f"retinue: {counted(len(problems), 'problem')} with agent files: see `retinue agents`")
+            warn(f"{counted(len(problems), 'problem')} with agent files: see `retinue agents`")
 
     def expand(self, prompt: str) -> str:
         with as_bad_usage():
@@ -126,19 +113,10 @@ class Plan:
             if prompt.startswith(command.text):
                 narrow_run(command.denies)
 
-    def _remember_trust(self) -> None:
-        """The host finds it remembered, and so trusts the project only if it is still what was shown."""
-        try:
-            self.settings.remember_trust()
-        except OSError as error:
-            self._trust = True
-            notices.warn(f"Your trust holds for this run only, as it could not be stored: {error}")
-
     def host(
-        self, on_permission: PermissionHandler | None, tools: Provider | None, store: Store | None = None
+        self, on_permission: PermissionHandler | None, tools: Provider | None, store: Store | None
     ) -> Host:
         options = self.options
-        given = {name: value for name in _PASSED_ON if (value := getattr(options, name)) is not None}
         with as_bad_usage():
             return Host(
                 self.backend,
@@ -156,21 +134,19 @@ class Plan:
                 options=self._fields,
                 prices=self._prices,
                 budget=Budget(**{cap.name: getattr(options, cap.name) for cap in dataclasses.fields(Budget)}),
-                **given,
+                **options.given(HOST),
             )
 
     @contextlib.asynccontextmanager
-    async def mcp_tools(self, on_elicit: "OnElicit | None") -> AsyncIterator[Provider | None]:
+    async def mcp_tools(self, on_elicit: OnElicit | None) -> AsyncIterator[Provider | None]:
         """The servers of the plugins and the trusted project, and those that the user named."""
         project = self.settings.project
         servers = {name: _run_in(project, entry) for name, entry in self.settings.mcp_servers().items()}
         if not (servers := {**servers, **self._named_servers}):
             yield None
             return
-        from retinue.mcp_client.client import McpTools
-
         async with McpTools(
-            servers, on_elicit=on_elicit, on_left_out=lambda why: notices.warn(f"left out: {why}")
+            servers, on_elicit=on_elicit, on_left_out=lambda why: warn(f"left out: {why}")
         ) as tools:
             yield tools
 
@@ -183,8 +159,6 @@ def _run_in(project: Path, server: Any) -> Any:
 
 
 def _read_servers(config: Path) -> Mapping[str, Any]:
-    from retinue.mcp_client.config import read_servers
-
     try:
         with as_bad_usage(f"--mcp-config: {config}: "):
             return read_servers(config)
@@ -209,5 +183,5 @@ def load_catalog(options: Options) -> Catalog:
         return Catalog.default(options.root or ".", plugins=added, bind=bind)
     for folder in options.agents_dir or ():
         if not os.path.exists(os.path.expanduser(folder)):
-            tell(f"retinue: --agents-dir {folder} does not exist")
+            warn(f"--agents-dir {folder} does not exist")
     return Catalog(options.agents_dir or (), plugins=[*(options.plugin or ()), *added], bind=bind)
