@@ -3,6 +3,7 @@
     python benchmarks/map.py 100000
 
 The job is suspended at 90%. A new process then resumes it, and times its first request to the model.
+Memory is what is resident, in MiB: the results that `map` has collected so far, and the rest.
 """
 
 import asyncio
@@ -16,13 +17,32 @@ import time
 import psutil
 
 from retinue import AgentType, Host
+from retinue.protocol import RunResult
 from retinue.stores import FileStore
 from retinue.testing import Scripted
 
+SAMPLE = 20
 
-def resident_mib() -> float:
+
+def size_of(results: list) -> int:
+    """The bytes that Python has allocated for them and all that they hold, each object once."""
+    sizes, pending = {}, list(results)
+    while pending:
+        if id(each := pending.pop()) not in sizes:
+            sizes[id(each)] = -(-sys.getsizeof(each) // 16) * 16
+            pending += [getattr(each, field) for field in getattr(each, "__struct_fields__", ())]
+    return sum(sizes.values())
+
+
+def memory() -> dict:
     gc.collect()
-    return round(psutil.Process().memory_info().rss / 2**20, 1)
+    resident = psutil.Process().memory_info().rss
+    lists = (each for each in gc.get_objects() if type(each) is list and each and type(each[0]) is RunResult)
+    results = max(lists, key=len)
+    # The difference of two samples leaves out what all results share.
+    each = (size_of(results[: 2 * SAMPLE]) - size_of(results[:SAMPLE])) / SAMPLE
+    held = each * len(results) + sys.getsizeof(results)
+    return {"results": round(held / 2**20, 1), "rest": round((resident - held) / 2**20, 1)}
 
 
 def host_of(folder: str, items: int, model) -> Host:
@@ -35,13 +55,13 @@ def host_of(folder: str, items: int, model) -> Host:
 
 
 async def first_life(folder: str, items: int) -> dict:
-    asked, memory, stop = 0, {}, asyncio.Event()
+    asked, mib, stop = 0, {}, asyncio.Event()
 
     async def model(request):
         nonlocal asked
         asked += 1
         if asked in (items // 10, items // 2):
-            memory[asked] = resident_mib()
+            mib[asked] = memory()
         if asked > items * 9 // 10:
             stop.set()
             await asyncio.Event().wait()
@@ -52,21 +72,23 @@ async def first_life(folder: str, items: int) -> dict:
         chat.run("go")
         await stop.wait()
         cpu = time.process_time() - began
-        memory[asked] = resident_mib()
-    return {"cpu_ms_each": round(1000 * cpu / asked, 2), "mib_at_child": memory}
+        mib[asked] = memory()
+    return {"cpu_ms_each": round(1000 * cpu / asked, 2), "mib_at_child": mib}
 
 
 async def second_life(folder: str, items: int) -> dict:
-    began, times = time.monotonic(), []
+    began, figures, asked = time.monotonic(), {}, 0
 
     async def model(request):
-        times.append(time.monotonic())
+        nonlocal asked
+        if (asked := asked + 1) == 1:
+            figures.update(seconds_to_first_request=round(time.monotonic() - began, 2), mib=memory())
         return f"did {request.messages[-1].content}"
 
     async with host_of(folder, items, model) as host, host.conversation(id="job") as chat:
         result = await chat.resume().result
     assert result.text == str(items), result
-    return {"seconds_to_first_request": round(times[0] - began, 2), "requests_after": len(times)}
+    return figures | {"requests_after": asked}
 
 
 if __name__ == "__main__":

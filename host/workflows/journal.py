@@ -7,10 +7,12 @@ it, it also gets the children that had completed.
 
 import hashlib
 import re
-from collections import Counter
+import sqlite3
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from retinue.protocol import records as r
 from retinue.transcript.reading import encode, payload_of, read_records
@@ -18,6 +20,14 @@ from retinue.transcript.transcript import Transcript
 from retinue.transcript.writer import Writer
 
 _TYPE = re.compile(rb'\{"v":[^{]{0,80}"type":"(tool-ended|code-completed|run-started|rewind)"')
+_SCHEMA = """
+PRAGMA cache_size = -256;
+PRAGMA journal_mode = OFF;
+CREATE TABLE occurrences (content TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
+CREATE TABLE ended (step TEXT PRIMARY KEY, record BLOB);
+"""
+_COUNT = "INSERT INTO occurrences VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count"
+_decode = msgspec.msgpack.Decoder(r.CallEnded).decode
 
 
 class Step(NamedTuple):
@@ -31,17 +41,22 @@ class Step(NamedTuple):
     def id(self) -> str:
         return "-".join(filter(None, self))
 
+    @property
+    def inherited_id(self) -> str:
+        return f"-{self.name}-{self.content}"
+
 
 class Journal:
-    """A script inherits only within its run, and a tool of the application's does not inherit at all."""
+    """A script inherits only within its run, and a tool of the application's does not inherit at all.
+
+    What grows with the number of steps is in a temporary database, of which 256 KiB stay in memory.
+    """
 
     def __init__(self, transcript: Transcript, attempt: str, by: r.Starter) -> None:
-        self._transcript, self._by, self._inherits = transcript, by, by != "tool"
+        self._transcript, self._by = transcript, by
         self.attempt = _digest(attempt)[:12]
-        self._occurrences = Counter[int]()
-        self._own: dict[str, r.CallEnded] = {}
-        self._inherited: dict[tuple[str, str], r.CallEnded] = {}
         self._content_of_key: dict[str, str] = {}
+        self._database, self._has_past = _database(()), False
 
     def step(self, content: object, key: str | None = None) -> Step:
         digest = _digest(content)
@@ -50,51 +65,67 @@ class Journal:
             if self._content_of_key.setdefault(step.name, digest) != digest:
                 raise ValueError(f"the key {key!r} has already been used for something else")
             return step
-        self._occurrences[number := int(digest, 16)] += 1  # as a number it takes half the memory
-        return Step(self.attempt, f"{digest}_{self._occurrences[number]}")
+        (occurrence,) = self._database.execute(_COUNT, (digest,)).fetchone()
+        return Step(self.attempt, f"{digest}_{occurrence}")
 
-    def take(self, step: Step) -> r.CallEnded | None:
-        return self._own.pop(step.id, None) or self._inherited.pop(step[1:], None)
+    def recall(self, step: Step) -> r.CallEnded | None:
+        """How the step ended in this attempt, or else in one that it inherits from."""
+        for id in (step.id, step.inherited_id) if self._has_past else ():
+            if row := self._database.execute("SELECT record FROM ended WHERE step = ?", (id,)).fetchone():
+                return _decode(row[0])
+        return None
 
     async def load(self) -> None:
-        """All that has been recorded must be in the store by now."""
+        """It comes before the first step. All that has been recorded must be in the store by now."""
         writer = self._transcript.writer
         assert writer is not None
         for known in self._transcript.history.side_calls.values():
             if known.by:
                 self._note_key(Step(*known.call.id.split("-")))
-        await writer.read(lambda: self._read(writer))
+        loaded = await writer.read(lambda: _database(self._read(writer)))
+        self._database.close()
+        self._database, self._has_past = loaded, True
 
-    def _read(self, writer: Writer) -> None:
+    def close(self) -> None:
+        self._database.close()
+
+    def _read(self, writer: Writer) -> Iterator[tuple[str, r.CallEnded]]:
+        """The calls that can be reused, by id and from the newest."""
+        inherits = self._by != "tool"
         for line in writer.store.read_back(writer.conversation, self._transcript.log):
             if not _TYPE.match(line):
                 continue
             (record,) = read_records([line], self._transcript.name, blob=writer.blob)
             match payload_of(record):
                 case r.CallEnded(by=self._by, abandoned=False) as ended:
-                    self._keep(ended)
+                    step = Step(*ended.result.call_id.split("-"))
+                    if step.attempt == self.attempt:
+                        self._note_key(step)
+                        yield step.id, ended
+                    elif inherits and ended.child and ended.child.outcome == "completed":
+                        # The run that started it has paid for it.
+                        yield step.inherited_id, replace(ended, child=replace(ended.child, spent=None))
                 case r.CodeCompleted(by=self._by) as completed if completed.attempt != self.attempt:
                     if self._by == "code":
                         return
-                    self._inherits = False  # two scripts can overlap, so more of its own may follow
+                    inherits = False  # two scripts can overlap, so more of its own may follow
                 case r.RunOpened() if self._by != "code":
                     return
                 case r.Rewound():
                     return
 
-    def _keep(self, ended: r.CallEnded) -> None:
-        step = Step(*ended.result.call_id.split("-"))
-        if step.attempt == self.attempt:
-            self._own[step.id] = ended
-            self._note_key(step)
-        elif self._inherits and ended.child and ended.child.outcome == "completed":
-            # The run that started it has paid for it.
-            child = msgspec.structs.replace(ended.child, spent=None)
-            self._inherited.setdefault(step[1:], msgspec.structs.replace(ended, child=child))
-
     def _note_key(self, step: Step) -> None:
         if step.content and step.attempt == self.attempt:
             self._content_of_key[step.name] = step.content
+
+
+def _database(ended: Iterable[tuple[str, r.CallEnded]]) -> sqlite3.Connection:
+    """It has no name, so SQLite makes a file only when its cache is full, and unlinks that at once."""
+    database = sqlite3.connect("", check_same_thread=False)
+    database.executescript(_SCHEMA)
+    rows = ((id, msgspec.msgpack.encode(record)) for id, record in ended)
+    database.executemany("INSERT OR IGNORE INTO ended VALUES (?, ?)", rows)
+    return database
 
 
 def _digest(value: object) -> str:

@@ -149,7 +149,7 @@ class Workflow:
         except TypeError as error:
             raise TypeError(f"the arguments of {tool} must be JSON: {error}") from None
         await self._load()
-        step = self._journal.step(["call", tool, plain], key)
+        step = self._step(["call", tool, plain], key)
         call = ToolCall(step.id, tool, check_prompt(encode(plain).decode(), f"the call of {tool}"))
         return (await self._perform(_Request(step, call, self._order))).result
 
@@ -160,6 +160,7 @@ class Workflow:
     def close(self) -> None:
         """The code has ended, and so does whatever it left running."""
         self._is_closed = True
+        self._journal.close()
         for task in self._tasks:
             task.cancel()
 
@@ -169,12 +170,20 @@ class Workflow:
         kind = self._delegates.find(check_prompt(type, "an agent type"))
         return kind if output is None else Kind(kind.name, AnswerFormat(output, OUTPUT_RETRIES))
 
+    def _step(self, content: object, key: str | None) -> Step:
+        self._check_open()
+        return self._journal.step(content, key)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError(wording.NOT_IN_CODE)
+
     def _child(
         self, kind: Kind, prompt: str, key: str | None = None, attachments: tuple[Attachment, ...] = ()
     ) -> _Request:
         _check_prompt(prompt)
         schema = kind.answer_format and kind.answer_format.schema
-        step = self._journal.step(["delegate", kind.name, prompt, schema, attachments], key)
+        step = self._step(["delegate", kind.name, prompt, schema, attachments], key)
         label = one_line(prompt, _LABEL_CHARACTERS)
         if self._delegates.tool == TASK:
             arguments = {"agent-type": kind.name, "prompt": prompt, "label": label}
@@ -192,13 +201,12 @@ class Workflow:
                     self._is_loaded = True
 
     def _recall(self, request: _Request) -> r.CallEnded | None:
-        if (ended := self._journal.take(request.step)) and ended.child:
+        if (ended := self._journal.recall(request.step)) and ended.child:
             self._count(reused=1)
         return ended
 
     async def _perform(self, request: _Request) -> r.CallEnded:
-        if self._is_closed:
-            raise RuntimeError(wording.NOT_IN_CODE)
+        self._check_open()
         if ended := self._recall(request):
             return ended
         if self._order.by == "script" and self._errors >= MAX_SCRIPT_ERRORS:

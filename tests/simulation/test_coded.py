@@ -71,7 +71,7 @@ def test_the_answer_is_the_same_and_nothing_is_done_twice(seeds):
 
 
 def test_a_journal_that_forgets_is_caught(monkeypatch):
-    monkeypatch.setattr(Journal, "take", lambda journal, step: None)
+    monkeypatch.setattr(Journal, "recall", lambda journal, step: None)
     with pytest.raises(AssertionError):
         for seed in range(100):
             play(seed)

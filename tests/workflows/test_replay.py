@@ -176,3 +176,17 @@ async def test_a_late_result_and_its_attachment_reach_a_child_after_a_restart(sy
         assert (await lives.resumed()).text == "Seen."
     assert (len(keys), cast["a"].requests[-1].messages[-1].attachments) == (1, (shot,))
     assert len(cast["a"].requests) == 2
+
+
+@virtual_time
+async def test_occurrences_and_results_that_have_left_the_journals_cache_are_found(system):
+    prompts = [f"{number % 7} {'long ' * 2000}" for number in range(100)]  # a megabyte of answers
+
+    async def lead(run, prompt):
+        results = await run.map("worker", [*prompts, "slow"])
+        return str([each.text for each in results[:-1]] == [f"did {each}" for each in prompts])
+
+    model = Echo(slow=10)
+    async with lives_of(lead, model, system) as lives:
+        assert (await lives.resumed()).text == "True"
+    assert model.asked == [*prompts, "slow", "slow"]
