@@ -19,25 +19,26 @@ from retinue.testing import Scripted
 
 REVIEW = "Which functions in this code have an `except` clause? Reply with their names only."
 VERIFY = "Does the function {} catch `Exception` and then return as if nothing had happened? Reply yes or no."
+LINE_NUMBER = re.compile(r"^ *\d+\t", re.MULTILINE)
 
 
 async def audit(run: Run, pattern: str) -> str:
     listing = (await run.call("glob", pattern=pattern)).content.splitlines()
     paths = sorted(path for path in listing if path.endswith(".py"))
-    sources = {path: (await run.call("read_file", path=path)).content for path in paths}
+    sources = {path: LINE_NUMBER.sub("", (await run.call("read_file", path=path)).content) for path in paths}
     reviews = await run.map("reviewer", (f"{source}\n\n{REVIEW}" for source in sources.values()))
     # A model may name anything, so only the file's own functions go on to the second stage.
     suspects = [
-        (path, name)
+        (path, name, code)
         for path, review in zip(paths, reviews, strict=True)
-        for name in functions_in(sources[path])
+        for name, code in functions_in(sources[path]).items()
         if name in re.findall(r"\w+", review.text)
     ]
-    questions = (f"{sources[path]}\n\n{VERIFY.format(name)}" for path, name in suspects)
+    questions = (f"def {name}{code}\n\n{VERIFY.format(name)}" for _, name, code in suspects)
     verdicts = await run.map("verifier", questions)
     confirmed = [
         f"{path}: {name}"
-        for (path, name), verdict in zip(suspects, verdicts, strict=True)
+        for (path, name, _), verdict in zip(suspects, verdicts, strict=True)
         if re.match(r"\W*yes", verdict.text, re.IGNORECASE)
     ]
     failed = sum(result.outcome != "completed" for result in (*reviews, *verdicts))
@@ -52,7 +53,7 @@ def functions_in(source: str) -> dict[str, str]:
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-BRIEF = "The whole code is in the message. Answer from it directly, without any tool."
+BRIEF = "The whole code is in the message. Answer from it, in as few words as you can."
 AGENTS = [
     AgentType("audit", "Finds functions that hide errors.", code=audit),
     AgentType("reviewer", "Reviews one file.", instructions=BRIEF, tools=[]),
