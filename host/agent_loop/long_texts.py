@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from retinue.agent_loop import wording
 from retinue.protocol import Attachment, Message, ToolCall, ToolResult, ToolSpec
 from retinue.protocol.chat import Excerpt, arguments_of
-from retinue.protocol.names import DELEGATING, READ_OVERFLOW
+from retinue.protocol.names import ASK_PARENT, ASK_USER, DELEGATING, READ_OVERFLOW
 from retinue.stores.base import TranscriptError
 from retinue.stores.disk import replace_whole
 from retinue.system.scratch import scratch_folder
@@ -175,6 +175,14 @@ class LongTexts(msgspec.Struct, weakref=True, eq=False):
         if not data:
             raise ValueError("it is not one of this conversation's results")
         return data
+
+
+def without_idle_reader(tools: tuple[ToolSpec, ...], messages: Iterable[Message]) -> tuple[ToolSpec, ...]:
+    """An agent with no tools to work with gets `READER` only once a message points to it."""
+    is_idle = all(tool.name in (ASK_PARENT, ASK_USER, READ_OVERFLOW) for tool in tools)
+    if is_idle and not any(READ_OVERFLOW in message.content for message in messages):
+        return tuple(tool for tool in tools if tool is not READER)
+    return tools
 
 
 def copies_an_excerpt(call: ToolCall) -> bool:

@@ -16,7 +16,7 @@ from retinue.agent_loop.additions import prepare_request
 from retinue.agent_loop.coded import answer_prompts
 from retinue.agent_loop.compaction import Compactor
 from retinue.agent_loop.conversation import LoopConversation
-from retinue.agent_loop.long_texts import READER
+from retinue.agent_loop.long_texts import READER, without_idle_reader
 from retinue.agent_loop.opening import Opening, Plan, begin, postpone
 from retinue.agent_loop.parking import park, take_arrivals
 from retinue.agent_loop.recovery import may_have_started, settle_left_behind
@@ -300,9 +300,10 @@ class Rounds:
             messages = conversation.history.view()
             if shorten := getattr(settings.provider, "shorten", None):
                 messages = shorten(messages)
+            request = Request((*instructions, *messages), without_idle_reader(tools, messages))
             requester = Requester(run, settings.limits)
             try:
-                reply = await requester.ask(settings.backends, Request((*instructions, *messages), tools))
+                reply = await requester.ask(settings.backends, request)
             except BackendError as error:
                 if error.kind != "overflow":
                     raise

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from retinue import AgentLoop, Child, CompletionBus, Session
+from retinue import AgentLoop, Child, CompletionBus, Session, Tools
 from retinue.backends import BackendError
 from retinue.protocol import Reply
 
@@ -40,7 +40,19 @@ async def test_a_result_over_the_limit_enters_as_an_excerpt(system, size):
     [result] = model.seen("tool")
     assert len(result.content) <= LIMIT
     assert ("excerpt" in result.content) == (size > LIMIT) == (result.content != "é" * size)
-    assert [[tool.name for tool in request.tools] for request in model.requests] == [["read_overflow"]] * 2
+    offered = [[tool.name for tool in request.tools] for request in model.requests]
+    assert offered == [[], ["read_overflow"] if size > LIMIT else []]
+
+
+@everywhere
+async def test_an_agent_with_tools_has_the_reader_from_the_start_so_that_its_prompt_stays_cached(system):
+    def look() -> str:
+        """Look."""
+        return LONG
+
+    model = Model(call("look"))
+    await AgentLoop([model], provider=Tools(look)).run("go").result
+    assert [[tool.name for tool in each.tools] for each in model.requests] == [["look", "read_overflow"]] * 2
 
 
 @everywhere
@@ -113,5 +125,6 @@ async def test_a_providers_own_refusal_is_taken_for_an_overflow(wire):
         return "fits" if seen.results else [call("look"), call("look")]
 
     with ModelServer(handler) as server:
-        result = await AgentLoop([server.backend(wire)], provider=Recorder(label="x" * 1000)).run("go").result
+        provider = Recorder("look", label="x" * 1000)
+        result = await AgentLoop([server.backend(wire)], provider=provider).run("go").result
     assert result.text == "fits" and not server.rejected

@@ -275,3 +275,11 @@ def test_paths_as_a_small_model_writes_them(root, tool, written, meant):
 def test_a_malformed_call_is_left_for_its_tool(root, arguments):
     malformed = ToolCall("1", "agent", arguments)
     assert SmallTools(Tools(), is_child=False, root=root).expand(malformed) == malformed
+
+
+async def test_an_agent_with_no_tools_is_told_of_none(root):
+    model = Model(["7"])
+    agents = [AgentType("judge", "Judges.", instructions="Judge it.", tools=[])]
+    assert await run(model, root, agents=agents, main_agent="judge") == "7"
+    [request] = model.requests["parent"]
+    assert (request.messages[0].content, request.tools) == ("Judge it.", ())

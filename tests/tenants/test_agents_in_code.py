@@ -148,3 +148,21 @@ async def test_a_childs_question_stays_open_while_the_user_is_asked_even_over_a_
         assert await chat.answer(prompt.id, "Blue.")
         assert (await chat.resume().result).outcome == "completed"
     assert [result.content for result in cast.results("job")] == ["Blue."]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"agents": []}, {"max_depth": 0}, {"deny": ["Agent"]}, {}],
+    ids=["none", "depth", "rule", "some"],
+)
+async def test_a_model_is_told_to_delegate_only_if_it_can(options):
+    model = Model("Hello.")
+    async with Host(model, workspace=False, **{"agents": [WORKER]} | options) as host:
+        await host.run("go").result
+    is_offered = "agent" in [each.name for each in model.requests[0].tools]
+    assert ("Delegate" in model.seen("system")[0].content) == is_offered == (not options)
+
+
+def test_scripts_with_no_agent_to_start_are_refused():
+    with pytest.raises(ValueError, match="scripts need agents"):
+        Host(Model(), workspace=False, scripts=True)

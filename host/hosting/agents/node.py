@@ -112,6 +112,11 @@ class AgentNode:
         is_allowed = self.shown_depth < setup.max_depth and not any(map(self.rules.hides, STARTING))
         return is_allowed and bool(setup.roster.agents)
 
+    @property
+    def _reads_files(self) -> bool:
+        is_listed = self.agent is None or offers(self.agent, "read_file")
+        return bool(self.tree.setup.project) and is_listed and not self.rules.hides("read_file")
+
     def new_loop(self) -> LoopCore:
         setup = self.tree.setup
         # The pool's limit is the one that users set, so the bus has none of its own.
@@ -140,7 +145,7 @@ class AgentNode:
             code=self._code,
             new_workflow=setup.new_workflow,
             # A small agent reads a long text with `read_file`, where that can reach it.
-            reads_long_texts=not (self._is_small and setup.project and self.transcript.path),
+            reads_long_texts=not (self._is_small and self._reads_files and self.transcript.path),
         )
 
     def _instructions(self) -> str:
@@ -150,10 +155,13 @@ class AgentNode:
             if agent
             else [self.tree.terms.instructions]
         )
+        is_ours = agent.builtin if agent else parts[0] == wording.parent(bool(setup.project))
+        if is_ours and not (agent or self._may_delegate):
+            parts = [wording.ALONE]
         if setup.project and self._is_small:
-            is_ours = agent.builtin if agent else self.tree.terms.instructions == wording.parent(True)
             leads = not self.shown_depth and self._may_delegate and (not agent or offers(agent, AGENT))
-            parts = [small.instructions(is_child=not leads), "" if is_ours else parts[0]]
+            ours = small.instructions(is_child=not leads) if leads or self._reads_files else ""
+            parts = [ours, "" if is_ours else parts[0]]
         elif setup.project:
             parts.append(wording.working_folder(self.root))
         parts += [*self.notes, self.memory.text if self.memory else ""]

@@ -84,6 +84,12 @@ class Setup:
     child_budget: Budget | None
     declared: dict[object, Sequence[ToolSpec]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.scripts and not self.roster.agents:
+            raise ValueError(
+                "scripts need agents to start: give agents, or catalog=Catalog() for the built-ins"
+            )
+
     def new_workflow(self, run: RunCore, by: Starter) -> Workflow:
         tool = TASK if self.dialect == "task" else AGENT
         return Workflow(Delegates(tool, self.roster.kind, self.max_live), run, by)

@@ -19,6 +19,7 @@ _PARENT = (
     "things yourself. Delegate work that is large or separate, several jobs at once if they are independent. "
     "The user does not see what agents report, so your last message must hold the whole answer."
 )
+ALONE = "You work for the user. Your last message must hold the whole answer."
 CHILD = (
     "Another agent gave you this job. Only your last message is delivered to it, so put your whole report "
     "there. If you cannot go on without a decision from it, use ask_parent."
