@@ -92,13 +92,13 @@ def _run_seeds(seeds: range, crashes: bool, fleet: bool, print_traces: bool) -> 
 
 def _explore_small_scenarios() -> bool:
     from retinue.testing.scenarios.small import SMALL
-    from retinue.testing.simulator.exploration import Explorer
+    from retinue.testing.simulator.exploration import search
 
     finished = True
     for name, small in SMALL.items():
         with _progress(f"{name}: states", None) as show:
             try:
-                found = Explorer(small.scenario, small.latency, _MAX_STATES, show).run()
+                found = search(small.scenario, small.latency, _MAX_STATES, show)
             except AssertionError:
                 print(f"{name}:")
                 raise

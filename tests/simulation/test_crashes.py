@@ -1,7 +1,7 @@
 """The simulator crashes the host: generated trees, and a user's own scenario."""
 
+import asyncio
 import itertools
-import random
 from collections import defaultdict
 
 import pytest
@@ -11,16 +11,16 @@ from retinue.protocol import ToolCall
 from retinue.protocol import messages as m
 from retinue.stores.base import Batch, Line
 from retinue.system.handle import core_of
+from retinue.system.world import current_world
 from retinue.testing import Scripted, Trace, any_moment, simulate
 from retinue.testing.scenarios.crashed import crashed
 from retinue.testing.scenarios.stage import CountingSession, Stage
-from retinue.testing.simulator.fragile_store import FragileStore
 
 
 def things_in(crashing):
     yield from crashing.history
     notes = []
-    for *_, what in core_of(crashing.trace).all:
+    for *_, what in core_of(crashing.trace):
         if isinstance(what, str):
             notes.append(what)
             yield what
@@ -127,13 +127,16 @@ def test_a_count_of_crashes_that_is_none_is_refused(crashes):
 
 def test_a_write_that_a_kill_catches_is_whole_or_lost():
     left = set()
-    for seed in range(20):
-        store = FragileStore(random.Random(seed))
-        claim = store.claim("chat", bool)
-        store.is_dying = True
-        store.append([Batch(claim, [Line("", 1, b"first"), Line("", 2, b"second")])])
-        store.restart()
+
+    async def scenario(system, store):
         left.add(tuple(store.read("chat", "")))
+        batch = Batch(store.claim("chat", bool), [Line("", 1, b"first"), Line("", 2, b"second")])
+        current_world().start_thread(lambda: store.append([batch]), "store")
+        for _ in range(100):
+            await asyncio.sleep(0)
+
+    for seed in range(20):
+        simulate(scenario, seed=seed, crashes=3)
     assert left == {(), (b"first", b"second")}
 
 

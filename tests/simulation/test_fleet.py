@@ -11,8 +11,16 @@ from retinue.system.handle import core_of
 from retinue.testing import Scripted, Trace, Violation, simulate_fleet
 from retinue.testing.scenarios.served import served
 from retinue.testing.simulator.fleet import FAULTS, Fleet
+from retinue.testing.simulator.world import VirtualWorld
 
-THINGS = ["is sent to", "is cancelled", "another replies to prompt", "another replies to s", "is well again"]
+THINGS = [
+    "is sent to",
+    "is cancelled",
+    "is stopped",
+    "another replies to prompt",
+    "another replies to s",
+    "is well again",
+]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +29,7 @@ def survey():
     for seed in range(40):
         fleet = served(seed)
         fleet.run()
-        notes = "\n".join(what for *_, what in core_of(fleet.trace).all if isinstance(what, str))
+        notes = "\n".join(what for *_, what in core_of(fleet.trace) if isinstance(what, str))
         for thing in [*fleet.history, *(thing for thing in THINGS if thing in notes)]:
             seen[thing].append(seed)
     return seen
@@ -91,14 +99,16 @@ def test_a_request_that_waits_inside_its_chat_ends():
             return await chat.send("Pay.", key="request-1").result
 
     for seed in range(60):
-        fleet = Fleet(lambda request: request(order), shop([], waits=0)[1], seed, 3, 2, None, 50_000)
+        fleet = Fleet(
+            lambda request: request(order), shop([], waits=0)[1], VirtualWorld(seed, max_steps=50_000), 3, 2
+        )
         assert fleet.run().text == "Done."
 
 
 def test_a_wait_of_a_month_takes_few_steps():
     trace = Trace()
     assert simulate_fleet(*shop([], waits=30 * 86400), faults=0, trace=trace) == "Done."
-    assert 30 * 86400 < core_of(trace).all[-1][0] < 40 * 86400
+    assert 30 * 86400 < core_of(trace)[-1][0] < 40 * 86400
 
 
 def test_a_wait_that_nothing_ends_is_a_deadlock():

@@ -13,6 +13,7 @@ from retinue.protocol import records as r
 from retinue.stores.base import StoreUnreachable
 from retinue.system.handle import core_of
 from retinue.testing.simulator.fleet import Fleet
+from retinue.testing.simulator.world import VirtualWorld
 
 from support.harness import Model, call, forever, virtual_time
 from support.memory import MemoryStore
@@ -20,7 +21,7 @@ from support.replicas import Replicas, Shop, visit
 
 
 class Silent(MemoryStore):
-    def signal(self, conversation, data):
+    def signal(self, *signals):
         pass
 
 
@@ -29,13 +30,13 @@ def in_a_fleet(scenario, *turns):
 
     async def play(request):
         await asyncio.sleep(1)
-        await scenario(fleet, *fleet._replicas)
+        await scenario(fleet, *fleet.replicas)
 
     def replica(system, store, version):
         return Host(model, system=system, store=store, workspace=False, worker=True, **Shop().options)
 
     for seed in range(4):
-        model, fleet = Model(*turns), Fleet(play, replica, seed, 2, 0, None)
+        model, fleet = Model(*turns), Fleet(play, replica, VirtualWorld(seed), 2, 0)
         fleet.run()
 
 

@@ -36,7 +36,7 @@ def survey():
 
 
 def things_in(simulation):
-    for _, _, receiver, what in core_of(simulation.trace).all:
+    for _, _, receiver, what in core_of(simulation.trace):
         yield receiver, type(what)
         if isinstance(what, m.Delegate) and what.agent_id:
             yield "an agent is continued"
@@ -50,7 +50,7 @@ def things_in(simulation):
             yield "a child is wedged"
         elif isinstance(what, str) and what.startswith(("injected", "a summary")):
             yield what
-    for run in simulation.host.watch.facts.runs:
+    for run in simulation.port.facts.runs:
         yield f"depth {depth_of(run)}"
         yield f"a run ends for {run.result.get().reason}"
 
@@ -99,7 +99,7 @@ def test_a_seed_gives_the_same_trace_in_any_process():
         "for seed in sorted(range(120), reverse={}):\n"
         "    simulation = generated(seed)\n"
         "    simulation.run()\n"
-        "    print(seed, ascii(simulation.trace._core.all))\n"
+        "    print(seed, ascii(simulation.trace._core))\n"
     )
 
     def traces(hash_seed, backwards):

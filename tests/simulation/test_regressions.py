@@ -13,6 +13,7 @@ from retinue.system.handle import core_of
 from retinue.testing import any_moment, explore, settle, simulate
 from retinue.testing.scenarios.stage import CountingSession, Stage
 from retinue.testing.simulator.simulation import Simulation
+from retinue.testing.simulator.world import VirtualWorld
 
 from support.aimed import Aimed
 from support.harness import virtual_time, wait
@@ -45,7 +46,7 @@ def sabotaged(scenario, sabotage, seeds=SEEDS, latency=0):
     hits = 0
     for seed in seeds:
         aimed = sabotage()
-        Simulation(scenario, seed, latency, sabotage=aimed).run()
+        Simulation(scenario, VirtualWorld(seed), latency, sabotage=aimed).run()
         hits += aimed.hit
     assert hits
 

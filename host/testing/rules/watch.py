@@ -1,7 +1,7 @@
-"""Shows the checkers what happens, and keeps the first breach."""
+"""The host's port, which shows the checkers every message that crosses it, and every event."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from retinue.protocol import AnyEvent, RunEnded
@@ -12,28 +12,31 @@ from retinue.testing.rules.checkers import ANY_EVENT, AT_END, AT_REST, CHECKERS
 from retinue.testing.rules.facts import Facts, RunFacts
 
 
-@dataclass(frozen=True, slots=True)
-class Breach:
-    """`scope` is the run scope, pool or bus that it is about, or 0."""
+class WatchedPort(Port):
+    def __init__(self, report: Callable[[str, str, int], None], new_id: Callable[[], int]) -> None:
+        super().__init__()
+        self.facts, self._report, self.new_id = Facts(self), report, new_id
 
-    rule: str
-    detail: str
-    scope: int = 0
+    def send(self, receiver: m.Address, message: m.ActorMessage) -> None:
+        self._see(message)
+        super().send(receiver, message)
 
+    def _handle(self, message: m.ActorMessage) -> None:
+        self._see(message)
+        super()._handle(message)
 
-class Watch:
-    """A breach is kept and not raised, since the code that is being watched would catch it."""
+    def actor_died(self, address: m.Address) -> None:
+        self.facts.deaths.append(address)
+        super().actor_died(address)
 
-    def __init__(self, port: Port) -> None:
-        self.facts = Facts(port)
-        self.breach: Breach | None = None
+    def _fail(self, scope: int | None, reason: str) -> None:
+        if not (scope is None or self.closed or any(fault.error in reason for fault in self.facts.faults)):
+            self.facts.host_errors.append(reason)
+        super()._fail(scope, reason)
 
-    def report(self, rule: str, detail: str, scope: int = 0) -> None:
-        self.breach = self.breach or Breach(rule, detail, scope)
-
-    def see(self, message: m.ActorMessage) -> None:
-        if isinstance(message, m.Turns) and message.ticket not in self.facts.port.tickets:
-            return  # its drain has failed, so nobody is shown these
+    def _see(self, message: m.ActorMessage) -> None:
+        if self.closed or (isinstance(message, m.Turns) and message.ticket not in self.tickets):
+            return  # nobody is shown the turns of a drain that has failed
         scope = self.facts.scopes.get(message.scope)
         if not (scope and scope.failed):
             self._check(type(message), message.scope, message)
@@ -41,21 +44,19 @@ class Watch:
 
     def follow(self, run: RunCore) -> None:
         facts = self.facts.runs[run] = RunFacts(run)
-        run.stream.listen(functools.partial(self.see_event, facts))
+        run.stream.listen(functools.partial(self._see_event, facts))
 
-    def see_event(self, run: RunFacts, event: AnyEvent) -> None:
+    def _see_event(self, run: RunFacts, event: AnyEvent) -> None:
         self._check(ANY_EVENT, 0, run, event)
         self._check(type(event), 0, run, event)
         run.seq, run.ended = event.seq, type(event) is RunEnded
 
-    def at_rest(self) -> None:
-        if self.facts.port.closed:
-            return
-        for key in self.facts.port.endpoints.keys() & self.facts.scopes.keys():
-            if not self.facts.scopes[key].failed:
+    def check_at_rest(self) -> None:
+        for key in self.endpoints.keys() & self.facts.scopes.keys():
+            if not (self.closed or self.facts.scopes[key].failed):
                 self._check(AT_REST, key, self.facts.scopes[key])
 
-    def at_end(self) -> None:
+    def check_at_end(self) -> None:
         for scope in self.facts.scopes.values():
             if not scope.failed:
                 self._check(AT_REST, scope.id, scope)
@@ -63,9 +64,9 @@ class Watch:
         for question in self.facts.questions.values():
             if not question.outcome.done():
                 detail = f"the question of {question.child.agent_id} was never resolved"
-                self.report("question.swept", detail, question.child.scope.id)
+                self._report("question.swept", detail, question.child.scope.id)
 
     def _check(self, occasion: object, scope: int, *seen: Any) -> None:
         for rule, checker in CHECKERS.get(occasion, ()):
-            if detail := checker(self.facts, *seen):
-                self.report(rule, detail, scope)
+            for detail in checker(self.facts, *seen):
+                self._report(rule, detail, scope)

@@ -22,11 +22,11 @@ from retinue.system.handle import core_of
 from retinue.system.port import SystemFailure
 from retinue.system.system import System
 from retinue.testing.scenarios.improviser import GRACE, Improviser
-from retinue.testing.scenarios.stage import CountingSession, Stage
-from retinue.testing.simulator.loop import any_moment
+from retinue.testing.scenarios.stage import CountingSession
+from retinue.testing.simulator.loop import any_moment, note, report
 from retinue.testing.simulator.sabotage import HANDLER_FAULTS, Harm, Sabotage
 from retinue.testing.simulator.simulation import Simulation
-from retinue.testing.simulator.trace import Trace
+from retinue.testing.simulator.world import VirtualWorld
 from retinue.tools.approvals import PermissionRequest
 
 # Each is switched on or off for a whole scenario, so that some scenarios have none and some many.
@@ -49,9 +49,10 @@ FAULTS = {
     "summary fails": 0.4,
 }
 _MAX_STEPS = 200_000
+_built_in_agents = functools.cache(Catalog)
 
 
-def generated(seed: int, trace: Trace | None = None) -> Simulation[None]:
+def generated(seed: int) -> Simulation[None]:
     """The scenario of this seed under the ordering of this seed, ready to `run`."""
     choose = random.Random(f"scenario {seed}")
     faults = [fault for fault, chance in FAULTS.items() if choose.random() < chance]
@@ -64,34 +65,29 @@ def generated(seed: int, trace: Trace | None = None) -> Simulation[None]:
     kind = AgentScenario if choose.random() < 0.2 else TaskScenario
 
     async def scenario(system: System) -> None:
-        stage = Stage(system)
-        stage.note(f"the {kind.dialect} dialect; faults: {', '.join(faults) or 'none'}")
-        await kind(stage, Improviser(stage, choose, frozenset(faults), kind.dialect)).play()
+        note(f"the {kind.dialect} dialect; faults: {', '.join(faults) or 'none'}")
+        await kind(system, choose, faults).play()
 
-    return Simulation(scenario, seed, choose.choice((0, 0, 1, GRACE)), trace, sabotage, _MAX_STEPS)
+    latency = choose.choice((0, 0, 1, GRACE))
+    return Simulation(scenario, VirtualWorld(seed, max_steps=_MAX_STEPS), latency, sabotage)
 
 
-class GeneratedScenario:
-    dialect: str
-
-    def __init__(self, stage: Stage, cast: Improviser) -> None:
-        self.stage, self.cast, self.choose = stage, cast, cast.choose
-        self._meddlers: list[asyncio.Task[None]] = []
-
+class GeneratedScenario(Improviser):
     async def play(self) -> None:
-        if self.cast.happens("shutdown", 1):
-            self._meddle("the system is left", self.stage.system.__aexit__)
+        self._meddlers: list[asyncio.Task[None]] = []
+        if self.happens("shutdown", 1):
+            self._meddle("the system is left", self.system.__aexit__)
         await self._converse()
         await asyncio.gather(*self._meddlers)
-        await self.stage.finish()
+        await self.finish()
 
     async def _converse(self) -> None:
         raise NotImplementedError
 
     async def _successive_runs(self, start: Callable[[str], Run]) -> None:
         for _ in range(self.choose.choice((1, 1, 2, 3))):
-            run = start(f"[request {self.stage.number()}]")
-            if self.cast.happens("cancel", 0.6):
+            run = start(f"[request {self.number()}]")
+            if self.happens("cancel", 0.6):
                 self._meddle(f"{run.id} is cancelled", run.cancel)
             if self.choose.random() < 0.1:
                 self._meddle(f"{run.id} is steered", functools.partial(run.steer, "one more thing"))
@@ -111,7 +107,7 @@ class GeneratedScenario:
         self._meddlers.append(asyncio.create_task(meddle()))
 
     def _budget(self) -> Budget | None:
-        if not self.cast.happens("budget runs out", 0.6):
+        if not self.happens("budget runs out", 0.6):
             return None
         return self.choose.choice(
             (Budget(max_total_tokens=self.choose.randint(1, 6)), Budget(max_seconds=GRACE))
@@ -132,16 +128,16 @@ class TaskScenario(GeneratedScenario):
 
     def _new_subagents(self) -> Subagents:
         choose = self.choose
-        subagents = self.stage.subagents(
+        subagents = self.subagents(
             self._spawn,
             self._after_hook,
-            inner=self.cast,
+            inner=self,
             background=self._background and choose.random() < 0.9,
             max_live=choose.choice((1, 2, 3, 4, 4)),
             max_identical_spawns=choose.choice((1, 3, 3)),
             identical_spawn_scope=choose.choice(("run", "composer")),
         )
-        if self.cast.happens("cancel", 0.3):
+        if self.happens("cancel", 0.3):
             self._meddle("cancel_children is called", subagents.cancel_children)
         if choose.random() < 0.1:
             self._meddle(
@@ -150,32 +146,32 @@ class TaskScenario(GeneratedScenario):
         return subagents
 
     def _new_loop(self) -> AgentLoop:
-        cast, choose = self.cast, self.choose
+        choose = self.choose
         bus = None
         if self._background and choose.random() < 0.9:
-            bus = CompletionBus(self.stage.system, max_outstanding=choose.choice((1, 16, 16)))
+            bus = CompletionBus(self.system, max_outstanding=choose.choice((1, 16, 16)))
             if choose.random() < 0.1:
                 news = functools.partial(bus.push, Deliverable("news", "Something happened."))
                 self._meddle("the host uses a bus", choose.choice((news, bus.operations)))
-        session = CountingSession(lambda: cast.happens("transcript refuses", 0.1))
+        session = CountingSession(lambda: self.happens("transcript refuses", 0.1))
         subagents = self._shared or self._new_subagents()
-        return self.stage.loop(
-            cast.script,
+        return self.loop(
+            self.script,
             session,
-            provider=Impatient(subagents, cast) if cast.happens("batch abandoned", 0.8) else subagents,
+            provider=Impatient(subagents, self.choose) if self.happens("batch abandoned", 0.8) else subagents,
             bus=bus,
             budget=self._budget(),
-            tool_timeout=GRACE / 2 if cast.happens("never drains", 0.7) else None,
+            tool_timeout=GRACE / 2 if self.happens("never drains", 0.7) else None,
             **({"concurrent_tools": ()} if choose.random() < 0.1 else {}),
         )
 
     def _spawn(self, spec: SpawnSpec) -> Any:
-        stalls = self.cast.happens("spawn stalls", 0.6)
+        stalls = self.happens("spawn stalls", 0.6)
         return self._spawn_slowly(spec, stalls) if stalls or self.choose.random() < 0.2 else self._build(spec)
 
     async def _spawn_slowly(self, spec: SpawnSpec, stalls: bool) -> Any:
         if stalls:
-            await (self.cast.resist() if self.choose.random() < 0.5 else asyncio.sleep(GRACE))
+            await (self.resist() if self.choose.random() < 0.5 else asyncio.sleep(GRACE))
         await any_moment(f"the spawn of {spec.agent_id} goes on")
         child = self._build(spec)
         if stalls:
@@ -183,21 +179,20 @@ class TaskScenario(GeneratedScenario):
         return child
 
     def _build(self, spec: SpawnSpec) -> Any:
-        cast = self.cast
-        if cast.happens("spawn fails", 0.25):
+        if self.happens("spawn fails", 0.25):
             raise RuntimeError("on purpose")
-        if self.choose.random() < 0.25 or cast.happens("will not stop", 0.5):
-            run = Run.start(cast.foreign, system=self.stage.system)
+        if self.choose.random() < 0.25 or self.happens("will not stop", 0.5):
+            run = Run.start(self.foreign, system=self.system)
         else:
             run = self._new_loop().run(spec.prompt)
-        if cast.happens("cancel", 0.1):
+        if self.happens("cancel", 0.1):
             self._meddle(f"{spec.agent_id} is cancelled", run.cancel)
-        return "not a child" if cast.happens("spawn fails", 0.15) else Child(run)
+        return "not a child" if self.happens("spawn fails", 0.15) else Child(run)
 
     def _after_hook(self) -> Awaitable[None] | None:
-        if self.cast.happens("hook raises", 0.4):
+        if self.happens("hook raises", 0.4):
             raise RuntimeError("on purpose")
-        return self._slow_hook() if self.cast.happens("hook raises", 0.5) else None
+        return self._slow_hook() if self.happens("hook raises", 0.5) else None
 
     async def _slow_hook(self) -> None:
         await any_moment("an async hook raises")
@@ -207,14 +202,14 @@ class TaskScenario(GeneratedScenario):
 class Impatient:
     """A provider that may give up on a batch at any step, while the run goes on."""
 
-    def __init__(self, inner: Subagents, cast: Improviser) -> None:
-        self._inner, self._cast = inner, cast
+    def __init__(self, inner: Subagents, choose: random.Random) -> None:
+        self._inner, self._choose = inner, choose
 
     async def tools_for_llm(self) -> list[ToolSpec]:
         return await self._inner.tools_for_llm()
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        if self._cast.choose.random() < 0.4:
+        if self._choose.random() < 0.4:
             return await self._inner.execute_tool_calls(calls)
 
         async def give_up() -> None:
@@ -238,11 +233,11 @@ class AgentScenario(GeneratedScenario):
 
     async def _converse(self) -> None:
         host = Host(
-            self.stage.model(self.cast.script),
+            self.model(self.script),
             workspace=False,
             catalog=_built_in_agents(),
-            system=self.stage.system,
-            tools=self.cast,
+            system=self.system,
+            tools=self,
             allow=self.choose.choice((("ask", "work"), ("ask",))),
             on_permission=self._approve,
             budget=self._budget(),
@@ -253,11 +248,11 @@ class AgentScenario(GeneratedScenario):
         async with host, host.conversation(session=CountingSession()) as chat:
             self._meddle_as_the_person(core_of(chat).borrow())
             await self._successive_runs(chat.run)
-            await self.stage.all_drained()
+            await self.drain()
         self._check_messages()
 
     async def _approve(self, request: PermissionRequest) -> str:
-        await self.cast.pause(f"the person is asked about {request.call_id}")
+        await self.pause(f"the person is asked about {request.call_id}")
         return self.choose.choice(("once", "once", "always", "deny"))
 
     def _meddle_as_the_person(self, conversation: Held) -> None:
@@ -267,7 +262,7 @@ class AgentScenario(GeneratedScenario):
 
         if self.choose.random() < 0.3:
             self._meddle("the person sends a message", send)
-        if self.cast.happens("cancel", 0.5):
+        if self.happens("cancel", 0.5):
             self._meddle(
                 "the person stops an agent",
                 lambda: conversation.deliver(SubagentHalted(agent_id="general-purpose-1")),
@@ -275,18 +270,12 @@ class AgentScenario(GeneratedScenario):
 
     def _check_messages(self) -> None:
         """A message that was accepted is read once, unless its recipient came to a bad end."""
-        stage, facts = self.stage, self.stage.facts
-        messages = stage.messages
-        ends = [(child.agent_id, child.end) for child in facts.children.values()]
+        messages = self.messages
+        ends = [(child.agent_id, child.end) for child in self.facts.children.values()]
         for result in messages:
-            if result.tool_call_id in self.cast.sent:
-                recipient, text = self.cast.sent[result.tool_call_id]
+            if result.tool_call_id in self.sent:
+                recipient, text = self.sent[result.tool_call_id]
                 reads = sum(text in message.content for message in messages)
                 ended_well = all(end and not end.verdict.is_error for name, end in ends if name == recipient)
                 if reads > 1 or (reads == 0 and ended_well and not result.is_error):
-                    stage.report("agent.send", f"{text} was read {reads} times")
-
-
-@functools.cache
-def _built_in_agents() -> Catalog:
-    return Catalog()
+                    report("agent.send", f"{text} was read {reads} times")

@@ -4,22 +4,22 @@ import asyncio
 import contextlib
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from retinue.backends.base import BackendError
-from retinue.protocol import Message, Reply, ToolCall, ToolResult, ToolSpec
-from retinue.runs.context import current_run
+from retinue.backends.base import Backend, BackendError
+from retinue.protocol import Message, Reply, Request, ToolCall, ToolResult, ToolSpec
 from retinue.runs.run import Run
-from retinue.testing.rules.window import AGENT_ID, split_at_unread
-from retinue.testing.scenarios.narrow import Window
-from retinue.testing.scenarios.stage import Stage
-from retinue.testing.simulator.loop import any_moment
+from retinue.system.system import System
+from retinue.testing.scenarios.parts import Narrow, pause, this_run
+from retinue.testing.scenarios.shown import split_at_unread
+from retinue.testing.scenarios.stage import ONE_TOKEN, Stage
 
 MAX_DEPTH = 3
 GRACE = 30.0
 SCHEMA = {"type": "object", "properties": {"way": {"type": "string"}}, "required": ["way"]}
 
+_AGENT_ID = re.compile(r"\b(?:worker|general-purpose)-\d+")
 _ASKER = re.compile(r"(?:^- |Your agent |^)((?:worker|general-purpose)-\d+)(?::| asks)", re.MULTILINE)
 _DELAYS = (1.0, GRACE / 2, GRACE, GRACE, GRACE + 1)  # some end just as a grace does
 
@@ -33,29 +33,25 @@ class Mind:
     askers: list[str] = field(default_factory=list)
 
 
-class Improviser:
+class Improviser(Stage):
     """The model and the tools of every agent in a scenario. `faults` names what may go wrong in it."""
 
-    def __init__(self, stage: Stage, choose: random.Random, faults: frozenset[str], dialect: str) -> None:
-        self.stage, self.choose, self._faults = stage, choose, faults
+    dialect: str
+
+    def __init__(self, system: System, choose: random.Random, faults: Sequence[str]) -> None:
+        super().__init__(system)
+        self.choose, self._faults = choose, faults
         self.sent: dict[str, tuple[str, str]] = {}  # a call of `send_message`: its recipient and its text
-        self._dialect = dialect
         self._children_left = choose.choice((4, 6) if "never drains" in faults else (1, 2, 2, 3, 4, 6))
         self._curiosity = choose.choice((0.0, 0.4, 0.8))
         self._minds: dict[Run, Mind] = {}
-        if "small window" in faults:
-            stage.window = Window(choose.choice((2500, 4000, 6000)), choose.random() < 0.5, self._summarise)
+        self._room = choose.choice((2500, 4000, 6000)) if "small window" in faults else None
 
     def happens(self, fault: str, chance: float) -> bool:
         return fault in self._faults and self.choose.random() < chance
 
     async def pause(self, name: str) -> None:
-        """Not at all, until some later step, or for a while."""
-        draw = self.choose.random()
-        if draw > 0.8:
-            await asyncio.sleep(self.choose.choice(_DELAYS))
-        if 0.35 < draw < 0.9:
-            await any_moment(name)
+        await pause(self.choose, name, _DELAYS)
 
     async def resist(self) -> None:
         """Go on for up to three graces, whatever cancels come."""
@@ -67,18 +63,24 @@ class Improviser:
 
     def padded(self, text: str) -> str:
         """Long enough to fill a small window, if there is one."""
-        lengths = (0, 100, 100, 200, 400, 1500, 4000) if self.stage.window else (0,)
+        lengths = (0, 100, 100, 200, 400, 1500, 4000) if self._room else (0,)
         return text + " word" * self.choose.choice(lengths)
 
     # As a model
+
+    def _backend(self, reply: Callable[[Request], Awaitable[Reply]]) -> Backend:
+        if self._room is None:
+            return super()._backend(reply)
+        return Narrow(reply, self._summarise, self._room, is_told=self.choose.random() < 0.5)
 
     async def _summarise(self) -> Reply:
         """The worst that is still a summary: it names nothing."""
         await self.pause("a summary is written")
         if self.happens("summary fails", 0.6):
             raise BackendError("on purpose", kind=self.choose.choice(("permanent", "overflow")))
-        return self.stage.summary(
-            "" if self.happens("summary fails", 0.5) else self.padded("So far, so good.")
+        self.count_token(this_run())
+        return Reply(
+            "" if self.happens("summary fails", 0.5) else self.padded("So far, so good."), (), ONE_TOKEN
         )
 
     async def script(self, run: Run, messages: Sequence[Message]) -> str | list[ToolCall]:
@@ -97,81 +99,76 @@ class Improviser:
             for _ in range(choose.choice((1, 1, 2, 3))):
                 calls += self._move(mind, depth)
             choose.shuffle(calls)
-        return calls or self.padded(f"answer {self.stage.number()}")
+        return calls or self.padded(f"answer {self.number()}")
 
     def _read(self, mind: Mind, messages: Sequence[Message]) -> None:
         for message in messages:
             if message.role in ("user", "tool") and not message.content.startswith("{"):
-                mind.children += AGENT_ID.findall(message.content)
+                mind.children += _AGENT_ID.findall(message.content)
                 mind.askers += _ASKER.findall(message.content)
 
     def _answers(self, mind: Mind) -> list[ToolCall]:
-        stage, choose, calls = self.stage, self.choose, []
+        choose, calls = self.choose, []
         askers, mind.askers = dict.fromkeys(mind.askers), []
         for asker in askers:
             draw = choose.random()
             if draw < 0.2:
                 continue
             if draw < 0.3:
-                calls.append(stage.call("task_answer", {"agent-id": asker, "decline": True, "reason": "no"}))
-            elif draw < 0.45 and self._dialect == "agent":
+                calls.append(self.call("task_answer", {"agent-id": asker, "decline": True, "reason": "no"}))
+            elif draw < 0.45 and self.dialect == "agent":
                 calls.append(self._send(asker))
             elif draw < 0.45:
-                calls.append(
-                    stage.call("task_answer", {"agent-id": asker, "fields": {"way": f"for {asker}"}})
-                )
+                calls.append(self.call("task_answer", {"agent-id": asker, "fields": {"way": f"for {asker}"}}))
             else:
-                calls.append(stage.answer(asker))
+                calls.append(self.answer(asker))
             if choose.random() < 0.6:
-                calls.insert(choose.randint(0, len(calls)), stage.wait(asker))
+                calls.insert(choose.randint(0, len(calls)), self.wait(asker))
         return calls
 
     def _move(self, mind: Mind, depth: int) -> list[ToolCall]:
-        stage, choose = self.stage, self.choose
+        choose = self.choose
         if self.happens("misuse", 0.2):
             return [self._misuse(mind)]
         if depth and choose.random() < self._curiosity:
-            return [stage.call("ask", {"n": stage.number()})]
+            return [self.call("ask", {"n": self.number()})]
         if mind.children and choose.random() < 0.6:
             child = choose.choice(mind.children)
-            draw = choose.random() if self._dialect == "agent" else 1
+            draw = choose.random() if self.dialect == "agent" else 1
             if draw < 0.45:
                 return [self._send(child)]
-            return [stage.call("task_stop", {"agent-id": child}) if draw < 0.75 else stage.wait(child)]
+            return [self.call("task_stop", {"agent-id": child}) if draw < 0.75 else self.wait(child)]
         if self._children_left > 0 and depth < MAX_DEPTH and (depth == 0 or choose.random() < 0.8):
             self._children_left -= 1
             return [self._start()]
-        return [stage.call("work", {"n": self.padded(str(stage.number()))})] if choose.random() < 0.4 else []
+        return [self.call("work", {"n": self.padded(str(self.number()))})] if choose.random() < 0.4 else []
 
     def _start(self) -> ToolCall:
         prompt = f"job {self.choose.randrange(3)}"
-        if self._dialect == "task":
-            return self.stage.task(prompt)
+        if self.dialect == "task":
+            return self.task(prompt)
         background = self.choose.random() < 0.6
-        return self.stage.call(
-            "agent", {"description": "job", "prompt": prompt, "run_in_background": background}
-        )
+        return self.call("agent", {"description": "job", "prompt": prompt, "run_in_background": background})
 
     def _send(self, agent_id: str) -> ToolCall:
-        text = f"[message {self.stage.number()} for {agent_id}]"
-        call = self.stage.call("send_message", {"to": agent_id, "message": text})
+        text = f"[message {self.number()} for {agent_id}]"
+        call = self.call("send_message", {"to": agent_id, "message": text})
         self.sent[call.id] = agent_id, text
         return call
 
     def _misuse(self, mind: Mind) -> ToolCall:
-        stage = self.stage
-        kind = "worker" if self._dialect == "task" else "general-purpose"
+        kind = "worker" if self.dialect == "task" else "general-purpose"
         someone = self.choose.choice([*mind.children, f"{kind}-1", f"{kind}-2"])
-        mistakes: tuple[Callable[[], ToolCall], ...] = (
-            lambda: stage.wait(someone),
-            lambda: stage.answer(someone),
-            lambda: stage.call("task_answer", {"agent-id": someone, "fields": {"way": 1}}),
-            lambda: stage.call("task_answer", {"agent-id": someone}),
-            lambda: stage.call(self._dialect, {"prompt": "cut off", "in the": "middle"}),
-            lambda: ToolCall("", self._dialect, '{"prompt": '),
-            lambda: stage.call("no_such_tool", {}),
+        mistakes = (
+            self.wait(someone),
+            self.answer(someone),
+            self.call("task_answer", {"agent-id": someone, "fields": {"way": 1}}),
+            self.call("task_answer", {"agent-id": someone}),
+            self.call(self.dialect, {"prompt": "cut off", "in the": "middle"}),
+            ToolCall("", self.dialect, '{"prompt": '),
+            self.call("no_such_tool", {}),
         )
-        return self.choose.choice(mistakes)()
+        return self.choose.choice(mistakes)
 
     # As a provider
 
@@ -179,29 +176,25 @@ class Improviser:
         return [ToolSpec("ask", "Ask the parent.", {}), ToolSpec("work", "Do some work.", {})]
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        run = current_run()
-        assert run is not None
-        return [
-            ToolResult(call.id, await (self.ask(run) if call.name == "ask" else self.work(run)))
-            for call in calls
-        ]
+        tools = {"ask": self._ask, "work": self._work}
+        return [ToolResult(call.id, await tools[call.name](this_run())) for call in calls]
 
-    async def ask(self, run: Run) -> str:
-        return await self.stage.ask(run, SCHEMA if self.choose.random() < 0.15 else None)
+    async def _ask(self, run: Run) -> str:
+        return await self.ask(run, SCHEMA if self.choose.random() < 0.15 else None)
 
-    async def work(self, run: Run) -> str:
+    async def _work(self, run: Run) -> str:
         if self.happens("never drains", 0.6):
             await self.resist()
         await self.pause(f"a tool of {run.agent_id or run.id} ends")
-        return self.padded(f"worked {self.stage.number()}")
+        return self.padded(f"worked {self.number()}")
 
     # As another framework's agent
 
     async def foreign(self, run: Run) -> str:
         """It may ask twice at once, or not wait for the answer, or not stop."""
-        self.stage.spend(run)
+        self.spend(run)
         asked = [
-            asyncio.ensure_future(self.ask(run)) for _ in range(2) if self.choose.random() < self._curiosity
+            asyncio.ensure_future(self._ask(run)) for _ in range(2) if self.choose.random() < self._curiosity
         ]
         if self.happens("will not stop", 0.7):
             await self.resist()
@@ -211,8 +204,8 @@ class Improviser:
             await asyncio.sleep(0)  # its end follows hard on its question
         else:
             await self.pause(f"{run.agent_id} ends")
-        self.stage.spend(run)
-        return self.padded(f"answer {self.stage.number()}")
+        self.spend(run)
+        return self.padded(f"answer {self.number()}")
 
 
 def depth_of(run: Run) -> int:

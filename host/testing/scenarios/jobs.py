@@ -5,13 +5,12 @@ right answer is known beforehand, and a step that is lost or heard twice changes
 """
 
 import itertools
+import json
 import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
-
-import msgspec
 
 from retinue.agent_loop.wording import NOT_RUN_YET, SET_ASIDE
 from retinue.protocol import Message, ToolCall
@@ -79,6 +78,10 @@ class Plan:
         self.prompts = [self._job(0) for _ in range(choose.choice((1, 1, 2)))]
         self.jobs = {job.name: job for prompt in self.prompts for job in prompt.tree()}
         self.steps = {step.name: step for job in self.jobs.values() for step in job.steps}
+        self.is_hooked = choose.random() < 0.4
+        # A child that holds still for a note would keep the slot from a sibling that the note waits for.
+        holds_still = any(step.kind == "hold" for step in self.steps.values())
+        self.max_live = 20 if holds_still else choose.choice((1, 2, 20))
 
     def _job(self, depth: int) -> Job:
         choose = self._choose
@@ -131,6 +134,8 @@ class Reading:
         for each in self.heard:
             if each.origin and each.origin.kind == "outcome":
                 self.results[step_of(each.origin.call_id or "")] = each
+        ends = (each.origin for each in self.heard if each.origin and each.origin.kind == "subagent")
+        self._ended = [step_of(origin.call_id or "") for origin in ends]
         self.unknown = [name for name, each in self.results.items() if each.content.endswith(OUTCOME_UNKNOWN)]
         self.denied = [name for name, each in self.results.items() if each.content.endswith(_DENIED)]
         self._marks = [mark for each in self.heard for mark in MARK.findall(each.content)]
@@ -144,7 +149,7 @@ class Reading:
                 for name in unanswered
             ]
         started = [step for step in self.job.steps if step.job and step.name in self.results]
-        unheard = [step for step in started if step.job and step.job.name not in self._marks]
+        unheard = [step for step in started if step.name not in self._ended]
         if in_foreground := [step for step in unheard if not step.background]:
             return self._waits(in_foreground)
         for steps in self.job.rounds:
@@ -182,7 +187,7 @@ class Reading:
         return self._call(step.name, tool, arguments)
 
     def _call(self, name: str, tool: str, arguments: dict[str, Any]) -> ToolCall:
-        return ToolCall(f"{name}-{self._length}", tool, msgspec.json.encode(arguments).decode())
+        return ToolCall(f"{name}-{self._length}", tool, json.dumps(arguments))
 
 
 def step_of(call_id: str) -> str:

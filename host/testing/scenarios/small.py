@@ -2,33 +2,35 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from retinue.delegation.subagents import Child, Spawn, SpawnSpec
+from retinue.delegation.subagents import Child, Spawn, SpawnSpec, Subagents
 from retinue.protocol import Message, ToolCall
 from retinue.runs.bus import CompletionBus
 from retinue.runs.run import Run
 from retinue.system.handle import core_of
 from retinue.system.system import System
 from retinue.testing.scenarios.stage import Script, Stage
-from retinue.testing.simulator.loop import any_moment, settle
+from retinue.testing.simulator.loop import any_moment, report, settle
 
 _NO_HOOKS: dict[str, Any] = {"on_child_park": None, "on_child_unpark": None}
 
 
-@dataclass(frozen=True)
-class Small:
+class Small(NamedTuple):
     """With `latency`, a timer that is due within so many seconds races the messages."""
 
-    scenario: Callable[[System], Awaitable[None]]
+    play: Callable[[Stage], Awaitable[None]]
     latency: float = 0.0
 
+    async def scenario(self, system: System) -> None:
+        await self.play(stage := Stage(system))
+        await stage.finish()
 
-async def last_slot(system: System) -> None:
+
+async def last_slot(stage: Stage) -> None:
     """Three runs that share one `Subagents` each start a child, and there is room for one."""
-    stage = Stage(system)
     release = asyncio.Event()
 
     async def child() -> str:
@@ -43,45 +45,35 @@ async def last_slot(system: System) -> None:
         await release.wait()
         return result.content
 
-    runs = [Run.start(parent, system=system) for _ in range(3)]
+    for _ in range(3):
+        Run.start(parent, system=stage.system)
     await settle()
     if (live := await subagents.live_count()) != 1:
-        stage.report("guard.atomic", f"three spawns contested one slot, and {live} got it")
+        report("guard.atomic", f"three spawns contested one slot, and {live} got it")
     release.set()
-    for run in runs:
-        await run.result
-    await stage.finish()
 
 
-def _cancel_against_a_life(background: bool) -> Callable[[System], Awaitable[None]]:
-    async def scenario(system: System) -> None:
-        """A cancel against admission, an async `spawn`, the run, its result and its draining."""
-        stage = Stage(system)
+async def cancel_against_a_life(stage: Stage, background: bool = False) -> None:
+    """A cancel against admission, an async `spawn`, the run, its result and its draining."""
 
-        async def child(run: Run) -> str:
-            if not background:  # draining does not involve the bus, and would multiply the states
-                core_of(run).hold_task(asyncio.create_task(any_moment("the child's last tool ends")))
-            await any_moment("the child ends")
-            stage.spend(run)
-            return "answer"
+    async def child(run: Run) -> str:
+        if not background:  # draining does not involve the bus, and would multiply the states
+            core_of(run).hold_task(asyncio.create_task(any_moment("the child's last tool ends")))
+        await any_moment("the child ends")
+        stage.spend(run)
+        return "answer"
 
-        async def spawn(spec: SpawnSpec) -> Child:
-            await any_moment("spawn returns")
-            return Child(Run.start(child, system=system))
+    async def spawn(spec: SpawnSpec) -> Child:
+        await any_moment("spawn returns")
+        return Child(Run.start(child, system=stage.system))
 
-        subagents = stage.subagents(spawn, background=background)
-        bus = CompletionBus(system) if background else None
-        run = stage.loop(_turns([stage.task("job")]), provider=subagents, bus=bus).run("go")
-        await any_moment("the parent is cancelled")
-        run.cancel()
-        await stage.finish()
-
-    return scenario
+    run, _ = _parent(stage, _turns([stage.task("job")]), spawn, background)
+    await any_moment("the parent is cancelled")
+    run.cancel()
 
 
-async def end_against_grace(system: System) -> None:
+async def end_against_grace(stage: Stage) -> None:
     """A stopped child ends, or does not, just as its grace runs out."""
-    stage = Stage(system)
 
     async def child() -> str:
         with contextlib.suppress(asyncio.CancelledError):
@@ -89,16 +81,16 @@ async def end_against_grace(system: System) -> None:
         await asyncio.sleep(1)
         return "answer"
 
-    subagents = stage.subagents(_spawning(stage, child), background=True, cancel_grace=1, drain_grace=1)
-    stage.loop(_turns([stage.task("job")]), provider=subagents, bus=CompletionBus(system)).run("go")
+    script = _turns([stage.task("job")])
+    _, subagents = _parent(
+        stage, script, _spawning(stage, child), background=True, cancel_grace=1, drain_grace=1
+    )
     await asyncio.sleep(10)
     subagents.cancel_children()
-    await stage.finish()
 
 
-async def two_questions(system: System) -> None:
+async def two_questions(stage: Stage) -> None:
     """Two children ask at any moment, against their parent's wait and a cancel."""
-    stage = Stage(system)
     started = asyncio.Event()
 
     async def child(run: Run) -> str:
@@ -107,70 +99,60 @@ async def two_questions(system: System) -> None:
         await stage.ask(run)
         return "answer"
 
-    subagents = stage.subagents(_spawning(stage, child), **_NO_HOOKS)
     script = _turns([stage.task("one"), stage.task("two")], [stage.wait("worker-2")])
-    run = stage.loop(script, provider=subagents).run("go")
+    run, _ = _parent(stage, script, _spawning(stage, child), background=False, **_NO_HOOKS)
     await settle()
     started.set()
     await any_moment("the parent is cancelled")
     run.cancel()
-    await stage.finish()
 
 
-def _answer_and_wait(background: bool) -> Callable[[System], Awaitable[None]]:
-    async def scenario(system: System) -> None:
-        """A question is answered in the batch that waits for its child."""
-        stage = Stage(system)
+async def answer_and_wait(stage: Stage, background: bool = False) -> None:
+    """A question is answered in the batch that waits for its child."""
 
-        async def child(run: Run) -> str:
-            return await stage.ask(run)
+    async def child(run: Run) -> str:
+        return await stage.ask(run)
 
-        async def script(run: Run, messages: Sequence[Message]) -> str | list[ToolCall]:
-            if len(messages) == 1:
-                return [stage.task("job")]
-            if "worker-1 asks" in messages[-1].content:
-                return [stage.wait("worker-1"), stage.answer("worker-1")]
-            return "done"
+    async def script(run: Run, messages: Sequence[Message]) -> str | list[ToolCall]:
+        if len(messages) == 1:
+            return [stage.task("job")]
+        if "worker-1 asks" in messages[-1].content:
+            return [stage.wait("worker-1"), stage.answer("worker-1")]
+        return "done"
 
-        subagents = stage.subagents(_spawning(stage, child), background=background)
-        bus = CompletionBus(system) if background else None
-        stage.loop(script, provider=subagents, bus=bus).run("go")
-        await stage.finish()
-
-    return scenario
+    _parent(stage, script, _spawning(stage, child), background)
 
 
-async def settle_wait_drain(system: System) -> None:
+async def settle_wait_drain(stage: Stage) -> None:
     """A background child ends at any moment, against its parent's `task_wait` and drains."""
-    stage = Stage(system)
 
     async def child() -> str:
         await any_moment("the child ends")
         return "answer"
 
-    subagents = stage.subagents(_spawning(stage, child), background=True)
-    script = _turns([stage.task("job")], [stage.wait("worker-1")])
-    stage.loop(script, provider=subagents, bus=CompletionBus(system)).run("go")
-    await stage.finish()
+    _parent(
+        stage, _turns([stage.task("job")], [stage.wait("worker-1")]), _spawning(stage, child), background=True
+    )
 
 
-def _question_against_end(background: bool) -> Callable[[System], Awaitable[None]]:
-    async def scenario(system: System) -> None:
-        """A child asks, and ends at any moment without waiting for the answer."""
-        stage = Stage(system)
+async def question_against_end(stage: Stage, background: bool = False) -> None:
+    """A child asks, and ends at any moment without waiting for the answer."""
 
-        async def child(run: Run) -> str:
-            asking = asyncio.create_task(stage.ask(run))
-            await any_moment("the child ends")
-            asking.cancel()
-            return "answer"
+    async def child(run: Run) -> str:
+        asking = asyncio.create_task(stage.ask(run))
+        await any_moment("the child ends")
+        asking.cancel()
+        return "answer"
 
-        subagents = stage.subagents(_spawning(stage, child), background=background, **_NO_HOOKS)
-        bus = CompletionBus(system) if background else None
-        stage.loop(_turns([stage.task("job")]), provider=subagents, bus=bus).run("go")
-        await stage.finish()
+    _parent(stage, _turns([stage.task("job")]), _spawning(stage, child), background, **_NO_HOOKS)
 
-    return scenario
+
+def _parent(
+    stage: Stage, script: Script, spawn: Spawn, background: bool, **options: Any
+) -> tuple[Run, Subagents]:
+    subagents = stage.subagents(spawn, background=background, **options)
+    bus = CompletionBus(stage.system) if background else None
+    return stage.loop(script, provider=subagents, bus=bus).run("go"), subagents
 
 
 def _turns(*turns: list[ToolCall]) -> Script:
@@ -189,13 +171,13 @@ def _spawning(stage: Stage, child: Callable[..., Awaitable[str]]) -> Spawn:
 
 SMALL = {
     "last slot": Small(last_slot),
-    "cancel, foreground": Small(_cancel_against_a_life(background=False)),
-    "cancel, background": Small(_cancel_against_a_life(background=True)),
+    "cancel, foreground": Small(cancel_against_a_life),
+    "cancel, background": Small(functools.partial(cancel_against_a_life, background=True)),
     "end against grace": Small(end_against_grace, latency=1),
     "two questions": Small(two_questions),
-    "answer and wait, foreground": Small(_answer_and_wait(background=False)),
-    "answer and wait, background": Small(_answer_and_wait(background=True)),
+    "answer and wait, foreground": Small(answer_and_wait),
+    "answer and wait, background": Small(functools.partial(answer_and_wait, background=True)),
     "settle, wait, drain": Small(settle_wait_drain),
-    "question against end, foreground": Small(_question_against_end(background=False)),
-    "question against end, background": Small(_question_against_end(background=True)),
+    "question against end, foreground": Small(question_against_end),
+    "question against end, background": Small(functools.partial(question_against_end, background=True)),
 }

@@ -3,12 +3,11 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from retinue.protocol import RunResult
-from retinue.testing.rules.conversations import Problem
 from retinue.testing.scenarios.jobs import EFFECTS, MARK, Job, Plan, Reading
+from retinue.testing.simulator.loop import report
 
 _SERIAL = re.compile(r"\(reply (\d+)\)")
 _STORED_WITHIN = 0.5  # seconds
@@ -28,12 +27,9 @@ class Witness:
         self._plan, self._serial = plan, 0
         self._replies: dict[Job, list[_Reply]] = defaultdict(list)
         self._effects: set[str] = set()
-        self._approved: set[str] = set()
-        self._interrupted = self.denies = False
+        self.approved: set[str] = set()
+        self.was_interrupted = self.denies = False
         self.cap: int | None = None
-
-    def interrupted(self) -> None:
-        self._interrupted = True
 
     def lost_unsaved(self, at: float) -> None:
         """The store was last written to at about this time. An agent's newest reply may have missed that."""
@@ -41,53 +37,49 @@ class Witness:
             if replies and replies[-1].at > at - _STORED_WITHIN:
                 replies[-1].may_be_lost = True
 
-    def replied(self, job: Job, at: float, may_be_lost: bool = False) -> str:
-        """The words by which the reply will be known again."""
+    def replied(self, job: Job, at: float, may_be_lost: bool) -> str:
+        """Gives the words by which the reply will be known again."""
         self._serial += 1
         self._replies[job].append(_Reply(self._serial, at, may_be_lost))
         return f"(reply {self._serial})"
 
     def spent_on(self, job: Job) -> tuple[int, int]:
-        """The least and the most that its tree's kept replies can have cost."""
+        """Gives the least and the most that its tree's kept replies can have cost."""
         replies = [reply for each in job.tree() for reply in self._replies[each]]
         return sum(not reply.may_be_lost for reply in replies), len(replies)
 
-    def approved(self, step: str) -> None:
-        self._approved.add(step)
-
-    def problems_in_effect(self, step: str) -> Iterator[Problem]:
+    def check_effect(self, step: str) -> None:
         if step in self._effects:
-            yield "durable.effects", f"the effect of {step} happened twice"
-        if self._plan.steps[step].kind == "approved" and step not in self._approved:
-            yield "durable.prompt", f"{step} ran, and nobody had approved it"
+            report("durable.effects", f"the effect of {step} happened twice")
+        if self._plan.steps[step].kind == "approved" and step not in self.approved:
+            report("durable.prompt", f"{step} ran, and nobody had approved it")
         if self._plan.steps[step].kind == "effect" and self.denies:
-            yield "durable.options", f"{step} ran, though its tool had been denied"
+            report("durable.options", f"{step} ran, though its tool had been denied")
         self._effects.add(step)
 
-    def problems_in_request(self, reading: Reading) -> Iterator[Problem]:
+    def check_request(self, reading: Reading) -> None:
         job, given = reading.job, self._replies[reading.job]
         kept = [int(serial) for reply in reading.replies for serial in _SERIAL.findall(reply.content)]
-        given[:] = [
-            _Reply(each.serial, -math.inf) for each in given if each.serial in kept or not each.may_be_lost
-        ]
-        if kept != (paid := [reply.serial for reply in given]):
-            yield "durable.paid-once", f"{job.name} has had the replies {paid}, and goes on from {kept}"
+        paid = [each.serial for each in given if each.serial in kept or not each.may_be_lost]
+        given[:] = [_Reply(serial, -math.inf) for serial in paid]
+        if kept != paid:
+            report("durable.paid-once", f"{job.name} has had the replies {paid}, and goes on from {kept}")
         prompt = next(each for each in self._plan.prompts if job in each.tree())
         if self.cap is not None and (spent := self.spent_on(prompt)[0]) >= self.cap:
-            yield "durable.budget", f"{job.name} makes a request with {spent} tokens spent of {self.cap}"
+            report("durable.budget", f"{job.name} makes a request with {spent} tokens spent of {self.cap}")
         for name, result in reading.results.items():
             step = self._plan.steps.get(name)
-            is_excused = name in reading.unknown and self._interrupted and step and step.kind in EFFECTS
+            is_excused = name in reading.unknown and self.was_interrupted and step and step.kind in EFFECTS
             if result.is_error and not (is_excused or (self.denies and name in reading.denied)):
-                yield "durable.resume", f"the call {name} of {job.name} failed: {result.content}"
+                report("durable.resume", f"the call {name} of {job.name} failed: {result.content}")
 
-    def problems_in_result(self, job: Job, result: RunResult, hooked: bool) -> Iterator[Problem]:
-        hooks = [f"{each.name}_hooked" for each in job.tree() if hooked and each is not job]
+    def check_result(self, job: Job, result: RunResult) -> None:
+        hooks = [f"{each.name}_hooked" for each in job.tree() if self._plan.is_hooked and each is not job]
         right, marks = sorted([*job.marks(), *hooks]), sorted(MARK.findall(result.text))
         if result.reason == "budget-exhausted" and self.cap is not None:
             if (spent := self.spent_on(job)[1]) < self.cap:
-                yield "durable.budget", f"{job.name} was stopped with {spent} tokens spent of {self.cap}"
+                report("durable.budget", f"{job.name} was stopped with {spent} tokens spent of {self.cap}")
         elif result.outcome != "completed":
-            yield "durable.resume", f"{job.name} is {result.outcome}: {result.reason}, {result.detail}"
+            report("durable.resume", f"{job.name} is {result.outcome}: {result.reason}, {result.detail}")
         elif marks != right:
-            yield "durable.same", f"the answer of {job.name} has {marks}, and should have {right}"
+            report("durable.same", f"the answer of {job.name} has {marks}, and should have {right}")

@@ -1,25 +1,28 @@
-"""The database of a simulated fleet: the production SQL on SQLite, with the leases that PostgreSQL has."""
+"""The simulator's database: the production SQL on SQLite, which can have the leases that PostgreSQL has."""
 
 import functools
-import random
+import math
 import sqlite3
+import weakref
 from collections.abc import Callable, Sequence
 
 from retinue.stores import sql
-from retinue.stores.base import Signal, StoreUnreachable
-from retinue.testing.simulator.loop import Moment, VirtualLoop, VirtualWorld
+from retinue.stores.base import Batch, ClaimLost, Signal, StoreUnreachable, TranscriptError
+from retinue.stores.sql_store import SqlStore
+from retinue.testing.simulator.loop import Moment, VirtualLoop, virtual_loop
+from retinue.testing.simulator.world import VirtualWorld
 
-_LEASE = 10.0
 _WORDS = {
     "text": "text",
     "bytes": "blob",
-    "clock": "clock()",
-    "held": "(claim IS NOT NULL AND expires > clock())",
-    "expiry": f"clock() + {_LEASE}",
+    "clock": ":clock",
+    "held": "(claim IS NOT NULL AND expires > :clock)",
+    "expiry": ":expiry",
     "differs_from": "IS NOT",
     "materialized": "",
     "skip_locked": "",
 }
+_spare: list[sqlite3.Connection] = []  # to prepare the statements anew would take a fifth of a seed's time
 
 
 @functools.cache
@@ -29,50 +32,53 @@ def _in_dialect(statement: str, columns: tuple[str, ...] = ()) -> str:
     return text.replace("ANY(ARRAY(", "((").replace("greatest(", "max(")
 
 
-class Server:
-    """The seed decides which share of the signals it loses: none, some or all."""
+def _empty_database() -> sqlite3.Connection:
+    if _spare:
+        connection = _spare.pop()
+        for (table,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+            connection.execute(f"DELETE FROM {table}")
+        return connection
+    connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    connection.create_function("split_part", 3, lambda text, mark, place: text.split(mark)[place - 1])
+    connection.executescript(f"PRAGMA page_size = 1024; {_in_dialect(sql.SCHEMA)}")
+    return connection
 
-    def __init__(self, world: VirtualWorld, choose: random.Random) -> None:
-        self.choose, self._world, self._loss = choose, world, choose.choice((0, 0, 0.3, 1))
-        self.listeners: dict[Link, sql.Hear] = {}
-        self.connection = connection = sqlite3.connect(":memory:", isolation_level=None)
-        connection.create_function("clock", 0, world.now)
-        connection.create_function("split_part", 3, lambda text, mark, place: text.split(mark)[place - 1])
-        connection.executescript(f"PRAGMA page_size = 1024; {_in_dialect(sql.SCHEMA)}")
+
+class Server:
+    """A claim lasts `lease` seconds, or else until it is released. `loss` is the share of signals lost."""
+
+    def __init__(self, world: VirtualWorld, lease: float | None = None, loss: float = 0) -> None:
+        self.world, self.lease, self.loss = world, lease, loss
+        self.listeners: dict[Link, tuple[VirtualLoop, sql.Hear]] = {}
+        self._connection = _empty_database()
+        weakref.finalize(self, _spare.append, self._connection)
 
     def run(self, steps: Sequence[sql.Step]) -> list[sql.Row]:
         rows: list[sql.Row] = []
-        self.connection.execute("BEGIN")
+        times = {"clock": self.world.now(), "expiry": self.world.now() + (self.lease or math.inf)}
+        self._connection.execute("BEGIN")
         try:
-            with self.connection:
+            with self._connection:
                 for statement, values in steps:
                     columns = tuple(values[0]) if isinstance(values, list) else ()
                     for row in values if isinstance(values, list) else [values]:
-                        rows += self.connection.execute(_in_dialect(statement, columns), row)
+                        rows += self._connection.execute(_in_dialect(statement, columns), {**row, **times})
                     if statement in (sql.FENCE, sql.POST):
-                        self._world.last_write = self._world.time
+                        self.world.last_write = self.world.time
         except sqlite3.IntegrityError as error:
             raise sql.Refused(str(error)) from None
         return rows
-
-    def signal(self, sender: "Link", conversation: str, data: bytes) -> None:
-        for link, hear in self.listeners.items():
-            if not (link is sender or link.fails() or self.choose.random() < self._loss):
-                arrive = functools.partial(hear, conversation, data)
-                link.loop.moments.append(Moment("store thread hears a signal", arrive))
 
 
 class Link:
     """One process's way to the server, as a `sql.Database`. `failing` is the share of its calls that fail."""
 
-    lease: float | None = _LEASE
-
-    def __init__(self, server: Server, name: str, loop: VirtualLoop) -> None:
-        self._server, self._name, self.loop = server, name, loop
-        self.failing = 0.0
+    def __init__(self, server: Server, name: str = "host") -> None:
+        self._server, self._name, self._random = server, name, server.world.random
+        self.lease, self.failing = server.lease, 0.0
 
     def fails(self) -> bool:
-        return self._server.choose.random() < self.failing
+        return self._random() < self.failing
 
     def writer(self) -> str:
         return self._name
@@ -93,11 +99,36 @@ class Link:
 
     def signal(self, signals: Sequence[Signal]) -> None:
         for signal in () if self.fails() else signals:
-            self._server.signal(self, *signal)
+            for link, (loop, hear) in self._server.listeners.items():
+                if not (link is self or link.fails() or self._random() < self._server.loss):
+                    loop.moments.append(
+                        Moment("store thread hears a signal", functools.partial(hear, *signal))
+                    )
 
     def listen(self, hear: sql.Hear) -> Callable[[], None]:
-        self._server.listeners[self] = hear
+        self._server.listeners[self] = virtual_loop(), hear
         return self.close
 
     def close(self) -> None:
         self._server.listeners.pop(self, None)
+
+
+class FragileStore(SqlStore):
+    """One process at a time writes to it. Until `away_until`, a write fails, and may have landed."""
+
+    def __init__(self, world: VirtualWorld) -> None:
+        super().__init__(Link(Server(world)))
+        self._world, self.away_until, self.is_dead = world, 0.0, False
+
+    def append(self, batches: Sequence[Batch]) -> Sequence[TranscriptError | None]:
+        if self.is_dead:
+            return [ClaimLost("the process is dead") for _ in batches]
+        if self._world.time >= self.away_until:
+            return super().append(batches)
+        super().append([batch for batch in batches if self._world.random() < 0.4])
+        return [StoreUnreachable("the store is away") for _ in batches]
+
+    def restart(self) -> None:
+        """The dead process's claims have expired, and any outage is over."""
+        self.close()
+        self.away_until, self.is_dead = 0.0, False

@@ -6,34 +6,26 @@ always bring it to the same place. So it is replayed once for each sequence of i
 handles each post once in each of its states, and the rest of the search is look-ups.
 """
 
+import contextlib
 import copy
 import dataclasses
 import gc
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from retinue.actors import four_actors
 from retinue.actors.logic import Logic
-from retinue.protocol.messages import ActorMessage, Address
 from retinue.system.handle import core_of
-from retinue.testing.rules.watch import Breach
-from retinue.testing.simulator.host_side import Scenario, leftovers, running
-from retinue.testing.simulator.host_tree import HostNode, HostTree, Input
-from retinue.testing.simulator.network import Channel
-from retinue.testing.simulator.real_threads import NO_THREADS
-from retinue.testing.simulator.trace import Trace, Violation
+from retinue.testing.simulator.host_tree import HostNode, HostTree, Input, Post
+from retinue.testing.simulator.process import Scenario, leftovers, simulating
+from retinue.testing.simulator.trace import Trace, Violation, short_story
 
-_ACTORS: tuple[Address, ...] = ("composer", "supervisor", "broker", "bus")
-_CHANNELS: list[Channel] = [(a, b) for a in ("host", *_ACTORS) for b in (*_ACTORS, "host") if a != b]
-_CHANNEL_INDEX = {channel: index for index, channel in enumerate(_CHANNELS)}
 _REPORT_EVERY = 20_000
 
-Posts = tuple[tuple[Address, tuple[ActorMessage, ...]], ...]
-Channels = tuple[tuple[int, int], ...]  # channel and post, as numbers, sorted by channel alone
-State = tuple[HostNode, tuple["ActorNode", ...], Channels]
-Move = tuple[int, int] | Input
+State = tuple[HostNode, tuple["_ActorNode", ...], tuple[Post, ...]]  # the posts are sorted by channel alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,55 +42,44 @@ def explore(scenario: Scenario[Any], *, latency: float = 0.0, max_states: int = 
 
     The scenario is started many times, and must do the same whenever the same happens to it.
     """
-    return Explorer(scenario, latency, max_states).run()
+    return search(scenario, latency, max_states, lambda states: None)
+
+
+def search(
+    scenario: Scenario[Any], latency: float, max_states: int, on_progress: Callable[[int], object]
+) -> Exploration:
+    if max_states < 1:
+        raise ValueError(f"max_states must be at least 1, not {max_states!r}")
+    with simulating(), contextlib.closing(HostTree(scenario, latency)) as host:
+        return _Explorer(host).run(max_states, on_progress)
 
 
 @dataclass(slots=True, eq=False)
-class ActorNode:
+class _ActorNode:
     logic: Logic
-    after: dict[int, tuple["ActorNode", Posts]] = field(default_factory=dict)  # by post
+    after: dict[Post, tuple["_ActorNode", list[Post]]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class _Frame:
     state: State
-    moves: Iterator[Move]
-    move: Move | None = None
+    moves: Iterator[Input]
+    move: Input | None = None
     orderings: int = 0
 
 
-class Explorer:
-    def __init__(
-        self,
-        scenario: Scenario[Any],
-        latency: float,
-        max_states: int,
-        on_progress: Callable[[int], object] | None = None,
-    ) -> None:
-        if max_states < 1:
-            raise ValueError(f"max_states must be at least 1, not {max_states!r}")
-        if not latency >= 0:
-            raise ValueError(f"latency must not be negative, not {latency!r}")
-        self.host = HostTree(scenario, latency)
-        self._max_states, self._on_progress = max_states, on_progress
-        self._actor_nodes: dict[Hashable, ActorNode] = {}
-        self._posts: list[tuple[ActorMessage, ...]] = []
-        self._post_numbers: dict[tuple[ActorMessage, ...], int] = {}
-        self._orderings: dict[State, int] = {}  # from each state whose successors have all been seen
+class _Explorer:
+    def __init__(self, host: HostTree) -> None:
+        self._host = host
+        self._actor_nodes: dict[Hashable, _ActorNode] = {}
+        self._actors = tuple(map(self._node_of, four_actors()))
+        self._places = {actor.logic.address: place for place, actor in enumerate(self._actors)}
         self._path: list[_Frame] = []
 
-    def run(self) -> Exploration:
-        with running(None):
-            try:
-                return self._search()
-            finally:
-                self.host.close()
-
-    def _search(self) -> Exploration:
-        by_address = {logic.address: logic for logic in four_actors()}
-        actors = tuple(self._node_of(by_address[address]) for address in _ACTORS)
-        root, path, known = self.host.start(), self._path, self._orderings
-        self._enter((root, actors, self._sent((), "host", root.posts)))
+    def run(self, max_states: int, on_progress: Callable[[int], object]) -> Exploration:
+        known: dict[State, int] = {}  # the orderings from each state whose successors have all been seen
+        root, path = self._host.root, self._path
+        self._enter((root, self._actors, _sent((), root.posts)))
         while True:
             frame = path[-1]
             frame.move = next(frame.moves, None)
@@ -109,83 +90,61 @@ class Explorer:
                 path[-1].orderings += orderings
             elif seen := known.get(state := self._after(frame.state, frame.move)):
                 frame.orderings += seen
-            elif (states := len(known) + len(path)) >= self._max_states:
+            elif (states := len(known) + len(path)) >= max_states:
                 return Exploration(states, sum(frame.orderings for frame in path), False)
             else:
                 self._enter(state)
                 if states % _REPORT_EVERY == 0:
                     gc.collect(0)  # the hosts that are done with
-                    if self._on_progress:
-                        self._on_progress(states)
+                    on_progress(states)
 
     def _enter(self, state: State) -> None:
-        host, actors, channels = state
-        if host.error and not (host.breach and host.breach.rule == NO_THREADS):
-            host.error.add_note(f"in this ordering:\n{core_of(self._trace()).shortened(0).story()}")
+        host, actors, posts = state
+        if host.error:
+            host.error.add_note(f"in this ordering:\n{short_story(self._trace())}")
             raise host.error
-        breach: Breach | None = host.breach
-        if breach is None and host.wound_down:
-            breach = leftovers(actor.logic for actor in actors)
-        if breach:
+        if breach := host.breach or (host.wound_down and leftovers(actor.logic for actor in actors)):
             raise Violation(breach.rule, breach.detail, None, self._trace(), breach.scope)
-        moves: list[Move] = []
-        if not host.done:
-            moves += [post for i, post in enumerate(channels) if i == 0 or channels[i - 1][0] != post[0]]
-            moves += host.own_moves
-            if not channels:
-                moves += host.rests
+        firsts = [post for i, post in enumerate(posts) if i == 0 or posts[i - 1].channel != post.channel]
+        moves: list[Input] = [] if host.done else [*firsts, *host.moves, *(() if posts else host.rests)]
         self._path.append(_Frame(state, iter(moves)))
 
-    def _after(self, state: State, move: Move) -> State:
-        host, actors, channels = state
-        if not isinstance(move, tuple):
-            host = self.host.after(host, move)
-            return host, actors, self._sent(channels, "host", host.posts)
-        position = channels.index(move)
-        channels = channels[:position] + channels[position + 1 :]
-        receiver, post = _CHANNELS[move[0]][1], move[1]
-        if receiver == "host":
-            host = self.host.after_post(host, post, self._posts[post])
-            return host, actors, self._sent(channels, "host", host.posts)
-        index = _ACTORS.index(receiver)
-        actor, posts = actors[index].after.get(post) or self._handle(actors[index], post)
-        return host, (*actors[:index], actor, *actors[index + 1 :]), self._sent(channels, receiver, posts)
+    def _after(self, state: State, move: Input) -> State:
+        host, actors, posts = state
+        if isinstance(move, Post):
+            position = posts.index(move)
+            posts = posts[:position] + posts[position + 1 :]
+            if (place := self._places.get(move.channel[1])) is not None:
+                actor, sent = actors[place].after.get(move) or self._handle(actors[place], move)
+                return host, (*actors[:place], actor, *actors[place + 1 :]), _sent(posts, sent)
+        host = self._host.after(host, move)
+        return host, actors, _sent(posts, host.posts)
 
-    def _handle(self, actor: ActorNode, post: int) -> tuple[ActorNode, Posts]:
+    def _handle(self, actor: _ActorNode, post: Post) -> tuple[_ActorNode, list[Post]]:
         logic = copy.deepcopy(actor.logic)
-        for message in self._posts[post]:
+        for message in post.messages:
             logic.receive(message)
-        posts = tuple((receiver, tuple(messages)) for receiver, messages in logic.take_outbox().items())
-        actor.after[post] = self._node_of(logic), posts
+        sent = [self._host.post((logic.address, to), tuple(each)) for to, each in logic.take_outbox().items()]
+        actor.after[post] = self._node_of(logic), sent
         return actor.after[post]
 
-    def _node_of(self, logic: Logic) -> ActorNode:
-        return self._actor_nodes.setdefault((logic.address, _frozen(vars(logic), {})), ActorNode(logic))
-
-    def _sent(self, channels: Channels, sender: Address, posts: Posts) -> Channels:
-        if not posts:
-            return channels
-        added = [(_CHANNEL_INDEX[sender, receiver], self._number(post)) for receiver, post in posts]
-        return tuple(sorted((*channels, *added), key=lambda entry: entry[0]))
-
-    def _number(self, post: tuple[ActorMessage, ...]) -> int:
-        number = self._post_numbers.setdefault(post, len(self._posts))
-        if number == len(self._posts):
-            self._posts.append(post)
-        return number
+    def _node_of(self, logic: Logic) -> _ActorNode:
+        return self._actor_nodes.setdefault((logic.address, _frozen(vars(logic), {})), _ActorNode(logic))
 
     def _trace(self) -> Trace:
-        trace = Trace()
+        steps = core_of(trace := Trace())
         for frame in self._path:
             host, move = frame.state[0], frame.move
             assert move is not None
-            if isinstance(move, tuple):
-                for message in self._posts[move[1]]:
-                    core_of(trace).add(host.time, *_CHANNELS[move[0]], message)
-            after = self._after(frame.state, move)[0]
-            if after is not host:
-                core_of(trace).all += after.notes
+            if isinstance(move, Post):
+                steps += [(host.time, *move.channel, message) for message in move.messages]
+            if move in host.after:
+                steps += host.after[move].notes
         return trace
+
+
+def _sent(posts: tuple[Post, ...], more: list[Post]) -> tuple[Post, ...]:
+    return tuple(sorted((*posts, *more), key=attrgetter("channel"))) if more else posts
 
 
 def _frozen(value: Any, seen: dict[int, int]) -> Hashable:

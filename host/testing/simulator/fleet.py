@@ -2,25 +2,25 @@
 
 import asyncio
 import contextlib
-import random
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from retinue.stores.base import Store, StoreUnreachable
 from retinue.stores.sql_store import SqlStore
 from retinue.system.future import Promise
-from retinue.system.handle import core_of
 from retinue.system.system import System
 from retinue.testing.simulator.database import Link, Server
-from retinue.testing.simulator.host_side import running
-from retinue.testing.simulator.simulation import MAX_STEPS, Simulation
+from retinue.testing.simulator.simulation import Simulation, check_count
 from retinue.testing.simulator.trace import Trace
+from retinue.testing.simulator.world import VirtualWorld
 
 T = TypeVar("T")
 Request = Callable[[Callable[[Any], Awaitable[Any]]], Awaitable[Any]]
 Start = Callable[[System, Store, int], contextlib.AbstractAsyncContextManager[Any]]
 
 FAULTS = ("killed", "frozen", "cut off", "half cut off", "replaced")
+_LEASE = 10.0
 _SECONDS = (0.3, 3, 15, 45)  # on both sides of a lease, and of a writer's patience
 _RETRY_AFTER = 0.5
 
@@ -40,20 +40,21 @@ def simulate_fleet(
     awaits `work(host)` in one of them, and again in another if that one ends or cannot reach the store.
     Up to `faults` times, a process is killed, frozen, cut off from the store or replaced by a new version.
     """
-    return Fleet(scenario, replica, seed, hosts, faults, trace).run()
+    return Fleet(scenario, replica, VirtualWorld(seed, trace), hosts, faults).run()
 
 
-class _Replica:
+class _Replica(Simulation[None]):
     """`serving` is what the application gave, for as long as it takes requests."""
 
-    def __init__(self, start: Start, version: int, server: Server, process: Callable[..., Simulation[None]]):
-        self.process = process(lambda system: self._serve(start(system, SqlStore(self.link), version)))
-        self.name, self.loop = f"host {self.process.processes - 1}", self.process.host.loop
-        self.link: Link = Link(server, self.name, self.loop)
+    def __init__(self, start: Start, version: int, server: Server, name: str) -> None:
+        super().__init__(
+            lambda system: self._serve(start(system, SqlStore(self.link), version)), server.world
+        )
+        self.name, self.is_frozen = name, False
+        self.link: Link = Link(server, name)
         self.serving: Any = None
-        self.is_frozen = False
         self.told_to_stop: Promise[None] = Promise(None)
-        self.requests: dict[asyncio.Task[Any], None] = {}
+        self._requests: list[asyncio.Task[Any]] = []
 
     @property
     def is_well(self) -> bool:
@@ -63,20 +64,29 @@ class _Replica:
         async with application as self.serving:
             await self.told_to_stop
             self.serving = None
-            for task in self.requests:
+            for task in self._requests:
                 task.cancel()
-            await asyncio.gather(*self.requests, return_exceptions=True)
+            await asyncio.gather(*self._requests, return_exceptions=True)
 
     def take(self, work: Callable[[Any], Awaitable[T]]) -> "Promise[asyncio.Task[T]]":
         async def handle() -> T:
             return await work(self.serving)
 
         ended: Promise[asyncio.Task[T]] = Promise(None)
-        task = self.loop.create_task(handle())
-        self.requests[task] = None
-        task.add_done_callback(self.requests.pop)
+        self._requests.append(task := self.loop.create_task(handle()))
+        task.add_done_callback(self._requests.remove)
         task.add_done_callback(ended.resolve)
         return ended
+
+    def heal(self) -> None:
+        self.loop.note(f"{self.name} is well again")
+        self.is_frozen, self.link.failing = False, 0
+
+    def close(self) -> None:
+        """What its `finally` blocks do is not stored."""
+        self.link.failing = 1
+        self.link.close()
+        super().close()
 
 
 class Fleet(Generic[T]):
@@ -89,32 +99,26 @@ class Fleet(Generic[T]):
         self,
         scenario: Callable[[Request], Awaitable[T]],
         start: Start,
-        seed: int,
+        world: VirtualWorld,
         hosts: int,
         faults: int,
-        trace: Trace | None,
-        max_steps: int = MAX_STEPS,
     ) -> None:
-        for name, count, least in (("hosts", hosts, 1), ("faults", faults, 0)):
-            if not (isinstance(count, int) and count >= least):
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}")
-        self._outside = Simulation(lambda _: self._play(scenario), seed, trace=trace, max_steps=max_steps)
-        self._newest: Simulation[Any] = self._outside
-        self._start, self._seed, self._hosts, self._faults = start, seed, hosts, faults
-        self._choose, self._max_steps = random.Random(f"fleet {seed}"), max_steps
-        self.trace, self.loop = self._outside.trace, self._outside.host.loop
-        self.note, self.report = self._outside.host.core.note, self._outside.host.watch.report
-        self.loop.world.loses_signals = True
-        self._server = Server(self.loop.world, self._choose)
-        self.store = SqlStore(Link(self._server, "outside", self.loop))
+        check_count("hosts", hosts, 1)
+        check_count("faults", faults, 0)
+        self._outside = Simulation(lambda _: self._play(scenario), world)
+        self.trace, self.loop, self._choose = world.trace, self._outside.loop, world.choose
+        self._start, self._hosts, self._faults = start, hosts, faults
+        world.loses_signals = True
+        self.server = Server(world, _LEASE, loss=self._choose.choice((0, 0, 0.3, 1)))
+        self.store = SqlStore(Link(self.server, "outside"))
         self.on_fault: Callable[[str, float], object] = lambda fault, seconds: None
         self.history: list[str] = []
-        self._replicas: list[_Replica] = []
-        self._version, self._until_fault = 0, self._gap()
+        self.replicas: list[_Replica] = []
+        self._numbers, self._until_fault = itertools.count(1), self._gap()
 
     async def request(self, work: Callable[[Any], Awaitable[Any]]) -> Any:
         while True:
-            if serving := [each for each in self._replicas if each.serving is not None]:
+            if serving := [each for each in self.replicas if each.serving is not None]:
                 task = await self._choose.choice(serving).take(work)
                 if not (task.cancelled() or isinstance(task.exception(), StoreUnreachable)):
                     return task.result()
@@ -125,54 +129,54 @@ class Fleet(Generic[T]):
             self._add_replica()
         result = await scenario(self.request)
         self._hosts = self._faults = 0
-        for replica in self._replicas:
+        for replica in self.replicas:
             replica.told_to_stop.resolve(None)
-        while self._replicas:
+        while self.replicas:
             await asyncio.sleep(1)
         return result
 
     def _add_replica(self) -> None:
-        def process(serve: Callable[[System], Awaitable[None]]) -> Simulation[None]:
-            self._newest = Simulation(serve, self._seed, 0, self.trace, None, self._max_steps, self._newest)
-            return self._newest
-
         if self._hosts:
-            self._replicas.append(_Replica(self._start, self._version, self._server, process))
+            version, name = self.history.count("replaced"), f"host {next(self._numbers)}"
+            self.replicas.append(_Replica(self._start, version, self.server, name))
 
-    # Taking turns
+    def _remove(self, replica: _Replica) -> None:
+        self.replicas.remove(replica)
+        replica.close()
 
     def run(self) -> T:
-        with contextlib.closing(self._server.connection), self._outside.alive():
+        with self._outside.alive():
             try:
                 while not self._outside.is_over:
                     self._take_a_turn()
                 return self._outside.finish()
             finally:
-                for replica in list(self._replicas):
-                    self._remove(replica)
+                for replica in self.replicas:
+                    replica.close()
 
     def _take_a_turn(self) -> None:
         """The clock moves only when no process that can run has anything to do."""
-        awake = {self._outside: None} | {each.process: each for each in self._replicas if not each.is_frozen}
-        busy = [process for process in awake if process.is_busy]
-        process = self._choose.choice(busy) if busy else min(awake, key=_next_wake)
-        replica = awake[process]
-        with running(process.host.loop):
-            for _ in range(self._choose.choice((1, 3, 10, 50))):
-                process.advance(1)
-                self._until_fault -= 1
-                if not (self._until_fault and process.is_busy):
-                    break
-            if replica and process.is_over:
-                process.finish()
-        if replica and process.is_over:
-            self._remove(replica)
-            self.note(f"{replica.name} has stopped")
+        awake: list[Simulation[Any]] = [
+            self._outside,
+            *(each for each in self.replicas if not each.is_frozen),
+        ]
+        if busy := [process for process in awake if process.is_busy]:
+            process = self._choose.choice(busy)
+            before = process.step
+            process.advance(min(self._choose.choice((1, 3, 10, 50)), self._until_fault), may_rest=False)
+            self._until_fault -= process.step - before
+        else:
+            process = min(awake, key=lambda each: 0 if each.loop.settling else each.loop.next_timer())
+            process.advance(1)
+        if isinstance(process, _Replica) and process.is_over:
+            process.finish()
+            self._remove(process)
+            self.loop.note(f"{process.name} has stopped")
         if not self._until_fault:
             self._until_fault = self._gap()
-            well = [each for each in self._replicas if each.is_well]
+            well = [each for each in self.replicas if each.is_well]
             if well and len(self.history) < self._faults:
-                self._harm(replica if replica in well else self._choose.choice(well))
+                self._harm(next((each for each in well if each is process), self._choose.choice(well)))
 
     def _gap(self) -> int:
         return 1 + self._choose.randrange(self._choose.choice((100, 400, 1000, 2000)))
@@ -180,41 +184,17 @@ class Fleet(Generic[T]):
     def _harm(self, replica: _Replica) -> None:
         fault, seconds = self._choose.choice(FAULTS), self._choose.choice(_SECONDS)
         self.history.append(fault)
-        self.note(
-            f"{replica.name} is {fault}" + ("" if fault in ("killed", "replaced") else f" for {seconds:g} s")
-        )
+        how_long = "" if fault in ("killed", "replaced") else f" for {seconds:g} s"
+        self.loop.note(f"{replica.name} is {fault}{how_long}")
         self.on_fault(fault, seconds)
         if fault == "killed":
-            with running(replica.loop):
-                for moment in [moment for moment in replica.loop.moments if moment.lane == "store"]:
-                    if self._choose.random() < 0.5:
-                        moment.happen()
+            replica.cut_short()
             self._remove(replica)
             self.loop.call_later(seconds, self._add_replica)
         elif fault == "replaced":
-            self._version += 1
             self._add_replica()
             replica.told_to_stop.resolve(None)
         else:
             replica.is_frozen = fault == "frozen"
             replica.link.failing = {"cut off": 1, "half cut off": 0.5}.get(fault, 0)
-            self.loop.call_later(seconds, self._heal, replica)
-
-    def _heal(self, replica: _Replica) -> None:
-        self.note(f"{replica.name} is well again")
-        replica.is_frozen, replica.link.failing = False, 0
-
-    def _remove(self, replica: _Replica) -> None:
-        """What its `finally` blocks then do is neither stored nor told."""
-        self._replicas.remove(replica)
-        replica.link.failing = 1
-        replica.link.close()
-        core_of(self.trace).closed = True
-        with running(replica.loop):
-            replica.process.host.close()
-        core_of(self.trace).closed = False
-
-
-def _next_wake(process: Simulation[Any]) -> float:
-    when = 0 if process.host.loop.settling else process.host.loop.next_timer()
-    return float("inf") if when is None else when
+            self.loop.call_later(seconds, replica.heal)

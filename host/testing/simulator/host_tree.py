@@ -1,152 +1,129 @@
 """The host as a tree: a node for each sequence of inputs that it has been given."""
 
-import asyncio
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from retinue.protocol.messages import ActorMessage, Address
-from retinue.system.handle import core_of
-from retinue.testing.rules.watch import Breach
-from retinue.testing.simulator.host_side import HostSide, Scenario
-from retinue.testing.simulator.loop import VirtualLoop, VirtualWorld
-from retinue.testing.simulator.trace import Step, Trace
-
-Post = tuple[ActorMessage, ...]
+from retinue.protocol.messages import ActorMessage
+from retinue.testing.simulator.loop import Breach
+from retinue.testing.simulator.network import Channel, Network
+from retinue.testing.simulator.process import Process, Scenario, switch_to
+from retinue.testing.simulator.trace import Step
+from retinue.testing.simulator.world import VirtualWorld
 
 _STEPS_FOR_ONE_INPUT = 100_000
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
-    """`which` of the open moments, or of the timers that are next."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Post:
+    """Equal ones are one object, which makes a state quick to look up."""
 
-    kind: Literal["moment", "timer", "rest"]
-    which: int
+    channel: Channel
+    messages: tuple[ActorMessage, ...]
+
+
+Input = Post | int  # a number is the place of a move among the host's own
 
 
 @dataclass(slots=True, eq=False)
 class HostNode:
-    """The host after `cause`, once it has nothing left to run. `posts` are what it sent meanwhile."""
+    """The host after `cause`, once it has nothing left to run. `posts` are what it sent meanwhile.
+
+    It can make its `moves` at any time, and its `rests` only while no post is on its way.
+    """
 
     parent: "HostNode | None"
-    cause: Input | Post | None
-    posts: tuple[tuple[Address, Post], ...]
+    cause: Input | None
+    posts: list[Post]
     notes: list[Step]
     time: float
-    own_moves: list[Input]
-    rests: list[Input]
+    moves: range
+    rests: range
     done: bool
     wound_down: bool
     breach: Breach | None
     error: BaseException | None
-    after: dict[object, "HostNode"] = field(default_factory=dict)
-
-
-class _Outbox:
-    def __init__(self) -> None:
-        self.posts: list[tuple[Address, Post]] = []
-
-    def start(self, address: Address) -> None:
-        pass
-
-    def post(self, receiver: Address, messages: list[ActorMessage]) -> None:
-        self.posts.append((receiver, tuple(messages)))
-
-    def stop(self) -> None:
-        pass
-
-    def join(self, timeout: float) -> None:
-        pass
+    after: dict[Input, "HostNode"] = field(default_factory=dict)
 
 
 class HostTree:
     """One host is alive at a time. To go on from any other node, a new one is brought there."""
 
     def __init__(self, scenario: Scenario[Any], latency: float) -> None:
-        self.replays = 0
-        self._scenario, self._latency = scenario, latency
-        self._host: HostSide[Any] | None = None
-        self._at: HostNode | None = None
+        self._scenario, self._latency, self.post = scenario, latency, functools.cache(Post)
+        self._host = self._begin()
+        self.root = self._at = self._give(None, None)
 
-    def start(self) -> HostNode:
-        return self._grow(None, None)
-
-    def after(self, node: HostNode, move: Input) -> HostNode:
-        return node.after.get(move) or node.after.setdefault(move, self._grow(node, move))
-
-    def after_post(self, node: HostNode, number: int, post: Post) -> HostNode:
-        return node.after.get((number,)) or node.after.setdefault((number,), self._grow(node, post))
+    def after(self, node: HostNode, cause: Input) -> HostNode:
+        if cause not in node.after:
+            if node is not self._at:
+                self._replay(node)
+            self._at = node.after[cause] = self._give(node, cause)
+        return node.after[cause]
 
     def close(self) -> None:
-        if self._host:
-            self._host.close()
-            self._host = None
+        self._host.close()
 
-    def _grow(self, parent: HostNode | None, cause: Input | Post | None) -> HostNode:
-        if parent is not None and parent is not self._at:
-            self._replay(parent)
-        host = self._give(cause)
-        loop = host.loop
-        moments = [Input("moment", which) for which in range(len(loop.open_moments()))]
-        tied = range(len(loop.next_timers()))
-        timers = [Input("timer", which) for which in tied] if host.timer_within(self._latency) else []
-        may_rest = not (moments or host.timer_within(0) or (timers and not loop.settling))
-        rests = [Input("rest", which) for which in (tied if tied and not loop.settling else [0])]
-        done = host.task.done()
-        self._at = HostNode(
-            parent,
-            cause,
-            tuple(self._outbox.posts),
-            list(core_of(self._trace).all),
-            host.loop.time(),
-            own_moves=moments + timers,
-            rests=rests if may_rest else [],
-            done=done,
-            wound_down=host.core.wound_down,
-            breach=host.breach,
-            error=host.task.exception() if done else None,
-        )
-        return self._at
-
-    def _replay(self, node: HostNode | None) -> None:
-        history = []
-        while node is not None:
-            history.append(node)
-            node = node.parent
-        for earlier in reversed(history):
-            self._give(earlier.cause)
-            if tuple(self._outbox.posts) != earlier.posts:
-                raise RuntimeError(
-                    "the scenario did something else when it was run again with the same inputs: "
-                    "it must keep no state between runs, and use no real clock or random source"
-                )
-
-    def _give(self, cause: Input | Post | None) -> HostSide[Any]:
-        host = self._begin() if cause is None or self._host is None else self._host
-        loop = host.loop
-        self._outbox.posts.clear()
-        core_of(self._trace).all.clear()
-        if isinstance(cause, tuple):
-            loop.call_soon(host.port.deliver, cause)
-        elif cause and cause.kind == "moment":
-            host.let_happen(loop.open_moments()[cause.which])
-        elif cause and cause.kind == "timer":
-            loop.fire_timer(loop.next_timers()[cause.which])
-        elif cause:
-            host.rest(timers[cause.which] if (timers := loop.next_timers()) else None)
-        for _ in range(_STEPS_FOR_ONE_INPUT):
-            if not loop.ready:
-                return host
-            loop.run_next()
-        host.watch.report("system.no-deadlock", "the host keeps running without waiting for anything")
+    def _begin(self) -> Process[Any]:
+        host = Process(self._scenario, VirtualWorld(0), Network(), self._latency, frugal=True)
+        switch_to(host.loop)
         return host
 
-    def _begin(self) -> HostSide[Any]:
+    def _replay(self, node: HostNode) -> None:
+        history = [node]
+        while parent := history[-1].parent:
+            history.append(parent)
         self.close()
-        self.replays += 1
-        self._outbox, self._trace = _Outbox(), Trace()
-        self._host = HostSide(
-            self._scenario, self._outbox, self._trace, VirtualLoop(VirtualWorld(0), frugal=True)
+        self._host = self._begin()
+        if any(self._run(earlier.cause) != earlier.posts for earlier in reversed(history)):
+            raise RuntimeError(
+                "the scenario did something else when it was run again with the same inputs: "
+                "it must keep no state between runs, and use no real clock or random source"
+            )
+
+    def _give(self, parent: HostNode | None, cause: Input | None) -> HostNode:
+        host, loop = self._host, self._host.loop
+        posts, (moves, rests) = self._run(cause), self._choices()
+        return HostNode(
+            parent,
+            cause,
+            posts,
+            loop.steps,
+            loop.time(),
+            moves=range(len(moves)),
+            rests=range(len(moves), len(moves) + len(rests)),
+            done=host.task.done(),
+            wound_down=host.core.wound_down,
+            breach=loop.breach,
+            error=host.error,
         )
-        asyncio._set_running_loop(self._host.loop)  # noqa: SLF001
-        return self._host
+
+    def _choices(self) -> tuple[list[Callable[[], None]], list[Callable[[], None]]]:
+        """Gives the host's moves and its rests."""
+        host, loop, tied = self._host, self._host.loop, self._host.loop.next_timers()
+        timers = tied if loop.has_timer_within(self._latency) else []
+        moves: list[Callable[[], None]] = [functools.partial(loop.let_happen, each) for each in loop.moments]
+        moves += [functools.partial(loop.fire, each) for each in timers]
+        if loop.moments or loop.has_timer_within(0) or (timers and not loop.settling):
+            return moves, []
+        if loop.settling or not tied:
+            return moves, [functools.partial(host.rest, None)]
+        return moves, [functools.partial(host.rest, each) for each in tied]
+
+    def _run(self, cause: Input | None) -> list[Post]:
+        loop, channels = self._host.loop, self._host.network.channels
+        loop.steps = []
+        channels.clear()
+        if isinstance(cause, Post):
+            loop.call_soon(self._host.port.deliver, cause.messages)
+        elif cause is not None:
+            moves, rests = self._choices()
+            [*moves, *rests][cause]()
+        for _ in range(_STEPS_FOR_ONE_INPUT):
+            if not loop.ready:
+                break
+            loop.run_next()
+        else:
+            loop.report("system.no-deadlock", "the host keeps running without waiting for anything")
+        return [self.post(channel, tuple(each)) for channel, posts in channels.items() for each in posts]

@@ -1,27 +1,42 @@
 """An event loop that is stepped by hand, in virtual time."""
 
 import asyncio
+import bisect
 import contextvars
 import functools
-import heapq
 import itertools
-import random
+import math
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Any, TypeVarTuple
+from typing import Any, NamedTuple, TypeVarTuple
 
 from retinue.system.future import release, running_loop
-from retinue.system.world import Lane, World
-from retinue.testing.simulator.real_threads import RealThreads
+from retinue.system.handle import core_of
+from retinue.system.world import Lane
+from retinue.testing.simulator.real_threads import NO_THREADS, RealThreads
+from retinue.testing.simulator.world import VirtualWorld
 from retinue.transcript.writer import LINGER, Writer
 
 Ts = TypeVarTuple("Ts")
 
-_EPOCH = 1_700_000_000.0
-_FOR_EVER = 10 * 365 * 86400.0
 _SAME_TIME = 1e-9  # 0.1 s and 0.2 s end together with 0.3 s
+
+
+class Breach(NamedTuple):
+    """A rule was broken. `scope` is the run scope, pool or bus that it is about, or 0."""
+
+    rule: str
+    detail: str
+    scope: int = 0
+
+
+class Timer(NamedTuple):
+    when: float
+    order: int
+    handle: asyncio.TimerHandle
+    keeps_its_order: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -38,52 +53,6 @@ class Moment:
     due: int | None = None
 
 
-class VirtualWorld(World):
-    """It outlasts a crash: the next process gets the same clock, and ids that are new."""
-
-    loses_signals = False
-
-    def __init__(self, seed: int) -> None:
-        self.time = self.last_write = 0.0
-        self._seed = seed
-        self._seeded: random.Random | None = None
-        self._runs = itertools.count(1)
-
-    def now(self) -> float:
-        return _EPOCH + self.time
-
-    def uptime(self) -> float:
-        return self.time
-
-    def repeat(self, step: Callable[[], float], pause: float, name: str) -> Callable[[], None]:
-        loop, stop = _virtual_loop(name), asyncio.Event()
-
-        def work() -> None:
-            if not stop.is_set():
-                loop.call_later(step(), loop.start_thread, work, "store")
-
-        loop.call_later(pause, loop.start_thread, work, "store")
-        return stop.set
-
-    def poll_after(self, seconds: float) -> float:
-        """Never, where no signal is lost, since a poll would keep a deadlock from being seen as one.
-
-        Elsewhere polls slow down while nothing is written, so that a wait of days takes few steps.
-        """
-        quiet = self.time - self.last_write
-        return max(seconds, quiet / 4) if self.loses_signals and quiet < _FOR_EVER else float("inf")
-
-    def random(self) -> float:
-        self._seeded = self._seeded or random.Random(f"world {self._seed}")
-        return self._seeded.random()
-
-    def new_id(self, kind: str) -> str:
-        return f"{kind}-{next(self._runs):012x}"
-
-    def start_thread(self, work: Callable[[], object], lane: Lane = "application") -> None:
-        _virtual_loop("start_thread").start_thread(work, lane)
-
-
 class VirtualLoop(asyncio.BaseEventLoop):
     """Callbacks run first in, first out, as on any loop. It has no sockets or subprocesses.
 
@@ -94,17 +63,26 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def __init__(self, world: VirtualWorld, frugal: bool = False) -> None:
         super().__init__()
-        self.world = world
+        self.world, self.steps, self._frugal = world, core_of(world.trace), frugal
         self.ready: deque[asyncio.Handle] = deque()
         self.tasks: list[asyncio.Task[Any]] = []
         self.errors: list[dict[str, Any]] = []
         self.moments: list[Moment] = []
         self.settling: list[asyncio.Future[None]] = []
-        self.real_threads = RealThreads()
-        self._frugal = frugal
-        self._timers: list[tuple[float, int, asyncio.TimerHandle, bool]] = []  # the last: is it Retinue's?
+        self.breach: Breach | None = None
+        self.real_threads = RealThreads(functools.partial(self.report, NO_THREADS))
+        self._timers: list[Timer] = []  # sorted
         self._order = itertools.count()
         self._threads = itertools.count(1)
+
+    def note(self, text: str) -> None:
+        self.steps.append((self.world.time, "host", "host", text))
+
+    def report(self, rule: str, detail: str, scope: int = 0) -> None:
+        """The first breach is kept and not raised, since the code that is being watched would catch it."""
+        self.breach = self.breach or Breach(rule, detail, scope)
+
+    # As asyncio sees it
 
     def time(self) -> float:
         return self.world.time
@@ -127,14 +105,17 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def call_at(
         self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
     ) -> asyncio.TimerHandle:
-        timer = asyncio.TimerHandle(when, callback, args, self, context)
-        is_write = isinstance(getattr(callback, "__self__", None), Writer)
-        if self._frugal and is_write and when <= self.time() + LINGER:
-            self.ready.append(timer)
-        elif when != float("inf"):
-            is_own = (getattr(callback, "__module__", None) or "").startswith("retinue.")
-            heapq.heappush(self._timers, (when, next(self._order), timer, is_own))
-        return timer
+        handle = asyncio.TimerHandle(when, callback, args, self, context)
+        is_own = self._frugal and (getattr(callback, "__module__", None) or "").startswith("retinue.")
+        if (
+            is_own
+            and isinstance(getattr(callback, "__self__", None), Writer)
+            and when <= self.time() + LINGER
+        ):
+            self.ready.append(handle)
+        elif when != math.inf:
+            bisect.insort(self._timers, Timer(when, next(self._order), handle, is_own))
+        return handle
 
     def create_task(self, coro: Any, **options: Any) -> Any:
         # Kept in order of birth: `all_tasks` is a set, and the collector could end a forgotten task.
@@ -158,6 +139,16 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.start_thread(work, "application")
         return future
 
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        self.errors.append(context)
+
+    # As the simulator steps it
+
+    def run_next(self) -> None:
+        handle = self.ready.popleft()
+        if not handle.cancelled():
+            handle._run()  # noqa: SLF001
+
     def start_thread(self, work: Callable[[], object], lane: Lane) -> None:
         if self._frugal and lane == "store":
             self.call_soon(work)
@@ -174,72 +165,65 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
         self.moments.append(Moment(f"{name} works", run, lane=lane))
 
-    def call_exception_handler(self, context: dict[str, Any]) -> None:
-        self.errors.append(context)
+    def let_happen(self, moment: Moment) -> None:
+        self.moments.remove(moment)
+        if not moment.name.startswith("store thread"):  # they would crowd the story
+            self.note(moment.name)
+        moment.happen()
 
-    def next_timer(self) -> float | None:
-        timers = self._timers
-        while timers and timers[0][2].cancelled():
-            heapq.heappop(timers)
-        return timers[0][0] if timers else None
+    def next_timer(self) -> float:
+        while self._timers and self._timers[0].handle.cancelled():
+            del self._timers[0]
+        return self._timers[0].when if self._timers else math.inf
 
-    def next_timers(self) -> list[asyncio.TimerHandle]:
-        """The earliest, and those that tie with it. Any of them may fire first."""
-        if (when := self.next_timer()) is None:
-            return []
-        timers, tied = self._timers, []
-        while timers and timers[0][0] <= when + _SAME_TIME:
-            if not (entry := heapq.heappop(timers))[2].cancelled():
-                tied.append(entry)
-        for entry in tied:
-            heapq.heappush(timers, entry)
-        first_own = next((timer for *_, timer, is_own in tied if is_own), None)
-        return [timer for *_, timer, is_own in tied if not (self._frugal and is_own) or timer is first_own]
+    def has_timer_within(self, seconds: float) -> bool:
+        return self.next_timer() <= self.world.time + seconds and bool(self._timers)
 
-    def fire_timer(self, timer: asyncio.TimerHandle) -> None:
-        """Move the clock to one of `next_timers`, and queue its callback."""
-        passed = []
-        while (entry := heapq.heappop(self._timers))[2] is not timer:
-            passed.append(entry)
-        for entry in passed:
-            heapq.heappush(self._timers, entry)
-        self.world.time = max(self.world.time, timer.when())
-        self.ready.append(timer)
+    def next_timers(self) -> list[Timer]:
+        """Gives the earliest, and those that tie with it. Any of them may fire first."""
+        limit = self.next_timer() + _SAME_TIME
+        end = bisect.bisect(self._timers, limit, key=lambda timer: timer.when)
+        tied = [timer for timer in self._timers[:end] if not timer.handle.cancelled()]
+        first = next((timer for timer in tied if timer.keeps_its_order), None)
+        return [timer for timer in tied if timer is first or not timer.keeps_its_order]
 
-    def run_next(self) -> None:
-        handle = self.ready.popleft()
-        if not handle.cancelled():
-            handle._run()  # noqa: SLF001
-
-    def open_moments(self) -> list[Moment]:
-        self.moments = [moment for moment in self.moments if not (moment.waiter and moment.waiter.done())]
-        return self.moments
-
-    def discard(self) -> None:
-        self.ready.clear()
-        self._timers.clear()
-        asyncio._set_running_loop(None)  # noqa: SLF001
-        self.close()
+    def fire(self, timer: Timer) -> None:
+        self._timers.remove(timer)
+        self.world.time = max(self.world.time, timer.when)
+        self.ready.append(timer.handle)
 
 
 async def any_moment(name: str = "a moment comes") -> None:
     """In a scenario: return at some later step, before the clock moves on. `name` appears in the trace."""
-    loop = _virtual_loop("any_moment")
+    loop = virtual_loop()
     waiter = loop.create_future()
-    loop.moments.append(Moment(name, functools.partial(release, waiter), waiter))
-    await waiter
+    loop.moments.append(moment := Moment(name, functools.partial(release, waiter), waiter))
+    try:
+        await waiter
+    finally:
+        if moment in loop.moments:  # the wait was cancelled
+            loop.moments.remove(moment)
 
 
 async def settle() -> None:
     """In a scenario: return once nothing is left to run or deliver. The clock stays where it is."""
-    loop = _virtual_loop("settle")
-    waiter = loop.create_future()
-    loop.settling.append(waiter)
+    loop = virtual_loop()
+    loop.settling.append(waiter := loop.create_future())
     await waiter
 
 
-def _virtual_loop(caller: str) -> VirtualLoop:
+def note(text: str) -> None:
+    """Adds a line to the story."""
+    virtual_loop().note(text)
+
+
+def report(rule: str, detail: str, scope: int = 0) -> None:
+    """Ends the simulation with a `Violation` of that rule."""
+    virtual_loop().report(rule, detail, scope)
+
+
+def virtual_loop() -> VirtualLoop:
     loop = asyncio.get_running_loop()
     if not isinstance(loop, VirtualLoop):
-        raise RuntimeError(f"{caller}() works only in a scenario that simulate() or explore() is running")
+        raise RuntimeError("this works only in a scenario that simulate() or explore() is running")
     return loop

@@ -1,58 +1,37 @@
-"""One run of a scenario, under the ordering that a seed chooses."""
+"""One process of a scenario, under the ordering that a seed chooses."""
 
 import contextlib
 import random
-from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
-from retinue.protocol.messages import Address
-from retinue.system.handle import core_of
-from retinue.testing.simulator.host_side import HostSide, Scenario, leftovers, running
-from retinue.testing.simulator.loop import VirtualLoop, VirtualWorld
-from retinue.testing.simulator.network import DEATH_NOTICE, Channel, Network, Post
-from retinue.testing.simulator.real_threads import NO_THREADS
+from retinue.actors import four_actors
+from retinue.protocol.messages import ActorMessage, Address
+from retinue.testing.simulator.network import Channel, Network
+from retinue.testing.simulator.process import Process, Scenario, leftovers, simulating, switch_to
 from retinue.testing.simulator.sabotage import Sabotage, receive_and_raise
-from retinue.testing.simulator.trace import Trace, Violation
+from retinue.testing.simulator.trace import ADDRESSES, Violation, short_story
+from retinue.testing.simulator.world import VirtualWorld
 
 T = TypeVar("T")
-MAX_STEPS = 5_000_000
-_ADDRESSES: tuple[Address, ...] = ("host", "composer", "supervisor", "broker", "bus")
 
 
-class Simulation(Generic[T]):
-    """One process. It may come `after` one that has crashed."""
-
+class Simulation(Process[T]):
     def __init__(
         self,
         scenario: Scenario[T],
-        seed: int,
+        world: VirtualWorld,
         latency: float = 0.0,
-        trace: Trace | None = None,
         sabotage: Sabotage | None = None,
-        max_steps: int = MAX_STEPS,
-        after: "Simulation[Any] | None" = None,
     ) -> None:
-        if not isinstance(seed, int):
-            raise TypeError(f"seed must be a whole number, not {seed!r}")
-        if not latency >= 0:
-            raise ValueError(f"latency must not be negative, not {latency!r}")
-        self.trace = Trace() if trace is None else trace
-        self._steps = core_of(self.trace)
-        self._seed, self._latency, self.sabotage, self._max_steps = seed, latency, sabotage, max_steps
-        self._steps.closed, self.step = False, 0
-        self.processes: int = after.processes + 1 if after else 1
-        choose = self._choose = random.Random(f"order {seed}" + " again" * (self.processes - 1))
-        self.network = Network(singly=choose.random() < 0.5)
-        world = after.host.loop.world if after else VirtualWorld(seed)
-        self.host: HostSide[T] = HostSide(scenario, self.network, self.trace, VirtualLoop(world))
-        if after:  # so that a number means one thing in the whole story
-            self.host.port.new_id = after.host.port.new_id
-        # Each seed has a temper: how eager the host is, and which channels lag far behind the others.
+        choose = self._choose = random.Random(world.random())
+        super().__init__(scenario, world, Network(singly=choose.random() < 0.5), latency)
+        self.world, self.trace, self.sabotage, self.step = world, world.trace, sabotage, 0
+        self._actors = {logic.address: logic for logic in four_actors()}
+        # Each process has a temper: how eager the host is, and which channels lag far behind the others.
         self._eagerness = choose.choice((0.3, 0.6, 0.9, 0.97))
         lagging = choose.choice((0.0, 0.15, 0.4))
-        self._speed = {
-            (a, b): 0.02 if choose.random() < lagging else 1.0 for a in _ADDRESSES for b in _ADDRESSES
-        }
+        self._slow = {(a, b) for a in ADDRESSES for b in ADDRESSES if choose.random() < lagging}
 
     def run(self) -> T:
         with self.alive():
@@ -60,106 +39,115 @@ class Simulation(Generic[T]):
 
     @contextlib.contextmanager
     def alive(self) -> Iterator[None]:
-        with running(self.host.loop):
+        with simulating(), contextlib.closing(self):
             try:
                 yield
             except Violation:
                 raise
             except BaseException as error:
-                error.add_note(f"simulated with seed={self._seed}")
+                error.add_note(f"simulated with seed={self.world.seed}")
                 if isinstance(error, AssertionError):
-                    error.add_note(self._steps.shortened(0).story())
+                    error.add_note(short_story(self.trace))
                 raise
-            finally:
-                self._steps.closed = True
-                self.host.close()
 
     def finish(self) -> T:
-        host = self.host
-        self.advance(self._max_steps)
-        breach = host.breach
-        if breach is None and host.core.wound_down:
-            breach = leftovers(self.network.actors.values())
-        has_raised = host.task.done() and not host.task.cancelled() and host.task.exception()
-        if breach and (breach.rule == NO_THREADS or not has_raised):
-            raise Violation(breach.rule, breach.detail, self._seed, self.trace, breach.scope)
-        return host.task.result()
+        self.advance(self.world.max_steps)
+        breach = self.loop.breach or (self.core.wound_down and leftovers(self._actors.values()))
+        if breach and not self.error:
+            raise Violation(breach.rule, breach.detail, self.world.seed, self.trace, breach.scope)
+        return self.task.result()
 
-    def advance(self, steps: int) -> None:
-        """Fewer, if the scenario ends or breaks a rule."""
-        host, last = self.host, min(self.step + steps, self._max_steps)
-        while not self.is_over:
-            if self.step == self._max_steps:
-                host.watch.report("system.no-deadlock", f"the scenario did not end within {self.step} steps")
-            if self.step == last:
+    def advance(self, steps: int, *, may_rest: bool = True) -> None:
+        """It takes fewer if the scenario ends or breaks a rule, or has to rest and may not."""
+        switch_to(loop := self.loop)
+        for _ in range(steps):
+            if loop.breach or self.task.done():
                 return
+            if not ((loop.moments and self._moment_comes()) or self._take_a_step()):
+                if not may_rest:
+                    return
+                self.rest(self._choose.choice(timers) if (timers := loop.next_timers()) else None)
             self.step += 1
-            if not (host.loop.moments and self._moment_comes()):
-                self._take_a_step()
+            if self.step == self.world.max_steps:
+                loop.report("system.no-deadlock", f"the scenario did not end within {self.step} steps")
 
     @property
     def is_over(self) -> bool:
-        return bool(self.host.breach or self.host.task.done())
+        return bool(self.loop.breach or self.task.done())
 
     @property
     def is_busy(self) -> bool:
         """Whether it has a step to take before the clock moves."""
-        host, loop = self.host, self.host.loop
-        return bool(loop.ready or self.network.open_channels() or loop.open_moments() or host.timer_within(0))
+        loop = self.loop
+        return bool(loop.ready or loop.moments or self.network.channels or loop.has_timer_within(0))
 
-    def _take_a_step(self) -> None:
-        host, loop, choose = self.host, self.host.loop, self._choose
+    def cut_short(self) -> None:
+        """The process is killed. Each piece of work on its store threads is done whole, or not at all."""
+        switch_to(self.loop)
+        for moment in list(self.loop.moments):
+            if moment.lane == "store" and self._choose.random() < 0.5:
+                moment.happen()
+
+    def _take_a_step(self) -> bool:
+        """False if there is none to take."""
+        loop, choose = self.loop, self._choose
         if loop.ready and choose.random() < self._eagerness:
             loop.run_next()
-        elif choose.random() < 0.2 and host.timer_within(self._latency):
-            loop.fire_timer(choose.choice(loop.next_timers()))
-        elif waiting := self.network.open_channels():
-            channel = waiting[int(choose.random() * len(waiting))]
-            if choose.random() < self._speed[channel] or not (loop.ready or len(waiting) > 1):
+        elif choose.random() < 0.2 and loop.has_timer_within(self.latency):
+            loop.fire(choose.choice(loop.next_timers()))
+        elif self.network.channels and (waiting := self.network.open_channels()):
+            channel = choose.choice(waiting)
+            if channel not in self._slow or choose.random() < 0.02 or not (loop.ready or len(waiting) > 1):
                 self._deliver(channel)
         elif loop.ready:
             loop.run_next()
-        elif moments := loop.open_moments():
-            host.let_happen(choose.choice(moments))
-        elif host.timer_within(0):
-            loop.fire_timer(choose.choice(loop.next_timers()))
+        elif loop.moments:
+            loop.let_happen(choose.choice(loop.moments))
+        elif loop.has_timer_within(0):
+            loop.fire(choose.choice(loop.next_timers()))
         else:
-            host.rest(choose.choice(timers) if (timers := loop.next_timers()) else None)
+            return False
+        return True
 
     def _moment_comes(self) -> bool:
-        for moment in self.host.loop.open_moments():
+        for moment in self.loop.moments:
             if moment.due is None:
                 delays = (8, 40, 200, 600) if moment.waiter else (2, 2, 8, 40, 200)
                 moment.due = self.step + self._choose.randrange(self._choose.choice(delays))
             if moment.due <= self.step:
-                self.host.let_happen(moment)
+                self.loop.let_happen(moment)
                 return True
         return False
 
     def _deliver(self, channel: Channel) -> None:
-        (sender, receiver), network, loop = channel, self.network, self.host.loop
-        post = network.take(channel)
+        (sender, receiver), loop, post = channel, self.loop, self.network.take(channel)
         if receiver == "host":
-            if post is DEATH_NOTICE:
-                loop.call_soon(self.host.port.actor_died, sender)
-            else:
-                loop.call_soon(self._hand_to_host, sender, post)
+            loop.call_soon(self._hand_to_host, sender, post)
             return
-        logic = network.actors[receiver]
+        logic, unhandled = self._actors[receiver], None
         for place, message in enumerate(post):
-            self._steps.add(loop.time(), sender, receiver, message)
-            harm = self.sabotage.harm_for(receiver, message) if self.sabotage else None
-            if harm is None:
+            loop.steps.append((loop.time(), sender, receiver, message))
+            if not (harm := self.sabotage and self.sabotage.harm_for(receiver, message)):
                 logic.receive(message)
                 continue
-            self._steps.add(loop.time(), receiver, receiver, f"injected: it {harm}")
+            loop.steps.append((loop.time(), receiver, receiver, f"injected: it {harm}"))
             if harm == "dies":
-                network.kill(channel, post[place:])
-                return
+                unhandled = post[place:]
+                break
             receive_and_raise(logic, message, harm)
-        network.send_outbox(logic)
+        for address, messages in logic.take_outbox().items():
+            self.network.post(address, messages, receiver)
+        if unhandled:
+            self.network.kill(channel, unhandled)
 
-    def _hand_to_host(self, sender: Address, post: Post) -> None:
-        for message in post:
-            self._steps.add(self.host.loop.time(), sender, "host", message)
-        self.host.port.deliver(post)
+    def _hand_to_host(self, sender: Address, post: Sequence[ActorMessage]) -> None:
+        self.loop.steps += [(self.loop.time(), sender, "host", message) for message in post]
+        if post:
+            self.port.deliver(post)
+        else:
+            self.port.actor_died(sender)
+
+
+def check_count(name: str, count: int, least: int) -> None:
+    if not (isinstance(count, int) and count >= least):
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}")

@@ -4,50 +4,22 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from retinue.protocol.messages import ActorMessage, Address, ClosePool
+from retinue.protocol.messages import ClosePool
 from retinue.runs.core import RunCore
 from retinue.system.core import SystemCore, Work
-from retinue.system.port import Port, Transport
+from retinue.system.port import Transport
 from retinue.system.system import System
-from retinue.testing.rules.watch import Watch
-from retinue.testing.simulator.loop import settle
-from retinue.testing.simulator.trace import Steps
-
-
-class WatchedPort(Port):
-    def __init__(self) -> None:
-        super().__init__()
-        self.watch = Watch(self)
-
-    def send(self, receiver: Address, message: ActorMessage) -> None:
-        if not self.closed:
-            self.watch.see(message)
-        super().send(receiver, message)
-
-    def _handle(self, message: ActorMessage) -> None:
-        if not self.closed:
-            self.watch.see(message)
-        super()._handle(message)
-
-    def actor_died(self, address: Address) -> None:
-        self.watch.facts.deaths.append(address)
-        super().actor_died(address)
-
-    def _fail(self, scope: int | None, reason: str) -> None:
-        facts = self.watch.facts
-        if scope is not None and not self.closed and not any(fault.error in reason for fault in facts.faults):
-            facts.host_errors.append(reason)
-        super()._fail(scope, reason)
+from retinue.testing.rules.watch import WatchedPort
+from retinue.testing.simulator.loop import report, settle
 
 
 class SimulatedCore(SystemCore):
     port: WatchedPort
 
-    def __init__(self, grace: float, transport: Transport, steps: Steps) -> None:
-        super().__init__(grace, WatchedPort())
-        self._transport, self._steps, self.watch = transport, steps, self.port.watch
+    def __init__(self, grace: float, port: WatchedPort, transport: Transport) -> None:
+        super().__init__(grace, port)
+        self._transport, self.wound_down = transport, False
         self._dropped: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
-        self.wound_down = False
 
     def connect(self, loop: asyncio.AbstractEventLoop) -> Transport:
         return self._transport
@@ -59,10 +31,7 @@ class SimulatedCore(SystemCore):
     def own(self, work: Work) -> None:
         super().own(work)
         if isinstance(work, RunCore):
-            self.watch.follow(work)
-
-    def note(self, text: str) -> None:
-        self._steps.add(asyncio.get_running_loop().time(), "host", "host", text)
+            self.port.follow(work)
 
     async def wind_down(self) -> None:
         """Stop what the scenario left running, and drop every handle. The actors should then be empty."""
@@ -80,12 +49,12 @@ class SimulatedCore(SystemCore):
             return
         for function, args in self._dropped:
             function(*args)
-        for pool in list(self.watch.facts.open_pools):  # of a conversation that was left open
+        for pool in list(self.port.facts.open_pools):  # of a conversation that was left open
             self.port.send("composer", ClosePool(pool))
         await settle()
-        self.watch.at_end()
+        self.port.check_at_end()
         if self.work or self.port.endpoints:
-            self.watch.report("system.no-leftovers", "all work has ended, and the host still holds some")
+            report("system.no-leftovers", "all work has ended, and the host still holds some")
         self.wound_down = True
 
     def has_stragglers(self) -> bool:
@@ -99,6 +68,6 @@ class SimulatedCore(SystemCore):
 
 
 class SimulatedSystem(System):
-    def __init__(self, transport: Transport, steps: Steps) -> None:
+    def __init__(self, port: WatchedPort, transport: Transport) -> None:
         super().__init__()
-        self._core = self.simulated = SimulatedCore(self._core.grace, transport, steps)
+        self._core = self.simulated = SimulatedCore(self._core.grace, port, transport)

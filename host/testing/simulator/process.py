@@ -8,14 +8,13 @@ from typing import Any, Generic, TypeVar
 
 from retinue.actors.logic import Logic
 from retinue.system.future import release, running_loop
-from retinue.system.handle import core_of
-from retinue.system.port import Transport
 from retinue.system.system import System
-from retinue.testing.rules.watch import Breach
-from retinue.testing.simulator.loop import Moment, VirtualLoop
-from retinue.testing.simulator.real_threads import NO_THREADS, blame
+from retinue.testing.rules.watch import WatchedPort
+from retinue.testing.simulator.loop import Breach, Timer, VirtualLoop
+from retinue.testing.simulator.network import Network
+from retinue.testing.simulator.real_threads import NO_THREADS
 from retinue.testing.simulator.system import SimulatedSystem
-from retinue.testing.simulator.trace import Trace
+from retinue.testing.simulator.world import VirtualWorld
 
 T = TypeVar("T")
 Scenario = Callable[[System], Awaitable[T]]
@@ -24,53 +23,59 @@ _CLEANUP_ROUNDS = 10
 _CLEANUP_STEPS = 1_000_000
 
 
-class HostSide(Generic[T]):
-    def __init__(self, scenario: Scenario[T], transport: Transport, trace: Trace, loop: VirtualLoop) -> None:
-        self.loop, self.returned = loop, False
-        self.system = SimulatedSystem(transport, core_of(trace))
-        self.core = self.system.simulated
-        self.port, self.watch = self.core.port, self.core.watch
-        self.task: asyncio.Task[T] = self.loop.create_task(self._main(scenario))
+class Process(Generic[T]):
+    """A timer that is due within `latency` seconds may fire ahead of the messages in `network`."""
 
-    async def _main(self, scenario: Scenario[T]) -> T:
-        async with self.system:
-            result = await scenario(self.system)
-            self.returned = True
+    def __init__(
+        self,
+        scenario: Scenario[T],
+        world: VirtualWorld,
+        network: Network,
+        latency: float,
+        frugal: bool = False,
+    ) -> None:
+        if not latency >= 0:
+            raise ValueError(f"latency must not be negative, not {latency!r}")
+        self.loop = loop = VirtualLoop(world, frugal)
+        self.network, self.latency = network, latency
+        self.port = WatchedPort(loop.report, world.new_number)
+        system = SimulatedSystem(self.port, network)
+        self.core, self.has_returned = system.simulated, False
+        self.task: asyncio.Task[T] = loop.create_task(self._main(scenario, system))
+
+    async def _main(self, scenario: Scenario[T], system: System) -> T:
+        async with system:
+            result = await scenario(system)
+            self.has_returned = True
             await self.core.wind_down()
             return result
 
-    def timer_within(self, seconds: float) -> bool:
-        when = self.loop.next_timer()
-        return when is not None and when <= self.loop.time() + seconds
-
-    def let_happen(self, moment: Moment) -> None:
-        self.loop.moments.remove(moment)
-        if not moment.name.startswith("store thread"):  # they would crowd the story
-            self.core.note(moment.name)
-        moment.happen()
-
-    def rest(self, timer: asyncio.TimerHandle | None) -> None:
+    def rest(self, timer: Timer | None) -> None:
         """Nothing is left to run or deliver: wake whoever waits for that, or else move the clock."""
         loop = self.loop
-        self.watch.at_rest()
+        self.port.check_at_rest()
         loop.real_threads.wait_for_new()
         if loop.settling:
             release(loop.settling.pop(0))
         elif timer:
-            loop.fire_timer(timer)
-        elif threads := loop.real_threads.suspects():
-            self.watch.report(NO_THREADS, blame(threads))
+            loop.fire(timer)
         else:
-            self.watch.report("system.no-deadlock", "deadlock: the scenario waits, and nothing can wake it")
+            loop.real_threads.blame_any()
+            loop.report("system.no-deadlock", "deadlock: the scenario waits, and nothing can wake it")
 
     @property
-    def breach(self) -> Breach | None:
-        caller = self.loop.real_threads.caller
-        return Breach(NO_THREADS, blame([caller])) if caller else self.watch.breach
+    def error(self) -> BaseException | None:
+        """What the scenario has raised. It outranks a breach, unless a real thread may be its cause."""
+        has_thread = self.loop.breach and self.loop.breach.rule == NO_THREADS
+        return (
+            self.task.exception() if self.task.done() and not (self.task.cancelled() or has_thread) else None
+        )
 
     def close(self) -> None:
         """Let what is left run its `finally` blocks here, and not whenever it is collected."""
         loop = self.loop
+        loop.steps = []  # the story has ended
+        switch_to(loop)
         for task in loop.tasks:  # first, so that nothing which the abort wakes can go on
             task.cancel()
         for moment in loop.moments:
@@ -79,16 +84,14 @@ class HostSide(Generic[T]):
         if self.port.started:
             self.core.abort()
         for _ in range(_CLEANUP_ROUNDS):
-            unfinished = [task for task in loop.tasks if not task.done()]
-            if not unfinished:
+            if not [task for task in loop.tasks if task.cancel()]:
                 break
-            for task in unfinished:
-                task.cancel()
             for _ in range(_CLEANUP_STEPS):
                 if not loop.ready:
                     break
                 loop.run_next()
-        loop.discard()
+        switch_to(None)
+        loop.close()
 
 
 def leftovers(actors: Iterable[Logic]) -> Breach | None:
@@ -97,20 +100,22 @@ def leftovers(actors: Iterable[Logic]) -> Breach | None:
     return Breach("system.no-leftovers", detail) if holders else None
 
 
+switch_to = asyncio._set_running_loop  # noqa: SLF001 (asyncio exports it for those who write a loop)
+
+
 @contextlib.contextmanager
-def running(loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
-    """With the cycle collector off, since a finalizer could otherwise run at any step."""
+def simulating() -> Iterator[None]:
+    """Sets the caller's loop aside, and stops the cycle collector, whose finalizers run at any step."""
     outer: Any = running_loop()
     caller = asyncio.current_task() if outer else None
     collecting = gc.isenabled()
     if caller:  # from Python 3.14 a thread has one current task, whatever the loop
         asyncio._leave_task(outer, caller)  # noqa: SLF001
-    asyncio._set_running_loop(loop)  # noqa: SLF001
     gc.disable()
     try:
         yield
     finally:
-        asyncio._set_running_loop(outer)  # noqa: SLF001
+        switch_to(outer)
         if caller:
             asyncio._enter_task(outer, caller)  # noqa: SLF001
         if collecting:
