@@ -1,7 +1,7 @@
 """Agents or skills, listed for a model within a size. What a list leaves out can be searched for."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from retinue.catalog import wording
 from retinue.catalog.agent import Agent
@@ -15,7 +15,7 @@ _MOST_MATCHES = 15
 
 
 def list_agents(
-    agents: Sequence[Agent], available: Sequence[str], size: int, tools_of: Callable[[Agent], Sequence[str]]
+    agents: Sequence[Agent], available: Collection[str], size: int, tools_of: Callable[[Agent], Sequence[str]]
 ) -> str:
     """`available` names the tools that a child has unless its file narrows them or adds its own."""
     # Built-ins go first where not all fit, since a catalog has them last.
@@ -63,7 +63,7 @@ def search(described: Mapping[str, str], words: str) -> str:
     return listing(described if few or not best else {name: described[name] for name in best}, SEARCH_SIZE)
 
 
-def _tools(agent: Agent, available: Sequence[str], has: Sequence[str]) -> str:
+def _tools(agent: Agent, available: Collection[str], has: Sequence[str]) -> str:
     if has and agent.tools is None:
         lacks = [*(tool for tool in available if tool not in has), *agent.setup.never]
         return wording.all_tools(lacks, [tool for tool in has if tool not in available])

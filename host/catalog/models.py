@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-ALIASES = ("opus", "sonnet", "haiku")
+ALIASES = ("sonnet", "opus", "haiku")
 _FULL_SPEC = re.compile(r"[a-z]+:.+")
 
 

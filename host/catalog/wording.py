@@ -69,12 +69,6 @@ def unreadable_skill(agent: str, cause: str) -> str:
     return f"Agent {agent!r} needs the skill in {cause}"
 
 
-def had_no_tools(agent: str) -> str:
-    return (
-        f"Note: {agent} had no tools, because its file allows none that exist here. It could check nothing."
-    )
-
-
 # Listings
 
 

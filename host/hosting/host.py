@@ -145,7 +145,7 @@ class Host:
         instructions = wording.parent(workspace) if instructions is None else instructions
         roster = Roster(catalog, agents, main_agent)
         models = Models(model, base_url, agent_models, options, prices)
-        from_settings = settings.hooks(self._folder_of, roster.main.name if roster.main else "", shell.passed)
+        from_settings = settings.hooks(self._folder_of, roster.main.name, shell.passed)
         summaries = models.given(compact)[0] if isinstance(compact, str) else compact
         check_compact(summaries)
         self._system, self._owns_system = system or System(), system is None
@@ -178,9 +178,6 @@ class Host:
             compact=summaries,
             child_budget=child_budget,
         )
-        if roster.main:  # a file that cannot be obeyed stops the host, and not its first run
-            settings.limit(roster.main)
-            self._setup.skills_of(roster.main)
         self._registry = Registry(self._setup, store, prepare, max_active if worker else None)
 
     @property

@@ -1,7 +1,6 @@
 """One run of one of a host's agents: its skills, its model, its worktree and its report."""
 
 import asyncio
-import dataclasses
 from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +9,11 @@ import msgspec
 from loguru import logger
 
 from retinue.agent_loop.opening import Plan
-from retinue.catalog import Agent, CatalogError
-from retinue.catalog.wording import had_no_tools
+from retinue.catalog import CatalogError
 from retinue.delegation.child import Delegation, Spec
 from retinue.hosting.agents import wording
 from retinue.hosting.agents.node import AgentNode
-from retinue.hosting.agents.roster import FORK
+from retinue.hosting.agents.roster import FORK, Role
 from retinue.protocol import Deliverable, Log, Message, RunResult
 from retinue.protocol import records as r
 from retinue.protocol.names import TASK
@@ -38,12 +36,11 @@ class _Started(NamedTuple):
 class Assignment(Delegation):
     """`terms` are what the call chose, or for a continued agent what its last generation had."""
 
-    def __init__(self, caller: AgentNode, agent: Agent, call_id: str, spec: Spec) -> None:
-        coded = caller.tree.setup.roster.coded.get(agent.name)
-        super().__init__(call_id, spec, coded.answer_format if coded else None)
-        terms = spec.terms or r.AgentEnrolled(agent_id="", agent_type=agent.name, label=spec.label)
-        self.caller, self.agent, self.agent_type = caller, agent, agent.name
-        self.terms = msgspec.structs.replace(terms, agent_type=agent.name, generation=spec.generation)
+    def __init__(self, caller: AgentNode, role: Role, call_id: str, spec: Spec) -> None:
+        super().__init__(call_id, spec, role.answer_format)
+        terms = spec.terms or r.AgentEnrolled(agent_id="", agent_type=role.name, label=spec.label)
+        self.caller, self.role, self.agent_type = caller, role, role.name
+        self.terms = msgspec.structs.replace(terms, agent_type=role.name, generation=spec.generation)
         self.gone: Promise[None] = Promise(None)
         self.has_no_tools = False
         self.folder = caller.root
@@ -56,31 +53,34 @@ class Assignment(Delegation):
         """False if this generation will not read it."""
         if not (self.transcript and self.admitted) or self.ending or self.cancel_scope.stopped:
             return False
+        text = wording.FROM_PARENT + message
         if self.run:
-            return self.run.post(wording.from_parent(message))
-        self.transcript.record(
-            r.Posted(id=current_world().new_id("message"), text=wording.from_parent(message))
-        )
+            return self.run.post(text)
+        self.transcript.record(r.Posted(id=current_world().new_id("message"), text=text))
         return True
 
     # Starting
 
     def spawn(self) -> _Started | Awaitable[_Started]:
         """What can be refused is refused before the first wait, so that a background call reports it too."""
-        caller, agent = self.caller, self.agent
+        caller, agent = self.caller, self.role.agent
         caller.live[self.agent_id] = self
         if agent.isolation not in (None, "worktree"):
-            raise CatalogError(wording.bad_isolation(agent))
+            raise CatalogError(
+                f"the file of {agent.name} asks for isolation {agent.isolation!r}, and only `worktree` exists"
+            )
         isolated = self.terms.isolated or agent.isolation is not None
         if isolated and not (caller.tree.setup.project and _in_repository(caller.root)):
-            raise WorktreeError(wording.no_repository(caller.root))
+            raise WorktreeError(f"a worktree needs a git repository, and {caller.root} is not in one")
         if isolated and not caller.tree.setup.settings.trusts_git:
             raise WorktreeError(wording.GIT_NOT_TRUSTED)
         transcript = caller.transcript.child(
             self.agent_id, {"agent-id": self.agent_id, "agent-type": agent.name}
         )
-        node = self._node(transcript)
-        brief = wording.from_parent(self.prompt) if self.generation > 1 else self._briefing(self.prompt)
+        if agent.warning and self.parent:
+            self.parent.publish(Log("warning", agent.warning))
+        node = caller.child(self.role, transcript, self.terms.model)
+        brief = wording.FROM_PARENT + self.prompt if self.generation > 1 else self._briefing(self.prompt)
         self.transcript = transcript
         if self.is_new_agent:
             self._begin_transcript(transcript)
@@ -90,28 +90,13 @@ class Assignment(Delegation):
             return self._prepare_and_start(node, brief)
         return self._start(node, brief)
 
-    def _node(self, transcript: Transcript) -> AgentNode:
-        caller, agent, tree = self.caller, self.agent, self.caller.tree
-        if agent is FORK:
-            return dataclasses.replace(caller, transcript=transcript, depth=caller.depth + 1, live={})
-        if agent.warning and self.parent:
-            self.parent.publish(Log("warning", agent.warning))
-        depth = caller.depth + 1
-        notes = caller.notes if caller.root != tree.setup.root else ()
-        place = AgentNode(
-            tree, transcript, caller.backends, caller.root, caller.limits, None, depth, depth, notes
-        )
-        node = place.taken_by(agent, self.terms.model)
-        tree.warn(*node.warnings)
-        return node
-
     def _begin_transcript(self, transcript: Transcript) -> None:
         transcript.begin()
         if self.caller.depth:
             self.caller.tree.transcript.record(
                 r.Numbered(agent_id=self.agent_id, by=self.order.by if self.order else None)
             )
-        if self.agent is FORK:
+        if self.role is FORK:
             history = self.caller.transcript.history
             results = (
                 Message("tool", wording.FORKED_RESULT, tool_call_id=call_id) for call_id in history.calls
@@ -121,7 +106,7 @@ class Assignment(Delegation):
 
     async def _prepare_and_start(self, node: AgentNode, brief: str) -> _Started:
         if self._previous and not await self._within_grace(self._previous.gone):
-            raise TimeoutError(wording.still_working(self.agent_id))
+            raise TimeoutError(f"the last run of {self.agent_id} has not stopped yet")
         self._previous = None
         await node.transcript.open()
         await self.wait_for_slot()
@@ -150,16 +135,16 @@ class Assignment(Delegation):
         return _Started(run_of(node.new_loop().start(plan)), node.transcript.path or "")
 
     def _briefing(self, prompt: str) -> str:
-        if self.agent is FORK:
-            return wording.forked(prompt)
-        skills = self.caller.tree.setup.skills_of(self.agent)
-        return wording.with_skills(skills, prompt) if skills else prompt
+        if self.role is FORK:
+            return wording.FORKED + prompt
+        skills = self.caller.tree.setup.skills_of(self.role.agent)
+        return "\n\n".join([*map(wording.skill, skills), "Your task:", prompt]) if skills else prompt
 
     def _first_brief(self) -> str:
         first = self.caller.transcript.history.children.get(self.agent_id, 1)
         if first and first.order and first.order.prompt:
             return first.order.prompt
-        raise LookupError(wording.no_history(self.agent_id))
+        raise LookupError(wording.NO_HISTORY.format(self.agent_id))
 
     def _enrol(self, **changes: Any) -> None:
         self.terms = msgspec.structs.replace(self.terms, **changes)
@@ -183,7 +168,7 @@ class Assignment(Delegation):
             self._handoff = await hand_over(worktree)
         if self.parent and self.parent.cancel_scope.stopped:
             # No result will name it, so the next run is told.
-            news = wording.orphaned_worktree(self.agent_id, self._worktree_words())
+            news = wording.ORPHANED_WORKTREE.format(self.agent_id, self._worktree_words())
             logger.warning("{}", news)
             self.home.push(Deliverable("worktree", news))
 
@@ -199,8 +184,8 @@ class Assignment(Delegation):
         return self._handoff or (worktree_kept(self._kept.path, self._kept.branch) if self._kept else "")
 
     def remarks(self) -> list[str]:
-        no_tools = had_no_tools(self.agent.name) if self.has_no_tools else ""
-        return [each for each in (no_tools, self._worktree_words()) if each]
+        no_tools = wording.HAD_NO_TOOLS.format(self.role.name) if self.has_no_tools else ""
+        return list(filter(None, (no_tools, self._worktree_words())))
 
     def word_result(self, result: RunResult) -> str:
         text = super().word_result(result)
@@ -208,7 +193,9 @@ class Assignment(Delegation):
             return "\n\n".join([text, *self.remarks()])
         if self.run is None and not self._kept:
             return text
-        return wording.report(text, None if self.agent.one_shot else self.agent_id, result, self.remarks())
+        return wording.report(
+            text, None if self.role.agent.one_shot else self.agent_id, result, self.remarks()
+        )
 
     def word_turn(self, result: RunResult, text: str) -> tuple[str, str, str]:
         if self.tool == TASK:

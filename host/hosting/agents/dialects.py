@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from retinue.actors.wording import answered
-from retinue.catalog import Agent
 from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents
 from retinue.delegation.arguments import BadCall, Control
 from retinue.delegation.child import Delegation, Spec
@@ -21,6 +20,7 @@ from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
 from retinue.protocol.names import AGENT, SEND_MESSAGE, TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT
 from retinue.protocol.records import AgentEnrolled, SubagentTold
+from retinue.protocol.text import one_line
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore, current_core
@@ -59,10 +59,10 @@ class Dialect(PoolTools):
 
     def _declare(self, offer: Offer, models: Sequence[str]) -> Sequence[ToolSpec]:
         setup, size = self._setup, CHILD_SIZE if self._caller.shown_depth else ROOT_SIZE
-        agents = setup.roster.agents
-        listing = list_agents(agents, offer.usual, size, lambda agent: offer.tools_of(agent, setup.settings))
+        tools = {name: offer.tools_of(role, setup.settings) for name, role in setup.roster.roles.items()}
+        listing = list_agents(setup.roster.agents, offer.usual, size, lambda agent: tools[agent.name])
         if self._dialect == "task":
-            names = [agent.name for agent in agents]
+            names = list(tools)
             return task_tools(names if sum(map(len, names)) <= size else None, listing, self._has_bus)
         starting = agent_tool(
             listing, models, can_send=True, has_bus=self._has_bus, can_isolate=bool(setup.project)
@@ -71,20 +71,16 @@ class Dialect(PoolTools):
 
     # Starting
 
-    def _find(self, name: str) -> Agent:
-        roster, caller = self._setup.roster, self._caller
-        if (agent := roster.find(name)) is None:
-            key = "agent-type" if self._dialect == "task" else "subagent_type"
-            raise BadCall(wording.no_such_agent(key, name, find_agents(roster.agents, name)))
-        if caller.is_fork and (agent is FORK or caller.depth >= self._setup.max_depth):
-            raise BadCall(wording.FORK_MAY_NOT)
-        return agent
-
     def build(self, key: str, spec: Spec) -> Assignment:
-        agent = self._find(spec.agent_type)
-        assignment = Assignment(self._caller, agent, key, spec)
-        if agent.file and self._offer and (agent.tools is not None or self._offer.usual):
-            assignment.has_no_tools = not self._offer.tools_of(agent, self._setup.settings)
+        setup, caller, name = self._setup, self._caller, spec.agent_type
+        if (role := setup.roster.find(name)) is None:
+            argument = "agent-type" if self._dialect == "task" else "subagent_type"
+            raise BadCall(wording.no_such_agent(argument, name, find_agents(setup.roster.agents, name)))
+        if caller.is_fork and (role is FORK or caller.depth >= setup.max_depth):
+            raise BadCall(wording.FORK_MAY_NOT)
+        assignment = Assignment(caller, role, key, spec)
+        if role.agent.file and self._offer and (role.agent.tools is not None or self._offer.usual):
+            assignment.has_no_tools = not self._offer.tools_of(role, setup.settings)
         return assignment
 
     def read(self, call: ToolCall, run: RunCore | None) -> Spec | Control:
@@ -99,8 +95,8 @@ class Dialect(PoolTools):
             model=given.model,
             isolated=given.isolation is not None,
         )
-        agent = self._setup.roster.find(given.subagent_type)
-        background = given.run_in_background or bool(agent and agent.background)
+        role = self._setup.roster.find(given.subagent_type)
+        background = given.run_in_background or bool(role and role.agent.background)
         return Spec(AGENT, given.subagent_type, given.prompt, given.description, background, terms)
 
     # After a restart
@@ -112,8 +108,8 @@ class Dialect(PoolTools):
         return bool(child.order and child.order.prompt)
 
     def answer_format(self, child: Delegated) -> AnswerFormat | None:
-        coded = self._setup.roster.coded.get(child.terms.agent_type) if child.terms else None
-        return coded.answer_format if coded else None
+        role = self._setup.roster.roles.get(child.terms.agent_type) if child.terms else None
+        return role.answer_format if role else None
 
     # Messages
 
@@ -140,17 +136,17 @@ class Dialect(PoolTools):
         caller = self._caller
         child = await caller.transcript.find_child(message.to)
         if child is None or child.terms is None:
-            raise BadCall(wording.unknown_recipient(message.to))
-        agent_id, agent = child.agent_id, self._setup.roster.find(child.terms.agent_type)
-        if agent is None:
-            raise BadCall(wording.definition_gone(agent_id, child.terms.agent_type))
-        if agent.one_shot:
-            raise BadCall(wording.one_shot(agent_id))
+            raise BadCall(wording.UNKNOWN_RECIPIENT.format(one_line(message.to, 80)))
+        agent_id, role = child.agent_id, self._setup.roster.find(child.terms.agent_type)
+        if role is None:
+            raise BadCall(wording.TYPE_GONE.format(agent_id, child.terms.agent_type))
+        if role.agent.one_shot:
+            raise BadCall(wording.ONE_SHOT.format(agent_id))
         if (known := caller.transcript.history.open_call(call_id)) and known.done:  # before a restart
             if child.asked and child.asked.answer and child.asked.answer.call_id == call_id:
                 return as_result(run, call_id, answered(agent_id, False, self._has_bus))
-            return ToolResult(call_id, wording.delivered(agent_id))
-        spec = Spec(SEND_MESSAGE, agent.name, message.message, background=True, agent_id=agent_id)
+            return ToolResult(call_id, wording.DELIVERED.format(agent_id))
+        spec = Spec(SEND_MESSAGE, role.name, message.message, background=True, agent_id=agent_id)
         if child_of(run, call_id):  # it had continued the agent before a restart
             return await self._execute(self.start(run, call_id, spec), call_id, run)
         if result := await self._answer_in_prose(agent_id, message.message, call_id, run):
@@ -159,12 +155,12 @@ class Dialect(PoolTools):
         if transcript.writer and not transcript.loaded:
             await transcript.writer.read(lambda: transcript.load(if_there=True))
         if not transcript.loaded:
-            raise BadCall(wording.no_history(agent_id))
+            raise BadCall(wording.NO_HISTORY.format(agent_id))
         current: Assignment | None = caller.live.get(agent_id)
         if current and current.tell(message.message):
             if run:
                 run.record(SubagentTold(agent_id=agent_id, call_id=call_id))
-            return ToolResult(call_id, wording.delivered(agent_id))
+            return ToolResult(call_id, wording.DELIVERED.format(agent_id))
         child = caller.transcript.history.children.get(agent_id) or child
         generation = 1 + max(child.generation, current.generation if current else 0)
         last = current.terms if current else child.terms

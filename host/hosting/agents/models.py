@@ -5,9 +5,7 @@ from typing import Any
 
 from retinue.backends import Anthropic, Backend, from_spec
 from retinue.backends.prices import Rates
-from retinue.catalog import Agent, Catalog
-from retinue.catalog.models import choose_model
-from retinue.hosting.agents.wording import MODELS
+from retinue.catalog.models import ALIASES, choose_model
 
 Model = str | Backend
 
@@ -27,8 +25,11 @@ class Models:
         self._opened: list[Backend] = []
         self._by_spec: dict[str, Backend] = {}  # so that all agents on one model share its throttle
         self._agent_models, self._options = dict(agent_models or {}), options
-        self._choices: dict[bool, tuple[str, ...]] = {}
-        self.aliases = tuple(dict.fromkeys((*MODELS, *self._agent_models)))
+        self.aliases = tuple(dict.fromkeys((*ALIASES, *self._agent_models)))
+        self._choices = {
+            anthropic: tuple(alias for alias in self.aliases if self._spec_of(alias, anthropic))
+            for anthropic in (True, False)
+        }
         self.own = tuple(
             self._open(each, base_url) if isinstance(each, str) else each for each in listed(model)
         )
@@ -39,25 +40,15 @@ class Models:
 
     def choices(self, callers: Sequence[Backend]) -> tuple[str, ...]:
         """The aliases that would give a child another model than its caller's."""
-        anthropic = is_anthropics_own(callers[0])
-        if anthropic not in self._choices:
-            chosen = (
-                choose_model(alias, anthropic=anthropic, agent_models=self._agent_models)
-                for alias in self.aliases
-            )
-            self._choices[anthropic] = tuple(choice.declared or "" for choice in chosen if choice.model)
-        return self._choices[anthropic]
+        return self._choices[is_anthropics_own(callers[0])]
 
-    def for_agent(
-        self, catalog: Catalog, agent: Agent, override: str | None, callers: Sequence[Backend]
-    ) -> Sequence[Backend]:
-        anthropic = is_anthropics_own(callers[0])
-        choice = catalog.resolve_model(
-            agent, override=override, anthropic=anthropic, agent_models=self._agent_models
-        )
-        if choice.model is None:
-            return callers
-        return (self._of_spec(choice.model), *callers[1:])
+    def named(self, name: str, callers: Sequence[Backend]) -> Sequence[Backend]:
+        """For the `model` of a file or a call. If that cannot be had, they are the caller's."""
+        spec = self._spec_of(name, is_anthropics_own(callers[0]))
+        return (self._of_spec(spec), *callers[1:]) if spec else callers
+
+    def _spec_of(self, name: str, anthropic: bool) -> str | None:
+        return choose_model(name, anthropic=anthropic, agent_models=self._agent_models).model
 
     def _of_spec(self, spec: str) -> Backend:
         if spec not in self._by_spec:
@@ -84,11 +75,6 @@ class Models:
             from_spec(spec, base_url=base_url, options=self._options, price=self._prices.get(spec))
         )
         return self._opened[-1]
-
-
-def with_effort(backend: Backend, level: str) -> Backend | None:
-    """None if the backend or its model takes no level of reasoning effort."""
-    return backend.with_effort(level) if hasattr(backend, "with_effort") else None
 
 
 def listed(model: Model | Sequence[Model]) -> Sequence[Model]:

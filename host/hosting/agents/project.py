@@ -1,15 +1,15 @@
 """What a host takes from the folder that it works in: notes, skills and file tools."""
 
+import functools
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from retinue.catalog import Agent, Catalog
-from retinue.catalog.agent import offers
+from retinue.catalog import Catalog
 from retinue.catalog.notes import notes_below, read_notes
 from retinue.catalog.skill_tool import skill_tool
 from retinue.catalog.todo_tool import todo_write
-from retinue.hosting.agents import wording
+from retinue.hosting.agents.roster import Role
 from retinue.protocol import ToolCall
 from retinue.protocol.names import SKILL
 from retinue.settings import Settings
@@ -24,10 +24,6 @@ from retinue.workspace.workspace import protecting
 
 # An agent has these only if its file names them, or an allow rule does.
 ON_REQUEST = ("web_fetch", "todo_write")
-
-
-def asks_for(agent: Agent | None, tool: str) -> bool:
-    return agent is not None and agent.tools is not None and offers(agent, tool)
 
 
 class Project:
@@ -46,29 +42,34 @@ class Project:
             shell._replace(hidden=tuple(map(str, private))), self.root, settings.scripts()
         )
         self._skills = list(filter(settings.trusts_skill, catalog.list_skills()))
-        self._web = WebFetch(allow_private=allow_private)
+        checklist = Tools(todo_write, safe_to_repeat=["todo_write"])
+        self._on_request: list[Provider] = [WebFetch(allow_private=allow_private), checklist]
+        self.tools = functools.lru_cache(maxsize=32)(self._tools)  # they keep no state, so agents share them
 
-    def may_read(self, rules: Rules, root: Path | None = None) -> Callable[[Path], bool]:
-        root = root or self.root
+    def _may_read(self, rules: Rules, root: Path) -> Callable[[Path], bool]:
         return lambda path: (
             not (rules.denies_path(path, root) or rules.asks_path(path, root) or self._hidden(path))
         )
 
     def facts(self, rules: Rules) -> tuple[dict[str, str], Iterable[str]]:
         """Gives the platform and the project's notes, and what is wrong with the notes."""
-        notes, problems = read_notes(self.root, self.may_read(rules))
-        facts = {"platform": wording.platform(platform.system(), current_branch(self.root))}
-        return facts | ({"notes": wording.notes(notes)} if notes else {}), problems
+        notes, problems = read_notes(self.root, self._may_read(rules, self.root))
+        facts = {"platform": f"The platform is {platform.system()}."}
+        if branch := current_branch(self.root):
+            facts["platform"] += f" The git branch is {branch}."
+        if notes:
+            facts["notes"] = f"The project's own notes:\n\n{notes}"
+        return facts, problems
 
     def notes_near(self, root: Path, rules: Rules) -> Callable[[ToolCall], Iterable[str]]:
-        return lambda call: notes_below(root, call, self.may_read(rules, root))
+        return lambda call: notes_below(root, call, self._may_read(rules, root))
 
-    def workspace(self, root: Path, readable: Iterable[Path]) -> Provider:
-        return Workspace(root, readable=readable, hidden=self._hidden, sandbox=self.shell)
-
-    def skills(self, rules: Rules) -> list[Provider]:
-        tool = skill_tool(self._skills, may_read=self.may_read(rules)) if self._skills else None
-        return [Tools(tool, safe_to_repeat=[SKILL])] if tool else []
-
-    def on_request(self, name: str) -> Provider:
-        return Tools(todo_write, safe_to_repeat=[name]) if name == "todo_write" else self._web
+    def _tools(self, root: Path, readable: tuple[Path, ...], rules: Rules, role: Role) -> Sequence[Provider]:
+        tools: list[Provider] = [Workspace(root, readable=readable, hidden=self._hidden, sandbox=self.shell)]
+        if self._skills:
+            skill = skill_tool(self._skills, may_read=self._may_read(rules, self.root))
+            tools.append(Tools(skill, safe_to_repeat=[SKILL]))
+        for name, provider in zip(ON_REQUEST, self._on_request, strict=True):
+            if rules.names_in_allow(name) or role.asks_for(name):
+                tools.append(provider)
+        return tools

@@ -1,66 +1,94 @@
-"""The agents that a host can start: those in code, those in files, and `fork`."""
+"""The agent types that a host can start: those in code, those in files, and `fork`."""
 
 import difflib
+import functools
 import inspect
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from retinue.catalog import Agent, Catalog
+from retinue.catalog.agent import offers, offers_own
 from retinue.delegation.subagents import AgentType, by_name, format_of
 from retinue.hosting.agents import wording
+from retinue.hosting.agents.servers import prefixes
 from retinue.protocol.names import STARTING
 from retinue.protocol.text import one_line
-from retinue.runs.answer_format import AnswerFormat
-from retinue.tools import Provider, ToolRegistry, Tools
+from retinue.tools import Filtered, Provider, ToolRegistry, Tools
 from retinue.tools.repair import match_name
 from retinue.workflows.workflow import Kind
 
-FORK = Agent(name="fork", description=wording.FORK, source="built-in", body="", builtin=True)
+
+class Role:
+    """An agent type, with what is the same for all agents of that type.
+
+    Only a type in code, which comes with its `kind`, has `code`, a `model`, `tools` or an `answer_format`.
+    """
+
+    def __init__(self, agent: Agent, kind: AgentType | None = None) -> None:
+        self.agent, self.name = agent, agent.name
+        self.code = kind.code if kind else None
+        self.model = kind.model if kind else None
+        self.tools = _own_tools(kind) if kind else None
+        self.answer_format = format_of(kind) if kind else None
+        self.servers = agent.setup.own_servers
+        self._server_prefixes = prefixes([*self.servers, *agent.setup.named_servers])
+        self.has = functools.lru_cache(maxsize=1024)(self._has)
+
+    def _has(self, tool: str) -> bool:
+        """Whether its file lets it have a tool, by its `tools` or by its `mcpServers`."""
+        return (offers_own if tool.startswith(self._server_prefixes) else offers)(self.agent, tool)
+
+    def asks_for(self, tool: str) -> bool:
+        return self.agent.tools is not None and self.has(tool)
+
+    def narrowed(self, provider: Provider) -> Provider:
+        """Gives the part of a provider that it may have."""
+        agent = self.agent
+        has_all = agent.tools is None and not (agent.disallowed or agent.unknown_denials)
+        return provider if has_all else Filtered(provider, self.has)
+
+    def server_patterns(self) -> list[str]:
+        """The tools of its own servers, as far as that can be said before they start."""
+        patterns = []
+        for prefix in prefixes(self.servers):
+            patterns += [tool for tool in self.agent.tools or () if tool.startswith(prefix)] or [f"{prefix}*"]
+        return patterns
 
 
-class Coded(NamedTuple):
-    """What an agent in code has that no file can give."""
-
-    kind: AgentType
-    tools: Provider | None
-    answer_format: AnswerFormat | None
+FORK = Role(Agent(name="fork", description=wording.FORK, source="built-in", body="", builtin=True))
+PLAIN = Role(Agent(name="", description="", source="built-in", body=""))  # a root that is of no type
 
 
 class Roster:
-    """An agent in code takes the place of a file of its name. `main` is the one that each root is."""
+    """An agent in code takes the place of a file of its name. `main` is the role of each root."""
 
     def __init__(self, catalog: Catalog, in_code: Iterable[AgentType], main: str | None = None) -> None:
         self.catalog = catalog
-        self.coded = {
-            name: Coded(kind, _own_tools(kind), format_of(kind)) for name, kind in by_name(in_code).items()
-        }
-        self._by_name = {name: _as_agent(coded.kind) for name, coded in self.coded.items()}
-        forks = [FORK] if any(agent.builtin for agent in catalog.agents) else []
-        for agent in (*catalog.agents, *forks):
-            self._by_name.setdefault(agent.name, agent)
-        self.agents = tuple(self._by_name.values())
-        self.with_servers = [agent for agent in self.agents if agent.setup.own_servers]
-        self.main = None if main is None else self._as_main(main)
+        self.roles = {name: Role(_as_agent(kind), kind) for name, kind in by_name(in_code).items()}
+        for agent in catalog.agents:
+            self.roles.setdefault(agent.name, Role(agent))
+        if any(agent.builtin for agent in catalog.agents):
+            self.roles.setdefault(FORK.name, FORK)
+        self.agents = [role.agent for role in self.roles.values()]
+        self.with_own_tools = [role for role in self.roles.values() if role.tools or role.servers]
+        self.main = PLAIN if main is None else self._require(main, "agent {!r} to be the main one")
+        if self.main.agent.isolation is not None:
+            raise ValueError(f"{self.main.name} asks for isolation, which the main agent cannot have")
 
-    def _as_main(self, name: str) -> Agent:
-        if (agent := self.find(name)) is None or agent is FORK:
-            raise ValueError(f"there is no agent {name!r} to be the main one: {self._nearest(name)}")
-        if agent.isolation is not None:
-            raise ValueError(f"{agent.name} asks for isolation, which the main agent cannot have")
-        return agent
+    def find(self, name: str) -> Role | None:
+        return self.roles.get(match_name(name, self.roles) or "")
 
     def kind(self, name: str) -> Kind:
-        """For code that delegates. It has no conversation to `fork`."""
-        if (agent := self.find(name)) is None or agent is FORK:
-            raise ValueError(f"there is no agent type {one_line(name, 80)!r}: {self._nearest(name[:80])}")
-        return Kind(agent.name, coded.answer_format if (coded := self.coded.get(agent.name)) else None)
+        """Finds a type for code that delegates."""
+        role = self._require(name, "agent type {!r}")
+        return Kind(role.name, role.answer_format)
 
-    def _nearest(self, name: str) -> str:
-        others = [each.name for each in self.agents if each is not FORK]
-        return f"the nearest are {', '.join(difflib.get_close_matches(name, others, cutoff=0)) or 'none'}"
-
-    def find(self, name: str) -> Agent | None:
-        return self._by_name.get(match_name(name, self._by_name) or "")
+    def _require(self, name: str, wanted: str) -> Role:
+        """`fork` does not count, since here there is no model's conversation to copy."""
+        if (role := self.find(name)) and role is not FORK:
+            return role
+        others = [each.name for each in self.roles.values() if each is not FORK]
+        nearest = ", ".join(difflib.get_close_matches(name[:80], others, cutoff=0)) or "none"
+        raise ValueError(f"there is no {wanted.format(one_line(name, 80))}: the nearest are {nearest}")
 
 
 def _as_agent(kind: AgentType) -> Agent:

@@ -1,13 +1,12 @@
 """The MCP servers that an agent's file defines, which live as long as each of its runs."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from retinue.catalog import Agent
-from retinue.catalog.agent import offers, offers_own
 from retinue.catalog.servers import with_variables
 from retinue.mcp_client.names import prefix_of
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
@@ -17,37 +16,22 @@ if TYPE_CHECKING:
     from retinue.mcp_client.client import McpTools
 
 
-def has_tool(agent: Agent, tool: str) -> bool:
-    """Whether its file lets an agent have a tool, by its `tools` or by its `mcpServers`."""
-    setup = agent.setup
-    servers = (*setup.own_servers, *setup.named_servers) if setup.mcp_servers else ()
-    return (offers_own if tool.startswith(_prefixes(*servers)) else offers)(agent, tool)
-
-
-def server_patterns(agent: Agent) -> list[str]:
-    """The tools of its own servers, as far as that can be said before they start."""
-    return [
-        entry
-        for prefix in _prefixes(*agent.setup.own_servers)
-        for entry in [entry for entry in agent.tools or () if entry.startswith(prefix)] or [f"{prefix}*"]
-    ]
-
-
 def absent_servers(agent: Agent, tools: Sequence[str]) -> list[str]:
     """A warning for each server that its file names, and that gave none of its caller's `tools`."""
     return [
         _goes_without(agent, f"no tool comes from an MCP server named {name!r}")
         for name in agent.setup.named_servers
-        if not any(tool.startswith(_prefixes(name)) for tool in tools)
+        if not any(tool.startswith(prefixes([name])) for tool in tools)
     ]
 
 
-def _prefixes(*servers: str) -> tuple[str, ...]:
-    prefixes = []
+def prefixes(servers: Iterable[str]) -> tuple[str, ...]:
+    """What the names of their tools begin with."""
+    found = []
     for server in servers:
         with suppress(ValueError):  # no server can have that name, so it has no tools
-            prefixes.append(prefix_of(server))
-    return tuple(prefixes)
+            found.append(prefix_of(server))
+    return tuple(found)
 
 
 def _goes_without(agent: Agent, why: str) -> str:

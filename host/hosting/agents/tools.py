@@ -1,6 +1,5 @@
 """`AgentTools`: the `agent` and `send_message` tools, which check and describe calls and start nothing."""
 
-import functools
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,8 @@ import msgspec
 from msgspec import Meta
 
 from retinue.catalog import DEFAULT_AGENT, Agent, Catalog
+from retinue.catalog.listing import ROOT_SIZE, list_agents
+from retinue.catalog.models import ALIASES
 from retinue.delegation.arguments import BadCall, Text, declare, read, unless_blank
 from retinue.delegation.wording import BRIEF, LABEL, bad_value, unknown_tool
 from retinue.hosting.agents import wording
@@ -80,10 +81,18 @@ class AgentTools:
     def __init__(
         self, catalog: Catalog, on_spawn: OnSpawn, on_send: OnSend | None = None, *, notifies: bool = True
     ) -> None:
-        self._catalog, self._on_spawn, self._on_send, self._notifies = catalog, on_spawn, on_send, notifies
+        self._catalog, self._on_spawn, self._on_send = catalog, on_spawn, on_send
+        # It is not known which tools exist, so those that the files name stand for them.
+        named = (tool for agent in catalog.agents for tool in (*(agent.tools or ()), *agent.disallowed))
+        known, can_send = dict.fromkeys((*named, "read_file")), on_send is not None
+        listing = list_agents(catalog.agents, known, ROOT_SIZE, lambda agent: [*filter(agent.allows, known)])
+        tools = [agent_tool(listing, ALIASES, can_send=can_send, has_bus=notifies, can_isolate=True)]
+        tools += [send_tool(notifies)] if can_send else []
+        # What the application's callbacks do is not known to be safe to repeat.
+        self._tools = [msgspec.structs.replace(tool, safe_to_repeat=False) for tool in tools]
 
     async def tools_for_llm(self) -> list[ToolSpec]:
-        return list(_declarations(self._catalog, self._on_send is not None, self._notifies))
+        return list(self._tools)
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
         results: list[ToolResult] = []
@@ -111,24 +120,11 @@ class AgentTools:
         return ToolResult(call.id, str(text), bool(is_error))
 
     def _read_agent_call(self, call: ToolCall) -> tuple[Agent, AgentCall]:
-        given = read_agent_call(call, wording.MODELS)
+        given = read_agent_call(call, ALIASES)
         if (agent := self._catalog.find(given.subagent_type)) is None:
-            raise BadCall(
-                wording.unknown_type(given.subagent_type, (known.name for known in self._catalog.agents))
-            )
+            known = ", ".join(each.name for each in self._catalog.agents)
+            raise BadCall(wording.no_such_agent("subagent_type", given.subagent_type, known))
         return agent, given
-
-
-@functools.lru_cache(maxsize=8)
-def _declarations(catalog: Catalog, can_send: bool, has_bus: bool) -> tuple[ToolSpec, ...]:
-    """What the application's callbacks do is not known to be safe to repeat."""
-    tools = [
-        agent_tool(
-            wording.as_declared(catalog), wording.MODELS, can_send=can_send, has_bus=has_bus, can_isolate=True
-        )
-    ]
-    tools += [send_tool(has_bus)] if can_send else []
-    return tuple(msgspec.structs.replace(tool, safe_to_repeat=False) for tool in tools)
 
 
 def agent_tool(

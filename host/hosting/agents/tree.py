@@ -1,7 +1,7 @@
 """What the agents of one host share, and what those of one conversation do."""
 
 import datetime
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +13,9 @@ from retinue.backends import Backend
 from retinue.catalog import Agent, CatalogError, Skill
 from retinue.catalog.agent_memory import REMEMBER
 from retinue.delegation.pool import Pool
-from retinue.hosting.agents import wording
 from retinue.hosting.agents.models import Models
 from retinue.hosting.agents.project import ON_REQUEST, Project
-from retinue.hosting.agents.roster import Roster
-from retinue.hosting.agents.servers import server_patterns
+from retinue.hosting.agents.roster import PLAIN, Roster
 from retinue.protocol import Log, ToolSpec
 from retinue.protocol.names import AGENT, TASK
 from retinue.protocol.records import Starter
@@ -89,6 +87,9 @@ class Setup:
             raise ValueError(
                 "scripts need agents to start: give agents, or catalog=Catalog() for the built-ins"
             )
+        # A file that cannot be obeyed stops the host, and not its first run.
+        self.settings.limit(self.roster.main.agent)
+        self.skills_of(self.roster.main.agent)
 
     def new_workflow(self, run: RunCore, by: Starter) -> Workflow:
         tool = TASK if self.dialect == "task" else AGENT
@@ -98,36 +99,22 @@ class Setup:
         skills = self.roster.catalog.load_skills(agent)
         for skill in skills:
             if not self.settings.trusts_skill(skill):
-                raise CatalogError(wording.skill_not_trusted(skill))
+                raise CatalogError(
+                    f"the skill {skill.name} is a link out of the project, "
+                    "so the user must first trust the project"
+                )
         return skills
 
 
-@dataclass(kw_only=True, eq=False)
 class Tree:
-    """`delegating` gives an agent its dialect."""
+    """The agents of one conversation. `delegating` gives an agent its dialect."""
 
-    setup: Setup
-    transcript: Transcript
-    pool: Pool
-    approvals: Approvals
-    terms: Terms
-    delegating: Callable[[Any], Provider]
-    project_tool_names: tuple[str, ...] | None = None  # the same for all its agents, and costly to find
-    _facts: dict[str, str] | None = None
-    _warned: set[str] = field(default_factory=set)
-
-    @classmethod
-    def of(cls, setup: Setup, transcript: Transcript, delegating: Callable[[Any], Provider]) -> "Tree":
-        pool = Pool(setup.system, uses_bus=setup.uses_bus, max_live=setup.max_live, queues=True)
-        approvals = Approvals(BrokerQueue(setup.system.port), transcript, setup.id)
-        return cls(
-            setup=setup,
-            transcript=transcript,
-            pool=pool,
-            approvals=approvals,
-            terms=setup.terms,
-            delegating=delegating,
-        )
+    def __init__(self, setup: Setup, transcript: Transcript, delegating: Callable[[Any], Provider]) -> None:
+        self.setup, self.transcript, self.delegating, self.terms = setup, transcript, delegating, setup.terms
+        self.pool = Pool(setup.system, uses_bus=setup.uses_bus, max_live=setup.max_live, queues=True)
+        self.approvals = Approvals(BrokerQueue(setup.system.port), transcript, setup.id)
+        self.facts: dict[str, str] = {}
+        self._warned: set[str] = set()
 
     async def ask_person(self, request: PermissionRequest) -> Answer:
         """Asks through the `on_permission` that the conversation has now."""
@@ -136,39 +123,31 @@ class Tree:
 
     def read_facts(self) -> dict[str, str]:
         date = datetime.date.fromtimestamp(current_world().now())
-        self._facts = {"date": wording.today(date.isoformat())}
+        self.facts = {"date": f"Today's date is {date.isoformat()}."}
         if project := self.setup.project:
             facts, problems = project.facts(self.terms.rules)
-            self._facts |= facts
+            self.facts |= facts
             self.warn(*problems)
-        return self._facts
+        return self.facts
 
-    def known_facts(self) -> dict[str, str]:
-        """Gives the facts as the root last read them, which spares each child the disk."""
-        return self._facts or self.read_facts()
+    async def project_tool_names(self) -> list[str]:
+        project = self.setup.project
+        providers = project.tools(project.root, (), self.terms.rules, PLAIN) if project else ()
+        return [name for each in providers for name in await names_of(each)]
 
-    def _names_known_unasked(self) -> list[str]:
-        names = [*RUN_BY_DEFAULT, *((*ON_REQUEST, REMEMBER) if self.setup.project else ())]
-        return names + [
-            pattern for agent in self.setup.roster.with_servers for pattern in server_patterns(agent)
-        ]
-
-    async def tool_names(self, project_tools: Iterable[Provider]) -> list[str]:
+    async def tool_names(self) -> list[str]:
         """Of every tool that any agent may have. Those of a server that has not started are patterns."""
-        setup, names = self.setup, self._names_known_unasked()
-        for provider in (
-            *project_tools,
-            setup.tools,
-            setup.scripts,
-            *(coded.tools for coded in setup.roster.coded.values()),
-        ):
-            names += await names_of(provider)
+        setup = self.setup
+        names = [*RUN_BY_DEFAULT, *((*ON_REQUEST, REMEMBER) if setup.project else ())]
+        names += await self.project_tool_names() + await names_of(setup.tools) + await names_of(setup.scripts)
+        for role in setup.roster.with_own_tools:
+            names += await names_of(role.tools) + role.server_patterns()
         return names
 
-    async def check_rules(self, project_tools: Callable[[], Iterable[Provider]]) -> None:
+    async def check_rules(self) -> None:
         """A rule that is about no tool leaves open what it was meant to close."""
-        if (rules := self.terms.given_rules).unmatched(self._names_known_unasked()):
-            unmatched = rules.unmatched(await self.tool_names(project_tools()))
+        if (rules := self.terms.given_rules).unmatched(RUN_BY_DEFAULT):
+            unmatched = rules.unmatched(await self.tool_names())
             self.warn(*(f"The rule {rule} matches no tool." for rule in unmatched))
 
     def warn(self, *warnings: str) -> None:

@@ -1,18 +1,13 @@
 """What a model reads in the `agent` dialect, and the instructions that a `Host` gives its agents."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from html import escape
-from pathlib import Path
 
 from retinue.actors.wording import AUTOMATED
-from retinue.catalog import DEFAULT_AGENT, Agent, Catalog, Skill
+from retinue.catalog import DEFAULT_AGENT, Skill
 from retinue.protocol import RunResult
 from retinue.protocol.text import one_line
 from retinue.workspace import Worktree
-
-MODELS = ("sonnet", "opus", "haiku")
-_LISTING_SIZE = 24_000  # characters for all descriptions together, as far as the shortest allows
-_SHORTEST, _LONGEST = 60, 1_000
 
 _PARENT = (
     "You work {where}for the user, with tools and with agents that you can delegate to. Do small "
@@ -59,19 +54,24 @@ GIT_NOT_TRUSTED = (
     "a checkout would run a program that the git folder names, so the user must first trust the project"
 )
 FORK_MAY_NOT = "Not started: you are a fork, and cannot start this agent. Do the work yourself."
+FORKED = "You are now a fork of the agent above. Do only this job, and then report:\n\n"
+FROM_PARENT = "A message from the agent that gave you this job:\n\n"
+
+# Each of these takes an agent's id or name first.
+DELIVERED = "{} is still running, and reads your message before its next step."
+UNKNOWN_RECIPIENT = (
+    "You have no agent with the id or name {!r}. "
+    "Use an agentId from one of your own results, or start an agent."
+)
+ONE_SHOT = "{} is a one-shot agent, and takes no messages. Start a new one with the whole brief."
+TYPE_GONE = "{} cannot go on: there is no longer an agent of the type {!r}. Start another."
+NO_HISTORY = "the transcript of {} is gone or empty, so it needs its whole brief from a new call"
+ORPHANED_WORKTREE = AUTOMATED + " {} was stopped with an earlier run. {}"
+HAD_NO_TOOLS = "Note: {} had no tools, because its file allows none that exist here. It could check nothing."
 
 
 def parent(has_workspace: bool) -> str:
     return _PARENT.format(where="on a project " if has_workspace else "")
-
-
-def as_declared(catalog: Catalog) -> str:
-    """The agents with the tools that their files name, where it is not known which exist."""
-    share = max(_SHORTEST, min(_LONGEST, _LISTING_SIZE // max(1, len(catalog.agents))))
-    return "\n".join(
-        f"- {agent.name}: {one_line(agent.description, share)} (Tools: {one_line(_tools(agent), share)})"
-        for agent in catalog.agents
-    )
 
 
 def agent_tool(listing: str, can_send: bool, has_bus: bool, can_isolate: bool) -> str:
@@ -88,93 +88,12 @@ def send_tool(has_bus: bool) -> str:
     return _SEND + ("its end arrives by itself." if has_bus else "call task_wait for its result.")
 
 
-def _tools(agent: Agent) -> str:
-    if agent.tools is None:
-        return f"All tools except {', '.join(agent.disallowed)}" if agent.disallowed else "*"
-    return ", ".join(tool for tool in agent.tools if tool not in agent.disallowed) or "none"
-
-
-def working_folder(root: Path) -> str:
-    return f"Your working folder is {root}."
-
-
-def today(date: str) -> str:
-    return f"Today's date is {date}."
-
-
-def platform(system: str, branch: str | None) -> str:
-    return f"The platform is {system}." + (f" The git branch is {branch}." if branch else "")
-
-
-def notes(text: str) -> str:
-    return f"The project's own notes:\n\n{text}"
-
-
-def forked(prompt: str) -> str:
-    return f"You are now a fork of the agent above. Do only this job, and then report:\n\n{prompt}"
-
-
 def no_such_agent(key: str, given: str, nearest: str) -> str:
     return f"There is no {key} {one_line(given, 80)!r}. Choose one of:\n{nearest}"
 
 
 def skill(loaded: Skill) -> str:
     return f"The skill {loaded.name}:\n\n{loaded.text}"
-
-
-def skill_not_trusted(linked: Skill) -> str:
-    return f"the skill {linked.name} is a link out of the project, so the user must first trust the project"
-
-
-def with_skills(skills: Sequence[Skill], prompt: str) -> str:
-    return "\n\n".join([*map(skill, skills), f"Your task:\n\n{prompt}"])
-
-
-def from_parent(message: str) -> str:
-    return f"A message from the agent that gave you this job:\n\n{message}"
-
-
-def unknown_type(given: str, known: Iterable[str]) -> str:
-    return f"There is no subagent_type {one_line(given, 80)!r}. Choose one of: {', '.join(known)}."
-
-
-def bad_isolation(agent: Agent) -> str:
-    return f"the file of {agent.name} asks for isolation {agent.isolation!r}, and only `worktree` exists"
-
-
-def no_repository(root: Path) -> str:
-    return f"a worktree needs a git repository, and {root} is not in one"
-
-
-def still_working(agent_id: str) -> str:
-    return f"the last run of {agent_id} has not stopped yet"
-
-
-def no_history(agent_id: str) -> str:
-    return f"the transcript of {agent_id} is gone or empty, so it needs its whole brief from a new call"
-
-
-def orphaned_worktree(agent_id: str, kept: str) -> str:
-    return f"{AUTOMATED} {agent_id} was stopped with an earlier run. {kept}"
-
-
-def unknown_recipient(to: str) -> str:
-    return (
-        f"You have no agent with the id or name {one_line(to, 80)!r}. "
-        "Use an agentId from one of your own results, or start an agent."
-    )
-
-
-def one_shot(agent_id: str) -> str:
-    return f"{agent_id} is a one-shot agent, and takes no messages. Start a new one with the whole brief."
-
-
-def definition_gone(agent_id: str, agent_type: str) -> str:
-    return f"{agent_id} cannot go on: there is no longer an agent of the type {agent_type!r}. Start another."
-
-
-def delivered(agent_id: str) -> str:
-    return f"{agent_id} is still running, and reads your message before its next step."
 
 
 def report(text: str, agent_id: str | None, result: RunResult, remarks: Sequence[str]) -> str:

@@ -106,7 +106,7 @@ async def _lacking_to_go_on(root: AgentNode, has_output: bool) -> list[str]:
         if not (call.made_up or call.deferred)
     }
     if tools := tools.difference(_ALWAYS_THERE):
-        for pattern in await root.tree.tool_names(root.project_tools(None)):
+        for pattern in await root.tree.tool_names():
             tools.difference_update(fnmatch.filter(tools, pattern))
         lacking += [f"the tool {name!r}" for name in sorted(tools)]
     return lacking

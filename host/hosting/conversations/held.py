@@ -80,7 +80,7 @@ class Held:
         assert transcript.writer is not None
         self._borrower, self._release, self._durable, self._may_sleep = borrower, release, durable, may_sleep
         self.transcript, self.writer, self._system = transcript, transcript.writer, setup.system
-        self.tree = Tree.of(setup, transcript, Dialect)
+        self.tree = Tree(setup, transcript, Dialect)
         self._event_loop = setup.system.port.loop
         self._root = AgentNode.at_root(self.tree)
         self._loop = self._root.new_loop()

@@ -6,13 +6,13 @@ A short call is expanded into the full one first, so rules and hooks see the rea
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from retinue.catalog import DEFAULT_AGENT
+from retinue.catalog import DEFAULT_AGENT, Agent
 from retinue.hosting.small import wording
 from retinue.hosting.small.circles import is_circling, last_words
 from retinue.hosting.small.view import shorten
@@ -35,14 +35,10 @@ _CONTEXT_LINES = 2
 _DESCRIPTION_CHARACTERS = 80
 
 
-def instructions(is_child: bool) -> str:
-    return wording.CHILD if is_child else wording.PARENT
-
-
 class SmallTools:
     """A parent only delegates and a child only works: given both kinds of tool, such a model muddles them.
 
-    `agents` has the descriptions of the types that a parent chooses between, by name. The tools of
+    A parent chooses between `agents`, of whose built-ins it is shown only the default. The tools of
     `theirs`, the application's providers, pass through as they are, whatever their names.
     """
 
@@ -52,15 +48,14 @@ class SmallTools:
         *,
         is_child: bool,
         root: Path,
-        agents: Mapping[str, str] | None = None,
+        agents: Sequence[Agent] = (),
         theirs: Sequence[Provider] = (),
     ) -> None:
         self._inner, self._is_child, self._root = inner, is_child, root
-        self._agents = dict(agents or {DEFAULT_AGENT: ""})
+        shown = (each for each in agents if not each.builtin or each.name == DEFAULT_AGENT)
+        self._agents = {each.name: each.description for each in shown} or {DEFAULT_AGENT: ""}
         self._theirs, self._their_names = theirs, set[str]()
         self._has_jobs = self._has_agent_tool = False
-        if hasattr(inner, "grants"):
-            self.grants = inner.grants
 
     async def tools_for_llm(self) -> list[ToolSpec]:
         tools = await self._inner.tools_for_llm()
