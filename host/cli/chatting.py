@@ -11,7 +11,7 @@ from retinue.cli.signals import Interrupts
 from retinue.cli.streams import UsageError, tell
 from retinue.display import keyboard, text
 from retinue.display.chat_screen import ChatScreen
-from retinue.display.progress import stderr_console
+from retinue.display.progress import can_redraw
 from retinue.hosting.conversations.chat import Chat
 from retinue.protocol import AnyEvent, Attachment
 from retinue.runs.run import Run, run_of
@@ -33,7 +33,7 @@ _KEYS = "Ctrl-C clears the line, or else stops the run. Alt-Enter starts a new l
 
 
 def chat(options: Options, places: Places, prompt: str | None) -> int:
-    if not (keyboard.has_person() and stderr_console().is_interactive):
+    if not (keyboard.has_person() and can_redraw()):
         raise UsageError("chat needs a terminal that can redraw its lines: use `retinue run` and --continue")
     session, attachments = sessions.choose(options, places, _GO_ON), values.attachments(options.attach)
     session.plan.warn()

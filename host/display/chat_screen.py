@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Self
 
 from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.buffer import Buffer
@@ -16,24 +15,22 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from rich.text import Text
 
 from retinue import protocol as p
-from retinue.display import rows, text
-from retinue.display.following import Follower
-from retinue.display.progress import FRAME_SECONDS, Progress, stderr_console
-from retinue.display.screen import styled
+from retinue.display import text
+from retinue.display.progress import LiveProgress, Progress
 
 _MARK = "> "
 
 
-class ChatScreen(Progress):
-    """Each run is followed inside a `with`. A line that starts with one of `commands` answers no question."""
+class ChatScreen(LiveProgress):
+    """The line editor draws the frame. A line that starts with one of `commands` answers no question."""
 
     def __init__(self, commands: Sequence[str]) -> None:
-        super().__init__(sys.stderr)
-        self._console, self._commands = stderr_console(), commands
+        super().__init__()
+        self._commands = commands
         output = Vt100_Output.from_pty(sys.stderr)
         output.enable_cpr = False
         self._editor: PromptSession[None] = PromptSession(
-            self._frame,
+            self._above_the_line,
             output=output,
             completer=WordCompleter(list(commands), sentence=True),
             complete_style=CompleteStyle.COLUMN,
@@ -46,7 +43,6 @@ class ChatScreen(Progress):
         self._line.accept_handler = self._accept
         self._line.on_text_changed += lambda _: self._offer_question()
         self._lines: asyncio.Queue[str | None] = asyncio.Queue()
-        self._timer: asyncio.TimerHandle | None = None  # while a run is followed
         self._unended: list[str] = []  # the last line of the reply, which is still growing
         self.has_replied = False  # in the root's latest request
         self._question: tuple[str, asyncio.Future[str | None]] | None = None
@@ -113,8 +109,8 @@ class ChatScreen(Progress):
     # Questions
 
     async def read_answer(self, question: str) -> str | None:
-        if not self._app.is_running:  # such as the question of trust
-            return await super().read_answer(question)
+        if not self._app.is_running:  # an MCP server may ask as it starts
+            return await Progress(sys.stderr).read_answer(question)
         answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._question = (question, answer)
         self._offer_question()
@@ -141,27 +137,18 @@ class ChatScreen(Progress):
 
     # A run
 
-    def __enter__(self) -> Self:
-        self.follower, self.has_replied = Follower(), False
-        self._tick()
-        return self
-
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
+    def _sum_up(self) -> None:
         self._end_line()
-        root = self.follower.root
-        if root.children:
-            self._keep(Text("\n").join([Text(), *self._rows(), Text()]))
+        if (root := self.follower.root).children:
+            self._keep(Text(), *self._rows(self._console.height, margin=1), Text())
         else:
             self.say(f"{text.figures(root.seconds(self.follower.clock()), root.spent)}\n", "dim")
 
     def take(self, event: p.AnyEvent) -> None:
         """The root's events are the ones that come unwrapped."""
-        self._tell_trouble(*self.follower.take(event))
+        super().take(event)
         match event:
-            case p.RequestStarted():
+            case p.RunStarted() | p.RequestStarted():
                 self.has_replied = False
             case p.Token():
                 self._add_to_reply(event.text)
@@ -189,34 +176,23 @@ class ChatScreen(Progress):
 
     # Drawing
 
-    def say(self, message: str, style: str = "") -> None:
-        self._keep(Text(text.inert(message), style=style))
-
-    def _keep(self, words: Text) -> None:
+    def _keep(self, *lines: Text) -> None:
         if self._app.is_running:
             self._app.renderer.erase()
-            self._app.invalidate()
-        self._write(f"{styled(self._console, words)}\n")
+        super()._keep(*lines)
+        self._draw()
 
-    def _tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(FRAME_SECONDS, self._tick)
+    def _draw(self) -> None:
         self._app.invalidate()
 
-    def _frame(self) -> ANSI:
+    def _above_the_line(self) -> ANSI:
         console, lines = self._console, []
         room = max(console.height // 3, 1)
         if growing := "".join(self._unended)[-room * console.width :]:
             lines += Text(text.inert(growing)).wrap(console, console.width - 1)[-room:]
         if self._timer:
-            lines += [Text(), *self._rows(height=room + 2)]
+            lines += [Text(), *self._rows(room + 2, margin=1)]
         if self._question:
             asked = self._question[0] if self._is_answering else "A question waits: send or clear your line."
             lines += [Text(), *Text(text.inert(asked), "bold yellow").wrap(console, console.width - 1)]
-        return ANSI(styled(console, Text("\n").join([*lines, Text("? " if self._is_answering else _MARK)])))
-
-    def _rows(self, height: int | None = None) -> list[Text]:
-        width, tallest = self._console.size
-        follower, height = self.follower, height or tallest
-        return rows.draw(
-            follower.root, follower.clock(), width=width - 1, height=height, unseen=follower.unseen
-        )
+        return ANSI(self._styled(*lines, Text("? " if self._is_answering else _MARK)))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
@@ -11,17 +11,6 @@ from retinue.protocol.schemas import misfit
 
 Schema = Mapping[str, Any]
 _BOOLEANS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
-
-
-class Form(Protocol):
-    @property
-    def server(self) -> str: ...
-    @property
-    def agent_id(self) -> str | None: ...
-    @property
-    def message(self) -> str: ...
-    @property
-    def schema(self) -> Schema: ...
 
 
 def question(name: str, field: Schema, required: bool) -> str:
@@ -37,9 +26,8 @@ def question(name: str, field: Schema, required: bool) -> str:
         hints.append(f"default {json.dumps(field['default'], ensure_ascii=False)}")
     elif not required:
         hints.append("optional")
-    return line(str(field.get("title") or name), 80) + (
-        f" ({line('; '.join(hints), 1000)}):" if hints else ":"
-    )
+    title = line(str(field.get("title") or name), 80)
+    return f"{title} ({line('; '.join(hints), 1000)}):" if hints else f"{title}:"
 
 
 def value(typed: str, field: Schema) -> Any:
@@ -70,6 +58,5 @@ def _choices(field: Schema) -> dict[str, Any]:
 
 def _chosen(typed: str, field: Schema) -> Any:
     choices = _choices(field)
-    return choices.get(
-        typed, {title.lower(): each for title, each in choices.items()}.get(typed.lower(), typed)
-    )
+    in_any_case = {title.lower(): each for title, each in choices.items()}
+    return choices.get(typed, in_any_case.get(typed.lower(), typed))

@@ -12,16 +12,28 @@ from rich.text import Text
 from retinue import protocol as p
 from retinue.display import keyboard, rows, text
 from retinue.display.following import Follower
-from retinue.display.screen import Screen
 from retinue.display.tree import DELEGATING_TOOLS, Node
 from retinue.tools.wording import flags_advised
 
-FRAME_SECONDS = 0.125
+_FRAME_SECONDS = 0.125
 _QUIET_START = 10.0
+_HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
+# Erases from the second line down. Erasing from the screen's corner would fill some terminals' scrollback.
+_ERASE = "\r\x1b[2K\n\x1b[J\x1b[A"
+
+
+def for_stderr(*, live: bool = True) -> "Progress":
+    if live and can_redraw() and not keyboard.in_background(sys.stderr.fileno()):
+        return LiveProgress()
+    return Progress(sys.stderr)
+
+
+def can_redraw() -> bool:
+    return sys.stderr.isatty() and Console(stderr=True).is_interactive
 
 
 class Progress:
-    """Plain lines. Use it with `with`, on the event loop."""
+    """Plain lines. Each run is followed inside a `with`, on the event loop."""
 
     def __init__(self, stream: TextIO) -> None:
         self.follower = Follower()
@@ -37,13 +49,7 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         self.follower.finish()
-        self.close()
-
-    def close(self) -> None:
-        root = self.follower.root
-        if (total := root.total()) or root.children:
-            agents = text.counted(sum(1 for _ in root.walk()), "agent")
-            self.say(f"total: {agents}, {text.figures(root.seconds(self.follower.clock()), total)}")
+        self._sum_up()
 
     async def follow(self, events: AsyncIterator[p.AnyEvent]) -> None:
         async for event in events:
@@ -61,6 +67,25 @@ class Progress:
             self._warned.add(warning)
             self._tell(f"retinue: {text.line(warning, 2000)}", "yellow")
 
+    def say(self, message: str, style: str = "") -> None:
+        """Text that stays on the screen."""
+        self._write(text.inert(message) + "\n")
+
+    async def read_answer(self, question: str) -> str | None:
+        """None at the end of input."""
+        held = self._held = []
+        try:
+            return await keyboard.read_line(lambda typed: self._write(f"\r{text.inert(question)} {typed} \b"))
+        finally:
+            self._held = None
+            self.say("\n".join(["", *held]))
+
+    def _sum_up(self) -> None:
+        root = self.follower.root
+        if (total := root.total()) or root.children:
+            agents = text.counted(sum(1 for _ in root.walk()), "agent")
+            self.say(f"total: {agents}, {text.figures(root.seconds(self.follower.clock()), total)}")
+
     def _tell(self, news: str, style: str = "") -> None:
         if self._held is None:
             self.say(news, style)
@@ -72,39 +97,6 @@ class Progress:
         if log.level != "info":
             self._warned.add(log.message)
         return is_new
-
-    def _tell_trouble(self, node: Node, event: p.AnyEvent) -> None:
-        """What a tree's row cannot show."""
-        if isinstance(event, p.Log) and self._is_news(event):
-            self.say(f"{text.line(node.name, 60)}: {text.line(event.message, 500)}", "yellow")
-        elif isinstance(event, p.ToolEnded) and (advice := _advice(event)):
-            self.say(f"{text.line(node.name, 60)}: {advice}", "yellow")
-
-    async def read_answer(self, question: str) -> str | None:
-        """None at the end of input."""
-        try:
-            typed = await keyboard.read_line(lambda typed: self.show_question(question, typed))
-        finally:
-            self.show_question(None)
-        self.keep_answer(question, typed or "")
-        return typed
-
-    def say(self, message: str, style: str = "") -> None:
-        """Text that stays on the screen."""
-        self._write(text.inert(message) + "\n")
-
-    def show_question(self, question: str | None, typed: str = "") -> None:
-        """The line at which the person types. None takes it away."""
-        if question is None:
-            held, self._held = self._held or [], None
-            for news in ("", *held):
-                self.say(news)
-        else:
-            self._held = self._held or []
-            self._write(f"\r{text.inert(question)} {text.inert(typed)} \b")
-
-    def keep_answer(self, question: str, typed: str) -> None:
-        """Leave an answered question on the screen. Plain lines stay there anyway."""
 
     def _write(self, data: str) -> None:
         with contextlib.suppress(OSError):  # The work goes on when nobody reads about it.
@@ -127,9 +119,7 @@ class Progress:
             case p.ToolStarted() if event.name not in DELEGATING_TOOLS and event.name != "ask_parent":
                 return text.call_summary(event.name, event.arguments)
             case p.ToolEnded(is_error=True):
-                if advice := _advice(event):
-                    return advice
-                return f"{text.line(event.name, 80)} gave an error: {text.line(event.content)}"
+                return _advice(event) or f"{text.line(event.name, 80)} gave an error: {text.line(event.content)}"
             case p.StateChanged(state="waiting") if node.activity.startswith("for its model"):
                 return f"waiting {text.line(node.activity, 300)}"
             case p.RequestStarted() if node.activity.startswith("retrying"):
@@ -148,67 +138,88 @@ class Progress:
 
 
 class LiveProgress(Progress):
-    """A tree that is drawn again and again, below whatever was said."""
+    """A tree that is drawn again and again, below whatever was said.
 
-    def __init__(self, console: Console) -> None:
+    The cursor rests on the blank line above that frame. So erasing needs no count of the frame's lines,
+    which a terminal changes when it is made narrower.
+    """
+
+    def __init__(self) -> None:
         super().__init__(sys.stderr)
-        self._console = console
-        self._question: Text | None = None
-        self._screen = Screen(console)
-        self._timer: asyncio.TimerHandle | None = None
+        self._console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
+        self._timer: asyncio.Handle | None = None  # while a run is followed
+        self._prompt: Text | None = None  # the line at which the person types
+        self._frame = ""
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self._tick()
+        self._timer = asyncio.get_running_loop().call_soon(self._tick)
         return self
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = None
-        self._screen.clear()
-        if self.follower.root.children or self.follower.root.spent:
-            self._screen.say(Text("\n").join([Text(), *self._rows(0), Text()]))
+        self._draw()
+        super().__exit__()
 
     def take(self, event: p.AnyEvent) -> None:
-        self._tell_trouble(*self.follower.take(event))
+        """It says only what a row cannot show."""
+        node, event = self.follower.take(event)
+        if isinstance(event, p.Log) and self._is_news(event):
+            self.say(f"{text.line(node.name, 60)}: {text.line(event.message, 500)}", "yellow")
+        elif isinstance(event, p.ToolEnded) and (advice := _advice(event)):
+            self.say(f"{text.line(node.name, 60)}: {advice}", "yellow")
 
     def say(self, message: str, style: str = "") -> None:
-        self._screen.say(Text(text.inert(message), style=style))
+        self._keep(Text(text.inert(message), style=style))
 
-    def show_question(self, question: str | None, typed: str = "") -> None:
-        self._question = None
-        if question is not None:
-            self._question = Text.assemble(
-                (text.inert(question), "bold"), " ", text.inert(typed), (" ", "reverse"), overflow="fold"
-            )
-        if self._timer:
+    async def read_answer(self, question: str) -> str | None:
+        def show(typed: str) -> None:
+            self._prompt = Text.assemble((text.inert(question), "bold"), f" {typed}", (" ", "reverse"))
             self._draw()
-        else:  # an MCP server may ask as it starts
-            super().show_question(question, typed)
 
-    def keep_answer(self, question: str, typed: str) -> None:
-        if self._timer:
-            self.say(f"{question} {typed}")
+        try:
+            typed = await keyboard.read_line(show)
+        finally:
+            self._prompt = None
+            self._draw()
+        self.say(f"{question} {typed or ''}")
+        return typed
+
+    def _sum_up(self) -> None:
+        if self.follower.root.children or self.follower.root.spent:
+            self._keep(Text(), *self._rows(self._console.height - 3), Text())
+
+    def _keep(self, *lines: Text) -> None:
+        self._write(f"{_ERASE if self._frame else ''}{self._styled(*lines)}\n{self._frame}")
 
     def _tick(self) -> None:
         loop = asyncio.get_running_loop()
         began = loop.time()
         self._draw()
-        pause = max(FRAME_SECONDS, 10 * (loop.time() - began))  # a huge tree must not starve its own run
+        pause = max(_FRAME_SECONDS, 10 * (loop.time() - began))  # a huge tree must not starve its own run
         self._timer = loop.call_later(pause, self._tick)
 
     def _draw(self) -> None:
-        console = self._console
-        asked = [Text(), *self._question.wrap(console, console.width)] if self._question else []
+        console, height = self._console, self._console.height
+        asked = [Text(), *self._prompt.wrap(console, console.width)] if self._prompt else []
         # While there is a question, most of the screen is for what it is about.
-        tree = self._rows(console.height * 2 // 3 if asked else 0)
-        self._screen.draw([*tree, *asked])
+        tree = self._rows(height // 3 - 2 if asked else height - 3) if self._timer else []
+        lines, before = [*tree, *asked][-max(height - 1, 1) :], self._frame
+        self._frame = f"\n{self._styled(*lines)}\r\x1b[{len(lines)}A" if lines else ""
+        if lines or before:
+            cursor = _HIDE_CURSOR if not before else "" if lines else _SHOW_CURSOR
+            self._write(cursor + _ERASE + self._frame)
 
-    def _rows(self, spare: int) -> list[Text]:
-        width, height = self._console.size
-        follower, height = self.follower, height - 3 - spare
+    def _rows(self, height: int, margin: int = 0) -> list[Text]:
+        follower, width = self.follower, self._console.width - margin
         return rows.draw(follower.root, follower.clock(), width=width, height=height, unseen=follower.unseen)
+
+    def _styled(self, *lines: Text) -> str:
+        with self._console.capture() as capture:
+            self._console.print(Text("\n").join(lines), end="", soft_wrap=True)
+        return capture.get()
 
 
 def _advice(event: p.ToolEnded) -> str | None:
@@ -216,16 +227,3 @@ def _advice(event: p.ToolEnded) -> str | None:
         tool = text.line(event.name, 80)
         return f"{tool} was denied, as there is no terminal to ask at. {text.line(flags, 600)} lets it run."
     return None
-
-
-def stderr_console() -> Console:
-    return Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
-
-
-def for_stderr(*, live: bool = True) -> Progress:
-    stream = sys.stderr
-    if live and stream.isatty() and not keyboard.in_background(stream.fileno()):
-        console = stderr_console()
-        if console.is_interactive:
-            return LiveProgress(console)
-    return Progress(stream)

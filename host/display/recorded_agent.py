@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from retinue.display import text
-from retinue.display.calls import fields_of
 from retinue.display.tree import Entry, Exchange, Node, Span, Step, Turn
 from retinue.protocol import Denial, Message, Spent, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.protocol.handlers import handlers_by_type
 from retinue.protocol.names import ASK_PARENT, ASK_USER, CONCURRENT
 from retinue.protocol.spend import add_spent
+from retinue.protocol.text import json_object
 from retinue.transcript.children import key_of
 from retinue.transcript.history import History
 from retinue.transcript.reading import payloads
@@ -219,7 +219,7 @@ class Reader:
 
     def on_answer(self, record: r.SubagentAnswered, at: float) -> None:
         if asked := self._questions.pop((record.agent_id, record.token), None):
-            fields = fields_of(record.content or "") or {}
+            fields = json_object(record.content or "") or {}
             prose = str(fields["answer"]) if list(fields) == ["answer"] else record.content
             asked.answered_at, asked.action, asked.answer = at, record.action, prose or record.reason or ""
 

@@ -1,6 +1,7 @@
 """A tree drawn as rows of a terminal."""
 
 import itertools
+import math
 import os
 import re
 from collections import Counter
@@ -9,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from retinue.display import crowd, text
+from retinue.display import text
 from retinue.display.tree import Node
+from retinue.protocol import Spent
 
 # In the order in which agents get a row when there are too few.
 _STYLES = {
@@ -28,7 +30,10 @@ _STYLES = {
     "done": "green",
 }
 _RANKS = {status: rank for rank, status in enumerate(_STYLES)}
-_FIGURES = ("time", "tokens", "cost")
+_CROWD = 12  # agents; no more than this get a row each
+# Under what the progress bar counts each status. Any other is "working".
+_COUNTED_AS = {name: name for name in ("queued", "done", "failed", "suspended")}
+_COUNTED_AS |= {"cancelled": "failed", "interrupted": "failed"}
 _DEEPEST_INDENT = 24
 _GAP = "  "
 
@@ -40,46 +45,34 @@ def draw(
 
     On a screen of some `height`, a crowd gets a progress bar, and only those that need attention get rows.
     """
-    nodes = list(root.walk())
-    groups = Counter(crowd.group_of(node.status) for node in nodes[1:]) + (unseen or Counter())
-    is_crowd = height is not None and (groups.total() > min(crowd.CROWD, height - 3) or bool(unseen))
-    if height is not None and is_crowd:
-        busy = [root, *(node for node in nodes[1:] if node.status not in ("queued", "done"))]
-        shown = _choose(busy, min(crowd.CROWD, height - 3))
-    else:
-        shown = set(nodes)
-    table = [["agent", "state", *_FIGURES, ""]]
+    shown = set(nodes := list(root.walk()))
+    counts = Counter(_COUNTED_AS.get(node.status, "working") for node in nodes[1:]) + (unseen or Counter())
+    room = math.inf if height is None else min(_CROWD, height - 3)
+    if is_crowd := counts.total() > room or bool(unseen):
+        shown = _choose(root, [node for node in nodes if node.status not in ("queued", "done")], room)
+    table = [["agent", "state", "time", "tokens", "cost", ""]]
     listed = [(indent, node, text.line(node.name)) for indent, node in _indented(root, shown)]
-    room, shared = max(width * 2 // 5, 12), _shared_starts(name for _, _, name in listed)
+    shared = _shared_starts(name for _, _, name in listed)
     for indent, node, name in listed:
-        seconds = text.duration(node.seconds(now))
-        name = _fitted(indent, name, shared[_kind(name)], room)
-        table.append([name, text.line(node.status, 12), seconds, *_spend(node), _doing(node)])
-    total = root.total()
-    at_least = "≥" if text.cost(total) and any(node.has_unpriced for node in nodes) else ""
-    table.append(
-        [
-            "total",
-            "",
-            text.duration(root.seconds(now)),
-            text.tokens(total),
-            at_least + text.cost(total),
-            text.counted(len(nodes), "agent"),
-        ]
-    )
+        name = _fitted(indent, name, shared[_kind(name)], max(width * 2 // 5, 12))
+        doing = " · ".join(filter(None, (text.line(node.activity), text.line(node.label, 120))))
+        table.append([name, text.line(node.status, 12), *_figures(node.seconds(now), node.spent), doing])
+    seconds, tokens, cost = _figures(root.seconds(now), root.total())
+    at_least = "≥" if cost and any(node.has_unpriced for node in nodes) else ""
+    table.append(["total", "", seconds, tokens, at_least + cost, text.counted(len(nodes), "agent")])
     rows = _align(table)
     rows[0].style, rows[-1].style = "dim", "bold"
-    if is_crowd and groups:
-        rows.insert(-1, crowd.bar(groups, width))
+    if is_crowd and counts:
+        rows.insert(-1, _bar(counts, min(20, width // 8)))
     for row in rows:
         row.rstrip()
         row.truncate(width, overflow="ellipsis")
     return rows
 
 
-def _choose(nodes: list[Node], room: int) -> set[Node]:
+def _choose(root: Node, nodes: list[Node], room: float) -> set[Node]:
     """The agents that most need attention, each with its ancestors."""
-    shown = {nodes[0]}
+    shown = {root}
     for node in sorted(nodes, key=lambda node: _RANKS.get(node.status, 0)):
         if len(shown) >= room:
             break
@@ -103,12 +96,15 @@ def _indented(root: Node, shown: set[Node]) -> Iterator[tuple[str, Node]]:
             pending.append((below + branch, below + stem, child))
 
 
-def _spend(node: Node) -> tuple[str, str]:
-    return text.tokens(node.spent), text.cost(node.spent)
+def _figures(seconds: float, spent: Spent | None) -> tuple[str, str, str]:
+    return text.duration(seconds), text.tokens(spent), text.cost(spent)
 
 
-def _doing(node: Node) -> str:
-    return " · ".join(filter(None, (text.line(node.activity), text.line(node.label, 120))))
+def _bar(counts: Counter[str], size: int) -> Text:
+    filled = size * (counts["done"] + counts["failed"]) // counts.total()
+    names = ["queued", "working", "done", "failed", *(["suspended"] if counts["suspended"] else [])]
+    legend = ", ".join(f"{counts[name]:,} {name}" for name in names)
+    return Text.assemble(("█" * filled, "green"), ("░" * (size - filled), "dim"), f" {legend}")
 
 
 def _align(table: list[list[str]]) -> list[Text]:

@@ -1,10 +1,9 @@
 """Text from models, files and servers, made safe to show, and figures made short."""
 
-import json
 import re
 
 from retinue.protocol import Compacted, Spent
-from retinue.protocol.text import excerpt
+from retinue.protocol.text import excerpt, json_object
 
 # C0 and C1 controls but tab and newline, line separators, the bidi controls, and lone surrogates.
 _ACTIVE = re.compile(
@@ -29,11 +28,8 @@ def line(text: str, limit: int = 200) -> str:
 
 def call_summary(name: str, arguments: str) -> str:
     """Such as `grep retry`: the tool, and the argument that says most."""
-    try:
-        fields = json.loads(arguments)
-    except (ValueError, RecursionError):
-        fields = None
-    values = [*map(fields.get, _TELLING_ARGUMENTS), *fields.values()] if isinstance(fields, dict) else []
+    fields = json_object(arguments) or {}
+    values = [*map(fields.get, _TELLING_ARGUMENTS), *fields.values()]
     telling = next((value for value in values if isinstance(value, str) and value), "")
     return f"{line(name, 80)} {line(telling, 120)}".rstrip()
 

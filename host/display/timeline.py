@@ -11,7 +11,7 @@ from urllib.parse import quote
 from retinue.display import text
 from retinue.display.markup import templates
 from retinue.display.recorded import Recording
-from retinue.display.timeline_axis import Axis
+from retinue.display.axis import Axis
 from retinue.display.tree import Entry, Node, Step
 from retinue.protocol import Spent
 from retinue.protocol.spend import add_spent

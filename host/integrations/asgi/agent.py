@@ -16,7 +16,6 @@ from starlette.responses import Response, StreamingResponse
 
 from retinue import protocol as p
 from retinue.display import text
-from retinue.display.calls import fields_of
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.events import stored_events
 from retinue.hosting.host import Host
@@ -24,6 +23,7 @@ from retinue.integrations.asgi import inputs
 from retinue.integrations.asgi.guard import Visitor, visitor_of
 from retinue.integrations.asgi.thread import Thread
 from retinue.protocol.names import ASK_USER
+from retinue.protocol.text import json_object
 from retinue.runs.hooks import Deny
 from retinue.stores.base import NotFound, Store, Stored, TranscriptError
 from retinue.system.threads import thread_future
@@ -203,7 +203,7 @@ async def _follow(
 
 def _interrupt(prompt: PermissionRequest, thread: Thread) -> ui.Interrupt:
     agent, call = thread.ids_of(prompt.agent_id, prompt.call_id)
-    fields, is_question = fields_of(prompt.arguments) or {}, prompt.tool == ASK_USER
+    fields, is_question = json_object(prompt.arguments) or {}, prompt.tool == ASK_USER
     wish = f"Allow {text.call_summary(prompt.tool, prompt.arguments)}?"
     return ui.Interrupt(
         id=prompt.id,
