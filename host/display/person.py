@@ -52,7 +52,9 @@ class Person:
         pairs, change = calls.readable(request.tool, request.arguments)
         say(f"\n{asker} wants to use {tool}:", "bold yellow")
         length = sum(self._quote(f"{key}: {value}" if key else value, "    ") for key, value in pairs)
-        length += sum(self._quote(lines, f"{sign} ", f"{sign} ", _DIFF_STYLES[sign]) for sign, lines in change)
+        length += sum(
+            self._quote(lines, f"{sign} ", f"{sign} ", _DIFF_STYLES[sign]) for sign, lines in change
+        )
         if request.rules:
             say("Always allows, for the rest of the session:", "dim")
         for rule in request.rules:
@@ -92,7 +94,9 @@ class Person:
                     self._say("Declined.", "dim")
                     return QuestionOutcome("decline")
                 required = form.schema.get("required", ())
-                typed = {name: await self._field(name, field, name in required) for name, field in fields.items()}
+                typed = {
+                    name: await self._field(name, field, name in required) for name, field in fields.items()
+                }
             except EOFError:
                 self._say("Cancelled.", "dim")
                 return QuestionOutcome("cancel")

@@ -119,7 +119,9 @@ class Progress:
             case p.ToolStarted() if event.name not in DELEGATING_TOOLS and event.name != "ask_parent":
                 return text.call_summary(event.name, event.arguments)
             case p.ToolEnded(is_error=True):
-                return _advice(event) or f"{text.line(event.name, 80)} gave an error: {text.line(event.content)}"
+                return (
+                    _advice(event) or f"{text.line(event.name, 80)} gave an error: {text.line(event.content)}"
+                )
             case p.StateChanged(state="waiting") if node.activity.startswith("for its model"):
                 return f"waiting {text.line(node.activity, 300)}"
             case p.RequestStarted() if node.activity.startswith("retrying"):

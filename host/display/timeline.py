@@ -9,9 +9,9 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from retinue.display import text
+from retinue.display.axis import Axis
 from retinue.display.markup import templates
 from retinue.display.recorded import Recording
-from retinue.display.axis import Axis
 from retinue.display.tree import Entry, Node, Step
 from retinue.protocol import Spent
 from retinue.protocol.spend import add_spent

@@ -13,11 +13,19 @@ from retinue.integrations.foreign_calls import calling
 from retinue.protocol import RequestEnded, RequestStarted, RunResult, Spent, Token, ToolEnded, ToolStarted
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
+from retinue.runs.budget import Budget
 from retinue.runs.calls import LimitReached, check_may_go_on
 from retinue.runs.ending import review_answer
 from retinue.runs.hooks import Deny
 from retinue.runs.run import Run
 from retinue.system.handle import core_of
+
+Send = Callable[["Reporter", str], Awaitable[str]]
+
+
+def start_foreign(send: Send, prompt: str, budget: Budget | None) -> Run:
+    """`send` gives the agent a message and returns its answer. A later message continues the talk."""
+    return Run.start(lambda run: Reporter(run).see_through(send, prompt), budget=budget)
 
 
 class Reporter:
@@ -34,9 +42,10 @@ class Reporter:
         self._enclosing = _INNERMOST.get()
         _INNERMOST.set(self)
 
-    async def see_through(self, send: Callable[[str], Awaitable[str]], prompt: str) -> RunResult:
-        """`send` gives the agent a message and returns its answer. A later message continues the talk."""
+    async def see_through(self, send: Send, prompt: str) -> RunResult:
         try:
+            # Reading the list of prices takes most of a second, which must not hold up the event loop.
+            await load_aside(lambda: priced(Spent(input_tokens=1), "gpt-4o", "openai"))
             result = await self._converse(send, prompt)
             self._text = result.text
         except asyncio.CancelledError:
@@ -52,7 +61,7 @@ class Reporter:
             self.tool_ended(call_id, cause, is_error=True)
         return msgspec.structs.replace(result, text=self._text, tool_uses=self._tool_uses)
 
-    async def _converse(self, send: Callable[[str], Awaitable[str]], prompt: str) -> RunResult:
+    async def _converse(self, send: Send, prompt: str) -> RunResult:
         core = core_of(self._run)
         form = core.link.answer_format if core.link else None
         message = f"{prompt}\n\n{form.instructions}" if form else prompt
@@ -60,7 +69,7 @@ class Reporter:
         while True:
             self._counted = None
             with calling(core):
-                result = RunResult("completed", await send(message), tool_uses=self._tool_uses)
+                result = RunResult("completed", await send(self, message), tool_uses=self._tool_uses)
             if form and (result := form.check(result)).outcome != "completed":
                 if corrected >= form.retries:
                     return result
@@ -145,11 +154,6 @@ def as_text(output: object) -> str:
 
 def _plain(value: Any) -> Any:
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
-
-
-async def load_prices() -> None:
-    """Reading the list takes most of a second, which must not hold up the event loop."""
-    await load_aside(lambda: priced(Spent(input_tokens=1), "gpt-4o", "openai"))
 
 
 def priced(spent: Spent, model: str, provider: str, *, cached_for_an_hour: int | None = None) -> Spent:

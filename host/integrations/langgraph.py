@@ -6,8 +6,8 @@ from typing import Any
 from uuid import UUID
 
 from retinue.integrations.extras import needs_extra
-from retinue.integrations.foreign import Reporter, as_text, load_prices, priced
-from retinue.protocol import RunResult, Spent
+from retinue.integrations.foreign import Reporter, as_text, priced, start_foreign
+from retinue.protocol import Spent
 from retinue.protocol.text import describe
 from retinue.runs.budget import Budget
 from retinue.runs.run import Run
@@ -39,26 +39,19 @@ def start(
 
     A graph whose state is not `messages` needs `to_input(prompt)` and `to_answer(final_state)`.
     """
+    history: list[Any] = []
 
-    async def body(run: Run) -> RunResult:
-        reporter = Reporter(run)
+    async def send(reporter: Reporter, message: str) -> str:
         _INNERMOST.set(reporting := _Reporting(reporter))
-        watched = merge_configs(config, {"callbacks": [reporting]})
-        history: list[Any] = []
+        given = to_input(message) if to_input else {"messages": [*history, HumanMessage(message)]}
+        state = await graph.ainvoke(given, merge_configs(config, {"callbacks": [reporting]}), **options)
+        if isinstance(state, dict):
+            if stops := state.get("__interrupt__"):
+                raise RuntimeError(f"the graph stopped at an interrupt: {as_text(stops[0].value)}")
+            history[:] = state.get("messages") or ()
+        return as_text((to_answer or _last_word)(state))
 
-        async def send(message: str) -> str:
-            await load_prices()
-            given = to_input(message) if to_input else {"messages": [*history, HumanMessage(message)]}
-            state = await graph.ainvoke(given, watched, **options)
-            if isinstance(state, dict):
-                if stops := state.get("__interrupt__"):
-                    raise RuntimeError(f"the graph stopped at an interrupt: {as_text(stops[0].value)}")
-                history[:] = state.get("messages") or ()
-            return as_text((to_answer or _last_word)(state))
-
-        return await reporter.see_through(send, prompt)
-
-    return Run.start(body, budget=budget)
+    return start_foreign(send, prompt, budget)
 
 
 def _last_word(state: Any) -> object:
@@ -92,10 +85,7 @@ class _Reporting(BaseCallbackHandler):
         self._reporter.request_started(f"{provider}:{model}".strip(":") or "model")
         self._models[run_id] = model, provider
 
-    def on_chat_model_start(
-        self, serialized: dict[str, Any], messages: Any, *, run_id: UUID, **more: Any
-    ) -> None:
-        self.on_llm_start(serialized, messages, run_id=run_id, **more)
+    on_chat_model_start = on_llm_start  # type: ignore[assignment]
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **more: Any) -> None:
         reply = next((choice for choices in response.generations for choice in choices), None)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from retinue.integrations.extras import needs_extra
-from retinue.integrations.foreign import Reporter, as_text, awaits_approval, load_prices, priced
-from retinue.protocol import RunResult, Spent
+from retinue.integrations.foreign import Reporter, as_text, awaits_approval, priced, start_foreign
+from retinue.protocol import Spent
 from retinue.runs.budget import Budget
 from retinue.runs.run import Run
 
@@ -16,6 +16,8 @@ with needs_extra("openai-agents"):
 
 __all__ = ["start"]
 
+_Context = RunContextWrapper[Any]
+
 
 def start(agent: Agent[Any], prompt: str, *, budget: Budget | None = None, **options: Any) -> Run:
     """Start the agent as a run, for a `Child` or as a root. `options` go to `Runner.run`."""
@@ -24,62 +26,48 @@ def start(agent: Agent[Any], prompt: str, *, budget: Budget | None = None, **opt
     config = options.get("run_config")
     model = config.get("model") if isinstance(config, dict) else getattr(config, "model", None)
     keeps_history = any(options.get(key) for key in ("session", "conversation_id"))
+    history: list[Any] = []
 
-    async def body(run: Run) -> RunResult:
-        reporter = Reporter(run)
-        history: list[Any] = []
-        speaker = agent
+    async def send(reporter: Reporter, message: str) -> str:
+        nonlocal history, agent
+        items: list[Any] = [*history, {"role": "user", "content": message}]
+        result = await Runner.run(agent, items, hooks=_Reporting(reporter, model), **options)
+        usage = result.context_wrapper.usage
+        reporter.catch_up(usage, _spent(usage))
+        if result.interruptions:
+            raise awaits_approval(call.name or "a tool" for call in result.interruptions)
+        history, agent = [] if keeps_history else result.to_input_list(), result.last_agent
+        return as_text(result.final_output)
 
-        async def send(message: str) -> str:
-            nonlocal history, speaker
-            await load_prices()
-            items: list[Any] = [*history, {"role": "user", "content": message}]
-            result = await Runner.run(speaker, items, hooks=_Reporting(reporter, model), **options)
-            usage = result.context_wrapper.usage
-            reporter.catch_up(usage, _spent(usage))
-            if result.interruptions:
-                raise awaits_approval(call.name or "a tool" for call in result.interruptions)
-            history, speaker = [] if keeps_history else result.to_input_list(), result.last_agent
-            return as_text(result.final_output)
-
-        return await reporter.see_through(send, prompt)
-
-    return Run.start(body, budget=budget)
+    return start_foreign(send, prompt, budget)
 
 
 class _Reporting(RunHooks[Any]):
     def __init__(self, reporter: Reporter, model: object) -> None:
         self._reporter, self._model = reporter, model
 
-    async def on_llm_start(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], system_prompt: str | None, input_items: Any
-    ) -> None:
+    async def on_llm_start(self, context: _Context, agent: Agent[Any], *_: object) -> None:
         self._reporter.catch_up(context.usage, _spent(context.usage))
         self._reporter.request_started(self._model_name(agent))
 
-    async def on_llm_end(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse
-    ) -> None:
+    async def on_llm_end(self, context: _Context, agent: Agent[Any], response: ModelResponse) -> None:
         text = "".join(ItemHelpers.extract_text(item) or "" for item in response.output)
         self._reporter.request_ended(text, priced(_spent(response.usage), self._model_name(agent), "openai"))
 
-    async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
+    async def on_tool_start(self, context: _Context, agent: Agent[Any], tool: Tool) -> None:
         call_id = getattr(context, "tool_call_id", tool.name)  # only function tools have the two
         self._reporter.tool_started(call_id, tool.name, getattr(context, "tool_arguments", "{}"))
 
-    async def on_tool_end(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
-    ) -> None:
-        self._reporter.tool_ended(
-            getattr(context, "tool_call_id", tool.name), result, _failed(context, tool, result)
-        )
+    async def on_tool_end(self, context: _Context, agent: Agent[Any], tool: Tool, result: object) -> None:
+        call_id = getattr(context, "tool_call_id", tool.name)
+        self._reporter.tool_ended(call_id, result, _failed(context, tool, result))
 
     def _model_name(self, agent: Agent[Any]) -> str:
         model = self._model or agent.model or get_default_model()
         return model if isinstance(model, str) else str(getattr(model, "model", type(model).__name__))
 
 
-def _failed(context: RunContextWrapper[Any], tool: Tool, result: object) -> bool:
+def _failed(context: _Context, tool: Tool, result: object) -> bool:
     """The SDK turns a tool's exception into a result. Only its wording, and the call's span, tell."""
     if (span := get_current_span()) and span.span_data.type == "function" and span.error:
         return True

@@ -6,20 +6,8 @@ from typing import Any
 import msgspec
 from loguru import logger
 
+from retinue import protocol as p
 from retinue.integrations.extras import needs_extra
-from retinue.protocol import (
-    AgentChanged,
-    AnyEvent,
-    RequestEnded,
-    RequestStarted,
-    RunEnded,
-    Spent,
-    StateChanged,
-    Subagent,
-    ToolEnded,
-    ToolStarted,
-    Usage,
-)
 from retinue.protocol.spend import add_spent
 from retinue.protocol.text import excerpt
 from retinue.runs.run import Run
@@ -45,6 +33,14 @@ _PROVIDERS = {
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
+_USAGE = {
+    "gen_ai.usage.input_tokens": "input_tokens",
+    "gen_ai.usage.output_tokens": "output_tokens",
+    "gen_ai.usage.cache_read.input_tokens": "cache_read_tokens",
+    "gen_ai.usage.cache_write.input_tokens": "cache_write_tokens",
+    "retinue.cost": "cost",
+}
+_TREE_USAGE = {"retinue.tree.tokens": "total_tokens", "retinue.tree.cost": "cost"}
 
 
 def trace_run(
@@ -60,26 +56,21 @@ def trace_run(
     """
     tracer = trace.get_tracer("retinue", tracer_provider=tracer_provider)
     root = _AgentSpan(tracer, capture_content, trace.get_current_span(), name, run.id)
+
+    def offer(event: p.AnyEvent) -> None:
+        """Takes each event as it happens, so that the times are exact and none is missed."""
+        try:
+            root.take(event)
+            if isinstance(event, p.RunEnded):
+                root.end(event.outcome)
+        except Exception:
+            logger.exception("Tracing an event failed")
+
     if root.span.is_recording():
-        core, offer = core_of(run), _Tracing(root).offer
+        core = core_of(run)
         if run.result.done() or not call_on(core.loop, core.stream.listen, offer):
             core.stream.listen(offer)
     return run
-
-
-class _Tracing:
-    """Takes each event as it happens, so that the times are exact and none is missed."""
-
-    def __init__(self, root: "_AgentSpan") -> None:
-        self._root = root
-
-    def offer(self, event: AnyEvent) -> None:
-        try:
-            self._root.take(event)
-            if isinstance(event, RunEnded):
-                self._root.end(event.outcome)
-        except Exception:
-            logger.exception("Tracing an event failed")
 
 
 class _AgentSpan:
@@ -92,46 +83,46 @@ class _AgentSpan:
         self._requests: deque[Span] = deque()
         self._tools: dict[str, Span] = {}
         self._children: dict[tuple[str, str], _AgentSpan] = {}
-        self._spent: Spent | None = None
-        self._request_spent: Spent | None = None
-        self.ending: RunEnded | None = None
+        self._spent: p.Spent | None = None
+        self._request_spent: p.Spent | None = None
+        self.ending: p.RunEnded | None = None
         self.over = False
 
-    def take(self, event: AnyEvent) -> None:
+    def take(self, event: p.AnyEvent) -> None:
         if self.over:
             return
         match event:
-            case Subagent():
+            case p.Subagent():
                 self._child(event).take(event.inner)
-            case AgentChanged():
+            case p.AgentChanged():
                 self._child_changed(event)
-            case RequestStarted():
+            case p.RequestStarted():
                 self._request_started(event.model)
-            case Usage():
+            case p.Usage():
                 self._spent = add_spent(self._spent, event.spent)
                 if self._requests:
                     self._request_spent = add_spent(self._request_spent, event.spent)
-            case RequestEnded() if self._requests:
+            case p.RequestEnded() if self._requests:
                 span = self._requests.popleft()
-                span.set_attributes(_usage(self._request_spent))
+                span.set_attributes(_figures(self._request_spent, _USAGE))
                 self._request_spent = None
                 if event.error == "cancelled":
                     span.set_attribute("retinue.outcome", "cancelled")
                 elif event.error:
                     self._fail(span, "request_error", event.error)
                 _end(span)
-            case ToolStarted():
+            case p.ToolStarted():
                 self._tool_started(event)
-            case ToolEnded() if event.call_id in self._tools:
+            case p.ToolEnded() if event.call_id in self._tools:
                 span = self._tools.pop(event.call_id)
                 if event.is_error:
                     self._fail(span, "tool_error", event.content)
                 else:
                     span.set_attributes(self._content("gen_ai.tool.call.result", event.content))
                 _end(span)
-            case StateChanged():
+            case p.StateChanged():
                 self.span.add_event(f"retinue.{event.state}")
-            case RunEnded():
+            case p.RunEnded():
                 self.ending = event
 
     def end(self, outcome: str) -> None:
@@ -144,8 +135,9 @@ class _AgentSpan:
         for span in (*self._requests, *self._tools.values()):
             span.set_attribute("retinue.outcome", "cancelled")
             _end(span)
-        ending = self.ending or RunEnded("cancelled")
-        self.span.set_attributes({"retinue.outcome": outcome, **_usage(self._spent), **_totals(ending.spent)})
+        ending = self.ending or p.RunEnded("cancelled")
+        self.span.set_attribute("retinue.outcome", outcome)
+        self.span.set_attributes(_figures(self._spent, _USAGE) | _figures(ending.spent, _TREE_USAGE))
         if outcome not in ("completed", "cancelled"):
             self._fail(self.span, ending.reason or outcome, ending.detail or "")
         if self._capture and ending.text:
@@ -155,7 +147,7 @@ class _AgentSpan:
             self.span.set_attribute("gen_ai.output.messages", msgspec.json.encode(messages).decode())
         _end(self.span)
 
-    def _child(self, event: Subagent | AgentChanged) -> "_AgentSpan":
+    def _child(self, event: p.Subagent | p.AgentChanged) -> "_AgentSpan":
         if (key := (event.agent_id, event.call_id)) not in self._children:
             parent = self._tools.get(event.call_id, self.span)
             self._children[key] = _AgentSpan(
@@ -163,7 +155,7 @@ class _AgentSpan:
             )
         return self._children[key]
 
-    def _child_changed(self, event: AgentChanged) -> None:
+    def _child_changed(self, event: p.AgentChanged) -> None:
         child = self._child(event)
         if event.state == "asking" and not child.over:
             child.span.add_event("retinue.asking", self._content("retinue.question", event.text or ""))
@@ -182,9 +174,9 @@ class _AgentSpan:
             "gen_ai.request.model": model,
         }
         self.span.set_attributes(attributes)
-        self._requests.append(self._open(self.span, "chat", model, attributes, SpanKind.CLIENT))
+        self._requests.append(self._open(self.span, "chat", model, attributes))
 
-    def _tool_started(self, event: ToolStarted) -> None:
+    def _tool_started(self, event: p.ToolStarted) -> None:
         attributes = {
             "gen_ai.tool.name": event.name,
             "gen_ai.tool.call.id": event.call_id,
@@ -195,18 +187,11 @@ class _AgentSpan:
             _end(repeated)
         self._tools[event.call_id] = self._open(self.span, "execute_tool", event.name, attributes)
 
-    def _open(
-        self,
-        parent: Span,
-        operation: str,
-        subject: str,
-        attributes: dict[str, str],
-        kind: SpanKind = SpanKind.INTERNAL,
-    ) -> Span:
+    def _open(self, parent: Span, operation: str, subject: str, attributes: dict[str, str]) -> Span:
         return self._tracer.start_span(
             f"{operation} {excerpt(subject, 128)}",
             trace.set_span_in_context(parent),
-            kind,
+            SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL,
             {"gen_ai.operation.name": operation, **attributes},
         )
 
@@ -226,23 +211,7 @@ def _end(span: Span) -> None:
         logger.exception("Ending a span failed")
 
 
-def _usage(spent: Spent | None) -> dict[str, Any]:
-    spent = spent or Spent()
-    return _known(
-        {
-            "gen_ai.usage.input_tokens": spent.input_tokens,
-            "gen_ai.usage.output_tokens": spent.output_tokens,
-            "gen_ai.usage.cache_read.input_tokens": spent.cache_read_tokens,
-            "gen_ai.usage.cache_write.input_tokens": spent.cache_write_tokens,
-            "retinue.cost": spent.cost,
-        }
-    )
-
-
-def _totals(spent: Spent | None) -> dict[str, Any]:
-    spent = spent or Spent()
-    return _known({"retinue.tree.tokens": spent.total_tokens, "retinue.tree.cost": spent.cost})
-
-
-def _known(figures: dict[str, Any]) -> dict[str, Any]:
-    return {name: figure for name, figure in figures.items() if figure is not None}
+def _figures(spent: p.Spent | None, fields: dict[str, str]) -> dict[str, Any]:
+    """A figure that nobody reported is left out."""
+    figures = {attribute: getattr(spent, field, None) for attribute, field in fields.items()}
+    return {attribute: figure for attribute, figure in figures.items() if figure is not None}

@@ -8,27 +8,19 @@ import msgspec
 import pydantic
 
 from retinue.integrations.extras import needs_extra
-from retinue.integrations.foreign import Reporter, as_text, awaits_approval, load_prices, priced
+from retinue.integrations.foreign import Reporter, as_text, awaits_approval, priced, start_foreign
 from retinue.integrations.foreign_calls import execute
-from retinue.protocol import RunResult, Spent, ToolCall, ToolResult
+from retinue.protocol import Spent, ToolCall, ToolResult
 from retinue.protocol.spend import spent_beyond
 from retinue.protocol.text import describe
 from retinue.runs.budget import Budget
-from retinue.runs.context import current_run
 from retinue.runs.core import CURRENT, current_core
 from retinue.runs.run import Run
 from retinue.system.handle import core_of
 from retinue.tools.base import Provider
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import (
-        BinaryContent,
-        DeferredToolRequests,
-        ModelResponse,
-        RunContext,
-        ToolCallPart,
-        ToolDefinition,
-    )
+    import pydantic_ai as ai
     from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import ToolFailed
@@ -38,6 +30,7 @@ with needs_extra("pydantic-ai"):
 
 __all__ = ["ProviderToolset", "start"]
 
+_Context = ai.RunContext[Any]
 _ANY_OBJECT: Any = pydantic.TypeAdapter(dict[str, Any]).validator  # the provider checks the rest
 
 
@@ -46,22 +39,16 @@ def start(
 ) -> Run:
     """Start the agent as a run, for a `Child` or as a root. `options` go to `agent.run`."""
 
-    async def body(run: Run) -> RunResult:
-        reporter = Reporter(run)
-        options["capabilities"] = [*(options.get("capabilities") or ()), _Reporting(reporter)]
+    async def send(reporter: Reporter, message: str) -> str:
+        capabilities = [*(options.get("capabilities") or ()), _Reporting(reporter)]
+        result = await agent.run(message, **{"infer_name": False, **options, "capabilities": capabilities})
+        reporter.catch_up(result.usage, _spent(result.usage))
+        if isinstance(result.output, ai.DeferredToolRequests) and result.output.approvals:
+            raise awaits_approval(call.tool_name for call in result.output.approvals)
+        options["message_history"] = result.all_messages()
+        return as_text(result.output)
 
-        async def send(message: str) -> str:
-            await load_prices()
-            result = await agent.run(message, **{"infer_name": False, **options})
-            reporter.catch_up(result.usage, _spent(result.usage))
-            if isinstance(result.output, DeferredToolRequests) and result.output.approvals:
-                raise awaits_approval(call.tool_name for call in result.output.approvals)
-            options["message_history"] = result.all_messages()
-            return as_text(result.output)
-
-        return await reporter.see_through(send, prompt)
-
-    return Run.start(body, budget=budget)
+    return start_foreign(send, prompt, budget)
 
 
 class _Reporting(AbstractCapability[Any]):
@@ -69,13 +56,13 @@ class _Reporting(AbstractCapability[Any]):
         self._reporter = reporter
 
     async def wrap_model_request(
-        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
-    ) -> ModelResponse:
+        self, ctx: _Context, *, request_context: ModelRequestContext, handler: Any
+    ) -> ai.ModelResponse:
         model = request_context.model
         self._reporter.catch_up(ctx.usage, _spent(ctx.usage))
         self._reporter.request_started(f"{model.system}:{model.model_name}")
         try:
-            response: ModelResponse = await handler(request_context)
+            response: ai.ModelResponse = await handler(request_context)
         except Exception as error:
             self._reporter.request_failed(describe(error))
             raise
@@ -86,7 +73,7 @@ class _Reporting(AbstractCapability[Any]):
         return response
 
     async def wrap_tool_execute(
-        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+        self, ctx: _Context, *, call: ai.ToolCallPart, tool_def: ai.ToolDefinition, args: Any, handler: Any
     ) -> Any:
         self._reporter.tool_started(call.tool_call_id, call.tool_name, call.args_as_json_str())
         try:
@@ -116,7 +103,7 @@ class ProviderToolset(AbstractToolset[Any]):
     def id(self) -> str | None:
         return self._id
 
-    async def for_run(self, ctx: RunContext[Any]) -> Self:
+    async def for_run(self, ctx: _Context) -> Self:
         fresh = type(self)(self._provider, id=self._id)
         fresh._usage = ctx.usage  # noqa: SLF001
         return fresh
@@ -126,11 +113,11 @@ class ProviderToolset(AbstractToolset[Any]):
             self._own_run.cancel()
             self._bill()
 
-    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+    async def get_tools(self, ctx: _Context) -> dict[str, ToolsetTool[Any]]:
         return {
             spec.name: ToolsetTool(
                 toolset=self,
-                tool_def=ToolDefinition(
+                tool_def=ai.ToolDefinition(
                     name=spec.name, description=spec.description, parameters_json_schema=spec.parameters
                 ),
                 max_retries=ctx.max_retries,
@@ -140,8 +127,8 @@ class ProviderToolset(AbstractToolset[Any]):
         }
 
     async def call_tool(
-        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> str | list[str | BinaryContent]:
+        self, name: str, tool_args: dict[str, Any], ctx: _Context, tool: ToolsetTool[Any]
+    ) -> str | list[str | ai.BinaryContent]:
         if self._gathering is None:
             calls: list[ToolCall] = []
             self._gathering = calls, asyncio.create_task(self._execute(calls))
@@ -158,14 +145,14 @@ class ProviderToolset(AbstractToolset[Any]):
             raise ToolFailed(result.content)
         if not result.attachments:
             return result.content
-        files = [BinaryContent(each.data, media_type=each.media_type) for each in result.attachments]
+        files = [ai.BinaryContent(each.data, media_type=each.media_type) for each in result.attachments]
         return [result.content, *files]
 
     async def _execute(self, calls: list[ToolCall]) -> list[ToolResult]:
         """Pydantic AI starts a turn's calls as a task each. They go down as the one batch that they are."""
         await asyncio.sleep(0)
         self._gathering = None
-        if current_run() is None:
+        if current_core() is None:
             self._own_run = self._own_run or Run.start(_until_cancelled)
             CURRENT.set(core_of(self._own_run))
         run = current_core()

@@ -6,20 +6,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
 from loguru import logger
 
 from retinue.backends.loading import load_aside
 from retinue.mcp_client import wording
 from retinue.mcp_client.config import ServerConfig, check_server, read_servers
 from retinue.mcp_client.elicitation import Answerer, OnElicit
-from retinue.mcp_client.names import prefix_of, public_names
+from retinue.mcp_client.names import prefix_of
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol.text import decode_object
 from retinue.tools.together import each_call
 from retinue.tools.wording import not_json, unknown_tool
 
 if TYPE_CHECKING:
-    from retinue.mcp_client.connection import Connection
+    from retinue.mcp_client.connection import Connection, Offered
 
 
 class McpTools:
@@ -48,11 +48,9 @@ class McpTools:
         self.instructions = ""  # the servers' own, for the system prompt, once they are connected
         self._on_left_out = on_left_out
         self._answerer = Answerer(on_elicit, ask_parent)
-        self._servers: dict[str, tuple[str, ServerConfig]] = {}  # by prefix, as are the next three
+        self._servers: dict[str, tuple[str, ServerConfig]] = {}  # by prefix, as are the next two
         self._connections: dict[str, Connection] = {}
-        self._listings: dict[str, object] = {}
-        self._specs: dict[str, list[ToolSpec]] = {}
-        self._routes: dict[str, tuple[str, str]] = {}
+        self._offered: dict[str, Offered] = {}  # it outlasts a lost connection
         self._live: set[Connection] = set()  # also those that were replaced, until they have closed
         self._open = False
         for name, entry in servers.items():
@@ -67,26 +65,10 @@ class McpTools:
                 on_left_out(f"the MCP server {name!r}: {error}")
 
     @classmethod
-    def from_config(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        on_elicit: OnElicit | None = None,
-        ask_parent: bool = False,
-        timeout: float = 300,
-        start_timeout: float = 60,
-        on_left_out: Callable[[str], object] | None = None,
-    ) -> Self:
+    def from_config(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """Read a `.mcp.json`. Nothing starts yet. Raises `OSError`, or `ValueError` naming the fault."""
         try:
-            return cls(
-                read_servers(path),
-                on_elicit=on_elicit,
-                ask_parent=ask_parent,
-                timeout=timeout,
-                start_timeout=start_timeout,
-                on_left_out=on_left_out,
-            )
+            return cls(read_servers(path), **options)
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 
@@ -103,7 +85,7 @@ class McpTools:
             await self.__aexit__()
             raise
         self.instructions = "\n\n".join(
-            wording.server_instructions(self._servers[prefix][0], prefix, connection.instructions)
+            wording.server_instructions(connection.name, prefix, connection.instructions)
             for prefix, connection in self._connections.items()
             if connection.instructions
         )
@@ -135,7 +117,7 @@ class McpTools:
             del self._connections[prefix]
             self._on_left_out(str(error))
         for tool, why in connection.tools_left_out.items():
-            news = f"the tool {tool!r} of the MCP server {self._servers[prefix][0]!r}: {why}"
+            news = f"the tool {tool!r} of the MCP server {connection.name!r}: {why}"
             logger.warning("Left out {}", news)
             if self._on_left_out is not None:
                 self._on_left_out(news)
@@ -145,25 +127,29 @@ class McpTools:
             raise RuntimeError("McpTools is not connected: use it inside `async with`")
         for prefix, connection in list(self._connections.items()):
             await connection.refresh_tools(self._start_timeout)
-            if connection.tools is not None and connection.tools is not self._listings.get(prefix):
-                self._declare(prefix, connection)
-        return [spec for specs in self._specs.values() for spec in specs]
+            if connection.tools is not None:
+                self._offered[prefix] = connection.tools
+        return [spec for tools in self._offered.values() for _, spec in tools.values()]
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        if self._open and any(call.name not in self._routes for call in calls):
+        if self._open and not all(self._prefix_offering(call.name) for call in calls):
             await self.tools_for_llm()
         return await each_call(self._execute, calls)
+
+    def _prefix_offering(self, tool: str) -> str | None:
+        return next((prefix for prefix, tools in self._offered.items() if tool in tools), None)
 
     async def _execute(self, call: ToolCall) -> ToolResult:
         if not self._open:
             return ToolResult(call.id, wording.not_run("its MCP server is not connected"), True)
-        if call.name not in self._routes:
-            return ToolResult(call.id, unknown_tool(call.name, self._routes), True)
+        if (prefix := self._prefix_offering(call.name)) is None:
+            known = [name for tools in self._offered.values() for name in tools]
+            return ToolResult(call.id, unknown_tool(call.name, known), True)
         try:
-            arguments = msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
+            arguments = decode_object(call.arguments or "{}")
         except (ValueError, RecursionError) as error:
             return ToolResult(call.id, wording.not_run(not_json(error)), True)
-        prefix, tool = self._routes[call.name]
+        tool, _ = self._offered[prefix][call.name]
         try:
             return await self._connection(prefix).call(call.id, tool, arguments, self._timeout)
         except ConnectionError as error:
@@ -181,18 +167,3 @@ class McpTools:
         self._live.add(new)
         new.task.add_done_callback(lambda _: self._live.discard(new))
         return new
-
-    def _declare(self, prefix: str, connection: "Connection") -> None:
-        self._listings[prefix] = connection.tools
-        tools = {tool.name: tool for tool in connection.tools or ()}
-        names = public_names(prefix, tools)
-        self._specs[prefix] = [
-            ToolSpec(
-                names[name],
-                tool.description or tool.title or name,
-                {"type": "object", "properties": {}, **tool.input_schema},
-            )
-            for name, tool in tools.items()
-        ]
-        self._routes = {name: route for name, route in self._routes.items() if route[0] != prefix}
-        self._routes.update((public, (prefix, name)) for name, public in names.items())

@@ -40,10 +40,8 @@ def read_servers(path: str | os.PathLike[str]) -> Mapping[str, Any]:
         raise ValueError(f"it is not valid JSON: {error}") from None
     servers = servers_in(document)
     if b"${CLAUDE_PLUGIN_ROOT" in data:  # the file is a plugin's, and stands at its top
-        root = {
-            "CLAUDE_PLUGIN_ROOT": os.environ.get("CLAUDE_PLUGIN_ROOT") or str(Path(path).absolute().parent)
-        }
-        return {name: with_variables(entry, root) for name, entry in servers.items()}
+        root = os.environ.get("CLAUDE_PLUGIN_ROOT") or str(Path(path).absolute().parent)
+        return {name: with_variables(entry, {"CLAUDE_PLUGIN_ROOT": root}) for name, entry in servers.items()}
     return servers
 
 

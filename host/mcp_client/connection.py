@@ -21,9 +21,10 @@ from retinue.mcp_client import wording
 from retinue.mcp_client.config import ServerConfig
 from retinue.mcp_client.contents import contents_of, usable_tools
 from retinue.mcp_client.elicitation import Answerer, Call, Elicitation
+from retinue.mcp_client.names import prefix_of, public_names
 from retinue.mcp_client.process import MAX_MESSAGE_BYTES, ServerProcess
 from retinue.mcp_client.tokens import without_addresses, without_tokens
-from retinue.protocol import Log, ToolResult
+from retinue.protocol import Log, ToolResult, ToolSpec
 from retinue.protocol.text import describe, one_line
 
 MAX_PAGES = 1000
@@ -32,14 +33,15 @@ _CONNECT_SECONDS = 30
 _STDERR_KEPT = 2**20
 _STDERR_SHOWN = 600
 _CALL: contextvars.ContextVar[Call | None] = contextvars.ContextVar("retinue_mcp_call", default=None)
+Offered = dict[str, tuple[str, ToolSpec]]  # by the name that a model calls: the server's own, and the spec
 
 
 class Connection:
     """The SDK's client lives in a task of its own, so that its failure cancels none of the callers'."""
 
     def __init__(self, name: str, config: ServerConfig, answerer: Answerer, start_timeout: float) -> None:
-        self._name, self._config, self._answerer = name, config, answerer
-        self.tools: list[types.Tool] | None = None
+        self.name, self._config, self._answerer = name, config, answerer
+        self.tools: Offered | None = None
         self.tools_left_out: dict[str, str] = {}  # with the reason
         self.instructions = ""
         self.usable = True
@@ -60,7 +62,7 @@ class Connection:
         await self._settled.wait()
         if self._client is None:
             cause = self._failure or "it was closed"
-            raise ConnectionError(f"could not connect to the MCP server {self._name!r}: {cause}")
+            raise ConnectionError(f"could not connect to the MCP server {self.name!r}: {cause}")
         return self._client
 
     def close(self) -> None:
@@ -72,7 +74,7 @@ class Connection:
 
     def kill(self) -> None:
         """After `close`, when there is no time to let the server leave by itself."""
-        if self._process is not None and os.name == "posix":
+        if self._process:
             self._process.kill()
         self._starting.cancel()
 
@@ -84,7 +86,7 @@ class Connection:
                     async with asyncio.timeout(timeout):
                         await self._list_tools(self._client)
                 except Exception as error:
-                    logger.warning("{} did not list its tools: {}", self._name, self._cause(error))
+                    logger.warning("{} did not list its tools: {}", self.name, self._cause(error))
 
     async def call(self, call_id: str, tool: str, arguments: dict[str, Any], timeout: float) -> ToolResult:
         client = await self.ready()
@@ -105,12 +107,12 @@ class Connection:
             return ToolResult(call_id, text, result.is_error, attachments)
         except Exception as error:
             if deadline.expired():
-                return ToolResult(call_id, wording.silent(self._name, timeout), True)
+                return ToolResult(call_id, wording.silent(self.name, timeout), True)
             if self.usable and not isinstance(error, ConnectionClosedError | SessionNotFoundError):
-                return ToolResult(call_id, wording.failed(self._name, self._cause(error)), True)
+                return ToolResult(call_id, wording.failed(self.name, self._cause(error)), True)
             self.usable = False
             cause = self._failure or self._explain(self._cause(error))
-            return ToolResult(call_id, wording.lost(self._name, cause), True)
+            return ToolResult(call_id, wording.lost(self.name, cause), True)
         finally:
             _CALL.reset(token)
             call.end()
@@ -173,12 +175,10 @@ class Connection:
             )
         elif config.url:
             timeout = httpx2.Timeout(_CONNECT_SECONDS, read=None)
-            http = await stack.enter_async_context(
-                httpx2.AsyncClient(headers=config.headers, timeout=timeout)
-            )
+            http = httpx2.AsyncClient(headers=config.headers, timeout=timeout)
             transport = streamable_http_client(
                 config.url,
-                http_client=http,
+                http_client=await stack.enter_async_context(http),
                 keep_open_on_network_error=True,
                 max_sse_event_size=MAX_MESSAGE_BYTES,
             )
@@ -206,18 +206,16 @@ class Connection:
 
     async def _list_tools(self, client: Client) -> None:
         self._tools_changed = False
-        if client.server_capabilities.tools is None:
-            self.tools = []
-            return
-        tools: list[types.Tool] = []
-        cursor = None
-        for _ in range(MAX_PAGES):
+        tools, cursor = dict[str, types.Tool](), None
+        for _ in range(MAX_PAGES) if client.server_capabilities.tools is not None else ():
             page = await client.list_tools(cursor=cursor)
-            tools += page.tools
+            tools |= {tool.name: tool for tool in page.tools}
             if not (cursor := page.next_cursor):
-                self.tools = tools
-                return
-        raise ValueError(f"its list of tools has more than {MAX_PAGES} pages")
+                break
+        if cursor:
+            raise ValueError(f"its list of tools has more than {MAX_PAGES} pages")
+        names = public_names(prefix_of(self.name), tools)
+        self.tools = {names[own]: (own, _spec(names[own], tool)) for own, tool in tools.items()}
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
@@ -225,17 +223,17 @@ class Connection:
 
     async def _on_question(self, context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
         assert isinstance(params, types.ElicitRequestFormParams)  # the SDK refuses undeclared modes
-        if (call := _CALL.get()) is not None:
-            suspects = [call]
-        else:
-            suspects = [call for call in self._calls if not call.questions] or self._calls[:]
-        question = Elicitation(self._name, params.message, params.requested_schema)
+        known = _CALL.get()  # only in the newer protocol
+        suspects = (
+            [known] if known else [call for call in self._calls if not call.questions] or self._calls[:]
+        )
+        question = Elicitation(self.name, params.message, params.requested_schema)
         try:
             outcome = await self._answerer.answer(question, suspects)
             content = outcome.content if outcome.action == "accept" else None
             return types.ElicitResult(action=outcome.action, content=content)
         except Exception as error:
-            message = f"A question from the MCP server {self._name!r} was cancelled: {describe(error)}"
+            message = f"A question from the MCP server {self.name!r} was cancelled: {describe(error)}"
             logger.error("{}", message)
             for run in {call.run for call in suspects if call.run}:
                 run.emit(Log("error", message))
@@ -256,6 +254,11 @@ class Connection:
         printed = without_tokens(os.read(file, _STDERR_KEPT).decode(errors="replace"), self._config)
         words = one_line(printed[-_STDERR_SHOWN:], _STDERR_SHOWN)
         return f"{cause}; its last output: {words}" if words else cause
+
+
+def _spec(name: str, tool: types.Tool) -> ToolSpec:
+    schema = {"type": "object", "properties": {}, **tool.input_schema}
+    return ToolSpec(name, tool.description or tool.title or tool.name, schema)
 
 
 def _first(error: BaseException) -> BaseException:

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from retinue.mcp_client import wording
 from retinue.protocol import QuestionOutcome
 from retinue.protocol.value import Value
@@ -106,9 +108,7 @@ class Answerer:
         if (ask := self.on_elicit) is None:
             return QuestionOutcome("cancel")
         if run:
-            question = Elicitation(
-                question.server, question.message, question.schema, run.agent_id, run.agent_type
-            )
+            question = replace(question, agent_id=run.agent_id, agent_type=run.agent_type)
         async with self._person:
             outcome = await call_back(ask, question)
         if not isinstance(outcome, QuestionOutcome):

@@ -5,16 +5,17 @@ import json
 import os
 import signal
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TextIO
 
 import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
-from mcp import StdioServerParameters, stdio_client, types
+from mcp import types
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
 from retinue.mcp_client.config import ServerConfig
+from retinue.workspace.ties import ends_with_us
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _GRACE_SECONDS = 2.0
@@ -41,79 +42,53 @@ class ServerProcess:
         self._config, self._stderr = config, stderr
         self._group: int | None = None
 
-    def kill(self) -> None:
-        self._signal(signal.SIGKILL)
-
-    def transport(self) -> AbstractAsyncContextManager[tuple[Any, Any]]:
-        config = self._config
-        command = StdioServerParameters(
-            command=config.command,
-            args=[str(argument) for argument in config.args],
-            # Only PATH, HOME and the like are inherited, so no key reaches a server unless it is named.
-            env=get_default_environment() | {name: str(value) for name, value in config.env.items()},
-            cwd=config.cwd or None,
-        )
-        return self._tied(command) if os.name == "posix" else stdio_client(command, self._stderr)
+    def kill(self, number: int = signal.SIGKILL) -> None:
+        if self._group is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._group, number)
 
     @asynccontextmanager
-    async def _tied(self, command: StdioServerParameters) -> AsyncIterator[tuple[Any, Any]]:
-        from retinue.workspace.ties import ends_with_us  # needs POSIX
-
+    async def transport(self) -> AsyncIterator[tuple[Any, Any]]:
         with ends_with_us() as tie:
-            command.env = {**(command.env or {}), **tie.environment}
-            async with self._running(command) as streams:
-                if self._group is not None:
-                    tie.include_session(self._group)
-                yield streams
-
-    @asynccontextmanager
-    async def _running(self, command: StdioServerParameters) -> AsyncIterator[tuple[Any, Any]]:
-        with anyio.CancelScope(shield=True):  # or a process could start that nobody knows of
-            process, pipes = await asyncio.get_running_loop().subprocess_exec(
-                lambda: _Pipes(self._clear_up),
-                command.command,
-                *command.args,
-                env=command.env,
-                cwd=command.cwd,
-                stderr=self._stderr,
-                start_new_session=True,
-            )
-        self._group = process.get_pid()
-        if pipes.exited.done():
-            self._clear_up()
-        assert pipes.stdin and pipes.stdout
-        arrivals, incoming = anyio.create_memory_object_stream[SessionMessage]()
-        outgoing, departures = anyio.create_memory_object_stream[SessionMessage]()
-        reading = asyncio.create_task(self._read(pipes.stdout, arrivals))
-        writing = asyncio.create_task(_write(pipes.stdin, departures))
-        try:
-            yield incoming, outgoing
-        finally:
-            incoming.close()
-            outgoing.close()  # closes its stdin, which is how the protocol asks a server to leave
+            with anyio.CancelScope(shield=True):  # or a process could start that nobody knows of
+                process, pipes = await asyncio.get_running_loop().subprocess_exec(
+                    lambda: _Pipes(self._clear_up),
+                    self._config.command,
+                    *map(str, self._config.args),
+                    # Only PATH, HOME and the like are inherited, so a server gets no key that is not named.
+                    env={**get_default_environment(), **self._config.env, **tie.environment},
+                    cwd=self._config.cwd or None,
+                    stderr=self._stderr,
+                    start_new_session=True,
+                )
+            tie.include_session(group := process.get_pid())
+            self._group = group
+            if pipes.exited.done():
+                self._clear_up()
+            assert pipes.stdin and pipes.stdout
+            arrivals, incoming = anyio.create_memory_object_stream[SessionMessage]()
+            outgoing, departures = anyio.create_memory_object_stream[SessionMessage]()
+            reading = asyncio.create_task(self._read(pipes.stdout, arrivals))
+            writing = asyncio.create_task(_write(pipes.stdin, departures))
             try:
-                with anyio.CancelScope(shield=True):
-                    await self._see_off(pipes.exited)
+                yield incoming, outgoing
             finally:
-                self.kill()
-                process.close()
-                reading.cancel()
-                writing.cancel()
-
-    async def _see_off(self, exited: "asyncio.Future[None]") -> None:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            await asyncio.wait([exited], timeout=_GRACE_SECONDS)
-            self._signal(number)
-        await asyncio.wait([exited], timeout=_GRACE_SECONDS)
+                incoming.close()
+                outgoing.close()  # closes its stdin, which is how the protocol asks a server to leave
+                try:
+                    with anyio.CancelScope(shield=True):
+                        for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
+                            await asyncio.wait([pipes.exited], timeout=_GRACE_SECONDS)
+                            self.kill(number)
+                finally:
+                    self.kill()
+                    process.close()
+                    reading.cancel()
+                    writing.cancel()
 
     def _clear_up(self) -> None:
         self.kill()
         self._group = None  # its number may be given to another
-
-    def _signal(self, number: int) -> None:
-        if self._group is not None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._group, number)
 
     async def _read(self, stdout: asyncio.StreamReader, arrivals: ObjectSendStream[SessionMessage]) -> None:
         async with arrivals:

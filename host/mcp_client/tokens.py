@@ -1,11 +1,13 @@
 """Keeps the tokens in a server's configuration out of what is said about its failures."""
 
+import itertools
 import logging
 import re
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from retinue.mcp_client.config import ServerConfig
 from retinue.protocol.text import describe
+from retinue.workspace.environment import looks_secret
 
 _ADDRESS = re.compile(r"(\b[a-z][a-z\d+]{1,15}://)(?:[^/\s]*@)?([^/?#\s'\"]*)[^\s'\"]*")
 _SHORTEST_TOKEN = 8
@@ -19,14 +21,8 @@ def without_addresses(text: str) -> str:
 
 def without_tokens(text: str, config: ServerConfig) -> str:
     """A server may repeat what it was sent, as in "the key abc is not valid"."""
-    from retinue.workspace.environment import looks_secret  # the package needs POSIX
-
     url, words = urlsplit(config.url), list(map(str, config.args))
-    named = [
-        *config.env.items(),
-        *zip(["", *words], words, strict=False),
-        *(w.partition("=")[::2] for w in words),
-    ]
+    named = [*config.env.items(), *itertools.pairwise(["", *words]), *(w.partition("=")[::2] for w in words)]
     tokens = [str(value) for name, value in named if looks_secret(name, str(value))]
     tokens += [unquote(url.username or ""), unquote(url.password or ""), *dict(parse_qsl(url.query)).values()]
     tokens += [part for part in url.path.split("/") if len(part) >= _SHORTEST_IN_PATH]

@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import contextvars
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
+import msgspec
 from mcp import types
 from mcp.server import ServerRequestContext
 from mcp.server.session import ServerSession
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from retinue.integrations.foreign_calls import execute
 from retinue.integrations.mcp import wording
-from retinue.integrations.mcp.job import Job
 from retinue.integrations.mcp.prompts import PROMPTS, ClientPrompts
+from retinue.protocol import AgentChanged, AnyEvent, RequestStarted, Subagent, ToolCall, ToolStarted
+from retinue.protocol.text import one_line
 from retinue.runs.core import CURRENT, RunCore, current_core
 from retinue.tools.approvals import Answer
 from retinue.tools.base import Provider
@@ -26,6 +30,49 @@ MAX_PROMPTS = 10  # the official clients give up on a call that needs input more
 _GRACE = 5.0
 _NEVER_CARRY = ("task_stop", "task_answer")  # they return at once, and no prompt should hold them up
 _KEY = "permission"
+_Reply = types.CallToolResult | types.InputRequiredResult
+
+
+class Job:
+    """The work behind a client's tool call, which may outlast several of its requests.
+
+    It listens to the serving run, if there is one, for `news` of the agent that the call is about.
+    """
+
+    def __init__(self, provider: Provider, tool: str, arguments: dict[str, Any]) -> None:
+        self.tool, self._id = tool, f"mcp-{uuid.uuid4().hex}"
+        self.agent_id = str(arguments.get("agent-id", ""))
+        self.news: deque[str] = deque(maxlen=32)
+        self.changed = asyncio.Event()
+        self.reports = self.prompts = 0
+        self.began, run = asyncio.get_running_loop().time(), current_core()
+        call = ToolCall(self._id, tool, msgspec.json.encode(arguments).decode())
+        self.task = asyncio.create_task(execute(run, provider, [call]))
+        self.task.add_done_callback(lambda _: self.changed.set())
+        if run:
+            run.stream.listen(self._hear, from_start=False)
+            self.task.add_done_callback(lambda _: run.stream.unlisten(self._hear))
+
+    def _hear(self, event: AnyEvent) -> None:
+        if isinstance(event, Subagent | AgentChanged):
+            if event.call_id == self._id:
+                self.agent_id = event.agent_id
+            if event.agent_id == self.agent_id and (line := _progress(event, self.agent_id)):
+                self.news.append(one_line(line, 200))
+                self.changed.set()
+
+
+def _progress(event: AnyEvent, agent_id: str) -> str | None:
+    match event:
+        case Subagent():
+            return _progress(event.inner, event.agent_id)
+        case AgentChanged():
+            return f"{event.agent_id}: {event.state}"
+        case ToolStarted():
+            return f"{agent_id}: using {event.name}"
+        case RequestStarted():
+            return f"{agent_id}: waiting for {event.model}"
+    return None
 
 
 class Handlers:
@@ -35,7 +82,8 @@ class Handlers:
         self._run: RunCore | None = None
         self._prompts = ClientPrompts(prompt_timeout, self._without_keys)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._asking: dict[str, Job] = {}  # by request state: the client is to come back with an answer
+        # By request state: the client is to come back with an answer, before the timer ends the job.
+        self._asking: dict[str, tuple[Job, asyncio.Future[Answer], asyncio.TimerHandle]] = {}
         self._handed_on: dict[str, Job] = {}  # by agent id: the client is to come back with `task_wait`
 
     @contextlib.asynccontextmanager
@@ -62,7 +110,7 @@ class Handlers:
 
     async def call_tool(
         self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> types.CallToolResult | types.InputRequiredResult:
+    ) -> _Reply:
         self._meet(context.session)
         job = self._start(params) if params.request_state is None else self._resume(params)
         if job is None:
@@ -101,16 +149,15 @@ class Handlers:
         return job
 
     def _resume(self, params: types.CallToolRequestParams) -> Job | None:
-        if (job := self._asking.pop(params.request_state or "", None)) is not None:
-            assert job.expiry and job.answer
-            job.expiry.cancel()
-            if not job.answer.done():
-                job.answer.set_result(_answer_in((params.input_responses or {}).get(_KEY)))
+        if params.request_state not in self._asking:
+            return None
+        job, answer, expiry = self._asking.pop(params.request_state)
+        expiry.cancel()
+        if not answer.done():
+            answer.set_result(_answer_in((params.input_responses or {}).get(_KEY)))
         return job
 
-    async def _attend(
-        self, job: Job, session: ServerSession
-    ) -> types.CallToolResult | types.InputRequiredResult:
+    async def _attend(self, job: Job, session: ServerSession) -> _Reply:
         while True:
             job.changed.clear()
             while job.news:
@@ -134,24 +181,22 @@ class Handlers:
                 async with asyncio.timeout(HEARTBEAT):
                     await job.changed.wait()
             except TimeoutError:
-                job.news.append(wording.working(asyncio.get_running_loop().time() - job.began))
+                job.news.append(f"Still working after {asyncio.get_running_loop().time() - job.began:.0f} s")
 
     def _carry_prompt(self, job: Job) -> types.InputRequiredResult:
-        message, job.answer = self._prompts.queue.pop(0)
+        (message, answer), state = self._prompts.queue.pop(0), uuid.uuid4().hex
         job.prompts += 1
-        state = uuid.uuid4().hex
-        self._asking[state] = job
         # No request is in flight now, so a client that gives up has no way to say so.
-        job.expiry = asyncio.get_running_loop().call_later(self._prompts.timeout, self._expire, state)
+        expiry = asyncio.get_running_loop().call_later(self._prompts.timeout, self._expire, state)
+        self._asking[state] = job, answer, expiry
         form = types.ElicitRequestFormParams(message=message, requested_schema=wording.PERMISSION_FORM)
         return types.InputRequiredResult(
             input_requests={_KEY: types.ElicitRequest(params=form)}, request_state=state
         )
 
     def _expire(self, state: str) -> None:
-        job = self._asking.pop(state)
-        assert job.expiry
-        job.expiry.cancel()
+        job, _, expiry = self._asking.pop(state)
+        expiry.cancel()
         job.task.cancel()
 
     async def _offers_task_wait(self) -> bool:

@@ -45,7 +45,7 @@ class ClientPrompts:
                 self.queue.remove(prompt)
 
 
-PROMPTS: ContextVar[ClientPrompts] = ContextVar("retinue_mcp_desk")
+PROMPTS: ContextVar[ClientPrompts] = ContextVar("retinue_mcp_prompts")
 
 
 async def ask_client(request: PermissionRequest) -> Answer:

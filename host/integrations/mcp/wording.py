@@ -41,11 +41,3 @@ def wait_again(agent_id: str) -> str:
         f"STATUS: interim\n{agent_id} is still running, and this call can carry no more permission prompts. "
         f'Call task_wait with agent-id "{agent_id}" now.'
     )
-
-
-def working(seconds: float) -> str:
-    return f"Still working after {seconds:.0f} s"
-
-
-def progress(agent_id: str, doing: str) -> str:
-    return one_line(f"{agent_id}: {doing}", 200)
