@@ -8,6 +8,8 @@ from loguru import logger
 from retinue.protocol import Log, Reply, Request, Spent
 from retinue.runs.context import current_run
 
+Kind = Literal["transient", "rate-limit", "overflow", "permanent"]
+
 
 class Backend(Protocol):
     """One attempt at one request. Retries, fallback and the silence timeout belong to the loop."""
@@ -33,7 +35,7 @@ class BackendError(Exception):
         self,
         message: str,
         *,
-        kind: Literal["transient", "rate-limit", "overflow", "permanent"] = "permanent",
+        kind: Kind = "permanent",
         retry_after: float | None = None,
         spent: Spent | None = None,
         window: int | None = None,
@@ -55,9 +57,14 @@ class Refused(BackendError):
         self.status, self.body = status, body
 
 
-def warn(message: str) -> None:
+def tell(level: Literal["info", "warning"], message: str) -> None:
     """Tells the current run's readers, or else the log."""
     if run := current_run():
-        run.emit(Log("warning", message))
+        run.emit(Log(level, message))
     else:
-        logger.warning("{}", message)
+        logger.log(level.upper(), "{}", message)
+
+
+def well_formed(text: str) -> str:
+    """Joins surrogate pairs that arrived in two pieces, and replaces lone ones, which cannot be stored."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -9,9 +9,6 @@ from functools import cached_property
 from typing import Literal
 from urllib.parse import unquote, urlsplit
 
-# Shorter keys are stand-ins such as "x", and hiding those would garble a message.
-_SHORTEST_SECRET = 8
-
 Key = str | Callable[[], str | Awaitable[str]]
 
 
@@ -91,15 +88,18 @@ OLLAMA = Service(
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings:
+    """`url_source` is what a person changes to get another URL.
+
+    `route` is the end of the URL as it was given, if that named one of OpenAI's protocols.
+    """
+
     service: Service
     url: str = field(repr=False)
     key: str | None = field(repr=False)
     key_function: Callable[[], str | Awaitable[str]] | None = field(repr=False)
     key_variable: str
     url_source: str
-    """What a person changes to get another URL."""
     route: str
-    """The end of the URL as it was given, if that named one of OpenAI's protocols."""
 
     @cached_property
     def host(self) -> str:
@@ -109,11 +109,8 @@ class BackendSettings:
     def shown_url(self) -> str:
         """Without the parts that may hold a secret."""
         parts = urlsplit(self.url)
-        return (
-            f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-            if self.url
-            else self.service.prefix
-        )
+        shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        return shown if self.url else self.service.prefix
 
     @cached_property
     def first_party(self) -> bool:
@@ -142,11 +139,9 @@ class BackendSettings:
         urls = (self.shown_url, self.service.default_url) if self.service.hosted else ()
         return [{"provider_api_url": url} for url in urls]
 
-    def redact(self, text: str, *more_secrets: str) -> str:
-        for secret in (self.key or "", unquote(urlsplit(self.url).password or ""), *more_secrets):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "[hidden]")
-        return text
+    @property
+    def secrets(self) -> tuple[str, str]:
+        return self.key or "", unquote(urlsplit(self.url).password or "")
 
 
 def variable(name: str) -> str:

@@ -184,7 +184,7 @@ def test_a_stream_reads_the_same_however_it_is_split(newline, cuts, blank_line_l
     places = sorted({0, len(stream), *(cut % len(stream) for cut in cuts)})
     chunks = ChunkReader((), None)
     said = [chunks.feed(stream[start:end]) for start, end in itertools.pairwise(places)]
-    assert "".join(said) + chunks.finish() == chunks.reply("", capped=False).text == "é data: [DONE] 😀"
+    assert "".join(said) + chunks.finish() == chunks.reply("").text == "é data: [DONE] 😀"
     assert chunks.ended
 
 

@@ -109,3 +109,11 @@ OpenAI("m", api_key="unused"), Anthropic("m", api_key="unused")
 print(sorted({"openai", "anthropic", "genai_prices", "httpx2"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("kind", [OpenAI, Anthropic])
+def test_a_misspelt_keyword_is_refused_by_name(kind):
+    given = dict.fromkeys(("base_url", "max_output_tokens", "options", "headers", "price", "max_connections"))
+    assert kind("m", api_key="unused", **given).model == "m"
+    with pytest.raises(TypeError, match="'max_tokens'"):
+        kind("m", api_key="unused", max_tokens=5)

@@ -2,22 +2,22 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Unpack
 
 from retinue.backends import wording
 from retinue.backends.aliases import ANTHROPIC_ALIASES
 from retinue.backends.anthropic.stream import THINKING, EventReader
-from retinue.backends.remote import Exchange, RemoteBackend
-from retinue.backends.request import effort
+from retinue.backends.remote import COMMON_EFFORT, Exchange, Keywords, RemoteBackend
 from retinue.backends.request.encoding import Json, encode
 from retinue.backends.request.history import kept_data, tidy
-from retinue.backends.settings import ANTHROPIC, BEDROCK, VERTEX, ConfigurationError, Key
+from retinue.backends.settings import ANTHROPIC, BEDROCK, VERTEX, ConfigurationError
 from retinue.protocol import Attachment, Message, Request
 from retinue.protocol.attachments import PDF
 from retinue.protocol.text import json_object
 
 _DEFAULT_OUTPUT_TOKENS = 32_000
+_TAKES_NO_EFFORT = re.compile(r"claude-3|haiku-4|sonnet-4(?![-.][6-9]\b)|opus-4(?![-.][5-9]\b)")
 
 
 class Anthropic(RemoteBackend):
@@ -25,42 +25,25 @@ class Anthropic(RemoteBackend):
 
     _service = ANTHROPIC
 
-    def __init__(
-        self,
-        model: str,
-        *,
-        base_url: str | None = None,
-        api_key: Key | None = None,
-        max_output_tokens: int = _DEFAULT_OUTPUT_TOKENS,
-        options: Mapping[str, Any] | None = None,
-        headers: Mapping[str, str] | None = None,
-        cache: bool = True,
-        price: Sequence[float] | None = None,
-        max_connections: int | None = None,
-    ) -> None:
-        super().__init__(
-            model,
-            base_url=base_url,
-            api_key=api_key,
-            max_output_tokens=max_output_tokens,
-            options=options,
-            headers=headers,
-            price=price,
-            max_connections=max_connections,
-        )
+    def __init__(self, model: str, *, cache: bool = True, **keywords: Unpack[Keywords]) -> None:
+        keywords.setdefault("max_output_tokens", _DEFAULT_OUTPUT_TOKENS)
+        super().__init__(model, **keywords)
         self._cache = cache
 
     @property
     def first_party(self) -> bool:
         """Whether this is Anthropic's own API, where every Claude model can be had."""
-        return self._endpoint.settings.first_party
+        return self._settings.first_party
 
     def _choose(self, model: str, price: Sequence[float] | None) -> None:
         super()._choose(ANTHROPIC_ALIASES.get(model.strip().lower(), model), price)
 
     def _effort_options(self, level: str) -> Json | None:
-        chosen, others = effort.for_claude(self.model, level), self._options.get("output_config") or {}
-        return {"output_config": {**others, "effort": chosen}} if chosen else None
+        if "claude" not in self.model or _TAKES_NO_EFFORT.search(self.model):
+            return None
+        if re.search(r"4[-.]5\b" if level == "max" else r"4[-.][56]\b", self.model):
+            level = COMMON_EFFORT.get(level, level)
+        return {"output_config": {**(self._options.get("output_config") or {}), "effort": level}}
 
     def _exchange(self, request: Request) -> Exchange:
         tools: list[Json] = [
@@ -76,16 +59,12 @@ class Anthropic(RemoteBackend):
             for blocks in filter(None, (system or tools, *recent)):
                 blocks[-1]["cache_control"] = {"type": "ephemeral"}
         fields: Json = {
-            "model": self.model,
             "system": system or None,
-            "tools": tools or None,
+            "tools": tools,
             "max_tokens": self._max_output_tokens,
-            "stream": True,
             **self._options,
             "messages": turns,
         }
-        if not tools:
-            fields["tool_choice"] = None
         thinking = fields.get("thinking")
         if isinstance(thinking, dict) and thinking.get("type") == "enabled" and writer.began_unthinking:
             fields["thinking"] = None

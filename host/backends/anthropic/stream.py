@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from retinue.backends.model_text import well_formed
+from retinue.backends.base import well_formed
 from retinue.backends.reply.calls import Draft, uncut
+from retinue.backends.reply.failures import reported
 from retinue.backends.reply.reader import PART_SIZE, Reader, reported_cost
-from retinue.backends.reply.sse import Reported, Unreadable
+from retinue.backends.reply.sse import unreadable
 from retinue.protocol import ProviderData, Reply, Spent
 
 THINKING = ("thinking", "redacted_thinking")
@@ -22,6 +22,16 @@ class _Usage(msgspec.Struct, omit_defaults=True):
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     cost: Any = None
+
+    def as_spent(self) -> Spent:
+        cached = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+        return Spent(
+            input_tokens=None if self.input_tokens is None else self.input_tokens + cached,
+            output_tokens=self.output_tokens,
+            cache_read_tokens=self.cache_read_input_tokens,
+            cache_write_tokens=self.cache_creation_input_tokens,
+            cost=reported_cost(self.cost),
+        )
 
 
 class _Message(msgspec.Struct):
@@ -57,10 +67,9 @@ class _Event(msgspec.Struct, gc=False):
 _DECODER = msgspec.json.Decoder(_Event, strict=False)
 
 
-@dataclass
-class _Block:
+class _Block(msgspec.Struct):
     start: _Content
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[str] = msgspec.field(default_factory=list)
     signature: str = ""
 
 
@@ -68,27 +77,14 @@ class EventReader(Reader[_Event]):
     """`fingerprint` stands for all that the model has read, and is kept with its thinking."""
 
     def __init__(self, fingerprint: str, cap: int | None) -> None:
-        super().__init__(_DECODER)
-        self._fingerprint, self._cap = fingerprint, cap
+        super().__init__(_DECODER, cap)
+        self._fingerprint, self._usage = fingerprint, _Usage()
         self._blocks: list[_Block] = []
         self._by_index: dict[int | None, _Block] = {}
-        self._usage = _Usage()
 
-    def spent(self) -> Spent:
-        usage = self._usage
-        cached = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
-        return Spent(
-            input_tokens=None if usage.input_tokens is None else usage.input_tokens + cached,
-            output_tokens=usage.output_tokens,
-            cache_read_tokens=usage.cache_read_input_tokens,
-            cache_write_tokens=usage.cache_creation_input_tokens,
-            cost=reported_cost(usage.cost),
-        )
-
-    def reply(self, provider: str, *, capped: bool) -> Reply:
+    def _reply(self, provider: str, streamed: str, *, capped: bool) -> Reply:
         ends_in_call = bool(self._blocks) and self._blocks[-1].start.type == "tool_use"
-        at_cap = self._cap is not None and (self._usage.output_tokens or 0) >= self._cap
-        truncated = capped or (ends_in_call and at_cap)
+        truncated = capped or (ends_in_call and (self.spent.output_tokens or 0) >= self._cap)
         texts: list[str] = []
         drafts: list[Draft] = []
         # Thinking is kept whole. Text and calls are in the message already, so only their places are.
@@ -110,20 +106,15 @@ class EventReader(Reader[_Event]):
         kept = None
         if any(entry["type"] in THINKING for entry in layout):
             kept = ProviderData(provider, json.dumps({"after": self._fingerprint, "layout": layout}))
-        return Reply(
-            "".join(texts),
-            tuple(draft.call() for draft in (uncut(drafts) if truncated and ends_in_call else drafts)),
-            truncated=truncated,
-            provider_data=kept,
-        )
+        calls = map(Draft.call, uncut(drafts) if truncated and ends_in_call else drafts)
+        return Reply("".join(texts), tuple(calls), None, truncated, kept)
 
-    def _read(self, events: Iterable[_Event]) -> str:
-        said: list[str] = []
+    def _read(self, events: Iterable[_Event]) -> None:
         for event in events:
             if event.type == "content_block_delta" and (content := event.delta):
                 block = self._by_index.get(event.index)
                 if block is None:
-                    raise Unreadable(f"sent an unreadable event: block {event.index} never started")
+                    raise unreadable(f"block {event.index} never started")
             elif content := event.content_block:
                 block = self._by_index[event.index] = self._by_index[None] = _Block(content)
                 self._blocks.append(block)
@@ -135,23 +126,24 @@ class EventReader(Reader[_Event]):
                 continue
             if piece := content.text or content.thinking or content.partial_json:
                 block.pieces.append(piece)
-                self.size += len(piece)
                 if block.start.type == "text":
-                    said.append(piece)
+                    self._said.append(piece)
+                else:
+                    self.size += len(piece)
             if content.signature:
                 block.signature += content.signature
                 self.size += len(content.signature)
-        return "".join(said)
 
     def _read_about_message(self, event: _Event) -> None:
         if usage := event.message.usage if event.message else event.usage:
             # Each figure is a running total, and an event may give only some of them.
             self._usage = msgspec.structs.replace(self._usage, **msgspec.to_builtins(usage))
+            self.spent = self._usage.as_spent()
         if event.error:
-            raise Reported(event.error)
+            raise reported(event.error)
         if event.delta:
             self.stop_reason = event.delta.stop_reason or self.stop_reason
             if self.stop_reason == "refusal":
-                self.refusal = str((event.delta.stop_details or {}).get("explanation") or "")
+                self._refusal = str((event.delta.stop_details or {}).get("explanation") or "")
         elif event.type == "message_stop":
             self.stop_reason, self.ended = self.stop_reason or "no reason", True

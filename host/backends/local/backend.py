@@ -1,26 +1,25 @@
 """`local:REPO`: a Hugging Face model on this machine, with no server to set up. The engine is mistral.rs."""
 
 import asyncio
+import functools
 import importlib.util
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from loguru import logger
 from msgspec.structs import replace
 
 from retinue.backends import wording
-from retinue.backends.base import BackendError
+from retinue.backends.base import BackendError, tell
 from retinue.backends.loading import of_this_loop
 from retinue.backends.local.engine import Engine, Event
 from retinue.backends.prices import Rates
-from retinue.backends.reply.finish import meaning
+from retinue.backends.reply.reader import meaning
 from retinue.backends.request.declarations import Declarations
 from retinue.backends.request.encoding import encode
 from retinue.backends.request.history import tidy, unseen
 from retinue.backends.settings import ConfigurationError
-from retinue.protocol import Log, Message, Reply, Request, Spent
-from retinue.runs.context import current_run
+from retinue.protocol import Message, Reply, Request, Spent
 
 # The engine's other fields make it run code or search the web, outside our permission rules.
 _DEFAULTS: dict[str, Any] = {
@@ -78,7 +77,7 @@ class Local:
         """Downloads and loads the model now, as the first request otherwise does. Raises `BackendError`."""
         engine = self._engine()
         async with engine.turn:
-            await self._load(engine, on_progress or _report)
+            await self._load(engine, on_progress or functools.partial(tell, "info"))
 
     async def aclose(self) -> None:
         """Frees the model's memory. A later request loads it again."""
@@ -90,7 +89,7 @@ class Local:
 
         def on_progress(message: str) -> None:
             on_text("")
-            _report(message)
+            tell("info", message)
 
         def on_event(event: Event) -> None:
             text.append(event.text)
@@ -133,13 +132,6 @@ class Local:
     async def _load(self, engine: Engine, on_progress: Callable[[str], None]) -> None:
         await engine.load(on_progress)
         self.context_window = min(self.context_window, engine.window or self.context_window)
-
-
-def _report(message: str) -> None:
-    if run := current_run():
-        run.emit(Log("info", message))
-    else:
-        logger.info("{}", message)
 
 
 def _message(message: Message) -> dict[str, str]:

@@ -6,14 +6,14 @@ Ollama's Python client can say neither `truncate` nor a nested schema, so OpenAI
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from retinue.backends.base import BackendError, Refused, warn
+import msgspec
+
+from retinue.backends.base import BackendError, Refused, tell
 from retinue.backends.ollama.stream import NativeReader
 from retinue.backends.openai.backend import OpenAI
-from retinue.backends.remote import Exchange
-from retinue.backends.request import effort
+from retinue.backends.remote import COMMON_EFFORT, Exchange
 from retinue.backends.request.encoding import Json, encode
 from retinue.backends.request.history import kept_data, results_unattached, tidy, unseen
 from retinue.backends.settings import OLLAMA, ConfigurationError, variable
@@ -32,12 +32,11 @@ class _Model(NamedTuple):
     sees: bool
 
 
-@dataclass
-class _Server:
+class _Server(msgspec.Struct):
     """What has been learned of a server. Backends made by `with_model` share it."""
 
     native: bool | None = None
-    models: dict[str, _Model] = field(default_factory=dict)
+    models: dict[str, _Model] = msgspec.field(default_factory=dict)
 
 
 class Ollama(OpenAI):
@@ -50,19 +49,15 @@ class Ollama(OpenAI):
 
     def __init__(self, model: str, **settings: Any) -> None:
         super().__init__(model, **settings)
+        self.local = True  # wherever it runs, Ollama by default serves one request at a time
         self._server = _Server()
-        self._root = self._endpoint.settings.shown_url.removesuffix("/v1")
+        self._root = self._settings.shown_url.removesuffix("/v1")
         self._chosen_window = _chosen_window(self._options.pop("num_ctx", None))
-
-    @property
-    def local(self) -> bool:
-        """Wherever it runs, Ollama by default serves one request at a time."""
-        return True
 
     @property
     def free(self) -> bool:
         """A local server passes a request for a `cloud` model on to Ollama's own, which charge for it."""
-        return self._endpoint.settings.loopback and not self.model.endswith((":cloud", "-cloud"))
+        return self._settings.loopback and not self.model.endswith((":cloud", "-cloud"))
 
     @property
     def context_window(self) -> int:
@@ -77,11 +72,12 @@ class Ollama(OpenAI):
 
     def _effort_options(self, level: str) -> Json | None:
         """Its other models only think or do not."""
-        return {"think": effort.at_most_high(level)} if "gpt-oss" in self.model else None
+        return {"think": COMMON_EFFORT.get(level, level)} if "gpt-oss" in self.model else None
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         if self._server.native is not False and self.model not in self._server.models:
-            await self._describe()
+            with self._finished_errors():
+                await self._describe()
         try:
             reply = await super().complete(request, on_text)
         except BackendError as error:
@@ -92,7 +88,7 @@ class Ollama(OpenAI):
             raise
         if self._server.native is None:
             self._server.native = False
-            warn(f"{self!r} has only the OpenAI routes, so it may drop messages that do not fit.")
+            tell("warning", f"{self!r} has only the OpenAI routes, so it may drop messages that do not fit.")
         return reply
 
     async def _describe(self) -> None:
@@ -102,7 +98,7 @@ class Ollama(OpenAI):
         except Refused as refusal:
             if refusal.status == 404 and re.search(r"model .* not found", str(refusal.body)):
                 advice = f"has no model {self.model!r}: run `ollama pull {self.model}`"
-                raise self._endpoint.error(advice) from None
+                raise BackendError(advice) from None
             if self._server.native or not (refusal.status in range(400, 429) or refusal.status == 501):
                 raise
             return
@@ -129,14 +125,12 @@ class Ollama(OpenAI):
         messages = tidy(results_unattached(visible), _ANY_ID)
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         fields |= {
-            "model": self.model,
             "messages": [self._message(message, names) for message in messages],
             "tools": [
                 {"type": "function", "function": tool._asdict()}
                 for tool in self._declarations.of(request.tools)
             ],
             "options": {**options, "num_ctx": model.window},
-            "stream": True,
             "truncate": False,
             "shift": False,
         }

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from retinue.backends.model_text import well_formed
-from retinue.backends.reply.calls import Draft
+from retinue.backends.base import well_formed
+from retinue.backends.reply.calls import Draft, as_json
+from retinue.backends.reply.failures import reported
 from retinue.backends.reply.reader import PART_SIZE, Reader
-from retinue.backends.reply.sse import Reported
 from retinue.protocol import ProviderData, Reply, Spent, ToolCall
 
 
@@ -42,10 +42,10 @@ _DECODER = msgspec.json.Decoder(_Chunk)
 
 
 class NativeReader(Reader[_Chunk]):
+    """Its cap is the model's window, which the prompt and the reply share."""
+
     def __init__(self, window: int) -> None:
-        super().__init__(_DECODER)
-        self._window, self._spent = window, Spent()
-        self._text: list[str] = []
+        super().__init__(_DECODER, window)
         self._thinking: list[str] = []
         self._calls: list[ToolCall] = []
         super().feed(b"data: ")
@@ -54,39 +54,30 @@ class NativeReader(Reader[_Chunk]):
         """Each line is made a server-sent event, so that it has the same limits and the same leniency."""
         return super().feed(data.replace(b"\n", b"\n\ndata: "))
 
-    def spent(self) -> Spent:
-        return self._spent
-
-    def reply(self, provider: str, *, capped: bool) -> Reply:
+    def _reply(self, provider: str, streamed: str, *, capped: bool) -> Reply:
         thinking = well_formed("".join(self._thinking))
         kept = ProviderData(provider, json.dumps({"thinking": thinking})) if thinking else None
-        return Reply(well_formed("".join(self._text)), tuple(self._calls), None, capped, kept)
+        return Reply(streamed, tuple(self._calls), None, capped, kept)
 
-    def _read(self, events: Iterable[_Chunk]) -> str:
-        known = len(self._text)
+    def _read(self, events: Iterable[_Chunk]) -> None:
         for chunk in events:
             if chunk.error:
-                raise Reported(chunk.error)
-            said = chunk.message
-            calls = [_call(call) for call in said.tool_calls or ()]
-            self.size += len(said.content) + len(said.thinking)
-            self.size += sum(PART_SIZE + len(call.arguments) for call in calls)
-            self._text.append(said.content)
+                raise reported(chunk.error)
+            said, is_cut = chunk.message, chunk.done and chunk.done_reason == "length"
+            calls = [
+                Draft(call.id, call.function.name, [as_json(call.function.arguments)]).call()
+                for call in said.tool_calls or ()
+            ]
+            self.size += len(said.thinking) + sum(PART_SIZE + len(call.arguments) for call in calls)
+            self._said.append(said.content)
             self._thinking.append(said.thinking)
             # A call that comes only with the cap may have been closed by the parser.
-            self._calls += calls[:-1] if chunk.done and chunk.done_reason == "length" else calls
+            self._calls += calls[:-1] if is_cut else calls
             if chunk.done:
-                self._read_end(chunk)
+                self.spent = Spent(input_tokens=chunk.prompt_eval_count, output_tokens=chunk.eval_count)
+                is_full = is_cut and (self.spent.total_tokens or 0) >= self._cap
+                self.stop_reason, self.ended = (
+                    "context_length_exceeded" if is_full else chunk.done_reason,
+                    True,
+                )
                 break
-        return "".join(self._text[known:])
-
-    def _read_end(self, chunk: _Chunk) -> None:
-        self._spent = Spent(input_tokens=chunk.prompt_eval_count, output_tokens=chunk.eval_count)
-        self.stop_reason, self.ended = chunk.done_reason, True
-        if chunk.done_reason == "length" and (self._spent.total_tokens or 0) >= self._window:
-            self.stop_reason = "context_length_exceeded"
-
-
-def _call(call: _Call) -> ToolCall:
-    arguments = json.dumps(call.function.arguments or {}, ensure_ascii=False)
-    return Draft(call.id, call.function.name, [arguments]).call()

@@ -2,19 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from retinue.backends.openai import chat, responses
 from retinue.backends.openai.chat_stream import ChunkReader
 from retinue.backends.openai.responses_stream import ResponseReader
-from retinue.backends.remote import Exchange, RemoteBackend
-from retinue.backends.request import effort
+from retinue.backends.remote import COMMON_EFFORT, Exchange, Keywords, RemoteBackend
 from retinue.backends.request.history import results_unattached, tidy
-from retinue.backends.settings import AZURE, OPENAI, ConfigurationError, Key
+from retinue.backends.settings import AZURE, OPENAI, ConfigurationError
 from retinue.protocol import Request
 
 _OPENAIS_MODEL = re.compile(r"gpt-\d|o\d")
+_REASONS = re.compile(r"(?:^|[/:])(?:o[34]|o1(?!-mini|-preview)|gpt-(?:[5-9]|oss))(?!.*-chat)")
 
 
 class OpenAI(RemoteBackend):
@@ -26,79 +25,58 @@ class OpenAI(RemoteBackend):
     _service = OPENAI
 
     def __init__(
-        self,
-        model: str,
-        *,
-        base_url: str | None = None,
-        api_key: Key | None = None,
-        max_output_tokens: int | None = None,
-        options: Mapping[str, Any] | None = None,
-        headers: Mapping[str, str] | None = None,
-        price: Sequence[float] | None = None,
-        max_connections: int | None = None,
-        api: Literal["responses", "chat"] | None = None,
+        self, model: str, *, api: Literal["responses", "chat"] | None = None, **keywords: Unpack[Keywords]
     ) -> None:
         if api not in (None, "responses", "chat"):
             raise ConfigurationError(f'set api to "responses" or "chat", not {api!r}')
-        super().__init__(
-            model,
-            base_url=base_url,
-            api_key=api_key,
-            max_output_tokens=max_output_tokens,
-            options=options,
-            headers=headers,
-            price=price,
-            max_connections=max_connections,
-        )
+        super().__init__(model, **keywords)
         self._api = api
         self._uses_responses = api == "responses" or (api is None and self._prefers_responses())
         if self._uses_responses:
             self._options = responses.translated(self._options)
-            self._provider = f"responses@{self._endpoint.settings.host}"
+            self._provider = f"responses@{self._settings.host}"
 
     @property
     def name(self) -> str:
         return f"openai-{self._api}:{self.model}" if self._api else super().name
 
     def _prefers_responses(self) -> bool:
-        settings = self._endpoint.settings
+        settings = self._settings
         if settings.route or "/deployments/" in settings.url:  # That older form of Azure's has only chat.
             return settings.route == "/responses"
         # There, current models call tools while they reason only through Responses.
-        needs_it = settings.host.endswith(".azure.com") and effort.openai_has_it(self.model)
-        return (settings.official or needs_it) and responses.can_take(self._options)
+        needs_it = settings.host.endswith(".azure.com") and _REASONS.search(self.model)
+        return bool(settings.official or needs_it) and responses.can_take(self._options)
 
     def _effort_options(self, level: str) -> dict[str, Any] | None:
         """A model of another maker has the option if the user has set it."""
         reasoning = self._options.get("reasoning") or {}
         is_set = self._options.get("reasoning_effort") or (self._uses_responses and "effort" in reasoning)
-        if not (is_set or effort.openai_has_it(self.model)):
+        if not (is_set or _REASONS.search(self.model)):
             return None
-        level = effort.at_most_high(level)
-        return (
-            {"reasoning": {**reasoning, "effort": level}}
-            if self._uses_responses
-            else {"reasoning_effort": level}
-        )
+        level = COMMON_EFFORT.get(level, level)
+        if self._uses_responses:
+            return {"reasoning": {**reasoning, "effort": level}}
+        return {"reasoning_effort": level}
 
     def _exchange(self, request: Request) -> Exchange:
         return self._responses(request) if self._uses_responses else self._chat(request)
 
     def _chat(self, request: Request) -> Exchange:
-        settings = self._endpoint.settings
+        settings = self._settings
         tools = self._declarations.of(request.tools, chat.MAX_TOOLS)
         writer = chat.Messages(self._provider, self.model, settings.host)
         fields: dict[str, Any] = {
             "prompt_cache_key": _cache_key(request) if settings.first_party else None,
-            **chat.fields(self.model, settings.host, tools, self._max_output_tokens, self._options),
-            "messages": writer.items(tidy(results_unattached(request.messages), writer.valid_id)),
+            **chat.fields(settings.host, tools, self._max_output_tokens, self._options),
+            "messages": list(map(writer.item, tidy(results_unattached(request.messages), writer.valid_id))),
         }
         cap = fields.get("max_completion_tokens") or fields.get("max_tokens")
         return Exchange("/chat/completions", fields, ChunkReader({tool.name for tool in tools}, cap))
 
     def _responses(self, request: Request) -> Exchange:
         tools, writer = self._declarations.of(request.tools), responses.Items(self._provider, self.model)
-        is_openai = self._endpoint.settings.official or _OPENAIS_MODEL.match(self.model)
+        is_openai = self._settings.official or _OPENAIS_MODEL.match(self.model)
         fields: dict[str, Any] = {
             "prompt_cache_key": _cache_key(request) if is_openai else None,
             **responses.fields(self.model, tools, self._max_output_tokens, self._options),

@@ -17,20 +17,15 @@ _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _NOT_SIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
 
 
-def fields(model: str, host: str, tools: Sequence[Declared], cap: int | None, options: Json) -> Json:
+def fields(host: str, tools: Sequence[Declared], cap: int | None, options: Json) -> Json:
     # OpenAI's reasoning models refuse the old name, and many other servers ignore the new one.
     new_name = host.endswith((".openai.com", ".azure.com"))
-    sent = {
-        "model": model,
-        "tools": [{"type": "function", "function": tool._asdict()} for tool in tools] or None,
-        "stream": True,
+    return {
+        "tools": [{"type": "function", "function": tool._asdict()} for tool in tools],
         "stream_options": {"include_usage": True},
         "max_completion_tokens" if new_name else "max_tokens": cap,
         **options,
     }
-    if not tools:
-        sent["tool_choice"] = sent["parallel_tool_calls"] = None
-    return sent
 
 
 class Messages:
@@ -43,10 +38,7 @@ class Messages:
         self._needs_reasoning = "deepseek" in f"{host} {model}".lower() and not host.endswith(".groq.com")
         self._needs_signature = host.endswith(".googleapis.com") and "gemini" in model
 
-    def items(self, messages: Sequence[Message]) -> list[Json]:
-        return [self._item(message) for message in messages]
-
-    def _item(self, message: Message) -> Json:
+    def item(self, message: Message) -> Json:
         sent: Json = {"role": message.role, "content": message.content}
         if message.role == "tool":
             sent["tool_call_id"] = message.tool_call_id

@@ -7,11 +7,9 @@ from typing import Any
 
 import msgspec
 
-from retinue.backends.model_text import well_formed
-from retinue.backends.reply.calls import CallAssembler, Draft, uncut
-from retinue.backends.reply.finish import meaning
-from retinue.backends.reply.reader import PART_SIZE, Reader, reported_cost
-from retinue.backends.reply.sse import Reported
+from retinue.backends.reply.calls import CallAssembler, Draft, as_json, uncut
+from retinue.backends.reply.failures import reported
+from retinue.backends.reply.reader import PART_SIZE, Reader, meaning, reported_cost
 from retinue.protocol import ProviderData, Reply, Spent
 
 
@@ -49,7 +47,7 @@ class _Choice(msgspec.Struct, gc=False):
     error: Any = None
 
 
-class _InputDetails(msgspec.Struct, gc=False):
+class InputDetails(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
 
@@ -59,8 +57,21 @@ class _Usage(msgspec.Struct, gc=False):
     completion_tokens: int | None = None
     total_tokens: int | None = None
     prompt_cache_hit_tokens: int | None = None
-    prompt_tokens_details: _InputDetails | None = None
+    prompt_tokens_details: InputDetails | None = None
     cost: Any = None
+
+    def as_spent(self) -> Spent:
+        details, output = self.prompt_tokens_details or InputDetails(), self.completion_tokens
+        if self.total_tokens and self.prompt_tokens is not None:
+            # Gemini and xAI count thinking only in the total, and charge for it as output.
+            output = max(output or 0, self.total_tokens - self.prompt_tokens)
+        return Spent(
+            input_tokens=self.prompt_tokens,
+            output_tokens=output,
+            cache_read_tokens=self.prompt_cache_hit_tokens or details.cached_tokens,
+            cache_write_tokens=details.cache_write_tokens,
+            cost=reported_cost(self.cost),
+        )
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -75,90 +86,48 @@ _DECODER = msgspec.json.Decoder(_Chunk, strict=False)
 
 class ChunkReader(Reader[_Chunk]):
     def __init__(self, tools: Collection[str], cap: int | None) -> None:
-        super().__init__(_DECODER)
-        self._cap = cap
-        self._text: list[str] = []
-        self._calls = CallAssembler(tools)
-        self._usage = _Usage()
+        super().__init__(_DECODER, cap)
+        self._calls, self._is_at_cap = CallAssembler(tools), False
         self._reasoning: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[list[dict[str, Any]]] = []
         self._extra_content: Any = None
 
-    def spent(self) -> Spent:
-        usage = self._usage
-        details = usage.prompt_tokens_details or _InputDetails()
-        output = usage.completion_tokens
-        if usage.total_tokens and usage.prompt_tokens is not None:
-            # Gemini and xAI count thinking only in the total, and charge for it as output.
-            output = max(output or 0, usage.total_tokens - usage.prompt_tokens)
-        return Spent(
-            input_tokens=usage.prompt_tokens,
-            output_tokens=output,
-            cache_read_tokens=usage.prompt_cache_hit_tokens or details.cached_tokens,
-            cache_write_tokens=details.cache_write_tokens,
-            cost=reported_cost(usage.cost),
-        )
-
-    def reply(self, provider: str, *, capped: bool) -> Reply:
+    def _reply(self, provider: str, streamed: str, *, capped: bool) -> Reply:
         drafts = self._calls.drafts
         # Some servers say `tool_calls` whenever there are any, even if the cap ended the last.
-        truncated = capped or (bool(drafts) and self._at_cap())
-        if truncated:
+        if truncated := capped or (bool(drafts) and self._is_at_cap):
             drafts = uncut(drafts)
-        return Reply(
-            well_formed("".join(self._text)),
-            tuple(draft.call() for draft in drafts),
-            truncated=truncated,
-            provider_data=self._kept(provider, drafts),
-        )
+        return Reply(streamed, tuple(map(Draft.call, drafts)), None, truncated, self._kept(provider, drafts))
 
-    def _at_cap(self) -> bool:
-        """Thinking that is counted apart may or may not be under the cap, so with it only a hit counts."""
-        if self._cap is None:
-            return False
-        return (self._usage.completion_tokens or 0) >= self._cap or self.spent().output_tokens == self._cap
-
-    def _read(self, events: Iterable[_Chunk]) -> str:
-        pieces: list[str] = []
-        try:
-            for chunk in events:
-                if chunk.usage:
-                    self._usage = chunk.usage
-                if chunk.error:
-                    raise Reported(chunk.error)
-                for choice in chunk.choices or ():
-                    if choice.index:
-                        continue
-                    if delta := choice.delta:
-                        if content := delta.content:
-                            pieces.append(
-                                content if isinstance(content, str) else self._joined_parts(content)
-                            )
-                        if (
-                            delta.tool_calls
-                            or delta.refusal
-                            or delta.reasoning_content is not None
-                            or delta.reasoning
-                            or delta.reasoning_details
-                            or delta.extra_content
-                        ):
-                            self._read_beside_text(delta)
-                    if choice.finish_reason or choice.error:
-                        self._read_finish(choice)
-        finally:  # A fault after the finish signal does not void what came before it.
-            if text := "".join(pieces):
-                self._text.append(text)
-                self.size += len(text)
-        return text
-
-    def _joined_parts(self, parts: list[_Part]) -> str:
-        """Mistral's thinking comes as parts without text, which are progress all the same."""
-        self.size += 1
-        return "".join(part.text or "" for part in parts)
+    def _read(self, events: Iterable[_Chunk]) -> None:
+        for chunk in events:
+            if usage := chunk.usage:
+                self.spent = usage.as_spent()
+                # Thinking that is counted apart may not be under the cap, so with it only a hit counts.
+                is_hit = self.spent.output_tokens == self._cap
+                self._is_at_cap = is_hit or (usage.completion_tokens or 0) >= self._cap
+            if chunk.error:
+                raise reported(chunk.error)
+            for choice in chunk.choices or ():
+                if choice.index:
+                    continue
+                if delta := choice.delta:
+                    if delta.content and isinstance(delta.content, str):
+                        self._said.append(delta.content)
+                    elif (
+                        delta.content
+                    ):  # Mistral's thinking comes as parts without text, and is progress too.
+                        self._said += [part.text for part in delta.content if part.text]
+                        self.size += 1
+                    thinks = delta.reasoning_content is not None or delta.reasoning or delta.reasoning_details
+                    if thinks or delta.tool_calls or delta.refusal or delta.extra_content:
+                        self._read_beside_text(delta)
+                if choice.finish_reason or choice.error:
+                    self._read_finish(choice)
 
     def _read_finish(self, choice: _Choice) -> None:
         if choice.error:
-            raise Reported(choice.error)
+            raise reported(choice.error)
         # OpenRouter says `stop` for a reason that it does not know, and passes the provider's own on.
         native = choice.native_finish_reason
         reason = native if native and meaning(native) not in ("whole", "unknown") else choice.finish_reason
@@ -168,17 +137,17 @@ class ChunkReader(Reader[_Chunk]):
     def _read_beside_text(self, delta: _Delta) -> None:
         for fragment in delta.tool_calls or ():
             function = fragment.function or _Function()
-            arguments = "" if function.arguments is None else function.arguments
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments)
-            call_id, name = str(fragment.id or ""), function.name or ""
-            self._calls.add(fragment.index, call_id, name, arguments, fragment.extra_content)
-            self.size += (
-                len(arguments) + len(name) + (PART_SIZE if call_id or name or fragment.extra_content else 0)
+            call_id, name, arguments = (
+                str(fragment.id or ""),
+                function.name or "",
+                as_json(function.arguments),
             )
-        self.refusal += delta.refusal or ""
-        self.size += (
-            len(delta.reasoning_content or "") + len(delta.reasoning or "") + len(delta.refusal or "")
+            self._calls.add(fragment.index, call_id, name, arguments, fragment.extra_content)
+            begins_one = call_id or name or fragment.extra_content
+            self.size += len(arguments) + len(name) + (PART_SIZE if begins_one else 0)
+        self._refusal += delta.refusal or ""
+        self.size += sum(
+            len(text or "") for text in (delta.reasoning_content, delta.reasoning, delta.refusal)
         )
         if delta.reasoning_content is not None:
             self._reasoning["reasoning_content"].append(delta.reasoning_content)

@@ -37,19 +37,14 @@ def translated(options: Json) -> Json:
 
 
 def fields(model: str, tools: Sequence[Declared], cap: int | None, options: Json) -> Json:
-    sent = {
-        "model": model,
+    return {
         # Left to itself the server makes a schema strict, and then every optional argument is filled in.
-        "tools": [{"type": "function", **tool._asdict(), "strict": False} for tool in tools] or None,
-        "stream": True,
+        "tools": [{"type": "function", **tool._asdict(), "strict": False} for tool in tools],
         "store": False,
         "include": None if _NEVER_REASONS.match(model) else ["reasoning.encrypted_content"],
         "max_output_tokens": cap,
         **options,
     }
-    if not tools:
-        sent["tool_choice"] = sent["parallel_tool_calls"] = None
-    return sent
 
 
 class Items:

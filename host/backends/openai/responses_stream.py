@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from retinue.backends.model_text import well_formed
-from retinue.backends.reply.calls import Draft
-from retinue.backends.reply.finish import meaning
-from retinue.backends.reply.reader import PART_SIZE, Reader, reported_cost
-from retinue.backends.reply.sse import Reported
+from retinue.backends.base import well_formed
+from retinue.backends.openai.chat_stream import InputDetails
+from retinue.backends.reply.calls import Draft, as_json
+from retinue.backends.reply.failures import reported
+from retinue.backends.reply.reader import PART_SIZE, Reader, meaning, reported_cost
 from retinue.protocol import ProviderData, Reply, Spent
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -33,15 +33,10 @@ class _Item(msgspec.Struct):
         return well_formed("".join(str(part.get(kind) or "") for part in self.content or ()))
 
 
-class _InputDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
 class _Usage(msgspec.Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    input_tokens_details: _InputDetails | None = None
+    input_tokens_details: InputDetails | None = None
     cost: Any = None
 
 
@@ -72,27 +67,14 @@ _DECODER = msgspec.json.Decoder(_Event, strict=False)
 
 class ResponseReader(Reader[_Event]):
     def __init__(self, model: str, cap: int | None) -> None:
-        super().__init__(_DECODER)
-        self._model, self._cap = model, cap
-        self._streamed: list[str] = []
+        super().__init__(_DECODER, cap)
+        self._model = model
         self._items: list[_Item] = []
-        self._usage = _Usage()
 
-    def spent(self) -> Spent:
-        usage = self._usage
-        details = usage.input_tokens_details or _InputDetails()
-        return Spent(
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            cache_read_tokens=details.cached_tokens,
-            cache_write_tokens=details.cache_write_tokens,
-            cost=reported_cost(usage.cost),
-        )
-
-    def reply(self, provider: str, *, capped: bool) -> Reply:
+    def _reply(self, provider: str, streamed: str, *, capped: bool) -> Reply:
         items = self._items
         # Ollama says `completed` even when the cap ended the reply.
-        capped = capped or (self._cap is not None and (self._usage.output_tokens or 0) >= self._cap)
+        capped = capped or (self.spent.output_tokens or 0) >= self._cap
         if items and items[-1].type == "function_call" and (capped or items[-1].status == "incomplete"):
             items, capped = items[:-1], True
         texts, calls = [], []
@@ -109,9 +91,7 @@ class ResponseReader(Reader[_Event]):
                 texts.append(text)
                 entry |= {"length": len(text), "phase": item.phase}
             elif item.type == "function_call":
-                given = item.arguments or ""
-                arguments = given if isinstance(given, str) else json.dumps(given)
-                calls.append(Draft(item.call_id or "", item.name or "", [arguments]).call())
+                calls.append(Draft(item.call_id or "", item.name or "", [as_json(item.arguments)]).call())
             elif item.type == "reasoning" and (item.encrypted_content or item.content):
                 entry |= {"summary": item.summary or [], "content": item.content or None}
                 entry["encrypted_content"] = item.encrypted_content
@@ -123,41 +103,44 @@ class ResponseReader(Reader[_Event]):
         kept = None
         if any(entry["type"] == "reasoning" or "phase" in entry for entry in layout):
             kept = ProviderData(provider, json.dumps({"model": self._model, "layout": layout}))
-        text = "".join(texts) if texts else well_formed("".join(self._streamed))
-        return Reply(text, tuple(calls), truncated=capped, provider_data=kept)
+        return Reply("".join(texts) if texts else streamed, tuple(calls), None, capped, kept)
 
-    def _read(self, events: Iterable[_Event]) -> str:
-        said: list[str] = []
+    def _read(self, events: Iterable[_Event]) -> None:
         for event in events:
             if isinstance(event.delta, str):
-                self.size += len(event.delta)
-                if event.type == "response.output_text.delta":
-                    said.append(event.delta)
-                elif event.type == "response.refusal.delta":
-                    self.refusal += event.delta
+                if event.type != "response.output_text.delta":
+                    self.size += len(event.delta)
+                    self._refusal += event.delta if event.type == "response.refusal.delta" else ""
+                elif event.delta:
+                    self._said.append(event.delta)
             elif event.type == "response.output_item.done" and event.item:
                 self._items.append(event.item)
                 self.size += PART_SIZE + len(repr(event.item))
                 if event.item.phase == "commentary":
-                    said.append("\n\n")  # It is shown as progress, apart from the answer.
+                    self._said.append("\n\n")  # It is shown as progress, apart from the answer.
             elif event.type in _LAST_EVENTS:
                 self._read_end(event.response or _Response(), event.type.removeprefix("response."))
                 break
             elif event.error or event.type == "error":
-                raise Reported(event.error or {"code": event.code, "message": event.message})
-        if text := "".join(said):
-            self._streamed.append(text)
-        return text
+                raise reported(event.error or {"code": event.code, "message": event.message})
 
     def _read_end(self, response: _Response, status: str) -> None:
-        self._usage = response.usage or self._usage
+        if usage := response.usage:
+            details = usage.input_tokens_details or InputDetails()
+            self.spent = Spent(
+                input_tokens=usage.input_tokens,
+                output_tokens=usage.output_tokens,
+                cache_read_tokens=details.cached_tokens,
+                cache_write_tokens=details.cache_write_tokens,
+                cost=reported_cost(usage.cost),
+            )
         if response.error:
-            raise Reported(response.error)
+            raise reported(response.error)
         # An item that the cap cut short may be only here. Some servers leave the list empty.
         if len(output := response.output or []) > len(self._items):
             done = {item.id: item for item in self._items if item.id}
             self._items = [done.get(item.id or "", item) for item in output]
-        self.refusal = "".join(item.said("refusal") for item in self._items) or self.refusal
+        self._refusal = "".join(item.said("refusal") for item in self._items) or self._refusal
         reason = response.incomplete_details and response.incomplete_details.reason
         if reason and meaning(reason) in ("whole", "unknown"):
             reason = f"incomplete: {reason}"

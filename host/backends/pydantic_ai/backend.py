@@ -2,20 +2,18 @@
 
 import asyncio
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
-from retinue.backends.base import BackendError
 from retinue.backends.loading import load_aside, of_this_loop
 from retinue.backends.prices import Price, Rates
 from retinue.backends.request.omissions import Omissions
+from retinue.backends.served import ServedBackend
 from retinue.backends.settings import ConfigurationError, Key
 from retinue.protocol import Reply, Request
 
 
-class PydanticAI:
+class PydanticAI(ServedBackend):
     """`options` are Pydantic AI's model settings. Its provider finds its own key, unless it is given one."""
 
     def __init__(
@@ -35,7 +33,8 @@ class PydanticAI:
             raise ConfigurationError("set api_key to text: Pydantic AI's providers take no function")
         if not importlib.util.find_spec("pydantic_ai"):
             raise ConfigurationError(f"this model needs: pip install 'pydantic-ai-slim[{provider}]'")
-        self.name, self.secret = f"pydantic-ai:{self.model}", api_key
+        self.name = self._server_name = f"pydantic-ai:{self.model}"
+        self.secret = api_key
         self._given = {key: value for key, value in (("base_url", base_url), ("api_key", api_key)) if value}
         self._options, self._omissions = dict(options or {}), Omissions()
         self._price = Price(name, [{"provider_id": provider.removeprefix("gateway/")}])
@@ -43,26 +42,16 @@ class PydanticAI:
         # A provider's connections belong to the event loop that opened them.
         self._models: dict[asyncio.AbstractEventLoop, Any] = {}
 
-    @property
-    def priced(self) -> bool:
-        return self._price.known
-
-    @property
-    def context_window(self) -> int | None:
-        return self._price.context_window
-
-    async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
-        await self._price.load()
+    async def _send(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         if (model := self._models.get(asyncio.get_running_loop())) is None:
             made = await load_aside(self._new_model)
             if (model := of_this_loop(self._models, lambda: made)) is made:
                 await model.open()
-        try:
-            reply: Reply = await self._omissions.send(request, lambda each: model.ask(each, on_text))
-        except BackendError as error:
-            error.spent = self._price.with_cost(error.spent)
-            raise
-        return replace(reply, spent=self._price.with_cost(reply.spent))
+        reply: Reply = await model.ask(request, on_text)
+        return reply
+
+    def _secrets(self) -> Iterable[str]:
+        return [self.secret or ""]
 
     async def aclose(self) -> None:
         if model := self._models.pop(asyncio.get_running_loop(), None):

@@ -11,12 +11,11 @@ from pydantic_ai.models import ModelRequestParameters, infer_model
 from pydantic_ai.providers import infer_provider, infer_provider_class
 from pydantic_ai.tools import ToolDefinition
 
-from retinue.backends.base import BackendError, Refused
-from retinue.backends.model_text import well_formed
+from retinue.backends.base import BackendError, Refused, well_formed
+from retinue.backends.reply import failures
 from retinue.backends.request.history import results_unattached, tidy
-from retinue.backends.transport import failures
 from retinue.protocol import Message, ProviderData, Reply, Request, Spent, ToolCall
-from retinue.protocol.text import describe, one_line
+from retinue.protocol.text import describe
 
 _VALID_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
@@ -25,7 +24,7 @@ class DirectModel:
     """`given` are arguments for its provider."""
 
     def __init__(self, name: str, model: str, given: Mapping[str, str], settings: Mapping[str, Any]) -> None:
-        self._name, self._settings, self._key = name, cast(Any, settings), given.get("api_key")
+        self._name, self._settings = name, cast(Any, settings)
         self._model = infer_model(
             model,
             lambda provider: infer_provider_class(provider)(**given) if given else infer_provider(provider),
@@ -58,15 +57,12 @@ class DirectModel:
                     on_text(_new_text(event))
         except exceptions.ModelHTTPError as error:
             said = f"answered {error.status_code}: {failures.explanation(error.body)}"
-            raise failures.refused(self._line(said), error.status_code, error.body, error.headers) from None
+            raise failures.refused(said, error.status_code, error.body, error.headers) from None
         except exceptions.ModelAPIError as error:
-            raise failures.refused(self._line(describe(error)), None, error.message) from None
+            raise failures.refused(describe(error), None, error.message) from None
         except (exceptions.UserError, NotImplementedError) as error:  # as for a PDF that it cannot send
-            raise Refused(self._line(describe(error)), 400, str(error)) from None
+            raise Refused(describe(error), 400, str(error)) from None
         return self._reply(stream.get())
-
-    def _line(self, what: str) -> str:
-        return one_line(f"{self._name} {what.replace(self._key, '[hidden]') if self._key else what}", 500)
 
     def _messages(self, request: Request) -> list[ai.ModelMessage]:
         sent: list[ai.ModelMessage] = []
@@ -102,9 +98,9 @@ class DirectModel:
         )
         if reason == "content_filter":
             refusal = (response.provider_details or {}).get("refusal") or reason
-            raise BackendError(self._line(f"declined to answer: {refusal}"), spent=spent)
+            raise BackendError(f"declined to answer: {refusal}", spent=spent)
         if reason in (None, "error"):
-            what = self._line(f"ended its stream without a whole answer ({reason or 'no finish signal'})")
+            what = f"ended its stream without a whole answer ({reason or 'no finish signal'})"
             raise BackendError(what, kind="transient", spent=spent, down=False)
         calls = [
             ToolCall(part.tool_call_id, part.tool_name, well_formed(part.args_as_json_str()))

@@ -1,10 +1,11 @@
 """Tool calls put together from the fragments of a stream."""
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from retinue.backends.model_text import well_formed
+from retinue.backends.base import well_formed
 from retinue.protocol import ToolCall
 from retinue.protocol.text import json_object
 
@@ -27,6 +28,13 @@ class Draft:
 
     def call(self) -> ToolCall:
         return ToolCall(well_formed(self.id), well_formed(self.name), self.arguments or "{}")
+
+
+def as_json(arguments: Any) -> str:
+    """Some servers send a call's arguments as an object, and not as its text."""
+    if arguments is None or isinstance(arguments, str):
+        return arguments or ""
+    return json.dumps(arguments, ensure_ascii=False)
 
 
 def uncut(drafts: Sequence[Draft]) -> list[Draft]:

@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from retinue.backends.base import BackendError
+from retinue.backends.reply.failures import reported
 from retinue.protocol.text import json_object
 
 LONGEST_EVENT = 16 * 2**20
@@ -20,23 +22,8 @@ _DONE = b"[DONE]"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
-class StreamFault(Exception):
-    """Its message goes after the server's address."""
-
-
-class Unreadable(StreamFault):
-    pass
-
-
-class TooLarge(StreamFault):
-    pass
-
-
-class Reported(StreamFault):
-    """An error that the server sent with the status 200."""
-
-    def __init__(self, body: object) -> None:
-        self.body = body
+def unreadable(why: object) -> BackendError:
+    return BackendError(f"sent an unreadable event: {why}", kind="transient", down=False)
 
 
 class Events(Generic[E]):
@@ -59,7 +46,7 @@ class Events(Generic[E]):
         end = pending.rfind(b"\n\n", searched)
         if end < 0:
             if len(pending) > LONGEST_EVENT:
-                raise TooLarge(f"sent a line or an event of over {LONGEST_EVENT >> 20} MiB")
+                raise BackendError(f"sent a line or an event of over {LONGEST_EVENT >> 20} MiB")
             return ()
         batch = bytes(pending[:end])
         del pending[: end + 2]
@@ -68,12 +55,9 @@ class Events(Generic[E]):
     def finish(self) -> Iterable[E]:
         """A last event that no blank line followed. Some gateways send a plain JSON error instead."""
         rest = bytes(self._pending).strip()
-        if (
-            rest.startswith(b"{")
-            and (body := json_object(rest.decode(errors="replace")))
-            and body.get("error")
-        ):
-            raise Reported(body)
+        body = json_object(rest.decode(errors="replace")) if rest.startswith(b"{") else None
+        if body and body.get("error"):
+            raise reported(body)
         return self._decode(rest)
 
     def _decode(self, batch: bytes) -> Iterable[E]:
@@ -102,5 +86,5 @@ class Events(Generic[E]):
                 yield msgspec.convert(parsed, self._decoder.type, strict=False)
             except (ValueError, RecursionError, msgspec.ValidationError) as error:
                 if name == b"error":
-                    raise Reported(data.decode(errors="replace")) from None
-                raise Unreadable(f"sent an unreadable event: {error}") from None
+                    raise reported(data.decode(errors="replace")) from None
+                raise unreadable(error) from None

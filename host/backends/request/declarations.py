@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from retinue.backends.base import warn
+from retinue.backends.base import tell
 from retinue.backends.request import schemas
 from retinue.backends.request.encoding import encode
 from retinue.protocol import ToolSpec
@@ -58,7 +58,7 @@ class Declarations:
         if len(self._warned) >= _REMEMBERED_WARNINGS:
             self._warned.clear()
         self._warned.add(what)
-        warn(f"For {self._server}, {what}.")
+        tell("warning", f"For {self._server}, {what}.")
 
 
 @functools.lru_cache(maxsize=1024)

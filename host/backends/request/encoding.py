@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.backends.model_text import well_formed
+from retinue.backends.base import well_formed
 from retinue.protocol import Attachment
 
 Json = dict[str, Any]

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from retinue.backends import wording
-from retinue.backends.model_text import well_formed
+from retinue.backends.base import well_formed
 from retinue.protocol import Attachment, Message, ToolCall
 from retinue.protocol.text import json_object
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator
 
 from msgspec.structs import replace
 
-from retinue.backends.base import Refused, warn
+from retinue.backends.base import Refused, tell
 from retinue.backends.request.history import unseen
 from retinue.protocol import Reply, Request
 from retinue.protocol.attachments import PDF
@@ -38,7 +38,10 @@ class Omissions:
                         raise
                     continue
                 self._refused = suspects | (self._refused if len(self._refused) < _REMEMBERED else set())
-                warn(f"A request was sent again without the attachments or old reasoning in it: {refusal}")
+                tell(
+                    "warning",
+                    f"A request was sent again without the attachments or old reasoning in it: {refusal}",
+                )
                 return reply
             raise
 

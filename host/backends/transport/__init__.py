@@ -1,1 +1,1 @@
-"""Connections to a provider, and what its errors mean."""
+"""Connections to a provider."""

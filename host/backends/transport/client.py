@@ -74,10 +74,11 @@ class Client:
 
     async def post(self, path: str, body: bytes) -> httpx2.Response:
         """The response, unread: the SDK's typed parameters and events cost several times all the rest."""
-        # Bedrock's and Vertex's clients move the model's name from the body into the path.
-        sent = (
-            {"content": body} if self._settings.service.default_url else {"body": msgspec.json.decode(body)}
-        )
+        sent: dict[str, Any] = {"content": body}
+        if not self._settings.service.default_url:  # a cloud's client moves the model's name into the path
+            sent = {"body": msgspec.json.decode(body)}
+        elif path.startswith("/"):  # the SDK would join them at the cost of parsing both twice
+            path = self._settings.shown_url + path
         response = await self._sdk.post(
             path, cast_to=httpx2.Response, options=self._options, stream=True, **sent
         )

@@ -7,11 +7,8 @@ import re
 import time
 from collections.abc import Mapping
 from datetime import UTC
-from typing import Literal
 
-from retinue.backends.base import Refused
-
-Kind = Literal["transient", "rate-limit", "overflow", "permanent"]
+from retinue.backends.base import Kind, Refused
 
 _OVERFLOW = re.compile(
     "|".join(
@@ -72,6 +69,11 @@ def refused(
         window=_window(body) if kind == "overflow" else None,
         down=True if status in _UNAVAILABLE else None,
     )
+
+
+def reported(body: object) -> Refused:
+    """For an error that the server sent with the status 200."""
+    return refused(f"failed mid-answer: {explanation(body)}", None, body)
 
 
 def _classify(status: int | None, text: str) -> Kind:
