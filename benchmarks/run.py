@@ -14,7 +14,9 @@ from postgres import postgres
 HERE = Path(__file__).parent
 STREAMING = ["autogen", "openai_agents", "pydantic_ai", "deepagents"]
 DURABLE = ["deepagents", "dbos"]
+CODED = ["dbos", "dbos_steps"]
 BARE = [*STREAMING, "subagents_pydantic_ai"]
+PEERS = sorted({*BARE, *DURABLE, *CODED})
 WIDE = 200  # from this fan-out on, only the two fastest peers run: the others would take minutes
 LONG_MS = 8000  # a run of this much CPU has evened out the drift, and is not repeated
 SECONDS_PER_PROCESS = 300
@@ -87,6 +89,24 @@ def on_postgres(args):
         compare(args, "Durable, on PostgreSQL", "durable", DURABLE, {1: 9, 100: 1}, f"--postgres={address}")
 
 
+def coded(args):
+    compare(args, "Fan-out from code, on files", "coded", CODED, {1: 9, 100: 3})
+    with postgres() as address:
+        compare(
+            args, "Fan-out from code, on PostgreSQL", "coded", CODED, {1: 9, 100: 3}, f"--postgres={address}"
+        )
+
+
+def waking(args):
+    if "dbos" in args.peers:
+        print("\n| Waking one of 100 sleepers, on PostgreSQL | CPU ms | ms until the model is asked |")
+        print("|---|---:|---:|")
+        with postgres() as address:
+            for name, python in ("retinue", sys.executable), ("dbos", args.peer_python):
+                figures = fan_out(python, f"waking_{name}", 100, 1, f"--postgres={address}")
+                print(f"| {name} | {figures['cpu_ms']} | {figures['wait_ms']} |")
+
+
 def bare(args):
     compare(args, "Bare delegation", "peer", BARE, {1: 31, 100: 3, 1000: 1})
 
@@ -114,7 +134,7 @@ def latency(args):
 
 PARTS = {
     part.__name__: part
-    for part in (whole, paced, on_files, on_postgres, bare, long_conversation, scale, latency)
+    for part in (whole, paced, on_files, on_postgres, coded, waking, bare, long_conversation, scale, latency)
 }
 
 
@@ -122,7 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="has the packages of peers/requirements.txt")
     parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
-    parser.add_argument("--peers", nargs="+", choices=sorted({*BARE, *DURABLE}), default=[*BARE, *DURABLE])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3, help="of Retinue and the fastest peer")
     args = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile its imports again

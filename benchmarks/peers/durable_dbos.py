@@ -4,6 +4,7 @@ import workload  # isort: skip
 
 from contextlib import asynccontextmanager
 
+from coded_dbos import launched
 from dbos import DBOS
 from peer_pydantic_ai import scripted
 from pydantic_ai import Agent
@@ -12,9 +13,6 @@ from pydantic_ai.durable_exec.dbos import DBOSDurability
 
 @asynccontextmanager
 async def contestant(parent, child, place):
-    database = place if workload.is_postgres(place) else f"sqlite:///{place}/state.db"
-    DBOS(config={"name": "benchmark", "system_database_url": database, "log_level": "ERROR"})
-
     @DBOS.workflow()
     async def job(prompt: str) -> str:
         return (await worker.run(prompt)).output
@@ -29,11 +27,8 @@ async def contestant(parent, child, place):
 
     worker = Agent(scripted(child), name="worker", capabilities=[DBOSDurability()])
     agent = Agent(scripted(parent), name="parent", tools=[task], capabilities=[DBOSDurability()])
-    DBOS.launch()
-    try:
+    async with launched(place):
         yield conversation
-    finally:
-        DBOS.destroy()
 
 
 if __name__ == "__main__":
