@@ -119,6 +119,13 @@ class Stored(msgspec.Struct, frozen=True):
     cursor: str = ""
 
 
+class Glance(msgspec.Struct, frozen=True):
+    """What `mail` and then `read_back` would give. `logs` may leave out any log."""
+
+    mail: Sequence[Item] = ()
+    logs: Mapping[str, Iterator[bytes]] = {}
+
+
 class DailyUsage(msgspec.Struct, frozen=True):
     """`day` is a date in UTC, such as `2026-12-31`."""
 
@@ -148,6 +155,9 @@ class Logs(Protocol):
 
     def read_back(self, conversation: str, log: str) -> Iterator[bytes]:
         """The lines from the last to the first, fetched as they are asked for."""
+
+    def glance(self, conversation: str) -> Glance:
+        """All that opening a conversation reads, as far as one round trip can bring it."""
 
     def logs(self, conversation: str) -> list[str]: ...
 

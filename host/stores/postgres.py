@@ -37,6 +37,7 @@ _BINARY_COLUMNS = ("data", "key")
 _EXISTS = "SELECT to_regclass(:table) IS NOT NULL"
 _ONE_MAKER = "SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(hashtext('retinue_version'))"
 _CHANNEL = "SELECT 'retinue_' || 'retinue2_lines'::regclass::oid"
+_WITHOUT_SYNC = "SET LOCAL synchronous_commit = off;"
 _NOTIFY = "SELECT FROM pg_notify(:channel, :payload)"
 _decode_signal = msgspec.json.Decoder(tuple[str, str, bytes]).decode
 
@@ -127,7 +128,7 @@ class _Postgres:
         self._prepare()
         if steps[0][0] is sql.RENEW:
             return self._run(steps, self._lease / 3, urgent=True)
-        return self._run(steps, _WRITE_SECONDS)
+        return self._run(steps if sync else [(_WITHOUT_SYNC, {}), *steps], _WRITE_SECONDS)
 
     def erase(self, conversation: str, steps: Sequence[sql.Step]) -> None:
         self._prepare()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from retinue.stores import disk, layout, old_journal
-from retinue.stores.base import EVENTS, Batch, Claim, ClaimLost, InUse, TranscriptError
+from retinue.stores.base import EVENTS, Batch, Claim, ClaimLost, Glance, InUse, TranscriptError
 from retinue.stores.forks import in_forked_child
 from retinue.stores.log_files import End, mend_end, read_backward, read_forward
 from retinue.stores.names import is_key, unescape
@@ -81,6 +81,9 @@ class SessionFiles:
     def read_back(self, conversation: str, log: str) -> Iterator[bytes]:
         path = self._root(conversation) + layout.log_suffix(log)
         return (line for _, line in read_backward(path, self._quiet))
+
+    def glance(self, conversation: str) -> Glance:
+        return Glance()
 
     def logs(self, conversation: str) -> list[str]:
         root, found = self._root(conversation), []

@@ -249,6 +249,11 @@ FROM (
 
 
 PAGE_FORWARD, PAGE_BACKWARD = _page(">", "ASC"), _page("<", "DESC")
+# A long line is left out, so that the reply stays small.
+NEWEST = """
+SELECT log, number, CASE WHEN length(data) < 16384 THEN data END FROM retinue2_lines
+WHERE conversation = :id AND log BETWEEN :first AND :last ORDER BY log DESC, number DESC LIMIT :count
+"""
 LOGS = "SELECT DISTINCT log FROM retinue2_lines WHERE conversation = :id ORDER BY log"
 BLOB_KEYS = "SELECT name FROM retinue2_blobs WHERE conversation = :id"
 BLOB = "SELECT data FROM retinue2_blobs WHERE conversation = :id AND name = :name"

@@ -13,7 +13,7 @@ from loguru import logger
 from retinue.protocol import Spent
 from retinue.stores import base, sql
 from retinue.stores.appending import BATCH_BYTES, Appender
-from retinue.stores.base import Batch, Claim, DailyUsage, Item, Signal, State, Stored, TranscriptError
+from retinue.stores.base import Batch, Claim, DailyUsage, Glance, Item, Signal, State, Stored, TranscriptError
 from retinue.stores.claims import Claims, not_found, spent_of
 from retinue.stores.forks import in_forked_child
 from retinue.stores.names import escape, is_key, is_log, mail_key, unescape
@@ -24,6 +24,11 @@ SIGNAL_BYTES = 4096
 _PAGE_BYTES = 2**22
 _PAGE_LINES = 1024
 _LARGEST = 2**62
+_GLANCED_AT = (
+    {"first": "", "last": "", "count": 64},  # the root's log
+    {"first": base.EVENTS, "last": base.EVENTS, "count": 1},
+    {"first": "0", "last": "~", "count": 64},  # the children's
+)
 _STATES: tuple[State, ...] = get_args(State)
 
 
@@ -65,15 +70,37 @@ class SqlStore:
         return not rows[0][0]
 
     def mail(self, conversation: str) -> list[Item]:
-        rows = self._database.read([(sql.MAIL, {"id": escape(conversation)})])
-        return [Item(key.decode(errors="surrogatepass"), data) for key, data in rows]
+        return [_item(*row) for row in self._database.read([(sql.MAIL, {"id": escape(conversation)})])]
+
+    def glance(self, conversation: str) -> Glance:
+        id = escape(conversation)
+        newest = [(sql.NEWEST, {"id": id, **logs}) for logs in _GLANCED_AT]
+        mail = []
+        pages: dict[str, list[sql.Row]] = {"": [], base.EVENTS: []}
+        for row in self._database.read([(sql.MAIL, {"id": id}), *newest]):
+            match row:
+                case key, data:
+                    mail.append(_item(key, data))
+                case log, number, data:
+                    pages.setdefault(log, []).append((number, data))
+        return Glance(mail, {log: self._back_from(id, log, page) for log, page in pages.items()})
+
+    def _back_from(self, id: str, log: str, newest: list[sql.Row]) -> Iterator[bytes]:
+        """The lines that a glance brought, and then the earlier ones."""
+        place = 1
+        for number, data in newest:
+            place = number + (data is None)
+            if data is None:
+                break
+            yield data
+        if place > 1:
+            yield from self._pages(sql.PAGE_BACKWARD, id, log, place, _PAGE_LINES // 4)
 
     def read(self, conversation: str, log: str, after: int = 0) -> Iterator[bytes]:
         return self._pages(sql.PAGE_FORWARD, escape(conversation), log, min(after, _LARGEST), _PAGE_LINES)
 
     def read_back(self, conversation: str, log: str) -> Iterator[bytes]:
-        count = 1 if log == base.EVENTS else 64  # of events, only the last is ever wanted
-        return self._pages(sql.PAGE_BACKWARD, escape(conversation), log, _LARGEST, count)
+        return self._pages(sql.PAGE_BACKWARD, escape(conversation), log, _LARGEST, 16)
 
     def _pages(self, statement: str, id: str, log: str, place: int, count: int) -> Iterator[bytes]:
         while is_log(log):
@@ -212,6 +239,10 @@ class _Signals:
 
 def _owner(owner: str | None) -> str:
     return sql.NOBODY if owner is None else escape(owner, "an owner")
+
+
+def _item(key: bytes, data: bytes) -> Item:
+    return Item(key.decode(errors="surrogatepass"), data)
 
 
 def _listed_at(row: sql.Row, asking: bool) -> float:

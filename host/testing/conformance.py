@@ -239,6 +239,23 @@ class StoreConformance:
         _expect((store.mail("a"), _found(store).state, store.next_due()), ([], "idle", None), "with no mail")
 
     @_on_a_new_store
+    def test_a_glance_agrees_with_the_other_reads(self, store: Store) -> None:
+        lines = [
+            *_lines("", 99),
+            _line("", 100, "x" * 10**5),
+            _line("", 101),
+            *_lines("b/c", 70),
+            _line("a", 1),
+        ]
+        _append(store, Batch(_claim(store), lines))
+        store.post("a", Item("k", b"x"))
+        for id in ("a", "absent"):
+            glance = store.glance(id)
+            _expect(list(glance.mail), store.mail(id), "a glance at the mail")
+            for log, newest_first in glance.logs.items():
+                _expect(list(newest_first), list(store.read_back(id, log)), f"a glance at the log {log!r}")
+
+    @_on_a_new_store
     def test_another_owner_finds_nothing(self, store: Store) -> None:
         _leave(store, "a", Standing())
         claim = _claim(store, "a", "acme")

@@ -10,7 +10,7 @@ import msgspec
 from loguru import logger
 
 from retinue.protocol.records import FORMAT_VERSION, PAYLOADS, Payload, Record
-from retinue.stores.base import Logs
+from retinue.stores.base import EVENTS, Logs
 from retinue.stores.base import TranscriptError as TranscriptError
 from retinue.stores.session_files import SessionFiles
 from retinue.transcript.attachments import MARK, put_bytes_back
@@ -109,14 +109,14 @@ def read_file(path: Path, on_torn: Callable[[], object] | None = None) -> list[R
     return list(read_log(files, files.id, "", str(path), on_torn))
 
 
-def last_number(store: Logs, conversation: str, log: str) -> int:
-    """It blocks. A spoilt last line is named, since the lines after it could not be numbered."""
-    line = next(store.read_back(conversation, log), None)
+def last_number(newest_first: Iterator[bytes], conversation: str) -> int:
+    """Of a conversation's events. It blocks. A spoilt one is named, since the next could not be numbered."""
+    line = next(newest_first, None)
     try:
         return _decode(line).id if line else 0
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise TranscriptError(
-            f"the last line of the log {log!r} of {conversation!r} is spoilt: {error}"
+            f"the last line of the log {EVENTS!r} of {conversation!r} is spoilt: {error}"
         ) from None
 
 

@@ -105,7 +105,8 @@ class Transcript:
         if self.writer and not self.loaded:
             with self._loading:
                 if not self.loaded:
-                    self._load(self.writer, if_there)
+                    with contextlib.nullcontext() if self.log else self.writer.glancing():
+                        self._load(self.writer, if_there)
 
     def _load(self, writer: Writer, if_there: bool) -> None:
         warning = None if writer.only_reads else writer.take_claim().mend(self.log)
@@ -142,7 +143,7 @@ class Transcript:
         store, conversation = self.writer.store, self.writer.conversation
         blob = functools.cache(self.writer.attachment)
         history, lines, checkpoint = History(self.history.meta), [], None
-        for line in store.read_back(conversation, self.log):
+        for line in self.writer.read_back(self.log):
             if _CHECKPOINT.match(line) and (checkpoint := _read_checkpoint(line, blob)):
                 self.last_id, history, self._owed_bytes = *checkpoint, 2 * len(line)
                 break
@@ -393,11 +394,12 @@ def release(root: Transcript) -> None:
 
 def snapshot(store: Logs, conversation: str, *, with_children: bool = True) -> Transcript:
     """A conversation as it now stands, read without a claim. It blocks, and what it records is not stored."""
-    transcript = Transcript(Writer(Committer(store), conversation, only_reads=True))
+    transcript = Transcript(writer := Writer(Committer(store), conversation, only_reads=True))
     if with_children:
         transcript.load()
     else:
-        transcript.fold()
+        with writer.glancing():
+            transcript.fold()
     return transcript
 
 

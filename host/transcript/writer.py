@@ -1,9 +1,10 @@
 """Writing a conversation to its store: in order, in batches, and off the event loop."""
 
 import asyncio
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from retinue.stores.base import (
     Batch,
     Claim,
     ClaimLost,
+    Item,
     Line,
     Standing,
     StoreUnreachable,
@@ -64,6 +66,8 @@ class Writer:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.added = self.stored = 0  # lines, over its whole life
         self.last_event = 0
+        self.mail_at_opening: Sequence[Item] = ()
+        self._glanced: dict[str, Iterator[bytes]] = {}
         self._lines: list[Line] = []
         self._taken: list[str] = []
         self._ready: tuple[int, int, Standing | None, Spent | None] = (0, 0, None, None)
@@ -114,10 +118,25 @@ class Writer:
             self.loop = loop
             self._timer = loop.call_later(LINGER, self._submit, context=Context())
 
+    @contextlib.contextmanager
+    def glancing(self) -> Iterator[None]:
+        """It blocks, and fetches in one trip what `read_back` is about to be asked for."""
+        if not self.only_reads:
+            self.take_claim()
+        glance = self.store.glance(self.conversation)
+        self.mail_at_opening, self._glanced = glance.mail, dict(glance.logs)
+        try:
+            yield
+        finally:
+            self._glanced = {}
+
+    def read_back(self, log: str) -> Iterator[bytes]:
+        return self._glanced.pop(log, None) or self.store.read_back(self.conversation, log)
+
     def find_last_event(self) -> None:
         """It blocks."""
         self.take_claim().mend(EVENTS)
-        self.last_event = last_number(self.store, self.conversation, EVENTS)
+        self.last_event = last_number(self.read_back(EVENTS), self.conversation)
 
     def add_event(self, event: AnyEvent) -> int:
         with self.lock:

@@ -7,6 +7,7 @@ import pytest
 
 from retinue import AgentLoop, Catalog, Host, Session
 from retinue.protocol import Reply, Spent
+from retinue.stores import Glance
 from retinue.system.handle import core_of
 
 from support.harness import Model, call, everywhere, one, subagents, task, virtual_time, wait
@@ -31,6 +32,10 @@ class Metered(MemoryStore):
 
     def read(self, *args):
         return self._metered(super().read(*args))
+
+    def glance(self, conversation):
+        glance = super().glance(conversation)
+        return Glance(glance.mail, {log: self._metered(lines) for log, lines in glance.logs.items()})
 
     def read_back(self, *args):
         return self._metered(super().read_back(*args))

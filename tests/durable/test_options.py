@@ -116,6 +116,7 @@ async def test_a_host_that_lacks_a_need_runs_nothing_and_one_that_has_it_goes_on
         )
         assert (await visit(lacking, lambda chat: chat.resume().result)).reason == "blocked"
         assert (len(model.requests), hosts_own.requests) == (1, [])
+        await standstill()
         (run,) = await (await replicas.host(prepare=lambda id: given | {"output": output})).resume_all()
         result = await run.result
     assert (result.outcome, seen) == ("completed", [given.get("deps")])

@@ -102,7 +102,7 @@ async def test_a_host_that_gets_the_claim_tells_its_readers_what_they_missed(sys
 @virtual_time
 async def test_an_outage_does_not_mark_a_conversation_as_blocked(system):
     class Unreadable(MemoryStore):
-        def read_back(self, conversation, log):
+        def glance(self, conversation):
             raise StoreUnreachable("away")
 
     async with Replicas(system, Model(), Unreadable(), worker=True) as replicas:

@@ -7,7 +7,7 @@ import pytest
 
 from retinue import AgentType, Host
 from retinue.protocol import Reply, Spent, ToolCall
-from retinue.stores import Batch, StoreUnreachable
+from retinue.stores import Batch, Glance, StoreUnreachable
 
 from support.harness import task
 from support.memory import MemoryStore
@@ -63,6 +63,9 @@ class Disk(MemoryStore):
         failures = super().append(batches)
         self.batches += [batch for batch, failure in zip(batches, failures, strict=True) if not failure]
         return failures
+
+    def glance(self, conversation):
+        return Glance(self.mail(conversation))  # so that each log is asked for, and can fail
 
     def read_back(self, conversation, log):
         self._check(log)

@@ -130,7 +130,7 @@ class Watched:
         return watched
 
 
-@pytest.mark.parametrize("stuck_in", ["claim", "read_back", "append"])
+@pytest.mark.parametrize("stuck_in", ["claim", "glance", "append"])
 @on_threads
 async def test_a_store_that_is_stuck_on_some_conversations_serves_the_others(system, stuck_in):
     def before(method, conversations):
@@ -175,5 +175,5 @@ async def test_the_event_loop_neither_reads_nor_writes_the_store(system, tmp_pat
             await chat.compact()
             await chat.rewind()
         await host.run("go").drained
-    assert used >= {"claim", "append", "read", "read_back", "conversations"}
+    assert used >= {"claim", "append", "read", "glance", "conversations"}
     assert threading.current_thread() not in threads

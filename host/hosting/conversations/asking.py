@@ -1,6 +1,7 @@
 """What the application asks of a conversation. Each looks at how it stands, and posts the change."""
 
 import contextlib
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -11,7 +12,7 @@ from retinue.protocol import records as r
 from retinue.stores.base import Stored, TranscriptError
 from retinue.system.threads import thread_future
 from retinue.system.world import current_world
-from retinue.tools.approvals import Answer, given_answer
+from retinue.tools.approvals import Answer, PermissionRequest, given_answer, open_prompts
 from retinue.transcript.rewinding import rewind_through, rewind_within, take_back, turns_begun
 from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work, only_waits, waits_in
@@ -21,11 +22,19 @@ async def if_it_has_effect(conversation: Conversation, mail: Mail) -> bool:
     return has_effect(await conversation.view(), mail) and await conversation.submit(mail)
 
 
-async def answer(conversation: Conversation, id: str, reply: Answer) -> bool:
-    for _, own in at_work(await conversation.view()):
-        if (prompt := own.history.prompts.get(id)) and prompt.answer is None:
-            return await conversation.submit(given_answer(prompt.opened, reply))
-    return False
+async def answer(
+    conversation: Conversation, choose: Callable[[list[PermissionRequest]], Mapping[str, Answer]]
+) -> bool:
+    """`choose` is given the open prompts, and gives replies by id. False if none of those had an effect."""
+    root = await conversation.view()
+    replies = choose(open_prompts(root, conversation.id))
+    answers = [
+        given_answer(prompt.opened, replies[prompt.opened.id])
+        for _, own in at_work(root)
+        for prompt in own.history.open_prompts()
+        if prompt.opened.id in replies
+    ]
+    return any([await conversation.submit(each) for each in answers])
 
 
 async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:

@@ -123,7 +123,7 @@ class Chat(Handle[Conversation]):
 
     def answer(self, id: str, reply: Answer) -> Future[bool]:
         """Resolves once the reply is stored, or as False if no such prompt is open."""
-        return self._ask(asking.answer, id, reply)
+        return self._ask(asking.answer, lambda _: {id: reply})
 
     def settle(self, call_key: str, result: object) -> Future[bool]:
         """Give a call that returned `Later` its result. False if no such call waits for one."""
@@ -238,8 +238,8 @@ class Chat(Handle[Conversation]):
         return call_and_wait(self._open_loop(), write)
 
     def _ask(self, work: Callable[..., Awaitable[T]], *arguments: object) -> Future[T]:
-        loop = self._open_loop()
-        return call_and_wait(loop, lambda: self._core.errand(lambda: work(self._core, *arguments)))
+        self._open_loop()
+        return self._core.ask(work, *arguments)
 
 
 def _format(output: Any) -> AnswerFormat | None:

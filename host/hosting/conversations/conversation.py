@@ -37,7 +37,7 @@ from retinue.stores.base import (
     Store,
     TranscriptError,
 )
-from retinue.system.future import Future, Promise, failure_of, resolved, spawn
+from retinue.system.future import Future, Promise, call_and_wait, failure_of, resolved, spawn
 from retinue.system.threads import thread_future
 from retinue.system.world import world_of
 from retinue.transcript.history import History
@@ -255,6 +255,10 @@ class Conversation:
         self._errands += 1
         return Context().run(spawn, self.loop, run)
 
+    def ask(self, work: Callable[..., Awaitable[T]], *arguments: object) -> Future[T]:
+        """From any thread: `work(self, *arguments)` as an errand."""
+        return call_and_wait(self.loop, lambda: self.errand(lambda: work(self, *arguments)))
+
     def _chore(self, work: Callable[[], Awaitable[None]]) -> Future[None]:
         """An errand whose failure is nobody's to handle."""
 
@@ -408,7 +412,7 @@ class Conversation:
             return
         if self._unsent is None:
             if self.owner is not None:
-                await thread_future(self.stored.find, "store")
+                await thread_future(self.stored.check_owner, "store")
             return
         stored, root = await thread_future(lambda: self.stored.read(with_children=False), "store")
         if stored and (unsent := self._unsent):

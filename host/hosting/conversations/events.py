@@ -133,7 +133,7 @@ class Readers:
         if len(lines) != after - first or (after and is_new):
             self._check()  # afterwards, or another owner could make the conversation in between
         if after and not lines:
-            last = last_number(self._store, self._id, EVENTS)
+            last = last_number(self._store.read_back(self._id, EVENTS), self._id)
             raise ValueError(f"the cursor {after} is from the future: the last event is {last}")
         return [
             _event(self._id, line, number) for number, line in enumerate(lines[after - first :], after + 1)

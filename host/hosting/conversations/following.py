@@ -145,7 +145,7 @@ class Follower:
         """It blocks. The last event is read first, so that whatever is not stored yet comes after it."""
         store, id = self._conversation.store, self._conversation.id
         assert store is not None
-        last = last_number(store, id, EVENTS)
+        last = last_number(store.read_back(id, EVENTS), id)
         if self._message_id is None:
             history = self._history()
             if history.run and (history.open_run or not history.unfinished):

@@ -8,7 +8,7 @@ closed    the claim is given up
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from typing import Protocol
 
@@ -32,7 +32,7 @@ from retinue.runs.cancel_scope import BLOCKED, CANCEL, MOVED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Shared
 from retinue.runs.run import function_body
-from retinue.stores.base import InUse, Store, StoreUnreachable, TranscriptError
+from retinue.stores.base import InUse, Item, Store, StoreUnreachable, TranscriptError
 from retinue.system.future import Future, Promise, call_on, failure_of, resolved, spawn
 from retinue.system.threads import thread_future
 from retinue.system.world import world_of
@@ -125,8 +125,8 @@ class Held:
         self._prepared = await self._borrower.prepare()
         options = self._prepared.checked(self.tree.setup)
         await self._claim_and_read()
-        waiting = await self._waiting_mail()
-        self.finish_opening(options, waiting)
+        items, self.writer.mail_at_opening = self.writer.mail_at_opening, ()
+        self.finish_opening(options, self._untaken(items))
 
     async def _claim_and_read(self) -> None:
         """A run that is another's child must work here, so it waits for a dead holder's lease to end."""
@@ -190,7 +190,9 @@ class Held:
     async def _waiting_mail(self) -> dict[str, Mail]:
         if (store := self._borrower.store) is None:
             return {}
-        items = await thread_future(lambda: store.mail(self._borrower.id), "store")
+        return self._untaken(await thread_future(lambda: store.mail(self._borrower.id), "store"))
+
+    def _untaken(self, items: Sequence[Item]) -> dict[str, Mail]:
         self._taken.intersection_update(item.key for item in items)
         return {item.key: mailbox.of_item(item) for item in items if item.key not in self._taken}
 

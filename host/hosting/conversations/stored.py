@@ -28,9 +28,9 @@ class StoredConversation:
 
     def read(self, *, with_children: bool = True) -> tuple[Stored | None, Transcript]:
         """The conversation as it will be once the mail that waits for it has been entered."""
-        items = self.store.mail(self.id) if self.store else ()
         root = snapshot(self.logs, self.id, with_children=with_children)
         stored = self.find()  # afterwards, or another owner could make the conversation in between
-        for item in items:
+        assert root.writer is not None
+        for item in root.writer.mail_at_opening:
             mailbox.enter(root, mailbox.of_item(item))
         return stored, root

@@ -16,8 +16,11 @@ from starlette.responses import Response, StreamingResponse
 
 from retinue import protocol as p
 from retinue.display import text
+from retinue.hosting.conversations import asking
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.events import stored_events
+from retinue.hosting.conversations.held import SLEEP_AFTER
+from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.host import Host
 from retinue.integrations.asgi import inputs
 from retinue.integrations.asgi.guard import Visitor, visitor_of
@@ -26,8 +29,9 @@ from retinue.protocol.names import ASK_USER
 from retinue.protocol.text import json_object
 from retinue.runs.hooks import Deny
 from retinue.stores.base import NotFound, Store, Stored, TranscriptError
+from retinue.system.handle import core_of
 from retinue.system.threads import thread_future
-from retinue.tools.approvals import PermissionRequest
+from retinue.tools.approvals import Answer, PermissionRequest, open_prompts
 
 MOST_NEW_MESSAGES = 100
 # No event says that a tree has come to rest, so a stream looks in the store, soon after any sign of it.
@@ -36,6 +40,7 @@ _AHEAD = 256  # events that are read before a client takes them
 _PATIENCE = 2.0  # for how many seconds a prompt is kept back while other agents work, and may ask too
 _SCHEMAS = {form: form.model_json_schema() for form in (inputs.Approval, inputs.Reply)}
 _encode = EventEncoder().encode
+_Rest = tuple[str, list[PermissionRequest], list[p.AnyEvent]]  # a state, and the prompts and events left
 
 
 class _Stop(inputs.Body):
@@ -66,7 +71,8 @@ class Agent:
             )
         said = [inputs.said(each) for each in reversed(new)]
         async with self._open(id, visitor) as chat:  # leaving it waits until all is stored
-            await _answer(chat, thread, given.resume or [])
+            if entries := given.resume:
+                await core_of(chat).ask(asking.answer, lambda open: _answers(open, thread, entries))
             for each in said:
                 chat.send(each.text, key=each.key, attachments=each.attachments)
                 thread.hear(each.key, each.text, (attachment.name for attachment in each.attachments))
@@ -99,9 +105,12 @@ class Agent:
         stored = self._store.find(thread_id)  # the application may have made it for this owner
         return (thread_id, stored) if stored and stored.owner == visitor else (id, None)
 
-    def _open(self, id: str, visitor: Visitor) -> Chat:
+    @contextlib.asynccontextmanager
+    async def _open(self, id: str, visitor: Visitor) -> AsyncIterator[Chat]:
+        """The chat is not entered. That would only check the owner, as `_find` and each use of it do."""
         owner = visitor if isinstance(visitor, str) else None
-        return self._host.conversation(id=id, owner=owner, keep_running=True)
+        async with contextlib.AsyncExitStack() as leaving:
+            yield leaving.push_async_exit(self._host.conversation(id=id, owner=owner, keep_running=True))
 
     async def _stream(
         self, id: str, visitor: Visitor, thread: Thread, given: ui.RunAgentInput, look_in: float
@@ -124,15 +133,23 @@ class Agent:
             logger.error("The stream of {!r} failed in the store: {}", id, error)
         yield _encode(ui.RunErrorEvent(message="the stream was cut off: connect again", code="reconnect"))
 
+    def _at_rest(self, reader: StoredConversation, after: int) -> _Rest | None:
+        """It blocks. None if there is more to wait for."""
+        stored = reader.find()
+        state, prompts = stored.state if stored else "new", []
+        since = stored.asking_since if stored and state != "blocked" else None
+        if since is not None and (state == "waiting" or time.time() - since > _PATIENCE):
+            prompts = open_prompts(reader.read()[1], reader.id)
+        if prompts or state in ("new", "idle", "blocked"):
+            return state, prompts, list(stored_events(self._store, reader.id, after))
+        return None
+
     async def _ending(self, chat: Chat, thread: Thread, given: ui.RunAgentInput) -> list[ui.BaseEvent]:
         """The stream's last events, or none if there is more to wait for."""
-        stored = await thread_future(lambda: self._store.find(chat.id), "store")
-        state, prompts = stored.state if stored else "idle", []
-        if stored and state != "blocked" and (since := stored.asking_since) is not None:
-            prompts = await chat.prompts() if state == "waiting" or time.time() - since > _PATIENCE else []
-        if not (prompts or state in ("idle", "blocked")):
+        found = await thread_future(lambda: self._at_rest(core_of(chat).stored, thread.cursor), "store")
+        if found is None:
             return []
-        rest = await thread_future(lambda: list(stored_events(self._store, chat.id, thread.cursor)), "store")
+        state, prompts, rest = found
         told = thread.replay(rest)
         interrupts = [_interrupt(each, thread) for each in prompts]
         told += thread.leave(interrupts)
@@ -145,23 +162,24 @@ class Agent:
             return [*told, ui.RunErrorEvent(message=end.detail or "the run failed", code=end.reason)]
         elif end and end.outcome == "completed":
             finished.outcome, finished.result = ui.RunFinishedSuccessOutcome(), end.text
-        elif stored:
+        elif state != "new":
             finished.outcome = ui.RunFinishedCancelledOutcome()
         return [*told, finished]
 
 
-async def _answer(chat: Chat, thread: Thread, entries: list[ui.ResumeEntry]) -> None:
+def _answers(
+    open: list[PermissionRequest], thread: Thread, entries: list[ui.ResumeEntry]
+) -> dict[str, Answer]:
     """A client must answer all that it was asked, so a prompt that has closed meanwhile is passed over."""
-    prompts = {prompt.id: prompt for prompt in await chat.prompts()} if entries else {}
-    answers = {}
+    prompts = {prompt.id: prompt for prompt in open}
+    answers: dict[str, Answer] = {}
     for entry in entries:
         if prompt := prompts.get(entry.interrupt_id):
             is_resolved = entry.status == "resolved"
             answers[prompt.id] = inputs.answer_to(prompt, entry.payload) if is_resolved else Deny("")
         elif entry.interrupt_id not in thread.prompts:
             raise HTTPException(404, f"there is no interrupt {entry.interrupt_id[:80]!r}")
-    for id, answer in answers.items():
-        await chat.answer(id, answer)
+    return answers
 
 
 async def _follow(
@@ -196,7 +214,7 @@ async def _follow(
             if thread.end and type(events[-1]) is p.RunEnded:
                 look_in, look_at = 0, clock()
             elif thread.may_rest:
-                look_in, look_at = _FIRST_LOOK, min(look_at, clock() + _FIRST_LOOK)
+                look_in, look_at = 0, min(look_at, clock() + SLEEP_AFTER + _FIRST_LOOK / 2)
     finally:
         reading.cancel()
 
