@@ -46,16 +46,10 @@ class QuestionBroker(Logic):
 
     def on_ask(self, message: m.Ask) -> None:
         question = message.question
-        if question.child in self.open_in(message.scope):
-            self.tell(
-                "host", m.Resolved(message.scope, question.token, "cancel", reason=wording.ALREADY_ASKING)
-            )
-            return
         opened = OpenQuestion(message.scope, question, message.bus, message.operation)
         if question.shown:
             opened.carrier, opened.reminded = BY_TURN, question.shown > 1
         self.scopes.setdefault(message.scope, {})[question.child] = opened
-        self.tell("composer", m.QuestionOpened(message.scope, question.child))
 
     # Carrying
 
@@ -128,7 +122,7 @@ class QuestionBroker(Logic):
         del questions[entry.question.child]
         if not questions:
             del self.scopes[entry.scope]
-        self.tell("composer", m.QuestionClosed(entry.scope, entry.question.child))
+        self.tell("composer", m.QuestionClosed(entry.scope, entry.question.child, entry.question.token))
         if entry.operation and (entry.carrier == BY_TURN or entry.reminded):
             # Nobody may learn that the question is gone while its turn can still be drained.
             self.tell("bus", m.Withdraw(entry.bus, entry.operation))

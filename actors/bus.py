@@ -131,7 +131,7 @@ class CompletionBus(Logic):
             for held in list(bus.held):
                 bus.unhold(held)
         if message.ticket:
-            self.tell("host", m.Operations(message.scope, message.ticket, closed))
+            self.tell("host", m.Surveyed(message.scope, message.ticket, m.BusState(closed)))
         self.changed(message.scope, bus)
 
     def on_clear(self, message: m.Clear) -> None:

@@ -4,6 +4,8 @@ A call is *unready* until the supervisor or the broker has ruled on it. It is th
 its child. A batch with no unready call returns when nothing waits, or as a wave of interim results when a
 question is open or the person has spoken. It is kept until the host says whether it took the results, so that
 what an abandoned batch carried can go another way.
+
+All that the host and the supervisor tell each other passes through here, so none of it changes its order.
 """
 
 from collections import deque
@@ -13,7 +15,6 @@ from typing import Literal
 from retinue.actors import wording
 from retinue.actors.logic import Logic
 from retinue.protocol import messages as m
-from retinue.protocol.names import TASK_WAIT
 
 ANSWERS_KEPT = 256  # of those that have been handed over; a transcript knows the earlier ones
 
@@ -23,12 +24,12 @@ class Child:
     key: int
     agent_id: str = ""
     operation: str | None = None
-    starting_call: "Call | None" = None
+    starting_call: "Call | None" = None  # until it is ready
     waiters: "tuple[Call, ...]" = ()
     verdict: m.Verdict | None = None
+    background: bool = False
     queued: bool = False
     stopped: bool = False
-    asked_early: bool = False
     handed_over: bool = False
 
 
@@ -36,16 +37,16 @@ class Child:
 class Call:
     batch: "OpenBatch"
     index: int
-    id: str
-    tool: str
     child: Child
-    background: bool = False
     parked: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class OpenBatch:
+    """`held` has the operations whose answers its results carry."""
+
     id: int
+    hurried: bool
     verdicts: dict[int, m.Verdict] = field(default_factory=dict)
     unready: int = 0
     waiting: dict[int, Call] = field(default_factory=dict)
@@ -53,14 +54,13 @@ class OpenBatch:
     started: list[Child] = field(default_factory=list)
     held: list[str] = field(default_factory=list)
     may_carry: bool = False
-    hurried: bool = False
     by_code: bool = False  # no model reads its results, so it carries no question
-    state: Literal["open", "fetching questions", "done", "abandoned"] = "open"
+    state: Literal["open", "fetching questions", "done"] = "open"
 
 
 @dataclass(slots=True, eq=False)
 class Waits:
-    """One run scope's calls and children."""
+    """One run scope's calls and children. `asking` has the token of each child's open question."""
 
     id: int
     bus: int
@@ -69,13 +69,12 @@ class Waits:
     running: dict[int, Child] = field(default_factory=dict)
     by_id: dict[str, Child] = field(default_factory=dict)
     handed_over: deque[Child] = field(default_factory=deque)
-    asking: set[int] = field(default_factory=set)
-    stopped: bool = False
+    asking: dict[int, int] = field(default_factory=dict)
 
 
 class Composer(Logic):
     address = "composer"
-    purge_goes_to = ("supervisor",)
+    purge_goes_to = ("supervisor", "broker")
 
     def __init__(self) -> None:
         super().__init__()
@@ -84,7 +83,18 @@ class Composer(Logic):
     def is_empty(self) -> bool:
         return not self.scopes
 
-    # Scopes. Stops come this way so that none overtakes an admission.
+    # What only passes through
+
+    def on_way_to_supervisor(self, message: m.Drained | m.Wedged | m.ClosePool | m.Ping) -> None:
+        self.tell("supervisor", message)
+
+    def on_way_to_broker(self, message: m.ListQuestions) -> None:
+        self.tell("broker", message)
+
+    def on_way_to_host(self, message: m.Dequeued | m.StopSignal | m.Flag) -> None:
+        self.tell("host", message)
+
+    # Scopes
 
     def on_open_scope(self, message: m.OpenScope) -> None:
         self.scopes[message.scope] = Waits(message.scope, message.bus, message.pool.park_hooks)
@@ -92,11 +102,8 @@ class Composer(Logic):
 
     def on_stop(self, message: m.Stop | m.CloseScope) -> None:
         if scope := self.scopes.get(message.scope):
-            scope.stopped = True
-            scope.asking.clear()
-        self.tell("supervisor", message)
-
-    def on_pool_message(self, message: m.StopPool | m.ClosePool) -> None:
+            for child in scope.running.values():
+                self.silence(scope, child)
         self.tell("supervisor", message)
 
     def on_scope_closed(self, message: m.ScopeClosed) -> None:
@@ -115,29 +122,39 @@ class Composer(Logic):
     # Batches
 
     def on_batch(self, message: m.Batch) -> None:
-        scope = self.scopes.get(message.scope)
-        if scope is None:
+        if (scope := self.scopes.get(message.scope)) is None:
             return
-        batch = scope.batches[message.batch] = OpenBatch(message.batch, hurried=message.hurried)
+        batch = scope.batches[message.batch] = OpenBatch(message.batch, message.hurried)
         for index, call in enumerate(message.calls):
             if isinstance(call, m.Delegate):
-                self.delegate(scope, batch, index, call)
-            elif (child := scope.by_id.get(call.agent_id)) is None:
-                recorded = call.recorded if isinstance(call, m.Wait) else None
-                batch.verdicts[index] = recorded or m.Verdict(wording.unknown_agent(call.agent_id), True)
-            elif child.verdict is not None:
-                ended = m.Verdict(wording.already_ended(child.agent_id), True)
-                batch.verdicts[index] = child.verdict if isinstance(call, m.Wait) else ended
-                _hand_over(scope, child)
-            elif isinstance(call, m.Wait):
-                self.wait(scope, Call(batch, index, call.call_id, TASK_WAIT, child))
-            elif isinstance(call, m.Halt):
-                self.stop_child(scope, child)
-                batch.verdicts[index] = m.Verdict(wording.stopping(child.agent_id))
-            else:
+                child = scope.running[call.child] = Child(call.child, background=call.background)
+                child.starting_call = Call(batch, index, child)
+                batch.started.append(child)
+                batch.by_code = call.by_code
                 batch.unready += 1
-                self.tell("broker", m.Offer(scope.id, child.key, batch.id, index, call))
+                self.tell("supervisor", call)
+            elif verdict := self.control(scope, batch, index, call):
+                batch.verdicts[index] = verdict
         self.advance(scope, batch)
+
+    def control(self, scope: Waits, batch: OpenBatch, index: int, call: m.Control) -> m.Verdict | None:
+        """Carries out a call about an earlier child, and gives its result if that is known at once."""
+        if (child := scope.by_id.get(call.agent_id)) is None:
+            recorded = call.recorded if isinstance(call, m.Wait) else None
+            return recorded or m.Verdict(wording.unknown_agent(call.agent_id), True)
+        if child.verdict:
+            _hand_over(scope, child)
+            ended = m.Verdict(wording.already_ended(child.agent_id), True)
+            return child.verdict if isinstance(call, m.Wait) else ended
+        if isinstance(call, m.Halt):
+            self.stop_child(scope, child)
+            return m.Verdict(wording.stopping(child.agent_id))
+        if isinstance(call, m.Wait):
+            self.wait(scope, Call(batch, index, child))
+        else:
+            batch.unready += 1
+            self.tell("broker", m.Offer(scope.id, child.key, batch.id, index, call))
+        return None
 
     def on_hurry(self, message: m.Hurry) -> None:
         if scope := self.scopes.get(message.scope):
@@ -145,23 +162,13 @@ class Composer(Logic):
                 batch.hurried = True
                 self.advance(scope, batch)
 
-    def delegate(self, scope: Waits, batch: OpenBatch, index: int, call: m.Delegate) -> None:
-        child = scope.running[call.child] = Child(call.child)
-        child.starting_call = Call(batch, index, call.call_id, call.tool, child, call.background)
-        batch.started.append(child)
-        batch.by_code = call.by_code
-        batch.unready += 1
-        self.tell("supervisor", call)
-
     def wait(self, scope: Waits, call: Call) -> None:
         call.batch.waiting[call.index] = call
         call.child.waiters += (call,)
         if scope.park_hooks:
             call.batch.to_park.append(call)
 
-    def answer(
-        self, scope: Waits, call: Call, verdict: m.Verdict, outcome: m.Ending | Literal["interim"]
-    ) -> None:
+    def answer(self, scope: Waits, call: Call, verdict: m.Verdict, outcome: m.ParkOutcome) -> None:
         call.batch.verdicts[call.index] = verdict
         del call.batch.waiting[call.index]
         if call.parked:
@@ -174,17 +181,12 @@ class Composer(Logic):
             for call in batch.to_park:
                 if call.index in batch.waiting:
                     call.parked = True
-                    self.tell(
-                        "host",
-                        m.Parked(scope.id, batch.id, call.index, call.child.agent_id, call.id, call.tool),
-                    )
+                    self.tell("host", m.Parked(scope.id, batch.id, call.index, call.child.agent_id))
             batch.to_park.clear()
-        if batch.unready:
+        if batch.unready or (batch.by_code and batch.waiting):
             return
         if not batch.waiting:
             self.finish(scope, batch)
-        elif batch.by_code:
-            return
         elif scope.asking:
             batch.state, batch.may_carry = "fetching questions", True
             self.tell("broker", m.Carry(scope.id, batch.id))
@@ -195,12 +197,11 @@ class Composer(Logic):
         self,
         scope: Waits,
         batch: OpenBatch,
-        carried: tuple[tuple[m.Question, str], ...] = (),
+        carried: tuple[tuple[m.Question, int], ...] = (),
         listed: tuple[int, ...] = (),
     ) -> None:
         batch.state = "done"
-        batch.to_park.clear()
-        verdicts = tuple(batch.verdicts[index] for index in range(len(batch.verdicts)))
+        verdicts = tuple([batch.verdicts[index] for index in range(len(batch.verdicts))])
         self.tell("host", m.BatchDone(scope.id, batch.id, verdicts, carried, listed))
         self.announce_if_uncarried(scope)
 
@@ -209,15 +210,14 @@ class Composer(Logic):
             del scope.batches[message.batch]
 
     def on_abandoned(self, message: m.Abandoned) -> None:
-        scope = self.scopes.get(message.scope)
-        if scope is None:
+        if (scope := self.scopes.get(message.scope)) is None:
             return
         batch = scope.batches.pop(message.batch)
-        batch.state = "abandoned"
         for call in batch.waiting.values():
             _leave(call)
         for child in batch.started:
-            if child.key in scope.running and not scope.stopped:
+            child.starting_call = None
+            if child.key in scope.running and not child.stopped:
                 self.stop_child(scope, child)
         self.unhold(scope, batch)
         if batch.may_carry:
@@ -228,16 +228,6 @@ class Composer(Logic):
         for operation in batch.held:
             self.tell("bus", m.Unhold(scope.bus, operation))
 
-    def on_stop_child(self, message: m.StopChild) -> None:
-        scope = self.scopes.get(message.scope)
-        if scope and (child := scope.running.get(message.child)):
-            self.stop_child(scope, child)
-
-    def stop_child(self, scope: Waits, child: Child) -> None:
-        child.stopped = True
-        self.tell("supervisor", m.StopChild(scope.id, child.key))
-        scope.asking.discard(child.key)
-
     # Children
 
     def on_refused(self, message: m.NotAdmitted) -> None:
@@ -246,84 +236,98 @@ class Composer(Logic):
             self.rule_on_start(scope, scope.running.pop(message.child), m.Verdict(message.text, True))
 
     def on_admitted(self, message: m.Admitted) -> None:
-        scope = self.scopes.get(message.scope)
-        if scope is None:
-            return
-        child = scope.by_id[message.agent_id] = scope.running[message.child]
-        child.agent_id, child.operation, child.queued = message.agent_id, message.operation, message.queued
-        if child.starting_call and not child.starting_call.background:
-            self.rule_on_start(scope, child, None)
-        if child.asked_early and _may_ask(scope, child.key):
-            self.offer_question(scope, child)
+        if scope := self.scopes.get(message.scope):
+            self.tell("host", message)
+            child = scope.by_id[message.agent_id] = scope.running[message.child]
+            child.agent_id, child.operation, child.queued = (
+                message.agent_id,
+                message.operation,
+                message.queued,
+            )
+            if not child.background:
+                self.rule_on_start(scope, child, None)
 
-    def on_launched(self, message: m.Spawning | m.Started) -> None:
-        scope = self.scopes.get(message.scope)
-        if scope and (child := scope.running.get(message.child)):
+    def on_started(self, message: m.Started) -> None:
+        if scope := self.scopes.get(message.scope):
+            child = scope.running[message.child]
             self.rule_on_start(scope, child, wording.started(child.agent_id, bool(scope.bus), child.queued))
 
     def rule_on_start(self, scope: Waits, child: Child, verdict: m.Verdict | None) -> None:
-        """Make the call that started `child` ready: answered with `verdict`, or else waiting."""
+        """Makes the call that started `child` ready: answered with `verdict`, or else waiting."""
         call, child.starting_call = child.starting_call, None
-        if call is None or call.batch.state == "abandoned":
-            return
-        call.batch.unready -= 1
-        if verdict is None:
-            self.wait(scope, call)
-        else:
-            call.batch.verdicts[call.index] = verdict
-        self.advance(scope, call.batch)
+        if call:
+            call.batch.unready -= 1
+            if verdict is None:
+                self.wait(scope, call)
+            else:
+                call.batch.verdicts[call.index] = verdict
+            self.advance(scope, call.batch)
+
+    def on_stop_child(self, message: m.StopChild) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope and (child := scope.running.get(message.child)):
+            self.silence(scope, child)
+        self.tell("supervisor", message)
+
+    def stop_child(self, scope: Waits, child: Child) -> None:
+        self.on_stop_child(m.StopChild(scope.id, child.key))
 
     def on_ended(self, message: m.Ended) -> None:
-        scope = self.scopes.get(message.scope)
-        if scope is None:
+        if message.drained:
+            self.tell("supervisor", m.Drained(message.scope, message.child))
+        if (scope := self.scopes.get(message.scope)) is None:
             return
         child = scope.running.pop(message.child)
         child.verdict = message.verdict
         waiters, child.waiters = child.waiters, ()
         if child.operation:
-            starter = child.starting_call
-            carriers = (*waiters, starter) if starter and starter.batch.state != "abandoned" else waiters
+            carriers = (*waiters, child.starting_call) if child.starting_call else waiters
             for call in carriers:
                 call.batch.held.append(child.operation)
             self.tell("bus", m.Settle(scope.bus, child.operation, message.turn, held=bool(carriers)))
-        for call in waiters:
-            self.answer(scope, call, message.verdict, message.ending)
-        scope.asking.discard(child.key)
+        self.sweep(scope, child, wording.AGENT_ENDED)
         if waiters or child.operation:
             _hand_over(scope, child)
+        for call in waiters:
+            self.answer(scope, call, message.verdict, message.ending)
         if child.starting_call:
             self.rule_on_start(scope, child, message.verdict)
         for call in waiters:
             self.advance(scope, call.batch)
 
-    def on_drained(self, message: m.Drained) -> None:
-        scope = self.scopes.get(message.scope)
-        if scope and message.child not in scope.running:  # so it cannot overtake the child's end
-            self.tell("supervisor", message)
-
     # Questions
 
-    def on_question_opened(self, message: m.QuestionOpened) -> None:
-        scope = self.scopes.get(message.scope)
-        if scope and _may_ask(scope, message.child):
-            child = scope.running[message.child]
-            if child.agent_id:
-                self.offer_question(scope, child)
-            else:  # the question has overtaken its child's admission, so no call waits for it yet
-                child.asked_early = True
+    def on_ask(self, message: m.Ask) -> None:
+        if (scope := self.scopes.get(message.scope)) is None:
+            return
+        question, asker = message.question, scope.running.get(message.question.child)
+        if asker is None or asker.stopped:
+            reason = wording.AGENT_STOPPED if asker else wording.AGENT_ENDED
+            self.tell("host", m.Resolved(scope.id, question.token, "cancel", reason=reason))
+            return
+        scope.asking[asker.key] = question.token
+        self.tell("broker", message)
+        self.offer_question(scope, asker)
 
     def offer_question(self, scope: Waits, asker: Child) -> None:
         """The asker's own batch goes first, and so gets to carry the question."""
-        scope.asking.add(asker.key)
         for batch in (*(call.batch for call in asker.waiters), *scope.batches.values()):
             self.advance(scope, batch)
         self.announce_if_uncarried(scope)
 
+    def silence(self, scope: Waits, child: Child) -> None:
+        """A child that is being stopped loses its question, and may put no other."""
+        child.stopped = True
+        self.sweep(scope, child, wording.AGENT_STOPPED)
+
+    def sweep(self, scope: Waits, child: Child, reason: str) -> None:
+        if scope.asking.pop(child.key, None):
+            self.tell("broker", m.Sweep(scope.id, child.key, reason))
+
     def on_question_closed(self, message: m.QuestionClosed) -> None:
-        if scope := self.scopes.get(message.scope):
-            scope.asking.discard(message.child)
-            if child := scope.running.get(message.child):
-                child.asked_early = False
+        scope = self.scopes.get(message.scope)
+        if scope and scope.asking.get(message.child) == message.token:  # or the child has asked another
+            del scope.asking[message.child]
 
     def on_judged(self, message: m.Judged) -> None:
         if message.resolved:
@@ -336,12 +340,11 @@ class Composer(Logic):
 
     def on_carried(self, message: m.Carried) -> None:
         scope = self.scopes.get(message.scope)
-        batch = scope.batches.get(message.batch) if scope else None
-        if scope is None or batch is None:
+        if scope is None or (batch := scope.batches.get(message.batch)) is None:
             return
         batch.state = "open"
-        fresh = [question for question in message.fresh if _may_ask(scope, question.child)]
-        known = [question for question in message.known if _may_ask(scope, question.child)]
+        fresh = [question for question in message.fresh if question.child in scope.asking]
+        known = [question for question in message.known if question.child in scope.asking]
         if batch.waiting and (fresh or known):
             self.release_wave(scope, batch, fresh, known)
             return
@@ -359,27 +362,16 @@ class Composer(Logic):
             in_full.setdefault(first_for_child.get(question.child, calls[0]), []).append(question)
         questions = known + fresh
         for call in calls:
-            own = in_full.get(call, [])
-            tokens = {question.token for question in own}
-            nearest = questions[: wording.LISTED_QUESTIONS + len(own)]
-            others = [question for question in nearest if question.token not in tokens]
-            more = len(questions) - len(own) - len(others)
-            asking = call.child.key in scope.asking
-            verdict = wording.interim(call.child.agent_id, asking, own, others, more, bool(scope.bus))
+            own, asking = in_full.get(call, []), call.child.key in scope.asking
+            verdict = wording.interim(call.child.agent_id, asking, own, questions, bool(scope.bus))
             _leave(call)
             self.answer(scope, call, verdict, "interim")
-        carried = tuple((question, call.id) for call, own in in_full.items() for question in own)
+        carried = tuple((question, call.index) for call, own in in_full.items() for question in own)
         self.finish(scope, batch, carried, tuple(question.token for question in known))
 
     def announce_if_uncarried(self, scope: Waits) -> None:
         if scope.bus and scope.asking and all(b.state == "done" or b.by_code for b in scope.batches.values()):
             self.tell("broker", m.Announce(scope.id))
-
-
-def _may_ask(scope: Waits, key: int) -> bool:
-    """If not, its question is about to be swept, and is shown to nobody."""
-    child = scope.running.get(key)
-    return child is not None and not (scope.stopped or child.stopped)
 
 
 def _hand_over(scope: Waits, child: Child) -> None:

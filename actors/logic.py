@@ -4,12 +4,14 @@ Nothing here or in a subclass reads a clock, draws a random number or does I/O, 
 simulator can host the very same classes.
 """
 
+import json
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from retinue.protocol.codec import encode_message
+import msgspec
+
 from retinue.protocol.handlers import handlers_by_type
 from retinue.protocol.messages import REPEATABLE, ActorMessage, Address, Fault, Purge
 from retinue.protocol.text import describe
@@ -30,21 +32,18 @@ class Logic:
     def __init__(self) -> None:
         self._outbox: Outbox = defaultdict(list)
 
-    def receive(self, message: ActorMessage) -> None:
-        if not self._handle(message) and isinstance(message, REPEATABLE):
-            self._handle(message)
-        if type(message) is Purge:
-            for receiver in self.purge_goes_to:
-                self.tell(receiver, message)
-
-    def _handle(self, message: ActorMessage) -> bool:
+    def receive(self, message: ActorMessage, is_retry: bool = False) -> None:
         try:
             self.handlers[type(message)](self, message)
         except BaseException as error:  # pykka answers a BaseException by stopping every actor in the process
             details = type(message).__name__, encode_message(message), describe(error), traceback.format_exc()
             self.tell("host", Fault(message.scope, self.address, *details))
-            return False
-        return True
+            if isinstance(message, REPEATABLE) and not is_retry:
+                self.receive(message, is_retry=True)
+                return
+        if type(message) is Purge:
+            for receiver in self.purge_goes_to:
+                self.tell(receiver, message)
 
     def tell(self, receiver: Address, message: ActorMessage) -> None:
         self._outbox[receiver].append(message)
@@ -56,3 +55,8 @@ class Logic:
     def is_empty(self) -> bool:
         """Whether no state is left."""
         raise NotImplementedError
+
+
+def encode_message(message: ActorMessage) -> str:
+    # Unlike msgspec's, this encoder takes lone surrogates and infinite graces.
+    return json.dumps(msgspec.to_builtins(message), separators=(",", ":"))

@@ -38,6 +38,7 @@ class Seat:
 
     def __init__(self, logic: Logic, post: Post, on_exit: Callable[[Address], None]) -> None:
         self.logic, self.post, self.on_exit = logic, post, on_exit
+        self.inbox: Any = queue.SimpleQueue()
         self.ref: LastingRef | None = None
         self.thread: threading.Thread | None = None
         self.closed = False
@@ -49,8 +50,7 @@ class Shell(pykka.ThreadingActor):
     def __init__(self, seat: Seat) -> None:
         super().__init__()
         self._seat = seat
-        if seat.ref:
-            self.actor_inbox = self.actor_ref.actor_inbox = seat.ref.actor_inbox
+        self.actor_inbox = self.actor_ref.actor_inbox = seat.inbox
         seat.ref, seat.thread = LastingRef(self), None
 
     def on_start(self) -> None:

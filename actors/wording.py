@@ -12,7 +12,6 @@ QUESTION_LINE_LIMIT = 200
 LISTED_QUESTIONS = 32
 AUTOMATED = "[Automated message, not from the user]"
 
-RUN_STOPPING = "Not started: this run is being stopped."
 AGENT_ENDED = "the agent has ended"
 AGENT_STOPPED = "the agent is being stopped"
 AGENT_UNKNOWN = "no running agent has this id"
@@ -78,13 +77,11 @@ def stopping(agent_id: str) -> str:
 
 
 def interim(
-    agent_id: str,
-    asking: bool,
-    in_full: Sequence[Question],
-    others: Sequence[Question],
-    more: int,
-    has_bus: bool,
+    agent_id: str, asking: bool, in_full: Sequence[Question], still_open: Sequence[Question], has_bus: bool
 ) -> Verdict:
+    tokens = {question.token for question in in_full}
+    others = [each for each in still_open[: LISTED_QUESTIONS + len(in_full)] if each.token not in tokens]
+    more = len(still_open) - len(in_full) - len(others)
     state = "is waiting for your answer" if asking else "is still running"
     parts = [f"STATUS: interim\n{agent_id} {state}. This is not its result."]
     parts += [f"{q.agent_id} asks:\n{q.message}\n\n{_how_to_answer(q)}" for q in in_full]

@@ -1,7 +1,8 @@
 """The messages between the host and the four actors. Not public.
 
 The only order that holds is that of one sender's messages to one receiver. Where two things must
-not overtake each other they share a road, and each message below names its road.
+not overtake each other they share a road, and each message below names its road. All that concerns a
+child takes one road there and back: host > composer > supervisor.
 
 All ids are numbers from one counter on the host. `scope` is the run scope (one run's use of one
 pool), pool or bus that a message is about, and is what fails if its handler raises.
@@ -10,12 +11,12 @@ pool), pool or bus that a message is about, and is what fails if its handler rai
 from typing import Literal
 
 from retinue.protocol.chat import Origin
-from retinue.protocol.outcomes import Deliverable, LiveAgent, Operation, PendingQuestion
+from retinue.protocol.outcomes import Deliverable, Operation, PendingQuestion
 from retinue.protocol.value import Value
 
 Address = Literal["host", "composer", "supervisor", "broker", "bus"]
 Ending = Literal["final", "unstoppable", "error"]
-Grace = Literal["cancel", "drain"]
+ParkOutcome = Literal["interim", Ending]
 
 
 class ActorMessage(Value, frozen=True, tag=True, gc=False):
@@ -26,16 +27,22 @@ class ActorMessage(Value, frozen=True, tag=True, gc=False):
 
 
 class PoolRules(Value, frozen=True, gc=False):
-    """A pool that `queues` refuses nobody for want of a slot, and its parents lend theirs."""
+    """A pool that `queues` refuses nobody for want of a slot, and its parents lend theirs.
 
-    id: int
+    With `tally_for_life`, identical briefs are counted over all runs. With `keeps_ignored`, a question that
+    the model ignores stays open.
+    """
+
     max_live: int
-    max_identical: int
-    tally_for_life: bool
-    cancel_grace: float
-    drain_grace: float
-    park_hooks: bool
+    uses_bus: bool = False
     queues: bool = False
+    max_identical: int = 3
+    tally_for_life: bool = False
+    cancel_grace: float = 30
+    drain_grace: float = 30
+    park_hooks: bool = False
+    keeps_ignored: bool = False
+    id: int = 0
 
 
 class Verdict(Value, frozen=True, gc=False):
@@ -74,20 +81,12 @@ class OpenScope(ActorMessage, frozen=True):
 
     pool: PoolRules
     bus: int = 0
-    bus_limit: int = 0
     last_number: int = 0
     parent: int = 0
 
 
 class Stop(ActorMessage, frozen=True):
     """host > composer > supervisor, behind every admission sent before it."""
-
-
-class StopPool(ActorMessage, frozen=True):
-    """host > composer > supervisor. `known` children count as asked, even if their end arrives first."""
-
-    ticket: int
-    known: tuple[int, ...] = ()
 
 
 class CloseScope(ActorMessage, frozen=True):
@@ -105,7 +104,7 @@ class ClosePool(ActorMessage, frozen=True):
 
 
 class Purge(ActorMessage, frozen=True):
-    """host > composer > supervisor > broker and host: end a failed scope. It can be sent again.
+    """host > composer > (broker, and supervisor > host): end a failed scope. It can be sent again.
 
     `working` are the children that the host still has, which keep their slots until they drain.
     """
@@ -132,11 +131,11 @@ class Delegate(ActorMessage, frozen=True):
     """host > composer (in a batch) > supervisor. With `agent_id` it is a new generation of that agent.
 
     One that is `resumed` was admitted before a restart, and no limit refuses it. Code may repeat a prompt as
-    often as it likes, and a call that is made `by_code` waits for its child through any question.
+    often as it likes, and a call that is made `by_code` waits for its child through any question. Its
+    operation counts against `bus_limit`, unless that is 0.
     """
 
     call_id: str
-    tool: str
     child: int
     agent_type: str
     prompt: str
@@ -145,6 +144,7 @@ class Delegate(ActorMessage, frozen=True):
     agent_id: str | None = None
     resumed: bool = False
     by_code: bool = False
+    bus_limit: int = 0
 
 
 class Wait(Value, frozen=True, tag=True, gc=False):
@@ -170,11 +170,14 @@ class Answer(Value, frozen=True, tag=True, gc=False):
     seen: int = 0
 
 
+Control = Wait | Halt | Answer
+
+
 class Batch(ActorMessage, frozen=True):
     """host > composer. The host follows each with one `Taken` or one `Abandoned`."""
 
     batch: int
-    calls: tuple[Delegate | Wait | Halt | Answer, ...]
+    calls: tuple[Delegate | Control, ...]
     hurried: bool = False
 
 
@@ -183,14 +186,14 @@ class Hurry(ActorMessage, frozen=True):
 
 
 class BatchDone(ActorMessage, frozen=True):
-    """composer > host. `carried` pairs a question with the call that has its full text.
+    """composer > host. `carried` pairs a question with the index of the call that has its full text.
 
     `listed` are the tokens of those that it gives in one line only.
     """
 
     batch: int
     verdicts: tuple[Verdict, ...]
-    carried: tuple[tuple[Question, str], ...] = ()
+    carried: tuple[tuple[Question, int], ...] = ()
     listed: tuple[int, ...] = ()
 
 
@@ -212,8 +215,6 @@ class Parked(ActorMessage, frozen=True):
     batch: int
     index: int
     agent_id: str
-    call_id: str
-    tool: str
 
 
 class Unparked(ActorMessage, frozen=True):
@@ -221,7 +222,7 @@ class Unparked(ActorMessage, frozen=True):
 
     batch: int
     index: int
-    outcome: Literal["interim", "final", "unstoppable", "error"]
+    outcome: ParkOutcome
 
 
 # A child's life
@@ -235,44 +236,34 @@ class NotAdmitted(ChildMessage, frozen=True):
     """supervisor > composer > host."""
 
     text: str
-    by_limit: bool = True
 
 
 class Admitted(ChildMessage, frozen=True):
-    """supervisor > composer and host, which now calls `spawn` unless the child is `stopped` already."""
+    """supervisor > composer > host, which now calls `spawn` unless it has stopped the child."""
 
     agent_id: str
     operation: str | None = None
-    stopped: bool = False
     queued: bool = False
 
 
 class Dequeued(ChildMessage, frozen=True):
-    """supervisor > host: a queued child has its slot."""
-
-
-class Spawning(ChildMessage, frozen=True):
-    """host > supervisor > composer: a background child's async `spawn` is under way."""
+    """supervisor > composer > host: a queued child has its slot."""
 
 
 class Started(ChildMessage, frozen=True):
-    """host > supervisor > (composer, for a background child)."""
-
-    session_path: str
+    """host > composer: a background child's `spawn` has returned, or has begun to wait."""
 
 
 class StopChild(ChildMessage, frozen=True):
-    """(host) > composer > supervisor > host."""
+    """(host) > composer > supervisor."""
 
 
-class GiveUp(ChildMessage, frozen=True):
-    """supervisor > host: report the child as unstoppable, or as lost to a `fault`, unless it has ended."""
-
-    fault: str | None = None
+class StopSignal(ChildMessage, frozen=True):
+    """supervisor > composer > host, which cancels the child's run."""
 
 
 class Ended(ChildMessage, frozen=True):
-    """host > supervisor > composer, only after the end is recorded and billed."""
+    """host > composer, only after the end is recorded and billed."""
 
     verdict: Verdict
     turn: Deliverable | None = None
@@ -281,31 +272,18 @@ class Ended(ChildMessage, frozen=True):
 
 
 class Drained(ChildMessage, frozen=True):
-    """host > supervisor, and again by way of the composer, so that no later admission overtakes it."""
+    """(host) > composer > supervisor: nothing of the child works any more, so its slot is free."""
 
 
 class Wedged(ChildMessage, frozen=True):
-    """supervisor > host."""
-
-
-class StartGrace(ChildMessage, frozen=True):
-    """supervisor > host. It replaces the child's earlier timer."""
-
-    grace: Grace
-    seconds: float
-
-
-class GraceOver(ChildMessage, frozen=True):
-    """host > supervisor."""
-
-    grace: Grace
+    """host > composer > supervisor: the child has outlasted its grace, and loses its slot."""
 
 
 # Questions
 
 
 class Ask(ActorMessage, frozen=True):
-    """host > supervisor > broker, which is the sweep's road. The supervisor adds the bus and operation."""
+    """host > composer > broker, which is the sweep's road. A child has one question open at most."""
 
     question: Question
     bus: int = 0
@@ -313,17 +291,15 @@ class Ask(ActorMessage, frozen=True):
 
 
 class Sweep(ChildMessage, frozen=True):
-    """supervisor > broker."""
+    """composer > broker."""
 
     reason: str
 
 
-class QuestionOpened(ChildMessage, frozen=True):
-    """broker > composer."""
-
-
 class QuestionClosed(ChildMessage, frozen=True):
     """broker > composer."""
+
+    token: int
 
 
 class Carry(ActorMessage, frozen=True):
@@ -359,7 +335,7 @@ class Offer(ChildMessage, frozen=True):
 
 
 class Resolved(ActorMessage, frozen=True):
-    """supervisor or broker > (bus) > (composer) > host. `content` is JSON text."""
+    """composer or broker > (bus) > (composer) > host. `content` is JSON text."""
 
     token: int
     action: Literal["accept", "decline", "cancel"]
@@ -500,14 +476,14 @@ class Query(ActorMessage, frozen=True):
     ticket: int
 
 
-class ListAgents(Query, frozen=True):
-    """host > supervisor."""
+class Ping(Query, frozen=True):
+    """host > composer > supervisor. The response follows the supervisor's replies to earlier messages."""
 
 
 class ListQuestions(Query, frozen=True):
-    """host > supervisor > broker. The supervisor adds the pool's scopes."""
+    """host > composer > broker."""
 
-    scopes: tuple[int, ...] = ()
+    scopes: tuple[int, ...]
 
 
 class Survey(Query, frozen=True):
@@ -533,24 +509,12 @@ class Flag(QueryResult, frozen=True):
     value: bool
 
 
-class Count(QueryResult, frozen=True):
-    value: int
-
-
 class Objection(QueryResult, frozen=True):
     value: str | None
 
 
-class Agents(QueryResult, frozen=True):
-    value: tuple[LiveAgent, ...]
-
-
 class Questions(QueryResult, frozen=True):
     value: tuple[PendingQuestion, ...]
-
-
-class Operations(QueryResult, frozen=True):
-    value: tuple[Operation, ...]
 
 
 class BusState(Value, frozen=True, gc=False):

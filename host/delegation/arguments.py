@@ -13,7 +13,6 @@ from retinue.protocol import messages as m
 from retinue.protocol.names import TASK_ANSWER, TASK_WAIT
 from retinue.protocol.text import decode_object
 
-Control = m.Wait | m.Halt | m.Answer
 Text = Annotated[str, Meta(pattern=r"\S")]
 A = TypeVar("A", bound=msgspec.Struct)
 
@@ -93,7 +92,7 @@ def unless_blank(text: str) -> str | None:
     return text if text.strip() else None
 
 
-def read_control(call: ToolCall) -> Control:
+def read_control(call: ToolCall) -> m.Control:
     """A call of `task_wait`, `task_stop` or `task_answer`."""
     if call.name != TASK_ANSWER:
         agent_id = read(call, AgentIdArguments).agent_id.strip()

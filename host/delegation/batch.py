@@ -8,9 +8,9 @@ from typing import Any
 
 from loguru import logger
 
-from retinue.delegation.arguments import Control
 from retinue.delegation.child import Delegation
 from retinue.protocol import messages as m
+from retinue.protocol.names import TASK_WAIT
 from retinue.runs.core import RunCore
 from retinue.system.future import release
 
@@ -20,63 +20,50 @@ ParkHooks = tuple[Hook | None, Hook | None]
 
 class PendingBatch:
     def __init__(
-        self,
-        run: RunCore | None,
-        calls: Sequence[Delegation | Control],
-        on_park: Hook | None,
-        on_unpark: Hook | None,
+        self, run: RunCore | None, calls: Sequence[Delegation | m.Control], hooks: ParkHooks
     ) -> None:
         self.calls = calls
         self.context = contextvars.copy_context()
-        self.done: m.BatchDone | None = None
-        self._run, self._on_park, self._on_unpark = run, on_park, on_unpark
+        self._run, (self._on_park, self._on_unpark) = run, hooks
+        self._done: m.BatchDone | None = None
         self._waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._parked: dict[int, m.Parked] = {}
+        self._parked: dict[int, dict[str, str]] = {}  # by the index of each call, what its hooks are told
         self._hooks: set[asyncio.Future[Any]] = set()
 
     async def wait(self) -> m.BatchDone:
         await self._waiter
         if self._hooks:  # an async hook may be taking back a budget that the run lent out
             await asyncio.wait(self._hooks)
-        assert self.done is not None
-        return self.done
+        assert self._done is not None
+        return self._done
 
-    def receive(self, message: m.Parked | m.Unparked) -> None:
-        match message:
-            case m.Parked():
-                self.park(message)
-            case m.Unparked():
-                self.unpark(message.index, message.outcome)
-
-    def finish(self, done: m.BatchDone) -> None:
-        if self.done is None:
-            self.done = done
+    def receive(self, message: m.Parked | m.Unparked | m.BatchDone) -> None:
+        if self._done:
+            return
+        if isinstance(message, m.BatchDone):
+            self._done = message
             self.unpark_all()
             release(self._waiter)
-
-    def park(self, parked: m.Parked) -> None:
-        if self.done is None:
-            self._parked[parked.index] = parked
-            self._call(self._on_park, parked)
-
-    def unpark(self, index: int, outcome: str) -> None:
-        if parked := self._parked.pop(index, None):
-            self._call(self._on_unpark, parked, outcome=outcome)
+        elif isinstance(message, m.Unparked):
+            self._call(self._on_unpark, **self._parked.pop(message.index), outcome=message.outcome)
+        else:
+            call = self.calls[message.index]
+            tool = call.tool if isinstance(call, Delegation) else TASK_WAIT
+            self._parked[message.index] = {
+                "agent_id": message.agent_id,
+                "call_id": call.call_id,
+                "tool": tool,
+            }
+            self._call(self._on_park, **self._parked[message.index])
 
     def unpark_all(self) -> None:
         for index in list(self._parked):
-            self.unpark(index, "error")
+            self._call(self._on_unpark, **self._parked.pop(index), outcome="error")
 
-    def _call(self, hook: Hook | None, parked: m.Parked, **more: str) -> None:
-        if hook is None:
-            return
+    def _call(self, hook: Hook | None, **arguments: str) -> None:
         try:
-            made = self.context.run(
-                hook, agent_id=parked.agent_id, call_id=parked.call_id, tool=parked.tool, **more
-            )
-            if inspect.isawaitable(made):
-                task = self.context.run(asyncio.ensure_future, made)
-                self._hooks.add(task)
+            if hook and inspect.isawaitable(made := self.context.run(hook, **arguments)):
+                self._hooks.add(task := self.context.run(asyncio.ensure_future, made))
                 task.add_done_callback(self._hook_ended)
                 if self._run:
                     self._run.hold()

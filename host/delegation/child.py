@@ -1,16 +1,29 @@
-"""The host side of one child's life: calling `spawn`, stopping the run, and reporting its end."""
+"""The host side of one child's life: calling `spawn`, stopping the run, and reporting its end.
+
+A child that has no result `cancel_grace` after a stop is given up on. That, or being busy `drain_grace` after
+its result, makes it *wedged*: it can still be listed and stopped, but holds no slot.
+"""
 
 import asyncio
 import contextvars
 import inspect
 import os
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import msgspec
 from loguru import logger
 
 from retinue.delegation import wording
-from retinue.protocol import AgentChanged, Attachment, Deliverable, Origin, QuestionOutcome, RunResult
+from retinue.protocol import (
+    AgentChanged,
+    Attachment,
+    Deliverable,
+    LiveAgent,
+    Origin,
+    QuestionOutcome,
+    RunResult,
+)
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
 from retinue.protocol.chat import named_in
@@ -18,6 +31,7 @@ from retinue.protocol.text import describe
 from retinue.runs import hooks
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import CURRENT, RunCore
+from retinue.runs.countdown import Countdown
 from retinue.runs.ending import review
 from retinue.runs.link import Link
 from retinue.runs.parts import Order
@@ -61,13 +75,24 @@ class Spec(msgspec.Struct, frozen=True):
     earlier: Delegated | None = None
 
 
+class Asked(msgspec.Struct):
+    """A child's open question. `asked_in` is the key of the child's call that asks."""
+
+    question: m.Question
+    child: "Delegation"
+    promise: Promise[QuestionOutcome]
+    asked_in: str | None
+    recorded: bool
+    in_view: bool  # shown to the model since it last ended its turn
+
+
 class Delegation(Link[RunCore]):
     """One generation of one child. A dialect says how to `spawn` it, and may word its end differently."""
 
     __slots__ = (
-        "_concluding", "_has_started", "_spawning", "_timer", "admitted", "background", "context", "earlier",
-        "ending", "generation", "home", "key", "operation", "order", "prompt", "slot", "tool", "verdict",
-        "wedged",
+        "_concluding", "_grace", "_path", "_spawning", "admitted", "asked", "background", "context",
+        "earlier", "ending", "generation", "home", "key", "operation", "order", "prompt", "question_seen",
+        "slot", "tool", "verdict", "wedged",
     )  # fmt: skip
 
     home: Home
@@ -80,14 +105,17 @@ class Delegation(Link[RunCore]):
         self.agent_id, self.generation = spec.agent_id, spec.generation
         self.order: Order | None = None  # if code has started it
         self.key = 0  # while it is not its scope's
+        self.asked: Asked | None = None
+        self.question_seen = 0  # the token of the last that its parent's model was shown
         self.operation: str | None = None
         self.verdict: m.Verdict | None = None
         self.ending: m.Ending | None = None
         self.slot: Promise[None] | None = None  # only one that was queued has to wait for it
-        self.admitted = self.wedged = self._has_started = False
+        self.admitted = self.wedged = False
+        self._path: str | None = None  # of its session, once it has a run
         self._spawning: asyncio.Future[Any] | None = None
         self._concluding: asyncio.Future[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._grace: Countdown | None = None
 
     # For dialects
 
@@ -155,14 +183,14 @@ class Delegation(Link[RunCore]):
             return
         if not isinstance(made, asyncio.Future):
             self._adopt(made)
-            return
-        self._spawning = made
-        made.add_done_callback(self._spawn_returned)
-        self.show("queued" if self.slot else "starting")
-        if self.earlier is None:
-            self._record(r.SubagentAdmitted, queued=self.slot is not None)
-        if self.background:
-            self._tell_supervisor(m.Spawning(self.home.id, self.key))
+        else:
+            self._spawning = made
+            made.add_done_callback(self._spawn_returned)
+            self.show("queued" if self.slot else "starting")
+            if self.earlier is None:
+                self._record(r.SubagentAdmitted, queued=self.slot is not None)
+        if self.background and self.ending is None:
+            self._send(m.Started)
 
     def _call_spawn(self) -> Any:
         CURRENT.set(self)
@@ -196,22 +224,42 @@ class Delegation(Link[RunCore]):
             self._record(r.SubagentSpawned, child_path=_as_stored(path, self.parent) if path else "")
         if self.ending is None:
             self.show("working")
-            self._has_started = True
-            self._tell_supervisor(m.Started(self.home.id, self.key, path))
+        self._path = path
         if self.cancel_scope.stopped:
             run.stop()
         if self.hooks and not (self.earlier and self.earlier.spawn):
             self.greeting = self.context.run(asyncio.ensure_future, hooks.child_started(self.hooks, run))
         run.result.add_done_callback(self._run_ended)
 
-    def _tell_supervisor(self, message: m.ActorMessage) -> None:
-        self.home.port.send("supervisor", message)
+    def _send(self, news: type[m.ChildMessage]) -> None:
+        self.home.port.send("composer", news(self.home.id, self.key))
+
+    def listing(self) -> LiveAgent:
+        has_ended = self.verdict is not None
+        queued = bool(self.slot and not (self.slot.done() or has_ended))
+        starting = self._path is None and not (queued or has_ended)
+        path = self._path or ""
+        return LiveAgent(
+            self.agent_id, self.agent_type, self.label, path, starting, has_ended, self.wedged, queued=queued
+        )
 
     # Stopping
+
+    def halt(self) -> None:
+        """Asks the supervisor to stop it, for good: it is not resumed after a restart."""
+        self.note_halt()
+        self._send(m.StopChild)
+
+    def note_halt(self) -> None:
+        if self.parent and not (self.ending or self.cancel_scope.stopped):
+            self.parent.record(r.SubagentHalted(agent_id=self.agent_id, generation=self.generation))
+        self.cancel_scope.stop()
 
     def stop(self) -> None:
         """Stops the child's `spawn` and its run, on the supervisor's word."""
         self.cancel_scope.stop()
+        if self.admitted and not (self.verdict or self._grace):
+            self._start_grace(self.home.rules.cancel_grace, self.give_up)
         if self._spawning and (self.wedged or not getattr(self._spawning, "cancelling", int)()):
             self._spawning.cancel()
         self._stop_run()
@@ -220,11 +268,14 @@ class Delegation(Link[RunCore]):
         if self.run:
             self.run.stop(again=self.wedged)
 
-    def start_grace(self, grace: m.StartGrace) -> None:
-        if self._timer:
-            self._timer.cancel()
-        over = m.GraceOver(grace.scope, grace.child, grace.grace)
-        self._timer = self.home.port.loop.call_later(grace.seconds, self._tell_supervisor, over)
+    def _start_grace(self, seconds: float, then: Callable[[], None]) -> None:
+        if not self.home.port.closed:
+            self._grace = (self._grace or Countdown(self.home.port.loop)).start(seconds, then)
+
+    def _wedge(self) -> None:
+        self.wedged = True
+        self.show("wedged")
+        self._send(m.Wedged)
 
     def give_up(self, fault: str | None = None) -> None:
         """Report now, whatever is still going on. There is no text for a hook to remove."""
@@ -240,9 +291,9 @@ class Delegation(Link[RunCore]):
     def abort(self) -> list[str]:
         """The system is gone, and the event loop may be too."""
         self.cancel_scope.stop()
-        if self._timer:
-            self._timer.cancel()
-        if not self.agent_id:
+        if self._grace:
+            self._grace.cancel()
+        if not self.admitted:
             return []
         self.give_up()
         return [self.agent_id, *(self.run.abort() if self.run else ())]
@@ -302,9 +353,15 @@ class Delegation(Link[RunCore]):
                 turn = None  # a run that is ending closes what is open
         drained = not self.is_busy
         self.show("done" if drained else "draining", outcome)
-        self._tell_supervisor(m.Ended(self.home.id, self.key, self.verdict, turn, self.ending, drained))
+        self.home.port.send(
+            "composer", m.Ended(self.home.id, self.key, self.verdict, turn, self.ending, drained)
+        )
         if drained:
             self._forget()
+        elif self.ending == "unstoppable":
+            self._wedge()
+        else:
+            self._start_grace(self.home.rules.drain_grace, self._wedge)
 
     @property
     def is_busy(self) -> bool:
@@ -313,13 +370,12 @@ class Delegation(Link[RunCore]):
     def _check_drained(self, _: object = None) -> None:
         if self.verdict and self.key and not self.is_busy:
             self.show("done")
-            for road in ("supervisor", "composer"):
-                self.home.port.send(road, m.Drained(self.home.id, self.key))
+            self._send(m.Drained)
             self._forget()
 
     def _forget(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        if self._grace:
+            self._grace.cancel()
         self.home.forget(self)
         self.run, self.used, self.key = None, True, 0
 
@@ -365,7 +421,7 @@ class Delegation(Link[RunCore]):
         if state == "asking":
             return earlier.asked is not None and earlier.asked.answer is None and self.run is None
         return state in ("queued", "starting") or (
-            state == "working" and not self._has_started and earlier.spawn is not None
+            state == "working" and self._path is None and earlier.spawn is not None
         )
 
     def _record(self, kind: type[r.SubagentAdmitted | r.SubagentSpawned], **more: Any) -> None:

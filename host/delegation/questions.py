@@ -1,68 +1,101 @@
 """The host side of a scope's questions: their futures, their records, and what the model has seen."""
 
 import asyncio
-from dataclasses import dataclass
-from typing import Literal
+import functools
+from typing import Any, Literal
 
 import msgspec
 
-from retinue.delegation.child import Delegation
+from retinue.actors.wording import AGENT_ENDED, ALREADY_ASKING
+from retinue.delegation.child import Asked, Delegation
 from retinue.protocol import QuestionOutcome
 from retinue.protocol import messages as m
+from retinue.protocol.names import TASK
 from retinue.protocol.records import EXCERPT_LIMIT, SubagentAnswered, SubagentQuestion
 from retinue.protocol.schemas import schema_problem
 from retinue.protocol.text import excerpt
+from retinue.runs.calls import CALL_ID
 from retinue.runs.core import RunCore
-from retinue.system.future import Future, Promise
+from retinue.system.future import Future, Promise, resolved, spawn
+from retinue.system.port import Port
+from retinue.system.world import world_of
 
+SHUT_DOWN = "the system has shut down"
 NO_QUESTION = -1
 
 
-@dataclass(slots=True)
-class Asked:
-    question: m.Question
-    child: Delegation
-    promise: Promise[QuestionOutcome]
-    asked_in: str | None
-    recorded: bool = False
-    in_view: bool = False  # shown to the model since it last ended its turn
-
-
 class Questions:
-    def __init__(self, run: RunCore | None) -> None:
-        self._run = run
+    """`open` has them by token. `bus` is 0 for a scope that has none."""
+
+    def __init__(self, port: Port, scope: int, bus: int, run: RunCore | None) -> None:
+        self._port, self._scope, self._bus, self._run = port, scope, bus, run
         self.open: dict[int, Asked] = {}
-        self._by_agent: dict[str, list[m.Question]] = {}
-        self._last_seen: dict[str, int] = {}
-        self._from_before: dict[str, Future[QuestionOutcome]] = {}  # by the key of the call that asks
+        self._from_before: dict[str | None, Future[QuestionOutcome]] = {}  # by the key of the call that asks
 
-    def add(
-        self, question: m.Question, child: Delegation, promise: Promise[QuestionOutcome], asked_in: str | None
+    # Asking
+
+    def ask(self, child: Delegation, message: str, schema: Any) -> Future[QuestionOutcome]:
+        """From any thread."""
+        try:
+            schema_text = _checked(message, schema)
+        except ValueError as refusal:
+            return resolved(cancelled(str(refusal)))
+        call_id = CALL_ID.get()
+
+        def post(promise: Promise[QuestionOutcome]) -> None:
+            asked_in = child.run.transcript.history.call_key(call_id) if child.run else None
+            if kept := self._from_before.pop(asked_in, None):
+                kept.add_done_callback(lambda outcome: promise.resolve(outcome.get()))
+            elif child.ending or child.asked:
+                promise.resolve(cancelled(AGENT_ENDED if child.ending else ALREADY_ASKING))
+            elif (
+                child.order and not self._bus
+            ):  # its parent has no model, or no way to reach it during a call
+                relay = functools.partial(child.order.relay, child.agent_id, message, schema, asked_in)
+                relayed = child.context.copy().run(spawn, self._port.loop, relay)
+                relayed.add_done_callback(lambda _: promise.resolve(_outcome_or_cancel(relayed)))
+            else:
+                self._post(child, message, schema_text, promise, asked_in)
+
+        return self._port.hand_over(post, cancelled(SHUT_DOWN))
+
+    def reopen(self, child: Delegation) -> None:
+        """Puts a resumed child's question again, as the parent may answer before the child asks anew."""
+        assert child.earlier and self._run
+        asked, own = child.earlier.asked, self._run.transcript.of_unsettled(child.earlier)
+        key = asked and asked.question.asked_in
+        if not (asked and key and own and any(key == call.key for call in own.history.open_calls())):
+            return
+        promise = self._from_before[key] = Promise[QuestionOutcome](self._port.loop)
+        if answer := asked.answer:
+            action: Literal["accept", "decline"] = "decline" if answer.action == "decline" else "accept"
+            promise.resolve(QuestionOutcome(action, _decoded(answer.whole or answer.content), answer.reason))
+        else:
+            schema = _checked(asked.question.message, asked.question.schema)
+            self._post(child, asked.question.message, schema, promise, key, asked.shown)
+
+    def _post(
+        self,
+        child: Delegation,
+        message: str,
+        schema: str | None,
+        promise: Promise[QuestionOutcome],
+        asked_in: str | None,
+        shown: int = 0,
     ) -> None:
-        if self.of(child.agent_id) is None:  # a second is going to be refused
-            child.show("asking", text=question.message)
-        self.open[question.token] = Asked(
-            question, child, promise, asked_in, bool(question.shown), bool(question.shown)
+        run, now, escape = self._run, world_of(self._port.loop).now(), child.tool != TASK
+        may_ask_user = bool(run and run.rounds and run.rounds.may_ask_user)
+        token = self._port.new_id()
+        question = m.Question(
+            token, child.key, child.agent_id, message, schema, now, escape, may_ask_user, shown
         )
-        self._by_agent.setdefault(child.agent_id, []).append(question)
+        child.show("asking", text=message)
+        self.open[token] = child.asked = Asked(question, child, promise, asked_in, shown > 0, shown > 0)
+        self._port.send("composer", m.Ask(self._scope, question, self._bus, child.operation))
+        if run and run.rounds and run.transcript.history.side_calls:
+            run.rounds.hurry()
 
-    def keep_for(self, asked_in: str, outcome: Future[QuestionOutcome]) -> None:
-        """After a restart a child makes its call again, and must find the question that it had put."""
-        self._from_before[asked_in] = outcome
-
-    def kept_for(self, asked_in: str | None) -> Future[QuestionOutcome] | None:
-        return self._from_before.pop(asked_in or "", None)
-
-    def forget(self, agent_id: str) -> None:
-        self._last_seen.pop(agent_id, None)
-
-    def of(self, agent_id: str) -> m.Question | None:
-        return self._by_agent[agent_id][0] if agent_id in self._by_agent else None
-
-    def meant(self, agent_id: str) -> int:
-        """The question that an answer given now is for. A repeated answer must not reach the next one."""
-        question = self.of(agent_id)
-        return self._last_seen.get(agent_id) or (question.token if question else NO_QUESTION)
+    # What the model has seen
 
     def carried(self, question: m.Question, call_id: str) -> None:
         if question.token in self.open:
@@ -80,50 +113,14 @@ class Questions:
             asked.in_view = True
             self._note_seen(asked, call_id)
 
-    def take_ignored(self) -> list[m.Question]:
-        ignored = [asked for asked in self.open.values() if asked.in_view]
-        for asked in ignored:
-            asked.in_view = False
-        return [asked.question for asked in ignored]
-
-    def resolve(self, resolved: m.Resolved) -> None:
-        asked = self.open.pop(resolved.token, None)
-        if asked is None:
-            return
-        agent_id = asked.question.agent_id
-        was_on_show = self.of(agent_id) is asked.question
-        self._by_agent[agent_id].remove(asked.question)
-        if not self._by_agent[agent_id]:
-            del self._by_agent[agent_id]
-        if resolved.call_id is not None:
-            self._note_seen(asked, None)
-        if resolved.call_id is not None and self._run:
-            record = SubagentAnswered(
-                agent_id=agent_id,
-                token=str(resolved.token),
-                call_id=resolved.call_id,
-                action=resolved.action,
-                content=resolved.content and excerpt(resolved.content, EXCERPT_LIMIT),
-                reason=resolved.reason and excerpt(resolved.reason, EXCERPT_LIMIT),
-                whole=resolved.content
-                if asked.asked_in and len(resolved.content or "") > EXCERPT_LIMIT
-                else None,
-            )
-            self._run.record(record)
-        if was_on_show and asked.child.ending is None:
-            following = self.of(agent_id)
-            asked.child.show(
-                "asking" if following else "working", text=following.message if following else None
-            )
-        content = msgspec.json.decode(resolved.content) if resolved.content else None
-        asked.promise.resolve(QuestionOutcome(resolved.action, content, resolved.reason))
-
-    def cancel_all(self, reason: str) -> None:
-        for token in list(self.open):
-            self.resolve(m.Resolved(0, token, "cancel", reason=reason))
+    def report_ignored(self) -> None:
+        for token, asked in self.open.items():
+            if asked.in_view:
+                asked.in_view = False
+                self._port.send("broker", m.Ignored(self._scope, asked.question.child, token))
 
     def _note_seen(self, asked: Asked, call_id: str | None) -> None:
-        self._last_seen[asked.question.agent_id] = asked.question.token
+        asked.child.question_seen = asked.question.token
         if not asked.recorded:
             asked.recorded = True
             self._record_question(asked.question, call_id, asked.asked_in)
@@ -135,19 +132,54 @@ class Questions:
                 token=str(question.token),
                 call_id=call_id,
                 message=excerpt(question.message, EXCERPT_LIMIT),
-                schema=msgspec.json.decode(question.schema) if question.schema else None,
+                schema=_decoded(question.schema),
                 asked_in=asked_in,
             )
             self._run.record(record)
 
+    # Closing
 
-def outcome_of(answer: SubagentAnswered) -> QuestionOutcome:
-    content = answer.whole or answer.content
-    action: Literal["accept", "decline"] = "decline" if answer.action == "decline" else "accept"
-    return QuestionOutcome(action, msgspec.json.decode(content) if content else None, answer.reason)
+    def meant(self, child: Delegation | None) -> int:
+        """The question that an answer given now is for. A repeated answer must not reach the next one."""
+        if child and child.question_seen:
+            return child.question_seen
+        return child.asked.question.token if child and child.asked else NO_QUESTION
+
+    def resolve(self, end: m.Resolved) -> None:
+        if (asked := self.open.pop(end.token, None)) is None:
+            return
+        asked.child.asked = None
+        if end.call_id is not None:
+            self._note_seen(asked, None)
+        if end.call_id is not None and self._run:
+            record = SubagentAnswered(
+                agent_id=asked.question.agent_id,
+                token=str(end.token),
+                call_id=end.call_id,
+                action=end.action,
+                content=end.content and excerpt(end.content, EXCERPT_LIMIT),
+                reason=end.reason and excerpt(end.reason, EXCERPT_LIMIT),
+                whole=end.content if asked.asked_in and len(end.content or "") > EXCERPT_LIMIT else None,
+            )
+            self._run.record(record)
+        if asked.child.ending is None:
+            asked.child.show("working")
+        asked.promise.resolve(QuestionOutcome(end.action, _decoded(end.content), end.reason))
+
+    def cancel_all(self, reason: str) -> None:
+        for token in list(self.open):
+            self.resolve(m.Resolved(0, token, "cancel", reason=reason))
 
 
-def outcome_or_cancel(relayed: Future[QuestionOutcome]) -> QuestionOutcome:
+def cancelled(reason: str) -> QuestionOutcome:
+    return QuestionOutcome("cancel", reason=reason)
+
+
+def _decoded(text: str | None) -> Any:
+    return msgspec.json.decode(text) if text else None
+
+
+def _outcome_or_cancel(relayed: Future[QuestionOutcome]) -> QuestionOutcome:
     """Passing a question on ends with the code that does it, or with its budget."""
     try:
         return relayed.get()
@@ -155,12 +187,8 @@ def outcome_or_cancel(relayed: Future[QuestionOutcome]) -> QuestionOutcome:
         return cancelled("your parent is stopping")
 
 
-def cancelled(reason: str) -> QuestionOutcome:
-    return QuestionOutcome("cancel", reason=reason)
-
-
-def check_question(message: object, schema: object) -> str | None:
-    """The schema as JSON text. A `ValueError` says why the question cannot be put."""
+def _checked(message: object, schema: object) -> str | None:
+    """Gives the schema as JSON text. A `ValueError` says why the question cannot be put."""
     if not isinstance(message, str) or not message.strip():
         raise ValueError("the question is blank")
     if schema is None:

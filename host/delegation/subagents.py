@@ -7,11 +7,13 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 
+from retinue.actors.wording import AGENT_UNKNOWN
 from retinue.delegation import wording
 from retinue.delegation.arguments import BadCall
 from retinue.delegation.batch import Hook
 from retinue.delegation.child import Delegation, Spec
 from retinue.delegation.pool import Pool
+from retinue.delegation.questions import cancelled
 from retinue.delegation.task_tools import PoolTools, task_tools
 from retinue.protocol import (
     Attachment,
@@ -22,10 +24,11 @@ from retinue.protocol import (
     ToolResult,
     ToolSpec,
 )
+from retinue.protocol.messages import PoolRules
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import current_core
 from retinue.runs.run import Run
-from retinue.system.future import Future
+from retinue.system.future import Future, resolved
 from retinue.system.handle import core_of
 from retinue.system.system import System
 from retinue.tools.base import Provider
@@ -103,7 +106,7 @@ class _TaskTools(PoolTools):
         inner: Provider | None,
     ) -> None:
         listing = "\n".join(f"- {name}: {kind.description}" for name, kind in types.items())
-        self._declarations = task_tools(list(types), listing, pool.uses_bus)
+        self._declarations = task_tools(list(types), listing, pool.rules.uses_bus)
         super().__init__(pool, [tool.name for tool in self._declarations], inner)
         self.types, self._spawn, self._resume = types, spawn, resume
         self._formats = {name: form for name, kind in types.items() if (form := format_of(kind))}
@@ -167,18 +170,29 @@ class Subagents:
             raise TypeError(f"inner must be a provider, such as Tools(*functions), not {inner!r}")
         if not (named := by_name(types)):
             raise ValueError("types is empty: give at least one AgentType")
-        self._pool = Pool(
-            core_of(system),
+        for name, limit in (("max_live", max_live), ("max_identical_spawns", max_identical_spawns)):
+            if not isinstance(limit, int) or limit < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {limit!r}")
+        for name, grace in (("cancel_grace", cancel_grace), ("drain_grace", drain_grace)):
+            if not grace > 0:
+                raise ValueError(f"{name} must be positive, not {grace!r}")
+        if identical_spawn_scope not in ("run", "composer"):
+            raise ValueError(
+                f'identical_spawn_scope must be "run" or "composer", not {identical_spawn_scope!r}'
+            )
+        if unanswered not in ("cancel", "wait"):
+            raise ValueError(f'unanswered must be "cancel" or "wait", not {unanswered!r}')
+        rules = PoolRules(
+            max_live,
             uses_bus=background,
-            max_live=max_live,
-            max_identical_spawns=max_identical_spawns,
-            identical_spawn_scope=identical_spawn_scope,
+            max_identical=max_identical_spawns,
+            tally_for_life=identical_spawn_scope == "composer",
             cancel_grace=cancel_grace,
             drain_grace=drain_grace,
-            has_park_hooks=bool(on_child_park or on_child_unpark),
-            unanswered=unanswered,
-            queues=False,
+            park_hooks=bool(on_child_park or on_child_unpark),
+            keeps_ignored=unanswered == "wait",
         )
+        self._pool = Pool(core_of(system), rules)
         self._tools = _TaskTools(self._pool, named, spawn, resume, inner)
         self._tools.park_hooks = (on_child_park, on_child_unpark)
         self._pool.system.when_dropped(self._tools, self._pool.close)
@@ -202,7 +216,8 @@ class Subagents:
         self, agent_id: str, message: str, schema: dict[str, Any] | None = None
     ) -> Future[QuestionOutcome]:
         """Put a child's question to its parent's model. It never raises: a refusal is a `cancel`."""
-        return self._pool.post_question(agent_id, message, schema)
+        child = self._pool.by_id.get(str(agent_id))
+        return child.ask(message, schema) if child else resolved(cancelled(AGENT_UNKNOWN))
 
     def pending_questions(self) -> Future[list[PendingQuestion]]:
         return self._pool.pending_questions()

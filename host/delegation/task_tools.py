@@ -1,5 +1,6 @@
 """The providers that turn a model's calls into a pool's batches."""
 
+import asyncio
 import functools
 from collections.abc import Collection, Sequence
 
@@ -11,7 +12,6 @@ from retinue.delegation.arguments import (
     AgentIdArguments,
     AnswerArguments,
     BadCall,
-    Control,
     TaskArguments,
     declare,
     read,
@@ -20,17 +20,22 @@ from retinue.delegation.arguments import (
 )
 from retinue.delegation.batch import ParkHooks
 from retinue.delegation.child import Delegation, Spec
-from retinue.delegation.pool import Pool, recorded_verdict
+from retinue.delegation.pool import Pool
+from retinue.delegation.run_children import RunChildren
 from retinue.protocol import Log, ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
 from retinue.protocol.names import TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.calls import current_batch
+from retinue.runs.context import no_deadline, resting
 from retinue.runs.core import RunCore, current_core
 from retinue.runs.parts import Order
+from retinue.system.future import on_loop
 from retinue.tools.base import Provider, execute_safely
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import OpenCall
+
+Step = Delegation | m.Control | ToolResult  # what a call comes to: something for the actors, or its result
 
 
 @functools.cache
@@ -76,12 +81,12 @@ class PoolTools:
     def answer_format(self, child: Delegated) -> AnswerFormat | None:
         raise NotImplementedError
 
-    def read(self, call: ToolCall, run: RunCore | None) -> Spec | Control:
+    def read(self, call: ToolCall, run: RunCore | None) -> Spec | m.Control:
         if call.name != TASK:
             return read_control(call)
         given = read(call, TaskArguments)
-        background = self.pool.uses_bus and run is not None and run.bus is not None
-        if self.pool.uses_bus and run and not (background or _order()):
+        background = self.pool.rules.uses_bus and run is not None and run.bus is not None
+        if self.pool.rules.uses_bus and run and not (background or _order()):
             run.publish(Log("error", wording.NO_BUS))
         return Spec(TASK, given.agent_type, given.prompt, unless_blank(given.label), background)
 
@@ -98,49 +103,76 @@ class PoolTools:
         self, calls: Sequence[ToolCall], run: RunCore | None = None
     ) -> list[ToolResult]:
         run = run or current_core()
-        results: dict[int, ToolResult] = {}
-        if foreign := {index: call for index, call in enumerate(calls) if call.name not in self._names}:
-            results.update(zip(foreign, await self._execute_foreign(list(foreign.values())), strict=True))
-        own: dict[int, Delegation | Control] = {}
-        for index, call in enumerate(calls):
-            if index not in results:
-                try:
-                    made = self._take(call, run)
-                except BadCall as refusal:
-                    made = m.Verdict(str(refusal), True)
-                if isinstance(made, m.Verdict):
-                    results[index] = as_result(run, call.id, made)
-                else:
-                    own[index] = made
-        if own:
-            results.update(
-                zip(own, await self.pool.execute(run, list(own.values()), self.park_hooks), strict=True)
-            )
-        return [results[index] for index in range(len(calls))]
+        foreign = [call for call in calls if call.name not in self._names]
+        if foreign and self._inner:
+            results = iter(await execute_safely(self._inner, foreign))
+        else:
+            results = (ToolResult(call.id, wording.unknown_tool(call.name), True) for call in foreign)
+        return await self.execute(
+            run, [self._take(call, run) if call.name in self._names else next(results) for call in calls]
+        )
 
-    async def _execute_foreign(self, calls: list[ToolCall]) -> list[ToolResult]:
-        if self._inner:
-            return await execute_safely(self._inner, calls)
-        return [ToolResult(call.id, wording.unknown_tool(call.name), True) for call in calls]
-
-    def _take(self, call: ToolCall, run: RunCore | None) -> Delegation | Control | m.Verdict:
-        asked = self.read(call, run)
-        if isinstance(asked, Spec):
-            return self.start(run, call.id, asked)
+    def _take(self, call: ToolCall, run: RunCore | None) -> Step:
+        try:
+            asked = self.read(call, run)
+            if isinstance(asked, Spec):
+                return self.start(run, call.id, asked)
+        except BadCall as refusal:
+            return as_result(run, call.id, m.Verdict(str(refusal), True))
         if run and isinstance(asked, m.Answer) and (known := made_before(run, call.id)) and known.done:
-            return answered(asked.agent_id, asked.form == "decline", bool(run.bus))
+            return as_result(run, call.id, answered(asked.agent_id, asked.form == "decline", bool(run.bus)))
         return asked
+
+    async def execute(self, run: RunCore | None, steps: Sequence[Step]) -> list[ToolResult]:
+        """Sends the actors one batch. Cancelling the awaiter abandons it."""
+        verdicts: Sequence[m.Verdict] = ()
+        if not all(isinstance(step, ToolResult) for step in steps):
+            loop = self.pool.port.loop
+            if not (self.pool.system.closing or on_loop(loop) or (run and run.loop is not loop)):
+                return await asyncio.wrap_future(
+                    asyncio.run_coroutine_threadsafe(self.execute(run, steps), loop)
+                )
+            if run and run.loop is loop:
+                steps = [
+                    await _with_record(run, step) if isinstance(step, m.Wait) else step for step in steps
+                ]
+            refusal = self._refusal(run)
+            steps = [self._checked(run, step, refusal) for step in steps]
+            if passed := [step for step in steps if not isinstance(step, ToolResult)]:
+                with no_deadline(), resting():
+                    verdicts = await RunChildren.of(self.pool, run).submit(passed, self.park_hooks)
+        given = iter(verdicts)
+        return [
+            step if isinstance(step, ToolResult) else _result(step.call_id, next(given)) for step in steps
+        ]
+
+    def _refusal(self, run: RunCore | None) -> str | None:
+        if self.pool.system.closing:
+            return wording.SHUTTING_DOWN
+        if run and run.loop is not self.pool.port.loop:
+            return wording.WRONG_LOOP
+        return wording.RUN_OVER if run and run.cancel_scope.stopped else None
+
+    def _checked(self, run: RunCore | None, step: Step, refusal: str | None) -> Step:
+        if isinstance(step, Delegation):
+            if run and step.is_new_agent and not refusal:
+                refusal = RunChildren.of(self.pool, run).quota.take(run, step)
+            if refusal:
+                step.forgotten()
+        return (
+            step if not refusal or isinstance(step, ToolResult) else ToolResult(step.call_id, refusal, True)
+        )
 
     # The one way to start a child
 
-    def start(self, run: RunCore | None, key: str, spec: Spec) -> Delegation | m.Verdict:
+    def start(self, run: RunCore | None, key: str, spec: Spec) -> Delegation | ToolResult:
         """The child of the call `key`: a new one, the one that a restart cut short, or its recorded end."""
         if child := spec.earlier or child_of(run, key):
             background = bool(child.order and child.order.background)
             if child.settled and background and child.settled.turn:
-                return started(child.agent_id, True)
-            if verdict := recorded_verdict(child):
-                return verdict
+                return as_result(run, key, started(child.agent_id, True))
+            if verdict := _recorded_verdict(child):
+                return as_result(run, key, verdict)
             spec = spec if spec.earlier else self._on_record(child, background)
         order = _order()
         delegation = self.build(key, replace(spec, background=False) if order else spec)
@@ -151,8 +183,9 @@ class PoolTools:
     async def resume(self, children: Sequence[Delegated]) -> None:
         """Starts again the children whose starting call had returned before a restart."""
         run = current_core()
-        made = [self.start(run, child.call_id or "", self._on_record(child, True)) for child in children]
-        await self.pool.execute(run, [each for each in made if isinstance(each, Delegation)])
+        await self.execute(
+            run, [self.start(run, child.call_id or "", self._on_record(child, True)) for child in children]
+        )
         if any(child.asked for child in children):  # on the questions' road, so the broker has them first
             await self.pool.pending_questions()
 
@@ -183,7 +216,21 @@ def as_result(run: RunCore | None, call_id: str, verdict: m.Verdict) -> ToolResu
     """The result of a call that is answered without the actors."""
     if run and run.rounds:
         run.rounds.note_answer(call_id, verdict.origin)
+    return _result(call_id, verdict)
+
+
+def _result(call_id: str, verdict: m.Verdict) -> ToolResult:
     return ToolResult(call_id, verdict.text, verdict.is_error)
+
+
+def _recorded_verdict(child: Delegated) -> m.Verdict | None:
+    end = child.settled
+    return m.Verdict(end.result, end.outcome != "completed", child.origin_of_result) if end else None
+
+
+async def _with_record(run: RunCore, wait: m.Wait) -> m.Wait:
+    child = await run.transcript.find_child(wait.agent_id)
+    return replace(wait, recorded=_recorded_verdict(child)) if child else wait
 
 
 def _order() -> Order | None:

@@ -198,7 +198,11 @@ class CompletionBus(Handle[BusCore]):
 
     def close_all(self) -> Future[tuple[Operation, ...]]:
         """Stop waiting for what is open, and keep the queue. Gives what it closed."""
-        closing = self._core.request(lambda ticket: m.CloseAll(self._core.id, ticket=ticket), ())
+        closing = self._core.request(
+            lambda ticket: m.CloseAll(self._core.id, ticket=ticket),
+            m.BusState(),
+            lambda state: state.operations,
+        )
         return self._core.recorded(closing, lambda closed: [r.OperationClosed(id=each.id) for each in closed])
 
     def clear(self) -> Future[None]:

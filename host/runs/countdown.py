@@ -1,37 +1,40 @@
 """Time that can be paused: a deadline, and a run's working time."""
 
 import asyncio
+import weakref
 from collections.abc import Callable
 from contextvars import Context
 
+from msgspec import Struct
 
-class Countdown:
+
+class Countdown(Struct, eq=False):
     """It stands still inside `with countdown:`, and counts that time in `paused`. Used on its own loop."""
 
-    __slots__ = ("_due", "_loop", "_on_expiry", "_paused", "_paused_at", "_pauses", "_timer")
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._due = self._paused = self._paused_at = 0.0
-        self._pauses = 0
-        self._on_expiry: Callable[[], object] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+    _loop: asyncio.AbstractEventLoop
+    _due: float = 0.0
+    _paused: float = 0.0
+    _paused_at: float = 0.0
+    _pauses: int = 0
+    _on_expiry: Callable[[], object] | None = None
+    _alarm: "_Alarm | None" = None
 
     def start(self, seconds: float, on_expiry: Callable[[], object]) -> "Countdown":
-        self.cancel()
+        if self._alarm:
+            self.cancel()
         self._on_expiry = on_expiry
         self.postpone(seconds)
-        self._arm()
+        self._arm(seconds)
         return self
 
     def postpone(self, seconds: float) -> None:
-        """It expires no sooner than this long from now. Leaving the timer alone is far cheaper."""
+        """It expires no sooner than this long from now."""
         self._due = (self._paused_at if self._pauses else self._loop.time()) + seconds
 
     def cancel(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._on_expiry = self._timer = None
+        if self._alarm:
+            del self._alarm[self]
+        self._on_expiry = self._alarm = None
 
     @property
     def elapsed(self) -> float:
@@ -52,21 +55,39 @@ class Countdown:
         if not self._pauses:
             pause = self._loop.time() - self._paused_at
             self._due, self._paused = self._due + pause, self._paused + pause
-            if self._on_expiry and self._timer is None:
-                self._arm()
+            if self._on_expiry and not self._alarm:
+                self._arm(self._due - self._loop.time())
 
     __enter__, __exit__ = pause, unpause
 
-    def _arm(self) -> None:
-        # A cancelled timer stays in the loop's heap with its context, so that must not hold the run.
-        self._timer = self._loop.call_at(self._due, self._check, self._due, context=Context())
+    def _arm(self, seconds: float) -> None:
+        key = (id(self._loop), seconds)
+        if (alarm := _ALARMS.get(key)) is None:
+            alarm = _ALARMS[key] = _Alarm()
+            # The timer outlasts most countdowns, so its context must not hold their runs.
+            self._loop.call_at(self._due, alarm.ring, key, self._due, context=Context())
+        self._alarm, alarm[self] = alarm, None
 
-    def _check(self, armed_for: float) -> None:
-        self._timer = None
-        if self._pauses or (on_expiry := self._on_expiry) is None:
-            return
-        if armed_for < self._due:
-            self._arm()
-        else:
-            self._on_expiry = None
-            on_expiry()
+    def check(self, alarm: "_Alarm", rung_for: float) -> None:
+        """Expires if it is due, and otherwise waits for the rest of its time."""
+        if alarm is self._alarm and (on_expiry := self._on_expiry):
+            self._alarm = None
+            if self._pauses:
+                return
+            if rung_for < self._due:
+                self._arm(self._due - self._loop.time())
+            else:
+                self._on_expiry = None
+                on_expiry()
+
+
+class _Alarm(dict[Countdown, None]):
+    """The countdowns of one length, which share the timer of the first. Most are cancelled before it."""
+
+    def ring(self, key: tuple[int, float], due: float) -> None:
+        del _ALARMS[key]
+        for countdown in self:
+            asyncio.get_running_loop().call_soon(countdown.check, self, due)
+
+
+_ALARMS = weakref.WeakValueDictionary[tuple[int, float], _Alarm]()  # by event loop and length

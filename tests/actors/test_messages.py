@@ -14,10 +14,9 @@ from msgspec import inspect as kinds
 
 from retinue import CompletionBus, System
 from retinue.actors import four_actors
-from retinue.actors.logic import Logic
+from retinue.actors.logic import Logic, encode_message
 from retinue.protocol import Deliverable
 from retinue.protocol import messages as m
-from retinue.protocol.codec import encode_message
 
 from support.family import COLOUR, Family
 from support.harness import answer, task, wait

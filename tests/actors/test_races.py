@@ -4,7 +4,7 @@ import pytest
 
 from retinue.protocol import messages as m
 
-from support.wires import BUS, CHILD, POOL, SCOPE, SIBLING, Wires
+from support.wires import BUS, CHILD, SCOPE, SIBLING, Wires
 
 ANSWER = m.Answer("answer", "worker-1", "answer", "Blue.")
 WAIT = m.Wait("wait", "worker-1")
@@ -14,7 +14,7 @@ WAIT = m.Wait("wait", "worker-1")
 
 
 @pytest.mark.guarantee("cancel.window")
-@pytest.mark.parametrize("stop", [m.Stop(SCOPE), m.StopPool(POOL, ticket=9)], ids=["run", "pool"])
+@pytest.mark.parametrize("stop", [m.Stop(SCOPE), m.StopChild(SCOPE, CHILD)], ids=["run", "child"])
 def test_a_stop_queues_behind_an_admission_that_is_still_travelling(stop):
     wires = Wires()
     wires.send("composer", m.Batch(SCOPE, 20, (wires.delegation(CHILD),)))
@@ -23,7 +23,7 @@ def test_a_stop_queues_behind_an_admission_that_is_still_travelling(stop):
     assert not wires.inbox
 
     wires.run()
-    assert [type(each) for each in wires.heard(m.Admitted, m.StopChild)] == [m.Admitted, m.StopChild]
+    assert [type(each) for each in wires.heard(m.Admitted, m.StopSignal)] == [m.Admitted, m.StopSignal]
 
 
 @pytest.mark.guarantee("cancel.window")
@@ -32,11 +32,8 @@ def test_a_stop_that_passes_an_admission_waiting_on_the_bus_is_remembered():
     wires.send("composer", m.Batch(SCOPE, 20, (wires.delegation(CHILD),)))
     wires.send("composer", m.Stop(SCOPE))
     wires.run(holding=["bus>supervisor"])
-    assert not wires.heard(m.Admitted)
-
     wires.run()
-    [admitted] = wires.heard(m.Admitted)
-    assert admitted.stopped
+    assert [type(each) for each in wires.heard(m.Admitted, m.StopSignal)] == [m.StopSignal, m.Admitted]
 
 
 # A question arrives as its child ends
@@ -48,10 +45,10 @@ def test_a_question_just_before_the_end_is_swept_however_late_the_broker_hears()
     wires.start(CHILD)
     wires.ask(CHILD, "worker-1", "Which colour?")
     wires.end(CHILD, "Done.")
-    wires.run(holding=["supervisor>broker"])
-    assert wires.results(holding=["supervisor>broker"]) == ["Done."]
+    wires.run(holding=["composer>broker"])
 
     wires.run()
+    assert wires.results() == ["Done."]
     assert [resolved.action for resolved in wires.heard(m.Resolved)] == ["cancel"]
     assert wires.actors["broker"].is_empty()
 
@@ -62,7 +59,7 @@ def test_a_question_just_after_the_end_never_opens():
     wires.start(CHILD)
     wires.end(CHILD, "Done.")
     wires.ask(CHILD, "worker-1", "Which colour?")
-    wires.run(holding=["supervisor>broker"])
+    wires.run(holding=["composer>broker"])
     assert [resolved.action for resolved in wires.heard(m.Resolved)] == ["cancel"]
 
 
@@ -107,8 +104,8 @@ def test_a_wait_is_not_released_by_the_question_that_its_own_batch_answers(calls
 def test_a_wait_that_parks_as_a_question_opens_is_released_with_it():
     wires = Wires(bus=True)
     wires.start(CHILD, SIBLING)
-    wires.ask(SIBLING, "worker-2", "Which colour?")
     wires.send("composer", m.Batch(SCOPE, 21, (WAIT,)))
+    wires.ask(SIBLING, "worker-2", "Which colour?")
     wires.run(holding=["broker>composer"])
     assert wires.heard(m.Parked)
 
@@ -183,11 +180,11 @@ def test_a_questions_turn_that_arrives_after_the_childs_answer_is_dropped():
     wires.ask(CHILD, "worker-1", "Which colour?")
     wires.run(holding=["broker>bus"])
     wires.end(CHILD, "Done.")
-    wires.run(holding=["broker>bus", "supervisor>broker"])
+    wires.run(holding=["broker>bus", "composer>broker"])
     assert wires.channels["broker", "bus"]
 
-    wires.run(holding=["supervisor>broker"])
-    assert wires.drain(holding=["supervisor>broker"]) == ["Done."]
+    wires.run(holding=["composer>broker"])
+    assert wires.drain(holding=["composer>broker"]) == ["Done."]
 
 
 @pytest.mark.guarantee("background.question")
@@ -197,8 +194,8 @@ def test_a_queued_question_goes_with_its_childs_end_before_the_sweep_arrives():
     wires.ask(CHILD, "worker-1", "Which colour?")
     wires.run()
     wires.end(CHILD, "Done.")
-    wires.run(holding=["supervisor>broker"])
-    assert wires.drain(holding=["supervisor>broker"]) == ["Done."]
+    wires.run(holding=["composer>broker"])
+    assert wires.drain(holding=["composer>broker"]) == ["Done."]
 
 
 @pytest.mark.guarantee("background.question")

@@ -138,7 +138,7 @@ async def test_a_second_fault_while_clearing_up_leaves_nobody_waiting(monkeypatc
     )
 
 
-@pytest.mark.parametrize("kind", [m.Batch, m.Admitted, m.Ended, m.QuestionOpened, m.Taken, m.CloseScope])
+@pytest.mark.parametrize("kind", [m.Batch, m.Admitted, m.Ended, m.Ask, m.Taken, m.CloseScope])
 async def test_a_run_that_shares_the_pool_is_unharmed(monkeypatch, kind):
     async def neighbour():
         return (await cast.call(task("hold")))[0].content

@@ -167,7 +167,7 @@ def test_an_answer_is_not_said_twice_when_the_bus_dies_during_a_purge():
         await stage.finish()
 
     def fault_then_death():
-        fault = Aimed("supervisor", m.Started, "raises at once")
+        fault = Aimed("composer", m.Started, "raises at once")
         return Aimed("bus", m.Settle, "dies", fault, when=lambda settle: settle.collected)
 
     sabotaged(scenario, fault_then_death, range(150))
@@ -269,7 +269,7 @@ def test_a_message_taken_as_an_answer_is_not_sent_again_when_its_scope_fails(tmp
     sabotaged(scenario, lambda: Aimed("broker", m.Offer, "raises at its end"), range(150))
 
 
-def test_an_answer_in_a_dead_supervisors_mailbox_goes_to_the_next_run():
+def test_an_answer_in_a_dead_composers_mailbox_goes_to_the_next_run():
     async def scenario(system):
         stage = Stage(system)
 
@@ -280,7 +280,7 @@ def test_an_answer_in_a_dead_supervisors_mailbox_goes_to_the_next_run():
         one_child(stage, child, background=True).run("go")
         await stage.finish()
 
-    sabotaged(scenario, lambda: Aimed("supervisor", m.Ended, "dies"), range(20))
+    sabotaged(scenario, lambda: Aimed("composer", m.Ended, "dies"), range(20))
 
 
 def test_an_answer_that_a_call_carried_is_not_put_back_after_its_withdrawal_failed():
@@ -292,7 +292,7 @@ def test_an_answer_that_a_call_carried_is_not_put_back_after_its_withdrawal_fail
         await stage.finish()
 
     def two_faults():
-        first = Aimed("supervisor", m.Started, "raises at once")
+        first = Aimed("composer", m.Started, "raises at once")
         return Aimed("bus", m.Settle, "raises at once", first, when=lambda settle: settle.collected)
 
     sabotaged(scenario, two_faults, range(100))

@@ -159,7 +159,7 @@ def test_a_models_text_stays_text_in_a_story_and_a_diagram():
     assert "\x1b" not in trace.story()
     assert len(trace.story().splitlines()) == len(trace) == len(diagram) - 6
     assert diagram[0] == "sequenceDiagram"
-    assert "    supervisor->>host: worker-1 is admitted" in diagram
+    assert "    supervisor->>composer: worker-1 is admitted" in diagram
     assert any("#59; end #37;#37; #60;b#62;#35;" in line for line in diagram)
 
 
@@ -168,7 +168,7 @@ def test_every_message_that_an_actor_handles_has_a_phrase():
     from retinue.testing.simulator.wording import _PHRASES
 
     handled = {kind for actor in four_actors() for kind in actor.handlers}
-    assert handled - set(_PHRASES) == {m.Batch, m.Relay}
+    assert handled - set(_PHRASES) == {m.Batch, m.Relay, m.Flag}
 
 
 def test_explore_tries_and_counts_every_order_of_moments():
@@ -195,8 +195,8 @@ def test_explore_counts_orderings_that_pruning_merged():
         await asyncio.gather(subagents.live_count(), CompletionBus(system).quiet())
         await system.__aexit__()
 
-    # Two independent round trips of two hops each interleave in 4!/(2!2!) ways.
-    assert explore(scenario).orderings == 6
+    # Two independent round trips, of four hops and of two, interleave in 6!/(4!2!) ways.
+    assert explore(scenario).orderings == 15
 
 
 def test_explore_finds_the_one_order_that_fails_and_tells_it():

@@ -193,7 +193,7 @@ async def inspected_pool(cast):
 
 
 async def interrupted_host(cast):
-    """The person is asked for leave, speaks while a call is parked, and stops the child."""
+    """The person is asked for leave, speaks while a call is parked, and stops the child. Another queues."""
     began = asyncio.Event()
 
     async def deploy() -> str:
@@ -204,11 +204,12 @@ async def interrupted_host(cast):
 
     async def model(request):
         if request.messages[-1].content == "Go.":
-            return [ToolCall("1", "agent", json.dumps({"description": "job", "prompt": "Deploy."}))]
+            jobs = ("Deploy.", "Rest.")
+            return [ToolCall(job, "agent", json.dumps({"description": "job", "prompt": job})) for job in jobs]
         return [ToolCall("1", "deploy")] if request.messages[-1].content == "Deploy." else "Done."
 
     options = {"workspace": False, "catalog": Catalog(), "system": cast.system, "tools": Tools(deploy)}
-    host = Host(Scripted(model), on_permission=lambda _: "once", **options)
+    host = Host(Scripted(model), on_permission=lambda _: "once", max_live=1, **options)
     async with host, host.conversation() as chat:
         run = cast.keep(chat.run("Go."))
         await first_of(began.wait(), run.result)

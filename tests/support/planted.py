@@ -16,6 +16,7 @@ from retinue.agent_loop.long_texts import LongTexts
 from retinue.delegation import task_tools
 from retinue.delegation.batch import PendingBatch
 from retinue.delegation.child import Delegation
+from retinue.delegation.questions import Questions
 from retinue.delegation.run_children import RunChildren
 from retinue.hosting.agents.assignment import Assignment
 from retinue.hosting.agents.dialects import Dialect
@@ -59,7 +60,7 @@ def nothing(*_):
 
 @caught_by("question.swept")
 def no_sweep(patch):
-    patch.setattr(ChildSupervisor, "sweep", nothing)
+    patch.setattr(Composer, "sweep", lambda _, scope, child, reason: scope.asking.pop(child.key, None))
 
 
 @caught_by("background.said-once")
@@ -82,7 +83,7 @@ def unconfirmed_withdrawal(patch):
 
 @caught_by("guard.max-live")
 def slot_freed_at_result(patch):
-    around(patch, ChildSupervisor, "start_draining", lambda real, it, slot: (real(it, slot), it.free(slot)))
+    around_handler(patch, Composer, m.Ended, lambda real, it, ended: real(it, replace(ended, drained=True)))
 
 
 @caught_by("guard.queue")
@@ -173,26 +174,29 @@ def stop_overtakes_admission(patch):
 
 
 @caught_by("question.swept")
-def question_bypasses_the_supervisor(patch):
+def question_bypasses_the_composer(patch):
     def send(real, port, receiver, message):
-        real(port, "broker" if isinstance(message, m.Ask) else receiver, message)
+        if isinstance(message, m.Ask):
+            real(port, "broker", message)
+        real(port, receiver, message)
 
-    def sweep(supervisor, slot, reason):
-        supervisor.tell("broker", m.Sweep(slot.scope.id, slot.child, reason))
+    def tell(real, actor, receiver, message):
+        if not isinstance(message, m.Ask):
+            real(actor, receiver, message)
 
     around(patch, Port, "send", send)
-    patch.setattr(ChildSupervisor, "sweep", sweep)
+    around(patch, Composer, "tell", tell)
 
 
 @caught_by("question.blunt")
 def question_releases_no_parked_call(patch):
-    patch.setattr(Composer, "offer_question", lambda composer, scope, asker: scope.asking.add(asker.key))
+    patch.setattr(Composer, "offer_question", nothing)
 
 
 @caught_by("question.answer")
 def wait_is_ruled_on_before_its_batchs_answer(patch):
     def wait(real, composer, scope, call):
-        if scope.asking and call.tool == "task_wait":
+        if scope.asking and call.child.key in scope.asking:
             call.batch.verdicts[call.index] = m.Verdict("STATUS: interim", origin=Origin(kind="interim"))
         else:
             real(composer, scope, call)
@@ -291,7 +295,7 @@ def event_after_the_terminal(patch):
 def events_go_to_the_pools_newest_run(patch):
     def attach(real, run, link):
         real(run, link)
-        run.stream.parent = next(reversed(link.home._directory.of_run), link.parent).stream
+        run.stream.parent = next(reversed(link.home.pool.scopes), link.parent).stream
 
     around(patch, RunCore, "attach", attach)
 
@@ -418,7 +422,7 @@ def children_are_not_resumed(patch):
 
 @caught_by("durable.resume")
 def question_is_not_reopened(patch):
-    patch.setattr(RunChildren, "_reopen_question", nothing)
+    patch.setattr(Questions, "reopen", nothing)
 
 
 @caught_by("durable.prompt")

@@ -8,7 +8,7 @@ from retinue.protocol import messages as m
 
 POOL, SCOPE, BUS = 1, 2, 3
 CHILD, SIBLING = 10, 11
-RULES = m.PoolRules(POOL, 4, 3, False, 30, 30, park_hooks=True)
+RULES = m.PoolRules(4, park_hooks=True, id=POOL)
 
 
 class Wires:
@@ -19,7 +19,7 @@ class Wires:
         self.channels = defaultdict(deque)
         self.inbox = []
         self.background = bus
-        self.send("composer", m.OpenScope(SCOPE, RULES, BUS if bus else 0, 16))
+        self.send("composer", m.OpenScope(SCOPE, RULES, BUS if bus else 0))
         self.run()
 
     def send(self, receiver, message):
@@ -59,24 +59,23 @@ class Wires:
         return [turn.body for turn in drained.value]
 
     def delegation(self, child):
-        return m.Delegate(
-            SCOPE, f"start-{child}", "task", child, "worker", f"job {child}", None, self.background
-        )
+        return m.Delegate(SCOPE, f"start-{child}", child, "worker", f"job {child}", None, self.background)
 
     def start(self, *children):
         """They become worker-1, worker-2 and so on. In the foreground their calls stay parked."""
         self.send("composer", m.Batch(SCOPE, 20, tuple(map(self.delegation, children))))
         self.run()
-        for child in children:
-            self.send("supervisor", m.Started(SCOPE, child, ""))
-        self.run()
         if self.background:
+            for child in children:
+                self.send("composer", m.Started(SCOPE, child))
+            self.run()
             self.results()
         self.inbox.clear()
 
     def ask(self, child, agent_id, text, token=50):
-        self.send("supervisor", m.Ask(SCOPE, m.Question(token, child, agent_id, text, None, 0.0)))
+        on_bus = (BUS, f"{agent_id}#{child}") if self.background else ()
+        self.send("composer", m.Ask(SCOPE, m.Question(token, child, agent_id, text, None, 0.0), *on_bus))
 
     def end(self, child, text):
         turn = Deliverable("subagent", body=text) if self.background else None
-        self.send("supervisor", m.Ended(SCOPE, child, m.Verdict(text), turn, drained=True))
+        self.send("composer", m.Ended(SCOPE, child, m.Verdict(text), turn, drained=True))

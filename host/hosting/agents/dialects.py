@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from retinue.actors.wording import answered
 from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents
-from retinue.delegation.arguments import BadCall, Control
-from retinue.delegation.child import Delegation, Spec
-from retinue.delegation.task_tools import PoolTools, as_result, child_of, control_tools, task_tools
+from retinue.delegation.arguments import BadCall
+from retinue.delegation.child import Spec
+from retinue.delegation.task_tools import PoolTools, Step, as_result, child_of, control_tools, task_tools
 from retinue.hosting.agents import wording
 from retinue.hosting.agents.assignment import Assignment
 from retinue.hosting.agents.node import AgentNode
@@ -83,7 +83,7 @@ class Dialect(PoolTools):
             assignment.has_no_tools = not self._offer.tools_of(role, setup.settings)
         return assignment
 
-    def read(self, call: ToolCall, run: RunCore | None) -> Spec | Control:
+    def read(self, call: ToolCall, run: RunCore | None) -> Spec | m.Control:
         if call.name != AGENT:
             return super().read(call, run)
         given = read_agent_call(call, self._setup.models.aliases)
@@ -148,7 +148,7 @@ class Dialect(PoolTools):
             return ToolResult(call_id, wording.DELIVERED.format(agent_id))
         spec = Spec(SEND_MESSAGE, role.name, message.message, background=True, agent_id=agent_id)
         if child_of(run, call_id):  # it had continued the agent before a restart
-            return await self._execute(self.start(run, call_id, spec), call_id, run)
+            return await self._execute(self.start(run, call_id, spec), run)
         if result := await self._answer_in_prose(agent_id, message.message, call_id, run):
             return result
         transcript = caller.transcript.child(agent_id)
@@ -168,24 +168,18 @@ class Dialect(PoolTools):
         terms = replace(last, label=message.summary or last.label)
         spec = replace(spec, label=terms.label, terms=terms, generation=generation)
         caller.live[agent_id] = self.start(run, call_id, spec)
-        return await self._execute(caller.live[agent_id], call_id, run)
+        return await self._execute(caller.live[agent_id], run)
 
     async def _answer_in_prose(
         self, agent_id: str, text: str, call_id: str, run: RunCore | None
     ) -> ToolResult | None:
         """None if the agent has no question open that prose can answer."""
-        home, _ = self.pool.find(agent_id) or (None, None)
-        question = home.questions.of(agent_id) if home else None
-        if home is None or question is None or question.schema is not None:
+        child = self.pool.by_id.get(agent_id)
+        if child is None or (asked := child.asked) is None or asked.question.schema is not None:
             return None
-        outcome = home.questions.open[question.token].promise
-        result = await self._execute(m.Answer(call_id, agent_id, "answer", text), call_id, run)
-        return result if outcome.done() and outcome.get().action == "accept" else None
+        result = await self._execute(m.Answer(call_id, agent_id, "answer", text), run)
+        return result if asked.promise.done() and asked.promise.get().action == "accept" else None
 
-    async def _execute(
-        self, call: Delegation | Control | m.Verdict, call_id: str, run: RunCore | None
-    ) -> ToolResult:
-        if isinstance(call, m.Verdict):
-            return as_result(run, call_id, call)
-        (result,) = await self.pool.execute(run, [call])
+    async def _execute(self, step: Step, run: RunCore | None) -> ToolResult:
+        (result,) = await self.execute(run, [step])
         return result

@@ -17,6 +17,7 @@ from retinue.hosting.agents.models import Models
 from retinue.hosting.agents.project import ON_REQUEST, Project
 from retinue.hosting.agents.roster import PLAIN, Roster
 from retinue.protocol import Log, ToolSpec
+from retinue.protocol.messages import PoolRules
 from retinue.protocol.names import AGENT, TASK
 from retinue.protocol.records import Starter
 from retinue.runs.budget import Budget
@@ -111,7 +112,7 @@ class Tree:
 
     def __init__(self, setup: Setup, transcript: Transcript, delegating: Callable[[Any], Provider]) -> None:
         self.setup, self.transcript, self.delegating, self.terms = setup, transcript, delegating, setup.terms
-        self.pool = Pool(setup.system, uses_bus=setup.uses_bus, max_live=setup.max_live, queues=True)
+        self.pool = Pool(setup.system, PoolRules(setup.max_live, uses_bus=setup.uses_bus, queues=True))
         self.approvals = Approvals(BrokerQueue(setup.system.port), transcript, setup.id)
         self.facts: dict[str, str] = {}
         self._warned: set[str] = set()

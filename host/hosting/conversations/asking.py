@@ -52,7 +52,7 @@ async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:
 
 
 async def stop(conversation: Conversation, agent_id: str) -> bool:
-    if (held := conversation.held) and not held.closing and held.tree.pool.find(agent_id):
+    if (held := conversation.held) and not held.closing and agent_id in held.tree.pool.by_id:
         held.deliver(r.SubagentHalted(agent_id=agent_id))
         await held.saved()
         return True

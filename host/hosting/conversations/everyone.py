@@ -77,7 +77,7 @@ async def suspend(registry: Registry, grace: float) -> None:
 
 
 async def agents(registry: Registry) -> list[LiveAgent]:
-    here = [each for each in registry.open if each.held and each.held.tree.pool.directory.of_agent]
+    here = [each for each in registry.open if each.held and each.held.tree.pool.by_id]
     found = [agent for each in here for agent in await asking.agents(each)]
     if store := registry.store:
         ids = {each.id for each in here}

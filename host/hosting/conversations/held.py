@@ -219,8 +219,8 @@ class Held:
             self.early.append(mail)
             return True
         run, was_open = self.live, self.transcript.history.open_run
-        if isinstance(mail, r.SubagentHalted) and (found := self.tree.pool.find(mail.agent_id)):
-            found[0].halt(found[1])
+        if isinstance(mail, r.SubagentHalted) and (found := self.tree.pool.by_id.get(mail.agent_id)):
+            found.halt()
             return True
         if isinstance(mail, r.RunCancelled) and run and mail.run_id in (None, run.stream.run_id):
             run.stop(CANCEL)
@@ -252,8 +252,8 @@ class Held:
     def _run_of(self, place: Transcript) -> RunCore | None:
         if place is self.transcript:
             return self.live
-        found = self.tree.pool.find(place.history.meta.get("agent-id", ""))
-        return found[1].run if found else None
+        found = self.tree.pool.by_id.get(place.history.meta.get("agent-id", ""))
+        return found.run if found else None
 
     def _send_what_is_due(self) -> None:
         now, schedules = world_of(self._event_loop).now(), self.transcript.history.schedules

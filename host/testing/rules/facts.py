@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from retinue.delegation.child import Delegation
 from retinue.protocol import Deliverable
 from retinue.protocol import messages as m
 from retinue.runs.core import RunCore
@@ -28,13 +29,18 @@ class ScopeFacts:
 @dataclass(slots=True, eq=False)
 class ChildFacts:
     scope: ScopeFacts
+    delegation: Delegation
     agent_id: str = ""
     operation: str | None = None
-    run: RunCore | None = None
+    ended_run: RunCore | None = None  # the delegation lets go of it
     halted: bool = False  # its parent's model was told that it will stop
     told_to_stop: bool = False
     queued: bool = False
     end: m.Ended | None = None
+
+    @property
+    def run(self) -> RunCore | None:
+        return self.delegation.run or self.ended_run
 
 
 @dataclass(slots=True, eq=False)
@@ -108,7 +114,11 @@ class Facts:
                 opened.hurried = message.hurried
                 for index, call in enumerate(message.calls):
                     if isinstance(call, m.Delegate):
-                        self.children[call.child], opened.by_code = ChildFacts(scope), call.by_code
+                        delegation = self._host_scope(message).children[call.child]
+                        self.children[call.child], opened.by_code = (
+                            ChildFacts(scope, delegation),
+                            call.by_code,
+                        )
                         self.starting_calls.add((scope.run, call.call_id))
                     elif isinstance(call, m.Halt):
                         named = (each for each in scope.unended.values() if each.agent_id == call.agent_id)
@@ -162,7 +172,7 @@ class Facts:
         match message:
             case m.Admitted():
                 child.agent_id, child.operation = message.agent_id, message.operation
-                child.told_to_stop, child.queued = message.stopped, message.queued
+                child.queued = message.queued
                 scope.unended[message.child] = child
                 if not (scope.failed or child.queued):
                     slots.add(message.child)
@@ -170,12 +180,10 @@ class Facts:
                 child.queued = False
                 if not (scope.failed or child.end):
                     slots.add(message.child)
-            case m.Started():
-                child.run = self._host_scope(message).children[message.child].run
-            case m.StopChild():
+            case m.StopChild() | m.StopSignal():
                 child.told_to_stop = True
             case m.Ended():
-                child.end = message
+                child.end, child.ended_run = message, child.run
                 scope.unended.pop(message.child, None)
                 if message.drained:
                     slots.discard(message.child)

@@ -11,7 +11,6 @@ from retinue.protocol.text import one_line
 _PHRASES: dict[type, Callable[[Any, str], str]] = {
     m.OpenScope: lambda it, _: f"open scope {it.scope}" + (f", with bus {it.bus}" if it.bus else ""),
     m.Stop: lambda it, _: f"stop the children of scope {it.scope}",
-    m.StopPool: lambda it, _: f"stop every child of pool {it.scope}",
     m.CloseScope: lambda it, _: f"the run of scope {it.scope} has ended",
     m.ScopeClosed: lambda it, _: f"scope {it.scope} is closed",
     m.ClosePool: lambda it, _: f"forget pool {it.scope}",
@@ -21,29 +20,23 @@ _PHRASES: dict[type, Callable[[Any, str], str]] = {
     m.BatchDone: lambda it, _: f"batch {it.batch} returns {_list(_quote(v.text) for v in it.verdicts)}",
     m.Taken: lambda it, _: f"the results of batch {it.batch} were taken",
     m.Abandoned: lambda it, _: f"batch {it.batch} is abandoned",
-    m.Parked: lambda it, _: f"call {it.call_id} parks on {it.agent_id}",
+    m.Parked: lambda it, _: f"a call of batch {it.batch} parks on {it.agent_id}",
     m.Unparked: lambda it, _: f"a call of batch {it.batch} unparks as {it.outcome}",
     m.NotAdmitted: lambda it, who: f"{who} is refused: {_quote(it.text)}",
-    m.Admitted: lambda it, who: (
-        f"{who} is {'queued' if it.queued else 'admitted'}" + (", and stopped already" if it.stopped else "")
-    ),
+    m.Admitted: lambda it, who: f"{who} is {'queued' if it.queued else 'admitted'}",
     m.Dequeued: lambda _, who: f"{who} has its slot",
-    m.Spawning: lambda _, who: f"the spawn of {who} is under way",
     m.Started: lambda _, who: f"{who} has started",
     m.StopChild: lambda _, who: f"stop {who}",
-    m.GiveUp: lambda _, who: f"give up on {who}",
+    m.StopSignal: lambda _, who: f"{who} is to stop now",
     m.Ended: lambda it, who: (
         f"{who} has ended{' and drained' if it.drained else ''}: {_quote(it.verdict.text)}"
     ),
     m.Drained: lambda _, who: f"{who} has drained",
     m.Wedged: lambda _, who: f"{who} is wedged",
-    m.StartGrace: lambda it, who: f"give {who} {it.seconds:g} s to {it.grace}",
-    m.GraceOver: lambda it, who: f"the time for {who} to {it.grace} is up",
     m.Ask: lambda it, _: (
         f"{it.question.agent_id} asks question {it.question.token}: {_quote(it.question.message)}"
     ),
     m.Sweep: lambda it, who: f"cancel any question of {who}: {it.reason}",
-    m.QuestionOpened: lambda _, who: f"{who} has a question open",
     m.QuestionClosed: lambda _, who: f"the question of {who} is closed",
     m.Carry: lambda it, _: f"which questions is batch {it.batch} to carry?",
     m.Carried: lambda it, _: (
@@ -64,7 +57,7 @@ _PHRASES: dict[type, Callable[[Any, str], str]] = {
     m.Restore: lambda it, _: f"put back {_turns(it.deliverables)}",
     m.CloseAll: lambda it, _: f"stop waiting for what is open on bus {it.scope}",
     m.Clear: lambda it, _: f"forget bus {it.scope}",
-    m.ListAgents: lambda it, _: f"list the agents of pool {it.scope}",
+    m.Ping: lambda it, _: f"reply once pool {it.scope} has caught up",
     m.ListQuestions: lambda it, _: f"list the questions of pool {it.scope}",
     m.Survey: lambda it, _: f"how does bus {it.scope} stand?",
     m.AwaitNews: lambda it, _: f"wake me for bus {it.scope}",
