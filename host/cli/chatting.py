@@ -44,7 +44,7 @@ def chat(options: Options, places: Places, prompt: str | None) -> int:
         async with session.opened(screen, interrupts) as conversation:
             talk = _Talk(session, conversation, screen, attachments)
             interrupts.stop = screen.leave
-            await talk.hold(prompt)
+            await talk.converse(prompt)
             interrupts.stop = None
         if sessions.holds_conversation(talk.history):
             tell(f"To go on: {session.command(_GO_ON)}")
@@ -54,6 +54,8 @@ def chat(options: Options, places: Places, prompt: str | None) -> int:
 
 
 class _Talk:
+    """Obeys each line that the person types, and shows the runs that come of it, one after another."""
+
     def __init__(
         self, session: Chosen, conversation: Chat, screen: ChatScreen, attachments: Sequence[Attachment]
     ) -> None:
@@ -70,7 +72,7 @@ class _Talk:
     def _live(self) -> Run | None:
         return self._latest if self._latest and not self._latest.result.done() else None
 
-    async def hold(self, prompt: str | None) -> None:
+    async def converse(self, prompt: str | None) -> None:
         screen = self._screen
         self._greet()
         if prompt is not None:

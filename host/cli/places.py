@@ -13,8 +13,8 @@ from typing import Any
 from retinue.cli.streams import UsageError
 from retinue.display.recorded import Recording
 from retinue.display.stored import read_stored
-from retinue.hosting.conversations import mail
 from retinue.hosting.conversations.asking import status_of
+from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import Status
 from retinue.protocol.records import Payload, SessionOpened
 from retinue.stores import FileStore, Stored
@@ -30,23 +30,18 @@ from retinue.transcript.transcript import Transcript, snapshot
 from retinue.transcript.writer import Writer
 
 
-def usual_folder() -> Path:
+def _usual_folder() -> Path:
     """Under the home folder, so that no project's `git status` shows it."""
     return Path(os.path.expanduser("~/.retinue/sessions")).resolve()
 
 
 @dataclass(frozen=True)
 class Place:
-    """With `store_is_named`, the user gave `--store`, and must give it again to find the session."""
+    """One session. With `store_is_named`, the user gave `--store`, and must give it again to find it."""
 
     logs: SqlStore | SessionFiles
     id: str
     store_is_named: bool = False
-
-    @staticmethod
-    def of_file(path: str | Path) -> "Place":
-        files = SessionFiles(path)
-        return Place(files, files.id)
 
     @property
     def store(self) -> SqlStore | None:
@@ -66,7 +61,7 @@ class Place:
         return {"id": self.id} if self.store else {"session": self.file}
 
     def command(self, verb: str) -> str:
-        """A database's address may hold a password, so it is not repeated."""
+        """A command line for this session. It leaves out a database's address, which may hold a password."""
         words = f"retinue {verb} {shlex.quote(self.name)}"
         if not self.store_is_named:
             return words
@@ -87,10 +82,7 @@ class Place:
 
     def status(self) -> tuple[Status, History]:
         """As `Chat.status()` gives it, and the history with its mail entered."""
-        items = self.store.mail(self.id) if self.store else ()
-        root = snapshot(self.logs, self.id)
-        for item in items:
-            mail.enter(root, mail.of_item(item))
+        _, root = StoredConversation(self.id, None, self.logs, self.store).read()
         return status_of(self.find(), root), root.history
 
     def recording(self, *, live: bool = False) -> Recording:
@@ -105,7 +97,7 @@ class Place:
 
     def begin(self, meta: Mapping[str, Any]) -> None:
         """Makes the transcript, if there is none. `meta` is stored only in a new one."""
-        if isinstance(self.logs, FileStore) and self.logs.folder == usual_folder():
+        if isinstance(self.logs, FileStore) and self.logs.folder == _usual_folder():
             _make_usual_folder()
         if not (self.find() and any(self.logs.read_back(self.id, ""))):
             with contextlib.closing(Writer(Committer(self.logs), self.id)) as writer:
@@ -118,7 +110,7 @@ class Places:
 
     def __init__(self, address: str | None) -> None:
         self._named = address is not None
-        self.store = FileStore(usual_folder()) if address is None else open_store(address)
+        self.store = FileStore(_usual_folder()) if address is None else open_store(address)
 
     def close(self) -> None:
         self.store.close()
@@ -133,14 +125,14 @@ class Places:
             page = self.store.conversations(after=page[-1].cursor)
 
     def named(self, session: str | None) -> Place:
-        """It need not exist. With no name it is a new one."""
+        """The session of that id or path, which need not exist. With no name, it is a new one."""
         if session is None:
             return self.of_id(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
         if self._named:
             return self.of_id(session)
-        place = Place.of_file(session)
+        place = Place(files := SessionFiles(session), files.id)
         # An upgrade leaves the old file in place, and to go on from there would repeat what was done since.
-        if place.file and place.file.parent == usual_folder() and self.store.find(place.id):
+        if place.file and place.file.parent == _usual_folder() and self.store.find(place.id):
             return self.of_id(place.id)
         is_usual_id = is_id(session) and not place.find() and self.store.find(session)
         return self.of_id(session) if is_usual_id else place
@@ -166,7 +158,7 @@ class Places:
 
 
 def _make_usual_folder() -> None:
-    folder = usual_folder()
+    folder = _usual_folder()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / ".gitignore").write_text("*\n")  # for a home folder that is itself a repository

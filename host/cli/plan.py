@@ -101,6 +101,7 @@ class Plan:
             warn(f"{counted(len(problems), 'problem')} with agent files: see `retinue agents`")
 
     def expand(self, prompt: str) -> str:
+        """Gives the text of the command that a prompt such as `/review 12` names, or else the prompt."""
         with as_bad_usage():
             command = read_command(prompt, self.catalog.skill_sources, self.catalog.bind)
         if command and command.denies:
@@ -145,9 +146,8 @@ class Plan:
         if not (servers := {**servers, **self._named_servers}):
             yield None
             return
-        async with McpTools(
-            servers, on_elicit=on_elicit, on_left_out=lambda why: warn(f"left out: {why}")
-        ) as tools:
+        tools = McpTools(servers, on_elicit=on_elicit, on_left_out=lambda why: warn(f"left out: {why}"))
+        async with tools:
             yield tools
 
 

@@ -31,7 +31,7 @@ from retinue.transcript.secrets import Secrets
 
 @dataclass(frozen=True)
 class Chosen:
-    """`history` is as it was found."""
+    """A session, the plan to run it by, and its `history` as it was found."""
 
     plan: Plan
     place: Place
@@ -84,7 +84,7 @@ def choose(options: Options, places: Places, go_on_with: str) -> Chosen:
 
 
 def _agrees(question: str) -> bool:
-    """It is asked first, since trust decides what a command means and which model runs."""
+    """Asks whether to trust the project. That comes first, since trust decides what a prompt means."""
 
     async def ask() -> int:
         return await Person(progress.for_stderr(live=False)).trusts(question)
@@ -115,7 +115,7 @@ def events_of(run: Run) -> AsyncIterator[AnyEvent]:
 
 
 def tell_of_worktrees(place: Place) -> None:
-    """After an interrupt no model is left to mention them."""
+    """Names those that are still on disk, since after an interrupt no model is left to mention them."""
     with contextlib.suppress(TranscriptError):
         for note in worktree_notes(place.recording().root):
             tell(note)

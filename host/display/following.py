@@ -7,6 +7,7 @@ from collections.abc import Callable
 from retinue import protocol as p
 from retinue.display import text
 from retinue.display.tree import DELEGATING_TOOLS, ROOT, Node, Span
+from retinue.protocol.names import ASK_PARENT
 
 
 class Follower:
@@ -106,15 +107,11 @@ class Follower:
     def _awaited(self, node: Node) -> str:
         """Inside a tool call an agent waits for an answer, and outside one for its model or its bus."""
         calls = self._calls.get(node, {}).values()
-        if not calls:
-            return (
-                f"for its model, and {self._failures[node]}" if node in self._failures else "for its agents"
-            )
-        return (
-            "for its parent"
-            if any(call.name == "ask_parent" for call in calls)
-            else f"for you: {node.activity}"
-        )
+        if any(call.name == ASK_PARENT for call in calls):
+            return "for its parent"
+        if calls:
+            return f"for you: {node.activity}"
+        return f"for its model, and {self._failures[node]}" if node in self._failures else "for its agents"
 
     def _do(self, node: Node, activity: str) -> None:
         if node.state in ("working", "waiting"):

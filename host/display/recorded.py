@@ -7,12 +7,13 @@ import math
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from retinue.display import text
-from retinue.display.recorded_agent import Reader
+from retinue.display.recorded_agent import AgentLog
 from retinue.display.tree import ROOT, Entry, Node, Span, Turn
+from retinue.protocol import Denial
 from retinue.protocol.records import Record, SubagentSpawned
 from retinue.stores.base import TranscriptError
 from retinue.transcript.children import Delegated, key_of
@@ -40,10 +41,10 @@ def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], boo
     The tree is read level by level. A child's `TranscriptError` only makes a note.
     """
     root, missing, skipped = Node(ROOT), 0, set()
-    top = Reader(root, records_of(()))
-    _stand(top, live)
+    top = AgentLog(root, records_of(()))
+    _set_state(top, live)
     root.label = next((turn.prompt for turn in root.turns if turn.prompt and not turn.rewound), "")
-    pending: deque[tuple[Lineage, Reader]] = deque([((), top)])
+    pending: deque[tuple[Lineage, AgentLog]] = deque([((), top)])
     while pending:
         above, parent = pending.popleft()
         for name, generations in _children_of(parent).items():
@@ -56,54 +57,59 @@ def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], boo
                     records = list(records_of((*above, spawn)))
                 missing += not records
             if spawn and records:
-                pending.append(((*above, spawn), own := Reader(node, records)))
-                _stand(own, live)
-            _add_hearsay(node, generations, parent, live)
+                pending.append(((*above, spawn), own := AgentLog(node, records)))
+                _set_state(own, live)
+            _add_parents_record(node, generations, parent, live)
+    # Unless the tree sleeps, an agent that has not ended is running now.
     if root.state == "done" or not (root.spans and root.spans[-1].stop == "asleep"):
         for span in (span for node in root.walk() if node.state != "done" for span in node.spans[-1:]):
             span.end = span.stop = None
     _explain_stops(root)
-    denied = {(each.agent_id or ROOT, each.tool, each.arguments[:_COMPARED]) for each in top.denials}
+    _mark_denials(root, top.denials)
+    unread = [posted.text for posted in top.history.inbox.values()]
+    return Recording(root, time.time(), [*_notes(root, missing), *worktree_notes(root)], skipped, unread)
+
+
+def _mark_denials(root: Node, denials: list[Denial]) -> None:
+    denied = {(each.agent_id or ROOT, each.tool, each.arguments[:_COMPARED]) for each in denials}
     for node in root.walk() if denied else ():
         for call in node.calls():
             call.denied = call.failed and (node.name, call.title, call.text[:_COMPARED]) in denied
 
-    notes = []
+
+def _notes(root: Node, missing: int) -> Iterator[str]:
     if root.running:
-        notes.append("It is still running.")
+        yield "It is still running."
     elif root.outcome == "unknown":
-        notes.append("The run has no recorded end, so its process died. `retinue resume` goes on from there.")
+        yield "The run has no recorded end, so its process died. `retinue resume` goes on from there."
     elif root.outcome == "suspended":
-        notes.append("The run is suspended. `retinue resume` goes on from there.")
+        yield "The run is suspended. `retinue resume` goes on from there."
     if missing:
-        notes.append(
+        yield (
             f"No transcript could be read for {text.counted(missing, 'agent')}: "
             "each row has what the parent recorded, descendants' spend included."
         )
-    unread = [posted.text for posted in top.history.inbox.values()]
-    return Recording(root, time.time(), [*notes, *worktree_notes(root)], skipped, unread)
 
 
 def worktree_notes(root: Node) -> list[str]:
     """A line for each worktree that is still on disk."""
     return [
-        text.line(
-            f"{node.name} has a worktree at {folder}, on the branch {node.worktree.get('branch')}", 4096
-        )
+        text.line(f"{node.name} has a worktree at {path}, on the branch {node.worktree.get('branch')}", 4096)
         for node in root.walk()
-        if node.worktree and os.path.isdir(folder := node.worktree.get("path", ""))
+        if node.worktree and os.path.isdir(path := node.worktree.get("path", ""))
     ]
 
 
-def _children_of(parent: Reader) -> dict[str, list[Delegated]]:
+def _children_of(parent: AgentLog) -> dict[str, list[Delegated]]:
+    """By agent id, what the parent recorded each time that it started or continued that child."""
     generations = defaultdict(list)
     for child in parent.history.children.by_key.values():
         generations[child.agent_id].append(child)
     return generations
 
 
-def _stand(own: Reader, live: bool) -> None:
-    """How an agent stands by its own transcript."""
+def _set_state(own: AgentLog, live: bool) -> None:
+    """Sets an agent's state, outcome and activity from its own transcript."""
     node, run = own.node, own.history.run
     node.state = "done"
     if run and run.closed:
@@ -115,7 +121,7 @@ def _stand(own: Reader, live: bool) -> None:
         node.outcome = "suspended" if run.suspended or run.waiting else "unknown"
 
 
-def _add_hearsay(node: Node, generations: list[Delegated], parent: Reader, live: bool) -> None:
+def _add_parents_record(node: Node, generations: list[Delegated], parent: AgentLog, live: bool) -> None:
     """What a parent recorded of a child. It stands in for whatever the child's own transcript cannot tell."""
     last = generations[-1]
     node.label = next((each.order.label for each in generations if each.order and each.order.label), "")
@@ -126,7 +132,7 @@ def _add_hearsay(node: Node, generations: list[Delegated], parent: Reader, live:
             node.state, node.outcome = "done", "unknown"
         node.spent = parent.spent_late.get(node.name)
         for each in generations:
-            _retell(node, each, parent.settled_at.get(key_of(node.name, each.generation)))
+            _add_turn_from_parent(node, each, parent.settled_at.get(key_of(node.name, each.generation)))
     if last.settled:
         node.state, node.outcome = "done", last.settled.outcome
         node.activity = (node.activity or last.settled.result) if node.outcome == "failed" else ""
@@ -136,7 +142,7 @@ def _add_hearsay(node: Node, generations: list[Delegated], parent: Reader, live:
         node.state, node.activity = "asking", last.asked.question.message
 
 
-def _retell(node: Node, child: Delegated, end: float | None) -> None:
+def _add_turn_from_parent(node: Node, child: Delegated, end: float | None) -> None:
     prompt = (child.order and child.order.prompt) or ""
     node.turns.append(turn := Turn(child.since, 0, prompt, [Entry("prompt", child.since, "Prompt", prompt)]))
     node.spans.append(Span(child.since, end) if end else Span(child.since, child.since, "died"))
@@ -157,10 +163,8 @@ def _explain_stops(root: Node) -> None:
     for node in nodes:
         for span, resumed in _stops(node):
             if node.parent and span.stop == "died":  # it stopped when its parent did, and for that reason
-                spans = node.parent.spans
-                around = spans[
-                    max(bisect.bisect_right(spans, span.start, key=lambda each: each.start) - 1, 0)
-                ]
+                begun = bisect.bisect_right(node.parent.spans, span.start, key=lambda each: each.start)
+                around = node.parent.spans[max(begun - 1, 0)]
                 if around.stop and around.end and (span.end or 0) <= around.end < resumed:
                     span.end, span.stop = around.end, around.stop
             assert span.stop and span.end is not None

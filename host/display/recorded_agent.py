@@ -39,8 +39,8 @@ _RECOVERY_SECONDS = 1.0
 _SHORTEST_REQUEST = 0.05  # a shorter gap before the end is the run closing its books
 
 
-class Reader:
-    """Each `on_` method sees the history as it was before its record."""
+class AgentLog:
+    """Reads one agent's records into its node. Each `on_` method sees the history from before its record."""
 
     def __init__(self, node: Node, records: Iterable[r.Record]) -> None:
         self.node, self.history = node, History()
@@ -105,9 +105,8 @@ class Reader:
             if not self._has_spoken and at - self._since > _SHORTEST_REQUEST:
                 node.steps.append(Step("model", self._since, at, "model request, with no reply"))
         if record.outcome == "failed":
-            self._add(
-                Entry("mark", at, f"Failed ({record.reason or 'error'})", record.detail or "", failed=True)
-            )
+            title = f"Failed ({record.reason or 'error'})"
+            self._add(Entry("mark", at, title, record.detail or "", failed=True))
             node.turns[-1].failure = record.detail or record.reason or "no reason was recorded"
         elif record.outcome == "cancelled" and record.reason != "suspended":
             self._add(Entry("mark", at, "Cancelled"))
@@ -249,4 +248,4 @@ def _is_recovery(at: float, payload: r.Payload, opened_at: float) -> bool:
     return owed and at > opened_at - _RECOVERY_SECONDS
 
 
-_HANDLERS = handlers_by_type(Reader, "record")
+_HANDLERS = handlers_by_type(AgentLog, "record")

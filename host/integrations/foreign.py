@@ -25,11 +25,11 @@ Send = Callable[["Reporter", str], Awaitable[str]]
 
 def start_foreign(send: Send, prompt: str, budget: Budget | None) -> Run:
     """`send` gives the agent a message and returns its answer. A later message continues the talk."""
-    return Run.start(lambda run: Reporter(run).see_through(send, prompt), budget=budget)
+    return Run.start(lambda run: Reporter(run).run_to_end(send, prompt), budget=budget)
 
 
 class Reporter:
-    """Called from a framework's hooks, on any thread."""
+    """Turns what a framework's hooks see, on any thread, into a run's events and spend."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -42,7 +42,7 @@ class Reporter:
         self._enclosing = _INNERMOST.get()
         _INNERMOST.set(self)
 
-    async def see_through(self, send: Send, prompt: str) -> RunResult:
+    async def run_to_end(self, send: Send, prompt: str) -> RunResult:
         try:
             # Reading the list of prices takes most of a second, which must not hold up the event loop.
             await load_aside(lambda: priced(Spent(input_tokens=1), "gpt-4o", "openai"))
@@ -103,9 +103,9 @@ class Reporter:
         self._run.emit(RequestEnded(cause))
 
     def catch_up(self, meter: object, total: Spent) -> None:
-        """`meter` is the framework's own count, which also covers the agents that its tools ran."""
+        """Charges what is new on `meter`, the framework's own count, which covers agents inside tools too."""
         self._meter = meter
-        if self.keeper_of(meter) is not self:
+        if self.reader_of(meter) is not self:
             return
         if self._counted is None:
             self._counted = total
@@ -124,14 +124,14 @@ class Reporter:
     def _charge(self, spent: Spent) -> None:
         if spent.total_tokens:  # the frameworks count zero where a provider reported nothing
             self._run.add_spend(spent)
-            (self.keeper_of(self._meter) or self).count(spent)
+            (self.reader_of(self._meter) or self).count(spent)
 
     def count(self, charged: Spent) -> None:
         self._counted = self._counted and self._counted + charged
 
-    def keeper_of(self, meter: object) -> "Reporter | None":
+    def reader_of(self, meter: object) -> "Reporter | None":
         """Agents may share a meter. The outermost reads it, so that nothing on it is charged twice."""
-        outer = self._enclosing.keeper_of(meter) if self._enclosing else None
+        outer = self._enclosing.reader_of(meter) if self._enclosing else None
         return outer or (self if meter is not None and meter is self._meter else None)
 
 

@@ -14,6 +14,7 @@ from retinue.cli.places import Place
 from retinue.display import dialogue, rows, timeline
 from retinue.display.stored import read_stored
 from retinue.protocol import Reply, Spent
+from retinue.stores.session_files import SessionFiles
 from retinue.testing import Scripted
 
 from support.command import call
@@ -26,7 +27,7 @@ TEN = Spent(input_tokens=7, output_tokens=3, cost=0.01)
 
 
 def read_recording(path):
-    place = Place.of_file(path)
+    place = Place(files := SessionFiles(path), files.id)
     return place.recording(live=place.find().held)
 
 

@@ -1,7 +1,8 @@
 """The operators' console. A page is made from the store alone, and its script fetches it again and again."""
 
+import itertools
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple, get_args
@@ -89,10 +90,8 @@ class Console:
 
     async def conversation(self, request: Request) -> Response:
         query = _query(request)
-        id, path = (
-            inputs.checked_id(query.get("id", "")),
-            tuple(filter(None, query.get("agent", "").split("/"))),
-        )
+        id = inputs.checked_id(query.get("id", ""))
+        path = tuple(filter(None, query.get("agent", "").split("/")))
         first, part = _number(query, "first") or 0, _number(query, "part")
         stored = await thread_future(lambda: self._store.find(id), "store")
         if stored and stored.state == "idle":  # it has no mail and waits for nothing, so one reading will do
@@ -115,15 +114,12 @@ class Console:
                 recording.root = recording.root.children[name]
             return Timeline(recording, Paging(address, part))
 
-        return await self._show(
-            request, "conversation", it=present, timeline=await thread_future(read, "store")
-        )
+        timeline = await thread_future(read, "store")
+        return await self._show(request, "conversation", it=present, timeline=timeline)
 
     async def act(self, request: Request) -> Response:
-        id, act = (
-            inputs.checked_id(_query(request).get("id", "")),
-            _Act.model_validate_json(await request.body()),
-        )
+        id = inputs.checked_id(_query(request).get("id", ""))
+        act = _Act.model_validate_json(await request.body())
         if await thread_future(lambda: self._store.find(id), "store") is None:
             raise NotFound(id)
         async with self._open(id) as chat:
@@ -156,11 +152,7 @@ class Console:
         return rows[:size], f"?{urlencode({**query, 'after': rows[size - 1].cursor})}" if rows[size:] else ""
 
     async def _show(self, request: Request, page: str, **values: Any) -> Response:
-        values |= {
-            "base": quote(request.scope.get("root_path", "")),
-            "query": _query(request),
-            "now": time.time(),
-        }
+        values.update(base=quote(request.scope.get("root_path", "")), query=_query(request), now=time.time())
         html = await thread_future(lambda: templates.get_template(f"{page}.html").render(values), "store")
         return HTMLResponse(html, headers=self._headers)
 
@@ -214,17 +206,13 @@ async def _do(chat: Chat, act: _Act) -> str | None:
 
 def _one_page(path: tuple[str, ...], first: int) -> Callable[[Node], bool]:
     """Wants the way down to one agent, and what is nearest below it, from its child number `first` on."""
-    seen = Counter[str]()
+    children, read = itertools.count(), itertools.count()
 
     def wanted(node: Node) -> bool:
         if len(own := node.path) <= len(path):
             return own == path[: len(own)]
-        if len(own) == len(path) + 1:
-            seen["children"] += 1
-            if seen["children"] <= first:
-                return False
-        seen["read"] += 1
-        return seen["read"] <= _AGENTS_READ
+        is_before_first = len(own) == len(path) + 1 and next(children) < first
+        return not is_before_first and next(read) < _AGENTS_READ
 
     return wanted
 
@@ -236,19 +224,19 @@ def _plotted(rows: list[DailyUsage], days: list[str]) -> dict[str, Any]:
     def size(spent: Spent) -> float:
         return (spent.cost if is_cost else spent.total_tokens) or 0
 
-    by_owner: dict[str | None, float] = {}
+    by_owner: dict[str | None, float] = defaultdict(float)
     for row in rows:
-        by_owner[row.owner] = by_owner.get(row.owner, 0) + size(row.spent)
+        by_owner[row.owner] += size(row.spent)
     owners = sorted(by_owner, key=by_owner.__getitem__, reverse=True)[:_OWNERS_PLOTTED]
     columns = {day: [0.0] * (len(owners) + 1) for day in days}
     for row in rows:
         if row.day in columns:
             columns[row.day][owners.index(row.owner) if row.owner in owners else -1] += size(row.spent)
+    others = ["others"] if len(by_owner) > len(owners) else []
     return {
         "rows": sorted(rows, key=lambda row: (row.day, size(row.spent)), reverse=True),
         "total": sum((row.spent for row in rows), Spent()),
-        "owners": [owner or "no owner" for owner in owners]
-        + (["others"] if len(by_owner) > len(owners) else []),
+        "owners": [*(owner or "no owner" for owner in owners), *others],
         "columns": columns,
         "highest": max(map(sum, columns.values())),
         "is_cost": is_cost,

@@ -42,10 +42,8 @@ class Guard:
             if self._is_foreign(request.headers):
                 raise HTTPException(403, "the request came from another site, which `origins` does not name")
             # No form can have this type, so even a browser that names no origin has to ask first.
-            if (
-                request.headers.get("content-type", "").partition(";")[0].strip().lower()
-                != "application/json"
-            ):
+            media_type = request.headers.get("content-type", "").partition(";")[0]
+            if media_type.strip().lower() != "application/json":
                 raise HTTPException(415, "the body must have the type application/json")
         return visitor
 

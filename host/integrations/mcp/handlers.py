@@ -76,6 +76,8 @@ def _progress(event: AnyEvent, agent_id: str) -> str | None:
 
 
 class Handlers:
+    """One client's calls. In the newer protocol a prompt is a call's reply, and the client calls again."""
+
     def __init__(self, provider: Provider, prompt_timeout: float) -> None:
         self._provider = provider
         self._secrets = Secrets()
@@ -111,7 +113,7 @@ class Handlers:
     async def call_tool(
         self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> _Reply:
-        self._meet(context.session)
+        self._note_abilities(context.session)
         job = self._start(params) if params.request_state is None else self._resume(params)
         if job is None:
             return _result(wording.EXPIRED, True)
@@ -129,7 +131,7 @@ class Handlers:
         writer = self._run.transcript.writer if self._run else None
         return (writer.secrets if writer else self._secrets).remove(text.encode(errors="replace")).decode()
 
-    def _meet(self, session: ServerSession) -> None:
+    def _note_abilities(self, session: ServerSession) -> None:
         modes = session.client_capabilities.elicitation if session.client_capabilities else None
         self._prompts.can_elicit = modes is not None and (modes.form is not None or modes.url is None)
         is_modern = session.protocol_version in MODERN_PROTOCOL_VERSIONS

@@ -53,7 +53,7 @@ async def serve_stdio(
     if current_run():
         await _serve(server)
     else:
-        await _see_through(Run.start(lambda: _serve(server)))
+        await _run_to_end(Run.start(lambda: _serve(server)))
 
 
 async def serve_host(
@@ -66,10 +66,10 @@ async def serve_host(
     async with make_host(ask_client) as host, host.conversation(session=session, id=id) as chat:
         core_of(chat).give(Given(is_strangers=True), None)
         serve = partial(serve_stdio, instructions=wording.INSTRUCTIONS)
-        await _see_through(run_of(core_of(chat).borrow().serve(serve)))
+        await _run_to_end(run_of(core_of(chat).borrow().serve(serve)))
 
 
-async def _see_through(run: Run) -> None:
+async def _run_to_end(run: Run) -> None:
     try:
         result = await run.result
     finally:
