@@ -1,5 +1,7 @@
 """What the web application refuses. No refusal changes anything."""
 
+import asyncio
+
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -92,6 +94,28 @@ async def test_owners_may_choose_the_same_thread_and_never_reach_another_s_or_no
         for front in (FrontEnd("ada", "ticket"), FrontEnd("operator", "internal")):
             await front.run(app)
             assert front.said("user") == ["secret"]
+
+
+@pytest.mark.guarantee("web.guarded")
+@once
+async def test_where_owners_do_not_approve_they_answer_questions_and_calls_wait_for_an_operator(system):
+    async with (desk := Desk()).host(store := MemoryStore(), system) as host:
+        app, ada, operator = web(host, owners_approve=False), FrontEnd(), FrontEnd("operator", "ada:t")
+        await ada.write("ask Which order?").run(app)
+        assert "Order 7" in (await ada.run(app, {"answer": "Order 7"}))["result"]
+
+        following = asyncio.create_task(ada.write("refund a").run(app))
+        await asyncio.sleep(60)
+        await operator.run(app)
+        before, (prompt,) = contents(store), operator.interrupts
+        async with http(app, "ada") as client:
+            for status in ("resolved", "cancelled"):
+                resume = [{"interruptId": prompt["id"], "status": status, "payload": {"approved": True}}]
+                assert (await client.post("/agent", json=ada.body() | {"resume": resume})).status_code == 403
+        assert contents(store) == before and not desk.paid and not following.done()
+
+        await operator.run(app, {"approved": True})
+        assert (await following)["result"] == "Paid 7." and desk.paid == [7]
 
 
 @once

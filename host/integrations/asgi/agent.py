@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from functools import partial
 from urllib.parse import quote
 
 import ag_ui.core as ui
@@ -23,7 +24,7 @@ from retinue.hosting.conversations.held import SLEEP_AFTER
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.host import Host
 from retinue.integrations.asgi import inputs
-from retinue.integrations.asgi.guard import Visitor, visitor_of
+from retinue.integrations.asgi.guard import OPERATOR, Visitor, visitor_of
 from retinue.integrations.asgi.thread import Thread
 from retinue.protocol.names import ASK_USER
 from retinue.protocol.text import json_object
@@ -49,8 +50,8 @@ class _Stop(inputs.Body):
 
 
 class Agent:
-    def __init__(self, host: Host, store: Store) -> None:
-        self._host, self._store = host, store
+    def __init__(self, host: Host, store: Store, owners_approve: bool) -> None:
+        self._host, self._store, self._owners_approve = host, store, owners_approve
 
     async def run(self, request: Request) -> Response:
         given, visitor = ui.RunAgentInput.model_validate_json(await request.body()), visitor_of(request)
@@ -72,7 +73,7 @@ class Agent:
         said = [inputs.said(each) for each in reversed(new)]
         async with self._open(id, visitor) as chat:  # leaving it waits until all is stored
             if entries := given.resume:
-                await core_of(chat).ask(asking.answer, lambda open: _answers(open, thread, entries))
+                await core_of(chat).ask(asking.answer, partial(self._answers, visitor, thread, entries))
             for each in said:
                 chat.send(each.text, key=each.key, attachments=each.attachments)
                 thread.hear(each.key, each.text, (attachment.name for attachment in each.attachments))
@@ -91,6 +92,25 @@ class Agent:
             if not await (chat.cancel() if child is None else chat.stop(child.rsplit("@", 1)[0])):
                 raise HTTPException(409, "it is not running")
         return Response(status_code=204)
+
+    def _may_answer(self, visitor: Visitor, prompt: PermissionRequest) -> bool:
+        return self._owners_approve or visitor is OPERATOR or prompt.tool == ASK_USER
+
+    def _answers(
+        self, visitor: Visitor, thread: Thread, entries: list[ui.ResumeEntry], open: list[PermissionRequest]
+    ) -> dict[str, Answer]:
+        """A client must answer all that it was asked, so a prompt that has since closed is passed over."""
+        prompts = {prompt.id: prompt for prompt in open}
+        answers: dict[str, Answer] = {}
+        for entry in entries:
+            if prompt := prompts.get(entry.interrupt_id):
+                if not self._may_answer(visitor, prompt):
+                    raise HTTPException(403, "only an operator may approve or deny a call")
+                is_resolved = entry.status == "resolved"
+                answers[prompt.id] = inputs.answer_to(prompt, entry.payload) if is_resolved else Deny("")
+            elif entry.interrupt_id not in thread.prompts:
+                raise HTTPException(404, f"there is no interrupt {entry.interrupt_id[:80]!r}")
+        return answers
 
     def _find(self, thread_id: str, visitor: Visitor) -> tuple[str, Stored | None]:
         """It blocks. An owner's new threads have the owner in their ids, so nobody can take another's."""
@@ -125,7 +145,7 @@ class Agent:
                 contextlib.aclosing(_follow(chat, thread, look_in)) as news,
             ):
                 async for told in news:
-                    if told is None and (ending := await self._ending(chat, thread, given)):
+                    if told is None and (ending := await self._ending(chat, visitor, thread, given)):
                         yield _lines(ending)
                         return
                     yield ":\n\n" if told is None else _lines(told)
@@ -133,21 +153,24 @@ class Agent:
             logger.error("The stream of {!r} failed in the store: {}", id, error)
         yield _encode(ui.RunErrorEvent(message="the stream was cut off: connect again", code="reconnect"))
 
-    def _at_rest(self, reader: StoredConversation, after: int) -> _Rest | None:
+    def _at_rest(self, reader: StoredConversation, visitor: Visitor, after: int) -> _Rest | None:
         """It blocks. None if there is more to wait for."""
         stored = reader.find()
         state, prompts = stored.state if stored else "new", []
         since = stored.asking_since if stored and state != "blocked" else None
         if since is not None and (state == "waiting" or time.time() - since > _PATIENCE):
             prompts = open_prompts(reader.read()[1], reader.id)
+            prompts = [each for each in prompts if self._may_answer(visitor, each)]
         if prompts or state in ("new", "idle", "blocked"):
             return state, prompts, list(stored_events(self._store, reader.id, after))
         return None
 
-    async def _ending(self, chat: Chat, thread: Thread, given: ui.RunAgentInput) -> list[ui.BaseEvent]:
+    async def _ending(
+        self, chat: Chat, visitor: Visitor, thread: Thread, given: ui.RunAgentInput
+    ) -> list[ui.BaseEvent]:
         """The stream's last events, or none if there is more to wait for."""
-        found = await thread_future(lambda: self._at_rest(core_of(chat).stored, thread.cursor), "store")
-        if found is None:
+        look = partial(self._at_rest, core_of(chat).stored, visitor, thread.cursor)
+        if (found := await thread_future(look, "store")) is None:
             return []
         state, prompts, rest = found
         told = thread.replay(rest)
@@ -165,21 +188,6 @@ class Agent:
         elif state != "new":
             finished.outcome = ui.RunFinishedCancelledOutcome()
         return [*told, finished]
-
-
-def _answers(
-    open: list[PermissionRequest], thread: Thread, entries: list[ui.ResumeEntry]
-) -> dict[str, Answer]:
-    """A client must answer all that it was asked, so a prompt that has closed meanwhile is passed over."""
-    prompts = {prompt.id: prompt for prompt in open}
-    answers: dict[str, Answer] = {}
-    for entry in entries:
-        if prompt := prompts.get(entry.interrupt_id):
-            is_resolved = entry.status == "resolved"
-            answers[prompt.id] = inputs.answer_to(prompt, entry.payload) if is_resolved else Deny("")
-        elif entry.interrupt_id not in thread.prompts:
-            raise HTTPException(404, f"there is no interrupt {entry.interrupt_id[:80]!r}")
-    return answers
 
 
 async def _follow(

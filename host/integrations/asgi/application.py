@@ -20,17 +20,20 @@ from retinue.stores.base import NotFound, StoreUnreachable, TranscriptError
 LARGEST_BODY = 64 << 20  # bytes
 
 
-def app(host: Host, *, authenticate: Authenticate, origins: Iterable[str] = ()) -> Starlette:
+def app(
+    host: Host, *, authenticate: Authenticate, origins: Iterable[str] = (), owners_approve: bool = True
+) -> Starlette:
     """An ASGI application with AG-UI at `/agent` and the console at `/`. Mount it under any prefix.
 
     `authenticate(request)`, sync or async, gives an owner, `OPERATOR`, or `None` to refuse. `origins` are
-    the other sites whose pages may post, such as `https://shop.example`. The caller opens and closes `host`.
+    the other sites whose pages may post, such as `https://shop.example`. Without `owners_approve`, an owner
+    answers only questions, and calls wait for an operator. The caller opens and closes `host`.
     """
     if host.store is None:
         raise ValueError("the web application needs a Host with a store")
     if not callable(authenticate):
         raise TypeError("authenticate must be a function from a request to an owner, OPERATOR or None")
-    agent, console = Agent(host, host.store), Console(host, host.store)
+    agent, console = Agent(host, host.store, owners_approve), Console(host, host.store)
     return Starlette(
         routes=[
             Route("/agent", agent.run, methods=["POST"]),
