@@ -15,7 +15,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
 from retinue.mcp_client.config import ServerConfig
-from retinue.workspace.ties import ends_with_us
+from retinue.processes.ties import ends_with_us
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _GRACE_SECONDS = 2.0

@@ -6,8 +6,8 @@ import re
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from retinue.mcp_client.config import ServerConfig
+from retinue.processes.environment import looks_secret
 from retinue.protocol.text import describe
-from retinue.workspace.environment import looks_secret
 
 _ADDRESS = re.compile(r"(\b[a-z][a-z\d+]{1,15}://)(?:[^/\s]*@)?([^/?#\s'\"]*)[^\s'\"]*")
 _SHORTEST_TOKEN = 8

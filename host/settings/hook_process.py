@@ -1,6 +1,5 @@
 """Running one command hook: JSON goes in, and an exit code or JSON comes out."""
 
-import tempfile
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -9,12 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 from loguru import logger
 
+from retinue.processes.blocking import stoppable
+from retinue.processes.environment import environment
+from retinue.processes.running import Job, capture
 from retinue.protocol.text import excerpt, one_line
 from retinue.settings import wording
 from retinue.settings.hook_entries import CommandHook
 from retinue.tools.sandbox import Shell
-from retinue.workspace.blocking import stoppable
-from retinue.workspace.processes import run_process
 
 _OUTPUT_BYTES = 32 * 2**20  # a hook may give back a whole file that is to be written
 _REASON_CHARACTERS = 10_000
@@ -69,25 +69,12 @@ def _run(hook: CommandHook, given: bytes, folder: Path, shell: Shell, stop: Even
         words = [hook.command, *hook.args]
         for name, value in variables.items():
             words = [word.replace(f"${{{name}}}", value) for word in words]
-    output, errors = bytearray(), bytearray()
+    job = Job(words, str(folder), hook.timeout, {**environment(shell.passed), **shell.variables, **variables})
     try:
-        with tempfile.TemporaryFile() as stdin:
-            stdin.write(given)
-            stdin.seek(0)
-            code = run_process(
-                words,
-                cwd=str(folder),
-                timeout=hook.timeout,
-                stop=stop,
-                output=partial(_keep, output),
-                errors=partial(_keep, errors),
-                stdin=stdin,
-                variables={**shell.variables, **variables},
-                passed=shell.passed,
-            )
+        code, output, errors = capture(job, stop, given, _OUTPUT_BYTES)
     except (OSError, ValueError) as error:
         return Reply(failure=f"could not run: {error}")
-    said = excerpt(errors.decode(errors="replace").strip(), _REASON_CHARACTERS)
+    said = excerpt(errors.strip(), _REASON_CHARACTERS)
     if code is None:
         return Reply(failure=f"did not finish in {hook.timeout:g} s")
     if code < 0 or code in _COULD_NOT_RUN:
@@ -104,10 +91,6 @@ def _run(hook: CommandHook, given: bytes, folder: Path, shell: Shell, stop: Even
     elif hook.event in _PRINTS_CONTEXT and not (reply and printed.endswith("}")):
         return Reply(context=excerpt(printed, _REASON_CHARACTERS))
     return reply or Reply()
-
-
-def _keep(kept: bytearray, chunk: bytes) -> None:
-    kept += chunk[: _OUTPUT_BYTES - len(kept)]
 
 
 def _read(printed: str) -> Reply:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from retinue.tools.sandbox import Sandbox, Shell, launcher
+from retinue.processes.launcher import launcher
+from retinue.tools.sandbox import Sandbox, Shell
 
 
 class _Files(msgspec.Struct, frozen=True, rename="camel"):

@@ -12,22 +12,16 @@ NAMES = (
     *(".envrc", ".bashrc", ".bash_profile", ".profile", ".zshrc", ".zshenv", ".zprofile"),
     *(".vscode", ".idea", ".devcontainer"),
 )
-# In a git folder, or in that of one of its submodules.
-_OF_GIT = r"\.git/(modules/.+/)?(hooks|config|config\.worktree|commondir|gitdir)"
-_PROTECTED = re.compile(
-    rf"(\A|/)({'|'.join(map(re.escape, NAMES))}|{_OF_GIT})(/|\Z)", re.IGNORECASE | re.DOTALL
-)
-
-
-def has_protected_name(relative: str) -> bool:
-    """For a path from an agent's root, since the root itself may lie in `~/.retinue`."""
-    return bool(_PROTECTED.search(relative))
+OF_GIT = ("hooks", "config", "config.worktree", "commondir", "gitdir")  # also in a submodule's git folder
+_IN_GIT = rf"\.git/(modules/.+/)?({'|'.join(map(re.escape, OF_GIT))})"
+# It is searched in a path from an agent's root, since the root itself may lie in `~/.retinue`.
+PROTECTED_NAME = re.compile(rf"(?is)(\A|/)({'|'.join(map(re.escape, NAMES))}|{_IN_GIT})(/|\Z)")
 
 
 def is_protected(path: str, root: str, further: Iterable[str]) -> bool:
     """Also by way of a link, whichever end of it has the protected name."""
     named, real = os.path.normpath(os.path.join(root, path)), os.path.realpath(os.path.join(root, path))
-    if any(has_protected_name(os.path.relpath(each, root)) for each in (named, real)):
+    if any(PROTECTED_NAME.search(os.path.relpath(each, root)) for each in (named, real)):
         return True
     places = (os.path.join(root, name) for name in (*NAMES, ".git/hooks", *further))
     targets = (os.path.realpath(place) for place in places if os.path.lexists(place) or place in further)

@@ -27,19 +27,25 @@ def restricted_patterns(rule: Rule, root: str) -> Iterator[str]:
         yield from _patterns(rule, written.replace("[", "\\["), root, restricts=True)
 
 
-def matcher_of(patterns: Iterable[str], *, any_case: bool) -> Callable[[str], bool]:
-    """It accepts what a pattern matches, and all that lies under that."""
+def expression_of(patterns: Iterable[str], *, any_case: bool = True) -> str:
+    """A regular expression for what any of the glob patterns matches, and all that lies under that."""
+    if not (with_contents := sorted({each + below for each in patterns for below in ("", "/**")})):
+        return "(?!)"
     from wcmatch import glob
 
-    with_contents = [each + below for each in set(patterns) for below in ("", "/**")]
     flags = glob.GLOBSTAR | glob.DOTGLOB | (glob.IGNORECASE if any_case else 0)
-    return glob.compile(with_contents, flags=flags, limit=0).match
+    return "|".join(glob.translate(with_contents, flags=flags, limit=0)[0])
+
+
+def matcher_of(patterns: Iterable[str], *, any_case: bool = True) -> Callable[[str], bool]:
+    expression = re.compile(expression_of(patterns, any_case=any_case))
+    return lambda path: bool(expression.match(path))
 
 
 @lru_cache(maxsize=4096)
 def _matcher(rule: Rule, root: str, *, restricts: bool) -> Callable[[str], bool]:
     if restricts:
-        return matcher_of(restricted_patterns(rule, root), any_case=True)
+        return matcher_of(restricted_patterns(rule, root))
     return matcher_of(_patterns(rule, rule.argument or "", root, restricts), any_case=False)
 
 

@@ -1,34 +1,12 @@
-"""The terms on which `bash` runs commands, and whether this machine has a sandbox for them."""
+"""The terms on which `bash` runs commands."""
 
 import os
-import shutil
-import subprocess
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from types import MappingProxyType
 from typing import NamedTuple
 
-_SANDBOX_EXEC = "/usr/bin/sandbox-exec"
-_ISOLATED = ("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL")
-_TRIAL = (
-    "--unshare-net",
-    "--ro-bind",
-    "/",
-    "/",
-    "--dev",
-    "/dev",
-    "--proc",
-    "/proc",
-    "--perms",
-    "0",
-    "--tmpfs",
-    "/tmp",
-    "/bin/sh",
-    "-c",
-    ":",
-)
+from retinue.processes.launcher import launcher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,28 +50,3 @@ class Shell(NamedTuple):
     @property
     def is_sandboxed(self) -> bool:
         return self.sandbox is not None and bool(launcher())
-
-
-def launcher() -> tuple[str, ...]:
-    """The first words of a command line that makes a sandbox here. It is empty if none can be made."""
-    return _working_launcher(os.environ.get("PATH", os.defpath))
-
-
-@lru_cache(maxsize=8)
-def _working_launcher(path: str) -> tuple[str, ...]:
-    """Each is tried once, since a container or a security module may forbid what is installed."""
-    trials: dict[tuple[str, ...], tuple[str, ...]] = {}
-    if sys.platform == "darwin":
-        trials[(_SANDBOX_EXEC,)] = ("-p", "(version 1)(allow default)", "/usr/bin/true")
-    elif bwrap := shutil.which("bwrap", path=os.pathsep.join(filter(os.path.isabs, path.split(os.pathsep)))):
-        # Root can do without a user namespace, in which other users' files would be out of its reach.
-        trials = {(bwrap, *_ISOLATED): _TRIAL, (bwrap, "--unshare-user", *_ISOLATED): _TRIAL}
-    for words, trial in trials.items():
-        try:
-            subprocess.run(
-                [*words, *trial], stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=10
-            )
-        except (OSError, subprocess.SubprocessError):
-            continue
-        return words
-    return ()

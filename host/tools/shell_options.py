@@ -35,7 +35,7 @@ _GIT_READING = re.compile(
     r"diff(-\w+)?|log|show(-\w+)?|status|blame|annotate|grep|ls-\w+|rev-\w+|shortlog|reflog|describe"
     r"|cat-file|merge-base|range-diff|whatchanged|list"
 )
-_GIT_CONFIGURING = re.compile(r"-c.*|--config-env.*|--exec-path=.*", re.DOTALL)
+_GIT_CONFIGURING = re.compile(r"-c.*|--config-env.*|--exec-path=.*|--no-replace-objects", re.DOTALL)
 _GIT_TAKES_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 
 _EVERYDAY = re.compile(

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from threading import Event
 
+from retinue.processes.blocking import check
 from retinue.protocol.value import Value
 from retinue.workspace import limits
-from retinue.workspace.blocking import check
 from retinue.workspace.git import WorktreeError, git
 
 # Test runners skip whatever is under `.git`, and elsewhere in the project would find each test twice.

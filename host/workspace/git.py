@@ -6,9 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 from threading import Event
 
+from retinue.processes.environment import environment
+from retinue.processes.running import Job, capture
 from retinue.protocol.text import one_line
 from retinue.workspace import limits
-from retinue.workspace.processes import run_process
 
 # Nothing that a repository's configuration names as a hook runs on Retinue's behalf.
 _OPTIONS = ("--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
@@ -24,29 +25,23 @@ def git(
     folder: str,
     *arguments: str,
     options: tuple[str, ...] = (),
+    given: str = "",
     stop: Event | None = None,
     timeout: float = limits.GIT_SECONDS,
 ) -> str:
     """What git printed, less the last newline."""
-    output, errors = bytearray(), bytearray()
+    words = [_program(os.environ.get("PATH")), *_OPTIONS, *options, *arguments]
     try:
-        code = run_process(
-            [_program(os.environ.get("PATH")), *_OPTIONS, *options, *arguments],
-            cwd=folder,
-            timeout=timeout,
-            stop=stop or Event(),
-            output=output.extend,
-            errors=errors.extend,
-            variables=_NO_FETCHING,
-        )
+        job = Job(words, folder, timeout, environment() | _NO_FETCHING)
+        code, output, errors = capture(job, stop or Event(), given.encode())
     except OSError as error:
         raise WorktreeError(f"git could not be run in {folder}: {error}") from error
     if code is None:
         raise WorktreeError(f"git {arguments[0]} did not finish in {timeout:g} s")
     if code != 0:
-        cause = one_line(errors.decode(errors="replace"), 500) or f"exit code {code}"
+        cause = one_line(errors, 500) or f"exit code {code}"
         raise WorktreeError(f"git {arguments[0]} failed: {cause}")
-    return os.fsdecode(bytes(output)).removesuffix("\n")
+    return os.fsdecode(output).removesuffix("\n")
 
 
 @lru_cache(maxsize=8)

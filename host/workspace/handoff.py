@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from retinue.processes.blocking import stoppable
 from retinue.workspace import worktree_wording as wording
-from retinue.workspace.blocking import stoppable
 from retinue.workspace.checkout import Worktree, branch_tip, git_inside, git_shared, require_checkout
 from retinue.workspace.git import WorktreeError
 

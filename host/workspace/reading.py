@@ -5,10 +5,10 @@ import time
 from threading import Event
 from typing import TextIO
 
+from retinue.processes.blocking import check
 from retinue.protocol.attachments import LARGEST_ATTACHMENT, Attachment, media_type_of
 from retinue.tools import ToolError
 from retinue.workspace import limits, wording
-from retinue.workspace.blocking import check
 from retinue.workspace.paths import Bounds, explained, open_file, open_text_file
 
 _CHUNK = 2**16

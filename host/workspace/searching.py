@@ -2,20 +2,19 @@
 
 import json
 import os
-import sys
-import tempfile
 import time
 from collections.abc import Iterable
 from itertools import islice
 from threading import BoundedSemaphore, Event
 from typing import NamedTuple
 
+from retinue.processes.helper import BARE_PYTHON
+from retinue.processes.running import Job, capture
 from retinue.protocol.text import excerpt
 from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.globs import Glob, is_literal, split_fixed
 from retinue.workspace.paths import Bounds, explained, require_regular
-from retinue.workspace.processes import run_process
 from retinue.workspace.turns import turn
 from retinue.workspace.walking import OutOfTime, sorted_entries, walk
 
@@ -103,21 +102,10 @@ def _match(
         "largest": limits.SEARCHED_FILE_BYTES,
         "seconds": max(int(seconds), 0) + 5,
     }
-    output, errors = bytearray(), bytearray()
-    with tempfile.TemporaryFile() as stdin:
-        stdin.write(json.dumps(request).encode())
-        stdin.seek(0)
-        code = run_process(
-            [sys.executable, "-I", "-S", _WORKER],
-            cwd=os.sep,
-            timeout=seconds,
-            stop=stop,
-            output=output.extend,
-            errors=errors.extend,
-            stdin=stdin,
-        )
+    job = Job([*BARE_PYTHON, _WORKER], os.sep, seconds)
+    code, output, errors = capture(job, stop, json.dumps(request).encode())
     if code:
-        raise ToolError(wording.search_failed(errors.decode(errors="replace")[-300:] or f"exit code {code}"))
+        raise ToolError(wording.search_failed(errors[-300:] or f"exit code {code}"))
     return [json.loads(line) for line in output.split(b"\n")[:-1]], code is not None
 
 

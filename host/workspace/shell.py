@@ -4,26 +4,27 @@ import os
 import re
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from threading import Event
 
 from loguru import logger
 
+from retinue.processes.environment import environment, without_secrets
+from retinue.processes.launcher import launcher
+from retinue.processes.running import Job, run_process
 from retinue.protocol.chat import arguments_of
 from retinue.runs.calls import CALL_ID
 from retinue.tools import ToolError
 from retinue.tools.rules import APPROVED, IN_FORCE
 from retinue.tools.safeguards import is_excluded
-from retinue.tools.sandbox import Sandbox, Shell, launcher
+from retinue.tools.sandbox import Sandbox, Shell
 from retinue.workspace import limits, wording
-from retinue.workspace.environment import environment, without_secrets
 from retinue.workspace.paths import Bounds
-from retinue.workspace.processes import run_process
 from retinue.workspace.sandbox import bubblewrap, seatbelt
 from retinue.workspace.sandbox.fence import Fence
-from retinue.workspace.writing import written_since
+from retinue.workspace.sandbox.git_view import git_view
 
 # These refuse to work if their cache in the home folder is read-only.
 _CACHES = ("GOCACHE", "UV_CACHE_DIR", "CCACHE_DIR")
@@ -38,6 +39,8 @@ _REFUSED = re.compile(
     r"Read-only file system|Device or resource busy|Permission denied|Operation not permitted"
     r"|\b(EROFS|EBUSY|EACCES)\b|\Abwrap: "
 )
+
+_warn_once = cache(logger.warning)
 
 
 class _Ends:
@@ -65,29 +68,16 @@ def run_command(
 ) -> str:
     sandbox = _sandbox_for(shell, command, outside)
     output, notes = _Ends(), list[str]()
-
-    def run(before: Sequence[str], variables: dict[str, str], first: str = "") -> int | None:
-        words = [*before, "bash", "-c", "--", first + command]
-        return run_process(
-            words, cwd=str(bounds.root), timeout=timeout, stop=stop, output=output.add, variables=variables
-        )
-
-    variables = environment(shell.passed) | {"PWD": str(bounds.root), **shell.variables}
+    variables = environment(shell.passed) | dict(shell.variables)
     withheld = {name: os.environ[name] for name in os.environ.keys() - variables.keys()}
+    job = Job(["bash", "-c", "--", command], str(bounds.root), timeout, variables)
     if sandbox is None:
-        code = run((), variables)
+        code = run_process(job, stop, output.add)
     else:
-        began, fence = time.monotonic(), Fence(bounds, shell, sandbox, stop)
+        fence = Fence(bounds, shell, sandbox, stop)
         with tempfile.TemporaryDirectory(prefix="retinue-", ignore_cleanup_errors=True) as scratch:
-            system = seatbelt if sys.platform == "darwin" else bubblewrap
-            arguments = system.arguments(fence, Path(scratch), variables)
-            variables = {name: os.path.join(variables["TMPDIR"], name) for name in _CACHES} | variables
-            try:
-                is_restoring = _RESTORES.search(command) and any(map(fence.is_writable, fence.hidden))
-                code = run([*launcher(), *arguments], variables, _REFRESH if is_restoring else "")
-            finally:
-                notes += _put_right(fence, bounds, began)
-        if causes := [*notes, *_causes(fence, command, output.text(), code)]:
+            code = run_process(_confined(job, fence, Path(scratch), stop), stop, output.add)
+        if causes := list(_causes(fence, command, output.text(), code)):
             notes = [wording.stopped_by_sandbox(causes, may_leave=shell.may_leave)]
     if code != 0:
         notes.insert(0, wording.command_timed_out(timeout) if code is None else wording.command_failed(code))
@@ -106,25 +96,40 @@ def _sandbox_for(shell: Shell, command: str, outside: bool) -> Sandbox | None:
     if not shell.is_sandboxed:
         if not approval and (shell.required or IN_FORCE.get()):
             raise ToolError(wording.NEEDS_SANDBOX)
+        if shell.sandbox:
+            _warn_once(wording.UNCONFINED)
         return None
     if outside and not (shell.may_leave and approval.get("outside_sandbox")):
         raise ToolError(wording.NOT_LET_OUT)
     return None if outside else shell.sandbox
 
 
-def _put_right(fence: Fence, bounds: Bounds, began: float) -> list[str]:
-    memories = map(str, bounds.root.glob(".*/agent-memory*"))  # the tool `remember` writes these
-    moved, place = fence.put_right([*written_since(began), *memories])
-    if not moved:
-        return []
-    logger.warning("A command may not make {}, so that was moved to {}.", ", ".join(moved), place)
-    return [wording.set_aside([bounds.shown(path) for path in moved], place)]
+def _confined(job: Job, fence: Fence, scratch: Path, stop: Event) -> Job:
+    *bash, command = job.words
+    variables, is_mac = dict(job.variables or {}), sys.platform == "darwin"
+    if is_mac:
+        arguments = seatbelt.arguments(fence, scratch, variables)
+    else:
+        view = git_view(fence, scratch, variables, "git" in command, stop)
+        arguments = bubblewrap.arguments(fence, scratch, variables, view)
+    if _RESTORES.search(command) and any(map(fence.is_writable, fence.hidden)):
+        command = _REFRESH + command
+    return job._replace(
+        words=[*launcher(), *arguments, *bash, command],
+        variables={name: os.path.join(variables["TMPDIR"], name) for name in _CACHES} | variables,
+        terms=None if is_mac else fence.terms(),
+    )
 
 
 def _causes(fence: Fence, command: str, output: str, code: int | None) -> Iterator[str]:
     """The kernel does not say what the sandbox refused, so this goes by what the command printed."""
-    names = (path.removeprefix(f"{fence.root}/").removeprefix(f"{Path.home()}/") for path in fence.hidden)
-    named = sorted(name for name in names if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", command))
+    home = os.path.expanduser("~/")
+    names = (path.removeprefix(f"{fence.root}/").removeprefix(home) for path in fence.hidden)
+    named = sorted(
+        name
+        for name in names
+        if name in command and re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", command)
+    )
     if named or wording.STAND_IN in output:
         yield wording.hidden_from_commands(named)
     if code == 0:  # it may only have shown a file that has these words

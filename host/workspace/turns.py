@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from threading import BoundedSemaphore, Event
 from weakref import WeakValueDictionary
 
+from retinue.processes.blocking import check
 from retinue.runs.context import current_run
 from retinue.workspace import limits
-from retinue.workspace.blocking import check
 
 _OF_PROCESS = BoundedSemaphore(limits.SEARCHES_IN_PROCESS)
 _OF_CONVERSATION: WeakValueDictionary[object, BoundedSemaphore] = WeakValueDictionary()

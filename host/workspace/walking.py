@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Event
 
+from retinue.processes.blocking import check
 from retinue.workspace import limits
-from retinue.workspace.blocking import check
 from retinue.workspace.git import WorktreeError, git
 from retinue.workspace.globs import Glob
 from retinue.workspace.paths import Bounds

@@ -26,6 +26,10 @@ SANDBOX_FILES = (
 )
 SANDBOX_NETWORK = "It has no network, and reaches no server that was started outside this call."
 NOT_LET_OUT = "Permission denied: nobody has approved running this outside the sandbox, so it did not run."
+UNCONFINED = (
+    "No sandbox can be made here, so commands run with all your rights. "
+    "On Linux one needs bubblewrap, and a kernel of version 5.14 or later."
+)
 NEEDS_SANDBOX = f"Permission denied: the command did not run. Do not try it again. {NO_SANDBOX}"
 
 
@@ -162,9 +166,8 @@ def hidden_from_commands(paths: list[str]) -> str:
     return f"It hides {listed}, whose real contents you cannot see."
 
 
-def set_aside(paths: list[str], place: str) -> str:
-    listed = excerpt(", ".join(map(_named, paths)), 200)
-    return f"It does not let a command make {listed}, so that was moved to {_named(place)}. Tell the user."
+def history_unreadable(cause: str) -> str:
+    return f"The command did not run, since git's history could not be searched for denied files: {cause}"
 
 
 def too_many_folders(top: str) -> str:

@@ -10,13 +10,13 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 
+from retinue.processes.blocking import stoppable
 from retinue.protocol import Attachment, ToolCall, ToolResult, ToolSpec
 from retinue.protocol.records import FileSeen
 from retinue.runs.core import current_core
 from retinue.tools import Tools
 from retinue.tools.sandbox import Sandbox, Shell
 from retinue.workspace import reading, searching, shell, writing
-from retinue.workspace.blocking import stoppable
 from retinue.workspace.paths import Bounds, explained
 from retinue.workspace.private import with_companions
 from retinue.workspace.repository import run_by_git

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from retinue.workspace.blocking import check, stoppable
+from retinue.processes.blocking import check, stoppable
 from retinue.workspace.checkout import (
     WORKTREES,
     Worktree,

@@ -6,9 +6,7 @@ import re
 import secrets
 import stat
 import threading
-import time
 from bisect import bisect_left
-from collections import deque
 from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,16 +17,10 @@ from retinue.workspace.paths import Bounds, explained, open_text_file, require_r
 
 # For the whole process, since each agent may have a Workspace of its own on the same folder.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
-_WRITTEN: deque[tuple[float, str]] = deque(maxlen=1024)
 
 
 def _lock_for(real: Path) -> threading.Lock:
     return _LOCKS[hash(str(real).casefold()) % len(_LOCKS)]
-
-
-def written_since(moment: float) -> list[str]:
-    """The paths that any agent's file tools have written, which a command that ran meanwhile has not."""
-    return [path for at, path in _WRITTEN.copy() if at >= moment]
 
 
 def digest_of(real: Path) -> str | None:
@@ -52,7 +44,6 @@ def write(bounds: Bounds, path: str, content: str, seen: MutableMapping[str, str
         name = bounds.shown(str(real))
         if digest_of(real) not in (None, seen.get(name), _digest(data)):
             raise ToolError(wording.changed_since(path) if name in seen else wording.not_seen(path))
-        _WRITTEN.append((time.monotonic(), str(real)))
         real.parent.mkdir(parents=True, exist_ok=True)
         _replace(real, path, data)
         seen[name] = digest_of(real) or ""

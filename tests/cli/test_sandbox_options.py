@@ -8,7 +8,7 @@ pytestmark = pytest.mark.guarantee("sandbox.absent")
 
 
 def test_the_remedy_that_the_command_names_works(retinue, server, monkeypatch):
-    monkeypatch.setattr("retinue.tools.sandbox._working_launcher", lambda path: ())
+    monkeypatch.setattr("retinue.processes.launcher._working_launcher", lambda path: ())
     monkeypatch.setenv("A_TOKEN", "one")
     monkeypatch.setenv("B_TOKEN", "two")
     command = call("bash", command="echo [$A_TOKEN] [$B_TOKEN]")

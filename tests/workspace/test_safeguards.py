@@ -31,13 +31,13 @@ def root(tmp_path):
 
 @pytest.fixture
 def no_sandbox(monkeypatch):
-    monkeypatch.setattr("retinue.tools.sandbox._working_launcher", lambda path: ())
+    monkeypatch.setattr("retinue.processes.launcher._working_launcher", lambda path: ())
 
 
 @pytest.fixture
 def verdict(root, monkeypatch):
     """On a command, where a sandbox could be had."""
-    monkeypatch.setattr("retinue.tools.sandbox._working_launcher", lambda path: ("bwrap",))
+    monkeypatch.setattr("retinue.processes.launcher._working_launcher", lambda path: ("bwrap",))
     (root / "src/link").symlink_to("../../elsewhere")
 
     def judge(command, rules=None, **terms):

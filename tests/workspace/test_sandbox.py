@@ -9,14 +9,15 @@ import shutil
 import socket
 import sqlite3
 import sys
+import textwrap
 from pathlib import Path
 
 import psutil
 import pytest
 
 from retinue import Host, Policy, Sandbox, Workspace
+from retinue.processes.launcher import launcher
 from retinue.stores import FileStore
-from retinue.tools.sandbox import launcher
 from retinue.workspace import limits
 
 from support.projects import Cast, agent, play, project, tool, write
@@ -102,12 +103,14 @@ async def test_what_is_denied_or_a_credential_is_hidden_once_it_exists(root, rul
 
 
 @paths
-async def test_a_folder_that_was_listed_before_is_listed_again_when_it_changes(root, monkeypatch):
+@pytest.mark.parametrize("name", ["src/.env", "node_modules/a/b/.env", "node_modules/a/b/new/.env"])
+async def test_a_folder_that_was_listed_before_is_listed_again_when_it_changes(root, monkeypatch, name):
+    put(root, {"node_modules/a/b/c.js": ""})
     monkeypatch.setattr("retinue.workspace.sandbox.survey._SETTLED_NANOSECONDS", 0)
     provider = shell(root, "Read(.env)")
     await succeeds(provider, "bash", command="true")
-    put(root, {"src/.env": SECRET})
-    assert SECRET not in await printed(provider, "cat src/.env")
+    put(root, {name: SECRET})
+    assert SECRET not in await printed(provider, f"cat {name}")
 
 
 @paths
@@ -183,17 +186,104 @@ GUARDED = [".mcp.json", ".claude/agents/a.md", ".husky/pre-commit", "src/.envrc"
 @pytest.mark.guarantee("permit.protected")
 @pytest.mark.parametrize("exists", [True, False])
 async def test_it_neither_changes_nor_makes_what_is_protected_or_denied(root, exists):
-    names = [*GUARDED, "src/a.lock", "vendor/lib/x"]
+    names = [*GUARDED, "src/a.lock", "vendor/lib/x", "node_modules/a/.envrc", "new/.env"]
     put(root, dict.fromkeys(names if exists else [], "old"))
     before = (root / ".git/config").read_text()
     command = "; ".join(
-        f"mkdir -p $(dirname {n}); rm -f {n}; echo new > {n}" for n in [*names, ".git/config"]
+        f"mkdir -p $(dirname {n}); echo new > {n}; echo new > x; mv x {n}" for n in [*names, ".git/config"]
     )
-    text = await printed(shell(root, "Edit(*.lock)", "Edit(./vendor/**)"), f"{command}; mv .git .old")
+    text = await printed(
+        shell(root, "Edit(*.lock)", "Edit(./vendor/**)", "Read(./new/.env)"), f"{command}; mv .git .old"
+    )
     left = [(root / name).read_text() for name in names if (root / name).exists()]
     assert left == ["old"] * (len(names) if exists else 0) and (root / ".git/config").read_text() == before
-    assert ("was moved to" in text) != exists
-    assert len(list(Path.home().glob(".retinue/set-aside/**/.mcp.json"))) == (0 if exists else 1)
+    assert "never to denied or protected" in text
+
+
+@paths
+@pytest.mark.parametrize(
+    "command",
+    [
+        "ln -s a.txt .envrc; ln a.txt .envrc; mkfifo .envrc; mkdir .envrc; cp a.txt .ENVRC",
+        "ln -s .envrc link; echo new > link; ln -s . here; echo new > here/src/../.envrc; rm link here",
+        "exec 3< .; echo new > /dev/fd/3/.envrc; echo new > /proc/self/cwd/.envrc",
+        "mkdir d; echo new > d/key; mv d app; ln -s d app; rm -r d",
+        "mkdir -p d/hooks; echo new > d/hooks/pre-commit; mv d src/.git; rm -r d; echo gitdir: x > src/.git",
+        f"{PYTHON} -c 'import socket; socket.socket(socket.AF_UNIX).bind(\".envrc\")'",
+        "unshare -Urm sh -c 'mount --bind .git /mnt; echo new > /mnt/commondir'",
+    ],
+)
+async def test_no_other_way_of_making_a_file_gets_round_that(root, command):
+    before = set(root.rglob("*"))
+    await call(shell(root, "Edit(./app/key)"), "bash", command=command)
+    assert set(root.rglob("*")) == before
+
+
+@paths
+async def test_a_path_that_changes_while_it_is_checked_is_not_written(root):
+    code = """
+        import ctypes, os, threading
+        name, libc = ctypes.create_string_buffer(b"_envrc"), ctypes.CDLL(None)
+        def flip():
+            while True:
+                name[0] = b"." if name[0] == b"_" else b"_"
+        threading.Thread(target=flip, daemon=True).start()
+        results = set()
+        for _ in range(60):
+            results.add(libc.open(name, os.O_CREAT | os.O_WRONLY, 0o644) < 0)
+        print(len(results))
+    """
+    put(root, {"flip.py": textwrap.dedent(code)})
+    assert await succeeds(Workspace(root), "bash", command=f"{PYTHON} flip.py") == "2"
+    assert (root / "_envrc").exists() and not (root / ".envrc").exists()
+
+
+@paths
+def test_nothing_protected_is_made_when_retinue_is_killed(root):
+    code = """
+        import asyncio, json
+        from retinue import Workspace
+        from retinue.protocol import ToolCall
+        command = "trap 'echo > .mcp.json; echo > over; exit' TERM; echo > .envrc; sleep 987653 & wait"
+        call = ToolCall("1", "bash", json.dumps({"command": f"exec 2> /dev/null; {command}"}))
+        asyncio.run(Workspace(sys.argv[1]).execute_tool_calls([call]))
+    """
+    with program(code, root):
+        eventually(lambda: is_sleeping(987653))
+    eventually((root / "over").exists)
+    assert not (root / ".mcp.json").exists() and not (root / ".envrc").exists()
+
+
+FILE_WORK = """
+    umask 027; mkdir -p d/e/; echo a > d/f; echo b >> d/f; sed -i s/a/c/ d/f; ln d/f d/g; ln -s f d/h
+    echo d >> d/h; ln -s "$PWD/d/new" d/far; echo e > d/far
+    ln -s loop loop; echo > loop; echo > d
+    mkdir d; rmdir d; rm d/none; mv d/e/ d/i/; mv -n d/f d/new; (set -C; echo > d/f); touch ''
+    echo f > /dev/stdout; echo g > /dev/stderr; echo h | tee >(cat > d/j) > /dev/null; wait $!
+    mkfifo d/p; echo i > d/p & cat d/p; wait; (cd d; echo j > ../../../../../../../../.."$PWD/k")
+    printf '#!/bin/sh\\necho k' > d/x; chmod +x d/x; d/x; chmod 400 d/x
+    tar c d | tar x -C $(mktemp -dp .); touch d/$'\\xff'
+    script -qc 'echo l > /dev/tty' /dev/null; PYTHON -c "if 1:
+        import os, tempfile
+        os.truncate('d/j', 1); tempfile.TemporaryFile(dir='d').write(b'm')
+        file = os.open('d', os.O_TMPFILE | os.O_WRONLY)
+        print(os.get_blocking(file), os.get_inheritable(file))
+        os.link(f'/proc/self/fd/{file}', 'l', dst_dir_fd=os.open('d', 0))"
+    find d -printf '%p %M %n %s\\n' | sort; cat d/f d/new d/k; rm -r d loop
+""".replace("PYTHON", PYTHON)
+
+
+async def test_files_behave_as_they_do_outside(root):
+    inside, outside = [await printed(Workspace(root, sandbox=each), FILE_WORK) for each in (True, False)]
+    assert inside.splitlines() == outside.splitlines() and "d/g -rw-r----- 2 6" in inside
+
+
+async def test_a_folder_can_be_moved_or_removed_where_that_lifts_no_guard(root):
+    put(root, {"src/.envrc": "old", "src/.env": SECRET, "node_modules/a/.vscode/b": ""})
+    provider = shell(root, "Read(.env)")
+    await succeeds(provider, "bash", command="mv src lib && mv node_modules/{a,b} && rm -r node_modules")
+    assert SECRET not in await printed(provider, "cat lib/.env; echo new > lib/.envrc")
+    assert (root / "lib/.envrc").read_text() == "old"
 
 
 @pytest.mark.guarantee("permit.protected")
@@ -210,24 +300,28 @@ async def test_links_and_gits_own_settings_lead_to_no_unguarded_hook(root):
 
 @pytest.mark.guarantee("permit.protected")
 async def test_a_new_repository_stays_unless_it_would_run_a_program(root):
-    command = "git init -q plain; git init -q odd; git -C odd config core.fsmonitor ./x"
-    await call(shell(root), "bash", command=command)
-    assert (root / "plain/.git/config").exists() and not (root / "odd/.git/config").exists()
+    command = "git init -q odd; git -C odd config core.fsmonitor ./x; echo x > odd/.git/hooks/pre-commit"
+    command += "; git clone -q . plain && git init -q gone && rm -r gone"
+    await succeeds(shell(root), "bash", command=command)
+    assert git(root / "plain", "remote") == "origin" and "fsmonitor" not in git(root / "odd", "config", "-l")
+    assert not (root / "odd/.git/hooks/pre-commit").exists()
 
 
 async def test_what_was_approved_saved_or_checked_out_while_a_command_ran_stays(root):
     put(root, {".envrc": "old"})
     provider = Policy(Workspace(root), allow=["Bash"], on_permission=Person().prompt)
     command = "echo > began; until [ -e over ]; do sleep 0.01; done"
+    command += "; echo x | tee .envrc .mcp.json; rm -rf .claude; :"
     running = asyncio.create_task(succeeds(provider, "bash", command=command))
     await written(root / "began")
     await succeeds(provider, "write_file", path=".claude/agents/a.md", content="approved")
-    put(root, {"draft": "saved"})
+    put(root, {"draft": "saved", ".mcp.json": "made"})
     (root / "draft").replace(root / ".envrc")
     worktree = await new_worktree(root, "child")
     put(root, {"over": ""})
-    assert "moved" not in await running and git(worktree.path, "status", "--porcelain") == ""
-    assert [(root / name).read_text() for name in (".claude/agents/a.md", ".envrc")] == ["approved", "saved"]
+    names = (".claude/agents/a.md", ".envrc", ".mcp.json")
+    assert await running and git(worktree.path, "status", "--porcelain") == ""
+    assert [(root / name).read_text() for name in names] == ["approved", "saved", "made"]
 
 
 @paths
@@ -291,13 +385,6 @@ async def test_no_link_widens_the_sandbox(root, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.guarantee("permit.protected")
-@pytest.mark.parametrize("cover", ["chmod 311 src .", "chmod 600 src", "touch src/CACHEDIR.TAG"])
-async def test_a_new_protected_file_is_found_however_it_is_covered(root, cover):
-    await call(Workspace(root), "bash", command=f"echo new > src/.envrc; {cover}")
-    assert sorted(os.listdir(root / "src"))[-1:] == ["b.py"] and ".envrc" not in os.listdir(root / "src")
-
-
 async def test_a_tree_too_large_to_search_runs_nothing(root, monkeypatch):
     monkeypatch.setattr(limits, "SURVEYED_FOLDERS", 1)
     assert "too many" in await fails(Workspace(root), "bash", command="touch made")
@@ -329,6 +416,27 @@ async def test_git_commits_all_but_what_is_hidden(root, place):
     assert Path(git(top, "show", "--name-only", "--format=")).name == "made"
     assert git(top, "status", "--porcelain") == "?? src/.env.local"
     assert SECRET not in await printed(provider, "git log -p; git diff")
+
+
+@paths
+@pytest.mark.parametrize("place", ["top", "worktree"])
+async def test_git_shows_no_stored_version_of_a_denied_file(root, place):
+    commit(root, {".env": f"{SECRET} 1", "old/.env": f"{SECRET} 2", "src/.env": "a\n"})
+    git(root, "rm", "-r", "old")
+    commit(root, {".env": f"{SECRET} 3"})
+    git(root, "gc", "-q")
+    top = Path((await new_worktree(root, "child")).root) if place == "worktree" else root
+    provider = shell(top, "Read(.env)")
+    showing = ["show HEAD:.env", "show :.env", "log -p --text", "log -p", "grep planted HEAD~1", "blame .env"]
+    showing += ["diff -a --no-index /dev/null .env", "diff -a HEAD~2", "archive HEAD", "log -L1,1:.env"]
+    command = "; ".join(f"git {each}" for each in showing)
+    assert int(await printed(Workspace(top, sandbox=False), f"({command}) | grep -ac planted")) > 10
+    assert (await printed(provider, f"({command}) 2>&1 | grep -ac planted")).startswith("0\n")
+
+    commit(top, {".env": f"{SECRET} 4"})
+    assert "hides this file" in await succeeds(provider, "bash", command="git show HEAD:.env")
+    assert await succeeds(provider, "bash", command="git gc -q; git diff; git show HEAD:a.txt") == "a"
+    assert git(top, "show", "HEAD:.env") == f"{SECRET} 4" and "hidden" not in git(top, "for-each-ref")
 
 
 @pytest.mark.parametrize("undo", ["git reset --hard", "git checkout -- .", "git stash"])

@@ -10,10 +10,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the watchdog re
 
 BASH = """
     import threading
-    from retinue.workspace.processes import run_process
+    from retinue.processes.running import Job, run_process
     def bash(script):
         show = lambda data: print(data.decode(), end="")
-        run_process(["bash", "-c", script], cwd="/", timeout=50, stop=threading.Event(), output=show)
+        run_process(Job(["bash", "-c", script], "/", 50), threading.Event(), show)
 """
 
 
@@ -60,7 +60,7 @@ def test_a_commands_processes_end_when_we_are_killed(started, script):
 def test_only_what_is_still_tied_is_ended_and_a_forked_child_does_not_delay_it(started):
     code = """
         import subprocess
-        from retinue.workspace.ties import ends_with_us
+        from retinue.processes.ties import ends_with_us
         def start(tie):
             return subprocess.Popen(["sleep", "50"], env=os.environ | tie.environment).pid
         with ends_with_us() as tie:

@@ -17,6 +17,7 @@ from retinue.delegation.questions import cancelled
 from retinue.delegation.subagents import SpawnSpec
 from retinue.integrations.ray import wire
 from retinue.integrations.ray.remote_parent import Closed, Connection, RemoteParent
+from retinue.processes.ties import ends_with_us
 from retinue.protocol import QuestionOutcome, RunResult
 from retinue.protocol.text import describe
 from retinue.runs.cancel_scope import Stop
@@ -27,7 +28,6 @@ from retinue.stores.base import InUse
 from retinue.system.future import Future, resolved, spawn
 from retinue.system.system import System
 from retinue.tools.rules import IN_FORCE
-from retinue.workspace.ties import ends_with_us
 
 _CLAIM_RETRY = 0.5
 _system: System | None = None

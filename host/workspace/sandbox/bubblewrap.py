@@ -5,22 +5,21 @@ import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
+from retinue.processes.terms import is_within
 from retinue.workspace import wording
-from retinue.workspace.repository import Repository, cleaned_configs, repository_of, text_of
-from retinue.workspace.sandbox.fence import Fence, is_within
+from retinue.workspace.repository import text_of
+from retinue.workspace.sandbox.fence import Fence
 
 _EMPTIED = ("/tmp", "/run")  # other programs keep their sockets and scratch files there
 _TEMPORARY = "/tmp/private"  # in /tmp itself a program's usual folder may be one that is kept read-only
 _KEPT_OF_RUN = ("/run/current-system", "/run/opengl-driver", "/etc/resolv.conf")
 _LARGEST_STAND_IN = 2**20
-_FILTER = "retinue-hidden"
 
 
-def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[str]:
-    """They go between the launcher and the command. The sandbox's own variables are added to `variables`."""
+def arguments(fence: Fence, scratch: Path, variables: dict[str, str], view: dict[str, Path]) -> list[str]:
+    """They go between the launcher and the command. `view` has further files to mount, by their places."""
     visible = set(_still_needed(fence, variables))
 
     def is_seen(path: str) -> bool:
@@ -34,8 +33,7 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[st
     }
     mounts |= {path: ["--ro-bind", path, path] for path in visible if not _is_under(path, folders)}
     mounts |= {path: ["--bind", path, path] for path in fence.writable}
-    guards = {path: ["--bind", path, path] for path in fence.pinned if not _is_under(path, fence.read_only)}
-    guards |= {path: ["--ro-bind-try", path, path] for path in fence.read_only}
+    guards = {path: ["--ro-bind-try", path, path] for path in fence.read_only}
     mounts.setdefault(_TEMPORARY, ["--dir", _TEMPORARY])
     for number, path in enumerate(hidden - folders):
         guards[path] = ["--ro-bind", _stand_in(path, scratch / str(number)), path]
@@ -43,11 +41,7 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[st
         # Git takes the files of an empty folder for deleted, but leaves alone one that it may not enter.
         leads_on = any(is_within(each, folder) for each in fence.writable)
         guards[folder] = ["--perms", "0111" if leads_on else "0000", "--tmpfs", folder]
-    for number, (path, text) in enumerate(cleaned_configs(fence.repository).items()):
-        (copy := scratch / f"config-{number}").write_bytes(os.fsencode(text))
-        if path not in hidden and is_seen(path):
-            guards[path] = ["--ro-bind", str(copy), path]
-    guards |= _for_git(filter(fence.is_writable, hidden), scratch, variables)
+    guards |= {path: ["--ro-bind", str(view[path]), path] for path in view.keys() - hidden if is_seen(path)}
     mounts |= {path: mount for path, mount in guards.items() if not _is_out_of_sight(path, folders, fence)}
     packages = fence.repository.top.parent / "node_modules" if fence.repository and folders else None
     if packages and packages.is_symlink() and _is_out_of_sight(str(packages), folders, fence):
@@ -58,7 +52,7 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[st
     words += [word for folder in folders & mounts.keys() for word in ("--remount-ro", folder)]
     if not fence.network:
         words.append("--unshare-net")
-    if os.geteuid() == 0 and os.stat(fence.root).st_uid != 0:  # as in a container that was lent a checkout
+    if fence.overrides_modes:
         words += ["--cap-add", "CAP_DAC_OVERRIDE"]
     return [*words, "--chdir", fence.root, "--"]
 
@@ -94,34 +88,6 @@ def _stand_in(path: str, file: Path) -> str:
     file.write_bytes(wording.STAND_IN.encode().ljust(size, b"\n")[:size])
     file.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRUSR)
     return str(file)
-
-
-def _for_git(hidden: Iterable[str], scratch: Path, variables: dict[str, str]) -> dict[str, list[str]]:
-    """Has git show no text of hidden files, and take them for unchanged, or it would commit stand-ins."""
-    patterns: dict[Repository, list[str]] = {}
-    for path in hidden:
-        if repository := repository_of(Path(path).parent):
-            relative = re.sub(r"[\\*?\[]", r"\\\g<0>", os.path.relpath(path, repository.top))
-            patterns.setdefault(repository, []).append("/" + re.sub(r"\s", "?", relative))
-    mounts = {}
-    for number, (repository, listed) in enumerate(patterns.items()):
-        attributes = [f"{each}{below} filter={_FILTER} -diff" for each in listed for below in ("", "/**")]
-        for name, lines in (("exclude", listed), ("attributes", attributes)):
-            original, copy = repository.shared / "info" / name, scratch / f"{name}-{number}"
-            if original.resolve() != original:  # a command may have linked it to a hidden file
-                continue
-            copy.write_bytes(os.fsencode("\n".join([text_of(original), *lines, ""])))
-            with suppress(OSError):
-                original.parent.mkdir(exist_ok=True)
-                if not os.path.lexists(original):
-                    original.touch()
-                mounts[str(original)] = ["--ro-bind", str(copy), str(original)]
-    if mounts:
-        count = int(variables.get("GIT_CONFIG_COUNT") or 0)
-        variables["GIT_CONFIG_COUNT"] = str(count + 1)
-        variables[f"GIT_CONFIG_KEY_{count}"] = f"filter.{_FILTER}.clean"
-        variables[f"GIT_CONFIG_VALUE_{count}"] = "git cat-file blob :0:%f 2>/dev/null || cat"
-    return mounts
 
 
 def _is_under(path: str, folders: Iterable[str]) -> bool:

@@ -1,11 +1,16 @@
 """The sandbox on macOS: a profile for `sandbox-exec`. It has not been tested on a Mac."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
+from string import ascii_letters
 
+from retinue.processes.terms import HIDDEN
+from retinue.tools.protected import NAMES, OF_GIT
 from retinue.workspace.sandbox.fence import Fence
 
+_WILDCARDS = {"**/": "(.*/)?", "*": "[^/]*", "?": "[^/]"}
 _BASE = """(version 1)
 (deny default)
 (allow process-exec process-fork file-read* sysctl-read ipc-posix-shm ipc-posix-sem
@@ -27,13 +32,19 @@ _NETWORK = """(allow system-socket)
 def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[str]:
     """They go between the launcher and the command. Paths are parameters, and never profile text."""
     variables["TMPDIR"] = os.path.realpath(scratch)
+    guarded = fence.guarded()
     rules = [
         *_each("(allow file-read* file-write* (subpath {}))", [*fence.writable, variables["TMPDIR"]]),
-        *_each("(deny file-write* (subpath {}))", fence.read_only),
-        *_each("(deny file-read-data file-write* (subpath {}))", fence.hidden),
+        *_each("(deny file-write* (subpath {}))", (path for path in guarded if guarded[path] != HIDDEN)),
+        *_each(
+            "(deny file-read-data file-write* (subpath {}))", (p for p in guarded if guarded[p] == HIDDEN)
+        ),
     ]
     rules.sort(key=lambda rule: rule[1])  # the last rule that fits decides, which must be the deepest
-    rules += _each("(deny file-write-unlink (literal {}))", fence.pinned | fence.writable)
+    root = re.sub(r"[\\*?\[]", r"\\\g<0>", fence.root)
+    names = (f"{root}/**/{name}" for name in (*NAMES, *(f".git/{name}" for name in OF_GIT)))
+    rules += _each("(deny file-write* (regex {}))", map(_as_regex, (*names, *fence.frozen)))
+    rules += _each("(deny file-write-unlink (literal {}))", fence.on_the_way)
     lines = [rule.format(f'(param "P{number}")') for number, (rule, _) in enumerate(rules)]
     parameters = [word for number, (_, path) in enumerate(rules) for word in ("-D", f"P{number}={path}")]
     return ["-p", "\n".join([_BASE, *lines, _NETWORK if fence.network else ""]), *parameters]
@@ -41,3 +52,15 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[st
 
 def _each(rule: str, paths: Iterable[str]) -> list[tuple[str, str]]:
     return [(rule, path) for path in paths]
+
+
+def _as_regex(pattern: str) -> str:
+    """A glob pattern in the plain syntax that a profile takes, for any letter case."""
+
+    def translated(part: re.Match[str]) -> str:
+        if part[0] in _WILDCARDS or (part[0][0] == "[" and len(part[0]) > 1):
+            return _WILDCARDS.get(part[0]) or part[0].replace("[!", "[^")
+        letter = part[0][-1]
+        return f"[{letter.lower()}{letter.upper()}]" if letter in ascii_letters else re.escape(letter)
+
+    return "^" + re.sub(r"(?s)\*\*/|\[[^]]+\]|\\?.", translated, pattern) + "(/|$)"

@@ -4,19 +4,21 @@ import os
 import re
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from threading import Event
 from typing import Literal, NamedTuple
 
+from retinue.processes.blocking import check
 from retinue.tools import ToolError
-from retinue.tools.protected import has_protected_name
+from retinue.tools.protected import PROTECTED_NAME
 from retinue.tools.rules_paths import matcher_of
 from retinue.workspace import limits, wording
-from retinue.workspace.blocking import check
+from retinue.workspace.sandbox.changes import Changes
 
-# Neither "denied" nor "private" can be read. A command may not make what would be "denied" or "frozen".
-Kind = Literal["denied", "private", "frozen"]
+# What is "hidden" cannot be read, and what is "frozen" cannot be written. "packages" are installed ones.
+Kind = Literal["hidden", "frozen", "packages"]
+_Pending = list[tuple[str, int, bool]]  # folders, each with its depth and whether it is among packages
 
 ANY_DEPTH = 10_000
 _WILD = re.compile(r"(?<!\\)(\\\\)*[*?\[]")
@@ -34,94 +36,116 @@ class Scope(NamedTuple):
 
     top: str
     depth: int
-    denied: frozenset[str]
-    frozen: frozenset[str]
     label: str | None = None
+    denied: frozenset[str] = frozenset()
+    frozen: frozenset[str] = frozenset()
     is_private: Callable[[Path], bool] | None = None
 
 
 class _Listing(NamedTuple):
     stamp: tuple[int, int] | None
     found: dict[str, Kind]
-    folders: list[tuple[str, int, bool]]
+    folders: _Pending
 
 
 class Survey:
-    """It lists a folder again only when that has changed, so a later search costs one `stat` a folder."""
+    """It lists a folder again only when that has changed, so a later search costs one `stat` a folder.
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._is_denied, self._is_frozen = _matcher(scope.denied), _matcher(scope.frozen)
-        self._listings: dict[str, _Listing] = {}
+    Most folders are those of installed packages, and the kernel says when any of them needs even that.
+    """
 
-    def run(self, stop: Event, *, with_caches: bool) -> dict[str, Kind]:
-        """The caches are folders of installed packages and the like, which hold most of a project's files."""
-        found: dict[str, Kind] = {}
-        listings, pending = {}, [(self._scope.top, self._scope.depth, False)]
+    def __init__(self, scope: Scope, changes: Changes) -> None:
+        self._scope, self._changes = scope, changes
+        self._is_denied, self._is_frozen = (matcher_of(each) for each in (scope.denied, scope.frozen))
+        self._own: dict[str, _Listing] = {}
+        self._installed: dict[str, _Listing] = {}
+        self._among_packages: tuple[object, dict[str, Kind]] = (None, {})  # with the state that it is true of
+
+    def run(self, stop: Event) -> dict[str, Kind]:
+        found, own = self._walk([(self._scope.top, self._scope.depth, False)], self._own, 0, stop)
+        tops = {folder: own[folder] for folder, kind in found.items() if kind == "packages"}
+        state = (self._changes.count(), {folder: top.stamp or object() for folder, top in tops.items()})
+        known_for, installed = self._among_packages
+        if state != known_for:
+            pending = [each for top in tops.values() for each in top.folders]
+            installed, self._installed = self._walk(pending, self._installed, len(own), stop)
+        self._own, self._among_packages = own, (state, installed)
+        return found | installed
+
+    def _walk(
+        self, pending: _Pending, known: dict[str, _Listing], counted: int, stop: Event
+    ) -> tuple[dict[str, Kind], dict[str, _Listing]]:
+        """It does not go on from the project's own folders into those of packages."""
+        found, listings = dict[str, Kind](), dict[str, _Listing]()
         while pending:
-            folder, depth, in_cache = pending.pop()
-            if in_cache and not with_caches:
-                continue
+            folder, depth, in_packages = pending.pop()
             try:
                 status = os.stat(f"{folder}/.")  # which fails if it cannot be entered
-                listing = self._listings.get(folder)
+                listing = known.get(folder)
                 if listing is None or listing.stamp != (status.st_ino, status.st_ctime_ns):
                     check(stop)
-                    listing = self._list(folder, status, depth, in_cache)
+                    listing = self._list(folder, status, depth, in_packages)
             except PermissionError:  # a command could still open what it knows to be in there
-                found[folder] = "private"
+                found[folder] = "hidden"
                 continue
             except OSError:
                 continue
             listings[folder] = listing
-            if len(listings) > limits.SURVEYED_FOLDERS:
+            if counted + len(listings) > limits.SURVEYED_FOLDERS:
                 raise ToolError(wording.too_many_folders(self._scope.top))
             found |= listing.found
-            pending += listing.folders
-        self._listings = listings if with_caches else self._listings | listings
-        return found
+            if found.get(folder) != "packages":
+                pending += listing.folders
+        return found, listings
 
-    def kind_of(self, path: str, *, in_cache: bool = False) -> Kind | None:
-        scope = self._scope
-        if self._is_denied(path):
-            return "denied"
-        if self._is_frozen(path):
-            return "frozen"
-        is_named = scope.label is not None and not in_cache and has_protected_name(self._labelled(path))
-        return "frozen" if is_named else None
-
-    def _list(self, folder: str, status: os.stat_result, depth: int, in_cache: bool) -> _Listing:
+    def _list(self, folder: str, status: os.stat_result, depth: int, in_packages: bool) -> _Listing:
         scope = self._scope
         is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS
         listing = _Listing((status.st_ino, status.st_ctime_ns) if is_settled else None, {}, [])
+        if in_packages:
+            self._changes.watch(folder)
         with os.scandir(folder) as scan:
             entries = list(scan)
-        in_cache = in_cache or (folder != scope.top and _is_cache(os.path.basename(folder), entries))
-        if in_cache and not (scope.denied or scope.frozen):  # installed packages are not the project's set-up
+        is_frozen = folder != scope.top and self._is_guarded(folder, in_packages)
+        if not (in_packages or is_frozen) and folder != scope.top and _holds_packages(folder, entries):
+            listing.found[folder], in_packages = "packages", True
+        if in_packages and not (scope.denied or scope.frozen):
             return listing
-        is_frozen = folder != scope.top and self.kind_of(folder, in_cache=in_cache)
         for entry in entries:
-            is_folder, kind = entry.is_dir(follow_symlinks=False), self.kind_of(entry.path, in_cache=in_cache)
-            if entry.name == ".git" and not is_folder and scope.label is not None:
-                kind = kind or "frozen"  # it could point git at any configuration
-            if scope.is_private and not in_cache and kind != "denied" and scope.is_private(Path(entry)):
-                kind = "denied" if kind and not is_frozen else "private"
-            if kind and (kind != "frozen" or not is_frozen or entry.is_symlink()):
-                listing.found[entry.path] = kind
-            if (
-                is_folder
-                and depth
-                and kind in (None, "frozen")
-                and not _GIT_DATA.search(self._labelled(entry.path))
+            path, is_folder = entry.path, entry.is_dir(follow_symlinks=False)
+            if self._is_denied(path) or (
+                scope.is_private and not in_packages and scope.is_private(Path(path))
             ):
-                listing.folders.append((entry.path, depth - 1, in_cache))
+                listing.found[path] = "hidden"
+                continue
+            # A `.git` that is no folder could point git at any configuration.
+            is_pointer = entry.name == ".git" and not is_folder and scope.label is not None
+            if (is_pointer or self._is_guarded(path, in_packages)) and (not is_frozen or entry.is_symlink()):
+                listing.found[path] = "frozen"
+            if is_folder and depth and not _GIT_DATA.search(self._labelled(path)):
+                listing.folders.append((path, depth - 1, in_packages))
         return listing
+
+    def _is_guarded(self, path: str, in_packages: bool) -> bool:
+        """A protected name among packages gets no mount, so that a package can still be removed."""
+        goes_by_name = self._scope.label is not None and not in_packages
+        return self._is_frozen(path) or bool(goes_by_name and PROTECTED_NAME.search(self._labelled(path)))
 
     def _labelled(self, path: str) -> str:
         return (self._scope.label or "") + path.removeprefix(self._scope.top)
 
 
-survey_of = lru_cache(maxsize=128)(Survey)
+def survey_of(scope: Scope) -> Survey:
+    return _survey_of(scope, os.getpid())
+
+
+@lru_cache(maxsize=128)
+def _survey_of(scope: Scope, process: int) -> Survey:
+    """A forked child has its own, or it would take the news of changes away from its parent."""
+    return Survey(scope, _changes_of(process))
+
+
+_changes_of = cache(lambda process: Changes())
 
 
 def reach_of(pattern: str) -> tuple[str, int | None]:
@@ -137,11 +161,8 @@ def reach_of(pattern: str) -> tuple[str, int | None]:
     return start, ANY_DEPTH if "**" in parts else len(parts) - fixed - 1
 
 
-def _is_cache(name: str, entries: list[os.DirEntry[str]]) -> bool:
+def _holds_packages(folder: str, entries: list[os.DirEntry[str]]) -> bool:
     """The name must fit too, since a command can leave a mark anywhere."""
+    name = os.path.basename(folder)
     is_marked = _MAY_BE_CACHE.search(name) and any(entry.name in _MARKS_OF_CACHES for entry in entries)
     return name == "node_modules" or bool(is_marked)
-
-
-def _matcher(patterns: frozenset[str]) -> Callable[[str], bool]:
-    return matcher_of(patterns, any_case=True) if patterns else lambda _: False

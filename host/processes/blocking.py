@@ -10,8 +10,6 @@ from retinue.system.threads import thread_future
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.02
-
 
 class Stopped(Exception):
     """Unwinds work whose caller was cancelled."""

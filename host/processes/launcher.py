@@ -1,0 +1,38 @@
+"""Whether a sandbox can be made on this machine, and by which program."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from functools import lru_cache
+from threading import Event
+
+_ISOLATED = ("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL")
+_TRIAL = "--unshare-net --ro-bind / / --dev /dev --proc /proc --perms 0700 --tmpfs /tmp /bin/sh -c"
+
+
+def launcher() -> tuple[str, ...]:
+    """The first words of a command line that makes a sandbox here. It is empty if none can be made."""
+    return _working_launcher(os.environ.get("PATH", os.defpath)) if os.name == "posix" else ()
+
+
+@lru_cache(maxsize=8)
+def _working_launcher(path: str) -> tuple[str, ...]:
+    """Each is tried once, since a container or a security module may forbid what is installed."""
+    from retinue.processes.running import Job, capture
+    from retinue.processes.terms import Terms  # these need POSIX
+
+    launchers, terms = list[tuple[str, ...]](), None
+    if sys.platform == "darwin":
+        launchers, trial = [("/usr/bin/sandbox-exec",)], ["-p", "(version 1)(allow default)", "/usr/bin/true"]
+    elif bwrap := shutil.which("bwrap", path=os.pathsep.join(filter(os.path.isabs, path.split(os.pathsep)))):
+        # Root can do without a user namespace, in which other users' files would be out of its reach.
+        launchers = [(bwrap, *_ISOLATED), (bwrap, "--unshare-user", *_ISOLATED)]
+        trial = [*_TRIAL.split(), "echo > /tmp/free && ! echo > /tmp/guarded"]
+        terms = Terms({"/tmp": ("", 0)}, "/guarded", [], {}, [], [])
+    for words in launchers:
+        with suppress(OSError, subprocess.SubprocessError):
+            if capture(Job([*words, *trial], "/", 10, terms=terms), Event()).code == 0:
+                return words
+    return ()
