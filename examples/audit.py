@@ -1,4 +1,4 @@
-"""A two-stage audit of a folder: a reviewer reads each Python file, and a verifier checks each finding.
+"""A two-stage audit of a folder: a reviewer reads each Python function, and a verifier checks each finding.
 
     python examples/audit.py [FOLDER] [--store FOLDER] [--model SPEC]
 
@@ -9,65 +9,56 @@ it again: what was finished is not paid for twice.
 import argparse
 import asyncio
 import re
+from itertools import compress
 from pathlib import Path
 
 from retinue import AgentType, Catalog, Host, Run
 from retinue.display import progress, text  # the command's own display, which is not public
-from retinue.protocol import Request
+from retinue.protocol import Request, RunResult
 from retinue.stores import FileStore
 from retinue.testing import Scripted
 
-REVIEW = "Which functions in this code have an `except` clause? Reply with their names only."
-VERIFY = "Does the function {} catch `Exception` and then return as if nothing had happened? Reply yes or no."
+# The questions are closed. Asked for a list of names, a small model can go on listing for ever.
+REVIEW = "Does this function have an `except` clause? Reply yes or no."
+VERIFY = "Does this function catch `Exception`, and then go on as if nothing had happened? Reply yes or no."
 LINE_NUMBER = re.compile(r"^ *\d+\t", re.MULTILINE)
+FUNCTION = re.compile(
+    r"^( *(?:async )?def (\w+).*?)\s*(?=^ *(?:async def|def|class) |\Z)", re.MULTILINE | re.DOTALL
+)
 
 
 async def audit(run: Run, pattern: str) -> str:
-    listing = (await run.call("glob", pattern=pattern)).content.splitlines()
-    paths = sorted(path for path in listing if path.endswith(".py"))
-    sources = {path: LINE_NUMBER.sub("", (await run.call("read_file", path=path)).content) for path in paths}
-    reviews = await run.map("reviewer", (f"{source}\n\n{REVIEW}" for source in sources.values()))
-    # A model may name anything, so only the file's own functions go on to the second stage.
-    suspects = [
-        (path, name, code)
-        for path, review in zip(paths, reviews, strict=True)
-        for name, code in functions_in(sources[path]).items()
-        if name in re.findall(r"\w+", review.text)
-    ]
-    questions = (f"def {name}{code}\n\n{VERIFY.format(name)}" for _, name, code in suspects)
-    verdicts = await run.map("verifier", questions)
-    confirmed = [
-        f"{path}: {name}"
-        for (path, name, _), verdict in zip(suspects, verdicts, strict=True)
-        if re.match(r"\W*yes", verdict.text, re.IGNORECASE)
-    ]
+    functions = []
+    for path in (await run.call("glob", pattern=pattern)).content.splitlines():
+        source = LINE_NUMBER.sub("", (await run.call("read_file", path=path)).content)
+        functions += [(f"{path}: {name}", code) for code, name in FUNCTION.findall(source)]
+    reviews = await run.map("reviewer", (f"{code}\n\n{REVIEW}" for _, code in functions))
+    suspects = list(compress(functions, map(says_yes, reviews)))
+    verdicts = await run.map("verifier", (f"{code}\n\n{VERIFY}" for _, code in suspects))
+    confirmed = [place for place, _ in compress(suspects, map(says_yes, verdicts))]
     failed = sum(result.outcome != "completed" for result in (*reviews, *verdicts))
-    counts = (
-        f"{len(paths)} files, {len(suspects)} suspects, {len(confirmed)} confirmed, {failed} agents failed."
-    )
-    return "\n".join([*confirmed, counts])
+    counts = f"{len(functions)} functions, {len(suspects)} suspects, {len(confirmed)} confirmed"
+    return "\n".join([*confirmed, f"{counts}, {failed} agents failed."])
 
 
-def functions_in(source: str) -> dict[str, str]:
-    parts = re.split(r"\bdef (\w+)", source)[1:]
-    return dict(zip(parts[::2], parts[1::2], strict=True))
+def says_yes(result: RunResult) -> bool:
+    return bool(re.match(r"\W*yes", result.text, re.IGNORECASE))
 
 
-BRIEF = "The whole code is in the message. Answer from it, in as few words as you can."
+BRIEF = "Answer the question about the code with one word."
 AGENTS = [
     AgentType("audit", "Finds functions that hide errors.", code=audit),
-    AgentType("reviewer", "Reviews one file.", instructions=BRIEF, tools=[]),
+    AgentType("reviewer", "Reviews one function.", instructions=BRIEF, tools=[]),
     AgentType("verifier", "Checks one finding.", instructions=BRIEF, tools=[]),
 ]
 
 
 async def stand_in(request: Request) -> str:
     prompt = next(message.content for message in request.messages if message.role == "user")
-    source, _, question = prompt.rpartition("\n\n")
-    functions = functions_in(source)
+    code, _, question = prompt.rpartition("\n\n")
     if question == REVIEW:
-        return ", ".join(name for name, body in functions.items() if "except" in body) or "None."
-    caught = re.search(r"except Exception\b[^:]*:(.*)", functions[question.split()[3]], re.DOTALL)
+        return "Yes." if "except" in code else "No."
+    caught = re.search(r"except Exception\b[^:]*:(.*)", code, re.DOTALL)
     return "Yes." if caught and "raise" not in caught[1] else "No."
 
 
