@@ -7,14 +7,51 @@ from typing import Any
 
 import msgspec
 
-from retinue.catalog import frontmatter, keys, lists, tool_names, wording
+from retinue.catalog import frontmatter, tool_names
+from retinue.catalog.fields import SETUP, USED, Fields, canonical, flag, items
 from retinue.catalog.files import CatalogError, printable_path, read_text
-from retinue.catalog.keys import Data, canonical
 from retinue.catalog.places import in_project
 from retinue.catalog.plugins import Plugin
-from retinue.catalog.setup import Setup, read_setup
+from retinue.protocol.text import one_line
 
 MAX_NAME_LENGTH = 256
+EFFORTS = ("low", "medium", "high", "xhigh", "max")
+MEMORY_SCOPES = ("user", "project", "local")
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    """The part of an agent's file that its host has to carry out.
+
+    `hooks`, `mcp_servers` and `permission` are as they were written, with every scalar left as text.
+    A call of a tool that `only` names must match one of its rules, and no call may match a rule in `never`.
+    `denied_whole` is what stays denied once `never` is enforced.
+    """
+
+    permission_mode: str | None = None
+    permission: Any = None
+    hooks: Any = None
+    mcp_servers: Any = None
+    effort: str | None = None
+    memory: str | None = None
+    only: tuple[str, ...] = ()
+    never: tuple[str, ...] = ()
+    denied_whole: tuple[str, ...] = ()
+    plugin_root: Path | None = None
+
+    @property
+    def own_servers(self) -> dict[str, Any]:
+        """The MCP servers that the file defines, in the form of a `.mcp.json`."""
+        return {
+            name: entry for each in self._servers() if isinstance(each, dict) for name, entry in each.items()
+        }
+
+    @property
+    def named_servers(self) -> list[str]:
+        """Those that it expects its caller to have."""
+        return items([each for each in self._servers() if isinstance(each, str)])
+
+    def _servers(self) -> list[Any]:
+        return self.mcp_servers if isinstance(self.mcp_servers, list) else [self.mcp_servers]
 
 
 class Agent(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,7 +88,8 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
     def warning(self) -> str | None:
         """What to say on spawning an agent whose tool list held only unknown names."""
         if self.tools == () and self.unknown_tools and not (self.setup.only or self.setup.own_servers):
-            return wording.no_known_tools(self.name, self.unknown_tools)
+            names = one_line(", ".join(self.unknown_tools), 500)
+            return f"Agent {self.name!r} has no tools, because these names are unknown: {names}"
         return None
 
 
@@ -78,56 +116,46 @@ def needs_trust(agent: Agent, root: Path) -> bool:
 
 
 def read_agent(file: Path, *, source: str, plugin: Plugin | None, bind: Mapping[str, str]) -> Agent:
-    fields, body = frontmatter.read(read_text(file))
-    values: dict[str, list[Data]] = {}
-    kept: dict[str, Data] = {}
-    for key, value in fields:
-        values.setdefault(canonical(key), []).append(value)
-        kept.setdefault(key, value)
-
-    def text(key: str) -> str:
-        given = (value for value in values.get(key, ()) if key in keys.PROSE or not lists.is_blank(value))
-        texts = (
-            value.strip() if isinstance(value, str) else ", ".join(lists.items(value)) for value in given
-        )
-        return next(filter(None, texts), "")
-
-    if not (description := text("description")):
+    written, body = frontmatter.read(read_text(file))
+    fields = Fields(written)
+    if not (description := fields.text("description")):
         raise CatalogError("no description: add a `description:` that says when to use the agent")
-    name = " ".join((text("name") or printable_path(file.stem)).split())
+    name = " ".join((fields.text("name") or printable_path(file.stem)).split())
     if len(name) > MAX_NAME_LENGTH:
         raise CatalogError(f"the name is longer than the limit of {MAX_NAME_LENGTH} characters")
 
-    grants = [value for value in values.get("tools", ()) if not lists.is_blank(value)]
-    tool_lists = tool_names.read_lists(
-        grants or values.get("allowedtools", ()), values.get("disallowedtools", ()), bind
+    grants = fields.all("tools")
+    tools = tool_names.read_lists(grants or fields.all("allowedtools"), fields.all("disallowedtools"), bind)
+    briefing = Fields(
+        field for each in fields.all("briefing") if isinstance(each, dict) for field in each.items()
     )
-    briefed = [
-        value
-        for briefing in values.get("briefing", ())
-        if isinstance(briefing, dict)
-        for key, value in briefing.items()
-        if canonical(key) == "skills"
-    ]
-    skills = lists.items(
-        [value for value in (*values.get("skills", ()), *briefed) if not lists.is_blank(value)]
-    )
-    turns = re.fullmatch(r"0*([1-9][0-9]{0,8})(?:\.0+)?", text("maxturns"))
-    background = lists.flag(text("background"))
+    turns = re.fullmatch(r"0*([1-9][0-9]{0,8})(?:\.0+)?", fields.text("maxturns"))
+    background = flag(fields.text("background"))
     # A list or a map stays as it was written, so that it is refused like any unknown value.
-    odd = [value for value in values.get("isolation", ()) if not isinstance(value, str)]
-    isolation = msgspec.json.encode(odd[0]).decode() if odd else text("isolation")
-    setup = read_setup(values, tool_lists, plugin.folder if plugin else None)
-
+    odd = [value for value in fields.all("isolation") if not isinstance(value, str)]
+    isolation = msgspec.json.encode(odd[0]).decode() if odd else fields.text("isolation")
+    mode = _only_value(fields, "permissionMode")
+    setup = Setup(
+        permission_mode=None if mode is None else str(mode).strip(),
+        permission=_only_value(fields, "permission"),
+        hooks=_only_value(fields, "hooks"),
+        mcp_servers=_only_value(fields, "mcpServers"),
+        effort=effort if (effort := fields.text("effort").lower()) in EFFORTS else None,
+        memory=scope if (scope := fields.text("memory").lower()) in MEMORY_SCOPES else None,
+        only=tools.only,
+        never=tools.never,
+        denied_whole=tools.denied_whole,
+        plugin_root=plugin.folder if plugin else None,
+    )
     had_no_effect = {
         "allowedtools": bool(grants),
-        "briefing": not briefed,
+        "briefing": "skills" not in briefing,
         "maxturns": turns is None,
         "background": background is None,
         "effort": setup.effort is None,
         "memory": setup.memory is None,
     }
-    known = keys.USED | keys.SETUP
+    used = {key for key in USED | SETUP if not had_no_effect.get(key)}
     return Agent(
         name=f"{plugin.name}:{name}" if plugin else name,
         description=description,
@@ -135,16 +163,23 @@ def read_agent(file: Path, *, source: str, plugin: Plugin | None, bind: Mapping[
         body=plugin.fill_in(body) if plugin else body,
         file=file,
         dir=file.parent,
-        frontmatter=kept,
-        tools=tool_lists.allowed,
-        disallowed=tool_lists.denied,
-        unknown_tools=tool_lists.unknown,
-        unknown_denials=tool_lists.unknown_denials,
-        model=text("model") or None,
+        frontmatter=fields.as_written,
+        tools=tools.allowed,
+        disallowed=tools.denied,
+        unknown_tools=tools.unknown,
+        unknown_denials=tools.unknown_denials,
+        model=fields.text("model") or None,
         isolation="worktree" if isolation.lower() == "worktree" else isolation or None,
-        skills=tuple(dict.fromkeys(skills)),
+        skills=tuple(dict.fromkeys(items([*fields.all("skills"), *briefing.all("skills")]))),
         max_turns=int(turns[1]) if turns else None,
         background=bool(background),
-        ignored_keys=tuple(k for k in kept if had_no_effect.get(canonical(k), canonical(k) not in known)),
+        ignored_keys=tuple(key for key in fields.as_written if canonical(key) not in used),
         setup=setup,
     )
+
+
+def _only_value(fields: Fields, key: str) -> Any:
+    given = fields.all(canonical(key))
+    if any(value != given[0] for value in given):
+        raise CatalogError(f"`{key}:` is written twice, with different values; keep one")
+    return given[0] if given else None

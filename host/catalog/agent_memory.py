@@ -8,7 +8,6 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from retinue.catalog import wording
 from retinue.catalog.agent import Agent, needs_trust
 from retinue.catalog.files import CatalogError, printable_path, read_named, real_path
 from retinue.catalog.places import claude_folder, project_folders
@@ -44,10 +43,16 @@ def agent_memory(agent: Agent, root: Path, *, trusted: bool) -> AgentMemory | No
         index.parent.mkdir(parents=True, exist_ok=True)
         with index.open("w" if replace else "a", encoding="utf-8") as file:
             file.write(f"\n{text.strip()}\n" if file.tell() else f"{text.strip()}\n")
-        return wording.REMEMBERED
+        return "Saved."
 
     refuse_links()
     whole = read_named(index).strip() if os.path.lexists(index) else ""
     shown = "\n".join(whole.split("\n")[:MAX_LINES])[:MAX_CHARACTERS]
-    text = wording.agent_memory(printable_path(index), shown, is_cut=shown != whole)
+    text = (
+        f"You have a memory that outlasts this job: {printable_path(index)}, which the remember tool writes. "
+        "Note there briefly what will help you next time, and correct what is wrong. "
+    )
+    text += f"It says:\n\n{shown}" if shown else "It is empty so far."
+    if shown != whole:
+        text += "\n\nThat is only its start. Read it all, and replace it with a shorter text."
     return AgentMemory(index.parent, text, remember)

@@ -11,8 +11,8 @@ import msgspec
 from retinue.catalog.agent import Agent, read_agent
 from retinue.catalog.builtins import BUILTINS
 from retinue.catalog.commands import read_command
+from retinue.catalog.fields import canonical
 from retinue.catalog.files import CatalogError, StrPath, absolute, markdown_files, printable_path
-from retinue.catalog.keys import canonical
 from retinue.catalog.models import ModelChoice, choose_model
 from retinue.catalog.places import is_projects, project_folders, user_folders
 from retinue.catalog.plugins import Plugin, PluginLike, read_plugins
@@ -148,13 +148,8 @@ class Catalog:
                 _describe(agent, self.resolve_model(agent, anthropic=anthropic, agent_models=agent_models))
                 for agent in self.agents
             ],
-            "shadowed": [
-                {"name": lost.name, "source": lost.source, "file": _file(lost.file), "by": lost.by}
-                for lost in self.shadowed
-            ],
-            "problems": [
-                {"file": _file(problem.file), "reason": problem.reason} for problem in self.problems
-            ],
+            "shadowed": msgspec.to_builtins(list(self.shadowed), enc_hook=printable_path),
+            "problems": msgspec.to_builtins(list(self.problems), enc_hook=printable_path),
         }
 
     def _read(self, root: Path, *, source: str, plugin: Plugin | None = None) -> None:
@@ -208,10 +203,6 @@ class Catalog:
         self._problems.append(Problem(file=file, reason=reason))
 
 
-def _file(path: Path | None) -> str | None:
-    return None if path is None else printable_path(path)
-
-
 def _describe(agent: Agent, choice: ModelChoice) -> dict[str, Any]:
     model = {"inherit": True, "reason": choice.reason} if choice.inherit else {"model": choice.model}
     denied = [tool for tool in agent.disallowed if not agent.setup.never or tool in agent.setup.denied_whole]
@@ -219,7 +210,7 @@ def _describe(agent: Agent, choice: ModelChoice) -> dict[str, Any]:
         "name": agent.name,
         "description": agent.description,
         "source": agent.source,
-        "file": _file(agent.file),
+        "file": agent.file and printable_path(agent.file),
         "tools": "*" if agent.tools is None else [*agent.tools, *agent.setup.only],
         "disallowed": [*denied, *agent.setup.never],
         "model": {"declared": choice.declared, **model},

@@ -10,9 +10,9 @@ from pathlib import Path
 from loguru import logger
 from msgspec.structs import replace
 
-from retinue.catalog import lists, wording
+from retinue.catalog.fields import flag, items
 from retinue.catalog.files import MAX_FILE_BYTES, CatalogError, markdown_files, printable_path
-from retinue.catalog.skills import Skill, SkillSource, as_skill, log_problem, warn_of_unapplied
+from retinue.catalog.skills import Skill, SkillSource, log_problem, warn_of_unapplied, where_its_files_are
 
 MAX_EXPANDED_CHARACTERS = 16 * MAX_FILE_BYTES
 
@@ -23,6 +23,10 @@ _PLACEHOLDER = re.compile(
 )
 _SHELL = re.compile(r"(?<![^\s(])!`(?P<line>[^`\n]++)`|^```![ \t]*+$", re.MULTILINE)
 _FILE = re.compile(r"(?<!\S)@[\w$.~/]")
+_RUN_COMMANDS = (
+    "The commands marked as `output of` above have not been run. Run them first, and use what they print. "
+    "If you may not run one, go on without it."
+)
 
 
 def read_command(prompt: str, skill_sources: Sequence[SkillSource], bind: Mapping[str, str]) -> Skill | None:
@@ -31,20 +35,22 @@ def read_command(prompt: str, skill_sources: Sequence[SkillSource], bind: Mappin
     if call is None or (found := _find(call["name"].lower(), skill_sources)) is None:
         return None
     source, file = found
-    fields, text = source.read(file)
-    if lists.flag(fields.get("userinvocable", "")) is False:
+    skill, fields = source.read(call["name"], file, bind)
+    if flag(fields.text("userinvocable")) is False:
         return None
-    if not text:
+    if not (text := skill.text):
         raise CatalogError(f"{printable_path(file)}: the command has no text")
-    skill = as_skill(call["name"], file, fields, text, bind)
     warn_of_unapplied(skill)
     notes = [
-        wording.RUN_COMMANDS if _SHELL.search(text) else "",
-        wording.READ_FILES if _FILE.search(text) else "",
-        wording.skill_folder(printable_path(file.parent)) if file.name.lower() == "skill.md" else "",
+        _RUN_COMMANDS if _SHELL.search(text) else "",
+        "Where an @ above names a file, read that file first." if _FILE.search(text) else "",
+        where_its_files_are(skill) if file.name.lower() == "skill.md" else "",
     ]
-    text = _SHELL.sub(lambda shell: wording.output_of(shell["line"]), text)
-    names = " ".join(lists.items(fields.get("arguments", ""))).split()
+    text = _SHELL.sub(
+        lambda shell: f"[output of `{shell['line']}`]" if shell["line"] else "[output of this script]\n```sh",
+        text,
+    )
+    names = " ".join(items(fields.text("arguments"))).split()
     text = with_arguments(text, (call["arguments"] or "").strip(), names)
     return replace(skill, text="\n\n".join(filter(None, [text, *notes])))
 
@@ -71,7 +77,7 @@ def with_arguments(text: str, arguments: str, names: Sequence[str] = ()) -> str:
 
     filled = _PLACEHOLDER.sub(value, text)
     is_placed = any(value(mark) != mark[0] for mark in live)
-    return wording.with_arguments(filled, arguments) if arguments and not is_placed else filled
+    return f"{filled}\n\nARGUMENTS: {arguments}" if arguments and not is_placed else filled
 
 
 def _words(arguments: str) -> list[str]:

@@ -3,9 +3,9 @@
 import re
 import textwrap
 
-from retinue.catalog import keys, lenient, strict
+from retinue.catalog import lenient, strict
+from retinue.catalog.fields import PROSE, RESTRICTIONS, Data, Field, Fields, canonical
 from retinue.catalog.files import CatalogError
-from retinue.catalog.keys import Data, Field, canonical
 from retinue.catalog.tool_names import looks_like_a_list
 
 _PREAMBLE = re.compile(r"(?:[^\S\n]*+\n|\ufeff|[ \t]*+(?><!--.*?-->))*+", re.DOTALL)
@@ -16,11 +16,7 @@ _FENCE = re.compile(r"^-{3,}+[^\S\n]*+$", re.MULTILINE)
 def read(text: str) -> tuple[list[Field], str]:
     """The fields in their order, repeated keys included, and the body."""
     header, body = split(text)
-    header = textwrap.dedent(header)
-    fields = _read_yaml(header)
-    # An unclosed quote can swallow the `tools:` line and still be YAML.
-    if fields is None or _restrictions_beyond(fields, header):
-        fields = lenient.read(header)
+    fields = _read_header(header)
     for line in _restrictions_beyond(fields, stray := _stray_fields(body)):
         if looks_like_a_list(stray[line.end() : line.end() + 200]):
             raise CatalogError(
@@ -29,15 +25,13 @@ def read(text: str) -> tuple[list[Field], str]:
     return fields, body
 
 
-def read_optional(text: str) -> tuple[dict[str, Data], str]:
-    """For a skill, a command or a rule, which needs no frontmatter. The keys are canonical."""
+def read_optional(text: str) -> tuple[Fields, str]:
+    """For a skill, a command or a rule, which needs no frontmatter."""
     try:
         header, body = split(text)
     except CatalogError:
-        return {}, text.strip()
-    header = textwrap.dedent(header)
-    fields = _read_yaml(header) or lenient.read(header)
-    return {canonical(key): value for key, value in reversed(fields)}, body
+        return Fields(()), text.strip()
+    return Fields(_read_header(header)), body
 
 
 def split(text: str) -> tuple[str, str]:
@@ -54,7 +48,13 @@ def split(text: str) -> tuple[str, str]:
             closing = _FENCE.search(rest)
     if closing is None:
         raise CatalogError("the frontmatter has no closing `---` line")
-    return rest[: closing.start()], rest[closing.end() :].strip()
+    return textwrap.dedent(rest[: closing.start()]), rest[closing.end() :].strip()
+
+
+def _read_header(header: str) -> list[Field]:
+    fields = _read_yaml(header)
+    # An unclosed quote can swallow the `tools:` line and still be YAML.
+    return lenient.read(header) if fields is None or _restrictions_beyond(fields, header) else fields
 
 
 def _read_yaml(header: str) -> list[Field] | None:
@@ -74,9 +74,9 @@ def _read_yaml(header: str) -> list[Field] | None:
         if ":" in key and lenient.KEY_LINE.match(key):  # `tools:Read, Bash(git: *)`
             return None
         # YAML ends a line at these marks, which come with pasted text; an editor does not.
-        if written.endswith(("\x85", "\u2028", "\u2029")) and canonical(key) in keys.PROSE:
+        if written.endswith(("\x85", "\u2028", "\u2029")) and canonical(key) in PROSE:
             return None
-        if canonical(key) in keys.PROSE and not getattr(root, "flow_style", False):
+        if canonical(key) in PROSE and not getattr(root, "flow_style", False):
             is_plain = isinstance(value, str) and not node.style
             is_alias = node.start_mark.index < key_node.start_mark.index
             cut_short = is_plain and ("#" in written or written.lstrip().startswith("&"))
@@ -97,7 +97,7 @@ def _merged(value: Data) -> list[Field]:
 
 def _restrictions_beyond(fields: list[Field], text: str) -> list[re.Match[str]]:
     """The lines of `text` that restrict tools under a key that `fields` lacks."""
-    missing = keys.RESTRICTIONS - {canonical(key) for key, _ in fields}
+    missing = RESTRICTIONS - {canonical(key) for key, _ in fields}
     return [line for line in lenient.KEY_LINE.finditer(text) if canonical(line["key"]) in missing]
 
 

@@ -8,9 +8,9 @@ import bisect
 import re
 import textwrap
 
-from retinue.catalog import keys, strict
+from retinue.catalog import strict
+from retinue.catalog.fields import COMMON, ONE_WORD, PROSE, RESTRICTIONS, USED, Data, Field, canonical
 from retinue.catalog.files import CatalogError
-from retinue.catalog.keys import Data, Field, canonical
 from retinue.catalog.tool_names import looks_like_a_list, our_name
 
 MAX_FIELDS = 1_000
@@ -56,11 +56,11 @@ def _field_starts(header: str) -> list[re.Match[str]]:
     for line, key, in_example in lines:
         if in_example:
             # Probably part of the example, but a restriction is not dropped on a guess.
-            starts_field = key in keys.RESTRICTIONS and key not in outside_examples
+            starts_field = key in RESTRICTIONS and key not in outside_examples
         elif in_description:
             # A misspelt `tools` becomes a field too, so that it is listed among the ignored keys.
-            is_likely = (key in keys.COMMON or "tool" in key) and line["key"][0].islower()
-            starts_field = key in keys.USED or is_likely
+            is_likely = (key in COMMON or "tool" in key) and line["key"][0].islower()
+            starts_field = key in USED or is_likely
         else:
             starts_field = True
         if starts_field:
@@ -71,10 +71,10 @@ def _field_starts(header: str) -> list[re.Match[str]]:
 
 def _refuse_indented_restrictions(preamble: str, written: list[tuple[str, str]]) -> None:
     """A `tools:` line that slipped to the right would otherwise pass for part of the field above."""
-    missing = keys.RESTRICTIONS - {canonical(key) for key, _ in written}
+    missing = RESTRICTIONS - {canonical(key) for key, _ in written}
     # Under a key with a blank value or a block mark, indented lines are where they belong.
     above = [text for _, text in written if text.partition("\n")[0].strip(" \t|>+-")]
-    above += [text for key, text in written if canonical(key) in keys.RESTRICTIONS]
+    above += [text for key, text in written if canonical(key) in RESTRICTIONS]
     for text in (preamble, *(f":{text}" for text in above)):
         for line in _INDENTED_KEY.finditer(_EXAMPLE.sub("", text)):
             if canonical(line["key"]) in missing and looks_like_a_list(line["rest"]):
@@ -82,7 +82,7 @@ def _refuse_indented_restrictions(preamble: str, written: list[tuple[str, str]])
 
 
 def _value(key: str, written: str) -> Data:
-    if key in keys.PROSE:
+    if key in PROSE:
         return prose(key, written)
     if (
         key in ("tools", "allowedtools")
@@ -95,12 +95,12 @@ def _value(key: str, written: str) -> Data:
         nested = KEY_LINE.split(re.sub(r"(?m)^[ \t]+", "", written))
         pairs = zip(nested[1::2], nested[2::2], strict=True)
         return {name: _COMMENT.sub("", text).strip() for name, text in pairs}
-    if key not in keys.USED:
+    if key not in USED:
         return written.strip()
     text = _COMMENT.sub("", written).strip()
     if mark := _BLOCK_MARK.match(text):
         text = text[mark.end() :].strip()
-    return _unquoted(text.partition("\n")[0].strip()) if key in keys.ONE_WORD else text
+    return _unquoted(text.partition("\n")[0].strip()) if key in ONE_WORD else text
 
 
 def prose(key: str, written: str) -> str:

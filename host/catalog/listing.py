@@ -1,9 +1,8 @@
 """Agents or skills, listed for a model within a size. What a list leaves out can be searched for."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from retinue.catalog import wording
 from retinue.catalog.agent import Agent
 from retinue.catalog.tool_names import tool_of
 from retinue.protocol.text import one_line
@@ -12,6 +11,7 @@ from retinue.protocol.text import one_line
 ROOT_SIZE, CHILD_SIZE, SEARCH_SIZE = 36_000, 4_000, 3_000
 _SHORTEST, _LONGEST = 60, 1_000
 _MOST_MATCHES = 15
+_HOW_TO_SEARCH = ".\nTo search them all, give a few keywords in place of a name."
 
 
 def list_agents(
@@ -21,7 +21,7 @@ def list_agents(
     # Built-ins go first where not all fit, since a catalog has them last.
     crowded = len(agents) * _SHORTEST * 2 > size
     ordered = sorted(agents, key=lambda agent: crowded and not agent.builtin)
-    tools = {agent.name: _tools(agent, available, tools_of(agent)) for agent in ordered}
+    tools = {agent.name: f" (Tools: {_tools(agent, available, tools_of(agent))})" for agent in ordered}
     return listing({agent.name: agent.description for agent in ordered}, size, tools)
 
 
@@ -41,13 +41,15 @@ def listing(described: Mapping[str, str], size: int, tools: Mapping[str, str] | 
         )
 
     names: list[str] = []
-    room = size - len(wording.names_only([], len(described)))
+    room = size - len(f", and {len(described)} more{_HOW_TO_SEARCH}")
     for name in described:
         room -= len(name) + len(", ")
         if room < 0:
             break
         names.append(name)
-    return wording.names_only(names, len(described) - len(names))
+    if left_out := len(described) - len(names):
+        names.append(f"and {left_out} more")
+    return ", ".join(names) + _HOW_TO_SEARCH
 
 
 def search(described: Mapping[str, str], words: str) -> str:
@@ -64,8 +66,18 @@ def search(described: Mapping[str, str], words: str) -> str:
 
 
 def _tools(agent: Agent, available: Collection[str], has: Sequence[str]) -> str:
-    if has and agent.tools is None:
-        lacks = [*(tool for tool in available if tool not in has), *agent.setup.never]
-        return wording.all_tools(lacks, [tool for tool in has if tool not in available])
-    limits = {tool: [rule for rule in agent.setup.only if tool_of(rule) == tool] for tool in has}
-    return wording.some_tools([entry for tool in has for entry in limits[tool] or [tool]], agent.setup.never)
+    def some(tools: Iterable[str]) -> str:
+        return one_line(", ".join(tools), 300)
+
+    never, only = agent.setup.never, agent.setup.only
+    if not has:
+        return "none"
+    if agent.tools is not None:
+        listed = some(
+            entry for tool in has for entry in [rule for rule in only if tool_of(rule) == tool] or [tool]
+        )
+        return f"{listed}; never {some(never)}" if never else listed
+    lacks = [*(tool for tool in available if tool not in has), *never]
+    listed = f"All tools except {some(lacks)}" if lacks else "*"
+    also = [tool for tool in has if tool not in available]
+    return f"{listed}; also {some(also)}" if also else listed

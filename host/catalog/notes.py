@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from retinue.catalog import frontmatter, wording
+from retinue.catalog import frontmatter
 from retinue.catalog.files import (
     MAX_FILE_BYTES,
     CatalogError,
@@ -73,7 +73,9 @@ def notes_below(root: Path, call: ToolCall, may_read: MayRead) -> Iterator[str]:
             for problem in reader.problems:
                 logger.warning("{}", problem)
             if reader.texts:
-                yield wording.notes_of(printable_path(folder.relative_to(root)), reader.texts)
+                place = printable_path(folder.relative_to(root))
+                heading = f"The project has these further instructions for files under {place}/:"
+                yield "\n\n".join([heading, *reader.texts])
 
 
 class _Reader:
@@ -111,7 +113,7 @@ class _Reader:
             return
         try:
             text = self._read(real, hops)
-            fields, text = frontmatter.read_optional(text) if is_rule else ({}, text.strip())
+            fields, text = frontmatter.read_optional(text) if is_rule else (None, text.strip())
         except CatalogError as error:
             self._complain(file, str(error))
             return
@@ -119,11 +121,11 @@ class _Reader:
             return
         heading = ""
         if hops:
-            heading = wording.imported(
-                printable_path(file.relative_to(top) if top and file.is_relative_to(top) else file)
-            )
-        elif paths := fields.get("paths"):
-            heading = wording.only_for(paths if isinstance(paths, str) else ", ".join(map(str, paths)))
+            shown = file.relative_to(top) if top and file.is_relative_to(top) else file
+            heading = f"The text of {printable_path(shown)}:\n\n"
+        elif fields and (paths := fields.all("paths")):
+            patterns = paths[0] if isinstance(paths[0], str) else ", ".join(map(str, paths[0]))
+            heading = f"The next rule holds only for files that match {patterns}:\n\n"
         self.texts[heading + text] = None
         for written in dict.fromkeys(_imports(text)):
             # What names no file is a mention, a decorator or a package.

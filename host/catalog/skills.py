@@ -8,8 +8,9 @@ from typing import NamedTuple
 import msgspec
 from loguru import logger
 
-from retinue.catalog import frontmatter, lists, tool_names, wording
+from retinue.catalog import frontmatter, tool_names
 from retinue.catalog.agent import Agent
+from retinue.catalog.fields import Fields, canonical, flag
 from retinue.catalog.files import (
     CatalogError,
     entry_named,
@@ -18,9 +19,9 @@ from retinue.catalog.files import (
     read_named,
     real_path,
 )
-from retinue.catalog.keys import Data, canonical
 from retinue.catalog.plugins import Plugin
 from retinue.protocol.records import Narrowed
+from retinue.protocol.text import one_line
 from retinue.runs.core import current_core
 from retinue.system.future import call_on
 from retinue.tools.rules_syntax import read_rule
@@ -68,13 +69,25 @@ class SkillSource(NamedTuple):
                 except CatalogError as error:
                     logger.warning("A skill is left out: {}", error)
 
-    def read(self, file: Path) -> tuple[Mapping[str, Data], str]:
-        """The fields and the instructions of a skill or a command."""
+    def read(self, name: str, file: Path, bind: Mapping[str, str]) -> tuple[Skill, Fields]:
+        """Reads a skill or a command."""
         if real_path(file).suffix.lower() != ".md":  # a project's link to a key file must not reach a model
             raise CatalogError(f"{printable_path(file)}: it is a link to a file that is not Markdown")
         fields, text = frontmatter.read_optional(read_named(file))
         text = text.replace("${CLAUDE_SKILL_DIR}", printable_path(file.parent))
-        return fields, self.plugin.fill_in(text) if self.plugin else text
+        text = self.plugin.fill_in(text) if self.plugin else text
+        tools = tool_names.read_lists([], fields.all("disallowedtools"), bind)
+        # An argument that cannot be read costs its whole tool.
+        limited = [rule if read_rule(rule) else rule.partition("(")[0] for rule in tools.never]
+        skill = Skill(
+            name=name,
+            file=file,
+            text=text,
+            description=fields.text("description") or text.partition("\n\n")[0].strip(),
+            denies=(*tools.denied_whole, *limited),
+            not_applied=tuple(key for key in _NOT_APPLIED if canonical(key) in fields),
+        )
+        return skill, fields
 
 
 def log_problem(path: Path, reason: str) -> None:
@@ -82,22 +95,21 @@ def log_problem(path: Path, reason: str) -> None:
 
 
 def load_skill(name: str, agent: Agent, skill_sources: Sequence[SkillSource]) -> Skill:
-    plugin_name, _, bare_name = name.rpartition(":")
-    if plugin_name:
-        skill_sources = [
-            source for source in skill_sources if source.plugin and source.plugin.name == plugin_name
-        ]
-    for source in sorted(
-        skill_sources, key=lambda source: not (source.plugin and source.plugin.source == agent.source)
-    ):
+    """The agent's own plugin is searched first."""
+    plugin, _, bare_name = name.rpartition(":")
+    sources = [each for each in skill_sources if not plugin or (each.plugin and each.plugin.name == plugin)]
+    for source in sorted(sources, key=lambda each: not (each.plugin and each.plugin.source == agent.source)):
         files = dict(source.skill_files())
         any_case = (file for other, file in files.items() if other.lower() == bare_name.lower())
         if file := files.get(bare_name) or next(any_case, None):
             try:
-                return as_skill(name, file, *source.read(file), {})
+                return source.read(name, file, {})[0]
             except CatalogError as error:
-                raise CatalogError(wording.unreadable_skill(agent.name, str(error))) from error
-    raise CatalogError(wording.unknown_skill(agent.name, name))
+                raise CatalogError(f"Agent {agent.name!r} needs the skill in {error}") from error
+    raise CatalogError(
+        f"Agent {agent.name!r} needs the skill {one_line(name, 200)!r}, which was not found. "
+        "A skill is the file skills/NAME/SKILL.md beside an agents folder or in a plugin."
+    )
 
 
 def list_skills(skill_sources: Sequence[SkillSource], bind: Mapping[str, str]) -> tuple[Skill, ...]:
@@ -105,34 +117,23 @@ def list_skills(skill_sources: Sequence[SkillSource], bind: Mapping[str, str]) -
     kept: set[str] = set()  # the names, without a plugin's prefix, that an untrusted project cannot take
     for source in skill_sources:
         for bare_name, file in source.skill_files():
-            name = source.full_name(bare_name)
             if not source.gives_way:
                 kept.add(bare_name.lower())
             elif bare_name.lower() in kept:
                 continue
             try:
-                fields, text = source.read(file)
-                skill = as_skill(name, file, fields, text, bind)
+                skill, fields = source.read(source.full_name(bare_name), file, bind)
             except CatalogError as error:
                 logger.warning("A skill is left out: {}", error)
                 continue
-            for_people = lists.flag(fields.get("disablemodelinvocation", ""))
-            found.setdefault(name, None if for_people or not text else skill)
+            for_people = flag(fields.text("disablemodelinvocation"))
+            found.setdefault(skill.name, None if for_people or not skill.text else skill)
     return tuple(filter(None, found.values()))
 
 
-def as_skill(name: str, file: Path, fields: Mapping[str, Data], text: str, bind: Mapping[str, str]) -> Skill:
-    tools = tool_names.read_lists([], [fields.get("disallowedtools", "")], bind)
-    # An argument that cannot be read costs its whole tool.
-    limited = [rule if read_rule(rule) else rule.partition("(")[0] for rule in tools.never]
-    return Skill(
-        name=name,
-        file=file,
-        text=text,
-        description=str(fields.get("description") or text.partition("\n\n")[0]).strip(),
-        denies=(*tools.denied_whole, *limited),
-        not_applied=tuple(key for key in _NOT_APPLIED if canonical(key) in fields),
-    )
+def where_its_files_are(skill: Skill) -> str:
+    folder = printable_path(skill.file.parent)
+    return f"This skill's own files are in {folder}. The skill tool reads one if you give it `file`."
 
 
 def warn_of_unapplied(skill: Skill) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from retinue.catalog.fields import Data
 from retinue.catalog.files import MAX_FILE_BYTES, CatalogError
-from retinue.catalog.keys import Data
 
 if TYPE_CHECKING:
     import yaml

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from retinue.catalog import wording
+from retinue.protocol.text import one_line
 
 MAX_TODOS = 200
 
@@ -16,6 +16,5 @@ class Todo(msgspec.Struct):
 
 async def todo_write(todos: Annotated[list[Todo], msgspec.Meta(max_length=MAX_TODOS)]) -> str:
     """Keep a checklist for a job of several steps. Give the whole list each time."""
-    return wording.todos(
-        [(todo.status, todo.content) for todo in todos if todo.status != "completed"], len(todos)
-    )
+    left = [f"- {todo.status}: {one_line(todo.content, 200)}" for todo in todos if todo.status != "completed"]
+    return "\n".join([f"{len(todos) - len(left)} of {len(todos)} done.", *left])

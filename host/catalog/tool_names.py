@@ -6,9 +6,8 @@ from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import NamedTuple
 
-from retinue.catalog import lists
+from retinue.catalog.fields import Data, flag, items, split_outside_parentheses
 from retinue.catalog.files import CatalogError
-from retinue.catalog.keys import Data
 from retinue.protocol.names import ASK_PARENT, DELEGATING, STARTING
 from retinue.tools.rules_syntax import CLAUDE_CODE_NAMES
 
@@ -63,8 +62,8 @@ def looks_like_a_list(text: str) -> bool:
 def entries(value: Data) -> list[str]:
     """The entries of a tool list as they are written."""
     found: list[str] = []
-    for item in lists.items(value):
-        words = [word for word in lists.split_outside_parentheses(item, " \t\u00a0") if word]
+    for item in items(value):
+        words = [word for word in split_outside_parentheses(item, " \t\u00a0") if word]
         words = [word.strip("\"'`") for word in words] if len(words) > 1 else words
         is_names = all(our_name(word) or _IDENTIFIER.fullmatch(word) for word in words)
         found += words if is_names else [item]
@@ -74,7 +73,7 @@ def entries(value: Data) -> list[str]:
 
 
 def read_lists(grants: Sequence[Data], denials: Sequence[Data], bind: Mapping[str, str]) -> ToolLists:
-    """Each sequence has one value for each time that its key is written. All of them bind.
+    """Each sequence has one value for each time that its key is given one. All of them bind.
 
     `bind` gives, for a name in a file, a further tool that the name grants and denies.
     """
@@ -85,7 +84,7 @@ def read_lists(grants: Sequence[Data], denials: Sequence[Data], bind: Mapping[st
 
     granted: list[str] | None = None
     unknown: list[str] = []
-    refusals = [entry for value in denials if not lists.is_blank(value) for entry in entries(value)]
+    refusals = [entry for value in denials for entry in entries(value)]
     for value in grants:
         names, strangers, excluded = _read_grant(value)
         unknown += strangers
@@ -124,12 +123,10 @@ def read_lists(grants: Sequence[Data], denials: Sequence[Data], bind: Mapping[st
 
 def _read_grant(value: Data) -> tuple[list[str] | None, list[str], list[str]]:
     """The tools granted (None for all), the unknown entries, and the entries that take a tool away."""
-    if lists.is_blank(value):
-        return None, [], []
     excluded: list[str] = []
-    if isinstance(value, dict) and value and None not in map(lists.flag, value.values()):
-        excluded = [name for name, switch in value.items() if not lists.flag(switch)]
-        value = [name for name, switch in value.items() if lists.flag(switch)] or "*"
+    if isinstance(value, dict) and value and None not in map(flag, value.values()):
+        excluded = [name for name, switch in value.items() if not flag(switch)]
+        value = [name for name, switch in value.items() if flag(switch)] or "*"
     written = ["*" if entry.lower() == "all" else entry for entry in entries(value)]
     unknown: list[str] = []
     for index, entry in enumerate(written):

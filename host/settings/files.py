@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from retinue.catalog.fields import canonical
 from retinue.catalog.files import read_text
-from retinue.catalog.keys import canonical
 from retinue.settings.hook_entries import CommandHook, read_hooks
 from retinue.settings.permissions import Warn, mode_rules, readable_grants, readable_restrictions
 from retinue.settings.sandbox_block import Block, read_block

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from retinue.catalog.keys import canonical
-from retinue.catalog.setup import Setup
+from retinue.catalog.agent import Setup
+from retinue.catalog.fields import canonical
 from retinue.protocol.names import ASK_PARENT, ASK_USER, READ_OVERFLOW
 from retinue.tools.rules import Rules, Verdict
 from retinue.tools.rules_syntax import read_rule, split_rules

@@ -134,3 +134,18 @@ async def test_todo_write_gives_back_what_is_open():
     todos = [{"content": "Read", "status": "completed"}, {"content": "Fix", "activeForm": "Fixing"}]
     assert (await call(todo_write, todos=todos)).content == "1 of 2 done.\n- pending: Fix"
     assert (await call(todo_write, todos=[{"content": "Fix", "status": "maybe"}])).is_error
+
+
+@skills
+@pytest.mark.parametrize(
+    "header",
+    [
+        "disallowed-tools: Bash\ndisallowed-tools: Write",
+        "description: 'Tis good\ndisallowed-tools: Bash, Write\nversion: the users'",
+    ],
+    ids=["written twice", "inside a stray quote"],
+)
+def test_a_skill_loses_none_of_its_denials(tmp_path, header):
+    put(tmp_path, {".claude/skills/look/SKILL.md": f"---\n{header}\n---\nOnly look."})
+    [skill] = Catalog.default(tmp_path).list_skills()
+    assert skill.denies == ("bash", "write_file")
