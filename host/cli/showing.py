@@ -41,7 +41,8 @@ _WAITED_FOR = {
 def show(place: Place, page: Path | None, agent: str | None) -> None:
     status, _ = place.status()
     recording = place.recording(live=status.state in ("working", "waiting"))
-    recording.notes += [f"State: {status.state}", *why_it_waits(status)]
+    if page is None or status.state != "idle":  # a page shows each note as a warning
+        recording.notes += [f"State: {status.state}", *why_it_waits(status)]
     if agent is not None:
         recording.root = _find(recording.root, agent)
         if page is None:

@@ -50,6 +50,8 @@ def test_a_session_in_a_store_goes_by_its_id(retinue, server, store):
     assert retinue("resume", "ticket-12", *store)[:2] == (0, "One Two Three\n")
     assert server.count == 3
     assert "] Prompt\n    Three" in retinue("show", "ticket-12", "--agent", "main", *store)[1]
+    retinue("show", "ticket-12", "--html", "page.html", *store)
+    assert "One Two Three" in (page := Path("page.html").read_text()) and "State: idle" not in page
     row = listed(retinue, *store)["ticket-12"]
     assert (row["state"], row["prompt"], row["spent"]["input-tokens"]) == ("idle", "One", 30)
 
