@@ -28,7 +28,7 @@ async def find_order(number: str) -> str:
 
 
 async def refund(number: str) -> Later:
-    """Have the bank pay an order back."""
+    """Have the bank pay back one of the customer's orders."""
     run = current_run()
     # A bank would take the call's key as its idempotency key, which makes this safe to repeat.
     hook = urlencode({"conversation": run.conversation_id, "key": run.call_key, "order": number})

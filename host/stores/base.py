@@ -137,10 +137,13 @@ class DailyUsage(msgspec.Struct, frozen=True):
 class Logs(Protocol):
     """The part of a store that one writer needs. The files of a `Session` have only this."""
 
-    def claim(self, conversation: str, on_lost: Callable[[], None], owner: str | None = None) -> Claim:
-        """Become its one writer, making it if it is new, or raise `InUse`. `on_lost` runs on any thread.
+    def claim(
+        self, conversation: str, on_lost: Callable[[], None], owner: str | None = None, *, make: bool = True
+    ) -> Claim:
+        """Become its one writer, or raise `InUse`. `on_lost` runs on any thread.
 
-        One with no owner gets `owner`, and one with another raises `NotFound`.
+        One with no owner gets `owner`, and one with another raises `NotFound`. So does one that does not
+        exist, unless `make`.
         """
 
     def append(self, batches: Sequence[Batch]) -> Sequence[TranscriptError | None]:
@@ -173,10 +176,10 @@ class Logs(Protocol):
 class Store(Logs, Protocol):
     """Conversations that several processes share."""
 
-    def post(self, conversation: str, item: Item, owner: str | None = None) -> bool:
+    def post(self, conversation: str, item: Item, owner: str | None = None, *, make: bool = True) -> bool:
         """Put an item in the mailbox, with no claim. False if its key has ever been posted there.
 
-        It makes the conversation and treats `owner` as `claim` does. One that is `idle` or `waiting` is
+        It treats `owner` and `make` as `claim` does. One that is `idle` or `waiting` is
         `working` for as long as it has mail.
         """
 

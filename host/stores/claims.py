@@ -91,10 +91,11 @@ class Claims:
         self.release([])
         return f"{self._database.writer()}.{next(self._serials)}"
 
-    def claim(self, conversation: str, owner: str, on_lost: Callable[[], None]) -> SqlClaim:
+    def claim(self, conversation: str, owner: str, on_lost: Callable[[], None], make: bool) -> SqlClaim:
         claim = SqlClaim(self, escape(conversation), self._token(), on_lost)
         values = {**claim.key, "owner": owner, "now": current_world().now()}
-        steps = [sql.MAKE, sql.CLAIMANT] if claim.id in self._claims else [sql.MAKE, sql.CLAIM, sql.CLAIMANT]
+        taking = () if claim.id in self._claims else (sql.CLAIM,)
+        steps = (sql.MAKE if make else sql.LOCK, *taking, sql.CLAIMANT)
         trust = self.trust()
         try:
             rows = self._database.write([(step, values) for step in steps], sync=False)

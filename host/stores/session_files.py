@@ -47,7 +47,9 @@ class SessionFiles:
         with disk.trying_to("read", top):
             return disk.is_locked(top + layout.LOCK) or disk.is_locked(top + old_journal.JOURNAL)
 
-    def claim(self, conversation: str, on_lost: Callable[[], None], owner: str | None = None) -> Claim:
+    def claim(
+        self, conversation: str, on_lost: Callable[[], None], owner: str | None = None, *, make: bool = True
+    ) -> Claim:
         root, top = self._root(conversation), str(layout.top_of_tree(self.path))
         with disk.trying_to("open", root), contextlib.ExitStack() as unless_taken:
             disk.make_private_folder(os.path.dirname(root), sync=self._sync)

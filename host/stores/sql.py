@@ -108,11 +108,12 @@ CREATE INDEX IF NOT EXISTS retinue2_usage_times ON retinue2_usage (span, start);
 
 # Claims
 
-# It also locks the row, so the rest of the script sees what other writers have done to the conversation.
+# Both lock the row, so the rest of the script sees what other writers have done to the conversation.
 MAKE = """
 INSERT INTO retinue2_conversations AS old (id, owner, updated) VALUES (:id, :owner, :now)
 ON CONFLICT (id) DO UPDATE SET owner = excluded.owner WHERE old.owner = '' AND excluded.owner <> ''
 """
+LOCK = "UPDATE retinue2_conversations SET owner = coalesce(nullif(owner, ''), :owner) WHERE id = :id"
 _OWNED = "id = :id AND :owner IN ('', owner)"
 _TAKE = "UPDATE retinue2_conversations SET claim = :claim, expires = {expiry}, writes = 0, turn = NULL"
 CLAIM = f"{_TAKE} WHERE {_OWNED} AND NOT {{held}}"

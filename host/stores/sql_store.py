@@ -43,8 +43,10 @@ class SqlStore:
         in_forked_child(self._claims, Claims.disown)
         in_forked_child(self._signals, _Signals.reset)
 
-    def claim(self, conversation: str, on_lost: Callable[[], None], owner: str | None = None) -> Claim:
-        return self._claims.claim(conversation, _owner(owner), on_lost)
+    def claim(
+        self, conversation: str, on_lost: Callable[[], None], owner: str | None = None, *, make: bool = True
+    ) -> Claim:
+        return self._claims.claim(conversation, _owner(owner), on_lost, make)
 
     def claim_due(self, most: int, on_lost: Callable[[str], None]) -> list[Claim]:
         return list(self._claims.claim_due(most, on_lost))
@@ -58,12 +60,12 @@ class SqlStore:
     def append(self, batches: Sequence[Batch]) -> Sequence[TranscriptError | None]:
         return self._appender.append(batches)
 
-    def post(self, conversation: str, item: Item, owner: str | None = None) -> bool:
+    def post(self, conversation: str, item: Item, owner: str | None = None, *, make: bool = True) -> bool:
         if len(item.data) > BATCH_BYTES:
             raise TranscriptError(f"cannot post more than {BATCH_BYTES >> 20} MiB to a conversation at once")
         id, key, now = escape(conversation), mail_key(item.key), current_world().now()
         values = {"id": id, "owner": _owner(owner), "now": now, "key": key, "data": item.data}
-        steps = [(step, values) for step in (sql.MAKE, sql.WAS_POSTED, sql.POST)]
+        steps = [(step, values) for step in (sql.MAKE if make else sql.LOCK, sql.WAS_POSTED, sql.POST)]
         if not (rows := self._database.write([*steps, (sql.NOTE_MAIL, [{"id": id}])])):
             raise not_found(conversation)
         self.signal((conversation, base.POSTED))  # also for a repeat, whose first try may have sent none

@@ -1,5 +1,6 @@
 """What every store must do, as tests that a user's own store can inherit."""
 
+import contextlib
 import json
 import queue
 import time
@@ -254,6 +255,20 @@ class StoreConformance:
             _expect(list(glance.mail), store.mail(id), "a glance at the mail")
             for log, newest_first in glance.logs.items():
                 _expect(list(newest_first), list(store.read_back(id, log)), f"a glance at the log {log!r}")
+
+    @_on_a_new_store
+    def test_without_make_nothing_is_made(self, store: Store) -> None:
+        for attempt in (
+            lambda: store.claim("a", lambda: None, make=False),
+            lambda: store.post("a", Item("k", b""), make=False),
+        ):
+            with contextlib.suppress(NotFound):
+                attempt()
+                raise AssertionError("a conversation that does not exist was found")
+        _expect(store.find("a"), None, "what was made")
+        store.post("a", Item("k", b""))
+        _expect(store.post("a", Item("l", b""), "acme", make=False), True, "a post to one that exists")
+        _expect(store.claim("a", lambda: None, make=False).owner, "acme", "the owner of its claim")
 
     @_on_a_new_store
     def test_another_owner_finds_nothing(self, store: Store) -> None:

@@ -55,6 +55,7 @@ class Writer:
         self.lock = threading.RLock()  # an application's own records may come from any thread
         self.writing = threading.Lock()  # held while the store has a batch of its lines
         self.claim: Claim | None = None
+        self.makes = True  # whether taking the claim makes a conversation that does not exist
         self.closed = self.lost = False
         self.root: History | None = None
         self.asking_since: dict[str, float] = {}  # by log, the time of its oldest open prompt
@@ -88,7 +89,7 @@ class Writer:
     def take_claim(self) -> Claim:
         """It blocks."""
         if self.claim is None:
-            self.claim = self.store.claim(self.conversation, self.lose_claim, self.owner)
+            self.claim = self.store.claim(self.conversation, self.lose_claim, self.owner, make=self.makes)
         return self.claim
 
     @property

@@ -10,7 +10,7 @@ from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.recording import KEYED
 from retinue.protocol import Reply, Spent
 from retinue.protocol import records as r
-from retinue.stores.base import StoreUnreachable
+from retinue.stores.base import POSTED, StoreUnreachable
 from retinue.system.handle import core_of
 from retinue.testing.simulator.fleet import Fleet
 from retinue.testing.simulator.world import VirtualWorld
@@ -25,15 +25,15 @@ class Silent(MemoryStore):
         pass
 
 
-def in_a_fleet(scenario, *turns):
-    """Runs `scenario(fleet, first, second)` on two workers that only it disturbs."""
+def in_a_fleet(scenario, *turns, worker=True):
+    """Runs `scenario(fleet, first, second)` on two hosts that only it disturbs."""
 
     async def play(request):
         await asyncio.sleep(1)
         await scenario(fleet, *fleet.replicas)
 
     def replica(system, store, version):
-        return Host(model, system=system, store=store, workspace=False, worker=True, **Shop().options)
+        return Host(model, system=system, store=store, workspace=False, worker=worker, **Shop().options)
 
     for seed in range(4):
         model, fleet = Model(*turns), Fleet(play, replica, VirtualWorld(seed), 2, 0)
@@ -142,10 +142,10 @@ async def test_a_run_whose_message_is_stored_outlasts_an_outage(system):
     class Failing(MemoryStore):
         blobs_fail = True
 
-        def post(self, conversation, item, owner=None):
+        def post(self, conversation, item, owner=None, **how):
             if item.key.endswith("second"):
                 raise StoreUnreachable("away")
-            return super().post(conversation, item, owner)
+            return super().post(conversation, item, owner, **how)
 
         def blob(self, conversation, key):
             if self.blobs_fail:
@@ -181,3 +181,48 @@ def test_a_host_whose_claim_has_lapsed_does_not_answer_from_memory(act):
             await on(first, act)
 
     in_a_fleet(scenario, forever, call("pay"))
+
+
+@virtual_time
+async def test_late_news_of_mail_does_not_bring_an_erased_conversation_back(system):
+    async with Replicas(system, Model(call("pay")), Silent(), **Shop().options) as replicas:
+        await visit(await replicas.host(), lambda chat: bool(chat.send("go")), owner="acme")
+        await asyncio.sleep(5)
+        await (await replicas.host()).erase(owner="acme")
+        MemoryStore.signal(replicas.store, ("c", POSTED))
+        await asyncio.sleep(5)
+        assert replicas.store.find("c") is None
+
+
+@pytest.mark.guarantee("fleet.erase")
+@pytest.mark.parametrize("is_made_again", [False, True])
+@pytest.mark.parametrize("was_read", [False, True])
+def test_a_run_ends_when_it_is_erased_and_every_signal_is_lost(was_read, is_made_again):
+    async def scenario(fleet, first, second):
+        fleet.server.loss = 1
+        store = fleet.store
+        if not was_read:
+            store.claim("c", print)  # so that no worker takes the message
+        run = await on(first, lambda chat: chat.send("go", key="k"))
+        await asyncio.sleep(3)
+        store.delete("c")
+        if is_made_again:
+            await on(second, lambda chat: bool(chat.send("go on", key="other")))
+        result = await asyncio.wait_for(run.result, 60)
+        assert (result.outcome != "completed", "erased" in result.detail or is_made_again) == (True, True)
+        assert (store.find("c") is not None) == is_made_again
+
+    in_a_fleet(scenario, call("pay"), call("pay"))
+
+
+@pytest.mark.guarantee("fleet.asleep")
+def test_a_tree_asleep_on_a_host_that_is_no_worker_wakes_though_the_signal_is_lost():
+    async def scenario(fleet, first, second):
+        fleet.server.loss = 1
+        run = await on(first, lambda chat: chat.send("go"))
+        await asyncio.sleep(3)
+        (prompt,) = await on(second, lambda chat: chat.prompts())
+        await on(second, lambda chat: chat.answer(prompt.id, "once"))
+        assert (await asyncio.wait_for(run.result, 60)).text == "Paid."
+
+    in_a_fleet(scenario, call("pay"), "Paid.", worker=False)

@@ -36,9 +36,9 @@ class Unfenced(SqlStore):
 
 
 class Unlocked(SqlStore):
-    def claim(self, conversation, on_lost, owner=None):
+    def claim(self, conversation, on_lost, owner=None, **how):
         self.close()
-        return super().claim(conversation, on_lost, owner)
+        return super().claim(conversation, on_lost, owner, **how)
 
 
 class OffByOne(SqlStore):

@@ -53,9 +53,9 @@ class Disk(MemoryStore):
             self.missed_logs.discard(log)
             raise StoreUnreachable("the store is away")
 
-    def claim(self, conversation, on_lost, owner=None):
+    def claim(self, conversation, on_lost, owner=None, **how):
         self._check()
-        self.claims.append((super().claim(conversation, on_lost, owner), on_lost))
+        self.claims.append((super().claim(conversation, on_lost, owner, **how), on_lost))
         return self.claims[-1][0]
 
     def append(self, batches):

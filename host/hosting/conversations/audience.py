@@ -52,6 +52,10 @@ class Audience:
         self._is_announced = True
         self._signals.send(self._id, READING + self._name)
 
+    @property
+    def is_read_here(self) -> bool:
+        return bool(self._readers)
+
     def has_anyone(self) -> bool:
         return bool(self._readers) or self._signals.is_read(self._id, self._name)
 

@@ -34,7 +34,9 @@ from retinue.stores.base import (
     Claim,
     InUse,
     Logs,
+    NotFound,
     Store,
+    StoreUnreachable,
     TranscriptError,
 )
 from retinue.system.future import Future, Promise, call_and_wait, failure_of, resolved, spawn
@@ -133,7 +135,8 @@ class Conversation:
         if held.transcript.loaded:
             held.finish_opening()
 
-    def borrow(self, claim: Claim | None = None) -> Held:
+    def borrow(self, claim: Claim | None = None, *, unasked: bool = False) -> Held:
+        """What the host does `unasked` must not bring back a conversation that has been erased."""
         if self.closing:
             raise RuntimeError("this conversation has been closed")
         if (held := self.held) and self.store and (claim or held.writer.lost):
@@ -142,11 +145,13 @@ class Conversation:
         if held and not held.closing:
             if held.writer.lost:
                 raise TranscriptError(f"the conversation {self.id!r} has another writer now: open it again")
+            held.writer.makes |= not unasked
             return held
         if self.store is None:
             raise RuntimeError("this conversation has been closed")
         earlier, held = held, self.host.borrow(self, claim)
         self.held, held.comes_after = held, earlier.closed if earlier else None
+        held.writer.makes = not unasked
         held.closed.add_done_callback(lambda _: self._given_up(held))
         if self._unsent:
             held.deliver(self._unsent)
@@ -226,7 +231,7 @@ class Conversation:
     async def _attend(self, *, to_run: bool = False) -> None:
         """Enter its mail, and go on with its run if that is this process's to do."""
         is_opening = not self._is_here
-        held = self.borrow()
+        held = self.borrow(unasked=True)
         await held.open()
         if not (is_opening and to_run):
             await held.take_mail()
@@ -237,7 +242,7 @@ class Conversation:
 
     def take_up(self, claim: Claim | None) -> None:
         """For a worker."""
-        held = self.borrow(claim)
+        held = self.borrow(claim, unasked=True)
         if claim:
             held.lingers_for = _LEAVE_ALONE_FOR
         self._chore(lambda: self._attend(to_run=True))
@@ -267,6 +272,8 @@ class Conversation:
                 await work()
             except InUse:
                 pass
+            except NotFound:
+                self._chore(self.stop_if_erased)
             except Exception as error:
                 if not self.closing:
                     logger.opt(exception=error).error(
@@ -316,7 +323,7 @@ class Conversation:
 
     async def resume_unasked(self) -> Run | None:
         """For `resume_all`. None if there is nothing that this host can go on with."""
-        held = self.borrow()
+        held = self.borrow(unasked=True)
         await held.open()
         if held.live or held.closing or not held.transcript.history.unfinished:
             return None
@@ -381,8 +388,13 @@ class Conversation:
             had_effect = held.deliver(mail)
             await held.saved()
             return had_effect
-        item = mailbox.as_item(mail)
-        is_new = await thread_future(lambda: store.post(self.id, item, self.owner), "store")
+        item, makes = mailbox.as_item(mail), isinstance(mail, r.Posted | r.Options | r.Scheduled)
+        try:
+            is_new = await thread_future(lambda: store.post(self.id, item, self.owner, make=makes), "store")
+        except NotFound:
+            if makes:
+                raise
+            return False  # it has been erased since it was looked at
         self.host.nudge()
         # A reply goes on with a run that is asleep, and not with one that was suspended.
         is_reply = isinstance(mail, r.PromptAnswered | r.CallSettled | r.RunAdvanced)
@@ -465,11 +477,20 @@ class Conversation:
             self._chore(self._attend)
         else:
             self._contest()
+            if self.followers or self.audience.is_read_here:
+                self._chore(lambda: self._look_for_news(renew))
+
+    async def _look_for_news(self, renew: bool) -> None:
+        with contextlib.suppress(StoreUnreachable):
+            await self.stop_if_erased()
             self.audience.poll(renew=renew)
+            for follower in list(self.followers):
+                await follower.end_if_erased()
 
     async def stop_if_erased(self) -> None:
         """The signal may be late, and the id in use again."""
-        held, followers = self.held if self._is_here else None, list(self.followers)
+        held = self.held if self._is_here else None
+        followers = [each for each in self.followers if each.is_stored]
         store = self.store
         assert store is not None
         if await thread_future(lambda: store.find(self.id), "store"):

@@ -39,7 +39,7 @@ class _Reader:
     news: Promise[None] = field(default_factory=lambda: Promise(None))
     stored: float = math.inf  # it reads from the store until it has come this far
     is_erased: bool = False
-    is_new: bool = True
+    run_id: str | None = None  # of the event at its cursor, once it has read that
 
 
 class Readers:
@@ -100,7 +100,7 @@ class Readers:
                     for stored in page:
                         for token in _tokens_at(reader, after):
                             yield token
-                        after += 1
+                        after, reader.run_id = after + 1, stored.run_id if stored else None
                         if stored:
                             yield replace(stored, cursor=str(after))
                 elif reader.events:
@@ -109,7 +109,7 @@ class Readers:
                     if before == after and event.cursor:
                         yield event
                     elif before == after:
-                        after += 1
+                        after, reader.run_id = after + 1, event.run_id
                         yield replace(event, cursor=str(after))
                 elif self._closed:
                     return
@@ -119,25 +119,28 @@ class Readers:
             del self._readers[reader]
 
     async def _fetch(self, reader: _Reader, after: int) -> list[AnyEvent | None]:
-        is_new, reader.is_new, reader.stored = reader.is_new, False, 0
-        page = await thread_future(functools.partial(self._page, after, is_new), "store")
+        reader.stored = 0
+        page = await thread_future(functools.partial(self._page, after, reader.run_id), "store")
         if len(page) == _PAGE:
             reader.stored = math.inf
         return page
 
-    def _page(self, after: int, is_new: bool) -> list[AnyEvent | None]:
-        """An event of a type that this release does not know is `None`."""
-        # With the line at the cursor, which shows that the cursor is not from the future.
+    def _page(self, after: int, run_id: str | None) -> list[AnyEvent | None]:
+        """The event at the cursor is read too, to see that it is there, and is still the one of `run_id`.
+
+        An event of a type that this release does not know is `None`.
+        """
         first = max(after - 1, 0)
         lines = list(itertools.islice(self._store.read(self._id, EVENTS, first), _PAGE + after - first))
-        if len(lines) != after - first or (after and is_new):
+        if len(lines) != after - first or (after and run_id is None):
             self._check()  # afterwards, or another owner could make the conversation in between
-        if after and not lines:
+        events = [_event(self._id, line, number) for number, line in enumerate(lines, first + 1)]
+        if after and not events:
             last = last_number(self._store.read_back(self._id, EVENTS), self._id)
             raise ValueError(f"the cursor {after} is from the future: the last event is {last}")
-        return [
-            _event(self._id, line, number) for number, line in enumerate(lines[after - first :], after + 1)
-        ]
+        if after and events[0] and run_id not in (None, events[0].run_id):
+            raise ValueError(f"the cursor {after} is from a conversation that has been erased")
+        return events[after - first :]
 
 
 def stored_events(store: Logs, id: str, after: int = 0) -> Iterator[AnyEvent]:

@@ -57,7 +57,7 @@ async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepa
         if given:
             conversation.give(given, given.checked(registry.setup))
         return await conversation.errand(conversation.resume_unasked)
-    except InUse:  # another replica came first
+    except (InUse, NotFound):  # another replica came first, or has erased it
         pass
     except Exception:
         if not registry.is_closed:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from retinue.agent_loop.opening import OUTPUT_RETRIES
 from retinue.hosting.conversations.audience import Audience
+from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.recording import place_of_message
 from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent
 from retinue.protocol import records as r
@@ -115,6 +116,29 @@ class Follower:
         self.result.add_done_callback(lambda _: self.task and self.task.cancel())
         if run is None:
             self._end(RunResult("cancelled", reason=SUSPENDED))
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether its message is known to have reached the store."""
+        return self._receipt is None
+
+    async def end_if_erased(self) -> None:
+        """For a message that no run has read. Once one has, the events' reader notices an erasure."""
+        store, id, message = self._conversation.store, self._conversation.id, self._message_id
+        if not (store and message and self.is_stored) or self.stream.run_id:
+            return
+
+        key = as_item(r.Posted(id=message, text="")).key
+
+        def is_there() -> bool:  # in the order in which a message moves
+            return (
+                any(item.key == key for item in store.mail(id))
+                or message in self._history().inbox
+                or store.blob(id, place_of_message(message)) is not None
+            )
+
+        if not await thread_future(is_there, "store"):
+            self.erased()
 
     def erased(self) -> None:
         self._end(RunResult("cancelled", detail="the conversation was erased"))

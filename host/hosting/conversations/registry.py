@@ -19,7 +19,7 @@ from retinue.hosting.conversations.worker import Worker
 from retinue.stores import FileStore
 from retinue.stores.base import POSTED, RELEASED, Claim, State, Store, Stored, TranscriptError
 from retinue.stores.names import escape
-from retinue.system.future import call_on
+from retinue.system.future import call_on, spawn
 from retinue.system.handle import core_of
 from retinue.system.scratch import scratch_folder
 from retinue.system.threads import thread_future
@@ -218,7 +218,16 @@ class Registry:
         for owners in list(self._by_id.values()):
             for conversation in list(owners.values()):
                 conversation.poll(renew=self._polls % _POLLS_FOR_A_RENEWAL == 0)
+        if any(each.is_asleep_here for each in self.open):
+            spawn(self._loop, self._wake_those_with_mail)
         self._poll_timer = self._poll_later() if self._by_id else None
+
+    async def _wake_those_with_mail(self) -> None:
+        """One listing serves all that sleep here, however many they are."""
+        with contextlib.suppress(TranscriptError):
+            for stored in await self.listing(["working"]):
+                for conversation in () if stored.held else self.with_id(stored.id):
+                    conversation.hear(POSTED)
 
     def _poll_later(self) -> asyncio.TimerHandle:
         return self._loop.call_later(current_world().poll_after(POLL_EVERY), self._poll, context=Context())

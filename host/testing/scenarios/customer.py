@@ -118,7 +118,7 @@ class Customer:
             (self._schedule, 0.3),
             (self._cancel, 0.2),
             (self._stop, 0.2),
-            (self._erase, 0),
+            (self._erase, 0.15),
         ):
             if self._choose.random() < chance:
                 self._start(act())
