@@ -130,6 +130,7 @@ def with_options(only: str = "", without: str = "") -> Callable[[Callable[..., N
     return decorate
 
 
+@functools.cache
 def _parameter(name: str) -> inspect.Parameter:
     kind, about = FIELDS[name].type, FIELDS[name].metadata
     help = f"{about['help']} Repeatable." if str(kind).startswith("list") else about["help"]
