@@ -16,6 +16,7 @@ from retinue.protocol.limits import check_prompt
 from retinue.protocol.names import SKILL
 from retinue.runs.core import RunCore
 from retinue.system.future import Future
+from retinue.system.world import world_of
 from retinue.transcript.children import Delegated
 from retinue.transcript.wording import earlier_result
 
@@ -57,6 +58,11 @@ class LoopConversation:
     def add(self, message: Message, spent: Spent | None = None) -> None:
         self.run.record(r.MessageAdded(message=message, spent=spent))
 
+    def post(self, text: str, **more: Any) -> r.Posted:
+        """Leaves a message in the inbox."""
+        self.run.record(posted := r.Posted(id=world_of(self.run.loop).new_id("message"), text=text, **more))
+        return posted
+
     def add_notice(self, kind: str, text: str) -> None:
         self.add(Message("user", text, origin=Origin(kind=kind)))
 
@@ -64,11 +70,10 @@ class LoopConversation:
         """Since the prompt, or with `in_a_row` since the model last made a call or heard anything else."""
         count = 0
         for message in reversed(self.history.window.messages):
-            if message.origin and message.origin.kind == kind and message.role == "user":
+            is_users = message.role == "user"
+            if is_users and message.origin and message.origin.kind == kind:
                 count += 1
-            elif (message.role == "user" and not message.origin) or (
-                in_a_row and message.role != "assistant"
-            ):
+            elif (is_users and not message.origin) or (in_a_row and message.role != "assistant"):
                 break
         return count
 
@@ -95,9 +100,7 @@ class LoopConversation:
         if origin.key and origin.key not in self.history.queued:
             return
         content = "\n".join(part for part in (turn.head, turn.body, turn.tail) if part)
-        before, after = (
-            len(part) + 1 if part and turn.body else len(part) for part in (turn.head, turn.tail)
-        )
+        before, after = (len(part) + bool(part and turn.body) for part in (turn.head, turn.tail))
         self.add(
             self.memory.long_texts.fit(Message("user", content, origin=origin, envelope=(before, after)))
         )
@@ -105,9 +108,7 @@ class LoopConversation:
     def add_answer(self, child: Delegated) -> None:
         """Adds a child's recorded answer, when no bus or call is left to bring it."""
         if (report := child.settled) and not child.delivered:
-            turn = report.turn or earlier_result(
-                child.agent_id, child.task, report.result, escape=bool(child.terms)
-            )
+            turn = report.turn or earlier_result(child.agent_id, child.task, report.result, bool(child.terms))
             self.add_turn(replace(turn, origin=child.origin))
 
     def close_calls(
@@ -162,22 +163,16 @@ class LoopConversation:
 
     def with_unique_ids(self, calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
         """Some servers send empty ids, or the same ones in every reply."""
-        history = self.history
+        used, aside = self.history.call_ids, self.history.side_calls
         unique: dict[str, ToolCall] = {}
         for call in calls:
-            call_id, number = call.id, history.window.base + len(history.call_ids) + len(unique)
-            while (
-                not call_id
-                or call_id in history.call_ids
-                or call_id in history.side_calls
-                or call_id in unique
-            ):
+            call_id, number = call.id, self.history.window.base + len(used) + len(unique)
+            while not call_id or call_id in used or call_id in aside or call_id in unique:
                 number += 1
                 call_id = f"call_r{number}"
-            is_sound = call_id == call.id and call.arguments.strip()
-            unique[call_id] = (
-                call if is_sound else ToolCall(call_id, call.name, call.arguments.strip() or "{}")
-            )
+            if call_id != call.id or not call.arguments.strip():
+                call = ToolCall(call_id, call.name, call.arguments.strip() or "{}")
+            unique[call_id] = call
         return tuple(unique.values())
 
 

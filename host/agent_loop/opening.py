@@ -19,7 +19,6 @@ from retinue.runs.budget import Budget
 from retinue.runs.cancel_scope import BLOCKED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Delegator
-from retinue.system.world import world_of
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import RunState
 
@@ -111,9 +110,7 @@ def _has_loose_ends(conversation: LoopConversation) -> bool:
     return bool(history.open_run or (left_over and not conversation.memory.draining))
 
 
-async def _prepare_recovery(
-    conversation: LoopConversation, find_delegators: FindDelegators
-) -> Sequence[Delegator]:
+async def _prepare_recovery(conversation: LoopConversation, find: FindDelegators) -> Sequence[Delegator]:
     run, history = conversation.run, conversation.history
     if not conversation.memory.recovered:
         for warning in run.transcript.warnings:
@@ -124,13 +121,12 @@ async def _prepare_recovery(
         return ()
     if (writer := run.transcript.writer) and not run.transcript.is_as_opened:
         await writer.read(run.transcript.read_unsettled)
-    return await find_delegators()
+    return await find()
 
 
 def _result_on_record(run: RunCore, state: RunState, closed: r.RunClosed, plan: Plan) -> RunResult:
     run.ledger.carry_over(closed.spent, None, 0)
-    run.denials, run.repeats_result = state.denials, True
-    run.reported = None if run.link else state.reported
+    run.denials, run.reported, run.repeats_result = state.denials, None if run.link else state.reported, True
     if run.link:
         run.link.reviewed = closed.reviewed
     result = RunResult(closed.outcome, state.answer, closed.reason, None, closed.detail, state.tool_uses)
@@ -144,11 +140,10 @@ async def _resume(
     run, history = conversation.run, conversation.history
     run.record(r.RunResumed(run_id=state.opened.run_id))
     plan = _on_stored_terms(run, plan, state.opened)
-    run.reported = None if run.link else state.reported
+    run.denials, run.reported = state.denials, None if run.link else state.reported
     below = run.transcript.spent_below()
     spent = add_spent(add_spent(state.inherited, state.spent), below)
     run.ledger.carry_over(spent, add_spent(history.budgeted, below), state.agents)
-    run.denials = state.denials
     run.start_clock(state.worked)
     if not run.link:
         await run.save()  # or a run that ends its process would never be seen to have been tried
@@ -156,30 +151,18 @@ async def _resume(
     return Opening(True, run.link.answer_format if run.link else plan.answer_format, owed if run.bus else [])
 
 
-def postpone(run: RunCore, plan: Plan) -> None:
+def postpone(conversation: LoopConversation, plan: Plan) -> None:
     """Leave a prompt in the inbox, where the next run finds it. Only the user's plain text can go there."""
-    if all(
-        message == Message("user", message.content, attachments=message.attachments)
-        for message in plan.messages
-    ):
+    if all(each == Message("user", each.content, attachments=each.attachments) for each in plan.messages):
         for message in plan.messages:
-            run.record(
-                r.Posted(
-                    id=world_of(run.loop).new_id("message"),
-                    text=message.content,
-                    attachments=message.attachments,
-                    **_terms(plan),
-                )
-            )
+            conversation.post(message.content, attachments=message.attachments, **_terms(plan))
 
 
 def _terms(plan: Plan) -> dict[str, Any]:
     """What the run is held to, as it is stored."""
-    return {
-        "output": plan.answer_format.schema if plan.answer_format else None,
-        "validates": bool(plan.answer_format and plan.answer_format.validates),
-        "budget": dataclasses.asdict(plan.budget) if plan.budget else None,
-    }
+    form = plan.answer_format
+    terms = {"budget": dataclasses.asdict(plan.budget)} if plan.budget else {}
+    return {"output": form.schema, "validates": form.validates, **terms} if form else terms
 
 
 def _on_stored_terms(run: RunCore, plan: Plan, stored: r.RunOpened | r.Posted) -> Plan:

@@ -23,7 +23,7 @@ async def start_afresh(conversation: LoopConversation, delegators: Sequence[Dele
     """Before a new run: the old children are settled, the old calls closed, and what is owed is said."""
     history = conversation.history
     for child in history.children.unsettled():
-        await _settle(conversation.run, child, _family_of(child, delegators))
+        await _settle(conversation.run, child, _delegator_of(child, delegators))
     conversation.close_calls(may_have_started(history), wording.OUTCOME_UNKNOWN, NEVER_RAN)
     conversation.close_side_calls()
     for id in list(history.operations) if history.open_run else ():
@@ -40,7 +40,7 @@ async def take_up(conversation: LoopConversation, delegators: Sequence[Delegator
     history = conversation.history
     resumed: dict[Delegator, list[Delegated]] = {}
     for child in history.children.unsettled():
-        delegator = _family_of(child, delegators)
+        delegator = _delegator_of(child, delegators)
         is_at_work = child.run == history.runs and not child.halted
         if not (is_at_work and delegator and delegator.can_resume(child)):
             await _settle(conversation.run, child, delegator)
@@ -63,7 +63,7 @@ def may_have_started(history: History) -> set[str]:
     return {call.call.id for call in history.open_calls() if call.started or call.done or call.child}
 
 
-def _family_of(child: Delegated, delegators: Sequence[Delegator]) -> Delegator | None:
+def _delegator_of(child: Delegated, delegators: Sequence[Delegator]) -> Delegator | None:
     return next((delegator for delegator in delegators if delegator.knows(child)), None)
 
 

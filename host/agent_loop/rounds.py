@@ -40,7 +40,6 @@ from retinue.runs.parts import Delegator, Workflow
 from retinue.stores.base import TranscriptError
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
-from retinue.system.world import world_of
 from retinue.transcript.history import TRUNCATED
 
 MAX_CUT_OFFS = 3
@@ -68,7 +67,7 @@ class Rounds:
         self._replayed: Collection[str] = ()
         self._interrupted: Collection[str] = ()
         self._round: ToolRound | None = None
-        self._aside: set[asyncio.Task[Any]] | None = None  # of the calls that go on beside the conversation
+        self._aside: tuple[asyncio.Task[Any], ...] = ()  # of the calls that go on beside the conversation
         self._mail: asyncio.Future[None] | None = None
         self._workflow: Workflow | None = None  # of the agent's own function
 
@@ -79,15 +78,14 @@ class Rounds:
         return ASK_USER in self._tools
 
     def post(self, text: str, urgent: bool) -> bool:
-        if not self._open or self._run.cancel_scope.stopped:
-            return False
-        self._run.record(
-            posted := r.Posted(id=world_of(self._run.loop).new_id("message"), text=text, urgent=urgent)
-        )
-        return self.hear(posted)
+        return self._is_listening and self.hear(self._conversation.post(text, urgent=urgent))
+
+    @property
+    def _is_listening(self) -> bool:
+        return self._open and not self._run.cancel_scope.stopped
 
     def hear(self, posted: r.Posted) -> bool:
-        if not self._open or self._run.cancel_scope.stopped:
+        if not self._is_listening:
             return False
         self.wake()
         if posted.urgent:
@@ -128,11 +126,11 @@ class Rounds:
 
     def keep_prompt(self) -> None:
         if not (self.has_begun or self._run.link):  # a child's is in its parent's transcript
-            postpone(self._run, self._plan)
+            postpone(self._conversation, self._plan)
 
     def leave(self) -> None:
         conversation, history = self._conversation, self._conversation.history
-        for task in list(self._aside or ()):
+        for task in self._aside:
             task.cancel()
         if self.has_begun:
             if history.calls or history.side_calls:
@@ -244,7 +242,7 @@ class Rounds:
                     continue
             if last.origin == MALFORMED:
                 self._ask_for_a_real_call()
-            elif await self._has_no_news() and (result := await self._answer(last)):
+            elif not await self._has_news() and (result := await self._answer(last)):
                 return result
 
     # A request
@@ -300,7 +298,7 @@ class Rounds:
             messages = conversation.history.view()
             if shorten := getattr(settings.provider, "shorten", None):
                 messages = shorten(messages)
-            request = Request((*instructions, *messages), without_idle_reader(tools, messages))
+            request = Request((*instructions, *messages), tools and without_idle_reader(tools, messages))
             requester = Requester(run, settings.limits)
             try:
                 reply = await requester.ask(settings.backends, request)
@@ -329,19 +327,16 @@ class Rounds:
         return ToolRound(self._conversation, self._tools, self._interrupted, self._keep_aside)
 
     def _keep_aside(self, task: "asyncio.Task[Any]") -> None:
-        self._aside = aside = self._aside or set()
-        aside.add(task)
+        self._aside = (task, *(each for each in self._aside if not each.done()))
         self._run.hold()
-        task.add_done_callback(aside.discard)
         task.add_done_callback(lambda _: self._run.release())
 
     async def _act(self) -> None:
-        conversation, limits = self._conversation, self._conversation.settings.limits
-        reply = next(
-            each for each in reversed(conversation.history.window.messages) if each.role == "assistant"
-        )
+        conversation, settings = self._conversation, self._conversation.settings
+        limits, messages = settings.limits, conversation.history.window.messages
+        reply = next(each for each in reversed(messages) if each.role == "assistant")
         self._rounds += 1
-        repeats = self._repeats.count(reply.tool_calls, self._conversation.settings.identical_call_exempt)
+        repeats = self._repeats.count(reply.tool_calls, settings.identical_call_exempt)
         if self._rounds > limits.max_rounds:
             await self._last_words("max-rounds", f"it used its {limits.max_rounds} rounds of tool calls")
         if repeats > limits.max_identical_calls:
@@ -349,8 +344,8 @@ class Rounds:
             await self._last_words(
                 "repeated-calls", f"it called {name} with the same arguments in {repeats} rounds in a row"
             )
-        giving_up = getattr(self._conversation.settings.provider, "giving_up", None)
-        if giving_up and (words := giving_up(conversation.history.window.messages)):
+        giving_up = getattr(settings.provider, "giving_up", None)
+        if giving_up and (words := giving_up(messages)):
             conversation.close_calls((), "", wording.NEVER_RAN)
             conversation.add(Message("assistant", words))
             raise LimitReached("circling", "it kept starting agents, and they got no further", words)
@@ -396,22 +391,19 @@ class Rounds:
         conversation.add_notice(kind, notice)
         return True
 
-    async def _has_no_news(self) -> bool:
+    async def _has_news(self) -> bool:
+        """Waits for the children and calls that are still under way, if any."""
         run, history = self._run, self._conversation.history
         quiet = True
-        try:
-            if run.bus and run.bus.used and not history.inbox:
-                self._mail = run.loop.create_future()
-                quiet = await park(run, run.bus, self._conversation.settings, self._mail)
-            if quiet and history.side_calls and not history.inbox:
-                self._mail = run.loop.create_future()
-                with run.clock, resting():
-                    await self._mail
-                quiet = False
-        finally:
-            self._mail = None
+        if run.bus and run.bus.used and not history.inbox:
+            self._mail = run.loop.create_future()
+            quiet = await park(run, run.bus, self._conversation.settings, self._mail)
+        if quiet and history.side_calls and not history.inbox:
+            self._mail, quiet = run.loop.create_future(), False
+            with run.clock, resting():
+                await self._mail
         check_not_stopped(run)  # an ancestor's stop quiets the bus too, and may do so before it gets here
-        return quiet and not history.inbox
+        return bool(history.inbox) or not quiet
 
     async def _answer(self, last: Message) -> RunResult | None:
         """None if the model has been sent back to work."""

@@ -51,16 +51,14 @@ async def _ask(
     most: int,
     room: float,
 ) -> str:
-    instructions = Message(
-        "system", wording.SUMMARISE.format(words=max(30, min(1500, most // _CHARACTERS_PER_WORD)))
-    )
+    words = max(30, min(1500, most // _CHARACTERS_PER_WORD))
+    instructions = Message("system", wording.SUMMARISE.format(words=words))
     room = min(room, len(wording.as_text(messages)) / _SHARES_OF_ROOM[0] + 1)
     for share in _SHARES_OF_ROOM:
+        requester = Requester(conversation.run, conversation.settings.limits, aside=True)
         request = Request((instructions, Message("user", _within(messages, room * share))))
         try:
-            reply = await Requester(conversation.run, conversation.settings.limits, aside=True).ask(
-                backends, request
-            )
+            reply = await requester.ask(backends, request)
         except BackendError as error:
             if error.kind != "overflow" or share == _SHARES_OF_ROOM[-1]:
                 raise

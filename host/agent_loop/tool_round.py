@@ -1,7 +1,7 @@
 """The road of a tool call: hooks, rules, prompt, store that it starts, run, wait, hooks, record."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,6 @@ from retinue.runs.activity import Strand
 from retinue.runs.calls import BATCH, CALL_ID, CallBatch, check_may_go_on, check_not_stopped
 from retinue.runs.context import no_deadline, resting
 from retinue.runs.parts import Order
-from retinue.system.world import world_of
 from retinue.tools.base import execute_safely, matches
 from retinue.tools.later import late_result
 from retinue.tools.policy import denied_by_hook
@@ -89,9 +88,7 @@ class ToolRound:
 
     async def execute(self, remark: str = "") -> None:
         """`remark` follows the last result."""
-        batches = list(
-            _batches(list(self._conversation.history.calls.values()), self._settings.concurrent_tools)
-        )
+        batches = _batches(self._conversation.history.calls.values(), self._settings.concurrent_tools)
         for calls in batches:
             check_may_go_on(self._run)
             self.attempted += len(calls)
@@ -178,10 +175,12 @@ class ToolRound:
 
     def take_up_aside(self, known: OpenCall) -> None:
         """Makes again a call that was set aside before a restart."""
-        flight = self._launch([known])
-        if activity := self._run.shared.activity:
-            flight.batch.strand = Strand(activity)
-        self._keep_aside(self._run.loop.create_task(self._tell_outcome(flight)))
+        self._keep_aside(self._run.loop.create_task(self._tell_outcome(self._launch_aside(known))))
+
+    def _launch_aside(self, known: OpenCall, order: Order | None = None) -> _Flight:
+        flight, activity = self._launch([known]), self._run.shared.activity
+        flight.batch.order, flight.batch.strand = order, Strand(activity) if activity else None
+        return flight
 
     async def run_aside(self, call: ToolCall, order: Order) -> r.CallEnded:
         """A call that code makes. If a restart cut it short, it is taken up where it was."""
@@ -193,10 +192,7 @@ class ToolRound:
         known = side_calls[call.id]
         self._interrupted = (call.id,) if known.started else ()
         run.publish(ToolStarted(call.id, call.name, call.arguments), again=not is_new)
-        flight = self._launch([known])
-        flight.batch.order = order
-        if activity := run.shared.activity:
-            flight.batch.strand = Strand(activity)
+        flight = self._launch_aside(known, order)
         if order.within and run.rounds:
             run.rounds.hurry()
         run.hold()
@@ -236,13 +232,9 @@ class ToolRound:
             call = each.call
             result = results[index] if results else ToolResult(call.id, self._unknown(flight), True)
             run.record(r.CallEnded(result=ToolResult(call.id, "", result.is_error)))
-            outcome = r.Posted(
-                id=world_of(run.loop).new_id("message"),
-                text=f"{wording.outcome_of(call, result.is_error)}\n{result.content}",
-                attachments=result.attachments,
-                origin=Origin(kind="outcome", call_id=call.id),
-            )
-            run.record(outcome)
+            text = f"{wording.outcome_of(call, result.is_error)}\n{result.content}"
+            origin = Origin(kind="outcome", call_id=call.id)
+            self._conversation.post(text, attachments=result.attachments, origin=origin)
             run.publish(ToolEnded(call.id, call.name, result.content, result.is_error))
         if run.rounds:
             run.rounds.wake()
@@ -318,9 +310,8 @@ class ToolRound:
                 batch.doubted[known.call.id] = asked[-1].opened.doubt
             if any(each.answer and each.answer.arguments for each in asked):
                 return known.cleared
-            if not asked or (
-                (approvals := self._run.shared.approvals) and asked[-1].opened.host == approvals.host
-            ):
+            approvals = self._run.shared.approvals
+            if not asked or (approvals and asked[-1].opened.host == approvals.host):
                 return None
         expand = getattr(self._settings.provider, "expand", None)
         return expand(known.call) if expand else known.call
@@ -341,14 +332,14 @@ class ToolRound:
         return await execute_safely(provider, calls)
 
 
-def _batches(calls: Sequence[OpenCall], concurrent: Sequence[str]) -> Iterator[list[OpenCall]]:
-    together = {name for name in {each.call.name for each in calls} if matches(name, concurrent)} - {
-        READ_OVERFLOW
-    }
-    batch: list[OpenCall] = []
+def _batches(calls: Collection[OpenCall], concurrent: Sequence[str]) -> list[list[OpenCall]]:
+    """Neighbours that may run at once share a batch."""
+    names = {each.call.name for each in calls} - {READ_OVERFLOW}
+    together = {name for name in names if matches(name, concurrent)}
+    batches: list[list[OpenCall]] = []
     for each in calls:
-        if batch and not (each.call.name in together and batch[-1].call.name in together):
-            yield batch
-            batch = []
-        batch.append(each)
-    yield batch
+        if batches and each.call.name in together and batches[-1][-1].call.name in together:
+            batches[-1].append(each)
+        else:
+            batches.append([each])
+    return batches

@@ -1,6 +1,6 @@
 """Models. A provider's SDK is imported when a backend first sends a request."""
 
-from retinue.backends.anthropic.backend import Anthropic
+from retinue.backends.anthropic import Anthropic
 from retinue.backends.base import Backend, BackendError
 from retinue.backends.local.backend import Local
 from retinue.backends.openai.backend import OpenAI

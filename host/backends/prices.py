@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from retinue.backends.loading import load_aside
 from retinue.backends.settings import ConfigurationError
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
 
 _KEPT_FOR_OUTPUT = 128_000  # tokens of a large GPT's window, which its input may not use
-_NOTHING_SPENT = Spent()
 _RATE_NAMES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 
 
@@ -77,7 +76,7 @@ class Price:
 
     def with_cost(self, spent: Spent | None) -> Spent | None:
         """`None` if nothing was reported. The provider's own figure stands."""
-        if spent is None or spent == _NOTHING_SPENT:
+        if spent is None or spent == Spent():
             return None
         return spent if spent.cost is not None else replace(spent, cost=self.cost(spent))
 
@@ -90,14 +89,9 @@ class Price:
             return None
         from genai_prices import Usage
 
+        tokens = {name: count for name, count in asdict(spent).items() if name != "cost"}
         try:
-            usage = Usage(
-                input_tokens=spent.input_tokens,
-                output_tokens=spent.output_tokens,
-                cache_read_tokens=spent.cache_read_tokens,
-                cache_write_tokens=spent.cache_write_tokens,
-            )
-            return float(listing.model.calc_price(usage, listing.provider).total_price)
+            return float(listing.model.calc_price(Usage(**tokens), listing.provider).total_price)
         except ValueError:  # Figures that contradict each other must not cost the caller its reply.
             return None
 

@@ -86,7 +86,7 @@ class RemoteBackend(ServedBackend):
         """The same model reasoning at that level, from `low` to `max`. None if it has no such option."""
         if (options := self._effort_options(level)) is None:
             return None
-        if level not in self._by_effort:  # so that all agents at one level share a throttle
+        if level not in self._by_effort:  # so that all agents at one level share what its 429s teach
             sibling: Self = copy.copy(self)
             sibling._options, sibling._by_effort = self._options | options, {}
             self._by_effort[level] = sibling

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from retinue.backends.anthropic.backend import Anthropic, Bedrock, Vertex
+from retinue.backends.anthropic import Anthropic, Bedrock, Vertex
 from retinue.backends.local.backend import Local
-from retinue.backends.ollama.backend import Ollama
+from retinue.backends.ollama import Ollama
 from retinue.backends.openai.backend import Azure, OpenAI
 from retinue.backends.pydantic_ai.backend import PydanticAI
 from retinue.backends.settings import ConfigurationError, Key

@@ -14,7 +14,7 @@ from retinue.stores.base import EVENTS, Logs
 from retinue.stores.base import TranscriptError as TranscriptError
 from retinue.stores.session_files import SessionFiles
 from retinue.transcript.attachments import MARK, put_bytes_back
-from retinue.transcript.upgrade import upgraded
+from retinue.transcript.upgrade import Upgrade
 
 _LINE_START = b'{"v":'
 CURRENT_LINE = b'{"v":%d,' % FORMAT_VERSION
@@ -56,22 +56,14 @@ def read_records(
 
     `blob` gives the bytes of attachments, without which a record that has one cannot be typed.
     """
-    return upgraded(_as_written(lines, name, on_torn, after, blob))
-
-
-def _as_written(
-    lines: Iterable[bytes],
-    name: str,
-    on_torn: Callable[[], object] | None,
-    after: int | None,
-    blob: Blob | None,
-) -> Iterator[Record]:
-    fault = None
+    fault, upgrade = None, Upgrade()
     for number, line in enumerate(lines, (after or 0) + 1):
         if fault:
             raise fault
         try:
-            record = _read_record(line, name)
+            if not line.startswith(CURRENT_LINE):
+                _refuse_newer(line, name)
+            record = _decode(line)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             fault = TranscriptError(f"{name}, line {number}, is not a transcript record: {error}")
             if number == 1 and not _LINE_START.startswith(line[: len(_LINE_START)]):
@@ -81,32 +73,30 @@ def _as_written(
             raise TranscriptError(f"{name} has lost its line {number}: the next one is {record.id}")
         if blob and MARK in line:
             put_bytes_back(record, blob)
-        yield record
+        if record.v == FORMAT_VERSION:
+            yield record
+        else:
+            yield from upgrade.of(record)
     if fault:
         logger.warning("The last line of {} is cut short, and is left out.", name)
         if on_torn:
             on_torn()
 
 
-def _read_record(line: bytes, name: str) -> Record:
-    if (
-        not line.startswith(CURRENT_LINE)
-        and (version := msgspec.json.decode(line, type=_Versioned).v) > FORMAT_VERSION
-    ):
+def _refuse_newer(line: bytes, name: str) -> None:
+    if (version := msgspec.json.decode(line, type=_Versioned).v) > FORMAT_VERSION:
         raise TranscriptError(
             f"{name} has format version {version}, and this Retinue reads up to "
             f"version {FORMAT_VERSION}: upgrade it"
         )
-    return _decode(line)
 
 
-def read_file(path: Path, on_torn: Callable[[], object] | None = None) -> list[Record]:
+def read_file(path: Path) -> list[Record]:
     if not path.is_file():
-        raise TranscriptError(
-            f"cannot read {path}: {'Is a directory' if path.is_dir() else 'No such file or directory'}"
-        )
+        why = "Is a directory" if path.is_dir() else "No such file or directory"
+        raise TranscriptError(f"cannot read {path}: {why}")
     files = SessionFiles(path)
-    return list(read_log(files, files.id, "", str(path), on_torn))
+    return list(read_log(files, files.id, "", str(path)))
 
 
 def last_number(newest_first: Iterator[bytes], conversation: str) -> int:

@@ -51,10 +51,7 @@ class Transcript:
     )  # fmt: skip
 
     def __init__(
-        self,
-        writer: Writer | None = None,
-        log: str = "",
-        meta: Mapping[str, Any] | None = None,
+        self, writer: Writer | None = None, log: str = "", meta: Mapping[str, Any] | None = None
     ) -> None:
         self.writer, self.log, self.loaded = writer, log, writer is None
         self.history = History(dict(meta)) if meta else History()

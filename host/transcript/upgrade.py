@@ -5,7 +5,7 @@ a denial. Its checkpoints hold a history of another shape. Its earliest runs did
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,25 +16,26 @@ from retinue.protocol.records import EXCERPT_LIMIT, FORMAT_VERSION, Record
 _UNREAD = re.compile(r"^\d+ messages that you have not read did not fit.*", re.MULTILINE)
 
 
-def upgraded(records: Iterable[Record]) -> Iterator[Record]:
-    """One log's records, in order. A converted one keeps its id, so ids may then skip or repeat."""
-    ended: set[tuple[Any, Any]] = set()
-    records_starts = True
-    for record in records:
-        if record.v == FORMAT_VERSION:
-            yield record
-            continue
+class Upgrade:
+    """Converts one log's older records, in order. Each keeps its id, so ids may then skip or repeat."""
+
+    def __init__(self) -> None:
+        self._ended: set[tuple[Any, Any]] = set()
+        self._records_starts = True
+
+    def of(self, record: Record) -> Iterator[Record]:
         record, payload = replace(record, v=FORMAT_VERSION), record.payload
         if record.type == "checkpoint":
-            continue
+            return
         if not isinstance(payload, dict):
             yield record
         elif record.type == "subagent-report":
-            ended.add(_child(payload))
-            yield replace(record, type="subagent-settled", payload=_renamed(payload, "text", "result"))
+            self._ended.add(_child(payload))
+            renamed = {"result" if key == "text" else key: value for key, value in payload.items()}
+            yield replace(record, type="subagent-settled", payload=renamed)
         elif record.type == "subagent-settled":
-            if _child(payload) in ended:
-                continue
+            if _child(payload) in self._ended:
+                return
             # A nearly full disk took the excerpt alone. If that is cut, the child's own log has the whole.
             is_whole = len(str(payload.get("result", ""))) < EXCERPT_LIMIT
             yield record if is_whole else replace(record, type="subagent-halted")
@@ -44,18 +45,14 @@ def upgraded(records: Iterable[Record]) -> Iterator[Record]:
             yield replace(record, payload=payload | {"aside": {"unread": unread[0]}})
         else:
             if record.type == "run-started":
-                records_starts = payload.pop("durable", False)
+                self._records_starts = payload.pop("durable", False)
             yield record
-            if record.type == "message" and not records_starts:
+            if record.type == "message" and not self._records_starts:
                 yield from _starts(record)
 
 
 def _child(payload: dict[str, Any]) -> tuple[Any, Any]:
     return str(payload.get("agent-id")), str(payload.get("generation", 1))
-
-
-def _renamed(payload: dict[str, Any], old: str, new: str) -> dict[str, Any]:
-    return {new if key == old else key: value for key, value in payload.items()}
 
 
 def _starts(reply: Record) -> Iterator[Record]:

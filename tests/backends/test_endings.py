@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retinue.backends.openai.chat_stream import ChunkReader
+from retinue.backends.openai.chat import ChunkReader
 from retinue.backends.reply import reader
 from retinue.backends.transport import endpoint
 from retinue.protocol import ToolCall

@@ -5,14 +5,13 @@ import re
 from typing import Any, Literal, Unpack
 
 from retinue.backends.openai import chat, responses
-from retinue.backends.openai.chat_stream import ChunkReader
-from retinue.backends.openai.responses_stream import ResponseReader
 from retinue.backends.remote import COMMON_EFFORT, Exchange, Keywords, RemoteBackend
 from retinue.backends.request.history import results_unattached, tidy
 from retinue.backends.settings import AZURE, OPENAI, ConfigurationError
 from retinue.protocol import Request
 
 _OPENAIS_MODEL = re.compile(r"gpt-\d|o\d")
+_NEVER_REASONS = re.compile(r"(ft:)?(gpt-[34]|chatgpt)|.*-chat")
 _REASONS = re.compile(r"(?:^|[/:])(?:o[34]|o1(?!-mini|-preview)|gpt-(?:[5-9]|oss))(?!.*-chat)")
 
 
@@ -66,23 +65,35 @@ class OpenAI(RemoteBackend):
         settings = self._settings
         tools = self._declarations.of(request.tools, chat.MAX_TOOLS)
         writer = chat.Messages(self._provider, self.model, settings.host)
+        # OpenAI's reasoning models refuse the cap's old name, and many other servers ignore the new one.
+        has_new_name = settings.host.endswith((".openai.com", ".azure.com"))
         fields: dict[str, Any] = {
             "prompt_cache_key": _cache_key(request) if settings.first_party else None,
-            **chat.fields(settings.host, tools, self._max_output_tokens, self._options),
+            "tools": [{"type": "function", "function": tool._asdict()} for tool in tools],
+            "stream_options": {"include_usage": True},
+            "max_completion_tokens" if has_new_name else "max_tokens": self._max_output_tokens,
+            **self._options,
             "messages": list(map(writer.item, tidy(results_unattached(request.messages), writer.valid_id))),
         }
         cap = fields.get("max_completion_tokens") or fields.get("max_tokens")
-        return Exchange("/chat/completions", fields, ChunkReader({tool.name for tool in tools}, cap))
+        return Exchange("/chat/completions", fields, chat.ChunkReader({tool.name for tool in tools}, cap))
 
     def _responses(self, request: Request) -> Exchange:
         tools, writer = self._declarations.of(request.tools), responses.Items(self._provider, self.model)
         is_openai = self._settings.official or _OPENAIS_MODEL.match(self.model)
         fields: dict[str, Any] = {
             "prompt_cache_key": _cache_key(request) if is_openai else None,
-            **responses.fields(self.model, tools, self._max_output_tokens, self._options),
+            # Left to itself the server makes a schema strict, and then every optional argument is filled in.
+            "tools": [{"type": "function", **tool._asdict(), "strict": False} for tool in tools],
+            "store": False,
+            "include": None if _NEVER_REASONS.match(self.model) else ["reasoning.encrypted_content"],
+            "max_output_tokens": self._max_output_tokens,
+            **self._options,
             "input": writer.items(tidy(request.messages, writer.valid_id, writer.layout)),
         }
-        return Exchange("/responses", fields, ResponseReader(self.model, fields["max_output_tokens"]))
+        return Exchange(
+            "/responses", fields, responses.ResponseReader(self.model, fields["max_output_tokens"])
+        )
 
 
 class Azure(OpenAI):

@@ -1,1 +1,0 @@
-"""Claude's messages protocol, and the services that speak it."""
