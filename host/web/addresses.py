@@ -30,7 +30,7 @@ class Addresses:
         """Connect to these, not to the name: asked again, it could stand for another address."""
         found = await thread_future(lambda: _resolve(host))
         if host not in self._names and not all(self._permits(ip_address(each)) for each in found):
-            raise ToolError(wording.private(host))
+            raise ToolError(wording.PRIVATE.format(host))
         return found
 
     def _permits(self, address: IPv4Address | IPv6Address) -> bool:

@@ -3,14 +3,14 @@
 import asyncio
 import re
 import ssl
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from msgspec import Meta
 
-from retinue.protocol import ToolCall, ToolResult, ToolSpec
-from retinue.protocol.text import describe
+from retinue.protocol.text import describe, one_line
 from retinue.runs.context import in_thread
 from retinue.tools import ToolError, Tools
 from retinue.tools.rules_subjects import domain_of
@@ -37,20 +37,14 @@ class _Page(NamedTuple):
     is_cut: bool = False
 
 
-class WebFetch:
+class WebFetch(Tools):
     """Fetches public addresses, and the host names and networks in `allow_private`.
 
     It asks nobody itself: a `Policy` around it asks by domain.
     """
 
     def __init__(self, *, allow_private: Iterable[str] = ()) -> None:
-        self._tools = Tools(_Fetcher(Addresses(allow_private)).web_fetch)
-
-    async def tools_for_llm(self) -> list[ToolSpec]:
-        return await self._tools.tools_for_llm()
-
-    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        return await self._tools.execute_tool_calls(calls)
+        super().__init__(_Fetcher(Addresses(allow_private)).web_fetch)
 
 
 class _Fetcher:
@@ -71,19 +65,19 @@ class _Fetcher:
             async with asyncio.timeout(SECONDS):
                 page = await self._follow(url, verify)
         except TimeoutError:
-            raise ToolError(wording.timed_out(SECONDS)) from None
+            raise ToolError(wording.TIMED_OUT.format(SECONDS)) from None
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
-            raise ToolError(wording.unreachable(describe(error))) from None
+            raise ToolError(wording.UNREACHABLE.format(one_line(describe(error), 300))) from None
         if page.location:
-            return wording.moved(page.location)
+            return wording.MOVED.format(one_line(page.location, 4000))
         text = await in_thread(lambda: _markdown(page.text)) if page.is_html else page.text
         if page.status >= 400:
-            raise ToolError(wording.refused(page.status, text))
+            raise ToolError(wording.REFUSED.format(page.status, one_line(text, 500)).strip())
         if offset and offset >= len(text):
-            raise ToolError(wording.past_end(len(text)))
-        end = offset + PAGE_CHARACTERS
-        note = wording.more(end) if end < len(text) else wording.cut(BYTES) if page.is_cut else ""
-        return (text[offset:end] or wording.EMPTY) + note
+            raise ToolError(wording.PAST_END.format(len(text)))
+        if (end := offset + PAGE_CHARACTERS) < len(text):
+            return text[offset:end] + wording.MORE.format(end)
+        return (text[offset:] or wording.EMPTY) + (wording.CUT.format(BYTES >> 20) if page.is_cut else "")
 
     async def _follow(self, url: str, verify: ssl.SSLContext) -> _Page:
         """Only within one domain. Another takes a new call, so that the rules see it."""
@@ -101,13 +95,11 @@ class _Fetcher:
 def _checked(url: str) -> tuple["httpx2.URL", str]:
     import httpx2
 
-    try:
+    with suppress(ValueError, httpx2.InvalidURL):
         target, domain = httpx2.URL(url.strip()), domain_of(url)
-    except (ValueError, httpx2.InvalidURL):
-        raise ToolError(wording.bad_url(url)) from None
-    if target.scheme not in ("http", "https") or target.userinfo:
-        raise ToolError(wording.bad_url(url))
-    return target.copy_with(host=domain), domain  # the very host that the rules judged
+        if target.scheme in ("http", "https") and not target.userinfo:
+            return target.copy_with(host=domain), domain  # the very host that the rules judged
+    raise ToolError(wording.BAD_URL.format(one_line(url, 200)))
 
 
 @cache
@@ -149,7 +141,7 @@ async def _read(response: "httpx2.Response") -> _Page:
         return _Page(response.status_code, response.headers["Location"])
     kind = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
     if not _TEXT.fullmatch(kind):
-        raise ToolError(wording.not_text(kind))
+        raise ToolError(wording.NOT_TEXT.format(one_line(kind, 100)))
     body = bytearray()
     async for chunk in response.aiter_bytes():
         body += chunk

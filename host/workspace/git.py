@@ -3,7 +3,6 @@
 import os
 import shutil
 from functools import lru_cache
-from pathlib import Path
 from threading import Event
 
 from retinue.processes.environment import environment
@@ -48,23 +47,3 @@ def git(
 def _program(path: str | None) -> str:
     """It is looked up once, since a sandboxed command can put a `git` in a project's folder on the path."""
     return shutil.which("git", path=path) or "git"
-
-
-def current_branch(root: str | os.PathLike[str]) -> str | None:
-    """Read from git's files, with no process. None outside a repository and on a detached HEAD."""
-    folder = Path(os.path.abspath(root))
-    try:
-        entry = next(above / ".git" for above in (folder, *folder.parents) if (above / ".git").exists())
-        if entry.is_file():  # a worktree or a submodule
-            entry = entry.parent / _first_line(entry).removeprefix("gitdir: ")
-        head = _first_line(entry / "HEAD")
-    except (StopIteration, OSError, ValueError):
-        return None
-    branch = head.removeprefix("ref: refs/heads/")
-    # A repository that keeps its refs in a reftable has only the placeholder `.invalid` here.
-    return None if branch in (head, ".invalid") else branch
-
-
-def _first_line(file: Path) -> str:
-    with file.open(encoding="utf-8", errors="replace") as lines:
-        return lines.readline(limits.PATH_CHARACTERS).strip()

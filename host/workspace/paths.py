@@ -30,10 +30,15 @@ class Bounds(NamedTuple):
     hidden: Callable[[Path], bool] | None = None
 
     def for_reading(self, path: str) -> Path:
-        real = self._resolve(path)
-        if not self.may_read(real):
-            raise ToolError(wording.outside(path, str(self.root)))
-        self._refuse_hidden(path, real, reading=True)
+        return self._checked(path, reading=True)
+
+    def for_listing(self, path: str) -> Path:
+        return self._checked(path, reading=False)
+
+    def for_writing(self, path: str) -> Path:
+        real = self.for_listing(path)
+        if any(part.casefold() == ".git" for part in real.relative_to(self.root).parts):
+            raise wording.refusal(wording.INSIDE_GIT, path)
         return real
 
     def hides(self, path: Path, *, reading: bool = False) -> bool:
@@ -56,19 +61,6 @@ class Bounds(NamedTuple):
     def may_read(self, real: Path) -> bool:
         return real.is_relative_to(self.root) or self._opened(real)
 
-    def for_listing(self, path: str) -> Path:
-        real = self._resolve(path)
-        if not real.is_relative_to(self.root):
-            raise ToolError(wording.outside(path, str(self.root)))
-        self._refuse_hidden(path, real, reading=False)
-        return real
-
-    def for_writing(self, path: str) -> Path:
-        real = self.for_listing(path)
-        if any(part.casefold() == ".git" for part in real.relative_to(self.root).parts):
-            raise ToolError(wording.inside_git(path))
-        return real
-
     def shown(self, path: str) -> str:
         return path.removeprefix(os.path.join(self.root, ""))
 
@@ -80,19 +72,19 @@ class Bounds(NamedTuple):
             for place in (folder, os.path.realpath(folder))
         )
 
-    def _refuse_hidden(self, path: str, real: Path, *, reading: bool) -> None:
-        named = Path(os.path.normpath(self.root / path))
-        if any(self.hides(each, reading=reading) for each in {named, real}):
-            raise ToolError(wording.hidden(path))
-
-    def _resolve(self, path: str) -> Path:
+    def _checked(self, path: str, *, reading: bool) -> Path:
         if len(path) > limits.PATH_CHARACTERS or "\0" in path:
             raise ToolError(wording.BAD_PATH)
-        real = os.path.realpath(self.root / path)
+        real = Path(os.path.realpath(self.root / path))
+        is_inside = self.may_read(real) if reading else real.is_relative_to(self.root)
         # At a symlink loop realpath gives up, and may hand back the rest of the path unresolved.
-        if os.path.realpath(real) != real:
-            raise ToolError(wording.outside(path, str(self.root)))
-        return Path(real)
+        if not is_inside or os.path.realpath(real) != str(real):
+            raise wording.refusal(wording.OUTSIDE, path, wording.named(str(self.root)))
+        if any(
+            self.hides(each, reading=reading) for each in {Path(os.path.normpath(self.root / path)), real}
+        ):
+            raise wording.refusal(wording.HIDDEN, path)
+        return real
 
 
 @contextmanager
@@ -101,21 +93,21 @@ def explained(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ToolError(wording.os_refusal(path, error)) from error
+        raise wording.refusal(wording.SYSTEM_REFUSED, path, error.strerror or error) from error
 
 
 def require_regular(status: os.stat_result, path: str) -> None:
     if stat.S_ISDIR(status.st_mode):
-        raise ToolError(wording.is_folder(path))
+        raise wording.refusal(wording.IS_FOLDER, path)
     if not stat.S_ISREG(status.st_mode):
-        raise ToolError(wording.not_regular(path))
+        raise wording.refusal(wording.NOT_REGULAR, path)
 
 
 @contextmanager
 def open_text_file(real: Path, path: str) -> Iterator[BinaryIO]:
     with open_file(real, path) as file:
         if b"\0" in file.read(_SNIFFED_BYTES):
-            raise ToolError(wording.binary(path))
+            raise wording.refusal(wording.BINARY, path)
         file.seek(0)
         yield file
 

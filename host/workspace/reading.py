@@ -2,57 +2,80 @@
 
 import io
 import time
+from collections.abc import MutableMapping
+from pathlib import Path
 from threading import Event
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from retinue.processes.blocking import check
 from retinue.protocol.attachments import LARGEST_ATTACHMENT, Attachment, media_type_of
+from retinue.protocol.limits import MAX_RESULT_CHARACTERS
 from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.paths import Bounds, explained, open_file, open_text_file
+from retinue.workspace.writing import digest_of
 
 _CHUNK = 2**16
 
 
-def read_attachment(bounds: Bounds, path: str) -> Attachment | None:
-    """The file, if it is an image or a PDF. It is named by its path, which tells two of one name apart."""
-    with explained(path), open_file(real := bounds.for_reading(path), path) as file:
+class Span(NamedTuple):
+    """The part of a file that is wanted. With `whole`, code gets all of that, and no notes."""
+
+    offset: int
+    column: int
+    limit: int | None
+    whole: bool
+
+
+def read(
+    bounds: Bounds, path: str, span: Span, seen: MutableMapping[str, str], stop: Event
+) -> str | Attachment:
+    """`seen` gets the file's digest, which lets the agent replace the file."""
+    with explained(path):
+        name = bounds.shown(str(real := bounds.for_reading(path)))
+        digest = digest_of(real)  # first, so that a change in between counts as unseen
+        news = {name: digest} if digest else {}
+        if span.offset == span.column == 1:  # even if it is refused, or no binary file could ever be replaced
+            seen.update(news)
+        result = _attachment(real, path, name) or _page(real, path, span, stop)
+    seen.update(news)
+    return result
+
+
+def _attachment(real: Path, path: str, name: str) -> Attachment | None:
+    """The file, if it is an image or a PDF."""
+    with open_file(real, path) as file:
         if not media_type_of(head := file.read(12)):
             return None
-        data = head + file.read(LARGEST_ATTACHMENT)
-    try:
-        return Attachment(data, name=bounds.shown(str(real)))
-    except ValueError as error:
-        raise ToolError(f"{error}.") from None
+        try:
+            return Attachment(head + file.read(LARGEST_ATTACHMENT), name=name)
+        except ValueError as error:
+            raise ToolError(f"{error}.") from None
 
 
-def read_page(bounds: Bounds, path: str, offset: int, limit: int, column: int, stop: Event) -> str:
-    with (
-        explained(path),
-        open_text_file(bounds.for_reading(path), path) as raw,
-        io.TextIOWrapper(raw, encoding="utf-8-sig", errors="replace") as file,
-    ):
+def _page(real: Path, path: str, span: Span, stop: Event) -> str:
+    offset, column, limit, whole = span
+    room = size = MAX_RESULT_CHARACTERS if whole else limits.PAGE_CHARACTERS
+    rows: list[str] = []
+    with open_text_file(real, path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "replace") as file:
         _skip_to(file, offset, column, stop)
-        rows: list[str] = []
-        room = limits.PAGE_CHARACTERS
-        number = offset
-        while line := file.readline(limits.PAGE_CHARACTERS + 1):
-            text = line.removesuffix("\n")
+        while not (whole and len(rows) == limit) and (line := file.readline(size + 1)):
+            check(stop)
+            number, text = offset + len(rows), line.removesuffix("\n")
             row = f"{number}\t{text}"
+            if whole and len(row) > room:
+                raise ToolError(wording.TOO_MUCH_FOR_CODE.format(size, "characters"))
             if rows and (len(rows) == limit or len(row) > room):
-                return "\n".join([*rows, wording.more_lines(number)])
-            if len(text) > limits.PAGE_CHARACTERS:
-                return f"{row[:-1]}\n{wording.more_of_line(number, column + limits.PAGE_CHARACTERS)}"
+                return "\n".join([*rows, wording.MORE_LINES.format(number)])
+            if len(text) > size:
+                return f"{row[:-1]}\n{wording.MORE_OF_LINE.format(number, column + size)}"
             rows.append(row)
             room -= len(row) + 1
-            number += 1
-    if rows:
-        return "\n".join(rows)
-    if column > 1:
-        raise ToolError(wording.past_last_column(offset, column))
-    if offset > 1:
-        raise ToolError(wording.past_last_line(offset, offset - 1))
-    return wording.EMPTY_FILE
+    if not rows and column > 1:
+        raise ToolError(wording.PAST_LAST_COLUMN.format(offset, column))
+    if not rows and offset > 1:
+        raise ToolError(wording.PAST_LAST_LINE.format(offset, offset - 1))
+    return "\n".join(rows) if rows or whole else wording.EMPTY_FILE
 
 
 def _skip_to(file: TextIO, offset: int, column: int, stop: Event) -> None:
@@ -67,12 +90,12 @@ def _skip_to(file: TextIO, offset: int, column: int, stop: Event) -> None:
     passed, within_line = 0, False
     while passed < offset - 1:
         if not (piece := advance(_CHUNK)):
-            raise ToolError(wording.past_last_line(offset, passed + within_line))
+            raise ToolError(wording.PAST_LAST_LINE.format(offset, passed + within_line))
         within_line = not piece.endswith("\n")
         passed += not within_line
     left = column - 1
     while left:
         piece = advance(min(left, _CHUNK))
         if not piece or piece.endswith("\n"):
-            raise ToolError(wording.past_last_column(offset, column))
+            raise ToolError(wording.PAST_LAST_COLUMN.format(offset, column))
         left -= len(piece)

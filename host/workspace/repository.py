@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from retinue.workspace import limits
+
 _CREDENTIAL = re.compile(r"(?im)^[ \t]*extraheader[ \t]*=.*|(?<=://)([^/\s:@]*:[^/\s@]+|[^/\s:@]{20,})@")
 _LONGEST_FILE = 2**20
 
@@ -19,21 +21,39 @@ class Repository(NamedTuple):
     shared: Path
 
 
+def current_branch(root: str | os.PathLike[str]) -> str | None:
+    """It is `None` outside a repository, and on a detached HEAD."""
+    found = _claimed(Path(os.path.abspath(root)))
+    head = text_of(found.own / "HEAD").strip() if found else ""
+    branch = head.removeprefix("ref: refs/heads/")[: limits.PATH_CHARACTERS].encode(errors="replace").decode()
+    # A repository that keeps its refs in a reftable has only the placeholder `.invalid` here.
+    return branch if head.startswith("ref: refs/heads/") and branch != ".invalid" else None
+
+
+def _claimed(folder: Path) -> Repository | None:
+    """Where the nearest `.git` leads."""
+    if not (
+        top := next((each for each in (folder, *folder.parents) if os.path.lexists(f"{each}/.git")), None)
+    ):
+        return None
+    own = Path(os.path.realpath(top / (text_of(top / ".git").strip().removeprefix("gitdir: ") or ".git")))
+    return Repository(top, own, own)
+
+
 def repository_of(folder: Path) -> Repository | None:
     """The sandbox makes it writable, so a `.git` file is believed only where the other end agrees with it."""
-    top = next((each for each in (folder, *folder.parents) if os.path.lexists(f"{each}/.git")), None)
-    if top is None or (entry := top / ".git").is_symlink():
+    if not (found := _claimed(folder)) or (entry := found.top / ".git").is_symlink():
         return None
     if entry.is_dir():
-        return Repository(top, entry, entry)
-    own = Path(os.path.realpath(top / text_of(entry).strip().removeprefix("gitdir: ")))
+        return found
+    top, own, _ = found
     if (
         own.parent.name == "worktrees"
         and Path(os.path.realpath(own / text_of(own / "gitdir").strip())) == entry
     ):
         return Repository(top, own, own.parent.parent)
     is_submodule = any(own.is_relative_to(above / ".git/modules") for above in top.parents)
-    return Repository(top, own, own) if is_submodule else None
+    return found if is_submodule else None
 
 
 def run_by_git(root: Path) -> Iterator[str]:

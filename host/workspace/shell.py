@@ -59,7 +59,7 @@ class _Ends:
 
     def text(self) -> str:
         missing = self._size - len(self._head) - len(self._tail)
-        gap = wording.output_left_out(missing).encode() if missing else b""
+        gap = wording.OUTPUT_LEFT_OUT.format(missing).encode() if missing else b""
         return (self._head + gap + self._tail).decode(errors="replace")
 
 
@@ -80,7 +80,7 @@ def run_command(
         if causes := list(_causes(fence, command, output.text(), code)):
             notes = [wording.stopped_by_sandbox(causes, may_leave=shell.may_leave)]
     if code != 0:
-        notes.insert(0, wording.command_timed_out(timeout) if code is None else wording.command_failed(code))
+        notes.insert(0, wording.command_failed(code, timeout))
     text = "\n".join(filter(None, [without_secrets(output.text(), withheld).rstrip("\n"), *notes]))
     if code != 0:
         raise ToolError(text)

@@ -2,25 +2,25 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping
 from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from retinue.processes.blocking import stoppable
-from retinue.protocol import Attachment, ToolCall, ToolResult, ToolSpec
+from retinue.protocol import Attachment
 from retinue.protocol.records import FileSeen
+from retinue.runs.calls import current_batch
 from retinue.runs.core import current_core
 from retinue.tools import Tools
 from retinue.tools.sandbox import Sandbox, Shell
 from retinue.workspace import reading, searching, shell, writing
-from retinue.workspace.paths import Bounds, explained
+from retinue.workspace.paths import Bounds
 from retinue.workspace.private import with_companions
 from retinue.workspace.repository import run_by_git
-from retinue.workspace.turns import share_of
 
 T = TypeVar("T")
 File = Annotated[str, Meta(description="The file's path, from the workspace's root.")]
@@ -28,7 +28,7 @@ Folder = Annotated[str, Meta(description="The folder's path, from the workspace'
 Skip = Annotated[int, Meta(ge=0, description="How many result lines to skip, to get a later page.")]
 
 
-class Workspace:
+class Workspace(Tools):
     """A provider of file and shell tools. The file tools are confined to `root`, and `bash` to a sandbox.
 
     `readable` names further folders, which need not exist yet, for `read_file` and `grep`. Outside those,
@@ -60,13 +60,7 @@ class Workspace:
         safe = [function.__name__ for function in functions]
         if not read_only:
             functions += [tools.write_file, tools.edit_file, tools.bash]
-        self._tools = Tools(*functions, safe_to_repeat=safe)
-
-    async def tools_for_llm(self) -> list[ToolSpec]:
-        return await self._tools.tools_for_llm()
-
-    async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        return await self._tools.execute_tool_calls(calls)
+        super().__init__(*functions, safe_to_repeat=safe)
 
 
 def protecting(terms: Shell, root: Path, scripts: Iterable[Path] = ()) -> Shell:
@@ -74,6 +68,11 @@ def protecting(terms: Shell, root: Path, scripts: Iterable[Path] = ()) -> Shell:
     paths = [*map(str, scripts), *run_by_git(root)]
     copies = (os.path.relpath(path, root) for path in paths if Path(path).is_relative_to(root))
     return terms._replace(protected=tuple(each for each in (*paths, *copies) if each not in (str(root), ".")))
+
+
+def _is_for_code() -> bool:
+    """Whether a workflow has made the call in progress, and not a model."""
+    return bool((batch := current_batch()) and batch.order)
 
 
 class _Tools:
@@ -92,11 +91,15 @@ class _Tools:
             for path, digest in news.items() - known.items():
                 run.record(FileSeen(path=path, digest=digest))
 
+    def _search(self, offset: int) -> searching.Search:
+        run = current_core()
+        return searching.Search(self._bounds, [*run.lineage()][-1] if run else self, offset, _is_for_code())
+
     async def read_file(
         self,
         path: File,
         offset: Annotated[int, Meta(ge=0, description="The first line to read, counted from 1.")] = 1,
-        limit: Annotated[int, Meta(ge=1, description="The most lines to read.")] = 2000,
+        limit: Annotated[int, Meta(ge=1, description="The most lines to read.")] | UnsetType = UNSET,
         column: Annotated[int, Meta(ge=0, description="Where to start in the first line, from 1.")] = 1,
     ) -> str | Attachment:
         """Read a text file, an image or a PDF.
@@ -104,24 +107,12 @@ class _Tools:
         Each line comes after its number and a tab, which are not part of the file.
         A long file or line comes in pages, and the result says how to get the next.
         """
-        page = partial(reading.read_page, self._bounds, path, max(offset, 1), limit, max(column, 1))
-
-        def read(seen: MutableMapping[str, str], stop: Event) -> str | Attachment:
-            with explained(path):
-                real = self._bounds.for_reading(path)
-                digest = writing.digest_of(real)  # first, so that a change in between counts as unseen
-            news = {self._bounds.shown(str(real)): digest} if digest else {}
-            if max(offset, column) <= 1:  # even if it is refused, or no binary file could ever be replaced
-                seen.update(news)
-            result = reading.read_attachment(self._bounds, path) or page(stop)
-            seen.update(news)
-            return result
-
-        return await self._seeing(read)
+        span = reading.Span(max(offset, 1), max(column, 1), limit or None, _is_for_code())
+        return await self._seeing(partial(reading.read, self._bounds, path, span))
 
     async def list_files(self, path: Folder = ".", offset: Skip = 0) -> str:
         """List what one folder holds. Folders end in a slash. To look deeper, use glob."""
-        return await stoppable(lambda _: searching.list_folder(self._bounds, path, offset))
+        return await stoppable(partial(self._search(offset).list_folder, path))
 
     async def glob(
         self,
@@ -133,9 +124,7 @@ class _Tools:
 
         Skips what git ignores, unless the path or the start of the pattern names it.
         """
-        return await stoppable(
-            partial(searching.find_files, self._bounds, pattern, path, offset, share_of(self))
-        )
+        return await stoppable(partial(self._search(offset).find_files, pattern, path))
 
     async def grep(
         self,
@@ -151,8 +140,8 @@ class _Tools:
 
         Skips binary files, and what git ignores unless the path names it.
         """
-        query = searching.Query(pattern, ignore_case, context, files_only, offset)
-        return await stoppable(partial(searching.find_text, self._bounds, query, path, glob, share_of(self)))
+        query = searching.Query(pattern, ignore_case, context, files_only)
+        return await stoppable(partial(self._search(offset).find_text, query, path, glob))
 
     async def write_file(self, path: File, content: str) -> str:
         """Create a file, with its folders, or replace one that you have read. For a change, use edit_file."""

@@ -43,11 +43,11 @@ def write(bounds: Bounds, path: str, content: str, seen: MutableMapping[str, str
     with explained(path), _lock_for(real):
         name = bounds.shown(str(real))
         if digest_of(real) not in (None, seen.get(name), _digest(data)):
-            raise ToolError(wording.changed_since(path) if name in seen else wording.not_seen(path))
+            raise wording.refusal(wording.CHANGED_SINCE if name in seen else wording.NOT_SEEN, path)
         real.parent.mkdir(parents=True, exist_ok=True)
         _replace(real, path, data)
         seen[name] = digest_of(real) or ""
-    return wording.wrote(path, len(data))
+    return wording.WROTE.format(len(data), wording.named(path))
 
 
 def edit(
@@ -63,18 +63,18 @@ def edit(
     with explained(path), _lock_for(real):
         with open_text_file(real, path) as file:
             if os.fstat(file.fileno()).st_size > limits.EDITED_FILE_BYTES:
-                raise ToolError(wording.too_large_to_edit(path))
+                raise wording.refusal(wording.TOO_LARGE_TO_EDIT, path, limits.EDITED_FILE_BYTES >> 20)
             data = file.read()
         plain = data.replace(b"\r\n", b"\n")
         if (first := plain.find(before)) < 0:
-            raise ToolError(wording.no_such_text(path))
+            raise wording.refusal(wording.NO_SUCH_TEXT, path)
         count = plain.count(before)
         if not replace_all and plain.find(before, first + 1) >= 0:
-            raise ToolError(wording.ambiguous_text(path, max(count, 2)))  # `count` misses overlaps
+            raise wording.refusal(wording.AMBIGUOUS_TEXT, path, max(count, 2))  # `count` misses overlaps
         _replace(real, path, edited := _substitute(data, plain, before, after))
         if seen.get(name := bounds.shown(str(real))) == _digest(data):
             seen[name] = _digest(edited)
-    return wording.edited(path, count)
+    return wording.EDITED.format(count, "" if count == 1 else "s", wording.named(path))
 
 
 def _substitute(data: bytes, plain: bytes, before: bytes, after: bytes) -> bytes:
@@ -96,14 +96,11 @@ def _substitute(data: bytes, plain: bytes, before: bytes, after: bytes) -> bytes
 
 
 def _replace(real: Path, path: str, data: bytes) -> None:
-    try:
-        old = real.stat()
-    except FileNotFoundError:
-        old = None
+    old = real.stat() if os.path.lexists(real) else None
     if old is not None:
         require_regular(old, path)
         if not os.access(real, os.W_OK):  # a rename would get around the file's mode
-            raise ToolError(wording.read_only_file(path))
+            raise wording.refusal(wording.READ_ONLY, path)
     draft = real.with_name(f".retinue-{secrets.token_hex(8)}.tmp")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600)
     try:

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 from retinue.workspace import Worktree, release_worktree, reopen_worktree
-from retinue.workspace.git import current_branch
 from retinue.workspace.handoff import hand_over
+from retinue.workspace.repository import current_branch
 from retinue.workspace.worktree_wording import in_worktree
 from retinue.workspace.worktrees import plan_worktree
 

@@ -18,8 +18,8 @@ from retinue.tools.rules import Rules
 from retinue.tools.sandbox import Shell
 from retinue.web import WebFetch
 from retinue.workspace import Workspace
-from retinue.workspace.git import current_branch
 from retinue.workspace.private import private_paths
+from retinue.workspace.repository import current_branch
 from retinue.workspace.workspace import protecting
 
 # An agent has these only if its file names them, or an allow rule does.

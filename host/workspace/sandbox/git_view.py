@@ -68,7 +68,7 @@ def _replace_blobs(repository: Repository, fence: Fence, refs: Path, stop: Event
         options, text = ("--git-dir", str(repository.own)), f"{wording.STAND_IN}\n"
         stand_in = git(str(repository.top), "hash-object", "-w", "--stdin", options=options, given=text)
     except (WorktreeError, OSError) as error:
-        raise ToolError(wording.history_unreadable(str(error))) from None
+        raise ToolError(wording.HISTORY_UNREADABLE.format(error)) from None
     refs.mkdir()
     for blob in blobs - {stand_in}:
         (refs / blob).write_text(f"{stand_in}\n")

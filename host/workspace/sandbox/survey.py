@@ -10,7 +10,6 @@ from threading import Event
 from typing import Literal, NamedTuple
 
 from retinue.processes.blocking import check
-from retinue.tools import ToolError
 from retinue.tools.protected import PROTECTED_NAME
 from retinue.tools.rules_paths import matcher_of
 from retinue.workspace import limits, wording
@@ -92,7 +91,7 @@ class Survey:
                 continue
             listings[folder] = listing
             if counted + len(listings) > limits.SURVEYED_FOLDERS:
-                raise ToolError(wording.too_many_folders(self._scope.top))
+                raise wording.refusal(wording.TOO_MANY_FOLDERS, self._scope.top, limits.SURVEYED_FOLDERS)
             found |= listing.found
             if found.get(folder) != "packages":
                 pending += listing.folders
