@@ -27,7 +27,7 @@ from retinue.backends.base import BackendError
 from retinue.protocol import Message, Origin, Reply, Request, RunResult, ToolSpec
 from retinue.protocol import records as r
 from retinue.protocol.limits import MAX_CALLS_IN_REPLY
-from retinue.protocol.names import ASK_USER
+from retinue.protocol.names import ASK_USER, STARTING
 from retinue.protocol.outcomes import Outcome
 from retinue.protocol.text import describe
 from retinue.runs import hooks
@@ -44,15 +44,16 @@ from retinue.transcript.history import TRUNCATED
 
 MAX_CUT_OFFS = 3
 MAX_MALFORMED = 3
+MAX_FUTILE_ROUNDS = 5  # in a row, in which it only asks for children and none starts
 _MAX_REFUSALS = 40
 _MAX_ROOT_SENT_BACK = 8
 
 
 class Rounds:
     __slots__ = (
-        "_aside", "_compactor", "_conversation", "_delegators", "_format", "_interrupted", "_mail", "_open",
-        "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tool_uses", "_tools", "_workflow",
-        "has_begun", "is_resumed",
+        "_aside", "_compactor", "_conversation", "_delegators", "_format", "_futile", "_interrupted", "_mail",
+        "_open", "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tool_uses", "_tools",
+        "_workflow", "has_begun", "is_resumed",
     )  # fmt: skip
 
     def __init__(self, conversation: LoopConversation, plan: Plan) -> None:
@@ -60,7 +61,7 @@ class Rounds:
         self._plan, self._repeats = plan, Repeats()
         self._compactor: Compactor | None = None
         self._open, self.has_begun, self.is_resumed = True, False, False
-        self._rounds = self._tool_uses = 0
+        self._rounds = self._futile = self._tool_uses = 0
         self._tools: Mapping[str, ToolSpec] = {}
         self._format: AnswerFormat | None = None
         self._delegators: list[Delegator] | None = None  # while they are being asked for
@@ -344,6 +345,11 @@ class Rounds:
             await self._last_words(
                 "repeated-calls", f"it called {name} with the same arguments in {repeats} rounds in a row"
             )
+        only_starts = all(call.name in STARTING for call in reply.tool_calls)
+        if only_starts and self._futile >= MAX_FUTILE_ROUNDS:
+            await self._last_words(
+                "repeated-calls", f"it was refused agents in {self._futile} rounds in a row"
+            )
         giving_up = getattr(settings.provider, "giving_up", None)
         if giving_up and (words := giving_up(messages)):
             conversation.close_calls((), "", wording.NEVER_RAN)
@@ -355,6 +361,9 @@ class Rounds:
         finally:
             self._tool_uses += self._round.attempted
             self._round = None
+        results = conversation.history.window.messages[-len(reply.tool_calls) :] if only_starts else ()
+        is_futile = only_starts and all(each.is_error and not each.origin for each in results)
+        self._futile = self._futile + 1 if is_futile else 0
         self._replayed, self._interrupted = {*self._replayed} & conversation.history.side_calls.keys(), ()
         if reply.origin == TRUNCATED:
             conversation.add_notice("cut-off-call", wording.CUT_OFF)

@@ -121,6 +121,22 @@ async def test_a_model_that_delegates_for_ever_is_refused(budget, started):
 
 
 @guarantee("guard.default")
+async def test_agents_that_all_ignore_their_refusals_come_to_an_end():
+    requests = itertools.count()
+
+    async def stubborn(request):
+        number = next(requests)
+        return [worker(f"job {number}.{n}") for n in range(3)] if request.tools else "I give up."
+
+    async with service(Scripted(stubborn), budget=Budget(max_agents=10)) as host:
+        result = await host.run("go").result
+    assert (result.outcome, result.reason, result.text) == ("failed", "repeated-calls", "I give up.")
+    assert (
+        next(requests) <= 11 * 8
+    )  # each agent may start some, is refused five times, and has its last words
+
+
+@guarantee("guard.default")
 @every_way
 @virtual_time
 async def test_the_default_covers_the_whole_tree_across_a_restart(system, how, monkeypatch):
