@@ -3,7 +3,7 @@
 import copy
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypedDict, Unpack
 
 from msgspec.structs import replace
@@ -112,8 +112,8 @@ class RemoteBackend(ServedBackend):
             error.spent = reader.spent
             raise
 
-    def _secrets(self) -> Iterable[str]:
-        return self._endpoint.secrets
+    def _without_secrets(self, text: str) -> str:
+        return self._endpoint.without_secrets(text)
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self._server_name}>"

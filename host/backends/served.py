@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -13,7 +13,6 @@ from retinue.protocol import Reply, Request
 from retinue.protocol.text import one_line
 
 _LONGEST_MESSAGE = 500
-_SHORTEST_SECRET = 8  # shorter keys are stand-ins such as "x", and hiding those would garble a message
 
 
 class ServedBackend(ABC):
@@ -46,7 +45,7 @@ class ServedBackend(ABC):
     async def _send(self, request: Request, on_text: Callable[[str], None]) -> Reply: ...
 
     @abstractmethod
-    def _secrets(self) -> Iterable[str]: ...
+    def _without_secrets(self, text: str) -> str: ...
 
     @contextlib.contextmanager
     def _finished_errors(self) -> Iterator[None]:
@@ -54,10 +53,7 @@ class ServedBackend(ABC):
         try:
             yield
         except BackendError as error:
-            message = f"{self._server_name} {error}"
-            for secret in self._secrets():
-                if len(secret) >= _SHORTEST_SECRET:
-                    message = message.replace(secret, "[hidden]")
+            message = self._without_secrets(f"{self._server_name} {error}")
             error.args, error.spent = (
                 (one_line(message, _LONGEST_MESSAGE),),
                 self._price.with_cost(error.spent),

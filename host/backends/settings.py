@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 Key = str | Callable[[], str | Awaitable[str]]
 
@@ -138,10 +138,6 @@ class BackendSettings:
             return [{"provider_id": self.service.price_list}]
         urls = (self.shown_url, self.service.default_url) if self.service.hosted else ()
         return [{"provider_api_url": url} for url in urls]
-
-    @property
-    def secrets(self) -> tuple[str, str]:
-        return self.key or "", unquote(urlsplit(self.url).password or "")
 
 
 def variable(name: str) -> str:

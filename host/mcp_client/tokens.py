@@ -3,14 +3,14 @@
 import itertools
 import logging
 import re
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import urlsplit
 
 from retinue.mcp_client.config import ServerConfig
 from retinue.processes.environment import looks_secret
 from retinue.protocol.text import describe
+from retinue.transcript.secrets import without_sent
 
 _ADDRESS = re.compile(r"(\b[a-z][a-z\d+]{1,15}://)(?:[^/\s]*@)?([^/?#\s'\"]*)[^\s'\"]*")
-_SHORTEST_TOKEN = 8
 _SHORTEST_IN_PATH = 16  # shorter parts of a path are words
 
 
@@ -20,17 +20,11 @@ def without_addresses(text: str) -> str:
 
 
 def without_tokens(text: str, config: ServerConfig) -> str:
-    """A server may repeat what it was sent, as in "the key abc is not valid"."""
-    url, words = urlsplit(config.url), list(map(str, config.args))
+    words = list(map(str, config.args))
     named = [*config.env.items(), *itertools.pairwise(["", *words]), *(w.partition("=")[::2] for w in words)]
     tokens = [str(value) for name, value in named if looks_secret(name, str(value))]
-    tokens += [unquote(url.username or ""), unquote(url.password or ""), *dict(parse_qsl(url.query)).values()]
-    tokens += [part for part in url.path.split("/") if len(part) >= _SHORTEST_IN_PATH]
-    tokens += [part for value in config.headers.values() for part in value.split()]
-    for token in sorted(tokens, key=len, reverse=True):
-        if len(token) >= _SHORTEST_TOKEN:
-            text = text.replace(token, "[secret removed]")
-    return text
+    tokens += [part for part in urlsplit(config.url).path.split("/") if len(part) >= _SHORTEST_IN_PATH]
+    return without_sent(text, config.url, config.headers, *tokens)
 
 
 def _clean(record: logging.LogRecord) -> bool:

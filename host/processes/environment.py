@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
+from retinue.transcript.secrets import Secrets
+
 _PROVIDER_PREFIXES = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_")
 _SECRET_NAME = re.compile(
     r"(TOKENS?|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|ACCESSKEY|PRIVATEKEY|_PWD)(_|\d|\Z)"
@@ -43,15 +45,11 @@ def environment(passed: Collection[str] = ()) -> dict[str, str]:
 
 def without_secrets(text: str, variables: Mapping[str, str]) -> str:
     """For what a program printed, since it may have come by one of these in another way."""
-    secrets = {
-        value
-        for name, value in variables.items()
-        if len(value) >= _SHORTEST_SECRET and looks_secret(name, value)
-    }
-    for secret in sorted(secrets, key=len, reverse=True):
-        if not os.path.exists(secret):  # a variable such as SSH_AUTH_SOCK only says where the secret is
-            text = text.replace(secret, "[secret removed]")
-    return text
+    values = (value for name, value in variables.items() if looks_secret(name, value))
+    # A variable such as SSH_AUTH_SOCK only says where the secret is.
+    return Secrets(*(each for each in values if not os.path.exists(each)), shortest=_SHORTEST_SECRET).clean(
+        text
+    )
 
 
 @lru_cache(maxsize=1024)

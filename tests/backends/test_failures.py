@@ -122,6 +122,14 @@ async def test_errors_hold_no_key(wire, status):
     assert (f"set {variable}" in str(error)) == (status == 401)
 
 
+@pytest.mark.guarantee("sandbox.secrets")
+async def test_errors_hold_no_token_of_the_address_or_a_header():
+    with ModelServer(lambda _: Failure(400, "Neither in-the-query nor in-a-header is valid")) as server:
+        url = f"{server.base_url('openai')}?key=in-the-query"
+        error = await failure_of(server.backend(base_url=url, headers={"X-Gateway": "Bearer in-a-header"}))
+    assert "Neither [key removed] nor [key removed] is valid" in str(error)
+
+
 @pytest.mark.parametrize(
     ("prefix", "variable"),
     [("openai", "OPENAI_BASE_URL"), ("anthropic", "ANTHROPIC_BASE_URL"), ("ollama", "OLLAMA_HOST")],

@@ -183,7 +183,7 @@ async def test_no_secret_reaches_a_command_unless_it_is_passed_by_name(root, mon
     await play(cast := Cast(bash("env"), bash("cat log")), root, allow=["Bash"], pass_env=["CI_TOKEN"])
     variables, log = (result.content for result in cast.results())
     assert not any(f"{name}=" in variables for name in secrets) and variables.count("kept") == 4
-    assert log == "401 for [secret removed]"
+    assert log == "401 for [key removed]"
 
 
 @pytest.mark.guarantee("sandbox.secrets")

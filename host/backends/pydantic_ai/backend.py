@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib.util
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from retinue.backends.loading import load_aside, of_this_loop
@@ -11,6 +11,7 @@ from retinue.backends.request.omissions import Omissions
 from retinue.backends.served import ServedBackend
 from retinue.backends.settings import ConfigurationError, Key
 from retinue.protocol import Reply, Request
+from retinue.transcript.secrets import without_sent
 
 
 class PydanticAI(ServedBackend):
@@ -50,8 +51,8 @@ class PydanticAI(ServedBackend):
         reply: Reply = await model.ask(request, on_text)
         return reply
 
-    def _secrets(self) -> Iterable[str]:
-        return [self.secret or ""]
+    def _without_secrets(self, text: str) -> str:
+        return without_sent(text, "", {}, self.secret or "")
 
     async def aclose(self) -> None:
         if model := self._models.pop(asyncio.get_running_loop(), None):

@@ -16,6 +16,7 @@ from retinue.backends.settings import BackendSettings, checked_key
 from retinue.backends.transport.slots import Slots
 from retinue.protocol.text import describe
 from retinue.runs.context import call_back
+from retinue.transcript.secrets import without_sent
 
 if TYPE_CHECKING:
     from httpx2 import Response
@@ -45,9 +46,10 @@ class Endpoint:
         self._latest_key = ""  # from the application's function
         self._connections: dict[asyncio.AbstractEventLoop, _Connections] = {}
 
-    @property
-    def secrets(self) -> tuple[str, ...]:
-        return (*self._settings.secrets, self._latest_key, *self._headers.values())
+    def without_secrets(self, text: str) -> str:
+        return without_sent(
+            text, self._settings.url, self._headers, self._settings.key or "", self._latest_key
+        )
 
     async def stream(
         self, path: str, body: bytes, reader: Reader[Any], on_text: Callable[[str], None]

@@ -127,9 +127,9 @@ class Handlers:
             self._prompts.carriers.discard(job.changed)
 
     def _without_keys(self, text: str) -> str:
-        """Those that the transcript is kept free of. A lone surrogate goes too, since it cannot be sent."""
+        """Those that the transcript is kept free of."""
         writer = self._run.transcript.writer if self._run else None
-        return (writer.secrets if writer else self._secrets).remove(text.encode(errors="replace")).decode()
+        return (writer.secrets if writer else self._secrets).clean(text)
 
     def _note_abilities(self, session: ServerSession) -> None:
         modes = session.client_capabilities.elicitation if session.client_capabilities else None
