@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import inspect
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -24,13 +26,24 @@ OUTSIDE_SETTINGS = (
 )
 
 
+def pytest_collection_finish():
+    """The SDKs and the tests are a million objects, which each full collection would walk again."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def homes(tmp_path_factory):
+    """They have a folder of their own, since pytest lists its base folder to number each new one."""
+    return tmp_path_factory.mktemp("homes")
+
+
 @pytest.fixture(autouse=True)
-def isolated_environment(monkeypatch, tmp_path_factory):
+def isolated_environment(monkeypatch, homes):
     """No test sees the machine's keys, endpoints or agent files."""
     for name in list(os.environ):
         if name.startswith(OUTSIDE_SETTINGS):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("HOME", tempfile.mkdtemp(dir=homes))
 
 
 @pytest.hookimpl(tryfirst=True)
