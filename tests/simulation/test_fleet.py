@@ -17,6 +17,7 @@ THINGS = [
     "is sent to",
     "is cancelled",
     "is stopped",
+    "is erased",
     "another replies to prompt",
     "another replies to s",
     "is well again",

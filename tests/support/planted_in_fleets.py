@@ -5,13 +5,15 @@ import asyncio
 from msgspec.structs import replace
 
 from retinue.hosting.conversations import mail
+from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.following import Follower
 from retinue.hosting.conversations.held import Held
 from retinue.protocol import RunEnded
 from retinue.protocol import records as r
 from retinue.runs.budget import Ledger
-from retinue.stores import claims
+from retinue.stores import claims, sql
+from retinue.stores.sql_store import SqlStore
 from retinue.system.world import current_world
 from retinue.testing.scenarios.crashed import crashed
 from retinue.testing.scenarios.served import served
@@ -128,3 +130,32 @@ def timeout_goes_round_the_mailbox(patch):
 @caught_by("fleet.usage")
 def new_claim_forgets_what_was_spent(patch):
     patch.setattr(claims, "spent_of", nothing)
+
+
+@caught_by("fleet.erase")
+def erase_spares_what_another_host_holds(patch):
+    around(
+        patch,
+        SqlStore,
+        "delete",
+        lambda real, store, id: ((it := store.find(id)) and it.held) or real(store, id),
+    )
+
+
+@caught_by("fleet.usage")
+def erase_takes_the_usage_with_it(patch):
+    patch.setattr(sql, "DELETE", (*sql.DELETE, "DELETE FROM retinue2_usage"))
+
+
+@caught_by("durable.mailbox")
+def stop_from_another_host_is_taken_and_dropped(patch):
+    def of_item(real, item):
+        each = real(item)
+        return replace(each, agent_id="nobody") if isinstance(each, r.SubagentHalted) else each
+
+    around(patch, mail, "of_item", of_item)
+
+
+@caught_by("web.stream")
+def reader_that_reconnects_sees_an_event_again(patch):
+    around(patch, Chat, "events", lambda real, chat, after: real(chat, str(max(int(after) - 1, 0))))

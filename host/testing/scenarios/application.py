@@ -70,10 +70,13 @@ class Application:
         payloads = map(payload_of, read_log(self.store, conversation, log, log))
         return [each.message for each in payloads if isinstance(each, MessageAdded)]
 
+    def events(self, conversation: str) -> list[dict[str, Any]]:
+        return [json.loads(line)["payload"] for line in self.store.read(conversation, EVENTS)]
+
     def billed(self, conversation: str, run_id: str | None = None) -> int:
         """Adds up the tokens in the stored ends of that run, or of all."""
-        events = (json.loads(line)["payload"] for line in self.store.read(conversation, EVENTS))
-        ends = (each for each in events if each["type"] == "run-ended" and run_id in (None, each["run-id"]))
+        ends = (each for each in self.events(conversation) if each["type"] == "run-ended")
+        ends = (each for each in ends if run_id in (None, each["run-id"]))
         return sum((each["spent"] or {}).get("output-tokens", 0) for each in ends)
 
     async def _pause(self, name: str) -> None:

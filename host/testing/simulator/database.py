@@ -1,5 +1,6 @@
 """The simulator's database: the production SQL on SQLite, which can have the leases that PostgreSQL has."""
 
+import atexit
 import functools
 import math
 import sqlite3
@@ -39,6 +40,7 @@ def _empty_database() -> sqlite3.Connection:
             connection.execute(f"DELETE FROM {table}")
         return connection
     connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    atexit.register(connection.close)
     connection.create_function("split_part", 3, lambda text, mark, place: text.split(mark)[place - 1])
     connection.executescript(f"PRAGMA page_size = 1024; {_in_dialect(sql.SCHEMA)}")
     return connection
