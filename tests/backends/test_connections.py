@@ -123,6 +123,14 @@ async def test_any_other_address_goes_through_the_proxy(wire, monkeypatch):
         assert (await ask(backend)).text == "proxy" and not backend.local
 
 
+@all_wires
+async def test_a_request_does_not_describe_this_machine(wire):
+    with ModelServer() as server:
+        await ask(server.backend(wire))
+    names = {name.lower() for name in server.requests[0].headers}
+    assert "user-agent" in names and not names & {"x-stainless-os", "x-stainless-arch", "x-stainless-runtime"}
+
+
 def use_proxy(monkeypatch, proxy):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)

@@ -17,6 +17,8 @@ from retinue.backends.transport.http import http_client
 
 # The SDKs insist on a key, and would otherwise look for one that was meant for another server.
 _NO_KEY = "none"
+# The SDKs describe this machine in these headers. No server needs them, and each header is copied many times.
+_ABOUT_THE_MACHINE = ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runtime-Version", "Async")
 
 
 class Client:
@@ -33,11 +35,12 @@ class Client:
         self._options: dict[str, Any] = {"params": query} if query else {}
         name, own = self._kind(sdk, query)
         self._credentials = own.keys() & {"api_key", "auth_token", "access_token"}
+        left_out = {f"X-Stainless-{what}": sdk.omit for what in _ABOUT_THE_MACHINE}
         self._sdk = getattr(sdk, name)(
             base_url=settings.shown_url if settings.url else None,
             max_retries=0,
             timeout=httpx2.Timeout(None, connect=connect_seconds),
-            default_headers={**_login(settings.url), **headers},
+            default_headers={**left_out, **_login(settings.url), **headers},
             http_client=http_client(connections, connect_seconds, proxied=not settings.loopback),
             **own,
         )
