@@ -55,6 +55,18 @@ class LoopConversation:
             tokens = max(tokens, getattr(backend, "context_window", None) or math.inf)
         return min(tokens * self.memory.characters_per_token, self.memory.refused_size)
 
+    def instructions(self) -> tuple[Message, ...]:
+        """The system message that a request begins with, if there is anything to say."""
+        link, of_tools = self.run.link, getattr(self.settings.provider, "instructions", "")
+        parts = (
+            self.settings.instructions,
+            *(self.history.facts or {}).values(),
+            of_tools if isinstance(of_tools, str) else "",
+            link.answer_format.instructions if link and link.answer_format else "",
+        )
+        text = "\n\n".join(filter(None, parts))
+        return (Message("system", text),) if text else ()
+
     def add(self, message: Message, spent: Spent | None = None) -> None:
         self.run.record(r.MessageAdded(message=message, spent=spent))
 

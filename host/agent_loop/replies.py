@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.text_calls import calls_in_text
 from retinue.protocol import Message, Origin, Reply, ToolCall, ToolSpec
 from retinue.protocol.names import TASK_ANSWER, TASK_WAIT
+from retinue.runs.calls import LimitReached
 from retinue.tools.base import matches
 from retinue.tools.repair import repair_call
 from retinue.transcript.history import TRUNCATED
 
 MALFORMED = Origin(kind="malformed-call")
+_MOST_IN_A_ROW = 3
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
@@ -27,6 +30,27 @@ def read_reply(
     if calls:
         calls = conversation.with_unique_ids([repair_call(call, tools) for call in calls])
     return Message("assistant", text, calls, None, False, reply.provider_data, origin)
+
+
+def ask_again(conversation: LoopConversation, kind: str, notice: str, most: int) -> bool:
+    """Adds the notice, unless this run's model has given `most` such replies in a row."""
+    state = conversation.history.run
+    if state and state.replied and conversation.count_notices(kind, in_a_row=True) + 1 >= most:
+        return False
+    conversation.add_notice(kind, notice)
+    return True
+
+
+def ask_to_go_on(conversation: LoopConversation) -> None:
+    if not ask_again(conversation, "cut-off", wording.CUT_OFF, _MOST_IN_A_ROW):
+        raise LimitReached(
+            "output-cap", f"{_MOST_IN_A_ROW} replies in a row were cut off by the output limit"
+        )
+
+
+def ask_for_a_real_call(conversation: LoopConversation) -> None:
+    if not ask_again(conversation, "not-a-call", wording.NOT_A_CALL, _MOST_IN_A_ROW):
+        raise LimitReached("malformed-call", "it kept writing a tool call as text that could not be read")
 
 
 class Repeats(msgspec.Struct):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import msgspec
 from loguru import logger
 
-from retinue.agent_loop import wording
+from retinue.agent_loop import replies, wording
 from retinue.agent_loop.additions import prepare_request
 from retinue.agent_loop.coded import answer_prompts
 from retinue.agent_loop.compaction import Compactor
@@ -20,7 +20,7 @@ from retinue.agent_loop.long_texts import READER, without_idle_reader
 from retinue.agent_loop.opening import Opening, Plan, begin, postpone
 from retinue.agent_loop.parking import park, take_arrivals
 from retinue.agent_loop.recovery import may_have_started, settle_left_behind
-from retinue.agent_loop.replies import MALFORMED, Repeats, read_reply
+from retinue.agent_loop.replies import MALFORMED
 from retinue.agent_loop.requests import Requester
 from retinue.agent_loop.tool_round import ToolRound
 from retinue.backends.base import BackendError
@@ -42,14 +42,18 @@ from retinue.system.future import release
 from retinue.system.port import SystemFailure
 from retinue.transcript.history import TRUNCATED
 
-MAX_CUT_OFFS = 3
-MAX_MALFORMED = 3
 MAX_FUTILE_ROUNDS = 5  # in a row, in which it only asks for children and none starts
 _MAX_REFUSALS = 40
 _MAX_ROOT_SENT_BACK = 8
 
 
 class Rounds:
+    """The body of a run. `runs.parts.Rounds` says what its public methods are for.
+
+    After a restart, `_replayed` has the calls that are made again, and `_interrupted` those of them that may
+    already have had an effect. `_mail` is what the run waits on while it has nothing to do.
+    """
+
     __slots__ = (
         "_aside", "_compactor", "_conversation", "_delegators", "_format", "_futile", "_interrupted", "_mail",
         "_open", "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tool_uses", "_tools",
@@ -58,7 +62,7 @@ class Rounds:
 
     def __init__(self, conversation: LoopConversation, plan: Plan) -> None:
         self._conversation, self._run = conversation, conversation.run
-        self._plan, self._repeats = plan, Repeats()
+        self._plan, self._repeats = plan, replies.Repeats()
         self._compactor: Compactor | None = None
         self._open, self.has_begun, self.is_resumed = True, False, False
         self._rounds = self._futile = self._tool_uses = 0
@@ -220,7 +224,7 @@ class Rounds:
             if self.is_resumed:
                 await settle_left_behind(run)
             if (last := conversation.last) and last.origin == TRUNCATED:
-                self._ask_to_go_on()
+                replies.ask_to_go_on(conversation)
             for child in owed:
                 conversation.add_answer(child)
             for turn in queued:
@@ -242,7 +246,7 @@ class Rounds:
                 if last.tool_calls or last.origin == TRUNCATED:
                     continue
             if last.origin == MALFORMED:
-                self._ask_for_a_real_call()
+                replies.ask_for_a_real_call(conversation)
             elif not await self._has_news() and (result := await self._answer(last)):
                 return result
 
@@ -259,17 +263,6 @@ class Rounds:
         self._tools = {tool.name: tool for tool in tools}
         return tools
 
-    def _instructions(self) -> tuple[Message, ...]:
-        link, of_tools = self._run.link, getattr(self._conversation.settings.provider, "instructions", "")
-        parts = (
-            self._conversation.settings.instructions,
-            *(self._conversation.history.facts or {}).values(),
-            of_tools if isinstance(of_tools, str) else "",
-            link.answer_format.instructions if link and link.answer_format else "",
-        )
-        text = "\n\n".join(filter(None, parts))
-        return (Message("system", text),) if text else ()
-
     def _add_reply(self, reply: Reply, requester: Requester) -> Message:
         if (count := len(reply.tool_calls)) > MAX_CALLS_IN_REPLY:
             if reply.spent:
@@ -278,7 +271,7 @@ class Rounds:
                 "too-many-calls", f"a reply had {count:,} calls, and the limit is {MAX_CALLS_IN_REPLY:,}"
             )
         reads_text_calls = not getattr(requester.backend, "native_calls", False)
-        message = read_reply(self._conversation, reply, self._tools, reads_text_calls)
+        message = replies.read_reply(self._conversation, reply, self._tools, reads_text_calls)
         made_up = tuple(call.id for call in message.tool_calls if call.name not in self._tools)
         self._run.record(r.MessageAdded(message=message, spent=reply.spent, made_up=made_up))
         check_not_stopped(self._run)
@@ -291,7 +284,7 @@ class Rounds:
         run, conversation, settings = self._run, self._conversation, self._conversation.settings
         check_may_go_on(run)
         conversation.note_grants()
-        instructions = self._instructions()
+        instructions = conversation.instructions()
         if conversation.window_size < math.inf:
             await self._compactor_for(instructions, tools).keep_within()
         for refusals in range(_MAX_REFUSALS):
@@ -382,24 +375,6 @@ class Rounds:
             self._run.record(r.SpendAdded(spent=reply.spent))
         raise LimitReached(reason, detail, reply.text.strip() and reply.text)
 
-    def _ask_to_go_on(self) -> None:
-        if not self._ask_again("cut-off", wording.CUT_OFF, MAX_CUT_OFFS):
-            raise LimitReached(
-                "output-cap", f"{MAX_CUT_OFFS} replies in a row were cut off by the output limit"
-            )
-
-    def _ask_for_a_real_call(self) -> None:
-        if not self._ask_again("not-a-call", wording.NOT_A_CALL, MAX_MALFORMED):
-            raise LimitReached("malformed-call", "it kept writing a tool call as text that could not be read")
-
-    def _ask_again(self, kind: str, notice: str, most: int) -> bool:
-        """False if this run's model has given `most` such replies in a row."""
-        conversation, state = self._conversation, self._conversation.history.run
-        if state and state.replied and conversation.count_notices(kind, in_a_row=True) + 1 >= most:
-            return False
-        conversation.add_notice(kind, notice)
-        return True
-
     async def _has_news(self) -> bool:
         """Waits for the children and calls that are still under way, if any."""
         run, history = self._run, self._conversation.history
@@ -419,7 +394,7 @@ class Rounds:
         conversation, link = self._conversation, self._run.link
         state, result = conversation.history.run, self._result("completed")
         if not (last.content.strip() or (state and state.text_is_cut)):
-            if state and state.replied and self._ask_again("empty", wording.EMPTY, 2):
+            if state and state.replied and replies.ask_again(conversation, "empty", wording.EMPTY, 2):
                 return None
             result = msgspec.structs.replace(result, text="")  # an earlier remark is no report
         if form := self._format:

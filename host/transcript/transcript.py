@@ -136,6 +136,7 @@ class Transcript:
             self.record(payload)
 
     def fold(self) -> None:
+        """Reads the history from the log's last checkpoint on. It blocks."""
         assert self.writer is not None
         store, conversation = self.writer.store, self.writer.conversation
         blob = functools.cache(self.writer.attachment)
@@ -149,15 +150,14 @@ class Transcript:
         # Only a file can have a torn line, and only while another process writes it.
         torn = None if self.writer.only_reads and self.path else self._refuse_torn
         # Where a write is not atomic, a child's log can outlive its parent's record of it.
-        may_have_orphans = self.path or (lines and not lines[-1].startswith(CURRENT_LINE))
+        is_old = lines and not lines[-1].startswith(CURRENT_LINE)
+        may_have_orphans = (self.path or is_old) and not self.writer.only_reads
         oldest_first, after = (lines.pop() for _ in range(len(lines))), self.last_id
         self.last_id += len(lines)
         for record in read_records(oldest_first, self.name, torn, after, blob):
             if payload := payload_of(record):
                 history.apply(payload, record.ts)
-        if not (checkpoint or self.log) and (
-            not self.last_id or (may_have_orphans and not self.writer.only_reads)
-        ):
+        if not (checkpoint or self.log) and (may_have_orphans or not self.last_id):
             logs = store.logs(conversation)
             if logs and not self.last_id and not self.path and "" not in logs:
                 raise TranscriptError(
