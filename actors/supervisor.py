@@ -160,7 +160,9 @@ class ChildSupervisor(Logic):
             self.seat(slot, True)
         if scope.bus:  # a foreground child gets an operation too: a question may release its call early
             operation = Operation(f"{agent_id}#{slot.child}", "subagent", message.label or agent_id)
-            self.tell("bus", m.OpenOperation(scope.bus, slot.child, operation, message.bus_limit, scope.id))
+            self.tell(
+                "bus", m.OpenOperation(scope.bus, operation, message.bus_limit, scope.id, ticket=slot.child)
+            )
         else:
             self.admit(slot, None)
 

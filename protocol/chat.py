@@ -118,9 +118,9 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 
 def named_in(brief: str, messages: Iterable[Message]) -> tuple[Attachment, ...]:
     """The attachments that a brief names. A name means the latest message that has one of that name."""
-    found: dict[str, list[Attachment]] = {}
+    found: dict[str, tuple[Attachment, ...]] = {}
     for message in messages:
-        for name in [each.name for each in message.attachments]:
-            if re.search(rf"(?<![\w./-])(\./)?{re.escape(name)}(?![\w/-]|\.\w)", brief):
-                found[name] = [each for each in message.attachments if each.name == name]
-    return tuple(each for named in found.values() for each in named)
+        for one in message.attachments:
+            if re.search(rf"(?<![\w./-])(\./)?{re.escape(one.name)}(?![\w/-]|\.\w)", brief):
+                found[one.name] = tuple(each for each in message.attachments if each.name == one.name)
+    return sum(found.values(), ())

@@ -23,6 +23,12 @@ class ActorMessage(Value, frozen=True, tag=True, gc=False):
     scope: int
 
 
+class Query(ActorMessage, frozen=True, kw_only=True):
+    """The response names its `ticket`. With a ticket of 0, none is wanted."""
+
+    ticket: int = 0
+
+
 # Parts of messages
 
 
@@ -362,28 +368,23 @@ class Ignored(ChildMessage, frozen=True):
 # Prompts for a person. Their `scope` is a queue, of which a conversation has one.
 
 
-class QueuePrompt(ActorMessage, frozen=True):
+class QueuePrompt(Query, frozen=True):
     """host > broker, which responds when those before it have left."""
 
-    ticket: int
 
-
-class UnqueuePrompt(ActorMessage, frozen=True):
-    """host > broker."""
-
-    ticket: int
+class UnqueuePrompt(Query, frozen=True):
+    """host > broker, with the prompt's own ticket."""
 
 
 # The bus
 
 
-class OpenOperation(ActorMessage, frozen=True):
+class OpenOperation(Query, frozen=True):
     """host or supervisor > bus. The supervisor's has an `owner` scope, and the child as its `ticket`.
 
     With a `limit` of 0 the operation is neither refused nor counted.
     """
 
-    ticket: int
     operation: Operation
     limit: int
     owner: int = 0
@@ -397,14 +398,13 @@ class OperationOpened(ChildMessage, frozen=True):
     refusal: str | None = None
 
 
-class Settle(ActorMessage, frozen=True):
+class Settle(Query, frozen=True):
     """host or composer > bus. A `held` turn stands by while a call carries the same answer."""
 
     operation: str
     deliverable: Deliverable | None = None
     collected: bool = False
     held: bool = False
-    ticket: int = 0
 
 
 class Unhold(ActorMessage, frozen=True):
@@ -413,12 +413,11 @@ class Unhold(ActorMessage, frozen=True):
     operation: str
 
 
-class Push(ActorMessage, frozen=True):
+class Push(Query, frozen=True):
     """host or broker > bus. News `about` an operation lasts only while that is open."""
 
     deliverable: Deliverable
     about: str | None = None
-    ticket: int = 0
 
 
 class Withdraw(ActorMessage, frozen=True):
@@ -440,11 +439,10 @@ class Restore(ActorMessage, frozen=True):
     deliverables: tuple[Deliverable, ...]
 
 
-class CloseAll(ActorMessage, frozen=True):
+class CloseAll(Query, frozen=True):
     """host > bus. Without `children`, the operations that run scopes own are left to those."""
 
     children: bool = True
-    ticket: int = 0
 
 
 class Disown(ActorMessage, frozen=True):
@@ -463,17 +461,11 @@ class Revoke(ActorMessage, frozen=True):
     operation: str
 
 
-class Clear(ActorMessage, frozen=True):
+class Clear(Query, frozen=True):
     """host > bus."""
-
-    ticket: int = 0
 
 
 # Queries from the host, and their responses
-
-
-class Query(ActorMessage, frozen=True):
-    ticket: int
 
 
 class Ping(Query, frozen=True):

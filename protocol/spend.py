@@ -1,12 +1,8 @@
 """What model requests cost."""
 
-from typing import TypeVar
-
-import msgspec
+from msgspec.structs import asdict, astuple
 
 from retinue.protocol.value import Value
-
-_Figure = TypeVar("_Figure", int, float)
 
 
 class Spent(Value, frozen=True, kw_only=True, gc=False):
@@ -23,15 +19,18 @@ class Spent(Value, frozen=True, kw_only=True, gc=False):
 
     @property
     def total_tokens(self) -> int | None:
-        return _sum(self.input_tokens, self.output_tokens)
+        read, written = self.input_tokens, self.output_tokens
+        return read if written is None else written + (read or 0)
 
     def __add__(self, other: "Spent") -> "Spent":
+        read, written, cached, kept, cost = astuple(self)
+        more_read, more_written, more_cached, more_kept, more_cost = astuple(other)
         return Spent(
-            input_tokens=_sum(self.input_tokens, other.input_tokens),
-            output_tokens=_sum(self.output_tokens, other.output_tokens),
-            cache_read_tokens=_sum(self.cache_read_tokens, other.cache_read_tokens),
-            cache_write_tokens=_sum(self.cache_write_tokens, other.cache_write_tokens),
-            cost=_sum(self.cost, other.cost),
+            input_tokens=read if more_read is None else more_read + (read or 0),
+            output_tokens=written if more_written is None else more_written + (written or 0),
+            cache_read_tokens=cached if more_cached is None else more_cached + (cached or 0),
+            cache_write_tokens=kept if more_kept is None else more_kept + (kept or 0),
+            cost=cost if more_cost is None else more_cost + (cost or 0),
         )
 
 
@@ -41,14 +40,10 @@ def add_spent(first: Spent | None, second: Spent | None) -> Spent | None:
 
 def spent_beyond(total: Spent | None, counted: Spent | None) -> Spent | None:
     """The part of `total` that `counted` does not cover, if there is any."""
-    known = msgspec.structs.asdict(counted or Spent())
+    known = asdict(counted or Spent())
     beyond = {
         name: figure - (known[name] or 0)
-        for name, figure in msgspec.structs.asdict(total or Spent()).items()
+        for name, figure in asdict(total or Spent()).items()
         if figure is not None and (known[name] is None or figure > known[name])
     }
     return Spent(**beyond) if beyond else None
-
-
-def _sum(first: _Figure | None, second: _Figure | None) -> _Figure | None:
-    return second if first is None else first if second is None else first + second

@@ -76,7 +76,7 @@ def read(call: ToolCall, kind: type[A]) -> A:
         arguments = decode_object(call.arguments or "{}")
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
         raise BadCall(wording.not_an_object(call.name, str(error))) from None
-    if unknown := [key for key in arguments if key not in properties and key != "reason"]:
+    if unknown := arguments.keys() - properties.keys() - {"reason"}:
         raise BadCall(wording.unknown_keys(call.name, unknown, properties))
     try:  # some models fill in every key
         return msgspec.convert(

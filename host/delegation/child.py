@@ -183,13 +183,13 @@ class Delegation(Link[RunCore]):
             return
         if not isinstance(made, asyncio.Future):
             self._adopt(made)
-        else:
-            self._spawning = made
-            made.add_done_callback(self._spawn_returned)
-            self.show("queued" if self.slot else "starting")
-            if self.earlier is None:
-                self._record(r.SubagentAdmitted, queued=self.slot is not None)
-        if self.background and self.ending is None:
+            return
+        self._spawning = made
+        made.add_done_callback(self._spawn_returned)
+        self.show("queued" if self.slot else "starting")
+        if self.earlier is None:
+            self._record(r.SubagentAdmitted, queued=self.slot is not None)
+        if self.background:
             self._send(m.Started)
 
     def _call_spawn(self) -> Any:
@@ -224,6 +224,8 @@ class Delegation(Link[RunCore]):
             self._record(r.SubagentSpawned, child_path=_as_stored(path, self.parent) if path else "")
         if self.ending is None:
             self.show("working")
+            if self.background:
+                self._send(m.Started)
         self._path = path
         if self.cancel_scope.stopped:
             run.stop()
@@ -298,7 +300,7 @@ class Delegation(Link[RunCore]):
         self.give_up()
         return [self.agent_id, *(self.run.abort() if self.run else ())]
 
-    # Ending: check the answer's type, hooks, record, tell the supervisor. Spend was billed as it came.
+    # Ending: check the answer's type, hooks, record, tell the composer. Spend was billed as it came.
 
     def _run_ended(self, future: Future[RunResult]) -> None:
         self._conclude(
@@ -338,7 +340,8 @@ class Delegation(Link[RunCore]):
             self.home.push(self._turn(result, self.word_result(result)))
         if self.run and self.run.is_working:
             self.run.drained.add_done_callback(self._check_drained)
-        self._check_drained()
+        elif self.key:
+            self._check_drained()
 
     def _settle(self, result: RunResult) -> None:
         assert self.ending is not None
@@ -409,15 +412,13 @@ class Delegation(Link[RunCore]):
         text: str | None = None,
     ) -> None:
         if self.parent:
-            self.parent.publish(
-                AgentChanged(self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text),
-                again=self._was_shown(state),
+            news = AgentChanged(
+                self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text
             )
+            self.parent.publish(news, self.earlier is not None and self._was_shown(self.earlier, state))
 
-    def _was_shown(self, state: str) -> bool:
+    def _was_shown(self, earlier: Delegated, state: str) -> bool:
         """Whether the parent's stream had this state of the child before a restart."""
-        if (earlier := self.earlier) is None or self.parent is None:
-            return False
         if state == "asking":
             return earlier.asked is not None and earlier.asked.answer is None and self.run is None
         return state in ("queued", "starting") or (
@@ -467,7 +468,7 @@ def adopt(link: Link[RunCore], made: Any, loop: asyncio.AbstractEventLoop) -> tu
     Gives its run and path, or a `TypeError` that says what it was.
     """
     handle, path = getattr(made, "run", None), getattr(made, "session_path", 0)
-    if not isinstance(handle, Run) or not (path is None or isinstance(path, str | os.PathLike)):
+    if not isinstance(handle, Run) or not (path is None or isinstance(path, (str, os.PathLike))):
         raise TypeError(f"{type(made).__name__}, not a Child with a `run` and a `session_path`")
     run = core_of(handle)
     if run is not link.run:

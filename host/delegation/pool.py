@@ -43,19 +43,13 @@ class Pool:
 
     def _once_ruled_on(self, read: Callable[[], T], if_closed: T) -> Future[T]:
         """Calls `read` once the supervisor has ruled on every child that has been asked for so far."""
-        return self.port.request(
-            "composer",
-            lambda ticket: m.Ping(self.rules.id, ticket),
-            False,
-            lambda is_open: read() if is_open else if_closed,
-        )
+        ping = m.Ping(self.rules.id)
+        return self.port.request("composer", ping, False, lambda is_open: read() if is_open else if_closed)
 
     def pending_questions(self) -> Future[list[PendingQuestion]]:
         """From any thread."""
         scopes = tuple({child.home.id for child in self.children.copy().values()})
-        return self.port.request(
-            "composer", lambda ticket: m.ListQuestions(self.rules.id, ticket, scopes), (), list
-        )
+        return self.port.request("composer", m.ListQuestions(self.rules.id, scopes), (), list)
 
     def close(self) -> None:
         if outside_any_run := self.scopes.get(None):

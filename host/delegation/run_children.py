@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextvars import Context
 from typing import Any
 
+from loguru import logger
 from msgspec.structs import replace
 
 from retinue.actors.wording import AGENT_ENDED
@@ -14,7 +15,7 @@ from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
 from retinue.delegation.questions import SHUT_DOWN, Questions
 from retinue.delegation.quota import Quota, note_refusal
-from retinue.protocol import Deliverable, QuestionOutcome
+from retinue.protocol import Deliverable, Log, QuestionOutcome
 from retinue.protocol import messages as m
 from retinue.runs.core import RunCore
 from retinue.runs.hooks import watching_children
@@ -245,7 +246,8 @@ class RunChildren:
     def purge(self, reason: str) -> None:
         """Tells the supervisor which children hold a slot, since its own list may be wrong."""
         if self.run and self._fault is None:
-            self.run.log_error(f"Delegation broke down: {reason}")
+            logger.error("Delegation broke down: {}", reason)
+            self.run.publish(Log("error", f"Delegation broke down: {reason}"))
         self._fault = reason
         if self.pool.scopes.get(self.run) is self:
             del self.pool.scopes[self.run]

@@ -1,7 +1,7 @@
 """What a model reads of the `task` tools: their declarations, refusals and results."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from retinue.actors.wording import AUTOMATED
@@ -75,7 +75,7 @@ def not_an_object(tool: str, problem: str) -> str:
     )
 
 
-def unknown_keys(tool: str, keys: Sequence[str], allowed: Iterable[str]) -> str:
+def unknown_keys(tool: str, keys: Collection[str], allowed: Iterable[str]) -> str:
     named = ", ".join(f'"{one_line(key, 78)}"' for key in sorted(keys)[:_KEYS_NAMED])
     more = f" and {len(keys) - _KEYS_NAMED} more" if len(keys) > _KEYS_NAMED else ""
     # A server that mends JSON which was cut off turns the rest of a sentence into a key.

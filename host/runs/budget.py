@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+from msgspec import Struct
 
 from retinue.protocol import Spent
 from retinue.protocol.spend import add_spent
@@ -126,21 +128,18 @@ class Cap:
         )
 
 
-class Ledger:
+class Ledger(Struct, eq=False):
     """Usage is charged up the ancestors as it arrives, so a cap also sees children that are still running.
 
     It goes on counting after its run's result, since a stopped descendant may yet get a reply.
     """
 
-    __slots__ = ("agents", "budget", "cap", "on_charge", "parent", "spent")
-
-    def __init__(self, budget: Budget | None) -> None:
-        self.parent: Ledger | None = None
-        self.spent: Spent | None = None
-        self.agents = 0
-        self.on_charge: Callable[[Spent], object] | None = None
-        self.cap: Cap | None = None
-        self.limit_to(budget)
+    parent: "Ledger | None" = None
+    budget: Budget | None = None
+    cap: Cap | None = None
+    spent: Spent | None = None
+    agents: int = 0
+    on_charge: Callable[[Spent], object] | None = None
 
     def limit_to(self, budget: Budget | None, so_far: Spent | None = None) -> None:
         """Sets the budget. A run that had no cap until now starts with `so_far` counted against it."""
@@ -159,41 +158,35 @@ class Ledger:
         if self.cap:
             self.cap.counted = add_spent(self.cap.counted, budgeted)
 
-    def lineage(self) -> list["Ledger"]:
-        lineage = [self]
-        while parent := lineage[-1].parent:
-            lineage.append(parent)
-        return lineage
+    def lineage(self) -> Iterator["Ledger"]:
+        ledger: Ledger | None = self
+        while ledger is not None:
+            yield ledger
+            ledger = ledger.parent
 
     def caps(self) -> list[Cap]:
         above = self.parent.caps() if self.parent else []
         return [self.cap, *above] if self.cap else above
 
     def charge(self, spent: Spent) -> None:
-        ledger: Ledger | None = self
-        while ledger is not None:
-            ledger.spent = add_spent(ledger.spent, spent)
-            if ledger.cap:
-                ledger.cap.count(spent)
-            if ledger.on_charge:
-                ledger.on_charge(spent)
-            ledger = ledger.parent
+        self.spent = spent if self.spent is None else self.spent + spent
+        if self.cap:
+            self.cap.count(spent)
+        if self.on_charge:
+            self.on_charge(spent)
+        if self.parent:
+            self.parent.charge(spent)
 
     def exhausted(self) -> str | None:
         """Which cap has been reached, here or above."""
-        ledger: Ledger | None = self
-        while ledger is not None:
-            if ledger.cap and (reached := ledger.cap.reached()):
-                return reached
-            ledger = ledger.parent
-        return None
+        return (self.cap and self.cap.reached()) or (self.parent.exhausted() if self.parent else None)
 
     def agent_limit_reached(self) -> int | None:
-        for ledger in self.lineage():
-            if ledger.budget and (most := ledger.budget.max_agents) is not None and ledger.agents >= most:
-                return most
-        return None
+        if self.budget and (most := self.budget.max_agents) is not None and self.agents >= most:
+            return most
+        return self.parent.agent_limit_reached() if self.parent else None
 
     def count_agents(self, number: int) -> None:
-        for ledger in self.lineage():
-            ledger.agents += number
+        self.agents += number
+        if self.parent:
+            self.parent.count_agents(number)

@@ -1,6 +1,5 @@
 """`CompletionBus`: the host's handle on one conversation's bus."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from retinue.protocol import Deliverable, Operation, Origin
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
 from retinue.system.core import SystemCore
-from retinue.system.future import Future, Promise, call_on
+from retinue.system.future import Future, Promise, call_on, failure_of
 from retinue.system.handle import Handle, core_of
 from retinue.system.system import System
 from retinue.system.world import current_world
@@ -47,23 +46,18 @@ class BusCore:
     def send(self, message: m.ActorMessage) -> None:
         self.system.port.send("bus", message)
 
-    def request(
-        self,
-        build: Callable[[int], m.ActorMessage],
-        if_closed: Any,
-        convert: Callable[[Any], Any] | None = None,
-    ) -> Future[Any]:
+    def request(self, query: m.Query, if_closed: Any, *convert: Callable[[Any], Any]) -> Future[Any]:
         self.use()
-        return self.system.port.request("bus", build, if_closed, convert)
+        return self.system.port.request("bus", query, if_closed, *convert)
 
     def drain(self) -> Future[tuple[Deliverable, ...]]:
-        return self.request(lambda ticket: m.TakeTurns(self.id, ticket), (), self._tell_listeners)
+        return self.request(m.TakeTurns(self.id), (), self._tell_listeners)
 
-    def survey(self, most: int | None, convert: Callable[[m.BusState], Any] | None = None) -> Future[Any]:
-        return self.request(lambda ticket: m.Survey(self.id, ticket, most), m.BusState(), convert)
+    def survey(self, most: int | None, *convert: Callable[[m.BusState], Any]) -> Future[Any]:
+        return self.request(m.Survey(self.id, most), m.BusState(), *convert)
 
     def wait(self) -> Future[bool]:
-        return self.request(lambda ticket: m.AwaitNews(self.id, ticket), True)
+        return self.request(m.AwaitNews(self.id), True)
 
     def close_own_operations(self) -> None:
         """Closes the operations that the application opened, and leaves those of children."""
@@ -73,17 +67,12 @@ class BusCore:
 
     def catch_up(self, history: History) -> None:
         """Open and close the application's operations to match the records."""
+        turns = {each.origin.operation: each for each in reversed(history.queued.values()) if each.origin}
         for id in self._on_record - history.operations.keys():
-            turn = next(
-                (each for each in history.queued.values() if each.origin and each.origin.operation == id),
-                None,
-            )
-            self.send(m.Settle(self.id, id, turn))
+            self.send(m.Settle(self.id, id, turns.get(id)))
         for id, opened in history.operations.items():
             if id not in self._on_record:
-                self.request(
-                    functools.partial(m.OpenOperation, self.id, operation=opened.operation, limit=0), None
-                )
+                self.request(m.OpenOperation(self.id, opened.operation, limit=0), None)
         self._on_record = set(history.operations)
 
     def recorded(self, asking: Future[T], records: Callable[[T], Iterable[r.Payload]]) -> Future[T]:
@@ -93,19 +82,19 @@ class BusCore:
         promise: Promise[T] = Promise(loop := self.system.port.loop)
 
         def record() -> None:
-            try:
-                answer = asking.get()
-            except Exception as refusal:
+            if refusal := failure_of(asking):
                 return promise.fail(refusal)
-            for each in records(answer):
+            for each in records(asking.get()):
                 transcript.record(each)
                 if isinstance(each, r.OperationOpened):
                     self._on_record.add(each.operation.id)
                 elif isinstance(each, r.OperationClosed):
                     self._on_record.discard(each.id or "")
             if transcript.loaded and not self.system.port.closed and (saving := writer.saved()):
-                return saving.add_done_callback(lambda _: promise.follow(saving, answer))
-            return promise.resolve(answer)
+                return saving.add_done_callback(
+                    lambda _: promise.fulfil(lambda: saving.get() or asking.get())
+                )
+            return promise.resolve(asking.get())
 
         asking.add_done_callback(lambda _: record() if loop.is_closed() else call_on(loop, record))
         return promise
@@ -142,9 +131,7 @@ class CompletionBus(Handle[BusCore]):
         _require_text(id=id, kind=kind, label=label)
         operation = Operation(id, kind, label)
         opening = self._core.request(
-            lambda ticket: m.OpenOperation(self._core.id, ticket, operation, self._core.limit),
-            "the system is closed",
-            _raise_if,
+            m.OpenOperation(self._core.id, operation, self._core.limit), "the system is closed", _raise_if
         )
         world = current_world()
         opened = r.OperationOpened(operation=operation, key=world.new_id("operation"), at=world.now())
@@ -159,16 +146,14 @@ class CompletionBus(Handle[BusCore]):
         """
         _require_text(id=id)
         turn = None if deliverable is None else self._core.keyed(_checked(deliverable), id)
-        settling = self._core.request(
-            lambda ticket: m.Settle(self._core.id, id, turn, collected, ticket=ticket), False
-        )
+        settling = self._core.request(m.Settle(self._core.id, id, turn, collected), False)
         closed = r.OperationClosed(id=id, turn=None if collected else turn, collected=collected)
         return self._core.recorded(settling, lambda was_open: [closed] if was_open or collected else [])
 
     def push(self, deliverable: Deliverable) -> Future[bool]:
         """Queue news that no run waits for. False if it has no kind or no text."""
         turn = self._core.keyed(_checked(deliverable), None) or deliverable
-        pushing = self._core.request(lambda ticket: m.Push(self._core.id, turn, ticket=ticket), False)
+        pushing = self._core.request(m.Push(self._core.id, turn), False)
         return self._core.recorded(pushing, lambda queued: [r.OperationClosed(turn=turn)] if queued else [])
 
     def drain(self) -> Future[tuple[Deliverable, ...]]:
@@ -198,16 +183,12 @@ class CompletionBus(Handle[BusCore]):
 
     def close_all(self) -> Future[tuple[Operation, ...]]:
         """Stop waiting for what is open, and keep the queue. Gives what it closed."""
-        closing = self._core.request(
-            lambda ticket: m.CloseAll(self._core.id, ticket=ticket),
-            m.BusState(),
-            lambda state: state.operations,
-        )
+        closing = self._core.request(m.CloseAll(self._core.id), m.BusState(), lambda state: state.operations)
         return self._core.recorded(closing, lambda closed: [r.OperationClosed(id=each.id) for each in closed])
 
     def clear(self) -> Future[None]:
         """Forget both what is open and what is queued."""
-        clearing = self._core.request(lambda ticket: m.Clear(self._core.id, ticket), None, _nothing)
+        clearing = self._core.request(m.Clear(self._core.id), None, lambda _: None)
         return self._core.recorded(clearing, lambda _: [r.BusCleared()])
 
 
@@ -232,7 +213,3 @@ def _checked(turn: Deliverable) -> Deliverable:
 def _raise_if(refusal: str | None) -> None:
     if refusal:
         raise OperationRefused(refusal)
-
-
-def _nothing(_: object) -> None:
-    return None

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 
+from msgspec import Struct
+
 from retinue.protocol import Spent, ToolCall
 from retinue.protocol import records as r
 from retinue.runs.activity import Strand
@@ -40,48 +42,23 @@ async def halt_if_winding_down(run: RunCore) -> None:
         await run.loop.create_future()
 
 
-class InFlight:
+class InFlight(Struct):
     """Around work that a suspend with a grace lets finish."""
 
-    __slots__ = ("_loop", "_shared")
-
-    def __init__(self, run: RunCore) -> None:
-        self._loop, self._shared = run.loop, run.shared
+    run: RunCore
 
     def __enter__(self) -> None:
-        self._shared.busy += 1
+        self.run.shared.busy += 1
 
     def __exit__(self, *_: object) -> None:
-        shared = self._shared
+        shared = self.run.shared
         shared.busy -= 1
         if shared.on_idle:
-            self._loop.call_soon(shared.on_idle)  # once its result has been recorded
+            self.run.loop.call_soon(shared.on_idle)  # once its result has been recorded
 
 
 class CallBatch:
     """`guarded` are the ids of the calls that are not safe to repeat, and `started` of those let through."""
-
-    __slots__ = (
-        "_nested",
-        "_on_thread",
-        "as_run",
-        "cancel_scope",
-        "deadline",
-        "doubted",
-        "flights",
-        "guarded",
-        "open",
-        "order",
-        "outer",
-        "prompts",
-        "ran",
-        "run",
-        "started",
-        "strand",
-        "unhooked",
-        "waiter",
-        "workflow",
-    )
 
     def __init__(self, run: RunCore) -> None:
         self.run, self.deadline = run, Countdown(run.loop)

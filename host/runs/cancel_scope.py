@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 
 class Stop(NamedTuple):
     """With a `reason` other than `suspended` or `moved`, the run fails under that name."""
@@ -18,17 +20,14 @@ MOVED = "moved"  # it has gone to sleep, or another host has it
 _LEAVE_IT_OPEN = (SUSPENDED, BLOCKED, MOVED)
 
 
-class CancelScope:
+class CancelScope(Struct, eq=False, gc=False):
     """A run has one, and so has each delegation and each batch of calls. Any thread may stop or read it.
 
     It only says that nothing new may start. Ending what has started is the supervisor's signal.
     """
 
-    __slots__ = ("cause", "parent")
-
-    def __init__(self, parent: "CancelScope | None" = None) -> None:
-        self.parent = parent
-        self.cause: Stop | None = None
+    parent: "CancelScope | None" = None
+    cause: Stop | None = None
 
     def stop(self, cause: Stop = CANCEL) -> None:
         self.cause = self.cause or cause
@@ -36,15 +35,17 @@ class CancelScope:
     @property
     def stopped(self) -> bool:
         scope: CancelScope | None = self
-        while scope is not None and scope.cause is None:
+        while scope is not None:
+            if scope.cause is not None:
+                return True
             scope = scope.parent
-        return scope is not None
+        return False
 
     @property
     def suspension(self) -> Stop | None:
         scope: CancelScope | None = self
         while scope is not None:
-            if scope.cause and scope.cause.reason in _LEAVE_IT_OPEN:
+            if scope.cause is not None and scope.cause.reason in _LEAVE_IT_OPEN:
                 return scope.cause
             scope = scope.parent
         return None

@@ -1,13 +1,13 @@
 """What the code inside a run can know and do without being handed the run."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from retinue.protocol import StateChanged
 from retinue.runs.activity import Strand
-from retinue.runs.calls import BATCH, CallBatch, current_batch
+from retinue.runs.calls import BATCH, current_batch
 from retinue.runs.core import RunCore, current_core
 from retinue.runs.countdown import Countdown
 from retinue.runs.run import Run, run_of
@@ -15,6 +15,7 @@ from retinue.system.future import call_on
 from retinue.system.threads import thread_future
 
 T = TypeVar("T")
+Clocks = list[tuple[RunCore, Countdown | Strand]]  # each with the run on whose loop it is used
 
 
 def current_run() -> Run | None:
@@ -25,15 +26,12 @@ def current_run() -> Run | None:
 
 def no_deadline() -> AbstractContextManager[None]:
     """Stops the deadline of the tool call in progress."""
-    batch = BATCH.get()
-    return _paused(batch.run, [batch.deadline]) if batch and batch.run is current_core() else nullcontext()
+    return _paused(_deadline())
 
 
 def resting() -> AbstractContextManager[None]:
     """The caller waits for other agents or for the outside. A tree in which all do so is not working."""
-    run, batch = current_core(), current_batch()
-    strand = (batch and batch.strand) or (run and run.strand)
-    return _paused(run, [strand]) if run and strand else nullcontext()
+    return _paused(_strand())
 
 
 def waiting() -> AbstractContextManager[None]:
@@ -49,39 +47,47 @@ def awaiting(what: tuple[str, ...], *, person: bool) -> Iterator[None]:
         return
     call_on(run.loop, run.publish, StateChanged("waiting", what))
     try:
-        with ExitStack() as pauses:
-            pauses.enter_context(resting())
-            if person:
-                for above in run.lineage():
-                    pauses.enter_context(_paused(above, [above.clock, above.idle]))
-                    if above.caller and above.caller.strand:
-                        pauses.enter_context(_paused(above.caller, [above.caller.strand]))
-                for batch in _batches(BATCH.get()):
-                    pauses.enter_context(_paused(batch.run, [batch.deadline]))
-            else:
-                pauses.enter_context(_paused(run, [run.clock]))
-                pauses.enter_context(no_deadline())
+        with _paused([*_strand(), *(_clocks_above(run) if person else [(run, run.clock), *_deadline()])]):
             yield
     finally:
         call_on(run.loop, run.publish, StateChanged("working"))
 
 
-def _batches(batch: CallBatch | None) -> Iterator[CallBatch]:
-    while batch is not None:
-        yield batch
+def _deadline() -> Clocks:
+    batch = BATCH.get()
+    return [(batch.run, batch.deadline)] if batch and batch.run is current_core() else []
+
+
+def _strand() -> Clocks:
+    run, batch = current_core(), current_batch()
+    strand = (batch and batch.strand) or (run and run.strand)
+    return [(run, strand)] if run and strand else []
+
+
+def _clocks_above(run: RunCore) -> Clocks:
+    """Those of the run, and of every run and call that waits for it."""
+    clocks: Clocks = []
+    for above in run.lineage():
+        clocks += [(above, above.clock), (above, above.idle)]
+        if above.caller and above.caller.strand:
+            clocks.append((above.caller, above.caller.strand))
+    batch = BATCH.get()
+    while batch:
+        clocks.append((batch.run, batch.deadline))
         batch = batch.outer
+    return clocks
 
 
 @contextmanager
-def _paused(run: RunCore, countdowns: Sequence[Countdown | Strand]) -> Iterator[None]:
-    """Pauses the countdowns on their run's loop, so any thread may use it."""
-    for countdown in countdowns:
-        call_on(run.loop, countdown.pause)
+def _paused(clocks: Clocks) -> Iterator[None]:
+    """Any thread may use it."""
+    for run, clock in clocks:
+        call_on(run.loop, clock.pause)
     try:
         yield
     finally:
-        for countdown in countdowns:
-            call_on(run.loop, countdown.unpause)
+        for run, clock in reversed(clocks):
+            call_on(run.loop, clock.unpause)
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -44,7 +44,6 @@ from retinue.system.future import Future, Promise, call_on, running_loop
 from retinue.system.world import world_of
 from retinue.transcript.history import with_denial
 from retinue.transcript.transcript import Transcript
-from retinue.transcript.writer import Writer
 
 CANCELLED = RunResult("cancelled")
 _NEW_STEPS = (r.MessageAdded, r.PromptOpened, r.CallDeferred, r.CallSetAside, r.Paused)
@@ -54,13 +53,18 @@ Body = Callable[["RunCore"], Awaitable[RunResult]]
 
 
 class RunCore:
-    """`caller` is the run whose tool started this one, for as long as that call lasts."""
+    """`caller` is the run whose tool started this one, for as long as that call lasts.
+
+    A child's records go to the store in order with its parent's, so only a run with a `_writer` of its own
+    waits for them.
+    """
 
     __slots__ = (
-        "_began", "_delivered_stop", "_leftovers", "_pinned", "_task", "bus", "caller", "cancel_scope",
-        "clock", "denials", "drained", "ended_at", "gate", "handle", "holds", "hooks", "idle",
-        "is_catching_up", "ledger", "link", "loop", "on_ending", "over", "repeats_result", "reported",
-        "result", "rounds", "scopes", "shared", "strand", "stream", "system", "transcript", "working_time",
+        "_began", "_delivered_stop", "_leftovers", "_pinned", "_task", "_writer", "bus", "caller",
+        "cancel_scope", "clock", "denials", "drained", "ended_at", "gate", "handle", "holds", "hooks", "idle",
+        "is_catching_up", "ledger", "link", "loop", "on_ending", "over", "parent", "repeats_result",
+        "reported", "result", "rounds", "scopes", "shared", "strand", "stream", "system", "transcript",
+        "working_time",
     )  # fmt: skip
 
     def __init__(
@@ -83,12 +87,13 @@ class RunCore:
         self.loop, self.bus, self.gate, self.hooks = loop, bus, gate, hooks
         self.system: SystemCore | None = None
         self.link: Link[RunCore] | None = None
+        self.parent: RunCore | None = None
         self.caller: RunCore | None = None
         self.handle: weakref.ref[Any] | None = None
         self.result: Promise[RunResult] = Promise(loop)
         self.drained: Promise[None] = Promise(loop)
         self.stream = Stream(world_of(loop).new_id("run"), keep_backlog=link is None)
-        self.ledger, self.cancel_scope, self.clock = Ledger(budget), CancelScope(), Countdown(loop)
+        self.ledger, self.cancel_scope, self.clock = Ledger(), CancelScope(), Countdown(loop)
         self.idle = Countdown(loop)  # it runs while the run is parked on its bus
         self.rounds: Rounds | None = None  # while an agent loop is its body
         self.scopes: tuple[RunScope, ...] = ()
@@ -102,11 +107,13 @@ class RunCore:
         self.strand: Strand | None = None
         self.working_time: WorkingTime | None = None
         self.transcript, self._began, self.holds = transcript or Transcript(), loop.time(), 0
-        self.ended_at = 0.0
+        self._writer, self.ended_at = self.transcript.writer, 0.0
         self._task: asyncio.Task[None] | None = None
         self._leftovers: tuple[asyncio.Future[Any], ...] = ()
         self._pinned: object = None
         self.shared: Shared = shared or (link.parent.shared if link and link.parent else Shared())
+        if budget:
+            self.ledger.limit_to(budget)
         if link:
             self.attach(link)
         if system:
@@ -123,10 +130,6 @@ class RunCore:
 
     # Its place among others
 
-    @property
-    def parent(self) -> "RunCore | None":
-        return self.link.parent if self.link else None
-
     def lineage(self) -> Iterator["RunCore"]:
         """Gives this run, and then each run above it that waits for it."""
         run: RunCore | None = self
@@ -136,10 +139,14 @@ class RunCore:
 
     def attach(self, link: Link["RunCore"]) -> None:
         self.link, link.run, link.used = link, self, True
-        self.cancel_scope.parent = link.cancel_scope
+        self.parent, self.cancel_scope.parent = link.parent, link.cancel_scope
         if parent := link.parent:
             self.stream.attach(parent.stream, link)
-            self.ledger.parent, self.shared = parent.ledger, self.shared.under(parent.shared)
+            self.ledger.parent = parent.ledger
+            if self.shared is not parent.shared:
+                self.shared = self.shared.under(parent.shared)
+            if self._writer is parent.transcript.writer:
+                self._writer = None
             if parent.hooks:
                 self.hooks = (*parent.hooks, *(own for own in self.hooks if own not in parent.hooks))
             if parent.gate:
@@ -148,7 +155,9 @@ class RunCore:
                 parent.ledger.charge(self.ledger.spent)
 
     def detach(self) -> None:
-        self.link = self.caller = self.stream.parent = self.ledger.parent = self.cancel_scope.parent = None
+        self.link = self.parent = self.caller = None
+        self.stream.parent = self.ledger.parent = self.cancel_scope.parent = None
+        self._writer = self.transcript.writer
 
     def join(self, system: SystemCore) -> None:
         if self.system is None and not self.drained.done():
@@ -180,26 +189,18 @@ class RunCore:
         if self.is_catching_up:
             self.publish(StateChanged("working"))
 
-    def log_error(self, message: str) -> None:
-        logger.error("{}", message)
-        self.publish(Log("error", message))
-
     def charge(self, spent: Spent, record: bool) -> None:
         """What a suspended tree still gets is on no record, so it counts nowhere, as in a crash."""
         if not (self.over or self.cancel_scope.suspension):
             self.ledger.charge(spent)
             self.stream.publish(Usage(spent))
-            self._bill_store(spent)
+            writer, run = self.transcript.writer, self
+            while above := run.parent or run.caller:  # a store counts it once, for the outermost conversation
+                writer, run = above.transcript.writer or writer, above
+            if writer:
+                writer.charge(spent)
             if record:
                 self.record(r.SpendAdded(spent=spent))
-
-    def _bill_store(self, spent: Spent) -> None:
-        """It counts once in a store's usage: for the outermost conversation that it was spent for."""
-        writer = None
-        for run in self.lineage():
-            writer = run.transcript.writer or writer
-        if writer:
-            writer.charge(spent)
 
     def record(self, payload: r.Payload) -> None:
         """A suspended tree records nothing more, so its transcripts stand as a crash would leave them."""
@@ -222,16 +223,17 @@ class RunCore:
 
     async def save(self) -> None:
         """Wait until the store has all so far: its own, or with no transcript its nearest ancestor's."""
-        if writer := self.transcript.writer:
-            while saving := writer.saved():
+        run = self
+        while (writer := run.transcript.writer) is None and run.parent:
+            run = run.parent
+        try:
+            while writer and (saving := writer.saved()):
                 await saving
                 if writer.holds_claim:
                     return
-        elif parent := self.parent:
-            try:
-                await parent.save()
-            except TranscriptError:  # the parent fails by it at its own next step
-                return
+        except TranscriptError:
+            if run is self:  # an ancestor fails by it at its own next step
+                raise
 
     # From the first step to the result
 
@@ -253,13 +255,14 @@ class RunCore:
         assert task is not None
         task.remove_done_callback(self._cancelled_unstarted)
         CURRENT.set(self)
-        if writer := self._own_writer():
-            writer.on_trouble = self.suspend
+        if self._writer:
+            self._writer.on_trouble = self.suspend
         if activity := self.shared.activity:
             self.strand = Strand(activity)
         if self.bus and self.is_stored:
             self.bus.transcript = self.transcript
-        self.start_clock()
+        if self.ledger.budget:
+            self.start_clock()
         result = CANCELLED
         try:
             if not self.cancel_scope.stopped:
@@ -276,10 +279,8 @@ class RunCore:
         """Applies the budget's `max_seconds`. `worked` is its working time from before a restart."""
         if (most := self.ledger.budget and self.ledger.budget.max_seconds) or self.working_time:
             if self.working_time is None:
-                is_tree = self.shared.activity and not (
-                    self.link and self.parent and self.parent.shared is self.shared
-                )
-                clock = self.shared.activity.clock if is_tree and self.shared.activity else self.clock
+                is_root = not (self.parent and self.parent.shared is self.shared)
+                clock = self.shared.activity.clock if is_root and self.shared.activity else self.clock
                 self.working_time = WorkingTime(clock, self._record_worked, self.stop)
             self.working_time.limit_to(most or None, worked)
 
@@ -353,7 +354,6 @@ class RunCore:
         self.over = True
         self.ended_at = self.loop.time()
         self._task = self.rounds = None
-        self.clock.cancel()
         if self.working_time:
             self.working_time.limit_to(None)
         if self.strand:
@@ -367,7 +367,7 @@ class RunCore:
         if self.on_ending:
             self.stream.begin()
             self.on_ending(replace(terminal_of(result), run_id=self.stream.run_id, seq=self.stream.seq + 1))
-        saving = self._saving() if wait else None
+        saving = self._saving() if wait and self._writer else None
         if saving is None:
             self._answer(result)
             return
@@ -388,14 +388,11 @@ class RunCore:
         return replace(result, spent=spent, seconds=seconds, parked_seconds=parked, denials=self.denials)
 
     def _record_end(self, result: RunResult) -> None:
-        transcript = self.transcript
-        run = transcript.history.open_run
-        # A cancel is final even if it comes before the run that is to be resumed has been read.
-        if not (
-            run and run.opened.run_id == self.stream.run_id
-            if transcript.loaded
-            else result.outcome == "cancelled"
-        ):
+        run = self.transcript.history.open_run
+        if self.transcript.loaded:
+            if run is None or run.opened.run_id != self.stream.run_id:
+                return
+        elif result.outcome != "cancelled":  # which is final even before the run to resume has been read
             return
         end = r.RunClosed(
             outcome=result.outcome,
@@ -407,16 +404,9 @@ class RunCore:
         )
         self.record(end)
 
-    def _own_writer(self) -> Writer | None:
-        """A child's records go to the store in order with its parent's, so only the parent need wait."""
-        writer = self.transcript.writer
-        return None if writer and self.parent and self.parent.transcript.writer is writer else writer
-
     def _saving(self) -> Future[None] | None:
-        writer = self._own_writer()
-        if writer is None or writer.is_saved or running_loop() is not self.loop:
-            return None
-        return writer.saved()
+        writer = self._writer
+        return writer.saved() if writer and not writer.is_saved and running_loop() is self.loop else None
 
     def _as_stored(self, result: RunResult, saving: Future[None]) -> RunResult:
         try:
@@ -441,7 +431,8 @@ class RunCore:
         if not self.result.done():
             self.stream.close(terminal_of(result))
             self.result.resolve(result)
-            self._drain_if_idle()
+            if not self.holds:
+                self._drain_once_stored()
 
     # Draining
 
@@ -454,7 +445,8 @@ class RunCore:
 
     def release(self) -> None:
         self.holds -= 1
-        self._drain_if_idle()
+        if not self.is_working:
+            self._drain_once_stored()
 
     def hold_until(self, future: Future[Any]) -> None:
         self.hold()
@@ -471,12 +463,13 @@ class RunCore:
         self._leftovers += (task,)
         task.add_done_callback(ended)
 
-    def _drain_if_idle(self) -> None:
-        if not self.is_working:
-            if saving := self._saving():  # a stopped child's end is recorded after its parent's result
-                saving.add_done_callback(self._drain)
-            else:
-                self._drain()
+    def _drain_once_stored(self) -> None:
+        if self._writer and (
+            saving := self._saving()
+        ):  # a stopped child's end comes after its parent's result
+            saving.add_done_callback(self._drain)
+        else:
+            self._drain()
 
     def _drain(self, _: object = None) -> None:
         if self.system:

@@ -38,5 +38,5 @@ async def review(
 def stand_in(link: Link[RunCore]) -> RunCore:
     """Gives the hooks a run to see, where the child's was never made or belongs to another process."""
     run = RunCore.stand_in(shared=link.parent.shared if link.parent else None)
-    run.link = link
+    run.link, run.parent = link, link.parent
     return run

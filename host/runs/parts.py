@@ -1,6 +1,7 @@
 """What a run is made of, as far as the layers above supply it."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from retinue.protocol import Attachment, Origin, QuestionOutcome, RunResult, ToolResult
@@ -98,29 +99,25 @@ class Rounds(Protocol):
         """Something among its tools has children, and can pick them up after a restart."""
 
 
+@dataclass(slots=True, eq=False)
 class Shared:
     """What a tree of runs has in common. A host's also has an `activity`, and a mailbox to `post` to.
 
     `busy` counts its requests and tools in flight, and `on_threads` the tools that no stop can reach.
     """
 
-    __slots__ = ("activity", "approvals", "busy", "deps", "guard", "on_idle", "on_threads", "post")
-
-    def __init__(
-        self,
-        deps: Any = None,
-        approvals: Any = None,
-        activity: Activity | None = None,
-        post: Callable[[CallSettled], Awaitable[bool]] | None = None,
-    ) -> None:
-        self.deps, self.approvals, self.activity, self.post = deps, approvals, activity, post
-        self.busy = self.on_threads = 0
-        self.guard: Callable[[Any], Any] | None = None  # puts the tree's rules around each loop's provider
-        self.on_idle: Callable[[], object] | None = None  # set while the tree is winding down to a suspend
+    deps: Any = None
+    approvals: Any = None
+    activity: Activity | None = None
+    post: Callable[[CallSettled], Awaitable[bool]] | None = None
+    busy: int = 0
+    on_threads: int = 0
+    guard: Callable[[Any], Any] | None = None  # puts the tree's rules around each loop's provider
+    on_idle: Callable[[], object] | None = None  # set while the tree is winding down to a suspend
 
     def under(self, parents: "Shared") -> "Shared":
         """A child has its parent's, unless it is a conversation with approvals of its own."""
-        if self.approvals is None or self is parents:
+        if self.approvals is None:
             return parents
         self.deps, self.guard = parents.deps if self.deps is None else self.deps, parents.guard
         return self

@@ -21,8 +21,7 @@ class Stream:
     __slots__ = ("backlog", "last", "link", "listeners", "parent", "recorder", "run_id", "seq")
 
     def __init__(self, run_id: str, keep_backlog: bool) -> None:
-        self.run_id = run_id
-        self.seq = 0
+        self.run_id, self.seq = run_id, 0
         self.listeners: tuple[Listener, ...] = ()
         self.recorder: Listener | None = None  # it is not given what was told before a restart
         # For whoever subscribes late. A child has none: its events are on its parent's stream.

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from loguru import logger
 
@@ -39,10 +39,11 @@ class Future(Generic[T]):
 
     __slots__ = ("_callbacks", "_done", "_error", "_loop", "_value")
 
+    _value: T
+
     def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
         self._loop = loop
         self._done = False
-        self._value: T | None = None
         self._error: BaseException | None = None
         self._callbacks: list[Callable[[Future[T]], object]] = []
 
@@ -65,7 +66,7 @@ class Future(Generic[T]):
                 raise TimeoutError(f"no result within {timeout} s")
         if self._error is not None:
             raise self._error
-        return cast(T, self._value)
+        return self._value
 
     def add_done_callback(self, callback: "Callable[[Future[T]], object]") -> None:
         """`callback(future)` runs once, where the future is resolved, or at once. It must not block."""
@@ -118,9 +119,11 @@ class Promise(Future[T]):
             if self._callbacks:
                 self._notify()
 
-    def follow(self, done: Future[Any], value: T) -> None:
-        """Fail as `done` has, or else resolve."""
-        if error := failure_of(done):
+    def fulfil(self, function: Callable[[], T]) -> None:
+        """Resolves with what `function` returns, or fails with what it raises."""
+        try:
+            value = function()
+        except BaseException as error:
             self.fail(error)
         else:
             self.resolve(value)
@@ -140,45 +143,27 @@ def failure_of(done: Future[Any]) -> BaseException | None:
     return None
 
 
-def promised(
-    loop: asyncio.AbstractEventLoop | None, function: Callable[[], T]
-) -> tuple[Future[T], Callable[[], None]]:
-    """A future, and the call that gives it what `function` returns or raises."""
-    promise: Promise[T] = Promise(loop)
-
-    def fulfil() -> None:
-        try:
-            promise.resolve(function())
-        except BaseException as error:
-            promise.fail(error)
-
-    return promise, fulfil
-
-
 def call_and_wait(
     loop: asyncio.AbstractEventLoop, function: Callable[[], T], timeout: float | None = None
 ) -> T:
     """From any thread: call it on `loop`, or here if that is not running."""
     if on_loop(loop) or not loop.is_running():
         return function()
-    future, fulfil = promised(loop, function)
-    return future.get(timeout) if call_on(loop, fulfil) else function()
+    promise: Promise[T] = Promise(loop)
+    return promise.get(timeout) if call_on(loop, promise.fulfil, function) else function()
 
 
 def spawn(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
     """From any thread: run a coroutine on `loop`, whether or not anyone waits for it."""
     promise: Promise[T] = Promise(loop)
 
-    def ended(task: "asyncio.Task[T]") -> None:
-        _UNDER_WAY.discard(task)
-        try:
-            promise.resolve(task.result())
-        except BaseException as error:
-            promise.fail(error)
-
     def begin() -> None:
         _UNDER_WAY.add(task := loop.create_task(work()))
         task.add_done_callback(ended)
+
+    def ended(task: "asyncio.Task[T]") -> None:
+        _UNDER_WAY.discard(task)
+        promise.fulfil(task.result)
 
     if not call_on(loop, begin):
         promise.fail(RuntimeError("the event loop is closed"))

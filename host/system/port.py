@@ -6,10 +6,10 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextvars import Context
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from loguru import logger
+from msgspec.structs import replace
 
 from retinue.protocol import messages as m
 from retinue.protocol.text import describe
@@ -44,18 +44,20 @@ class Endpoint(Protocol):
     def purge(self, reason: str) -> None: ...
 
 
-@dataclass(slots=True)
-class Ticket:
+class Ticket(NamedTuple):
+    """A request that waits for its response, which `convert` makes into the promise's value."""
+
     scope: int
     promise: Promise[Any]
-    convert: Callable[[Any], Any] | None
+    convert: Callable[[Any], Any]
     if_closed: Any
 
-    def resolve(self, value: Any) -> None:
-        try:
-            self.promise.resolve(self.convert(value) if self.convert else value)
-        except Exception as refusal:
-            self.promise.fail(refusal)
+    def resolve(self, response: Any) -> None:
+        self.promise.fulfil(lambda: self.convert(response))
+
+
+def _as_it_is(response: Any) -> Any:
+    return response
 
 
 class Port:
@@ -69,7 +71,6 @@ class Port:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._outbox: dict[m.Address, list[m.ActorMessage]] = defaultdict(list)
         self._inbox: deque[m.ActorMessage] = deque()
-        self._flush_is_due = False
         self._process = this_process()
 
     @property
@@ -111,10 +112,9 @@ class Port:
         """On the loop only. All that one turn of the loop sends a receiver goes in one mailbox put."""
         if self.closed:
             return
-        self._outbox[receiver].append(message)
-        if not self._flush_is_due:
-            self._flush_is_due = True
+        if not self._outbox:
             self.loop.call_soon(self._flush, context=Context())
+        self._outbox[receiver].append(message)
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         """For finalizers, which can run on any thread and in the middle of anything."""
@@ -123,26 +123,21 @@ class Port:
                 self._loop.call_soon_threadsafe(function, *args)
 
     def request(
-        self,
-        receiver: m.Address,
-        build: Callable[[int], m.ActorMessage],
-        if_closed: Any,
-        convert: Callable[[Any], T] | None = None,
+        self, receiver: m.Address, query: m.Query, if_closed: Any, convert: Callable[[Any], T] = _as_it_is
     ) -> Future[T]:
-        """From any thread. `build` makes the message for a ticket, and `convert` sees the response."""
+        """From any thread. `convert` sees the response."""
         promise: Promise[T] = Promise(self.loop)
-        ticket = self.new_id()
-        message = build(ticket)
-        self.tickets[ticket] = Ticket(message.scope, promise, convert, if_closed)
-        if self.closed or not call_on(self.loop, self.send, receiver, message):
-            self._resolve_closed(ticket)
+        query = replace(query, ticket=query.ticket or self.new_id())
+        self.tickets[query.ticket] = Ticket(query.scope, promise, convert, if_closed)
+        if self.closed or not call_on(self.loop, self.send, receiver, query):
+            self._resolve_closed(query.ticket)
         return promise
 
     def hand_over(self, take: Callable[[Promise[T]], None], if_closed: T) -> Future[T]:
         """From any thread: `take` gets the promise on the loop, unless the system closes first."""
         promise: Promise[T] = Promise(self.loop)
         ticket = self.new_id()
-        self.tickets[ticket] = Ticket(0, promise, None, if_closed)
+        self.tickets[ticket] = Ticket(0, promise, _as_it_is, if_closed)
 
         def arrive() -> None:
             if self.tickets.pop(ticket, None):
@@ -157,7 +152,6 @@ class Port:
             waiting.resolve(waiting.if_closed)
 
     def _flush(self) -> None:
-        self._flush_is_due = False
         outbox, self._outbox = self._outbox, defaultdict(list)
         for receiver, messages in outbox.items():
             self.transport.post(receiver, messages)

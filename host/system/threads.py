@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from retinue.system.future import Future, promised
+from retinue.system.future import Future, Promise
 from retinue.system.world import Lane, world_of
 
 T = TypeVar("T")
@@ -12,6 +12,6 @@ T = TypeVar("T")
 
 def thread_future(function: Callable[[], T], lane: Lane = "application") -> Future[T]:
     loop = asyncio.get_running_loop()
-    future, fulfil = promised(loop, function)
-    world_of(loop).start_thread(fulfil, lane)
-    return future
+    promise: Promise[T] = Promise(loop)
+    world_of(loop).start_thread(lambda: promise.fulfil(function), lane)
+    return promise

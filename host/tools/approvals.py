@@ -69,17 +69,12 @@ class BrokerQueue:
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        tickets: list[int] = []
-
-        def join(ticket: int) -> m.ActorMessage:
-            tickets.append(ticket)
-            return m.QueuePrompt(self._id, ticket)
-
+        ticket = self._port.new_id()
         try:
-            await self._port.request("broker", join, True)
+            await self._port.request("broker", m.QueuePrompt(self._id, ticket=ticket), True)
             yield
         finally:
-            self._port.send("broker", m.UnqueuePrompt(self._id, *tickets))
+            self._port.send("broker", m.UnqueuePrompt(self._id, ticket=ticket))
 
 
 class LoopQueue:
