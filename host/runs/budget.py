@@ -1,7 +1,6 @@
 """Caps on what a run and its descendants may spend, and the ledger that counts it."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from retinue.protocol.spend import add_spent
 
 _OUTPUT_ALLOWED_FOR = 4000  # tokens, until a reply has been longer
 _CHARACTERS_PER_TOKEN = 4
+_ALL = 1 + 1e-9  # of a budget, allowing for rounding
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -43,7 +43,7 @@ class Cap:
         self._longest_output = _OUTPUT_ALLOWED_FOR
         self._dearest_token: float | None = None
         self._replies = 0
-        self._waiters: deque[tuple[int, asyncio.Future[float]]] = deque()
+        self._first_in_line, self._released = asyncio.Lock(), asyncio.Event()
 
     def count(self, spent: Spent) -> None:
         self.counted = add_spent(self.counted, spent)
@@ -73,15 +73,17 @@ class Cap:
 
     async def reserve(self, size: int) -> float:
         """For a request of `size` characters. One request may always go, so that the cap can be reached."""
-        waiter: asyncio.Future[float] = asyncio.get_running_loop().create_future()
-        self._waiters.append((size, waiter))
-        self._admit()
-        try:
-            return await waiter
-        except asyncio.CancelledError:
-            if not waiter.cancelled():
-                self.release(waiter.result())
-            raise
+        async with self._first_in_line:
+            while (
+                self._in_flight
+                and self._fraction(self.counted) + self._reserved + self._estimate(size) > _ALL
+            ):
+                self._released.clear()
+                await self._released.wait()
+            estimate = self._estimate(size)
+            self._in_flight += 1
+            self._reserved += estimate
+            return estimate
 
     def learn(self, size: int, spent: Spent | None) -> None:
         self._replies += 1
@@ -96,19 +98,7 @@ class Cap:
     def release(self, reserved: float) -> None:
         self._in_flight -= 1
         self._reserved -= reserved
-        self._admit()
-
-    def _admit(self) -> None:
-        while self._waiters:
-            size, waiter = self._waiters[0]
-            if not waiter.done():
-                estimate = self._estimate(size)
-                if self._in_flight and self._fraction(self.counted) + self._reserved + estimate > 1 + 1e-9:
-                    return
-                self._in_flight += 1
-                self._reserved += estimate
-                waiter.set_result(estimate)
-            self._waiters.popleft()
+        self._released.set()
 
     def _estimate(self, size: int) -> float:
         """A cheap request says little of the next: a parent's short reply may start many long ones."""
