@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import queue
 import re
 import select
 import socket
@@ -27,6 +28,7 @@ from retinue.stores.sql import Refused, Row, Values
 _CONNECTIONS = 4  # and one more, so that what is urgent never queues behind other work
 _CONNECT_SECONDS = 5
 _QUIET_SECONDS = 10.0
+_PLAN_SECONDS = 3.0  # a plan that was made for a small table may read all of one that has grown
 _SLOWEST_BYTES_PER_SECOND = 2**21
 _DEFAULTS = {"connect_timeout": _CONNECT_SECONDS, "fallback_application_name": "retinue"}
 _MISPLACED_AT = re.compile(r"^\w+://[^/@]*[/@][^?]*@")
@@ -107,6 +109,8 @@ class _Connection(psycopg.Connection[Row]):
     A pooler lends its sessions to other clients, so there each script stands alone and leaves nothing behind.
     """
 
+    plans_expire = 0.0
+
     @functools.cached_property
     def is_pooled(self) -> bool:
         """A pooler makes up the process number that it gives to its client."""
@@ -125,9 +129,12 @@ class _Connection(psycopg.Connection[Row]):
     def run(self, script: Script, seconds: float) -> list[Row]:
         """It is sent as one message, which the server starts on only when it has all of it."""
         parts, prepared = ([_FOR_ONE_SCRIPT], None) if self.is_pooled else ([], self.planned)
+        if prepared and (now := time.monotonic()) > self.plans_expire:
+            self.plans_expire = now + _PLAN_SECONDS
+            parts.append(b"DISCARD PLANS")
         for text, values in script:
             statement = _statement(text)
-            literals = tuple(self.converter.as_literal(values[name]) for name in statement.parameters)
+            literals = tuple([self.converter.as_literal(values[name]) for name in statement.parameters])
             if prepared is None or ";" in text:  # only a single statement can be prepared
                 parts.append(statement.in_full % literals)
                 continue
@@ -221,13 +228,18 @@ class Connections:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._turns = threading.BoundedSemaphore(_CONNECTIONS)
+        self._turns = queue.SimpleQueue[None]()  # a semaphore, at a tenth of the cost of threading's
+        for _ in range(_CONNECTIONS):
+            self._turns.put(None)
         self._lock = threading.Lock()
         self._connections: _Connections | None = None
 
     def run(self, script: Script, seconds: float, urgent: bool = False) -> list[Row]:
-        if not (urgent or self._turns.acquire(timeout=seconds)):
-            raise _unreachable(self._address, "every connection is busy")
+        try:
+            if not urgent:
+                self._turns.get(timeout=seconds)
+        except queue.Empty:
+            raise _unreachable(self._address, "every connection is busy") from None
         try:
             with contextlib.suppress(psycopg.OperationalError):
                 return self._run_once(script, seconds)
@@ -239,7 +251,7 @@ class Connections:
             raise kind(f"cannot use {self._address}: {error}") from None
         finally:
             if not urgent:
-                self._turns.release()
+                self._turns.put(None)
 
     def _run_once(self, script: Script, seconds: float) -> list[Row]:
         if (earlier := self._connections) and earlier.failures:  # met in the background, and perhaps long ago

@@ -20,7 +20,8 @@ from retinue.system.workers import Workers
 
 # Apart, so that one kind of work never queues behind another. The application's may be stuck for good.
 Lane = Literal["application", "subscribers", "store"]
-_THREADS: dict[Lane, float] = {"application": math.inf, "subscribers": 4, "store": 8}
+# The store has few, since threads that contend for the interpreter cost more than they overlap.
+_THREADS: dict[Lane, float] = {"application": math.inf, "subscribers": 4, "store": 3}
 _STUCK_AFTER = 0.1
 
 

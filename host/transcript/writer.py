@@ -238,10 +238,16 @@ class Writer:
 
     def batch(self) -> Batch | None:
         with self.lock:
-            if self.claim is None:
-                return None
             added, takes, standing, spent = self._ready
             lines, taken = self._lines[: added - self.stored], self._taken[: takes - self._takes_stored]
+            has_news = (
+                lines
+                or taken
+                or self._blobs
+                or (standing, spent) != (self._standing_stored, self.spend_stored)
+            )
+            if self.claim is None or (self.claim.held and not has_news):  # a write also renews a claim
+                return None
             return Batch(self.claim, lines, dict(self._blobs), standing, taken, spent)
 
     def forget(self, batch: Batch) -> None:

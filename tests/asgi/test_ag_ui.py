@@ -153,7 +153,7 @@ async def test_the_tokens_of_a_failed_attempt_are_taken_back(system):
 @virtual_time
 async def test_a_message_that_the_store_did_not_take_is_not_acknowledged(system):
     class Away(MemoryStore):
-        def post(self, *_):
+        def post(self, *_, **__):
             raise StoreUnreachable("db.internal is away")
 
     async with Desk().host(Away(), system) as host, http(web(host), "ada") as client:

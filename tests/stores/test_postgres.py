@@ -10,7 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from retinue import TranscriptError
-from retinue.stores import Batch, ClaimLost, InUse, Item, Line, PostgresStore, Standing, StoreUnreachable
+from retinue.stores import (
+    Batch,
+    ClaimLost,
+    InUse,
+    Item,
+    Line,
+    PostgresStore,
+    Standing,
+    StoreUnreachable,
+    postgres_wire,
+)
 from retinue.stores.base import POSTED
 from retinue.stores.opening import open_store
 
@@ -275,3 +285,25 @@ def test_behind_a_pooler_it_works_and_leaves_nothing_in_a_session(postgres, dsn)
             UNION ALL SELECT locktype FROM pg_locks WHERE locktype = 'advisory'
         """
         assert sql(pooled, left) == []
+
+
+def test_a_plan_that_was_made_for_a_small_table_does_not_last(replica, dsn, monkeypatch):
+    monkeypatch.setattr(postgres_wire, "_PLAN_SECONDS", 0)
+    store = replica()
+    store.post("a", Item("k", b""))
+    sql(
+        dsn,
+        "ALTER TABLE retinue2_conversations SET (autovacuum_enabled = off); ANALYZE retinue2_conversations",
+    )
+
+    def plan():
+        store.post("a", Item("k", b""))
+        asked = "SELECT name FROM pg_prepared_statements WHERE statement ~ 'AS\\s+UPDATE.*SET mail_at'"
+        [(name,)] = store._postgres.read([(asked, {})])
+        return str(store._postgres.read([(f"EXPLAIN EXECUTE {name}('[]');", {})]))
+
+    assert "Index Cond: (id =" not in plan()
+    sql(
+        dsn, "INSERT INTO retinue2_conversations (id, owner, updated) SELECT generate_series(1, 20000), '', 0"
+    )
+    assert "Index Cond: (id =" in plan()

@@ -45,15 +45,15 @@ class _Reader:
 class Readers:
     """Those who read one conversation in this process. A slow one holds up nobody.
 
-    `check` raises if the conversation is another owner's, and `on_join` is told of each new reader.
+    `check` is `StoredConversation.check_owner`, and `on_join` is told of each new reader.
     """
 
     def __init__(
-        self, store: Logs, id: str, check: Callable[[], object], on_join: Callable[[], object]
+        self, store: Logs, id: str, check: Callable[[], bool], on_join: Callable[[], object]
     ) -> None:
         self._store, self._id, self._check, self._on_join = store, id, check, on_join
         self._readers: dict[_Reader, None] = {}
-        self._closed = False
+        self._closed = self._is_owned = False
 
     def __bool__(self) -> bool:
         return bool(self._readers)
@@ -132,15 +132,18 @@ class Readers:
         """
         first = max(after - 1, 0)
         lines = list(itertools.islice(self._store.read(self._id, EVENTS, first), _PAGE + after - first))
-        if len(lines) != after - first or (after and run_id is None):
-            self._check()  # afterwards, or another owner could make the conversation in between
-        events = [_event(self._id, line, number) for number, line in enumerate(lines, first + 1)]
-        if after and not events:
+        at_cursor = _event(self._id, lines[0], after) if run_id and lines else None
+        is_same = at_cursor is not None and at_cursor.run_id == run_id
+        if (lines or after) and not (is_same and self._is_owned):
+            self._is_owned = self._check()  # afterwards, or another owner could make it in between
+        if after and not lines:
             last = last_number(self._store.read_back(self._id, EVENTS), self._id)
             raise ValueError(f"the cursor {after} is from the future: the last event is {last}")
-        if after and events[0] and run_id not in (None, events[0].run_id):
+        if at_cursor and not is_same:
             raise ValueError(f"the cursor {after} is from a conversation that has been erased")
-        return events[after - first :]
+        return [
+            _event(self._id, line, number) for number, line in enumerate(lines[after - first :], after + 1)
+        ]
 
 
 def stored_events(store: Logs, id: str, after: int = 0) -> Iterator[AnyEvent]:

@@ -16,9 +16,9 @@ class StoredConversation:
     logs: Logs
     store: Store | None
 
-    def check_owner(self) -> None:
-        if self.owner is not None:
-            self.find()
+    def check_owner(self) -> bool:
+        """False if it could still become another's, since it has no owner yet."""
+        return self.owner is None or ((stored := self.find()) is not None and stored.owner is not None)
 
     def find(self) -> Stored | None:
         stored = self.store.find(self.id) if self.store else None

@@ -139,6 +139,8 @@ class Agent:
             thread_id=given.thread_id, run_id=given.run_id, protocol_version=ui.PROTOCOL_VERSION
         )
         yield _lines([started, *thread.join()])
+        clock = asyncio.get_running_loop().time
+        heartbeat_at = clock() + _HEARTBEAT / 2
         try:
             async with (
                 self._open(id, visitor) as chat,
@@ -148,7 +150,9 @@ class Agent:
                     if told is None and (ending := await self._ending(chat, visitor, thread, given)):
                         yield _lines(ending)
                         return
-                    yield ":\n\n" if told is None else _lines(told)
+                    if told or clock() >= heartbeat_at:
+                        heartbeat_at = clock() + _HEARTBEAT / 2
+                        yield _lines(told) if told else ":\n\n"
         except TranscriptError as error:
             logger.error("The stream of {!r} failed in the store: {}", id, error)
         yield _encode(ui.RunErrorEvent(message="the stream was cut off: connect again", code="reconnect"))
