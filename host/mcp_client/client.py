@@ -15,7 +15,7 @@ from retinue.mcp_client.elicitation import Answerer, OnElicit
 from retinue.mcp_client.names import prefix_of
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import decode_object
-from retinue.tools.together import each_call
+from retinue.tools.base import each_call
 from retinue.tools.wording import not_json, unknown_tool
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from retinue.catalog.agent import Agent
+from retinue.settings.files import SettingsError, reading
 from retinue.settings.hook_entries import CommandHook, read_hooks
 from retinue.settings.permissions import agent_limit
 from retinue.tools.rules import Rules
@@ -21,15 +22,14 @@ class AgentTerms(NamedTuple):
 
 
 def read_terms(agent: Agent, root: Path, project: Path, bind: Mapping[str, str]) -> AgentTerms:
-    setup, where = agent.setup, agent.file or agent.name
-    warnings: list[str] = []
+    setup, warnings = agent.setup, list[str]()
     try:
-        limit = agent_limit(setup, root, project, warnings.append)
-        hooks = read_hooks(setup.hooks, project, warnings.append, setup.plugin_root, "SubagentStop")
-    except ValueError as error:
-        return AgentTerms(refusal=f"{where}: {error}")
-    said = tuple(f"{where}: {warning}." for warning in warnings)
-    return AgentTerms(limit and limit.binding(bind), tuple(hooks), said)
+        with reading(agent.file or agent.name, warnings.append) as warn:
+            limit = agent_limit(setup, root, project, warn)
+            hooks = read_hooks(setup.hooks, project, warn, setup.plugin_root, "SubagentStop")
+    except SettingsError as error:
+        return AgentTerms(refusal=str(error))
+    return AgentTerms(limit and limit.binding(bind), tuple(hooks), tuple(warnings))
 
 
 def wanted_by(agent: Agent, terms: AgentTerms) -> Iterator[str]:

@@ -64,11 +64,10 @@ class CommandHooks:
         events = {hook.event for hook in every}
         if not events:
             return None
+        gives_context = events & {"SessionStart", "SubagentStart", "PreToolUse"}
         return Hooks(
             before_prompt=self._before_prompt if "UserPromptSubmit" in events else None,
-            add_context=self._add_context
-            if events & {"SessionStart", "SubagentStart", "PreToolUse"}
-            else None,
+            add_context=self._add_context if gives_context else None,
             before_answer=self._before_answer if "Stop" in events else None,
             before_tool=self._before_tool if "PreToolUse" in events else None,
             after_tool=self._after_tool if events & {"PostToolUse", "PostToolUseFailure"} else None,
@@ -90,7 +89,7 @@ class CommandHooks:
             for hook in self._for_agent("SessionStart", run, source):
                 await self._collect(hook, run, {"source": source})
             self._greeted[transcript] = history.window.base
-        said, context[:] = wording.from_hooks(context), []
+        said, context[:] = _as_context(context), []
         return said or None
 
     async def _before_prompt(self, prompt: str) -> str | Deny | None:
@@ -100,13 +99,13 @@ class CommandHooks:
             if refusal := _refusal(reply):
                 return refusal
             context += [reply.context] if reply.context else []
-        return wording.from_hooks(context) or None
+        return _as_context(context) or None
 
     async def _before_tool(self, call: ToolCall) -> ToolCall | Deny | None:
         run, original, doubt = current_run(), call, None
         for hook in self._for_call("PreToolUse", call, run):
             if hook.absent:
-                doubt = doubt or wording.hook_absent(hook.absent)
+                doubt = doubt or wording.ABSENT.format(hook.absent)
                 continue
             reply = await self._collect(hook, run, _call_input(call, self._folder_of(run)))
             _halt_if_told(reply, run)
@@ -127,7 +126,7 @@ class CommandHooks:
             _halt_if_told(reply, run)
             content = content if reply.result is None else reply.result
             feedback += [said for said in (reply.blocks, reply.context) if said]
-        content = f"{content}\n\n{wording.from_hooks(feedback)}" if feedback else content
+        content = f"{content}\n\n{_as_context(feedback)}" if feedback else content
         return None if content is result.content else content
 
     async def _child_started(self, child: Run) -> None:
@@ -174,13 +173,17 @@ class CommandHooks:
 
 def _refusal(reply: Reply) -> Deny | None:
     """A hook that gave no verdict has not passed what it guards."""
-    reason = reply.halts or reply.blocks or (reply.failure and wording.hook_failed(reply.failure))
+    reason = reply.halts or reply.blocks or (reply.failure and wording.FAILED.format(reply.failure))
     return Deny(reason) if reason else None
 
 
 def _halt_if_told(reply: Reply, run: Run | None) -> None:
     if reply.halts and run:
         core_of([*_lineage(run)][-1]).stop(Stop("denied", reply.halts))
+
+
+def _as_context(texts: Sequence[str]) -> str:
+    return "\n\n".join(map(wording.SAID.format, texts))
 
 
 def _lineage(run: Run | None) -> Iterator[Run]:

@@ -3,6 +3,8 @@
 import json
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +18,6 @@ from retinue.settings.sandbox_block import Block, read_block
 from retinue.tools.rules import Rules
 
 _COMMENTS = ("//", "comment", "$comment", "$schema")
-_HONOURED = (
-    *("permissions", "deny", "ask", "hooks", "sandbox", "env", "model", "enabledplugins"),
-    *("disableallhooks", "disabledmcpjsonservers", *_COMMENTS),
-)
 _FOR_CLAUDE_CODE = ("ANTHROPIC_", "CLAUDE_CODE_")
 
 
@@ -27,35 +25,48 @@ class SettingsError(ValueError):
     """Settings cannot be used. The message names the file and the cause."""
 
 
-class _Permissions(msgspec.Struct, frozen=True):
+class _Permissions(msgspec.Struct, frozen=True, rename=canonical):
     allow: list[str] = []
     deny: list[str] = []
     ask: list[str] = []
-    defaultmode: str = ""
+    default_mode: str = ""
+
+
+class Keys(msgspec.Struct, frozen=True, rename=canonical):
+    """The keys that are honoured. `deny` and `ask` are out of place here, but were meant to bind."""
+
+    permissions: _Permissions = _Permissions()
+    deny: list[str] = []
+    ask: list[str] = []
+    hooks: Any = None
+    sandbox: Any = None
+    env: dict[str, str | int | float | bool] = {}
+    model: str = ""
+    enabled_plugins: dict[str, Any] = {}
+    disable_all_hooks: bool = False
+    disabled_mcpjson_servers: list[str] = []
 
 
 class SettingsFile(NamedTuple):
     path: Path
     project: Path
+    keys: Keys
     restrictions: Rules
     allow: list[str]
     hooks: list[CommandHook]
-    disables_hooks: bool
-    disabled_servers: list[str]
-    mode: str
     sandbox: Block
     variables: dict[str, str]
-    model: str
-    plugins: dict[str, bool]
-    warnings: list[str]
+
+    @property
+    def mode(self) -> str:
+        return canonical(self.keys.permissions.default_mode)
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+@contextmanager
+def reading(path: Path | str, warn: Warn) -> Iterator[Warn]:
+    """Puts the file's name before each warning, and before the error, which becomes a `SettingsError`."""
     try:
-        text = read_text(path) if os.path.lexists(path) else ""
-        document = json.loads(text, object_pairs_hook=_without_repeats) if text.strip() else {}
-        return msgspec.convert(document, dict[str, Any])
+        yield lambda warning: warn(f"{path}: {warning}.")
     except RecursionError:
         raise SettingsError(f"{path}: it is nested too deeply") from None
     except ValueError as error:
@@ -63,48 +74,40 @@ def read_object(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path}: {cause}") from None
 
 
-def read_file(path: Path, root: Path, project: Path) -> SettingsFile:
-    document = read_object(path)
-    try:
-        return _interpret(path, document, root, project)
-    except ValueError as error:
-        raise SettingsError(f"{path}: {error}") from None
+def read_object(path: Path) -> dict[str, Any]:
+    """It is empty if there is no such file."""
+    text = read_text(path) if os.path.lexists(path) else ""
+    document = json.loads(text, object_pairs_hook=_without_repeats) if text.strip() else {}
+    return msgspec.convert(document, dict[str, Any])
 
 
-def _interpret(path: Path, written: dict[str, Any], root: Path, project: Path) -> SettingsFile:
+def read_file(path: Path, root: Path, project: Path, warn: Warn) -> SettingsFile:
+    with reading(path, warn) as warn_of_file:
+        return _interpret(path, _read_keys(read_object(path), warn_of_file), root, project, warn_of_file)
+
+
+def _read_keys(written: dict[str, Any], warn: Warn) -> Keys:
     document = _by_canonical_key(written)
-    section = _part(document, "permissions", dict[str, Any]) or {}
-    given = _part({"permissions": _by_canonical_key(section)}, "permissions", _Permissions)
-    known = (*_Permissions.__struct_fields__, *_COMMENTS)
-    strangers = [f"permissions.{key}" for key in section if canonical(key) not in known]
-    strangers += [key for key in written if canonical(key) not in _HONOURED]
-    warnings = [f"these are not supported, and have no effect: {', '.join(strangers)}"] if strangers else []
-    sandbox = read_block(document.get("sandbox"), project, warnings.append)
+    strangers = _strangers(written, Keys)
+    if isinstance(section := document.get("permissions"), dict):
+        document["permissions"] = _by_canonical_key(section)
+        strangers += [f"permissions.{key}" for key in _strangers(section, _Permissions)]
+    if strangers:
+        warn(f"these are not supported, and have no effect: {', '.join(strangers)}")
+    return msgspec.convert(document, Keys)
 
-    def restrictions(key: str, listed: list[str]) -> list[str]:
-        misplaced = _part(document, key, list[str]) or []  # it was meant to bind, wherever it stands
-        return readable_restrictions(listed + misplaced, warnings.append)
 
-    deny, ask = restrictions("deny", [*given.deny, *sandbox.denials]), restrictions("ask", given.ask)
-    rules = Rules(deny=deny, ask=ask, root=root, project=project)
-    if canonical(given.defaultmode) in ("bypasspermissions", "auto"):
-        warnings.append(f"defaultMode {given.defaultmode} is not supported, so calls still ask")
-    plugins = _part(document, "enabledplugins", dict[str, Any]) or {}
-    return SettingsFile(
-        path,
-        project,
-        rules.narrowed(mode_rules(given.defaultmode or "default", warnings.append)),
-        readable_grants(given.allow, warnings.append),
-        read_hooks(document.get("hooks"), project, warnings.append),
-        bool(_part(document, "disableallhooks", bool)),
-        _part(document, "disabledmcpjsonservers", list[str]) or [],
-        canonical(given.defaultmode),
-        sandbox,
-        _variables(_part(document, "env", dict[str, str | int | float | bool]) or {}, warnings.append),
-        (_part(document, "model", str) or "").strip(),
-        {name: bool(value) for name, value in plugins.items()},
-        [f"{path}: {warning}." for warning in warnings],
+def _interpret(path: Path, keys: Keys, root: Path, project: Path, warn: Warn) -> SettingsFile:
+    given, sandbox = keys.permissions, read_block(keys.sandbox, project, warn)
+    deny = readable_restrictions([*given.deny, *sandbox.denials, *keys.deny], warn)
+    ask = readable_restrictions([*given.ask, *keys.ask], warn)
+    if canonical(given.default_mode) in ("bypasspermissions", "auto"):
+        warn(f"defaultMode {given.default_mode} is not supported, so calls still ask")
+    rules = Rules(deny=deny, ask=ask, root=root, project=project).narrowed(
+        mode_rules(given.default_mode, warn)
     )
+    allow, hooks = readable_grants(given.allow, warn), read_hooks(keys.hooks, project, warn)
+    return SettingsFile(path, project, keys, rules, allow, hooks, sandbox, _variables(keys.env, warn))
 
 
 def _variables(written: dict[str, Any], warn: Warn) -> dict[str, str]:
@@ -118,11 +121,8 @@ def _variables(written: dict[str, Any], warn: Warn) -> dict[str, str]:
     return {name: value for name, value in values.items() if name not in ignored}
 
 
-def _part(document: dict[str, Any], key: str, kind: Any) -> Any:
-    try:
-        return msgspec.convert(document.get(key), kind | None)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"{key}: {error}") from None
+def _strangers(section: dict[str, Any], known: type[msgspec.Struct]) -> list[str]:
+    return [key for key in section if canonical(key) not in (*known.__struct_encode_fields__, *_COMMENTS)]
 
 
 def _by_canonical_key(section: dict[str, Any]) -> dict[str, Any]:

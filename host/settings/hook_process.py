@@ -108,7 +108,7 @@ def _read(printed: str) -> Reply:
     )
     return Reply(
         blocks=reason or wording.BLOCKED if decisions & {"deny", "block"} else None,
-        asks=wording.hook_asks(reason) if decisions & {"ask", "defer"} else None,
+        asks=wording.ASKS.format(reason).strip() if decisions & {"ask", "defer"} else None,
         halts=None if output.go_on else excerpt(output.stop_reason or wording.BLOCKED, _REASON_CHARACTERS),
         result=result if isinstance(result, str | None) else msgspec.json.encode(result).decode(),
         context=specific.additional_context and excerpt(specific.additional_context, _REASON_CHARACTERS),

@@ -18,7 +18,7 @@ _MODE_LIMITS = {
     "plan": Rules(deny="Edit,Write,Bash", default="allow"),
     "dontask": Rules(default="allow", prompts=False),
 }
-_OTHER_MODES = ("default", "manual", "acceptedits", "auto", "bypasspermissions")
+_OTHER_MODES = ("", "default", "manual", "acceptedits", "auto", "bypasspermissions")
 # What a bare name restricts in Claude Code, beyond its own tool.
 _ALSO = {"Edit": ["Write"], "Read": ["Grep"]}
 _PARAMETER = re.compile(r"\w+\((?:model|isolation|run_in_background|timeout|dangerouslyDisableSandbox):")
@@ -65,7 +65,7 @@ def mode_rules(mode: str, warn: Warn) -> Rules | None:
 
 def agent_limit(setup: Setup, root: Path, project: Path, warn: Warn) -> Rules | None:
     """What an agent's file holds it to, for `Rules.narrowed`."""
-    mode = mode_rules(setup.permission_mode or "default", warn)
+    mode = mode_rules(setup.permission_mode or "", warn)
     if not (setup.only or setup.never or setup.permission):
         return mode
     only = readable_grants(setup.only, warn)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from retinue.catalog.files import CatalogError, real_path
+from retinue.catalog.files import real_path
 from retinue.catalog.places import claude_folder
 from retinue.catalog.plugins import Plugin, Source
 from retinue.catalog.servers import servers_in, with_variables
-from retinue.settings.files import SettingsError, read_object
+from retinue.settings.files import SettingsError, read_object, reading
 from retinue.settings.hook_entries import CommandHook, read_hooks
 from retinue.settings.permissions import Warn
 
@@ -29,14 +29,11 @@ def read_parts(plugins: Iterable[Plugin], project: Path, warn: Warn) -> Iterator
     """A file that cannot be read draws a warning, since the rest of its plugin loads without it."""
     for plugin in plugins:
         for source in (*plugin.hooks, *plugin.servers):
-            remarks: list[str] = []
             try:
-                yield _read_part(plugin, source, project, remarks.append)
-            except ValueError as error:
-                cause = error if isinstance(error, SettingsError) else f"{source.file}: {error}"
-                warn(f"{cause}. Nothing in it runs.")
-            for remark in remarks:
-                warn(f"{source.file}: {remark}.")
+                with reading(source.file, warn) as warn_of_file:
+                    yield _read_part(plugin, source, project, warn_of_file)
+            except SettingsError as error:
+                warn(f"{error}. Nothing in it runs.")
 
 
 def _read_part(plugin: Plugin, source: Source, project: Path, warn: Warn) -> Part:
@@ -66,19 +63,21 @@ class _Installed(msgspec.Struct):
 
 def installed_plugins(project: Path, warn: Warn) -> dict[str, Path]:
     """The folders of those that Claude Code has installed, by `name@marketplace`."""
-    file, folders = claude_folder() / "plugins/installed_plugins.json", {}
     try:
-        for name, listed in msgspec.convert(read_object(file), _Installed).plugins.items():
-            installs = [
-                each for each in (listed if isinstance(listed, list) else [listed]) if each.install_path
-            ]
-            ours = [
-                each
-                for each in installs
-                if each.project_path and real_path(Path(each.project_path)) == project
-            ]
-            if chosen := ours or [each for each in installs if not each.project_path] or installs:
-                folders[name] = Path(chosen[0].install_path)
-    except (ValueError, CatalogError) as error:
-        warn(f"{error if isinstance(error, SettingsError) else f'{file}: {error}'}.")
-    return folders
+        with reading(file := claude_folder() / "plugins/installed_plugins.json", warn):
+            listed = msgspec.convert(read_object(file), _Installed).plugins
+            best = {name: _best(each, project) for name, each in listed.items()}
+    except SettingsError as error:
+        warn(f"{error}.")
+        return {}
+    return {name: Path(path) for name, path in best.items() if path}
+
+
+def _best(installs: list[_Install] | _Install, project: Path) -> str:
+    """The folder of the project's own install, or else of the user's, or else of another project's."""
+
+    def rank(install: _Install) -> int:
+        return 1 if not install.project_path else 0 if real_path(Path(install.project_path)) == project else 2
+
+    ranked = sorted(installs if isinstance(installs, list) else [installs], key=rank)
+    return next((each.install_path for each in ranked if each.install_path), "")

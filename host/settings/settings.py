@@ -19,7 +19,7 @@ from retinue.protocol.text import one_line
 from retinue.runs.hooks import Hooks
 from retinue.settings.agent_terms import AgentTerms, read_terms, starts, wanted_by
 from retinue.settings.command_hooks import CommandHooks, FolderOf
-from retinue.settings.files import SettingsError, SettingsFile, read_file, read_object
+from retinue.settings.files import SettingsError, SettingsFile, read_file, read_object, reading
 from retinue.settings.hook_entries import CommandHook
 from retinue.settings.plugin_parts import Part, installed_plugins, read_parts
 from retinue.settings.sandbox_block import under_blocks
@@ -67,11 +67,12 @@ class Settings:
             if workspace and folder / kind not in homes
         }
         self.private_paths = (*users, *projects, *given, trust_folder())
-        self._users = [read_file(path, self.root, self.project) for path in users]
-        self._projects = [read_file(path, self.root, folder) for path, folder in projects.items()]
-        self._given = [read_file(path, self.root, self.project) for path in given]
+        self._warnings: list[str] = []
+        warn = self._warnings.append
+        self._users = [read_file(path, self.root, self.project, warn) for path in users]
+        self._projects = [read_file(path, self.root, folder, warn) for path, folder in projects.items()]
+        self._given = [read_file(path, self.root, self.project, warn) for path in given]
         self._files = self._users + self._projects + self._given
-        self._warnings = [warning for each in self._files for warning in each.warnings]
         self._read_catalogs(catalog)
         self._terms = {
             id(agent): read_terms(agent, self.root, self.project, self._bind)
@@ -133,7 +134,7 @@ class Settings:
     @property
     def model(self) -> str:
         """As a spec, in which a bare name is one of Claude's. It is empty if no file that counts has one."""
-        name = next((file.model for file in reversed(self._counted()) if file.model), "default")
+        name = next(filter(None, (file.keys.model.strip() for file in reversed(self._counted()))), "default")
         name = name.removesuffix("[1m]")
         return "" if name == "default" else name if ":" in name else f"anthropic:{name}"
 
@@ -170,11 +171,11 @@ class Settings:
         The hooks get the variables that are `passed`, although those look like secrets.
         """
         of_agents: dict[str, list[CommandHook]] = {}
-        hooks = [hook for file in self._given if not file.disables_hooks for hook in file.hooks]
-        if not any(file.disables_hooks for file in self._users + self._given):
+        hooks = [hook for file in self._given if not file.keys.disable_all_hooks for hook in file.hooks]
+        if not any(file.keys.disable_all_hooks for file in self._users + self._given):
             hooks += [hook for file in self._users for hook in file.hooks]
             hooks += [hook for part in self._parts if self._is_users(part) for hook in part.hooks]
-            if not any(file.disables_hooks for file in self._projects):
+            if not any(file.keys.disable_all_hooks for file in self._projects):
                 theirs = [hook for file in self._projects for hook in file.hooks]
                 theirs += [hook for part in self._parts if self._is_projects(part) for hook in part.hooks]
                 hooks += theirs if self.trusted else _absent(theirs)
@@ -252,14 +253,13 @@ class Settings:
         self._catalogs = {True: full, False: users.distrusting(self.root)}
 
     def _read_servers(self) -> dict[str, Any]:
-        file = self.project / ".mcp.json"
         try:
-            servers = servers_in(document) if (document := read_object(file)) else {}
-        except ValueError as error:  # it restricts nothing, so the run can go on
-            cause = error if isinstance(error, SettingsError) else f"{file}: {error}"
-            self._warnings.append(f"{cause}. Its servers are left out.")
+            with reading(file := self.project / ".mcp.json", self._warnings.append):
+                servers = servers_in(document) if (document := read_object(file)) else {}
+        except SettingsError as error:  # it restricts nothing, so the run can go on
+            self._warnings.append(f"{error}. Its servers are left out.")
             return {}
-        off = {name for each in self._files for name in each.disabled_servers}
+        off = {name for each in self._files for name in each.keys.disabled_mcpjson_servers}
         return {name: servers[name] for name in servers if name not in off}
 
     def _programs(self) -> Iterator[Wish]:
@@ -286,12 +286,10 @@ class Settings:
             texts = [f"allows {rule}" for rule in file.allow]
             texts += ["allows Edit", "allows Write"] if file.mode == "acceptedits" else []
             texts += [f"sets {name}={value}" for name, value in file.variables.items()]
-            texts += [f"chooses the model {file.model}"] if file.model else []
-            switched = self._switched.intersection(file.plugins)
-            texts += [
-                f"turns {'on' if file.plugins[name] else 'off'} the plugin {name}"
-                for name in sorted(switched)
-            ]
+            texts += [f"chooses the model {file.keys.model}"] if file.keys.model else []
+            for name, is_on in sorted(file.keys.enabled_plugins.items()):
+                if name in self._switched:
+                    texts.append(f"turns {'on' if is_on else 'off'} the plugin {name}")
             yield from (Wish(file.path, text) for text in (*texts, *file.sandbox.wishes()))
         theirs = {self.project / ".mcp.json", *(file.path for file in self._projects)}
         theirs |= {part.file for part in self._parts if is_projects(part.file, self.root)}
@@ -313,7 +311,7 @@ class Settings:
 
 
 def _enabled(files: Iterable[SettingsFile]) -> list[str]:
-    switches = {name: is_on for file in files for name, is_on in file.plugins.items()}
+    switches = {name: is_on for file in files for name, is_on in file.keys.enabled_plugins.items()}
     return [name for name, is_on in switches.items() if is_on]
 
 

@@ -1,11 +1,15 @@
-"""What a tool provider is."""
+"""What a tool provider is, and how its calls are run."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
+from retinue.runs.calls import current_batch
+from retinue.system.world import current_world
+
+T = TypeVar("T")
 
 
 class Provider(Protocol):
@@ -44,3 +48,28 @@ async def execute_safely(provider: Provider, calls: Sequence[ToolCall]) -> list[
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether a tool's name is among `patterns`, each a name or a `prefix*`."""
     return any(name.startswith(p[:-1]) if p.endswith("*") else name == p for p in patterns)
+
+
+async def together(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """The results in order. Nothing is raised, not even a cancel, until every job has ended."""
+    if len(jobs) == 1:
+        return [await jobs[0]]
+    results: list[T] = []
+    for outcome in await asyncio.gather(*jobs, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+        results.append(outcome)
+    return results
+
+
+async def each_call(execute: Callable[[ToolCall], Awaitable[T]], calls: Sequence[ToolCall]) -> list[T]:
+    """Runs calls `together`. Their results are stored at one moment, so each one's times are noted."""
+    batch, now = current_batch(), current_world().now
+
+    async def timed(call: ToolCall) -> T:
+        began, result = now(), await execute(call)
+        if batch:
+            batch.ran[call.id] = round(began, 6), round(now(), 6)
+        return result
+
+    return await together([timed(call) for call in calls])

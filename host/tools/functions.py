@@ -13,11 +13,11 @@ from retinue.protocol.text import describe
 from retinue.runs.calls import CALL_ID
 from retinue.runs.context import in_thread
 from retinue.tools import wording
+from retinue.tools.base import each_call
 from retinue.tools.later import Later, defer
 from retinue.tools.results import ToolError as ToolError
 from retinue.tools.results import as_result
 from retinue.tools.signature import Signature, signature_of
-from retinue.tools.together import each_call
 
 
 class Tools:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, MutableSet, Sequence
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
 from retinue.tools import wording
-from retinue.tools.base import Provider, execute_safely
-from retinue.tools.together import together
+from retinue.tools.base import Provider, execute_safely, together
 
 
 class ToolRegistry:

@@ -142,28 +142,20 @@ class Rules:
 
     def denies_path(self, path: Folder, root: Folder = ".") -> bool:
         """Whether a `Read` rule denies an absolute path. The caller resolves the links in both."""
-        terms = self._terms_for("read_file")
-        return _restricted(terms.deny, path, root) or any(e.denies_path(path, root) for e in self._limits)
+        return path_restricted(self._restrictions("read_file")[0], os.fspath(path), os.fspath(root))
 
     def asks_path(self, path: Folder, root: Folder = ".") -> bool:
         """Whether a `Read` rule asks about it, so that a search of its folder must leave it out."""
-        terms = self._terms_for("read_file")
-        return _restricted(terms.ask, path, root) or any(e.asks_path(path, root) for e in self._limits)
+        return path_restricted(self._restrictions("read_file")[1], os.fspath(path), os.fspath(root))
 
     def guarded_paths(self, tool: str, root: Folder) -> set[str]:
         """Absolute glob patterns for all that this file tool is denied or must ask about."""
-        terms = self._terms_for(tool)
-        own = {each for rule in terms.deny + terms.ask for each in restricted_patterns(rule, os.fspath(root))}
-        return own.union(*(limit.guarded_paths(tool, root) for limit in self._limits))
+        deny, ask = self._restrictions(tool)
+        return {each for rule in deny + ask for each in restricted_patterns(rule, os.fspath(root))}
 
-    def needs_sandbox(self) -> bool:
-        """Whether a rule names a path that a command could reach without one."""
-        terms = self._terms_for("edit_file")  # which `Read` rules bind too
-        return (
-            bool(terms.deny or terms.ask)
-            or self.guards_paths()
-            or any(e.needs_sandbox() for e in self._limits)
-        )
+    def guards_paths(self, tool: str = "edit_file") -> bool:
+        """Whether a rule restricts the tool by path. The default stands for all, since `Read` binds edits."""
+        return any(self._restrictions(tool))
 
     @contextmanager
     def in_force(self, approved: Iterable[ToolCall] = ()) -> Iterator[None]:
@@ -171,7 +163,7 @@ class Rules:
 
         `approved` are the commands among the calls that a person has just agreed to.
         """
-        token = IN_FORCE.set((*IN_FORCE.get(), self) if self.needs_sandbox() else IN_FORCE.get())
+        token = IN_FORCE.set((*IN_FORCE.get(), self) if self.guards_paths() else IN_FORCE.get())
         approval = APPROVED.set(tuple(approved))
         try:
             yield
@@ -189,10 +181,6 @@ class Rules:
         rules = (rule for layer in self._layers for listed in layer for rule in listed)
         doubtful = (rule for rule in rules if not any(tool.startswith(prefixes) for tool in rule.tools))
         return list(dict.fromkeys(r.written for r in doubtful if not any(map(r.specificity, names))))
-
-    def guards_paths(self) -> bool:
-        terms = self._terms_for("read_file")
-        return bool(terms.deny or terms.ask) or any(limit.guards_paths() for limit in self._limits)
 
     def may_prompt(self) -> bool:
         return self._prompts and all(limit.may_prompt() for limit in self._limits)
@@ -219,6 +207,14 @@ class Rules:
         granted = [rule for each in grants if (rule := read_rule(each)) and call.name in rule.tools]
         lacking = subject.lacking(allow + [rule for rule in granted if rule.argument])
         return Judgement("ask", lacking) if lacking else _ALLOWED
+
+    def _restrictions(self, tool: str) -> tuple[list[Rule], list[Rule]]:
+        """The `deny` and the `ask` rules that name an argument of the tool, with those of the limits."""
+        _, _, deny, ask, _ = self._terms_for(tool)
+        for limit in self._limits:
+            more_deny, more_ask = Rules._restrictions(limit, tool)
+            deny, ask = deny + more_deny, ask + more_ask
+        return deny, ask
 
     def _terms_for(self, tool: str) -> _Terms:
         if (terms := self._terms.get(tool)) is None:
@@ -251,7 +247,3 @@ class Rules:
 
 IN_FORCE: ContextVar[tuple[Rules, ...]] = ContextVar("retinue_rules", default=())
 APPROVED: ContextVar[tuple[ToolCall, ...]] = ContextVar("retinue_approved", default=())
-
-
-def _restricted(rules: list[Rule], path: Folder, root: Folder) -> bool:
-    return any(path_restricted(rule, os.fspath(path), os.fspath(root)) for rule in rules)

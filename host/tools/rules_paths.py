@@ -11,13 +11,13 @@ from retinue.tools.rules_syntax import Rule
 _WILD = re.compile(r"[*?\[\\]")
 
 
-def path_allowed(rule: Rule, real: str, root: str) -> bool:
-    return _matcher(rule, root, restricts=False)(real)
+def path_allowed(rules: Iterable[Rule], real: str, root: str) -> bool:
+    return any(_matcher(rule, root, restricts=False)(real) for rule in rules)
 
 
-def path_restricted(rule: Rule, path: str, root: str) -> bool:
+def path_restricted(rules: Iterable[Rule], path: str, root: str) -> bool:
     """Letter case does not count, as on some file systems."""
-    return _matcher(rule, root, restricts=True)(path)
+    return any(_matcher(rule, root, restricts=True)(path) for rule in rules)
 
 
 def restricted_patterns(rule: Rule, root: str) -> Iterator[str]:

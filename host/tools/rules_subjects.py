@@ -193,11 +193,11 @@ class _File(Subject):
         self._real = os.path.realpath(os.path.join(root, path))
 
     def restricted_by(self, rules: Sequence[Rule]) -> bool:
-        return any(path_restricted(r, path, self._root) for r in rules for path in (self._named, self._real))
+        return any(path_restricted(rules, path, self._root) for path in (self._named, self._real))
 
     def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
         path = self._real if self._tool in EDITING or not os.path.isdir(self._real) else f"{self._real}/"
-        return () if any(path_allowed(rule, path, self._root) for rule in rules) else (self._tool,)
+        return () if path_allowed(rules, path, self._root) else (self._tool,)
 
 
 class _Domain(Subject):

@@ -37,7 +37,7 @@ def safeguarded(
             return Judgement("deny")
         why = wording.LEAVES_SANDBOX
     elif shell and not shell.is_sandboxed:
-        why = wording.NO_SANDBOX if shell.required or rules.needs_sandbox() else None
+        why = wording.NO_SANDBOX if shell.required or rules.guards_paths() else None
     elif shell and judgement.verdict != "allow" and (shell.auto_allow or _only_reads(text, root, rules)):
         return rules.by_default(_ANY_COMMAND).judge(call, grants=grants, root=root)
     if why is None or judgement.verdict == "deny":
@@ -58,4 +58,6 @@ def _only_reads(line: str, root: str, rules: Rules) -> bool:
     if rules.judge(_READ_ANYTHING, root=root).verdict != "allow":  # `cat` may do no more than `read_file`
         return False
     script = shell_commands.parse(line)
-    return script.plain and only_reads_within(script.commands, root, has_denied_files=rules.guards_paths())
+    return script.plain and only_reads_within(
+        script.commands, root, has_denied_files=rules.guards_paths("read_file")
+    )

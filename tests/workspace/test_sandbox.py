@@ -439,10 +439,24 @@ async def test_git_shows_no_stored_version_of_a_denied_file(root, place):
     assert git(top, "show", "HEAD:.env") == f"{SECRET} 4" and "hidden" not in git(top, "for-each-ref")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can work in another user's checkout")
+async def test_root_commits_no_deletion_of_a_hidden_folder_in_a_lent_checkout(root):
+    commit(root, {"secrets/key": SECRET})
+    put(Path.home(), {".gitconfig": "[safe]\ndirectory = *\n"})
+    for path in (root, *root.rglob("*")):
+        os.chown(path, 1234, 1234)
+    command = f"echo new > made && git add -A && {COMMIT} -qm New && git show --name-only --format="
+    assert await succeeds(shell(root, "Read(secrets/**)"), "bash", command=command) == "made"
+
+
 @pytest.mark.parametrize("undo", ["git reset --hard", "git checkout -- .", "git stash"])
 async def test_git_undoes_a_change_beside_a_hidden_file(root, undo):
-    commit(root, {".env.example": SECRET})
-    await succeeds(shell(root, "Read(.env.*)"), "bash", command=f"echo new > a.txt; {undo}")
+    commit(root, {".env.example": SECRET, "secrets/a/key": SECRET})
+    provider = shell(root, "Read(.env.*)", "Read(secrets/**)")
+    assert SECRET not in await succeeds(
+        provider, "bash", command=f"cat secrets/a/key; echo new > a.txt; {undo}"
+    )
+    assert (root / "secrets/a/key").read_text() == SECRET and not git(root, "status", "--porcelain")
     assert (root / "a.txt").read_text() == "a\n" and (root / ".env.example").read_text() == SECRET
 
 

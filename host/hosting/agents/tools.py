@@ -19,7 +19,7 @@ from retinue.protocol.names import AGENT, SEND_MESSAGE
 from retinue.protocol.text import describe
 from retinue.runs.context import call_back, current_run, no_deadline
 from retinue.runs.run import Run
-from retinue.tools.together import together
+from retinue.tools.base import together
 from retinue.tools.wording import tool_failed
 
 

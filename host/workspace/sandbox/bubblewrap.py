@@ -2,20 +2,18 @@
 
 import os
 import re
-import stat
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from retinue.processes.terms import is_within
-from retinue.workspace import wording
 from retinue.workspace.repository import text_of
 from retinue.workspace.sandbox.fence import Fence
+from retinue.workspace.sandbox.git_view import stand_in
 
 _EMPTIED = ("/tmp", "/run")  # other programs keep their sockets and scratch files there
 _TEMPORARY = "/tmp/private"  # in /tmp itself a program's usual folder may be one that is kept read-only
 _KEPT_OF_RUN = ("/run/current-system", "/run/opengl-driver", "/etc/resolv.conf")
-_LARGEST_STAND_IN = 2**20
 
 
 def arguments(fence: Fence, scratch: Path, variables: dict[str, str], view: dict[str, Path]) -> list[str]:
@@ -36,12 +34,12 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str], view: dict
     guards = {path: ["--ro-bind-try", path, path] for path in fence.read_only}
     mounts.setdefault(_TEMPORARY, ["--dir", _TEMPORARY])
     for number, path in enumerate(hidden - folders):
-        guards[path] = ["--ro-bind", _stand_in(path, scratch / str(number)), path]
+        guards[path] = ["--ro-bind", str(stand_in(path, scratch / str(number))), path]
     for folder in folders:
         # Git takes the files of an empty folder for deleted, but leaves alone one that it may not enter.
         leads_on = any(is_within(each, folder) for each in fence.writable)
         guards[folder] = ["--perms", "0111" if leads_on else "0000", "--tmpfs", folder]
-    guards |= {path: ["--ro-bind", str(view[path]), path] for path in view.keys() - hidden if is_seen(path)}
+    guards |= {path: ["--ro-bind", str(view[path]), path] for path in view if is_seen(path)}
     mounts |= {path: mount for path, mount in guards.items() if not _is_out_of_sight(path, folders, fence)}
     packages = fence.repository.top.parent / "node_modules" if fence.repository and folders else None
     if packages and packages.is_symlink() and _is_out_of_sight(str(packages), folders, fence):
@@ -79,15 +77,6 @@ def _sockets() -> set[str]:
     return {
         os.path.realpath(path) for path in set(paths) if os.path.exists(path) and not path.startswith("/dev/")
     }
-
-
-def _stand_in(path: str, file: Path) -> str:
-    """It has the size and mode of the hidden file, or git would report a change."""
-    status = os.stat(path)
-    size = min(status.st_size, _LARGEST_STAND_IN)
-    file.write_bytes(wording.STAND_IN.encode().ljust(size, b"\n")[:size])
-    file.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRUSR)
-    return str(file)
 
 
 def _is_under(path: str, folders: Iterable[str]) -> bool:

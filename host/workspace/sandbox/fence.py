@@ -70,6 +70,9 @@ class Fence:
     def is_writable(self, path: str) -> bool:
         return any(is_within(path, folder) for folder in self.writable)
 
+    def holds_writable(self, path: str) -> bool:
+        return any(is_within(folder, path) for folder in self.writable)
+
     def guarded(self) -> dict[str, int]:
         """How strictly each real path is guarded, whether or not it exists."""
         ends = sorted(
@@ -123,7 +126,7 @@ class Fence:
             elif start == "/" and depth == ANY_DEPTH:  # the whole machine cannot be searched for each command
                 for top in (self.root, os.path.realpath(Path.home())):
                     searches.setdefault(top, {})[pattern] = depth
-            elif pattern in self.denied or self._could_write(start):
+            elif pattern in self.denied or self.is_writable(start) or self.holds_writable(start):
                 searches.setdefault(start, {})[pattern] = depth
         for top, depths in searches.items():
             scope = Scope(
@@ -150,9 +153,6 @@ class Fence:
     def _existing(self, kind: Kind) -> set[str]:
         ends = (way[-1] for path, way in self._ways.items() if self._found[path] == kind)
         return set(filter(os.path.exists, ends))
-
-    def _could_write(self, path: str) -> bool:
-        return self.is_writable(path) or any(is_within(folder, path) for folder in self.writable)
 
 
 def _way_to(path: str) -> list[str]:

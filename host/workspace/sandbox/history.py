@@ -29,7 +29,7 @@ class History:
         with os.scandir(self._repository.shared / "objects") as folders:
             stamp = {each.name: each.stat().st_ctime_ns for each in folders}
         if stamp != self._stamp:
-            tips = self._git(stop, *_EVERY_COMMIT, "--no-walk").split()
+            tips = git_of(self._repository, *_EVERY_COMMIT, "--no-walk", stop=stop).split()
             denied, public = self._blobs(stop, self._tips)
             if self._tips and not denied <= self._denied:
                 denied, public = self._blobs(stop, [])
@@ -40,18 +40,21 @@ class History:
 
     def _blobs(self, stop: Event, seen: list[str]) -> tuple[set[str], set[str]]:
         """Those at denied paths and those at others, in the index and in the commits that are not `seen`."""
-        commits = self._git(stop, *_EVERY_COMMIT, given="".join(f"^{tip}\n" for tip in seen))
-        listed = self._git(stop, "ls-files", "-z", "--stage")
-        listed += self._git(stop, *_CHANGES, given=f"{commits}\n") if commits else ""
+        commits = git_of(
+            self._repository, *_EVERY_COMMIT, given="".join(f"^{tip}\n" for tip in seen), stop=stop
+        )
+        listed = git_of(self._repository, "ls-files", "-z", "--stage", stop=stop)
+        listed += git_of(self._repository, *_CHANGES, given=f"{commits}\n", stop=stop) if commits else ""
         denied, public = set[str](), set[str]()
         for blob, path in _ENTRY.findall(listed):
             if blob.strip("0"):  # zeros stand for a deletion
                 (denied if self._is_denied(f"{self._repository.top}/{path}") else public).add(blob)
         return denied, public
 
-    def _git(self, stop: Event, *arguments: str, given: str = "") -> str:
-        options = ("--no-replace-objects", "--git-dir", str(self._repository.own))
-        return git(str(self._repository.top), *arguments, options=options, given=given, stop=stop)
+
+def git_of(repository: Repository, *arguments: str, given: str = "", stop: Event) -> str:
+    options = ("--no-replace-objects", "--git-dir", str(repository.own), "--work-tree", str(repository.top))
+    return git(str(repository.top), *arguments, options=options, given=given, stop=stop)
 
 
 history_of = lru_cache(maxsize=64)(History)
