@@ -4,16 +4,6 @@ from retinue.catalog.agent import Agent
 from retinue.catalog.builtins import DEFAULT_AGENT
 from retinue.catalog.catalog import Catalog, Problem, Shadowed
 from retinue.catalog.files import CatalogError
-from retinue.catalog.models import ModelChoice
 from retinue.catalog.skills import Skill
 
-__all__ = [
-    "DEFAULT_AGENT",
-    "Agent",
-    "Catalog",
-    "CatalogError",
-    "ModelChoice",
-    "Problem",
-    "Shadowed",
-    "Skill",
-]
+__all__ = ["DEFAULT_AGENT", "Agent", "Catalog", "CatalogError", "Problem", "Shadowed", "Skill"]

@@ -13,7 +13,7 @@ from retinue.catalog.builtins import BUILTINS
 from retinue.catalog.commands import read_command
 from retinue.catalog.fields import canonical
 from retinue.catalog.files import CatalogError, StrPath, absolute, markdown_files, printable_path
-from retinue.catalog.models import ModelChoice, choose_model
+from retinue.catalog.models import choose_model
 from retinue.catalog.places import is_projects, project_folders, user_folders
 from retinue.catalog.plugins import Plugin, PluginLike, read_plugins
 from retinue.catalog.skills import Skill, SkillSource, list_skills, load_skill
@@ -112,17 +112,6 @@ class Catalog:
     def find(self, name: str) -> Agent | None:
         return self._by_name.get(name)
 
-    def resolve_model(
-        self,
-        agent: Agent,
-        *,
-        override: str | None = None,
-        anthropic: bool,
-        agent_models: Mapping[str, str] | None = None,
-    ) -> ModelChoice:
-        """`override` is the call's `model`; `anthropic`, whether the caller is on Anthropic's own API."""
-        return choose_model(override or agent.model, anthropic=anthropic, agent_models=agent_models or {})
-
     def load_skills(self, agent: Agent) -> tuple[Skill, ...]:
         """Reads the agent's skills from disk. Raises `CatalogError` for one that is unknown or unreadable."""
         return tuple(load_skill(name, agent, self.skill_sources) for name in agent.skills)
@@ -144,10 +133,7 @@ class Catalog:
     ) -> dict[str, Any]:
         """The catalog as data that is safe for JSON."""
         return {
-            "agents": [
-                _describe(agent, self.resolve_model(agent, anthropic=anthropic, agent_models=agent_models))
-                for agent in self.agents
-            ],
+            "agents": [_describe(agent, anthropic, agent_models or {}) for agent in self.agents],
             "shadowed": msgspec.to_builtins(list(self.shadowed), enc_hook=printable_path),
             "problems": msgspec.to_builtins(list(self.problems), enc_hook=printable_path),
         }
@@ -203,8 +189,9 @@ class Catalog:
         self._problems.append(Problem(file=file, reason=reason))
 
 
-def _describe(agent: Agent, choice: ModelChoice) -> dict[str, Any]:
-    model = {"inherit": True, "reason": choice.reason} if choice.inherit else {"model": choice.model}
+def _describe(agent: Agent, anthropic: bool, agent_models: Mapping[str, str]) -> dict[str, Any]:
+    spec, reason = choose_model(agent.model, anthropic=anthropic, agent_models=agent_models)
+    model = {"model": spec} if spec else {"inherit": True, "reason": reason}
     denied = [tool for tool in agent.disallowed if not agent.setup.never or tool in agent.setup.denied_whole]
     return {
         "name": agent.name,
@@ -213,7 +200,7 @@ def _describe(agent: Agent, choice: ModelChoice) -> dict[str, Any]:
         "file": agent.file and printable_path(agent.file),
         "tools": "*" if agent.tools is None else [*agent.tools, *agent.setup.only],
         "disallowed": [*denied, *agent.setup.never],
-        "model": {"declared": choice.declared, **model},
+        "model": {"declared": agent.model, **model},
         "skills": list(agent.skills),
         "isolation": agent.isolation,
         "unknown_tools": list(agent.unknown_tools),

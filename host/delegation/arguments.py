@@ -47,7 +47,7 @@ def _schema_of(kind: type) -> dict[str, Any]:
     derived = msgspec.json.schema(kind)["$defs"][kind.__name__]
     properties = {
         key: {"type": "string"}
-        | {word: value for word, value in schema.items() if word not in ("pattern", "default")}
+        | {word: value for word, value in schema.items() if word not in ("pattern", "default", "anyOf")}
         for key, schema in derived["properties"].items()
     }
     return {

@@ -12,15 +12,26 @@ from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore, current_core
 from retinue.runs.parts import Workflow
 from retinue.tools import ToolError, Tools
-from retinue.workflows import wording
 
 try:
     from retinue.workflows.interpreter import ScriptFault, plain, run_script
 except ImportError as error:
-    raise ImportError(wording.NEEDS_MONTY) from error
+    raise ImportError("scripts need the package pydantic-monty: pip install pydantic-monty") from error
 
 _LINES_LOGGED = 1000
 _LINE_CHARACTERS = 2000
+_DESCRIPTION = """\
+Run a Python script that starts many agents and reduces their answers. You see only its last expression \
+and what it prints. Use it for a job with many like parts. It has these functions:
+- await delegate(agent_type, prompt, key=None, output=None) gives an agent's result, with .outcome \
+("completed" or "failed"), .text, .output and .detail. `output` is a JSON Schema for the answer.
+- await map(agent_type, prompts, limit=None, output=None) gives a list of such results, in order. It \
+replaces Python's own map.
+- await call(tool, **arguments) runs one of your tools, and gives .content and .is_error.
+- log(text) shows progress to the user.
+An agent that fails raises nothing. You can import asyncio (for gather), json, re, math and random. There \
+are no files and no network. If the script has a fault, send it again corrected: agents that had finished \
+are not run again, but its calls are."""
 
 
 class Result(NamedTuple):
@@ -45,12 +56,12 @@ async def workflow(script: str) -> str:
             # The same throughout the run, so that a corrected script draws the same prompts.
             text = await run_script(script, _functions(run, steps), seed=state.opened.run_id, now=state.at)
     except ScriptFault as fault:
-        raise ToolError(wording.fault(str(fault))) from None
+        raise ToolError(f"The script failed:\n{fault}") from None
     steps.complete()
-    return text or wording.NO_RESULT
+    return text or "The script has ended. It printed nothing, and its last line is no expression."
 
 
-workflow.__doc__ = wording.WORKFLOW
+workflow.__doc__ = _DESCRIPTION
 SCRIPTS = Tools(workflow, safe_to_repeat=[WORKFLOW])
 
 

@@ -25,13 +25,13 @@ from retinue.runs.core import RunCore
 from retinue.runs.parts import Order
 from retinue.system.future import Promise
 from retinue.transcript.reading import encode
-from retinue.workflows import wording
 from retinue.workflows.journal import Journal, Step
 
 MAX_SCRIPT_ERRORS = 1000  # a refusal is a value, so a script could collect them for ever
 _LABEL_CHARACTERS = 60
 _REPLAYED_IN_A_TURN = 256
 _PENDING = RunResult("cancelled")
+_NOT_IN_CODE = "delegate, map and call work only while a coded agent or a tool is running"
 
 
 class Kind(NamedTuple):
@@ -68,7 +68,7 @@ class Workflow:
         else:
             within = CALL_ID.get() or ""
             if (attempt := history.call_key(within) or "") == "":
-                raise RuntimeError(wording.NOT_IN_CODE)
+                raise RuntimeError(_NOT_IN_CODE)
             has_past = by == "script" or self._rounds.is_replay(within)
         self._order = Order(by, within, self._relay)
         self._journal = Journal(run.transcript, attempt, by)
@@ -176,7 +176,7 @@ class Workflow:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise RuntimeError(wording.NOT_IN_CODE)
+            raise RuntimeError(_NOT_IN_CODE)
 
     def _child(
         self, kind: Kind, prompt: str, key: str | None = None, attachments: tuple[Attachment, ...] = ()
@@ -250,7 +250,9 @@ class Workflow:
     async def _relay(self, agent_id: str, question: str, schema: Any, key: str | None) -> QuestionOutcome:
         """Code cannot answer its child, so it puts the question to its own parent, or else to the person."""
         transcript, tool = self._run.transcript, ASK_PARENT if self._run.link else ASK_USER
-        text = wording.relayed(agent_id, question, schema)
+        text = f"From {agent_id}: {question}"
+        if schema:
+            text += f"\n\nAnswer with JSON that fits this schema: {encode(schema).decode()}"
         arguments = encode({"question": text}).decode()
         # An agent has one question open at a time, and after a restart the one on record is first.
         while tool == ASK_PARENT and any(
@@ -260,7 +262,7 @@ class Workflow:
             await transcript.changed()
         answer = await self.call(tool, {"question": text}, key and f"{key} {text}")
         if answer.is_error:
-            return QuestionOutcome("cancel", reason=wording.NOBODY_ANSWERED)
+            return QuestionOutcome("cancel", reason="nobody above you could answer")
         if schema is None:
             return QuestionOutcome("accept", {"answer": answer.content})
         checked = AnswerFormat(schema, 0).check(RunResult("completed", answer.content))

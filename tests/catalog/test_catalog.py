@@ -6,7 +6,7 @@ import pytest
 from retinue.catalog import DEFAULT_AGENT, Catalog, CatalogError, Shadowed
 from retinue.catalog.notes import read_notes
 
-from support.agent_files import agent_of, write_agent
+from support.agent_files import agent_of, catalog_of, write_agent
 
 
 def names(catalog):
@@ -200,18 +200,17 @@ def test_notes_in_any_letter_case_are_read_once(tmp_path):
         ("claude-opus-4-1", {}, "anthropic:claude-opus-4-1", None),
         ("gpt-5", {}, None, None),
         ("openai:gpt-5", {}, None, None),
-        ("opus", {"override": "haiku"}, "anthropic:haiku", None),
         ("HAIKU", {"agent_models": {"Haiku": "ollama:q:4b"}}, "ollama:q:4b", "ollama:q:4b"),
         ("haiku", {"agent_models": {"haiku": "claude-x"}}, "anthropic:claude-x", None),
         ("opus", {"agent_models": {"opus": "inherit"}}, None, None),
     ],
 )
-def test_resolve_model(tmp_path, declared, options, on_anthropic, elsewhere):
-    agent = agent_of(tmp_path, f"description: A.\nmodel: {declared}")
+def test_which_model_a_file_gets(tmp_path, declared, options, on_anthropic, elsewhere):
+    catalog = catalog_of(tmp_path, f"description: A.\nmodel: {declared}")
     for anthropic, model in ((True, on_anthropic), (False, elsewhere)):
-        choice = Catalog().resolve_model(agent, anthropic=anthropic, **options)
-        assert (choice.declared, choice.model) == (options.get("override", declared or None), model)
-        assert choice.inherit == bool(choice.reason) == (model is None)
+        choice = catalog.report(anthropic=anthropic, **options)["agents"][0]["model"]
+        assert (choice["declared"], choice.get("model")) == (declared or None, model)
+        assert choice.get("inherit", False) == bool(choice.get("reason")) == (model is None)
 
 
 @pytest.mark.guarantee("catalog.report")

@@ -15,7 +15,7 @@ from retinue.hosting.agents.assignment import Assignment
 from retinue.hosting.agents.node import AgentNode
 from retinue.hosting.agents.offer import Offer, make_offer
 from retinue.hosting.agents.roster import FORK
-from retinue.hosting.agents.tools import AgentMessage, agent_tool, read_agent_call, read_message, send_tool
+from retinue.hosting.agents.tools import AgentMessage, agent_tools, read_agent_call, read_message
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
 from retinue.protocol.names import AGENT, SEND_MESSAGE, TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT
@@ -64,10 +64,10 @@ class Dialect(PoolTools):
         if self._dialect == "task":
             names = list(tools)
             return task_tools(names if sum(map(len, names)) <= size else None, listing, self._has_bus)
-        starting = agent_tool(
+        own = agent_tools(
             listing, models, can_send=True, has_bus=self._has_bus, can_isolate=bool(setup.project)
         )
-        return (*control_tools(self._has_bus), starting, send_tool(self._has_bus))
+        return (*control_tools(self._has_bus), *own)
 
     # Starting
 

@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from retinue.catalog import DEFAULT_AGENT, Agent, Catalog
 from retinue.catalog.listing import ROOT_SIZE, list_agents
 from retinue.catalog.models import ALIASES
-from retinue.delegation.arguments import BadCall, Text, declare, read, unless_blank
+from retinue.delegation.arguments import BadCall, Text, declare, read
 from retinue.delegation.wording import BRIEF, LABEL, bad_value, unknown_tool
 from retinue.hosting.agents import wording
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
@@ -23,42 +24,26 @@ from retinue.tools.base import together
 from retinue.tools.wording import tool_failed
 
 
-class _AgentArguments(msgspec.Struct):
-    description: Annotated[Text, Meta(description=LABEL)]
-    prompt: Annotated[Text, Meta(description=BRIEF)]
-    subagent_type: Annotated[str, Meta(description=wording.SUBAGENT_TYPE)] = ""
-    model: Annotated[str, Meta(description=wording.MODEL)] = ""
-    run_in_background: bool = False
-    name: Annotated[str, Meta(description=wording.NAME)] = ""
-    isolation: Literal["worktree"] | msgspec.UnsetType = msgspec.UNSET
-
-
-class _MessageArguments(msgspec.Struct):
-    to: Annotated[Text, Meta(description=wording.RECIPIENT)]
-    message: Text
-    summary: Annotated[str, Meta(description=wording.SUMMARY)] = ""
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class AgentCall:
+class AgentCall(msgspec.Struct, frozen=True, kw_only=True):
     """The checked arguments of an `agent` call."""
 
-    description: str
-    prompt: str
-    subagent_type: str = DEFAULT_AGENT
-    model: str | None = None
+    description: Annotated[Text, Meta(description=LABEL)]
+    prompt: Annotated[Text, Meta(description=BRIEF)]
+    subagent_type: Annotated[str, Meta(description=f"An agent's name; by default {DEFAULT_AGENT}.")] = (
+        DEFAULT_AGENT
+    )
+    model: Annotated[str | None, Meta(description="Overrides the agent's own.")] = None
     run_in_background: bool = False
-    name: str | None = None
-    isolation: str | None = None
+    name: Annotated[str | None, Meta(description="A name to reach the agent by later.")] = None
+    isolation: Annotated[Literal["worktree"] | None, Meta(extra_json_schema={"enum": ["worktree"]})] = None
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class AgentMessage:
+class AgentMessage(msgspec.Struct, frozen=True, kw_only=True):
     """The checked arguments of a `send_message` call."""
 
-    to: str
-    message: str
-    summary: str | None = None
+    to: Annotated[Text, Meta(description="The agent's id, or the name that you gave it.")]
+    message: Text
+    summary: Annotated[str | None, Meta(description="A few words that name the message.")] = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -84,12 +69,11 @@ class AgentTools:
         self._catalog, self._on_spawn, self._on_send = catalog, on_spawn, on_send
         # It is not known which tools exist, so those that the files name stand for them.
         named = (tool for agent in catalog.agents for tool in (*(agent.tools or ()), *agent.disallowed))
-        known, can_send = dict.fromkeys((*named, "read_file")), on_send is not None
+        known = dict.fromkeys((*named, "read_file"))
         listing = list_agents(catalog.agents, known, ROOT_SIZE, lambda agent: [*filter(agent.allows, known)])
-        tools = [agent_tool(listing, ALIASES, can_send=can_send, has_bus=notifies, can_isolate=True)]
-        tools += [send_tool(notifies)] if can_send else []
+        tools = agent_tools(listing, ALIASES, can_send=bool(on_send), has_bus=notifies, can_isolate=True)
         # What the application's callbacks do is not known to be safe to repeat.
-        self._tools = [msgspec.structs.replace(tool, safe_to_repeat=False) for tool in tools]
+        self._tools = [replace(tool, safe_to_repeat=False) for tool in tools]
 
     async def tools_for_llm(self) -> list[ToolSpec]:
         return list(self._tools)
@@ -127,34 +111,27 @@ class AgentTools:
         return agent, given
 
 
-def agent_tool(
+def agent_tools(
     listing: str, models: Sequence[str], *, can_send: bool, has_bus: bool, can_isolate: bool
-) -> ToolSpec:
+) -> list[ToolSpec]:
     changes = {"model": {"enum": list(models)} if models else None, "isolation": {} if can_isolate else None}
-    return declare(
-        AGENT, wording.agent_tool(listing, can_send, has_bus, can_isolate), _AgentArguments, changes
-    )
-
-
-def send_tool(has_bus: bool) -> ToolSpec:
-    return declare(SEND_MESSAGE, wording.send_tool(has_bus), _MessageArguments)
+    starting = declare(AGENT, wording.agent_tool(listing, can_send, has_bus, can_isolate), AgentCall, changes)
+    sending = declare(SEND_MESSAGE, wording.send_tool(has_bus), AgentMessage)
+    return [starting, sending] if can_send else [starting]
 
 
 def read_agent_call(call: ToolCall, models: Sequence[str]) -> AgentCall:
-    given = read(call, _AgentArguments)
-    if (model := unless_blank(given.model)) and model not in models:
+    given = read(call, AgentCall)
+    if (model := _trimmed(given.model)) and model not in models:
         raise BadCall(bad_value(call.name, "model", {"enum": models}))
-    return AgentCall(
-        description=given.description,
-        prompt=given.prompt,
-        subagent_type=unless_blank(given.subagent_type) or DEFAULT_AGENT,
-        model=model,
-        run_in_background=given.run_in_background,
-        name=given.name.strip() or None,
-        isolation=given.isolation or None,
-    )
+    kind = _trimmed(given.subagent_type) or DEFAULT_AGENT
+    return replace(given, subagent_type=kind, model=model, name=_trimmed(given.name))
 
 
 def read_message(call: ToolCall) -> AgentMessage:
-    given = read(call, _MessageArguments)
-    return AgentMessage(to=given.to.strip(), message=given.message, summary=unless_blank(given.summary))
+    given = read(call, AgentMessage)
+    return replace(given, to=given.to.strip(), summary=_trimmed(given.summary))
+
+
+def _trimmed(text: str | None) -> str | None:
+    return (text or "").strip() or None

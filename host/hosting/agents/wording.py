@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 
 from retinue.actors.wording import AUTOMATED
-from retinue.catalog import DEFAULT_AGENT, Skill
+from retinue.catalog import Skill
 from retinue.protocol import RunResult
 from retinue.protocol.text import one_line
 from retinue.workspace import Worktree
@@ -43,11 +43,6 @@ _SEND = (
     "Send a message to one of your agents. A running one reads it before its next step, and one waiting on a "
     "question takes it as the answer. A finished one goes on in the background, with all that it knew; "
 )
-SUBAGENT_TYPE = f"An agent's name; by default {DEFAULT_AGENT}."
-MODEL = "Overrides the agent's own."
-NAME = "A name to reach the agent by later."
-RECIPIENT = "The agent's id, or the name that you gave it."
-SUMMARY = "A few words that name the message."
 FORK = "A copy of you that has this whole conversation, so its prompt need only name its part of the job."
 FORKED_RESULT = "The result of this call goes to the agent that you are a copy of."
 GIT_NOT_TRUSTED = (

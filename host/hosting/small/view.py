@@ -78,11 +78,11 @@ def _result(call: ToolCall, result: Message) -> str:
     text = result.content
     if call.name == "read_file" and not result.is_error:
         path = arguments_of(call).get("path", ".")
-        return wording.file_text(path, "\n".join(map(_without_number, text.split("\n"))))
+        return wording.FILE_TEXT.format(path, "\n".join(map(_without_number, text.split("\n"))))
     if call.name == "grep" and text == NO_MATCHES:
         return wording.NO_MATCH
     if call.name == "ask_parent" and not result.is_error:
-        return wording.answer(text)
+        return wording.ANSWER.format(text)
     return text
 
 
@@ -98,14 +98,12 @@ def _without_number(line: str) -> str:
 
 def _news(message: Message, origin: Origin, agent_id: str) -> str:
     if origin.kind == "working":
-        return wording.working(agent_id)
+        return wording.WORKING.format(agent_id)
     if origin.kind == "subagent":
         answer = message.body if message.role == "tool" else html.unescape(message.body)
         return wording.report(agent_id, "\n".join([answer.strip(), *origin.remarks]))
     if origin.questions and not message.excerpt:
-        return "\n".join(wording.question(*each) for each in origin.questions)
-    return (
-        wording.still_working(agent_id)
-        if origin.kind == "interim" and not message.excerpt
-        else message.content
-    )
+        return "\n".join(wording.QUESTION.format(*each) for each in origin.questions)
+    if origin.kind == "interim" and not message.excerpt:
+        return wording.STILL_WORKING.format(agent_id)
+    return message.content

@@ -16,6 +16,11 @@ CHILD = (
 NO_MATCH = "No match. If the job names a file, call read_file on it."
 SEARCH = 'To find the right file, call grep with the path "." and one word from the job.'
 NOT_A_CALL = "Call a tool for this. Begin with <tool_call>."
+FILE_TEXT = "{} holds:\n{}"
+ANSWER = "Your parent answers: {}\nNow call a tool to do the job."
+QUESTION = "{} asks: {}\nCall send_message to answer it."
+WORKING = "{} is working. No report yet. Without any tool call, say OK."
+STILL_WORKING = "{} is still working."
 
 BACKGROUND = "background_agent"
 _AGENT = "Give an agent one job. It reads, searches and changes files."
@@ -54,23 +59,3 @@ def after_reports(count: int) -> str:
 def giving_up(reports: Sequence[str]) -> str:
     lines = ["I stopped without an answer of my own, because my agents were getting no further."]
     return "\n".join([*lines, *(f"An agent reported: {report}" for report in reports)])
-
-
-def question(agent_id: str, text: str) -> str:
-    return f"{agent_id} asks: {text}\nCall send_message to answer it."
-
-
-def working(agent_id: str) -> str:
-    return f"{agent_id} is working. No report yet. Without any tool call, say OK."
-
-
-def still_working(agent_id: str) -> str:
-    return f"{agent_id} is still working."
-
-
-def answer(text: str) -> str:
-    return f"Your parent answers: {text}\nNow call a tool to do the job."
-
-
-def file_text(path: str, text: str) -> str:
-    return f"{path} holds:\n{text}"
