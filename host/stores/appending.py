@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -20,6 +20,15 @@ _SHARDS = 16
 _REFUSED = "another writer has it, it has been deleted, or the store has lost lines that this write follows"
 
 
+_Failed = dict[SqlClaim, TranscriptError]
+
+
+class _Write(NamedTuple):
+    claim: SqlClaim
+    batch: Batch
+    size: int
+
+
 class Appender:
     def __init__(self, database: sql.Database, claims: Claims) -> None:
         self._database, self._claims = database, claims
@@ -27,25 +36,25 @@ class Appender:
 
     def append(self, batches: Sequence[Batch]) -> list[TranscriptError | None]:
         failures: list[TranscriptError | None] = []
-        failed: dict[SqlClaim, TranscriptError] = {}  # a claim's later batches fail with its first
+        failed: _Failed = {}  # a claim's later batches fail with its first
         unreachable: StoreUnreachable | None = None
         for group in _groups(batches):
-            for batch in group:
-                if error := failed.get(_claim_of(batch)) or _fault_of(batch) or unreachable:
-                    failed[_claim_of(batch)] = error
+            for claim, batch, size in group:
+                if error := failed.get(claim) or _fault_of(batch, size) or claim.refusal() or unreachable:
+                    failed[claim] = error
             try:
-                self._store([batch for batch in group if _claim_of(batch) not in failed], failed)
+                self._store([each for each in group if each.claim not in failed], failed)
             except StoreUnreachable as error:
                 unreachable = error
-                failed = {_claim_of(batch): error for batch in group} | failed
-            failures += [failed.get(_claim_of(batch)) for batch in group]
+                failed = {each.claim: error for each in group} | failed
+            failures += [failed.get(each.claim) for each in group]
         return failures
 
-    def _store(self, batches: list[Batch], failed: dict[SqlClaim, TranscriptError]) -> None:
+    def _store(self, batches: list[_Write], failed: _Failed) -> None:
         """A script that fails is halved until the batch at fault is alone, so that it fails no other."""
         if not batches:
             return
-        trust, first = self._claims.trust(), _claim_of(batches[0])
+        trust, first = self._claims.trust(), batches[0].claim
         try:
             self._database.write(self._script(batches))
         except StoreUnreachable:
@@ -61,17 +70,15 @@ class Appender:
             else:
                 failed[first] = error
             return
-        for batch in batches:
-            claim = _claim_of(batch)
+        for claim, batch, _ in batches:
             claim.acknowledged, claim.trusted_until = claim.attempt, max(claim.trusted_until, trust)
             claim.spent_stored = batch.spent or claim.spent_stored
 
-    def _script(self, batches: list[Batch]) -> list[sql.Step]:
+    def _script(self, batches: list[_Write]) -> list[sql.Step]:
         now = current_world().now()
         order = sql.FENCE, sql.REFUSE_UNFENCED, sql.ADD_LINES, sql.PUT_BLOBS, sql.TAKE_MAIL, sql.NOTE_MAIL
         rows: dict[str, list[sql.Values]] = {step: [] for step in (*order, sql.ADD_USAGE, sql.SET_SPENT)}
-        for batch in batches:
-            claim = _claim_of(batch)
+        for claim, batch, _ in batches:
             claim.attempt += 1
             id, write = claim.id, {**claim.key, "attempt": claim.attempt}
             standing = msgspec.structs.asdict(batch.standing) if batch.standing else _AS_IT_IS
@@ -97,14 +104,6 @@ class Appender:
 _AS_IT_IS = {"state": None, "wake_at": None, "asking_since": None}
 
 
-def _claim_of(batch: Batch) -> SqlClaim:
-    return cast(SqlClaim, batch.claim)
-
-
-def _size(batch: Batch) -> int:
-    return sum(len(line.data) for line in batch.lines) + sum(map(len, batch.blobs.values()))
-
-
 def _lines_followed(batch: Batch) -> list[tuple[str, int]]:
     """The lines that must be stored already for the batch to leave no gap."""
     followed = []
@@ -116,7 +115,7 @@ def _lines_followed(batch: Batch) -> list[tuple[str, int]]:
     return followed
 
 
-def _fault_of(batch: Batch) -> TranscriptError | None:
+def _fault_of(batch: Batch, size: int) -> TranscriptError | None:
     try:
         for log in {line.log for line in batch.lines}:
             check_log(log)
@@ -126,20 +125,21 @@ def _fault_of(batch: Batch) -> TranscriptError | None:
             mail_key(key)
     except TranscriptError as error:
         return error
-    if _size(batch) > BATCH_BYTES:
+    if size > BATCH_BYTES:
         return TranscriptError(f"cannot write more than {BATCH_BYTES >> 20} MiB to a conversation at once")
-    return _claim_of(batch).refusal()
+    return None
 
 
-def _groups(batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+def _groups(batches: Sequence[Batch]) -> Iterator[list[_Write]]:
     """As few as can be, each of a bounded size, and with one batch for a claim."""
-    group: dict[SqlClaim, Batch] = {}
-    size = 0
+    group: dict[SqlClaim, _Write] = {}
+    total = 0
     for batch in batches:
-        more = _size(batch)
-        if _claim_of(batch) in group or (group and size + more > _SCRIPT_BYTES):
+        claim = cast(SqlClaim, batch.claim)
+        size = sum([len(line.data) for line in batch.lines]) + sum(map(len, batch.blobs.values()))
+        if claim in group or (group and total + size > _SCRIPT_BYTES):
             yield list(group.values())
-            group, size = {}, 0
-        group[_claim_of(batch)] = batch
-        size += more
+            group, total = {}, 0
+        group[claim] = _Write(claim, batch, size)
+        total += size
     yield list(group.values())

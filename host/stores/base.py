@@ -61,7 +61,8 @@ class Claim(Protocol):
     def mend(self, log: str) -> str | None:
         """Make a log that a crash has torn fit to append to, and say what was dropped."""
 
-    def release(self) -> None: ...
+    def release(self) -> bool:
+        """It never fails. False only if the conversation is left with neither mail nor a time to wake."""
 
 
 class Line(msgspec.Struct, frozen=True, gc=False):

@@ -67,8 +67,8 @@ class SqlClaim:
     def mend(self, log: str) -> str | None:
         return None
 
-    def release(self) -> None:
-        self._claims.release([self])
+    def release(self) -> bool:
+        return self._claims.release([self])
 
 
 class Claims:
@@ -146,13 +146,13 @@ class Claims:
                 del self._claims[claim.id]
         return True
 
-    def release(self, claims: Sequence[SqlClaim]) -> None:
-        """It never fails. What the database did not hear is said again before the next claim."""
+    def release(self, claims: Sequence[SqlClaim]) -> bool:
+        """False if none is left due. What the database did not hear is said again before the next claim."""
         ended = {
             claim for claim in claims if self._end(claim, "it has been closed")
         } | self._unreleased.copy()
         if not ended:
-            return
+            return True
         keys = [claim.key for claim in sorted(ended, key=lambda claim: claim.id)]
         try:
             due = self._database.write(
@@ -160,10 +160,11 @@ class Claims:
             )
         except TranscriptError:
             self._unreleased.update(ended)
-            return
+            return True
         self._unreleased.difference_update(ended)
         for (id,) in due:
             self._on_due(unescape(id) or id)
+        return bool(due)
 
     def lose(self, id: str, why: str, token: str | None = None) -> None:
         """End this process's claim on a conversation, if it has one, or has that one, and tell its holder."""

@@ -134,11 +134,12 @@ class _Claim:
         self._root, self._lock, self._quiet, self._sync = root, lock, quiet, sync
         self._ends: dict[str, End] = {}
 
-    def release(self) -> None:
+    def release(self) -> bool:
         if self.held:
             with self._quiet:
                 self.held = False
                 self._lock.release()
+        return False
 
     def _check_held(self) -> None:
         if not self.held:

@@ -238,6 +238,9 @@ class StoreConformance:
         _append(store, Batch(claim, [], standing=Standing("idle"), taken=[item.key for item in items]))
         claim.release()
         _expect((store.mail("a"), _found(store).state, store.next_due()), ([], "idle", None), "with no mail")
+        claim = _claim(store)
+        store.post("a", Item("late", b""))
+        _expect(claim.release(), True, "a release that leaves mail")
 
     @_on_a_new_store
     def test_a_glance_agrees_with_the_other_reads(self, store: Store) -> None:

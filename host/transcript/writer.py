@@ -56,7 +56,7 @@ class Writer:
         self.writing = threading.Lock()  # held while the store has a batch of its lines
         self.claim: Claim | None = None
         self.makes = True  # whether taking the claim makes a conversation that does not exist
-        self.closed = self.lost = False
+        self.closed = self.lost = self.is_left_due = False
         self.root: History | None = None
         self.asking_since: dict[str, float] = {}  # by log, the time of its oldest open prompt
         self.spent: Spent | None = None  # under this claim
@@ -226,7 +226,7 @@ class Writer:
         finally:
             self.closed = True
             if self.claim:
-                self.claim.release()
+                self.is_left_due = self.claim.release()
 
     def mark_blocked(self) -> None:
         """For a conversation whose logs cannot be read, so that listings show it. It blocks."""

@@ -192,7 +192,7 @@ class Conversation:
         if self.store and held.is_open and not self.closing and self.held is None:
             self._is_asleep = self._wakes_here(held)
             self.audience.announce()
-            if not held.writer.lost:
+            if held.writer.is_left_due and not held.writer.lost:
                 # Whoever posted while it was closing found it held, and left the item to its holder.
                 self._chore(self._attend_if_there_is_mail)
         self.reconsider()
