@@ -24,9 +24,10 @@ _SCHEMA = """
 PRAGMA cache_size = -256;
 PRAGMA journal_mode = OFF;
 CREATE TABLE occurrences (content TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
-CREATE TABLE ended (step TEXT PRIMARY KEY, record BLOB);
+CREATE TABLE ended (step TEXT, record BLOB);
 """
 _COUNT = "INSERT INTO occurrences VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count"
+_NEWEST = "SELECT record FROM ended WHERE step = ? ORDER BY rowid LIMIT 1"
 _decode = msgspec.msgpack.Decoder(r.CallEnded).decode
 
 
@@ -71,7 +72,7 @@ class Journal:
     def recall(self, step: Step) -> r.CallEnded | None:
         """How the step ended in this attempt, or else in one that it inherits from."""
         for id in (step.id, step.inherited_id) if self._has_past else ():
-            if row := self._database.execute("SELECT record FROM ended WHERE step = ?", (id,)).fetchone():
+            if row := self._database.execute(_NEWEST, (id,)).fetchone():
                 return _decode(row[0])
         return None
 
@@ -124,7 +125,8 @@ def _database(ended: Iterable[tuple[str, r.CallEnded]]) -> sqlite3.Connection:
     database = sqlite3.connect("", check_same_thread=False)
     database.executescript(_SCHEMA)
     rows = ((id, msgspec.msgpack.encode(record)) for id, record in ended)
-    database.executemany("INSERT OR IGNORE INTO ended VALUES (?, ?)", rows)
+    database.executemany("INSERT INTO ended VALUES (?, ?)", rows)
+    database.execute("CREATE INDEX steps ON ended (step)")  # afterwards, which takes half the time
     return database
 
 

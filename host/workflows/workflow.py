@@ -85,7 +85,8 @@ class Workflow:
     ) -> RunResult:
         kind, attachments = self._kind(type, output), as_attachments(attachments)
         await self._load()
-        request = self._child(kind, prompt, None if key is None else check_key(key), attachments)
+        step = self._child_step(kind, prompt, None if key is None else check_key(key), attachments)
+        request = self._child(step, kind, prompt, attachments)
         ended = await (self._perform(request) if key is None else self._perform_once(request))
         return _result_of(ended, kind)
 
@@ -100,9 +101,9 @@ class Workflow:
         running: set[asyncio.Task[None]] = set()
         window = asyncio.Semaphore(limit or self._delegates.max_live)
 
-        async def fill(index: int, request: _Request) -> None:
+        async def fill(index: int, step: Step, prompt: str) -> None:
             try:
-                results[index] = _result_of(await self._perform(request), kind)
+                results[index] = _result_of(await self._perform(self._child(step, kind, prompt)), kind)
             except Exception as fault:  # such as a spent budget; what is under way may still finish
                 faults.append(fault)
             finally:
@@ -113,17 +114,17 @@ class Workflow:
         try:
             await window.acquire()
             async for prompt in _each(prompts):
-                request = self._child(kind, prompt)
+                step = self._child_step(kind, prompt)
                 if left:
                     left -= 1
                     self._count(waiting=-1)
-                if ended := self._recall(request):
+                if ended := self._recall(step):
                     results.append(_result_of(ended, kind))
                     if len(results) % _REPLAYED_IN_A_TURN == 0:
                         await asyncio.sleep(0)
                     continue
                 results.append(_PENDING)
-                running.add(task := asyncio.create_task(fill(len(results) - 1, request)))
+                running.add(task := asyncio.create_task(fill(len(results) - 1, step, prompt)))
                 task.add_done_callback(running.discard)
                 await window.acquire()
                 check_not_stopped(self._run)
@@ -178,12 +179,16 @@ class Workflow:
         if self._is_closed:
             raise RuntimeError(_NOT_IN_CODE)
 
-    def _child(
+    def _child_step(
         self, kind: Kind, prompt: str, key: str | None = None, attachments: tuple[Attachment, ...] = ()
-    ) -> _Request:
+    ) -> Step:
         _check_prompt(prompt)
         schema = kind.answer_format and kind.answer_format.schema
-        step = self._step(["delegate", kind.name, prompt, schema, attachments], key)
+        return self._step(["delegate", kind.name, prompt, schema, attachments], key)
+
+    def _child(
+        self, step: Step, kind: Kind, prompt: str, attachments: tuple[Attachment, ...] = ()
+    ) -> _Request:
         label = one_line(prompt, _LABEL_CHARACTERS)
         if self._delegates.tool == TASK:
             arguments = {"agent-type": kind.name, "prompt": prompt, "label": label}
@@ -200,14 +205,14 @@ class Workflow:
                     await self._journal.load()
                     self._is_loaded = True
 
-    def _recall(self, request: _Request) -> r.CallEnded | None:
-        if (ended := self._journal.recall(request.step)) and ended.child:
+    def _recall(self, step: Step) -> r.CallEnded | None:
+        if (ended := self._journal.recall(step)) and ended.child:
             self._count(reused=1)
         return ended
 
     async def _perform(self, request: _Request) -> r.CallEnded:
         self._check_open()
-        if ended := self._recall(request):
+        if ended := self._recall(request.step):
             return ended
         if self._order.by == "script" and self._errors >= MAX_SCRIPT_ERRORS:
             raise RuntimeError(f"{self._errors:,} steps were refused or gave an error, which is the limit")
