@@ -9,37 +9,26 @@ import contextvars
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import msgspec
 from loguru import logger
 
-from retinue.delegation import wording
-from retinue.protocol import (
-    AgentChanged,
-    Attachment,
-    Deliverable,
-    LiveAgent,
-    Origin,
-    QuestionOutcome,
-    RunResult,
-)
+from retinue.delegation.report import Reported
+from retinue.protocol import Attachment, Deliverable, LiveAgent, QuestionOutcome, RunResult
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
 from retinue.protocol.chat import named_in
 from retinue.protocol.text import describe
 from retinue.runs import hooks
-from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import CURRENT, RunCore
 from retinue.runs.countdown import Countdown
 from retinue.runs.ending import review
 from retinue.runs.link import Link
-from retinue.runs.parts import Order
 from retinue.runs.run import Run
 from retinue.system.future import Future, Promise
 from retinue.system.handle import core_of
 from retinue.system.port import Port
-from retinue.transcript.children import Delegated
 
 _NEVER_STARTED = RunResult("cancelled", reason="never-started")
 _UNSTOPPABLE = RunResult("failed", reason="unstoppable")
@@ -57,24 +46,6 @@ class Home(Protocol):
     def forget(self, child: "Delegation") -> None: ...
 
 
-class Spec(msgspec.Struct, frozen=True):
-    """What a child is started with. `terms` are those of a host's agent.
-
-    With `agent_id`, it is a new generation of an agent that has ended. With `earlier`, it is the very
-    generation that a restart cut short.
-    """
-
-    tool: str
-    agent_type: str
-    prompt: str
-    label: str | None = None
-    background: bool = False
-    terms: r.AgentEnrolled | None = None
-    agent_id: str = ""
-    generation: int = 1
-    earlier: Delegated | None = None
-
-
 class Asked(msgspec.Struct):
     """A child's open question. `asked_in` is the key of the child's call that asks."""
 
@@ -86,36 +57,22 @@ class Asked(msgspec.Struct):
     in_view: bool  # shown to the model since it last ended its turn
 
 
-class Delegation(Link[RunCore]):
-    """One generation of one child. A dialect says how to `spawn` it, and may word its end differently."""
-
-    __slots__ = (
-        "_concluding", "_grace", "_path", "_spawning", "admitted", "asked", "background", "context",
-        "earlier", "ending", "generation", "home", "key", "operation", "order", "prompt", "question_seen",
-        "slot", "tool", "verdict", "wedged",
-    )  # fmt: skip
+class Delegation(Reported):
+    """A dialect says how to `spawn` it."""
 
     home: Home
     context: contextvars.Context
-
-    def __init__(self, call_id: str, spec: Spec, answer_format: AnswerFormat | None) -> None:
-        super().__init__(None, spec.agent_type, spec.label, call_id, answer_format)
-        self.tool, self.prompt = spec.tool, spec.prompt
-        self.background, self.earlier = spec.background, spec.earlier
-        self.agent_id, self.generation = spec.agent_id, spec.generation
-        self.order: Order | None = None  # if code has started it
-        self.key = 0  # while it is not its scope's
-        self.asked: Asked | None = None
-        self.question_seen = 0  # the token of the last that its parent's model was shown
-        self.operation: str | None = None
-        self.verdict: m.Verdict | None = None
-        self.ending: m.Ending | None = None
-        self.slot: Promise[None] | None = None  # only one that was queued has to wait for it
-        self.admitted = self.wedged = False
-        self._path: str | None = None  # of its session, once it has a run
-        self._spawning: asyncio.Future[Any] | None = None
-        self._concluding: asyncio.Future[None] | None = None
-        self._grace: Countdown | None = None
+    key = 0  # while it is not its scope's
+    admitted = False
+    slot: Promise[None] | None = None  # only one that was queued has to wait for it
+    asked: Asked | None = None
+    question_seen = 0  # the token of the last that its parent's model was shown
+    ending: m.Ending | None = None
+    verdict: m.Verdict | None = None
+    wedged = False
+    _spawning: asyncio.Future[Any] | None = None
+    _concluding: asyncio.Future[None] | None = None
+    _grace: Countdown | None = None
 
     # For dialects
 
@@ -134,23 +91,6 @@ class Delegation(Link[RunCore]):
 
     async def wrap_up(self) -> None:
         """Work to do between the result and its report, on every way out but a suspend."""
-
-    def remarks(self) -> list[str]:
-        """What the parent should know of the child's work, beside its answer."""
-        return []
-
-    def word_result(self, result: RunResult) -> str:
-        return wording.result_text(self.agent_id, result)
-
-    def word_turn(self, result: RunResult, text: str) -> tuple[str, str, str]:
-        """Gives the head, body and tail of the turn that reports the child's end."""
-        return (
-            wording.turn_head(
-                self.agent_id, self.call_id, self.label or self.prompt, result.outcome == "completed"
-            ),
-            text,
-            "",
-        )
 
     def forgotten(self) -> None:
         """Is called once the child has been refused, or has drained."""
@@ -188,7 +128,7 @@ class Delegation(Link[RunCore]):
         made.add_done_callback(self._spawn_returned)
         self.show("queued" if self.slot else "starting")
         if self.earlier is None:
-            self._record(r.SubagentAdmitted, queued=self.slot is not None)
+            self._record_start(r.SubagentAdmitted, queued=self.slot is not None)
         if self.background:
             self._send(m.Started)
 
@@ -220,16 +160,16 @@ class Delegation(Link[RunCore]):
         except TypeError as error:
             self._spawn_failed(f"spawn returned {error}")
             return
-        if self.parent and not (self.earlier and self.earlier.spawn):
-            self._record(r.SubagentSpawned, child_path=_as_stored(path, self.parent) if path else "")
+        if is_first_spawn := not (self.earlier and self.earlier.spawn):
+            self._record_spawn(path)
         if self.ending is None:
             self.show("working")
             if self.background:
                 self._send(m.Started)
-        self._path = path
+        self.session_path = path
         if self.cancel_scope.stopped:
             run.stop()
-        if self.hooks and not (self.earlier and self.earlier.spawn):
+        if self.hooks and is_first_spawn:
             self.greeting = self.context.run(asyncio.ensure_future, hooks.child_started(self.hooks, run))
         run.result.add_done_callback(self._run_ended)
 
@@ -239,8 +179,8 @@ class Delegation(Link[RunCore]):
     def listing(self) -> LiveAgent:
         has_ended = self.verdict is not None
         queued = bool(self.slot and not (self.slot.done() or has_ended))
-        starting = self._path is None and not (queued or has_ended)
-        path = self._path or ""
+        starting = self.session_path is None and not (queued or has_ended)
+        path = self.session_path or ""
         return LiveAgent(
             self.agent_id, self.agent_type, self.label, path, starting, has_ended, self.wedged, queued=queued
         )
@@ -303,9 +243,8 @@ class Delegation(Link[RunCore]):
     # Ending: check the answer's type, hooks, record, tell the composer. Spend was billed as it came.
 
     def _run_ended(self, future: Future[RunResult]) -> None:
-        self._conclude(
-            self.answer_format.check(future.get()) if self.answer_format else future.get(), "final"
-        )
+        result = future.get()
+        self._conclude(self.answer_format.check(result) if self.answer_format else result, "final")
 
     def _conclude(self, result: RunResult, ending: m.Ending) -> None:
         self.used = True
@@ -330,13 +269,7 @@ class Delegation(Link[RunCore]):
         """The first end is the one end. A real answer that follows a giving up is still worth a turn."""
         if self.verdict is None:
             self._settle(result)
-        elif (
-            result.outcome == "completed"
-            and self.operation
-            and not self.order
-            and self.parent
-            and not self.parent.cancel_scope.stopped
-        ):
+        elif result.outcome == "completed" and self.operation and not self.order and self._is_awaited:
             self.home.push(self._turn(result, self.word_result(result)))
         if self.run and self.run.is_working:
             self.run.drained.add_done_callback(self._check_drained)
@@ -345,15 +278,10 @@ class Delegation(Link[RunCore]):
 
     def _settle(self, result: RunResult) -> None:
         assert self.ending is not None
-        text, parent = result.text if self.order else self.word_result(result), self.parent
         outcome = "unknown" if result.reason in ("unstoppable", "worker-lost") else result.outcome
-        turn = self._turn(result, text) if self.operation and not self.order else None
-        footer = text.removeprefix(wording.result_text(self.agent_id, result))
-        self.verdict = m.Verdict(text, outcome != "completed", self._origin(footer))
-        if parent:
-            self._record_end(parent, outcome, text, turn, result)
-            if parent.cancel_scope.stopped:
-                turn = None  # a run that is ending closes what is open
+        self.verdict, turn = self._record_end(result, outcome)
+        if turn and not self._is_awaited:
+            turn = None  # a run that is ending closes what is open
         drained = not self.is_busy
         self.show("done" if drained else "draining", outcome)
         self.home.port.send(
@@ -365,6 +293,10 @@ class Delegation(Link[RunCore]):
             self._wedge()
         else:
             self._start_grace(self.home.rules.drain_grace, self._wedge)
+
+    @property
+    def _is_awaited(self) -> bool:
+        return self.parent is not None and not self.parent.cancel_scope.stopped
 
     @property
     def is_busy(self) -> bool:
@@ -382,91 +314,9 @@ class Delegation(Link[RunCore]):
         self.home.forget(self)
         self.run, self.used, self.key = None, True, 0
 
-    def _origin(self, footer: str = "") -> Origin:
-        return Origin(
-            kind="subagent",
-            operation=self.operation,
-            call_id=self.call_id,
-            agent_id=self.agent_id,
-            generation=self.generation,
-            remarks=tuple(self.remarks()),
-            footer=footer,
-        )
-
-    def _turn(self, result: RunResult, text: str) -> Deliverable:
-        # The extras are for an application that drains the bus itself.
-        extras = (
-            ("operation", self.operation or ""),
-            ("call-id", self.call_id),
-            ("agent-id", self.agent_id),
-            ("generation", str(self.generation)),
-        )
-        return Deliverable("subagent", *self.word_turn(result, text), extras, self._origin())
-
-    # Telling the parent's stream and transcript
-
-    def show(
-        self,
-        state: Literal["queued", "starting", "working", "asking", "draining", "wedged", "done"],
-        outcome: str | None = None,
-        text: str | None = None,
-    ) -> None:
-        if self.parent:
-            news = AgentChanged(
-                self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text
-            )
-            self.parent.publish(news, self.earlier is not None and self._was_shown(self.earlier, state))
-
-    def _was_shown(self, earlier: Delegated, state: str) -> bool:
-        """Whether the parent's stream had this state of the child before a restart."""
-        if state == "asking":
-            return earlier.asked is not None and earlier.asked.answer is None and self.run is None
-        return state in ("queued", "starting") or (
-            state == "working" and self._path is None and earlier.spawn is not None
-        )
-
-    def _record(self, kind: type[r.SubagentAdmitted | r.SubagentSpawned], **more: Any) -> None:
-        if self.parent:
-            start = kind(
-                agent_id=self.agent_id,
-                generation=self.generation,
-                call_id=self.call_id,
-                agent_type=self.agent_type,
-                label=self.label,
-                prompt=self.prompt,
-                background=self.background,
-                **more,
-            )
-            self.parent.record(start)
-
-    def _record_end(
-        self, parent: RunCore, outcome: str, text: str, turn: Deliverable | None, result: RunResult
-    ) -> None:
-        detail = "\n\n".join(filter(None, (result.detail, *self.remarks()))) if self.order else None
-        report = r.SubagentSettled(
-            agent_id=self.agent_id,
-            generation=self.generation,
-            call_id=self.call_id,
-            outcome=outcome,
-            result=text,
-            turn=turn,
-            footer=len(origin.footer) if self.verdict and (origin := self.verdict.origin) else 0,
-            summary=self.order
-            and msgspec.structs.replace(result, text="", output=None, detail=detail or None),
-            spent=self.run.ledger.spent if self.run else None,
-        )
-        parent.record(report)
-        if self.run and self.run.is_working:
-            self.run.ledger.on_charge = lambda spent: parent.record(
-                r.SubagentSpent(agent_id=self.agent_id, generation=self.generation, spent=spent)
-            )
-
 
 def adopt(link: Link[RunCore], made: Any, loop: asyncio.AbstractEventLoop) -> tuple[RunCore, str]:
-    """Tie what a `spawn` returned to its link.
-
-    Gives its run and path, or a `TypeError` that says what it was.
-    """
+    """Ties what a `spawn` returned to its link, and gives its run and path. A `TypeError` names a misfit."""
     handle, path = getattr(made, "run", None), getattr(made, "session_path", 0)
     if not isinstance(handle, Run) or not (path is None or isinstance(path, (str, os.PathLike))):
         raise TypeError(f"{type(made).__name__}, not a Child with a `run` and a `session_path`")
@@ -478,11 +328,3 @@ def adopt(link: Link[RunCore], made: Any, loop: asyncio.AbstractEventLoop) -> tu
             link.run.detach()
         run.attach(link)
     return run, os.fspath(path or "")
-
-
-def _as_stored(child_path: str, parent: RunCore) -> str:
-    """Relative where it can be, so that a transcript can be moved together with its children's."""
-    own = parent.transcript.path
-    if own is None or not child_path.startswith(f"{own}.d{os.sep}"):
-        return child_path
-    return child_path.removeprefix(f"{os.path.dirname(own)}{os.sep}")

@@ -35,7 +35,6 @@ class RunChildren:
         self.is_open = True
         self._batches: dict[int, PendingBatch] = {}
         self._fault: str | None = None
-        self._child_hooks = watching_children(run.hooks) if run else ()
         parent = run.link if run and isinstance(run.link, Delegation) else None
         above = parent.home if parent and parent.key in pool.children else None
         quota: Quota | None = above.quota if isinstance(above, RunChildren) else None
@@ -96,9 +95,10 @@ class RunChildren:
             return replace(call, seen=self.questions.meant(child)) if isinstance(call, m.Answer) else call
         call.key = key = self.port.new_id()
         call.home, call.parent, call.context = self, self.run, context
-        call.hooks += self._child_hooks
         if self.run:
             call.cancel_scope.parent = self.run.cancel_scope
+            if self.run.hooks:
+                call.hooks += watching_children(self.run.hooks)
         self.children[key] = self.pool.children[key] = call
         resumed = call.earlier is not None
         return m.Delegate(

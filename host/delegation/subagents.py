@@ -11,9 +11,10 @@ from retinue.actors.wording import AGENT_UNKNOWN
 from retinue.delegation import wording
 from retinue.delegation.arguments import BadCall
 from retinue.delegation.batch import Hook
-from retinue.delegation.child import Delegation, Spec
+from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
 from retinue.delegation.questions import cancelled
+from retinue.delegation.report import Spec
 from retinue.delegation.task_tools import PoolTools, task_tools
 from retinue.protocol import (
     Attachment,
@@ -87,8 +88,6 @@ Spawn = Callable[[SpawnSpec], _ChildLike | Awaitable[_ChildLike]]
 
 
 class _Task(Delegation):
-    __slots__ = ("host_spawn", "type")
-
     host_spawn: Spawn
     type: AgentType
 

@@ -19,8 +19,9 @@ from retinue.delegation.arguments import (
     unless_blank,
 )
 from retinue.delegation.batch import ParkHooks
-from retinue.delegation.child import Delegation, Spec
+from retinue.delegation.child import Delegation
 from retinue.delegation.pool import Pool
+from retinue.delegation.report import Spec
 from retinue.delegation.run_children import RunChildren
 from retinue.protocol import Log, ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m

@@ -31,14 +31,15 @@ from retinue.protocol.text import describe
 from retinue.runs.activity import Strand
 from retinue.runs.budget import Budget, Ledger
 from retinue.runs.bus import BusCore
-from retinue.runs.cancel_scope import BLOCKED, CANCEL, MOVED, SUSPENDED, CancelScope, Stop
+from retinue.runs.cancel_scope import BLOCKED, CANCEL, SUSPENDED, CancelScope, Stop
 from retinue.runs.countdown import Countdown
 from retinue.runs.gate import Gate, Nested
 from retinue.runs.link import Link
 from retinue.runs.parts import Rounds, RunScope, Shared
+from retinue.runs.results import stopped_by, terminal_of, unsaved
 from retinue.runs.stream import Stream
 from retinue.runs.working_time import WorkingTime
-from retinue.stores.base import ClaimLost, StoreUnreachable, TranscriptError
+from retinue.stores.base import TranscriptError
 from retinue.system.core import SystemCore
 from retinue.system.future import Future, Promise, call_on, running_loop
 from retinue.system.world import world_of
@@ -378,10 +379,7 @@ class RunCore:
 
     def _concluded(self, result: RunResult) -> RunResult:
         cause = self.cancel_scope.suspension or self.cancel_scope.cause
-        if cause and cause.reason in (SUSPENDED, MOVED):
-            result = replace(result, outcome="cancelled", reason=SUSPENDED, detail=cause.detail, output=None)
-        elif cause and cause.reason and result.outcome == "cancelled":
-            result = replace(result, outcome="failed", reason=cause.reason, detail=cause.detail)
+        result = stopped_by(cause, result) if cause else result
         # What a blocked run had spent is on no record of a result, so the one that goes on reports it.
         spent = None if cause and cause.reason == BLOCKED else self.unreported
         seconds, parked = self.loop.time() - self._began, self.clock.paused
@@ -412,19 +410,12 @@ class RunCore:
         try:
             saving.get()
         except TranscriptError as error:
-            assert self.transcript.writer is not None
             kinds = dict.fromkeys(record.type for record in self.transcript.unsaved())
             message = f"These records were not written: {', '.join(kinds)}. {describe(error)}"
             logger.error("{}", message)
             if not self.result.done():
                 self.stream.publish(Log("error", message))
-            if result.outcome == "completed" and self.transcript.history.length:  # the conversation itself
-                away = isinstance(error, StoreUnreachable | ClaimLost) and not self.transcript.writer.closed
-                outcome, reason = ("cancelled", SUSPENDED) if away else ("failed", "transcript-error")
-                spent = None if away else result.spent  # its true result will have it
-                result = replace(result, outcome=outcome, reason=reason, detail=str(error), spent=spent)
-            if isinstance(error, ClaimLost) and result.reason == SUSPENDED:
-                return replace(result, spent=None)  # the run's next holder reports it
+            return unsaved(result, self.transcript, error)
         return result
 
     def _answer(self, result: RunResult) -> None:
@@ -498,10 +489,6 @@ def _retraces(event: AnyEvent) -> bool:
     if isinstance(event, StateChanged):
         return event.state == "waiting"
     return isinstance(event, ToolStarted) or (isinstance(event, Log) and event.level == "warning")
-
-
-def terminal_of(result: RunResult) -> RunEnded:
-    return RunEnded(result.outcome, result.text, result.reason, result.spent, result.detail)
 
 
 # Inside `spawn` this holds the link to the parent, which the first run made there takes.

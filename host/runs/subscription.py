@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 
@@ -26,12 +27,9 @@ class Feed:
         self._last_seq = 0
         self._after_gap: AnyEvent | None = None
         self._wake: Callable[[], object] | None = None
-        self._on_loop(stream.listen, self._offer)
-
-    def _on_loop(self, function: Callable[..., object], *args: object) -> None:
-        """A stream that has ended no longer changes, and its loop may be gone."""
-        if self._stream.last is not None or not call_on(self.loop, function, *args):
-            function(*args)
+        # A stream that has ended no longer changes, and its loop may be gone.
+        if stream.last is not None or not call_on(loop, stream.listen, self._offer):
+            stream.listen(self._offer)
 
     def _offer(self, event: AnyEvent) -> None:
         self._events.append(event)
@@ -83,14 +81,11 @@ class EventIterator:
         if self._ended:
             raise StopAsyncIteration
         while (event := self._feed.take()) is None:
-            await self._arrival()
+            arrival: Promise[None] = Promise(None)
+            self._feed.when_ready(functools.partial(arrival.resolve, None))
+            await arrival
         self._ended = type(event) is RunEnded
         return event
-
-    def _arrival(self) -> Future[None]:
-        arrival: Promise[None] = Promise(None)
-        self._feed.when_ready(lambda: arrival.resolve(None))
-        return arrival
 
     def __del__(self) -> None:
         if not self._ended:

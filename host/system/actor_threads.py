@@ -1,23 +1,28 @@
 """The transport of a real `System`: four pykka actors, each on a thread of its own."""
 
+import asyncio
 import contextlib
+import os
 import threading
-from collections.abc import Callable
 
 import pykka
 
 from retinue.actors import four_actors
 from retinue.actors.shell import Mail, Seat, Shell
 from retinue.protocol.messages import ActorMessage, Address
+from retinue.system.future import call_on
+from retinue.system.port import Port
 
 
 class ActorThreads:
-    def __init__(
-        self, to_host: Callable[[list[ActorMessage]], None], on_exit: Callable[[Address], None]
-    ) -> None:
-        self._to_host = to_host
-        self.seats = {logic.address: Seat(logic, self.post, on_exit) for logic in four_actors()}
+    def __init__(self, loop: asyncio.AbstractEventLoop, port: Port) -> None:
+        self._loop, self._port, self._process = loop, port, os.getpid()
+        self.seats = {logic.address: Seat(logic, self.post, self._exited) for logic in four_actors()}
         self._stops: dict[Seat, pykka.Future[bool]] = {}
+
+    def _exited(self, address: Address) -> None:
+        if os.getpid() == self._process:  # `fork()` frees the threads that it leaves behind
+            self._port.defer(self._port.actor_died, address)
 
     def start(self, address: Address) -> None:
         seat = self.seats[address]
@@ -28,7 +33,7 @@ class ActorThreads:
 
     def post(self, receiver: Address, messages: list[ActorMessage]) -> None:
         if receiver == "host":
-            self._to_host(messages)
+            call_on(self._loop, self._port.deliver, messages)
         elif ref := self.seats[receiver].ref:
             ref.tell(Mail(tuple(messages)))
 

@@ -1,7 +1,6 @@
 """What is behind a `System`: its port, and the work that must not outlive it."""
 
 import asyncio
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 from loguru import logger
 
 from retinue.system.actor_threads import ActorThreads
-from retinue.system.future import call_on, release
+from retinue.system.future import release
 from retinue.system.port import Port, Transport
 
 _CENTURY = 100 * 365 * 86400
@@ -43,17 +42,7 @@ class SystemCore:
         # Closing a loop drops its timers, so the end of this one tells of that without polling.
         self._loop_watch = weakref.finalize(loop.call_later(_CENTURY, int), self._abort_if_loop_closed)
         self._loop_watch.atexit = False
-        port = self.port
-
-        def to_host(messages: list[Any]) -> None:
-            call_on(loop, port.deliver, messages)
-
-        def on_exit(address: Any) -> None:
-            if not port.closed and os.getpid() == process:  # `fork()` frees the threads that it leaves behind
-                call_on(loop, port.actor_died, address)
-
-        process = os.getpid()
-        return ActorThreads(to_host, on_exit)
+        return ActorThreads(loop, self.port)
 
     async def close(self) -> None:
         if self.port.inherited:

@@ -85,7 +85,7 @@ def _without_remark(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]
 
 def _repair(value: Any, schema: Any, root: Schema) -> Any:
     """`value` itself, if there is nothing to mend."""
-    if isinstance(value, str) and _is_free_text(schema):
+    if isinstance(value, str) and _takes_text(schema, value):
         return value
     options = _alternatives(schema, root)
     fitting = [option for option in options if _has_type(value, option)]
@@ -170,8 +170,8 @@ def _has_type(value: Any, schema: Schema) -> bool:
     return declared in own if isinstance(declared, str) else any(each in own for each in declared)
 
 
-def _is_free_text(schema: Any) -> bool:
-    return isinstance(schema, dict) and schema.get("type") == "string" and "enum" not in schema
+def _takes_text(schema: Any, text: str) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == "string" and text in schema.get("enum", (text,))
 
 
 def _takes_null(schema: Any, root: Schema) -> bool:

@@ -22,7 +22,7 @@ from retinue.hosting.agents.assignment import Assignment
 from retinue.hosting.agents.dialects import Dialect
 from retinue.protocol import Log, Message, Origin
 from retinue.protocol import messages as m
-from retinue.protocol.records import PromptAnswered
+from retinue.protocol.records import PromptAnswered, SubagentSettled
 from retinue.runs.budget import Ledger
 from retinue.runs.calls import current_batch
 from retinue.runs.cancel_scope import CancelScope
@@ -120,12 +120,18 @@ def calls_that_never_ran_get_no_result(patch):
 
 @caught_by("life.settle-once")
 def end_recorded_twice(patch):
-    around(patch, Delegation, "_record_end", lambda real, *args: (real(*args), real(*args)))
+    around(patch, Delegation, "_record_end", lambda real, *args: real(*args) and real(*args))
 
 
 @caught_by("life.settle-once")
 def end_recorded_late(patch):
-    around(patch, Delegation, "_record_end", lambda *call: asyncio.get_running_loop().call_later(0.01, *call))
+    def record(real, run, payload):
+        if isinstance(payload, SubagentSettled):
+            run.loop.call_later(0.01, real, run, payload)
+        else:
+            real(run, payload)
+
+    around(patch, RunCore, "record", record)
 
 
 @caught_by("spend.subtree")
@@ -133,7 +139,7 @@ def billed_again_at_settle(patch):
     def record_end(real, child, *args):
         if child.run and child.run.ledger.spent:
             child.parent.ledger.charge(child.run.ledger.spent)
-        real(child, *args)
+        return real(child, *args)
 
     around(patch, Delegation, "_record_end", record_end)
 

@@ -10,7 +10,8 @@ from loguru import logger
 
 from retinue.agent_loop.opening import Plan
 from retinue.catalog import CatalogError
-from retinue.delegation.child import Delegation, Spec
+from retinue.delegation.child import Delegation
+from retinue.delegation.report import Spec
 from retinue.hosting.agents import wording
 from retinue.hosting.agents.node import AgentNode
 from retinue.hosting.agents.roster import FORK, Role

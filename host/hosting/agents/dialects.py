@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from retinue.actors.wording import answered
 from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents
 from retinue.delegation.arguments import BadCall
-from retinue.delegation.child import Spec
+from retinue.delegation.report import Spec
 from retinue.delegation.task_tools import PoolTools, Step, as_result, child_of, control_tools, task_tools
 from retinue.hosting.agents import wording
 from retinue.hosting.agents.assignment import Assignment

@@ -24,7 +24,8 @@ from retinue.protocol.limits import check_prompt
 from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.cancel_scope import MOVED, SUSPENDED
-from retinue.runs.core import RunCore, terminal_of
+from retinue.runs.core import RunCore
+from retinue.runs.results import terminal_of
 from retinue.runs.run import Run
 from retinue.runs.stream import Stream
 from retinue.stores.base import EVENTS, Store, StoreUnreachable, TranscriptError

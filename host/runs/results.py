@@ -1,0 +1,32 @@
+"""What becomes of the result that a run's body gives, once stops and the store have had their say."""
+
+from msgspec.structs import replace
+
+from retinue.protocol import RunEnded, RunResult
+from retinue.runs.cancel_scope import MOVED, SUSPENDED, Stop
+from retinue.stores.base import ClaimLost, StoreUnreachable, TranscriptError
+from retinue.transcript.transcript import Transcript
+
+
+def stopped_by(cause: Stop, result: RunResult) -> RunResult:
+    if cause.reason in (SUSPENDED, MOVED):
+        return replace(result, outcome="cancelled", reason=SUSPENDED, detail=cause.detail, output=None)
+    if cause.reason and result.outcome == "cancelled":
+        return replace(result, outcome="failed", reason=cause.reason, detail=cause.detail)
+    return result
+
+
+def unsaved(result: RunResult, transcript: Transcript, error: TranscriptError) -> RunResult:
+    """The store has failed to take the run's last records."""
+    assert transcript.writer is not None
+    if result.outcome == "completed" and transcript.history.length:  # the conversation itself is lost
+        if not isinstance(error, StoreUnreachable | ClaimLost) or transcript.writer.closed:
+            return replace(result, outcome="failed", reason="transcript-error", detail=str(error))
+        return replace(result, outcome="cancelled", reason=SUSPENDED, detail=str(error), spent=None)
+    if isinstance(error, ClaimLost) and result.reason == SUSPENDED:
+        return replace(result, spent=None)  # the run's next holder reports it
+    return result
+
+
+def terminal_of(result: RunResult) -> RunEnded:
+    return RunEnded(result.outcome, result.text, result.reason, result.spent, result.detail)
