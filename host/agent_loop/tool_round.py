@@ -60,6 +60,7 @@ class _Flight:
         """Its results, if it has returned. If not, it is stopped."""
         task = self.task
         returned = task.done() and not task.cancelled() and not task.exception()
+        self.is_late = self.is_late and not returned  # it may return in the very turn of its deadline
         self.batch.end(returned)
         if task.cancel():
             self.batch.run.hold_task(task)

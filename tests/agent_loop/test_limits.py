@@ -114,6 +114,24 @@ async def test_drained_waits_for_a_sync_tool_past_its_deadline(system):
     await run.drained
 
 
+@pytest.mark.guarantee("loop.well-formed")
+@pytest.mark.parametrize("turns", range(6))
+@virtual_time
+async def test_a_call_that_returns_at_its_deadline_leaves_no_later_call_open(system, turns):
+    async def slow() -> str:
+        """Take as long as is allowed."""
+        await asyncio.sleep(5)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return "ran"
+
+    async def answered(request):
+        return " ".join(each.tool_call_id for each in request.messages if each.role == "tool")
+
+    run = start(Tools(slow), [ToolCall("a", "slow"), ToolCall("b", "slow")], answered, tool_timeout=5)
+    assert (await run.result).text == "a b"
+
+
 @virtual_time
 async def test_delegation_has_no_deadline(system):
     async def slow() -> str:
