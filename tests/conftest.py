@@ -29,6 +29,12 @@ OUTSIDE_SETTINGS = (
 def pytest_collection_finish():
     """The SDKs and the tests are a million objects, which each full collection would walk again."""
     gc.freeze()
+    gc.set_threshold(10_000)
+
+
+def pytest_xdist_auto_num_workers():
+    """A test waits for a socket or a process a fifth of the time, which one more worker fills."""
+    return os.cpu_count() + 1
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from collections import defaultdict
 
 import pytest
 
@@ -33,21 +32,14 @@ def things_in(crashing):
             yield "it is killed as it resumes"
 
 
-@pytest.fixture(scope="module")
-def survey():
-    seen = defaultdict(list)
+@pytest.mark.guarantee("durable.resume")
+def test_the_fixed_seeds_break_no_rule_and_cover_every_kind_of_trouble():
+    seen = set()
     for seed in range(150):
         crashing = crashed(seed)
         crashing.run()
-        for thing in things_in(crashing):
-            seen[thing].append(seed)
-    return seen
-
-
-@pytest.mark.guarantee("durable.resume")
-@pytest.mark.parametrize(
-    "thing",
-    [
+        seen.update(things_in(crashing))
+    assert seen >= {
         "killed",
         "suspended",
         "it is killed as it resumes",
@@ -58,10 +50,7 @@ def survey():
         "a question is open again",
         "the store goes away for 45 s",
         "the conversation is suspended, with a grace of 5 s",
-    ],
-)
-def test_the_fixed_seeds_break_no_rule_and_cover(thing, survey):
-    assert survey[thing]
+    }
 
 
 @pytest.mark.sweep

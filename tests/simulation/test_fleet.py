@@ -1,7 +1,6 @@
 """The simulator runs a fleet: generated scenarios, and a user's own."""
 
 import asyncio
-from collections import defaultdict
 
 import pytest
 
@@ -18,28 +17,21 @@ THINGS = [
     "is cancelled",
     "is stopped",
     "is erased",
+    "are read",
     "another replies to prompt",
     "another replies to s",
     "is well again",
 ]
 
 
-@pytest.fixture(scope="module")
-def survey():
-    seen = defaultdict(list)
+@pytest.mark.guarantee("fleet.anywhere")
+def test_the_fixed_seeds_break_no_rule_and_cover_every_fault_and_act():
+    stories = ""
     for seed in range(40):
         fleet = served(seed)
         fleet.run()
-        notes = "\n".join(what for *_, what in core_of(fleet.trace) if isinstance(what, str))
-        for thing in [*fleet.history, *(thing for thing in THINGS if thing in notes)]:
-            seen[thing].append(seed)
-    return seen
-
-
-@pytest.mark.guarantee("fleet.anywhere")
-@pytest.mark.parametrize("thing", [*FAULTS, *THINGS])
-def test_the_fixed_seeds_break_no_rule_and_cover(thing, survey):
-    assert survey[thing]
+        stories += "\n".join(what for *_, what in core_of(fleet.trace) if isinstance(what, str))
+    assert [thing for thing in [f"is {fault}" for fault in FAULTS] + THINGS if thing not in stories] == []
 
 
 @pytest.mark.sweep

@@ -115,10 +115,8 @@ class Facts:
                 for index, call in enumerate(message.calls):
                     if isinstance(call, m.Delegate):
                         delegation = self._host_scope(message).children[call.child]
-                        self.children[call.child], opened.by_code = (
-                            ChildFacts(scope, delegation),
-                            call.by_code,
-                        )
+                        self.children[call.child] = ChildFacts(scope, delegation)
+                        opened.by_code = call.by_code
                         self.starting_calls.add((scope.run, call.call_id))
                     elif isinstance(call, m.Halt):
                         named = (each for each in scope.unended.values() if each.agent_id == call.agent_id)

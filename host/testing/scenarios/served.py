@@ -106,7 +106,7 @@ class _Service(Application):
         key, step = this_run().call_key, step_of(call.id)
         if not (key and call.name == "effect" and self.choose.random() < 0.5):
             return await super()._execute(call)
-        timeout = self.choose.choice((None, None, 1, 4))
+        timeout = self.choose.choice((None, None, 1, 2))
         if not timeout or self.choose.random() < 0.6:
             self._customer.reply_to(step, lambda chat, who: chat.settle(key, f"#{step} by {who}"))
         await super()._execute(call)

@@ -23,7 +23,7 @@ _WORDS = {
     "materialized": "",
     "skip_locked": "",
 }
-_spare: list[sqlite3.Connection] = []  # to prepare the statements anew would take a fifth of a seed's time
+_spare: list[sqlite3.Connection] = []  # they keep their prepared statements for the next seed
 
 
 @functools.cache
