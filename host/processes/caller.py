@@ -45,17 +45,18 @@ class Caller:
         self._links = 0
 
     def close(self) -> None:
-        for file in self._held:
-            os.close(file)
+        while self._held:
+            os.close(self._held.pop())
 
-    def answer(self, error: int = 0) -> None:
-        fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, 0, -error, 0))
+    def answer(self, error: int = 0, result: int = 0) -> None:
+        fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, result, -error, 0))
 
-    def answer_with(self, file: int, flags: int) -> None:
-        """The caller gets the open file as the result of its call."""
-        fcntl.ioctl(
-            self._listener, _SEND_FILE, struct.pack("QIIII", self._id, 2, file, 0, flags & os.O_CLOEXEC)
-        )
+    def hand_over(self, file: int, flags: int) -> None:
+        """The open file becomes the call's result. Ours is closed first, or it could not be run at once."""
+        request = bytearray(struct.pack("QIIII", self._id, 0, file, 0, flags & os.O_CLOEXEC))
+        number = fcntl.ioctl(self._listener, _SEND_FILE, request)
+        self.close()
+        self.answer(result=number)
 
     def go_on(self) -> None:
         """Lets the kernel carry out the call."""

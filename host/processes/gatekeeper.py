@@ -45,17 +45,16 @@ class _Command:
     def __init__(self, listener: int, terms: Terms) -> None:
         self._listener, self._terms = listener, terms
         self._devices = {os.stat(top).st_dev for top in terms.tops if os.path.exists(top)}
-        self._launcher = 0
         self._has_begun = False  # until then the calls are bubblewrap's own
         self._made: set[str] = set()  # the protected files of the repositories that it has made
 
     def serve(self, notice: bytes) -> bool:
         """Answers a call, unless it has to wait and be served again."""
         id, pid, number, *arguments = struct.unpack("QI4xi12x6q", notice)
-        handler, self._caller = CALLS[number], Caller(self._listener, id, pid)
+        handler, self._caller = CALLS[number][1], Caller(self._listener, id, pid)
         try:
             _limit_rights(self._terms.overrides_modes)
-            if self._has_begun or handler is _Command.execute:
+            if self._has_begun or handler is _Command.begin:
                 handler(self, *arguments)
             else:
                 self._caller.go_on()
@@ -68,10 +67,8 @@ class _Command:
             self._caller.close()
         return True
 
-    def execute(self, *_: int) -> None:
-        """The first program is bubblewrap, and the first that another process starts is the command."""
-        self._launcher = self._launcher or self._caller.pid
-        self._has_begun |= self._caller.pid != self._launcher
+    def begin(self, *_: int) -> None:
+        self._has_begun = True
         self._caller.go_on()
 
     def open(self, at: int, address: int, flags: int, mode: int, *_: int) -> None:
@@ -94,7 +91,7 @@ class _Command:
                 raise BlockingIOError from None  # the pipe has no reader yet
             raise
         os.set_blocking(file, not flags & os.O_NONBLOCK)
-        self._caller.answer_with(file, flags)
+        self._caller.hand_over(file, flags)
 
     def truncate(self, address: int, length: int, *_: int) -> None:
         self._check(place := self._caller.find(HERE, self._caller.text(address), follows=True), place.mode)
@@ -154,7 +151,6 @@ class _Command:
         self._do("renameat2", old.folder, old.name, new.folder, new.name, flags)
 
     def refuse(self, *_: int) -> None:
-        """The call would make a file, or give a folder another path, out of our sight."""
         self._caller.answer(errno.ENOSYS)
 
     # What is allowed
@@ -224,37 +220,43 @@ class _Command:
         self._caller.answer()
 
 
-# By the numbers on x86-64 and on ARM64, which lacks the older calls.
-_BY_NUMBERS: dict[tuple[int, int | None], Callable[..., None]] = {
-    (257, 56): _Command.open,
-    (2, None): lambda command, *rest: command.open(HERE, *rest),
-    (85, None): lambda command, path, mode, *_: command.open(
-        HERE, path, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, mode
-    ),
-    (76, 45): _Command.truncate,
-    (258, 34): _Command.mkdir,
-    (83, None): lambda command, *rest: command.mkdir(HERE, *rest),
-    (259, 33): _Command.mknod,
-    (133, None): lambda command, *rest: command.mknod(HERE, *rest),
-    (266, 36): _Command.symlink,
-    (88, None): lambda command, target, path, *_: command.symlink(target, HERE, path),
-    (265, 37): _Command.link,
-    (86, None): lambda command, old, new, *_: command.link(HERE, old, HERE, new, 0),
-    (263, 35): _Command.unlink,
-    (87, None): lambda command, path, *_: command.unlink(HERE, path, 0),
-    (84, None): lambda command, path, *_: command.unlink(HERE, path, _REMOVE_FOLDER),
-    (316, 276): _Command.rename,
-    (264, 38): lambda command, *rest: command.rename(*rest[:4], 0),
-    (82, None): lambda command, old, new, *_: command.rename(HERE, old, HERE, new, 0),
-    (49, 200): _Command.bind,
-    (59, 221): _Command.execute,
-    # clone and unshare for a user namespace, and setns, after which it could mount; io_uring_setup; openat2
-    **dict.fromkeys([(56, 220), (272, 97), (308, 268), (425, 425), (437, 437)], _Command.refuse),
-}
+def on_this_machine(numbers: tuple[int, int]) -> int:
+    """Picks a system call's number, from those on x86-64 and on ARM64."""
+    return numbers[0] if os.uname().machine == "x86_64" else numbers[1]
 
 
-_COLUMN = 0 if os.uname().machine == "x86_64" else 1
-CALLS = {number: handler for numbers, handler in _BY_NUMBERS.items() if (number := numbers[_COLUMN])}
+_CREAT = os.O_CREAT | os.O_WRONLY | os.O_TRUNC
+# A zero stands for one of the older calls, which ARM64 lacks.
+_TABLE: list[tuple[str, tuple[int, int], Callable[..., None]]] = [
+    ("openat", (257, 56), _Command.open),
+    ("open", (2, 0), lambda command, *rest: command.open(HERE, *rest)),
+    ("creat", (85, 0), lambda command, path, mode, *_: command.open(HERE, path, _CREAT, mode)),
+    ("truncate", (76, 45), _Command.truncate),
+    ("mkdirat", (258, 34), _Command.mkdir),
+    ("mkdir", (83, 0), lambda command, *rest: command.mkdir(HERE, *rest)),
+    ("mknodat", (259, 33), _Command.mknod),
+    ("mknod", (133, 0), lambda command, *rest: command.mknod(HERE, *rest)),
+    ("symlinkat", (266, 36), _Command.symlink),
+    ("symlink", (88, 0), lambda command, target, path, *_: command.symlink(target, HERE, path)),
+    ("linkat", (265, 37), _Command.link),
+    ("link", (86, 0), lambda command, old, new, *_: command.link(HERE, old, HERE, new, 0)),
+    ("unlinkat", (263, 35), _Command.unlink),
+    ("unlink", (87, 0), lambda command, path, *_: command.unlink(HERE, path, 0)),
+    ("rmdir", (84, 0), lambda command, path, *_: command.unlink(HERE, path, _REMOVE_FOLDER)),
+    ("renameat2", (316, 276), _Command.rename),
+    ("renameat", (264, 38), lambda command, *rest: command.rename(*rest[:4], 0)),
+    ("rename", (82, 0), lambda command, old, new, *_: command.rename(HERE, old, HERE, new, 0)),
+    ("bind", (49, 200), _Command.bind),
+    ("prctl", (157, 167), _Command.begin),
+    # In another user namespace it could mount, and so give a guarded folder another path.
+    ("clone", (56, 220), _Command.refuse),
+    ("unshare", (272, 97), _Command.refuse),
+    ("setns", (308, 268), _Command.refuse),
+    ("seccomp", (317, 277), _Command.refuse),  # if we died, it could answer its own calls
+    ("io_uring_setup", (425, 425), _Command.refuse),  # which makes files without system calls
+    ("openat2", (437, 437), _Command.refuse),  # programs fall back on openat
+]
+CALLS = {number: (name, handler) for name, numbers, handler in _TABLE if (number := on_this_machine(numbers))}
 
 
 @lru_cache(maxsize=1)  # the rights stay until they are changed

@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from threading import Event
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from retinue.processes import watchdog
 from retinue.processes.blocking import check
 from retinue.processes.environment import environment
 from retinue.processes.gate import start_behind_gate
 from retinue.processes.terms import Terms
-from retinue.processes.ties import ends_with_us
+from retinue.processes.ties import Tie, ends_with_us
 
 Sink = Callable[[bytes], object]
 
@@ -26,7 +26,7 @@ _CHUNK_BYTES = 2**16
 
 
 class Job(NamedTuple):
-    """A program to run. With no `variables` it gets ours, less the secrets. `terms` limit what it writes."""
+    """A program to run. With no `variables` it gets ours, less the secrets. `terms` are for bubblewrap."""
 
     words: Sequence[str]
     folder: str
@@ -64,23 +64,11 @@ def run_process(
 
     However this ends, the process and its whole session have ended. On Linux, they also end if we are killed.
     """
-
-    def start() -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            job.words,
-            cwd=job.folder,
-            env={**(job.variables or environment()), **tie.environment, "PWD": job.folder},
-            stdin=stdin or subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if errors else subprocess.STDOUT,
-            start_new_session=True,
-        )
-
     check(stop)
     deadline = time.monotonic() + job.timeout
     with (
         ends_with_us() as tie,
-        start_behind_gate(job.terms, start) if job.terms else start() as process,
+        _start(job, tie, stdin, subprocess.PIPE if errors else subprocess.STDOUT) as process,
         selectors.PollSelector() as pipes,
     ):
         try:
@@ -104,6 +92,19 @@ def run_process(
         while _pump(pipes, 0) and time.monotonic() < deadline:
             pass
         return code
+
+
+def _start(job: Job, tie: Tie, stdin: IO[bytes] | None, stderr: int) -> subprocess.Popen[bytes]:
+    start: Callable[..., subprocess.Popen[Any]] = partial(
+        subprocess.Popen,
+        cwd=job.folder,
+        env={**(job.variables or environment()), **tie.environment, "PWD": job.folder},
+        stdin=stdin or subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        start_new_session=True,
+    )
+    return start_behind_gate(job.terms, job.words, start) if job.terms else start(job.words)
 
 
 def _pump(pipes: selectors.BaseSelector, wait: float) -> bool:

@@ -29,7 +29,9 @@ class Terms(NamedTuple):
         """How strictly a file of this mode is guarded at this path."""
         if not (top := self.top_of(path)):
             return FREE
-        if path.endswith("/.git") and not stat.S_ISDIR(mode):  # it could point git at any configuration
+        if path.lower().endswith("/.git") and not stat.S_ISDIR(
+            mode
+        ):  # it could point git at any configuration
             path += "/config"
         levels = [level for pattern, level in self.patterns if re.match(pattern, path)]
         if stat.S_ISLNK(mode) and path.casefold() in self.links:

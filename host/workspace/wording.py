@@ -85,7 +85,7 @@ NOT_LET_OUT = "Permission denied: nobody has approved running this outside the s
 NEEDS_SANDBOX = f"Permission denied: the command did not run. Do not try it again. {NO_SANDBOX}"
 UNCONFINED = (
     "No sandbox can be made here, so commands run with all your rights. "
-    "On Linux one needs bubblewrap, and a kernel of version 5.14 or later."
+    "On Linux one needs bubblewrap, and a kernel of version 5.9 or later."
 )
 HISTORY_UNREADABLE = "The command did not run, since git's history could not be searched for denied files: {}"
 TOO_MANY_FOLDERS = (

@@ -47,7 +47,9 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str], view: dict
     variables["TMPDIR"] = _TEMPORARY
     words = ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
     words += [word for path in sorted(mounts) for word in mounts[path]]  # a folder sorts before its contents
-    words += [word for folder in folders & mounts.keys() for word in ("--remount-ro", folder)]
+    # The gatekeeper refuses writes to the hidden folders that lie in writable ones.
+    unguarded = (folder for folder in folders & mounts.keys() if not fence.is_writable(folder))
+    words += [word for folder in unguarded for word in ("--remount-ro", folder)]
     if not fence.network:
         words.append("--unshare-net")
     if fence.overrides_modes:
@@ -57,13 +59,8 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str], view: dict
 
 def _still_needed(fence: Fence, variables: dict[str, str]) -> Iterator[str]:
     """Of the emptied folders, the parts that hold the project, the home folder or programs."""
-    places = [
-        *fence.writable,
-        os.path.expanduser("~"),
-        sys.prefix,
-        *variables.get("PATH", "").split(os.pathsep),
-    ]
-    for place in places:
+    programs = variables.get("PATH", "").split(os.pathsep)
+    for place in (*fence.writable, os.path.expanduser("~"), sys.prefix, *programs):
         if place.startswith("/tmp/") and os.path.exists(place):
             yield os.path.realpath(os.path.join("/tmp", Path(place).parts[2]))
     for place in map(os.path.realpath, _KEPT_OF_RUN):
