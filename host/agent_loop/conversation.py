@@ -50,9 +50,11 @@ class LoopConversation:
     @property
     def window_size(self) -> float:
         """The largest window of its models, in characters, or infinity while that is unknown."""
-        tokens: float = self.settings.limits.context_window or 0
+        tokens = self.settings.limits.context_window or 0
         for backend in () if tokens else self.settings.backends:
-            tokens = max(tokens, getattr(backend, "context_window", None) or math.inf)
+            if not (own := getattr(backend, "context_window", None)):
+                return self.memory.refused_size
+            tokens = max(tokens, own)
         return min(tokens * self.memory.characters_per_token, self.memory.refused_size)
 
     def instructions(self) -> tuple[Message, ...]:

@@ -272,7 +272,8 @@ class Rounds:
             )
         reads_text_calls = not getattr(requester.backend, "native_calls", False)
         message = replies.read_reply(self._conversation, reply, self._tools, reads_text_calls)
-        made_up = tuple(call.id for call in message.tool_calls if call.name not in self._tools)
+        calls = message.tool_calls
+        made_up = tuple(call.id for call in calls if call.name not in self._tools) if calls else ()
         self._run.record(r.MessageAdded(message=message, spent=reply.spent, made_up=made_up))
         check_not_stopped(self._run)
         for cap in requester.caps:

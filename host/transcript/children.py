@@ -90,8 +90,8 @@ class Children(State):
         return [child for child in self.by_key.values() if not child.settled]
 
     def note_id(self, agent_id: str) -> None:
-        if (number := agent_id.rpartition("-")[2]).isdecimal():
-            self.last_number = max(self.last_number, int(number))
+        if (number := agent_id.rpartition("-")[2]).isdecimal() and int(number) > self.last_number:
+            self.last_number = int(number)
 
     def add(self, key: str, child: Delegated) -> Delegated:
         newest = self.by_key.get(self.newest.get(child.agent_id, ""))

@@ -63,7 +63,7 @@ class Transcript:
         self._changed: Promise[None] | None = None
         self._children: weakref.WeakValueDictionary[str, Transcript] | None = None
         self._early: tuple[r.Payload, ...] = ()
-        self._loading = threading.Lock()
+        self._loading = threading.Lock() if writer else None
         self._opening: Future[None] | None = None
         self._path: Path | None = None
 
@@ -99,7 +99,7 @@ class Transcript:
 
         With `if_there`, a log that does not exist is not begun, and stays unloaded.
         """
-        if self.writer and not self.loaded:
+        if self.writer and self._loading and not self.loaded:
             with self._loading:
                 if not self.loaded:
                     with contextlib.nullcontext() if self.log else self.writer.glancing():
