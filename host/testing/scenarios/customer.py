@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.host import Host
-from retinue.protocol import RunEnded, RunResult
+from retinue.protocol import AnyEvent, RunEnded, RunResult
 from retinue.runs.cancel_scope import SUSPENDED
 from retinue.runs.run import Run
 from retinue.stores.base import EVENTS, TranscriptError
@@ -116,7 +116,7 @@ class Customer:
             self._start(self._write(f"note {number}"))
         # A reader would wait for ever for an erased run to end.
         last = self._choose.choice((self._erase, self._read_events))
-        for act, chance in ((self._schedule, 0.3), (self._cancel, 0.2), (self._stop, 0.2), (last, 0.35)):
+        for act, chance in ((self._schedule, 0.3), (self._cancel, 0.2), (self._stop, 0.3), (last, 0.35)):
             if self._choose.random() < chance:
                 self._start(act())
         result = await self._send(self._job.brief)
@@ -200,20 +200,19 @@ class Customer:
 
     async def _read_events(self) -> None:
         """Reads up to the end of a run, and goes on from its cursor whenever its host fails."""
-        seen: list[str] = []
+        seen: list[AnyEvent] = []
 
         async def read(chat: Chat) -> None:
-            async for event in chat.events(after=str(len(seen))):
-                if str(event.cursor).isdecimal():  # a token is not stored
-                    seen.append(event.type)
-                if isinstance(event, RunEnded) and event.reason != SUSPENDED:
-                    return
+            events = chat.events(after=str(len(seen)))
+            while not (seen and isinstance(seen[-1], RunEnded) and seen[-1].reason != SUSPENDED):
+                if str((event := await anext(events)).cursor).isdecimal():  # a token is not stored
+                    seen.append(event)
 
         await self._later(f"the events of {self._id} are read")
         await self._visit(read)
         stored = [event["type"] for event in self._application.events(self._id)]
-        if seen != stored[: len(seen)]:
-            report("web.stream", f"a reader of {self._id} saw {seen}, and the store has {stored}")
+        if (types := [event.type for event in seen]) != stored[: len(seen)]:
+            report("web.stream", f"a reader of {self._id} saw {types}, and the store has {stored}")
 
     async def _resume_if_poisoned(self, chat: Chat) -> None:
         """Three faults can do that to a conversation which is not to blame."""

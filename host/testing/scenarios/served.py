@@ -30,7 +30,7 @@ def served(seed: int) -> Fleet[None]:
 class _Service(Application):
     def __init__(self, seed: int) -> None:
         super().__init__(seed, "fleet scenario")
-        hosts, faults = self.choose.choice((1, 2, 2, 3)), self.choose.choice((0, 1, 2, 2, 3, 5))
+        hosts, faults = self.choose.choice((1, 2, 2, 3)), self.choose.choice((0, 1, 2, 3, 5, 8))
         self.fleet = Fleet(self._play, self._serve, self.world, hosts, faults)
         self.store, self.fleet.on_fault = self.fleet.store, self._note_fault
         self._customers = {job.name: Customer(job, self, self.fleet) for job in self.plan.prompts}
