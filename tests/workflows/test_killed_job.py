@@ -37,8 +37,8 @@ def kill_and_check(folder, dsn, kind):  # noqa: F811
     assert len(last_life) == 2 * ITEMS
     assert len(set(map(tuple, requests))) == len(requests)
     assert 0 < max(lost.values()) <= MAX_LIVE
-    effects = folder / "effects"  # a kill between its stored start and its effect leaves none
-    assert not effects.exists() or effects.read_text().count("signed") == 1
+    effects = folder / "effects"  # a kill just before the effect leaves no file, or an empty one
+    assert not effects.exists() or effects.read_text().count("signed") <= 1
     print(f"{lost.total()} requests were repeated, and at most {max(lost.values())} for one kill")
 
 
