@@ -50,6 +50,7 @@ class QuestionBroker(Logic):
         if question.shown:
             opened.carrier, opened.reminded = BY_TURN, question.shown > 1
         self.scopes.setdefault(message.scope, {})[question.child] = opened
+        self.tell("composer", m.QuestionOpened(message.scope, question.child))
 
     # Carrying
 

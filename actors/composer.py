@@ -307,7 +307,11 @@ class Composer(Logic):
             return
         scope.asking[asker.key] = question.token
         self.tell("broker", message)
-        self.offer_question(scope, asker)
+
+    def on_question_opened(self, message: m.QuestionOpened) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope and message.child in scope.asking:
+            self.offer_question(scope, scope.running[message.child])
 
     def offer_question(self, scope: Waits, asker: Child) -> None:
         """The asker's own batch goes first, and so gets to carry the question."""

@@ -23,6 +23,14 @@ class ActorMessage(Value, frozen=True, tag=True, gc=False):
     scope: int
 
 
+class BatchMessage(ActorMessage, frozen=True):
+    batch: int
+
+
+class ChildMessage(ActorMessage, frozen=True):
+    child: int
+
+
 class Query(ActorMessage, frozen=True, kw_only=True):
     """The response names its `ticket`. With a ticket of 0, none is wanted."""
 
@@ -179,10 +187,9 @@ class Answer(Value, frozen=True, tag=True, gc=False):
 Control = Wait | Halt | Answer
 
 
-class Batch(ActorMessage, frozen=True):
+class Batch(BatchMessage, frozen=True):
     """host > composer. The host follows each with one `Taken` or one `Abandoned`."""
 
-    batch: int
     calls: tuple[Delegate | Control, ...]
     hurried: bool = False
 
@@ -191,51 +198,40 @@ class Hurry(ActorMessage, frozen=True):
     """host > composer: the person has spoken, so the open batches are to wait for no child."""
 
 
-class BatchDone(ActorMessage, frozen=True):
+class BatchDone(BatchMessage, frozen=True):
     """composer > host. `carried` pairs a question with the index of the call that has its full text.
 
     `listed` are the tokens of those that it gives in one line only.
     """
 
-    batch: int
     verdicts: tuple[Verdict, ...]
     carried: tuple[tuple[Question, int], ...] = ()
     listed: tuple[int, ...] = ()
 
 
-class Taken(ActorMessage, frozen=True):
+class Taken(BatchMessage, frozen=True):
     """host > composer."""
 
-    batch: int
 
-
-class Abandoned(ActorMessage, frozen=True):
+class Abandoned(BatchMessage, frozen=True):
     """host > composer."""
 
-    batch: int
 
-
-class Parked(ActorMessage, frozen=True):
+class Parked(BatchMessage, frozen=True):
     """composer > host."""
 
-    batch: int
     index: int
     agent_id: str
 
 
-class Unparked(ActorMessage, frozen=True):
+class Unparked(BatchMessage, frozen=True):
     """composer > host."""
 
-    batch: int
     index: int
     outcome: ParkOutcome
 
 
 # A child's life
-
-
-class ChildMessage(ActorMessage, frozen=True):
-    child: int
 
 
 class NotAdmitted(ChildMessage, frozen=True):
@@ -302,30 +298,29 @@ class Sweep(ChildMessage, frozen=True):
     reason: str
 
 
+class QuestionOpened(ChildMessage, frozen=True):
+    """broker > composer, which offers it only now, so that questions put together are carried together."""
+
+
 class QuestionClosed(ChildMessage, frozen=True):
     """broker > composer."""
 
     token: int
 
 
-class Carry(ActorMessage, frozen=True):
+class Carry(BatchMessage, frozen=True):
     """composer > broker, behind the batch's own answers: a wave is about to be released."""
 
-    batch: int
 
-
-class Carried(ActorMessage, frozen=True):
+class Carried(BatchMessage, frozen=True):
     """broker > composer. The batch is to give the `fresh` questions in full."""
 
-    batch: int
     fresh: tuple[Question, ...]
     known: tuple[Question, ...]
 
 
-class Uncarry(ActorMessage, frozen=True):
+class Uncarry(BatchMessage, frozen=True):
     """composer > broker: the batch did not deliver its questions after all."""
-
-    batch: int
 
 
 class Announce(ActorMessage, frozen=True):
@@ -350,10 +345,9 @@ class Resolved(ActorMessage, frozen=True):
     call_id: str | None = None
 
 
-class Judged(ActorMessage, frozen=True):
+class Judged(BatchMessage, frozen=True):
     """broker > (bus) > composer."""
 
-    batch: int
     index: int
     verdict: Verdict
     resolved: Resolved | None = None

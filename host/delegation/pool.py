@@ -32,7 +32,10 @@ class Pool:
         for key, child in children.items():
             child.cancel_scope.stop()
             call_on(self.port.loop, self.port.send, "composer", m.StopChild(child.home.id, key))
-        return self._once_ruled_on(lambda: sum(child.admitted for child in children.values()), 0)
+        # One that is neither admitted nor here any more has been refused.
+        return self._once_ruled_on(
+            lambda: sum(child.admitted or key in self.children for key, child in children.items()), 0
+        )
 
     def agents(self, convert: Callable[[list[LiveAgent]], T]) -> Future[T]:
         """From any thread."""

@@ -32,6 +32,19 @@ def test_a_stop_just_after_a_call_is_sent_means_that_the_child_is_never_built(ba
     in_many_orders(scenario)
 
 
+@pytest.mark.guarantee("cancel.children")
+@pytest.mark.parametrize("background", [False, True])
+def test_a_child_whose_admission_is_still_travelling_counts_as_asked_to_stop(background):
+    async def scenario(system):
+        family = Family(system, background=background, max_live=1)
+        batch = family.begin(task("a"), task("refused"))
+        await asyncio.sleep(0)
+        assert await family.subagents.cancel_children() == 1
+        await batch
+
+    in_many_orders(scenario)
+
+
 @pytest.mark.guarantee("background.said-once")
 def test_the_drain_that_follows_a_wait_never_finds_the_same_answer():
     async def scenario(system):

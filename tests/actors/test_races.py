@@ -46,9 +46,9 @@ def test_a_question_just_before_the_end_is_swept_however_late_the_broker_hears()
     wires.ask(CHILD, "worker-1", "Which colour?")
     wires.end(CHILD, "Done.")
     wires.run(holding=["composer>broker"])
+    assert wires.results(holding=["composer>broker"]) == ["Done."]
 
     wires.run()
-    assert wires.results() == ["Done."]
     assert [resolved.action for resolved in wires.heard(m.Resolved)] == ["cancel"]
     assert wires.actors["broker"].is_empty()
 
@@ -76,6 +76,18 @@ def test_late_news_of_an_ended_childs_question_releases_no_sibling():
     wires.end(SIBLING, "Second.")
     wires.run()
     assert wires.results() == ["First.", "Second."]
+
+
+@pytest.mark.guarantee("question.wave")
+def test_questions_that_are_put_together_come_in_one_wave():
+    wires = Wires()
+    wires.start(CHILD, SIBLING)
+    wires.ask(CHILD, "worker-1", "Which colour?")
+    wires.ask(SIBLING, "worker-2", "Which size?", token=51)
+    wires.run(holding=["composer>broker"])
+    wires.run()
+    first, second = wires.results()
+    assert "Which colour?" in first and "worker-2 asks:\nWhich size?" in second
 
 
 # A wait parks before its batch's answer has reached the broker, or just as a question opens
@@ -121,7 +133,9 @@ def test_a_question_fetched_for_a_wait_that_got_its_answer_meanwhile_goes_as_a_t
     wires.start(CHILD, SIBLING)
     wires.send("composer", m.Batch(SCOPE, 21, (WAIT,)))
     wires.ask(SIBLING, "worker-2", "Which colour?")
+    wires.run(holding=["broker>composer"])
     wires.run(holding=["composer>broker"])
+    assert isinstance(wires.channels["composer", "broker"][0], m.Carry)
     wires.end(CHILD, "Done.")
     wires.run(holding=["composer>broker"])
 

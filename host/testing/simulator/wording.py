@@ -37,6 +37,7 @@ _PHRASES: dict[type, Callable[[Any, str], str]] = {
         f"{it.question.agent_id} asks question {it.question.token}: {_quote(it.question.message)}"
     ),
     m.Sweep: lambda it, who: f"cancel any question of {who}: {it.reason}",
+    m.QuestionOpened: lambda _, who: f"{who} has a question open",
     m.QuestionClosed: lambda _, who: f"the question of {who} is closed",
     m.Carry: lambda it, _: f"which questions is batch {it.batch} to carry?",
     m.Carried: lambda it, _: (
