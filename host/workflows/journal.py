@@ -47,6 +47,20 @@ class Step(NamedTuple):
         return f"-{self.name}-{self.content}"
 
 
+class _Database(sqlite3.Connection):
+    """It has no name, so SQLite makes a file only when its cache is full, and unlinks that at once."""
+
+    def __init__(self, ended: Iterable[tuple[str, r.CallEnded]] = ()) -> None:
+        super().__init__("", check_same_thread=False)
+        self.executescript(_SCHEMA)
+        rows = ((id, msgspec.msgpack.encode(record)) for id, record in ended)
+        self.executemany("INSERT INTO ended VALUES (?, ?)", rows)
+        self.execute("CREATE INDEX steps ON ended (step)")  # afterwards, which takes half the time
+
+    def __del__(self) -> None:
+        self.close()  # nobody else does if its loading was cancelled, and Python would warn
+
+
 class Journal:
     """A script inherits only within its run, and a tool of the application's does not inherit at all.
 
@@ -57,7 +71,7 @@ class Journal:
         self._transcript, self._by = transcript, by
         self.attempt = _digest(attempt)[:12]
         self._content_of_key: dict[str, str] = {}
-        self._database, self._has_past = _database(()), False
+        self._database, self._has_past = _Database(), False
 
     def step(self, content: object, key: str | None = None) -> Step:
         digest = _digest(content)
@@ -83,7 +97,7 @@ class Journal:
         for known in self._transcript.history.side_calls.values():
             if known.by:
                 self._note_key(Step(*known.call.id.split("-")))
-        loaded = await writer.read(lambda: _database(self._read(writer)))
+        loaded = await writer.read(lambda: _Database(self._read(writer)))
         self._database.close()
         self._database, self._has_past = loaded, True
 
@@ -118,16 +132,6 @@ class Journal:
     def _note_key(self, step: Step) -> None:
         if step.content and step.attempt == self.attempt:
             self._content_of_key[step.name] = step.content
-
-
-def _database(ended: Iterable[tuple[str, r.CallEnded]]) -> sqlite3.Connection:
-    """It has no name, so SQLite makes a file only when its cache is full, and unlinks that at once."""
-    database = sqlite3.connect("", check_same_thread=False)
-    database.executescript(_SCHEMA)
-    rows = ((id, msgspec.msgpack.encode(record)) for id, record in ended)
-    database.executemany("INSERT INTO ended VALUES (?, ?)", rows)
-    database.execute("CREATE INDEX steps ON ended (step)")  # afterwards, which takes half the time
-    return database
 
 
 def _digest(value: object) -> str:
