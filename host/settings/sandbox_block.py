@@ -24,7 +24,7 @@ class _Network(msgspec.Struct, frozen=True, rename="camel"):
 
 class _Written(msgspec.Struct, frozen=True, rename="camel"):
     enabled: bool | None = None
-    auto_allow_bash_if_sandboxed: bool | None = None
+    auto_allow: bool | None = msgspec.field(default=None, name="autoAllowBashIfSandboxed")
     allow_unsandboxed_commands: bool = True
     fail_if_unavailable: bool = False
     excluded_commands: list[str] = []
@@ -44,9 +44,7 @@ class Block(NamedTuple):
         written = self.written
         if written.enabled is False:
             yield "turns the sandbox off"
-        if written.auto_allow_bash_if_sandboxed or (
-            written.enabled and written.auto_allow_bash_if_sandboxed is None
-        ):
+        if written.auto_allow or (written.enabled and written.auto_allow is None):
             yield "allows every command that runs in the sandbox"
         if "*" in written.network.allowed_domains:
             yield "opens the network to commands"
@@ -61,9 +59,8 @@ def read_block(given: Any, project: Path, warn: Callable[[str], object]) -> Bloc
         raise ValueError(f"sandbox: {error}") from None
     for key in _unknown_keys(given if isinstance(given, dict) else {}, msgspec.to_builtins(written)):
         warn(f"sandbox.{key} is not supported, and has no effect")
-    if (domains := written.network.allowed_domains) and (
-        "*" not in domains or written.network.denied_domains
-    ):
+    allowed, denied = written.network.allowed_domains, written.network.denied_domains
+    if allowed and ("*" not in allowed or denied):
         warn('the sandbox cannot tell domains apart, so it has no network unless allowedDomains is ["*"]')
 
     def absolute(path: str) -> str:
@@ -73,12 +70,9 @@ def read_block(given: Any, project: Path, warn: Callable[[str], object]) -> Bloc
         return f"{tool}(/{absolute(path)})" if path.startswith(("/", "~")) else f"{tool}(/{path})"
 
     files = written.filesystem
-    denials = [rule("Read", path) for path in files.deny_read] + [
-        rule("Edit", path) for path in files.deny_write
-    ]
-    return Block(
-        written, tuple(absolute(path.removesuffix("/**")) for path in files.allow_write), tuple(denials)
-    )
+    denials = [*(rule("Read", p) for p in files.deny_read), *(rule("Edit", p) for p in files.deny_write)]
+    writable = (absolute(path.removesuffix("/**")) for path in files.allow_write)
+    return Block(written, tuple(writable), tuple(denials))
 
 
 def under_blocks(given: Shell, every: Sequence[Block], counted: Sequence[Block]) -> Shell:
@@ -102,8 +96,8 @@ def under_blocks(given: Shell, every: Sequence[Block], counted: Sequence[Block])
     return given._replace(
         sandbox=None if enabled is False else sandbox,
         required=enabled is not False and any(each.enabled for each in binding),
-        auto_allow=(enabled or any(each.auto_allow_bash_if_sandboxed for each in trusted))
-        and not any(each.auto_allow_bash_if_sandboxed is False for each in binding),
+        auto_allow=(enabled or any(each.auto_allow for each in trusted))
+        and not any(each.auto_allow is False for each in binding),
         may_leave=all(each.allow_unsandboxed_commands for each in binding),
         excluded=tuple(command if "*" in command else f"{command}:*" for command in excluded),
     )

@@ -172,7 +172,7 @@ class Approvals:
                 if waiter.answer.done():
                     return
                 asker = (link.agent_id, link.agent_type) if link else (None, None)
-                given = await call_back(prompt, _request(opened, self.conversation_id, *asker))
+                given = await call_back(prompt, _request(opened, self.conversation_id, asker))
                 if not (given == "later" and self.can_be_answered_later):
                     self._settle(waiter, _read_answer(opened, given))
                 elif run and not waiter.answer.done():
@@ -204,30 +204,19 @@ class Approvals:
 
 
 def open_prompts(root: Transcript, conversation_id: str) -> list[PermissionRequest]:
-    return [
-        _request(
-            prompt.opened,
-            conversation_id,
-            child.agent_id if child else None,
-            child.order.agent_type if child and child.order else None,
-        )
-        for child, own in at_work(root)
-        for prompt in own.history.open_prompts()
-    ]
+    requests = []
+    for child, own in at_work(root):
+        asker = (child.agent_id, child.order.agent_type if child.order else None) if child else (None, None)
+        requests += [_request(each.opened, conversation_id, asker) for each in own.history.open_prompts()]
+    return requests
 
 
 def _request(
-    opened: r.PromptOpened, conversation_id: str | None, agent_id: str | None, agent_type: str | None
+    opened: r.PromptOpened, conversation_id: str | None, asker: tuple[str | None, str | None]
 ) -> PermissionRequest:
+    """`asker` is the agent's id and type."""
     return PermissionRequest(
-        opened.tool,
-        opened.arguments,
-        agent_id,
-        agent_type,
-        opened.rules,
-        opened.id,
-        conversation_id,
-        opened.call_id,
+        opened.tool, opened.arguments, *asker, opened.rules, opened.id, conversation_id, opened.call_id
     )
 
 
@@ -257,11 +246,8 @@ def _read_answer(opened: r.PromptOpened, given: object) -> r.PromptAnswered:
         return r.PromptAnswered(id=opened.id, reply="text", text=check_prompt(given, "an answer"))
     if opened.tool != ASK_USER and isinstance(given, Approve):
         try:
-            text = (
-                given.arguments
-                if isinstance(given.arguments, str)
-                else msgspec.json.encode(given.arguments).decode()
-            )
+            edited = given.arguments
+            text = edited if isinstance(edited, str) else msgspec.json.encode(edited).decode()
             msgspec.json.decode(check_prompt(text, "an edited call"), type=dict)
         except (msgspec.DecodeError, TypeError, RecursionError) as error:
             raise ValueError(f"the arguments of Approve must be one JSON object: {error}") from None

@@ -82,11 +82,7 @@ class Guard:
 
     def _judge(self, call: ToolCall, approvals: Approvals) -> Judgement:
         root = self.root or getattr(self.inner, "root", None)
-        grants = (
-            approvals.grants
-            if approvals is self.own_approvals
-            else approvals.grants | self.own_approvals.grants
-        )
+        grants = approvals.grants | self.own_approvals.grants
         rules = self._rules_now()
         rules = rules | _ASKING if self.is_impostor and self.is_impostor(call.name) else rules
         shell = self.shell or getattr(self.inner, "shell", None)
@@ -149,7 +145,7 @@ class Guard:
                 if batch and (why := self._judge(call, approvals).why):
                     # No `--allow` would help, so the warning says what would.
                     batch.run.publish(Log("warning", why))
-                text = wording.unconfirmed(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
+                text = wording.UNCONFIRMED.format(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
                 return denied(call, NOBODY_TO_ASK, text)
             if batch and doubt:
                 batch.run.publish(Log("warning", doubt))
@@ -176,11 +172,8 @@ class Guard:
                 if opened.arguments == call.arguments:
                     return call
         except Exception as error:
-            return denied(
-                call,
-                f"asking failed: {describe(error)}",
-                wording.nobody_to_ask(call.name, rules, describe(error)),
-            )
+            cause = describe(error)
+            return denied(call, f"asking failed: {cause}", wording.nobody_to_ask(call.name, rules, cause))
 
 
 def _digest(tool: ToolSpec) -> str:
@@ -229,15 +222,10 @@ class Policy(Handle[Guard]):
 
         Without `share_grants` it starts with no grants and keeps its own, as a new conversation should.
         """
-        approvals = self._core.own_approvals
+        shared = self._core.own_approvals
+        approvals = shared if share_grants else Approvals(shared.queue)
         policy: Policy = copy.copy(self)
-        policy._use(
-            replace(
-                self._core,
-                inner=inner,
-                own_approvals=approvals if share_grants else Approvals(approvals.queue),
-            )
-        )
+        policy._use(replace(self._core, inner=inner, own_approvals=approvals))
         return policy
 
     def _use(self, guard: Guard) -> None:

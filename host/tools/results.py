@@ -40,7 +40,7 @@ def as_result(tool: str, value: object) -> tuple[str, list[Attachment]]:
             return "\n".join(part for part in parts if isinstance(part, str)), found
         return msgspec.json.encode(data, enc_hook=_plain).decode(), found
     except (TypeError, ValueError, RecursionError) as error:
-        raise ToolError(wording.result_not_json(tool, describe(error))) from None
+        raise ToolError(wording.RESULT_NOT_JSON.format(tool, describe(error))) from None
 
 
 def _plain(value: Any) -> object:

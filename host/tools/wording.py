@@ -10,6 +10,18 @@ from retinue.protocol.text import excerpt, one_line
 _ADVICE = re.compile(
     r"Permission denied: \S+ needs [^`]*? there is nobody to ask[^`]*`(--allow .*)` or allow="
 )
+NOT_ANSWERED = "The user gave no answer. Go on as best you can, and say what you assumed."
+RESULT_NOT_JSON = "{} ran, but its result cannot be written as JSON: {}"
+CANNOT_WAIT = "The tool returned Later, which only a tool that a Host's agent calls can do."
+TIMED_OUT = "No result came for this call in the time that it was given, so its outcome is unknown."
+UNCONFIRMED = "Permission denied: nobody can be asked, so the call did not run. Do not try it again. {}"
+PROTECTED = "The file grants permissions or is run later, so each write to it needs a person's approval."
+LEAVES_SANDBOX = "Each command that leaves the sandbox needs a person's approval."
+NO_SANDBOX = (
+    "Commands have no sandbox here, so one could get round a denied path or the sandbox setting, and allow "
+    "rules do not count. Install bubblewrap and leave sandbox.enabled on, or accept the risk with "
+    "--no-sandbox or sandbox=False."
+)
 
 
 def unknown_tool(name: str, known: Iterable[str]) -> str:
@@ -30,10 +42,6 @@ def tool_failed(tool: str, cause: str) -> str:
     return f"{tool} failed: {cause}"
 
 
-def result_not_json(tool: str, cause: str) -> str:
-    return f"{tool} ran, but its result cannot be written as JSON: {cause}"
-
-
 def denied_by_rule(tool: str) -> str:
     return (
         f"Permission denied: the user's rules forbid {one_line(tool, 80)}, so it did not run. "
@@ -46,10 +54,6 @@ def denied_by_user(tool: str, reason: str = "") -> str:
         f"Permission denied: the user refused this call to {one_line(tool, 80)}, so it did not run. "
         "Do not repeat it. Go on without it, or report what you could not do."
     ) + (f"\nThe user's reason: {reason}" if reason else "")
-
-
-CANNOT_WAIT = "The tool returned Later, which only a tool that a Host's agent calls can do."
-TIMED_OUT = "No result came for this call in the time that it was given, so its outcome is unknown."
 
 
 def denied_by_hook(reason: str) -> str:
@@ -69,23 +73,7 @@ def nobody_to_ask(tool: str, rules: Sequence[str], failure: str | None = None) -
     )
 
 
-PROTECTED = "The file grants permissions or is run later, so each write to it needs a person's approval."
-LEAVES_SANDBOX = "Each command that leaves the sandbox needs a person's approval."
-NO_SANDBOX = (
-    "Commands have no sandbox here, so one could get round a denied path or the sandbox setting, and allow "
-    "rules do not count. Install bubblewrap and leave sandbox.enabled on, or accept the risk with "
-    "--no-sandbox or sandbox=False."
-)
-
-
-def unconfirmed(doubt: str) -> str:
-    return f"Permission denied: nobody can be asked, so the call did not run. Do not try it again. {doubt}"
-
-
 def flags_advised(result: str) -> str | None:
     """Those of a result that `nobody_to_ask` worded."""
     found = _ADVICE.match(result)
     return found[1] if found else None
-
-
-NOT_ANSWERED = "The user gave no answer. Go on as best you can, and say what you assumed."

@@ -1,7 +1,6 @@
 """File and shell tools confined to a folder, and git worktrees to confine them to."""
 
-from retinue.workspace.checkout import Worktree
-from retinue.workspace.git import WorktreeError
+from retinue.workspace.git import Worktree, WorktreeError
 from retinue.workspace.workspace import Workspace
 from retinue.workspace.worktrees import plan_worktree, release_worktree, reopen_worktree
 

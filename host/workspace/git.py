@@ -1,4 +1,4 @@
-"""The `git` command."""
+"""The `git` command, and the record of a worktree to run it on."""
 
 import os
 import shutil
@@ -8,12 +8,30 @@ from threading import Event
 from retinue.processes.environment import environment
 from retinue.processes.running import Job, capture
 from retinue.protocol.text import one_line
+from retinue.protocol.value import Value
 from retinue.workspace import limits
 
 # Nothing that a repository's configuration names as a hook runs on Retinue's behalf.
 _OPTIONS = ("--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
 # A partial clone fetches what it lacks, by whatever program its configuration names.
 _NO_FETCHING = {"GIT_ALLOW_PROTOCOL": "none"}
+# Test runners skip whatever is under `.git`, and elsewhere in the project would find each test twice.
+WORKTREES = "~/.retinue/worktrees"
+
+
+class Worktree(Value, frozen=True):
+    """`path` is the checkout, and `root` the caller's folder within it.
+
+    `base` is the commit that `branch` began at. `repository` is the git directory that all checkouts share.
+    `source` is the top of the caller's checkout.
+    """
+
+    path: str
+    root: str
+    branch: str
+    base: str
+    repository: str
+    source: str = ""
 
 
 class WorktreeError(Exception):
@@ -47,3 +65,25 @@ def git(
 def _program(path: str | None) -> str:
     """It is looked up once, since a sandboxed command can put a `git` in a project's folder on the path."""
     return shutil.which("git", path=path) or "git"
+
+
+def require_checkout(worktree: Worktree) -> None:
+    if not os.path.isfile(os.path.join(worktree.path, ".git")):
+        raise WorktreeError(f"{worktree.path} exists but is no longer a git worktree.")
+    git_inside(worktree, "rev-parse", "HEAD")
+
+
+def branch_tip(worktree: Worktree) -> str:
+    return git_shared(worktree, "for-each-ref", "--format=%(objectname)", f"refs/heads/{worktree.branch}")
+
+
+def git_shared(worktree: Worktree, *arguments: str) -> str:
+    return git(worktree.repository, *arguments, options=("--git-dir", worktree.repository))
+
+
+def git_inside(
+    worktree: Worktree, *arguments: str, options: tuple[str, ...] = (), stop: Event | None = None
+) -> str:
+    """Both places are spelled out, so that no setting can turn a reset on the user's own files."""
+    places = ("--git-dir", os.path.join(worktree.path, ".git"), "--work-tree", worktree.path)
+    return git(worktree.path, *arguments, options=places + options, stop=stop)

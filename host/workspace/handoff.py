@@ -8,8 +8,14 @@ from pathlib import Path, PurePosixPath
 
 from retinue.processes.blocking import stoppable
 from retinue.workspace import worktree_wording as wording
-from retinue.workspace.checkout import Worktree, branch_tip, git_inside, git_shared, require_checkout
-from retinue.workspace.git import WorktreeError
+from retinue.workspace.git import (
+    Worktree,
+    WorktreeError,
+    branch_tip,
+    git_inside,
+    git_shared,
+    require_checkout,
+)
 
 _SUBMODULE_MODE = "160000"
 # What tests and installs leave behind. Any other ignored file may be the agent's whole work.

@@ -24,13 +24,10 @@ from retinue.workspace import limits, wording
 from retinue.workspace.paths import Bounds
 from retinue.workspace.sandbox import bubblewrap, seatbelt
 from retinue.workspace.sandbox.fence import Fence
-from retinue.workspace.sandbox.git_view import git_view
+from retinue.workspace.sandbox.git_view import git_view, refreshing
 
 # These refuse to work if their cache in the home folder is read-only.
 _CACHES = ("GOCACHE", "UV_CACHE_DIR", "CCACHE_DIR")
-# Until its index is refreshed, git would try to restore the hidden files too, and fail.
-_RESTORES = re.compile(r"\bgit .*(reset|checkout|restore)")
-_REFRESH = "git update-index -q --refresh &>/dev/null; "
 _NO_NETWORK = re.compile(
     r"Network is unreachable|Could not resolve|failure in name resolution|Name or service not known"
     r"|Connection refused|Failed to connect|\b(EAI_AGAIN|ENETUNREACH|ENOTFOUND|ECONNREFUSED)\b"
@@ -110,12 +107,10 @@ def _confined(job: Job, fence: Fence, scratch: Path, stop: Event) -> Job:
     if is_mac:
         arguments = seatbelt.arguments(fence, scratch, variables)
     else:
-        view = git_view(fence, scratch, variables, "git" in command, stop)
+        view = git_view(fence, scratch, variables, command, stop)
         arguments = bubblewrap.arguments(fence, scratch, variables, view)
-    if _RESTORES.search(command) and any(map(fence.is_writable, fence.hidden)):
-        command = _REFRESH + command
     return job._replace(
-        words=[*launcher(), *arguments, *bash, command],
+        words=[*launcher(), *arguments, *bash, refreshing(command, fence)],
         variables={name: os.path.join(variables["TMPDIR"], name) for name in _CACHES} | variables,
         terms=None if is_mac else fence.terms(),
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from retinue.protocol.text import one_line
 from retinue.transcript.wording import worktree_kept
-from retinue.workspace.checkout import Worktree
+from retinue.workspace.git import Worktree
 
 _MOST_PATHS = 30
 

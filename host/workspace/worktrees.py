@@ -10,23 +10,25 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from threading import Event
 
 from retinue.processes.blocking import check, stoppable
-from retinue.workspace.checkout import (
+from retinue.workspace import limits
+from retinue.workspace.git import (
     WORKTREES,
     Worktree,
+    WorktreeError,
     branch_tip,
-    exclusive,
+    git,
     git_inside,
     git_shared,
     require_checkout,
 )
-from retinue.workspace.git import WorktreeError, git
 from retinue.workspace.handoff import unchanged
 
 _INCLUDE = ".worktreeinclude"
@@ -107,7 +109,7 @@ def _check_out(worktree: Worktree, undo: Undo, stop: Event) -> None:
     undo.append(partial(_mark(worktree).unlink, missing_ok=True))
     _mark(worktree).touch()
     # Only the checkout can be stopped. It is the one long step, and it touches nothing shared.
-    with exclusive(worktree, stop):
+    with _exclusive(worktree, stop):
         if not branch_tip(worktree):
             undo.append(partial(_delete_branch, worktree))
             git_shared(worktree, "branch", "--no-track", worktree.branch, worktree.base)
@@ -180,7 +182,7 @@ def _release(worktree: Worktree) -> bool:
 
 
 def _remove(worktree: Worktree) -> None:
-    with exclusive(worktree):
+    with _exclusive(worktree):
         _mark(worktree).touch()
         try:
             git_shared(worktree, "worktree", "remove", worktree.path)
@@ -191,7 +193,7 @@ def _remove(worktree: Worktree) -> None:
 def _discard(worktree: Worktree) -> None:
     """By hand, since git will not remove what it did not finish making, and a killed git leaves locks."""
     shutil.rmtree(worktree.path, ignore_errors=True)
-    with exclusive(worktree):
+    with _exclusive(worktree):
         shutil.rmtree(Path(worktree.repository, "worktrees", Path(worktree.path).name), ignore_errors=True)
         Path(worktree.repository, "refs/heads", f"{worktree.branch}.lock").unlink(missing_ok=True)
     if os.path.lexists(worktree.path):
@@ -201,12 +203,34 @@ def _discard(worktree: Worktree) -> None:
 
 def _unregister(worktree: Worktree) -> None:
     """Makes git forget a worktree whose folder is gone. `prune` would also forget the user's own."""
-    with exclusive(worktree):
+    with _exclusive(worktree):
         if f"worktree {worktree.path}\n" in git_shared(worktree, "worktree", "list", "--porcelain"):
             git_shared(worktree, "worktree", "remove", worktree.path)
 
 
 def _delete_branch(worktree: Worktree) -> None:
-    with exclusive(worktree):
+    with _exclusive(worktree):
         if branch_tip(worktree):  # git deletes it only if it is still at the base
             git_shared(worktree, "update-ref", "-d", f"refs/heads/{worktree.branch}", worktree.base)
+
+
+@contextmanager
+def _exclusive(worktree: Worktree, stop: Event | None = None) -> Iterator[None]:
+    """Git fails when it reads a worktree's entry that another git is halfway through writing."""
+    from filelock import FileLock, Timeout
+
+    if not os.path.isdir(worktree.repository):
+        raise WorktreeError(f"The repository at {worktree.repository} is gone.")
+    lock = FileLock(os.path.join(worktree.repository, "retinue-worktrees.lock"))
+    deadline = time.monotonic() + limits.GIT_SECONDS
+    while not lock.is_locked:
+        if stop is not None:
+            check(stop)
+        if time.monotonic() > deadline:
+            raise WorktreeError(f"Another process holds {lock.lock_file}.")
+        with suppress(Timeout):
+            lock.acquire(timeout=0.1, poll_interval=0.01)
+    try:
+        yield
+    finally:
+        lock.release()

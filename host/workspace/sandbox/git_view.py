@@ -22,6 +22,7 @@ _AS_IN_INDEX = (
     r"tr '\0' ' ' < /proc/$PPID/cmdline | grep -qE '^\S+ (-[Cc] \S+ |-\S+ )*(diff|blame|annotate)'"
     " || export GIT_NO_REPLACE_OBJECTS=1; git cat-file blob :0:%f 2>/dev/null || cat"
 )
+_RESTORES = re.compile(r"\bgit .*(stash|reset|checkout|restore|switch|merge|rebase)")
 _REPLACEMENTS = "refs/worktree/retinue-hidden"  # `git gc` never packs such refs, so they cannot last
 
 
@@ -34,8 +35,14 @@ def stand_in(path: str, file: Path) -> Path:
     return file
 
 
+def refreshing(command: str, fence: Fence) -> str:
+    """Until its index is refreshed, git would try to restore the hidden files too, and fail."""
+    is_needed = _RESTORES.search(command) and any(map(fence.is_writable, fence.hidden))
+    return f"git update-index -q --refresh &>/dev/null; {command}" if is_needed else command
+
+
 def git_view(
-    fence: Fence, scratch: Path, variables: dict[str, str], runs_git: bool, stop: Event
+    fence: Fence, scratch: Path, variables: dict[str, str], command: str, stop: Event
 ) -> dict[str, Path]:
     """By path, the files and folders in `scratch` that take its place. It adds to `variables`."""
     hidden: dict[Repository, list[str]] = {fence.repository: []} if fence.repository else {}
@@ -46,9 +53,11 @@ def git_view(
     texts, view = cleaned_configs(fence.repository), dict[str, Path]()
     for number, (repository, names) in enumerate(hidden.items()):
         texts |= _marked_as_hidden(repository, names)
-        if runs_git and (repository.own / "HEAD").is_file():
+        if "git" in command and (repository.own / "HEAD").is_file():
             try:
-                view |= _committed_files(repository, names, fence, scratch / f"files-{number}", stop)
+                # Otherwise git may not enter a hidden folder, and leaves it alone.
+                if fence.overrides_modes or _RESTORES.search(command):
+                    view |= _committed_files(repository, names, fence, scratch / f"files-{number}", stop)
                 view |= _replacements(repository, fence, scratch / f"refs-{number}", variables, stop)
             except (WorktreeError, OSError) as error:
                 raise ToolError(wording.HISTORY_UNREADABLE.format(error)) from None
