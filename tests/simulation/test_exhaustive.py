@@ -14,8 +14,8 @@ RACES = [
     ("a stop overtakes an admission", "cancel, foreground", "stop_overtakes_admission"),
     (
         "a question arrives as its child ends",
-        "question against end, foreground",
-        "question_bypasses_the_supervisor",
+        "two questions",
+        "question_bypasses_the_composer",
     ),
     (
         "a wait parks before its batch's answer",
@@ -32,6 +32,8 @@ RACES = [
     ("an answer is seen before it is recorded", "settle, wait, drain", "end_recorded_late"),
     ("a round starts before spend is added", "cancel, foreground", "parent_billed_late"),
 ]
+# The late question comes after its scope has closed, so it is found among what the broker keeps.
+SEEN_AS = {"question_bypasses_the_composer": "system.no-leftovers"}
 
 
 def explore_small(name):
@@ -59,6 +61,6 @@ def test_a_race_is_closed_and_would_be_found_if_it_were_open(race, name, fault, 
     plant(monkeypatch)
     with pytest.raises(Violation) as caught:
         explore_small(name)
-    assert caught.value.rule == rule
+    assert caught.value.rule == SEEN_AS.get(fault, rule)
     assert caught.value.seed is None
     assert "host > composer" in caught.value.trace.story()

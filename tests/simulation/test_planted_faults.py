@@ -29,6 +29,12 @@ def test_a_planted_fault_is_caught_by_generated_scenarios(name, monkeypatch):
     assert broken_rule(kind(seed)) is None
 
 
+def test_every_fault_can_still_be_planted():
+    for plant, *_ in FAULTS.values():
+        with pytest.MonkeyPatch.context() as patch:
+            plant(patch)  # it raises if what it replaces has been renamed
+
+
 def test_every_rule_with_a_checker_has_a_planted_fault():
     checked = {rule for checkers in CHECKERS.values() for rule, _ in checkers}
     assert checked <= {rule for _, rule in PLANTED.values()}

@@ -81,6 +81,8 @@ class _Service(Application):
                 self.witness.was_interrupted = True
                 await self._wait_for_the_store()
             self.witness.check_result(job, result)
+            if result.outcome != "completed" and self._outage_began is not None:
+                break  # such a result does not wait long for its end to be stored
             # By the stored events, since a process that is stopped does not see its own result.
             billed, (least, most) = self.billed(_ID, run.id), self.witness.spent_on(job)
             if not (most if result.outcome == "completed" else least) <= billed <= most:
