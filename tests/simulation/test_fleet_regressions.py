@@ -17,7 +17,9 @@ from retinue.testing.simulator.world import VirtualWorld
 
 from support.harness import Model, call, forever, virtual_time
 from support.memory import MemoryStore
+from support.projects import agent
 from support.replicas import Replicas, Shop, visit
+from support.restarts import WORKER
 
 
 class Silent(MemoryStore):
@@ -33,7 +35,15 @@ def in_a_fleet(scenario, *turns, worker=True):
         await scenario(fleet, *fleet.replicas)
 
     def replica(system, store, version):
-        return Host(model, system=system, store=store, workspace=False, worker=worker, **Shop().options)
+        return Host(
+            model,
+            system=system,
+            store=store,
+            workspace=False,
+            worker=worker,
+            agents=[WORKER],
+            **Shop().options,
+        )
 
     for seed in range(4):
         model, fleet = Model(*turns), Fleet(play, replica, VirtualWorld(seed), 2, 0)
@@ -226,3 +236,18 @@ def test_a_tree_asleep_on_a_host_that_is_no_worker_wakes_though_the_signal_is_lo
         assert (await asyncio.wait_for(run.result, 60)).text == "Paid."
 
     in_a_fleet(scenario, call("pay"), "Paid.", worker=False)
+
+
+def test_a_stop_on_a_host_whose_claim_has_been_taken_over_reaches_the_new_holder():
+    async def scenario(fleet, first, second):
+        await on(first, lambda chat: bool(chat.send("go")))
+        await asyncio.sleep(1)
+        (child,) = await on(first, lambda chat: chat.agents())
+        first.link.failing = 1
+        await asyncio.sleep(20)
+        first.link.failing = 0
+        assert await on(first, lambda chat: chat.stop(child.agent_id))
+        await asyncio.sleep(15)
+        assert await on(second, lambda chat: chat.agents()) == []
+
+    in_a_fleet(scenario, agent("job", "worker"), *[forever] * 4)

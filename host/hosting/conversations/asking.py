@@ -9,7 +9,7 @@ from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.mail import Mail, has_effect
 from retinue.protocol import LiveAgent, Status
 from retinue.protocol import records as r
-from retinue.stores.base import Stored, TranscriptError
+from retinue.stores.base import ClaimLost, Stored, TranscriptError
 from retinue.system.threads import thread_future
 from retinue.system.world import current_world
 from retinue.tools.approvals import Answer, PermissionRequest, given_answer, open_prompts
@@ -52,10 +52,12 @@ async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:
 
 
 async def stop(conversation: Conversation, agent_id: str) -> bool:
-    if (held := conversation.held) and not held.closing and agent_id in held.tree.pool.by_id:
+    held = conversation.held
+    if held and not held.closing and held.writer.holds_claim and agent_id in held.tree.pool.by_id:
         held.deliver(r.SubagentHalted(agent_id=agent_id))
-        await held.saved()
-        return True
+        with contextlib.suppress(ClaimLost):  # then the agent goes on under another host, which must be told
+            await held.saved()
+            return True
     for _, own in at_work(await conversation.view()):
         if child := own.history.children.get(agent_id):
             return await if_it_has_effect(
