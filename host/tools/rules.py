@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -168,8 +168,9 @@ class Rules:
         try:
             yield
         finally:
-            APPROVED.reset(approval)
-            IN_FORCE.reset(token)
+            with suppress(ValueError):  # an abandoned call is collected in some other context
+                APPROVED.reset(approval)
+                IN_FORCE.reset(token)
 
     def names_in_allow(self, tool: str) -> bool:
         return any(tool in rule.tools for layer in self._layers for rule in layer.allow)

@@ -1,3 +1,4 @@
+import contextvars
 import json
 import random
 import subprocess
@@ -6,7 +7,7 @@ import pytest
 
 from retinue.protocol import ToolCall
 from retinue.tools import shell_commands
-from retinue.tools.rules import Rules
+from retinue.tools.rules import IN_FORCE, Rules
 
 pytestmark = pytest.mark.guarantee("permit.arguments")
 
@@ -289,3 +290,11 @@ def test_a_bracket_in_a_command_may_be_escaped():
     rules = Rules(r'Bash(python -c "print\(1\)"),Bash(echo ":\)"),Bash(find . \( -name a \))')
     commands = ['python -c "print(1)"', 'echo ":)"', r"find . \( -name a \)"]
     assert {shell(rules, command) for command in commands} == {"allow"}
+
+
+def test_a_call_that_is_abandoned_leaves_the_rules_of_whoever_collects_it():
+    abandoned, rules = Rules(deny="Read(a)").in_force(), Rules(deny="Read(b)")
+    contextvars.copy_context().run(abandoned.__enter__)
+    with rules.in_force():
+        abandoned.__exit__(None, None, None)
+        assert IN_FORCE.get() == (rules,)

@@ -254,6 +254,15 @@ def test_nothing_protected_is_made_when_retinue_is_killed(root):
     assert not (root / ".mcp.json").exists() and not (root / ".envrc").exists()
 
 
+async def test_commands_that_overlap_each_keep_their_own_terms(root):
+    command = "mkfifo {0}.pipe; echo > {0}.pipe & for n in 0 1 2; do echo > $n.{0}; done; cat {0}.pipe"
+    await asyncio.gather(
+        *(call(shell(root, f"Edit({n}.*)"), "bash", command=command.format(f"by{n}")) for n in range(3))
+    )
+    made = {path.name for path in root.glob("?.by?")}
+    assert made == {f"{n}.by{by}" for n in range(3) for by in range(3) if n != by}
+
+
 FILE_WORK = """
     umask 027; mkdir -p d/e/; echo a > d/f; echo b >> d/f; sed -i s/a/c/ d/f; ln d/f d/g; ln -s f d/h
     echo d >> d/h; ln -s "$PWD/d/new" d/far; echo e > d/far
