@@ -27,6 +27,11 @@ def restricted_patterns(rule: Rule, root: str) -> Iterator[str]:
         yield from _patterns(rule, written.replace("[", "\\["), root, restricts=True)
 
 
+def escaped(path: str) -> str:
+    """The glob pattern that matches only this path."""
+    return _WILD.sub(r"\\\g<0>", path)
+
+
 def expression_of(patterns: Iterable[str], *, any_case: bool = True) -> str:
     """A regular expression for what any of the glob patterns matches, and all that lies under that."""
     if not (with_contents := sorted({each + below for each in patterns for below in ("", "/**")})):
@@ -82,5 +87,5 @@ def _patterns(rule: Rule, written: str, root: str, restricts: bool) -> Iterator[
         if restricts:  # what a link leads to is restricted with it
             folders |= {os.path.realpath(each) for each in folders}
         for each in folders:
-            fixed = _WILD.sub(r"\\\g<0>", each.rstrip("/"))
+            fixed = escaped(each.rstrip("/"))
             yield f"{fixed}/{pattern[cut:]}" if wild else fixed

@@ -10,9 +10,8 @@ import os
 import re
 import secrets
 import shutil
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -214,23 +213,14 @@ def _delete_branch(worktree: Worktree) -> None:
             git_shared(worktree, "update-ref", "-d", f"refs/heads/{worktree.branch}", worktree.base)
 
 
-@contextmanager
-def _exclusive(worktree: Worktree, stop: Event | None = None) -> Iterator[None]:
+def _exclusive(worktree: Worktree, stop: Event | None = None) -> AbstractContextManager[object]:
     """Git fails when it reads a worktree's entry that another git is halfway through writing."""
     from filelock import FileLock, Timeout
 
     if not os.path.isdir(worktree.repository):
         raise WorktreeError(f"The repository at {worktree.repository} is gone.")
     lock = FileLock(os.path.join(worktree.repository, "retinue-worktrees.lock"))
-    deadline = time.monotonic() + limits.GIT_SECONDS
-    while not lock.is_locked:
-        if stop is not None:
-            check(stop)
-        if time.monotonic() > deadline:
-            raise WorktreeError(f"Another process holds {lock.lock_file}.")
-        with suppress(Timeout):
-            lock.acquire(timeout=0.1, poll_interval=0.01)
     try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire(limits.GIT_SECONDS, 0.01, cancel_check=stop.is_set if stop else None)
+    except Timeout:
+        raise WorktreeError(f"Another process holds {lock.lock_file}.") from None

@@ -210,3 +210,13 @@ def test_the_profile_for_macos_has_paths_only_as_parameters_and_the_deepest_last
         and "network" not in profile
     )
     assert f"(deny file-read-data file-write* (subpath {Path.home()}/.ssh))" in profile
+
+
+def test_the_profile_for_macos_names_what_does_not_exist_yet(root, tmp_path):
+    with Rules(deny="Edit(*.lock),Read(./app/[ab]?/key)").in_force():
+        fence = Fence(Bounds(root, ()), Shell(), Sandbox(), Event())
+    values = (each.partition("=")[2] for each in seatbelt.arguments(fence, tmp_path, {})[3::2])
+    refused = re.compile("|".join(value for value in values if value.startswith("^")))
+    guarded = [".mcp.json", "a/b/.Claude/c", "a/.git/hooks/b", "a/b.lock", "app/b1/key"]
+    free = ["amcp.json", "a/b.lock.txt", "app/c1/key", ".git/index"]
+    assert [name for name in guarded + free if refused.match(f"{root}/{name}")] == guarded

@@ -9,6 +9,7 @@ from pathlib import Path
 from threading import Event
 
 from retinue.tools import ToolError
+from retinue.tools.rules_paths import escaped
 from retinue.workspace import wording
 from retinue.workspace.git import WorktreeError
 from retinue.workspace.repository import Repository, cleaned_configs, repository_of, text_of
@@ -74,7 +75,7 @@ def git_view(
 
 def _marked_as_hidden(repository: Repository, names: list[str]) -> dict[str, str]:
     """By path, the texts that have git ignore these names, filter them and show no difference."""
-    listed = ["/" + re.sub(r"\s", "?", re.sub(r"[\\*?\[]", r"\\\g<0>", name)) for name in names]
+    listed = ["/" + re.sub(r"\s", "?", escaped(name)) for name in names]
     attributes = [f"{each}{below} filter={_FILTER} -diff" for each in listed for below in ("", "/**")]
     added = {repository.shared / "info/exclude": listed, repository.shared / "info/attributes": attributes}
     places = (file for file in added if names and _make_place(file, is_folder=False))

@@ -8,6 +8,7 @@ from string import ascii_letters
 
 from retinue.processes.terms import HIDDEN
 from retinue.tools.protected import NAMES, OF_GIT
+from retinue.tools.rules_paths import escaped
 from retinue.workspace.sandbox.fence import Fence
 
 _WILDCARDS = {"**/": "(.*/)?", "*": "[^/]*", "?": "[^/]"}
@@ -32,17 +33,16 @@ _NETWORK = """(allow system-socket)
 def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[str]:
     """They go between the launcher and the command. Paths are parameters, and never profile text."""
     variables["TMPDIR"] = os.path.realpath(scratch)
-    guarded = fence.guarded()
-    rules = [
-        *_each("(allow file-read* file-write* (subpath {}))", [*fence.writable, variables["TMPDIR"]]),
-        *_each("(deny file-write* (subpath {}))", (path for path in guarded if guarded[path] != HIDDEN)),
-        *_each(
-            "(deny file-read-data file-write* (subpath {}))", (p for p in guarded if guarded[p] == HIDDEN)
-        ),
-    ]
+    rules = _each("(allow file-read* file-write* (subpath {}))", [*fence.writable, variables["TMPDIR"]])
+    for path, level in fence.guarded().items():
+        operations = "file-read-data file-write*" if level == HIDDEN else "file-write*"
+        rules.append((f"(deny {operations} (subpath {{}}))", path))
     rules.sort(key=lambda rule: rule[1])  # the last rule that fits decides, which must be the deepest
-    root = re.sub(r"[\\*?\[]", r"\\\g<0>", fence.root)
-    names = (f"{root}/**/{name}" for name in (*NAMES, *(f".git/{name}" for name in OF_GIT)))
+    names = [f"{escaped(fence.root)}/**/{name}" for name in (*NAMES, *(f".git/{name}" for name in OF_GIT))]
+    if repository := fence.repository:
+        names += [
+            f"{escaped(str(top))}/{name}" for top in (repository.own, repository.shared) for name in OF_GIT
+        ]
     rules += _each("(deny file-write* (regex {}))", map(_as_regex, (*names, *fence.frozen)))
     rules += _each("(deny file-write-unlink (literal {}))", fence.on_the_way)
     lines = [rule.format(f'(param "P{number}")') for number, (rule, _) in enumerate(rules)]
