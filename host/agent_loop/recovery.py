@@ -8,7 +8,6 @@ from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.wording import NEVER_RAN
 from retinue.protocol import RunResult, Spent
 from retinue.protocol import records as r
-from retinue.protocol.spend import add_spent
 from retinue.runs.core import RunCore
 from retinue.runs.ending import review
 from retinue.runs.hooks import watching_children
@@ -70,7 +69,7 @@ def _delegator_of(child: Delegated, delegators: Sequence[Delegator]) -> Delegato
 async def _settle(run: RunCore, child: Delegated, delegator: Delegator | None) -> None:
     own = run.transcript.of_unsettled(child)
     state = own.history.run if own else None
-    spent = add_spent(state.spent, own.spent_below()) if own and state else None
+    spent = run.transcript.spent_by(child)
     answer = _final_answer(own.history) if own else None
     result = (
         RunResult("cancelled", reason="interrupted") if answer is None else RunResult("completed", answer)

@@ -31,6 +31,7 @@ from retinue.system.handle import core_of
 from retinue.system.port import Port
 
 _NEVER_STARTED = RunResult("cancelled", reason="never-started")
+_INTERRUPTED = RunResult("cancelled", reason="interrupted")
 _UNSTOPPABLE = RunResult("failed", reason="unstoppable")
 
 
@@ -114,7 +115,7 @@ class Delegation(Reported):
 
     def start(self) -> None:
         if self.cancel_scope.stopped or (self.earlier and self.earlier.halted):
-            self._conclude(_NEVER_STARTED, "error")
+            self._conclude_unstarted()
             return
         try:
             made = self.context.copy().run(self._call_spawn)
@@ -143,12 +144,16 @@ class Delegation(Reported):
         self._spawning = None
         if task.cancelled():
             self._stop_run()
-            self._conclude(_NEVER_STARTED, "error")
+            self._conclude_unstarted()
         elif error := task.exception():
             self._spawn_failed(describe(error))
         else:
             self._adopt(task.result())
         self._check_drained()
+
+    def _conclude_unstarted(self) -> None:
+        """One that was to be resumed may have worked before the restart."""
+        self._conclude(_INTERRUPTED if self.earlier and self.earlier.spawn else _NEVER_STARTED, "error")
 
     def _spawn_failed(self, fault: str) -> None:
         self._stop_run()  # it may have started one before it failed

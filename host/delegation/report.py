@@ -109,6 +109,7 @@ class Reported(Link[RunCore]):
         turn = self._turn(result, text) if self.operation and not self.order else None
         footer = text.removeprefix(wording.result_text(self.agent_id, result))
         if parent := self.parent:
+            spent_earlier = parent.transcript.spent_by(self.earlier) if self.earlier else None
             end = r.SubagentSettled(
                 agent_id=self.agent_id,
                 generation=self.generation,
@@ -118,7 +119,7 @@ class Reported(Link[RunCore]):
                 turn=turn,
                 footer=len(footer),
                 summary=self._summary(result) if self.order else None,
-                spent=self.run.ledger.spent if self.run else None,
+                spent=self.run.ledger.spent if self.run else spent_earlier,
             )
             parent.record(end)
             if self.run and self.run.is_working:

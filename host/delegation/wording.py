@@ -8,7 +8,7 @@ from retinue.actors.wording import AUTOMATED
 from retinue.protocol import RunResult
 from retinue.protocol.names import TASK_ANSWER
 from retinue.protocol.text import one_line
-from retinue.transcript.wording import said_nothing
+from retinue.transcript.wording import said_nothing, stopped
 
 _KEYS_NAMED = 20
 _LIKE_A_KEY = re.compile(r"[\w.-]{1,40}")
@@ -120,6 +120,8 @@ def result_text(agent_id: str, result: RunResult) -> str:
         )
     if result.reason == "never-started":
         return f"{agent_id} was cancelled before it started, and did nothing."
+    if result.reason == "interrupted":
+        return stopped(agent_id)
     if result.reason == "spawn-failed":
         return f"{agent_id} could not be started: {result.detail}. Do the work yourself, or try again."
     why = ": ".join(part for part in (result.reason, result.detail) if part)

@@ -316,6 +316,11 @@ class Transcript:
         runs = (own.history.run for _, own in self.unsettled_tree())
         return functools.reduce(add_spent, (run.spent for run in runs if run), None)
 
+    def spent_by(self, child: Delegated) -> Spent | None:
+        """Gives what a child that has not settled has spent, with its own descendants."""
+        own = self.of_unsettled(child)
+        return add_spent(own.history.run.spent, own.spent_below()) if own and own.history.run else None
+
     def _retire_children(self) -> None:
         """Finished children leave the history for blobs, where one can be found at a fixed cost."""
         history = self.history

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from retinue import Catalog, Child, CompletionBus, Host, Run
+from retinue import Catalog, Child, CompletionBus, Host, Run, Tools
 from retinue.agent_loop.parking import take_arrivals
 from retinue.protocol import ToolResult
 from retinue.protocol import messages as m
@@ -16,9 +16,10 @@ from retinue.testing.simulator.simulation import Simulation
 from retinue.testing.simulator.world import VirtualWorld
 
 from support.aimed import Aimed
-from support.harness import virtual_time, wait
+from support.harness import call, forever, virtual_time, wait
 from support.projects import Cast, agent
 from support.replicas import Replicas
+from support.restarts import Lives, paid
 
 SEEDS = range(60)
 
@@ -472,3 +473,23 @@ def test_an_interim_result_names_no_child_that_is_not_yet_on_record():
         return named
 
     assert {each for seed in SEEDS for each in simulate(scenario, seed=seed)} == {(True, 2)}
+
+
+@pytest.mark.parametrize("after", [0.15, 0.25, 0.35])
+@virtual_time
+async def test_a_child_that_is_stopped_as_it_resumes_keeps_its_spend_and_its_work(system, after):
+    class Slow(Tools):
+        async def tools_for_llm(self):
+            await asyncio.sleep(0.1)
+            return await super().tools_for_llm()
+
+    cast = Cast(agent("job", "worker"), forever, job=[paid(call("nothing")), forever, forever])
+    async with Lives(system, cast, tools=Slow()) as lives:
+        lives.chat.run("go")
+        chat = await lives.restart()
+        chat.resume()
+        await asyncio.sleep(after)
+        assert await chat.stop("worker-1")
+        result = await lives.resumed()
+        assert "did nothing" not in lives.heard()
+        assert result.spent.input_tokens == 100
