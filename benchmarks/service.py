@@ -3,6 +3,7 @@
 New users arrive at a steady rate. Each makes three acts, each on a random replica: a message, which streams
 until a clerk asks for approval; the approval, which streams until the answer; and the bank's webhook. That
 is five model requests of 0.1 s. With no --store it starts a PostgreSQL, which syncs each commit.
+The rate done is that of the users who finish in the last three quarters of the time in which users arrive.
 Exits 1 if any user gets a wrong answer. It needs the `dev` extra.
 """
 
@@ -34,6 +35,7 @@ class Crowd:
         self._session, self._urls = session, [each.url for each in replicas]
         self._hooks: dict[str, asyncio.Future[str]] = {}
         self.waits: list[float] = []
+        self.ends: list[float] = []
         loop = asyncio.get_running_loop()
 
         def read_hooks(replica) -> None:
@@ -65,7 +67,8 @@ class Crowd:
         yes = {"interruptId": asked["id"], "status": "resolved", "payload": {"approved": True}}
         end, _ = await asyncio.gather(self._run(user, resume=[yes]), self._pay(order))
         assert end["result"] == f"Order {order} is refunded.", end
-        return time.monotonic() - began
+        self.ends.append(time.monotonic())
+        return self.ends[-1] - began
 
 
 def cpu_seconds(processes: list[psutil.Process]) -> float:
@@ -86,10 +89,11 @@ async def measure(replicas: list, rate: float, seconds: float) -> None:
             await asyncio.sleep(began + 3 * number / rate - time.monotonic())
             users.append(asyncio.create_task(crowd.shop(str(number))))
         stories = await asyncio.gather(*users)
-    acts, took = 3 * len(users), time.monotonic() - began - min(stories)
+    acts = 3 * len(users)
+    done = 3 * sum(seconds / 4 <= end - began < seconds for end in crowd.ends) / (seconds * 3 / 4)
     after = cpu_seconds(ours), cpu_seconds(database), time.process_time()
     cpu = [1000 * (end - start) / acts for start, end in zip(before, after, strict=True)]
-    print(f"{len(replicas)} workers, {rate:g} acts a second offered: {acts / took:.0f} done")
+    print(f"{len(replicas)} workers, {rate:g} acts a second offered: {done:.0f} done")
     for name, times in (("until an act is stored", crowd.waits), ("from message to answer", stories)):
         percentiles = statistics.quantiles(times, n=100)
         print(f"  {name}: median {percentiles[49]:.2f} s, 99% {percentiles[98]:.2f} s")
@@ -110,7 +114,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rate", type=float, default=150, help="acts a second")
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--seconds", type=float, default=40)
     parser.add_argument("--store", help="a folder, or a postgresql:// address")
     given = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -63,6 +63,7 @@ def create_app(model, store, system=None) -> FastAPI:
         async with host.conversation(id=conversation, keep_running=True) as chat:
             return await chat.settle(key, f"Order {order} is refunded.")
 
+    # Each customer confirms their own refund. With owners_approve=False, only an operator could.
     app.mount("/", asgi.app(host, authenticate=lambda request: request.headers.get("X-User")))
     return app
 

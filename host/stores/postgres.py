@@ -4,19 +4,24 @@ import contextlib
 import functools
 import secrets
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import msgspec
 
 from retinue.stores import sql, upgrade
-from retinue.stores.base import Signal
+from retinue.stores.base import Signal, TranscriptError
 from retinue.stores.forks import in_forked_child
 from retinue.stores.names import escape, unescape
 from retinue.stores.sql_store import SqlStore
+from retinue.system.world import current_world
 
 _WRITE_SECONDS = 10.0
 _READ_SECONDS = 30.0
 _UPGRADE_SECONDS = 600.0
+_GATHER_SECONDS = 0.02
+_MOST_UNSENT = 10_000  # signals, of which the oldest are then lost
 
 _CLOCK = "date_part('epoch', statement_timestamp())"
 _WORDS = {
@@ -89,7 +94,8 @@ class _Postgres:
     def _start(self) -> None:
         self._name = f"retinue-{secrets.token_hex(12)}"
         self._pool = self._wire.Connections(self.address)
-        self._preparing = threading.Lock()
+        self._preparing, self._pausing = threading.Lock(), threading.Lock()
+        self._unsent = deque[str](maxlen=_MOST_UNSENT)
 
     def writer(self) -> str:
         return self._name
@@ -136,10 +142,26 @@ class _Postgres:
         self._run([*steps, *((step, {"id": escape(conversation)}) for step in old)], _READ_SECONDS)
 
     def signal(self, signals: Sequence[Signal]) -> None:
-        """They have a transaction of their own, since one that notifies commits under a global lock."""
-        channel = self._prepare()
-        payloads = (msgspec.json.encode((self._name, escape(id), data)).decode() for id, data in signals)
-        self._run([(_NOTIFY, {"channel": channel, "payload": each}) for each in payloads], _WRITE_SECONDS)
+        self._unsent += [msgspec.json.encode((self._name, escape(id), data)).decode() for id, data in signals]
+        if self._pausing.acquire(blocking=False):
+            try:
+                self._notify()
+            finally:
+                current_world().start_thread(self._pause)
+
+    def _pause(self) -> None:
+        """A notification wakes every replica, so those that follow one closely gather, and go together."""
+        time.sleep(_GATHER_SECONDS)
+        self._pausing.release()
+        if self._unsent:
+            with contextlib.suppress(TranscriptError):
+                self.signal(())
+
+    def _notify(self) -> None:
+        """It has a transaction of its own, since one that notifies commits under a global lock."""
+        if payloads := [self._unsent.popleft() for _ in range(len(self._unsent))]:
+            channel = self._prepare()
+            self._run([(_NOTIFY, {"channel": channel, "payload": each}) for each in payloads], _WRITE_SECONDS)
 
     def listen(self, hear: sql.Hear) -> Callable[[], None]:
         def notified(payload: bytes) -> None:
@@ -152,4 +174,6 @@ class _Postgres:
         return self._wire.Listener(address, is_direct, self._prepare, notified).stop
 
     def close(self) -> None:
+        with self._pausing, contextlib.suppress(TranscriptError):
+            self._notify()
         self._pool.close()

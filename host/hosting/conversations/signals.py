@@ -18,7 +18,6 @@ READING, GONE = b"reading ", b"gone "  # each is followed by the reader's name
 HELLO = b"hello"  # from a host that has just begun to listen, and so knows of no reader
 EVERYONE = "*"
 READER_LASTS = 100.0
-_GATHER_FOR = 0.02  # seconds between sendings of events, since each wakes every other host
 
 
 class Signals:
@@ -89,6 +88,7 @@ class Signals:
     def send_events(
         self, conversation: str, events: list[Any], pack: Callable[[Any], Iterable[bytes]]
     ) -> None:
+        """Those that gather while the store is busy go together."""
         self._events.setdefault(conversation, ([], pack))[0].extend(events)
         self._send_soon()
 
@@ -103,11 +103,9 @@ class Signals:
                 *self._plain,
                 *((id, signal) for id, (events, pack) in self._events.items() for signal in pack(events)),
             ]
-            had_events, self._plain, self._events = bool(self._events), {}, {}
+            self._plain, self._events = {}, {}
             with contextlib.suppress(TranscriptError):
                 await thread_future(functools.partial(self._store().signal, *signals), "store")
-            if had_events and not self._closed:
-                await asyncio.sleep(_GATHER_FOR)
         self._sending = None
 
     async def close(self) -> None:
