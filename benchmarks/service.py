@@ -3,7 +3,7 @@
 New users arrive at a steady rate. Each makes three acts, each on a random replica: a message, which streams
 until a clerk asks for approval; the approval, which streams until the answer; and the bank's webhook. That
 is five model requests of 0.1 s. With no --store it starts a PostgreSQL, which syncs each commit.
-The rate done is that of the users who finish in the last three quarters of the time in which users arrive.
+The replicas keep up if the last quarter of the users wait no longer than the first.
 Exits 1 if any user gets a wrong answer. It needs the `dev` extra.
 """
 
@@ -35,7 +35,6 @@ class Crowd:
         self._session, self._urls = session, [each.url for each in replicas]
         self._hooks: dict[str, asyncio.Future[str]] = {}
         self.waits: list[float] = []
-        self.ends: list[float] = []
         loop = asyncio.get_running_loop()
 
         def read_hooks(replica) -> None:
@@ -67,8 +66,7 @@ class Crowd:
         yes = {"interruptId": asked["id"], "status": "resolved", "payload": {"approved": True}}
         end, _ = await asyncio.gather(self._run(user, resume=[yes]), self._pay(order))
         assert end["result"] == f"Order {order} is refunded.", end
-        self.ends.append(time.monotonic())
-        return self.ends[-1] - began
+        return time.monotonic() - began
 
 
 def cpu_seconds(processes: list[psutil.Process]) -> float:
@@ -89,14 +87,16 @@ async def measure(replicas: list, rate: float, seconds: float) -> None:
             await asyncio.sleep(began + 3 * number / rate - time.monotonic())
             users.append(asyncio.create_task(crowd.shop(str(number))))
         stories = await asyncio.gather(*users)
-    acts = 3 * len(users)
-    done = 3 * sum(seconds / 4 <= end - began < seconds for end in crowd.ends) / (seconds * 3 / 4)
+    acts, took = 3 * len(users), time.monotonic() - began - min(stories)
     after = cpu_seconds(ours), cpu_seconds(database), time.process_time()
     cpu = [1000 * (end - start) / acts for start, end in zip(before, after, strict=True)]
-    print(f"{len(replicas)} workers, {rate:g} acts a second offered: {done:.0f} done")
+    print(f"{len(replicas)} workers, {rate:g} acts a second offered: {acts / took:.0f} done")
     for name, times in (("until an act is stored", crowd.waits), ("from message to answer", stories)):
         percentiles = statistics.quantiles(times, n=100)
         print(f"  {name}: median {percentiles[49]:.2f} s, 99% {percentiles[98]:.2f} s")
+    quarter = len(stories) // 4
+    first, last = statistics.median(stories[:quarter]), statistics.median(stories[-quarter:])
+    print(f"  the first quarter of the users wait {first:.2f} s for their answers, and the last {last:.2f} s")
     print("  CPU ms an act: {:.1f} in workers, {:.1f} in the database, {:.1f} in this driver".format(*cpu))
 
 

@@ -75,6 +75,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     with contextlib.closing((PostgresStore if "://" in given.store else FileStore)(given.store)) as store:
         app = create_app(os.environ.get("RETINUE_MODEL") or stand_in(), store)
+        gc.freeze()
         gc.set_threshold(50_000)  # a busy server would look for cycles far too often
         # A stream may last as long as its run, and its client will connect again.
         uvicorn.run(app, port=given.port, timeout_graceful_shutdown=1, access_log=False)

@@ -32,7 +32,8 @@ from retinue.transcript.history import History
 from retinue.transcript.reading import encode, last_number
 from retinue.transcript.secrets import Secrets
 
-LINGER = 0.01  # what nobody waits for is written this much later, with whatever has joined it
+LINGER = 0.035  # what nobody waits for is written within this time, with whatever has joined it
+_TICK = 0.025  # such writes fall on ticks, so that the conversations of a busy host share a commit
 OUTAGE_PATIENCE = 30.0
 UNREADABLE_RETRY = 60.0
 _RETRY_AFTER = 0.5
@@ -117,7 +118,9 @@ class Writer:
     def _write_soon(self) -> None:
         if self._timer is None and (loop := running_loop()):
             self.loop = loop
-            self._timer = loop.call_later(LINGER, self._submit, context=Context())
+            self._timer = loop.call_at(
+                (loop.time() + LINGER) // _TICK * _TICK, self._submit, context=Context()
+            )
 
     @contextlib.contextmanager
     def glancing(self) -> Iterator[None]:
