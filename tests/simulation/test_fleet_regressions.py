@@ -251,3 +251,33 @@ def test_a_stop_on_a_host_whose_claim_has_been_taken_over_reaches_the_new_holder
         assert await on(second, lambda chat: chat.agents()) == []
 
     in_a_fleet(scenario, agent("job", "worker"), *[forever] * 4)
+
+
+@pytest.mark.parametrize(
+    "take_claim", [lambda chat: chat.session, lambda chat: chat.compact()], ids=["session", "compact"]
+)
+@virtual_time
+async def test_a_sleeping_tree_wakes_though_an_open_chat_has_taken_its_claim(system, take_claim):
+    async with Replicas(system, Model(call("pay")), MemoryStore(), worker=True, **Shop().options) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        run = chat.send("go", key="k")
+        await asyncio.sleep(5)
+        take_claim(chat)
+        await asyncio.sleep(5)
+        (prompt,) = await chat.prompts()
+        assert await chat.answer(prompt.id, "once")
+        assert (await run.result).text == "done"
+
+
+@pytest.mark.guarantee("durable.closed")
+@virtual_time
+async def test_an_open_chat_on_a_host_that_lacks_a_need_keeps_no_other_from_going_on(system):
+    async with Replicas(system, Model(forever, "Done."), MemoryStore()) as replicas:
+        async with replicas.make() as first:
+            first.conversation(id="c", deps="the database").run("go")
+            await asyncio.sleep(1)
+        chat = (await replicas.host()).conversation(id="c")
+        assert (await chat.resume().result).reason == "blocked"
+        await replicas.host(worker=True, prepare=lambda id: {"deps": "the database"})
+        await asyncio.sleep(20)
+        assert chat.messages[-1].content == "Done."

@@ -124,8 +124,20 @@ class Conversation:
     def _runs_it(self) -> bool:
         """Whether this process goes on with the run if it gets the claim. The last holder may have died."""
         is_followed = any(not each.result.done() for each in self.followers)
-        leaves_it = self.host.runs_nothing or self.host.leaves_to_workers(self.given)
-        return self._is_asleep or (is_followed and not leaves_it)
+        return self._is_asleep or (is_followed and not self._leaves_it)
+
+    @property
+    def _leaves_it(self) -> bool:
+        return self.host.runs_nothing or self.host.leaves_to_workers(self.given)
+
+    def _is_due_elsewhere(self, history: History) -> bool:
+        """Whether it has work that this process is not doing, and that a worker would do given the claim."""
+        if history.blocked:
+            return not history.blocked.lasting
+        run = history.open_run
+        if not history.is_runnable(world_of(self.loop).now()) or (run and run.suspended):
+            return False
+        return self._leaves_it or bool(run and (run.is_woken or run.waiting))
 
     # The claim
 
@@ -445,7 +457,7 @@ class Conversation:
     async def view(self, *, with_children: bool = True) -> Transcript:
         """Not to be changed, since it is the holder's own if that is here."""
         if (held := self.held) and not (held.closing or held.writer.lost):
-            with contextlib.suppress(InUse):
+            with contextlib.suppress(InUse, NotFound):  # the store then tells how it stands
                 await held.open()
                 await held.read_children()
                 if held.writer.holds_claim:  # or another process may have gone on with it
@@ -537,7 +549,8 @@ class Conversation:
             self._is_kept = self._is_kept and bool(
                 history.schedules or (self._is_asleep and history.open_run)
             )
-            if not (self._writers if self.store else self._chats):
+            is_wanted = (self._writers and not self._is_due_elsewhere(history)) if self.store else self._chats
+            if not is_wanted:
                 held.close()
         if self.held is None and not (self._chats or self._errands or self._is_asleep or self.followers):
             self.closing = True
