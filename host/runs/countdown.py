@@ -33,7 +33,7 @@ class Countdown(Struct, eq=False):
 
     def cancel(self) -> None:
         if self._alarm:
-            del self._alarm[self]
+            self._alarm.leave(self)
         self._on_expiry = self._alarm = None
 
     @property
@@ -61,11 +61,8 @@ class Countdown(Struct, eq=False):
     __enter__, __exit__ = pause, unpause
 
     def _arm(self, seconds: float) -> None:
-        key = (id(self._loop), seconds)
-        if (alarm := _ALARMS.get(key)) is None:
-            alarm = _ALARMS[key] = _Alarm()
-            # The timer outlasts most countdowns, so its context must not hold their runs.
-            self._loop.call_at(self._due, alarm.ring, key, self._due, context=Context())
+        if (alarm := _ALARMS.get((id(self._loop), seconds))) is None:
+            alarm = _Alarm(self._loop, seconds, self._due)
         self._alarm, alarm[self] = alarm, None
 
     def check(self, alarm: "_Alarm", rung_for: float) -> None:
@@ -84,8 +81,33 @@ class Countdown(Struct, eq=False):
 class _Alarm(dict[Countdown, None]):
     """The countdowns of one length, which share the timer of the first. Most are cancelled before it."""
 
-    def ring(self, key: tuple[int, float], due: float) -> None:
-        del _ALARMS[key]
+    def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float, due: float) -> None:
+        self._loop, self._key, self._may_stop = loop, (id(loop), seconds), False
+        # The timer outlasts most countdowns, so its context must not hold their runs.
+        self._timer: asyncio.TimerHandle | None = loop.call_at(due, self._ring, due, context=Context())
+        _ALARMS[self._key] = self
+
+    def leave(self, countdown: Countdown) -> None:
+        del self[countdown]
+        if not (
+            self or self._may_stop or self._loop.is_closed()
+        ):  # another may join in this turn of the loop
+            self._may_stop = True
+            self._loop.call_soon(self._stop_if_unused, context=Context())
+
+    def _stop_if_unused(self) -> None:
+        self._may_stop = False
+        if not self:
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+            del _ALARMS[self._key]
+
+    def _ring(self, due: float) -> None:
+        self._stop()
         for countdown in self:
             asyncio.get_running_loop().call_soon(countdown.check, self, due)
 

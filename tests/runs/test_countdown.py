@@ -12,13 +12,17 @@ def start(seconds, expired):
     return Countdown(loop).start(seconds, lambda: expired.append(round(loop.time(), 6)))
 
 
-async def test_many_deadlines_of_one_length_set_one_timer(monkeypatch):
+async def test_many_deadlines_of_one_length_set_one_timer_which_ends_with_the_last(monkeypatch):
     loop, timers = asyncio.get_running_loop(), []
     call_at = loop.call_at
-    monkeypatch.setattr(loop, "call_at", lambda *args, **named: timers.append(call_at(*args, **named)))
+    monkeypatch.setattr(
+        loop, "call_at", lambda *args, **named: timers.append(call_at(*args, **named)) or timers[-1]
+    )
     for _ in range(100):
         start(600, []).cancel()
     assert len(timers) == 1
+    await asyncio.sleep(0)
+    assert timers[0].cancelled()
 
 
 @virtual_time
