@@ -125,6 +125,7 @@ class Glance(msgspec.Struct, frozen=True):
 
     mail: Sequence[Item] = ()
     logs: Mapping[str, Iterator[bytes]] = {}
+    is_blank: bool = False  # no log has a line
 
 
 class DailyUsage(msgspec.Struct, frozen=True):

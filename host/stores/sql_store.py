@@ -85,7 +85,8 @@ class SqlStore:
                     mail.append(_item(key, data))
                 case log, number, data:
                     pages.setdefault(log, []).append((number, data))
-        return Glance(mail, {log: self._back_from(id, log, page) for log, page in pages.items()})
+        logs = {log: self._back_from(id, log, page) for log, page in pages.items()}
+        return Glance(mail, logs, is_blank=not any(pages.values()))
 
     def _back_from(self, id: str, log: str, newest: list[sql.Row]) -> Iterator[bytes]:
         """The lines that a glance brought, and then the earlier ones."""

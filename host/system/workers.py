@@ -1,7 +1,7 @@
 """Threads for blocking work. Unlike an executor's they end when idle, and stuck work cannot block exit."""
 
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from loguru import logger
@@ -12,22 +12,26 @@ _IDLE_SECONDS = 0.5
 class Workers:
     def __init__(self, limit: float) -> None:
         self._limit = limit
-        self._jobs = queue.SimpleQueue[Callable[[], object]]()
+        self._jobs: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
-        self._threads = self._unfinished = 0
+        self._threads = 0
+        self._idle: list[threading.Lock] = []  # each waits to acquire its own
         self.taken = 0  # jobs so far, by which a watcher tells busy from stuck
 
     @property
     def waiting(self) -> int:
-        return self._jobs.qsize()
+        return len(self._jobs)
 
     def submit(self, job: Callable[[], object]) -> bool:
         """False if it has to wait for a thread."""
         with self._lock:
-            self._unfinished += 1
-            has_thread, is_full = self._unfinished <= self._threads, self._threads >= self._limit
-        self._jobs.put(job)
-        return has_thread or (not is_full and self.grow())
+            self._jobs.append(job)
+            if self._idle:
+                self._idle.pop().release()  # the last to have worked, so that those not needed end
+                return True
+            if self._threads >= self._limit:
+                return False
+        return self.grow()
 
     def grow(self) -> bool:
         with self._lock:
@@ -41,25 +45,27 @@ class Workers:
         return True
 
     def _work(self) -> None:
-        while job := self._next():
+        bell = threading.Lock()
+        bell.acquire()
+        while job := self._next(bell):
             try:
                 job()
             except BaseException:
                 logger.exception("Work on a thread failed")
             del job
-            with self._lock:
-                self._unfinished -= 1
 
-    def _next(self) -> Callable[[], object] | None:
+    def _next(self, bell: threading.Lock) -> Callable[[], object] | None:
         """None if this thread is to end."""
         while True:
-            try:
-                job = self._jobs.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
+            with self._lock:
+                if self._jobs:
+                    self.taken += 1
+                    return self._jobs.popleft()
+                self._idle.append(bell)
+            if not bell.acquire(timeout=_IDLE_SECONDS):
                 with self._lock:
-                    if self._unfinished < self._threads:
+                    if bell in self._idle:
+                        self._idle.remove(bell)
                         self._threads -= 1
                         return None
-            else:
-                self.taken += 1
-                return job
+                bell.acquire()  # it was rung just too late

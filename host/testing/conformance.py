@@ -256,6 +256,7 @@ class StoreConformance:
         for id in ("a", "absent"):
             glance = store.glance(id)
             _expect(list(glance.mail), store.mail(id), "a glance at the mail")
+            _expect(glance.is_blank and id == "a", False, "whether one that has lines is blank")
             for log, newest_first in glance.logs.items():
                 _expect(list(newest_first), list(store.read_back(id, log)), f"a glance at the log {log!r}")
 

@@ -138,7 +138,6 @@ class Transcript:
     def fold(self) -> None:
         """Reads the history from the log's last checkpoint on. It blocks."""
         assert self.writer is not None
-        store, conversation = self.writer.store, self.writer.conversation
         blob = functools.cache(self.writer.attachment)
         history, lines, checkpoint = History(self.history.meta), [], None
         for line in self.writer.read_back(self.log):
@@ -158,7 +157,7 @@ class Transcript:
             if payload := payload_of(record):
                 history.apply(payload, record.ts)
         if not (checkpoint or self.log) and (may_have_orphans or not self.last_id):
-            logs = store.logs(conversation)
+            logs = self.writer.logs()
             if logs and not self.last_id and not self.path and "" not in logs:
                 raise TranscriptError(
                     f"{self.name} has lost its own log, and only {logs[0]!r} and others are left"

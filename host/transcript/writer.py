@@ -70,6 +70,7 @@ class Writer:
         self.last_event = 0
         self.mail_at_opening: Sequence[Item] = ()
         self._glanced: dict[str, Iterator[bytes]] = {}
+        self._is_blank = False
         self._lines: list[Line] = []
         self._taken: list[str] = []
         self._ready: tuple[int, int, Standing | None, Spent | None] = (0, 0, None, None)
@@ -128,11 +129,14 @@ class Writer:
         if not self.only_reads:
             self.take_claim()
         glance = self.store.glance(self.conversation)
-        self.mail_at_opening, self._glanced = glance.mail, dict(glance.logs)
+        self.mail_at_opening, self._glanced, self._is_blank = glance.mail, dict(glance.logs), glance.is_blank
         try:
             yield
         finally:
-            self._glanced = {}
+            self._glanced, self._is_blank = {}, False
+
+    def logs(self) -> list[str]:
+        return [] if self._is_blank else self.store.logs(self.conversation)
 
     def read_back(self, log: str) -> Iterator[bytes]:
         return self._glanced.pop(log, None) or self.store.read_back(self.conversation, log)
