@@ -65,7 +65,7 @@ def test_time_is_virtual_and_the_result_comes_back():
 def test_a_seed_fixes_the_order_and_seeds_differ():
     scenario = delegating(answers, 3)
     assert story_of(scenario, 7) == story_of(scenario, 7)
-    assert len({story_of(scenario, seed) for seed in range(10)}) > 5
+    assert len({story_of(scenario, seed) for seed in range(100)}) > 30
 
 
 def test_settle_delivers_everything_and_leaves_the_clock():
