@@ -88,10 +88,9 @@ class _Alarm(dict[Countdown, None]):
         _ALARMS[self._key] = self
 
     def leave(self, countdown: Countdown) -> None:
+        """An unused timer ends at the loop's next turn, since another countdown may join in this one."""
         del self[countdown]
-        if not (
-            self or self._may_stop or self._loop.is_closed()
-        ):  # another may join in this turn of the loop
+        if not (self or self._may_stop or self._loop.is_closed()):
             self._may_stop = True
             self._loop.call_soon(self._stop_if_unused, context=Context())
 
