@@ -52,11 +52,17 @@ def in_memory() -> SqlStore:
     return SqlStore(InMemory())
 
 
+def for_sqlite(statement: str, columns: Sequence[str], **words: str) -> str:
+    """Fills in a statement. A step with many rows is run once for each, so `given` is that row's values."""
+    if statement.lstrip().startswith("UPDATE"):  # with a FROM it would make a temporary table each time
+        statement = statement.replace("FROM {given}", "").replace("given.", ":")
+    given = ", ".join(f":{column} AS {column}" for column in columns)
+    return statement.format(given=f"(SELECT {given}) AS given", **_WORDS | words)
+
+
 @functools.cache
 def _in_dialect(statement: str, columns: tuple[str, ...] = ()) -> str:
-    """A step with many rows is run once for each, so its table has one."""
-    given = ", ".join(f":{column} AS {column}" for column in columns)
-    return statement.format(given=f"(SELECT {given}) AS given", **_WORDS)
+    return for_sqlite(statement, columns)
 
 
 def _connect(path: str | Path, is_alive: Callable[[str], bool]) -> sqlite3.Connection:

@@ -46,9 +46,11 @@ def one_result_for_each_call(facts: Facts, done: m.BatchDone) -> Problems:
 
 @checks("guard.max-live", m.Admitted, m.Dequeued)
 def never_over_max_live(facts: Facts, message: m.Admitted | m.Dequeued) -> Problems:
-    pool = facts.scopes[message.scope].pool
+    pool, lender = facts.scopes[message.scope].pool, facts.scopes[message.scope].parent
     if (isinstance(message, m.Admitted) and message.queued) or facts.children[message.child].end:
         return
+    if lender and lender.delegation.wedged:
+        return  # the slot was lent before the supervisor heard of that, and the child will never start
     before, after = facts.holders(pool.id), facts.holders(pool.id, message.child)
     if len(after) > max(pool.max_live, len(before)):
         holders = ", ".join(child.agent_id for child in before)

@@ -1,10 +1,11 @@
 """The application that crashes and fleets are tried on. Its model, tools and person work through a `Plan`."""
 
-import json
 import random
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
+
+import msgspec
 
 from retinue.hosting.host import Host
 from retinue.protocol import Message, Reply, Request, RunResult, ToolCall, ToolResult, ToolSpec
@@ -71,7 +72,7 @@ class Application:
         return [each.message for each in payloads if isinstance(each, MessageAdded)]
 
     def events(self, conversation: str) -> list[dict[str, Any]]:
-        return [json.loads(line)["payload"] for line in self.store.read(conversation, EVENTS)]
+        return [msgspec.json.decode(line)["payload"] for line in self.store.read(conversation, EVENTS)]
 
     def billed(self, conversation: str, run_id: str | None = None) -> int:
         """Adds up the tokens in the stored ends of that run, or of all."""

@@ -75,8 +75,7 @@ class _Service(Application):
             note(f"the conversation is given a {option}")
 
     async def _converse(self, chat: Chat) -> None:
-        begun = [job for job in self.plan.prompts if self._is_begun(job, chat)]
-        for job in self.plan.prompts[max(0, len(begun) - 1) :]:
+        for job in self.plan.prompts[max(0, len(self._begun(chat)) - 1) :]:
             while (result := await (run := self._go_on(job, chat)).result).reason == SUSPENDED:
                 self.witness.was_interrupted = True
                 await self._wait_for_the_store()
@@ -91,14 +90,15 @@ class _Service(Application):
                 break
         await self._wait_for_the_store()
 
-    def _is_begun(self, job: Job, chat: Chat) -> bool:
-        """A suspend before a run's first step leaves its prompt in the inbox."""
+    def _begun(self, chat: Chat) -> list[Job]:
+        """Gives the prompts that were sent. A suspend before a run's first step leaves one in the inbox."""
         history = core_of(chat).history()
-        read = (message.content for message in (*history.view(), *self.recorded(_ID)))
-        return job.brief in (*(posted.text for posted in history.inbox.values()), *read)
+        sent = {message.content for message in (*history.view(), *self.recorded(_ID))}
+        sent.update(posted.text for posted in history.inbox.values())
+        return [job for job in self.plan.prompts if job.brief in sent]
 
     def _go_on(self, job: Job, chat: Chat) -> Run:
-        return chat.resume() if self._is_begun(job, chat) else chat.run(job.brief)
+        return chat.resume() if job in self._begun(chat) else chat.run(job.brief)
 
     def _move(self, run: Run, reading: Reading) -> str | list[ToolCall]:
         self._options = {}  # a request waits for the store

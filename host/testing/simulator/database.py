@@ -10,27 +10,17 @@ from collections.abc import Callable, Sequence
 from retinue.stores import sql
 from retinue.stores.base import Batch, ClaimLost, Signal, StoreUnreachable, TranscriptError
 from retinue.stores.sql_store import SqlStore
+from retinue.stores.sqlite import for_sqlite
 from retinue.testing.simulator.loop import Moment, VirtualLoop, virtual_loop
 from retinue.testing.simulator.world import VirtualWorld
 
-_WORDS = {
-    "text": "text",
-    "bytes": "blob",
-    "clock": ":clock",
-    "held": "(claim IS NOT NULL AND expires > :clock)",
-    "expiry": ":expiry",
-    "differs_from": "IS NOT",
-    "materialized": "",
-    "skip_locked": "",
-}
+_LEASES = {"clock": ":clock", "held": "(claim IS NOT NULL AND expires > :clock)", "expiry": ":expiry"}
 _spare: list[sqlite3.Connection] = []  # they keep their prepared statements for the next seed
 
 
 @functools.cache
 def _in_dialect(statement: str, columns: tuple[str, ...] = ()) -> str:
-    given = ", ".join(f":{column} AS {column}" for column in columns)
-    text = statement.format(given=f"(SELECT {given}) AS given", **_WORDS)
-    return text.replace("ANY(ARRAY(", "((").replace("greatest(", "max(")
+    return for_sqlite(statement, columns, **_LEASES).replace("ANY(ARRAY(", "((").replace("greatest(", "max(")
 
 
 def _empty_database() -> sqlite3.Connection:
@@ -42,7 +32,7 @@ def _empty_database() -> sqlite3.Connection:
     connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
     atexit.register(connection.close)
     connection.create_function("split_part", 3, lambda text, mark, place: text.split(mark)[place - 1])
-    connection.executescript(f"PRAGMA page_size = 1024; {_in_dialect(sql.SCHEMA)}")
+    connection.executescript(f"PRAGMA temp_store = MEMORY; {_in_dialect(sql.SCHEMA)}")
     return connection
 
 
