@@ -121,7 +121,7 @@ class Run(Handle[RunCore]):
 
     def events(self, *, buffer: int = BUFFER) -> AsyncIterator[AnyEvent]:
         """The events up to the terminal one. A reader more than `buffer` behind is told what it missed."""
-        return EventIterator(Feed(buffer, self._core.loop, self._core.stream))
+        return EventIterator(self._feed(buffer))
 
     def subscribe(self, callback: Callable[[AnyEvent], object], *, buffer: int = BUFFER) -> Subscription:
         """Call a plain function with each event, in order, on another thread."""
@@ -129,7 +129,10 @@ class Run(Handle[RunCore]):
             raise TypeError(
                 "subscribe takes a plain function; in a coroutine, use `async for ... in run.events()`"
             )
-        return Subscription(Feed(buffer, self._core.loop, self._core.stream), callback)
+        return Subscription(self._feed(buffer), callback)
+
+    def _feed(self, buffer: int) -> Feed:
+        return Feed(buffer, self._core.loop, self._core.stream)
 
     def emit(self, event: AnyEvent) -> bool:
         """False once the run is over."""

@@ -307,3 +307,28 @@ async def test_the_holder_acknowledges_a_stop_only_once_it_is_stored(system):
         assert not stopping.done()
         replicas.store.away = False
         assert await stopping
+
+
+@anywhere
+@pytest.mark.parametrize("sender", ["holder", "another host"])
+@virtual_time
+async def test_a_runs_events_follow_it_through_sleep_and_to_another_host(system, sender):
+    shop = Shop()
+    async with Replicas(system, Model([call("pay")], "Paid."), **shop.options) as replicas:
+        front = await replicas.host(worker=True, max_active=100 if sender == "holder" else 0)
+        if sender != "holder":
+            await replicas.host(worker=True)
+        chat = front.conversation(id="c")
+        run, heard = chat.send("go"), []
+        events, subscription = run.events(), run.subscribe(heard.append)
+        await standstill()
+        assert not replicas.is_held()
+        late = run.events()
+        await chat.answer((await chat.prompts())[0].id, "once")
+        async with asyncio.timeout(60):
+            read = [event async for event in events]
+            await subscription.done
+            assert heard == read == [event async for event in late]
+    assert [event.seq for event in read] == list(range(1, len(read) + 1))
+    assert [event.content for event in of_type(read, "tool-ended")] == ["paid 1"]
+    assert (read[-1].outcome, read[-1].text) == ("completed", "Paid.")
