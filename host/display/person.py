@@ -17,11 +17,10 @@ from retinue.protocol.names import ASK_USER
 from retinue.protocol.text import json_object
 from retinue.runs.hooks import Deny
 from retinue.tools import PermissionRequest
-from retinue.tools.approvals import Answer
+from retinue.tools.approvals import Answer, Words
 
 _YES, _ALWAYS = ("y", "yes"), ("a", "always")
 _NO = re.compile(r"(?:no?(?:[\s,.:]+(?P<reason>.*))?)?", re.IGNORECASE | re.DOTALL)
-_VERDICTS = ("once", "always", "deny", "later")
 _MARGIN = "  │ "
 _DIFF_STYLES = {"-": "red", "+": "green", " ": ""}
 
@@ -79,8 +78,7 @@ class Person:
         self._say(f"\n{asker} asks you:", "bold yellow")
         self._quote(str(question))
         typed = await self._read("Your answer, or Enter for none:")
-        # "always" is a good answer to "How often?", and must not be taken for a verdict.
-        return typed.capitalize() if typed in _VERDICTS else typed or "deny"
+        return Words(typed) if typed else "deny"
 
     async def fill_in(self, form: Elicitation) -> QuestionOutcome:
         """An MCP server's form, a field at a time."""

@@ -34,6 +34,10 @@ class Approve:
     arguments: Mapping[str, Any] | str
 
 
+class Words(str):
+    """What a person typed in reply to a question. It is text, even if it reads "always" or "deny"."""
+
+
 Answer = Literal["once", "always", "deny", "later"] | bool | Deny | Approve | str
 
 
@@ -173,7 +177,7 @@ class Approvals:
                     return
                 asker = (link.agent_id, link.agent_type) if link else (None, None)
                 given = await call_back(prompt, _request(opened, self.conversation_id, asker))
-                if not (given == "later" and self.can_be_answered_later):
+                if isinstance(given, Words) or not (given == "later" and self.can_be_answered_later):
                     self._settle(waiter, _read_answer(opened, given))
                 elif run and not waiter.answer.done():
                     run.record(r.PromptLeft(id=opened.id))
@@ -222,9 +226,8 @@ def _request(
 
 def given_answer(opened: r.PromptOpened, reply: Answer) -> r.PromptAnswered:
     """Reads a reply to `Chat.answer`. To a question, such as "How often?", even "always" is text."""
-    if opened.tool == ASK_USER and reply in ("once", "always"):
-        return r.PromptAnswered(id=opened.id, reply="text", text=str(reply))
-    return _read_answer(opened, reply)
+    is_text = opened.tool == ASK_USER and reply in ("once", "always")
+    return _read_answer(opened, Words(reply) if is_text else reply)
 
 
 def _prompt_id(run: RunCore | None, call_id: str) -> str:
@@ -238,12 +241,13 @@ def _prompt_id(run: RunCore | None, call_id: str) -> str:
 
 
 def _read_answer(opened: r.PromptOpened, given: object) -> r.PromptAnswered:
+    is_verdict = given in ("once", "always", "deny") and not isinstance(given, Words)
+    if opened.tool == ASK_USER and isinstance(given, str) and not is_verdict:
+        return r.PromptAnswered(id=opened.id, reply="text", text=str(check_prompt(given, "an answer")))
     if isinstance(given, Deny) or given is False or given == "deny":
         return r.PromptAnswered(id=opened.id, reply="deny", text=getattr(given, "reason", ""))
     if given is True or given in ("once", "always"):
         return r.PromptAnswered(id=opened.id, reply="always" if given == "always" else "once")
-    if opened.tool == ASK_USER and isinstance(given, str):
-        return r.PromptAnswered(id=opened.id, reply="text", text=check_prompt(given, "an answer"))
     if opened.tool != ASK_USER and isinstance(given, Approve):
         try:
             edited = given.arguments

@@ -73,6 +73,8 @@ async def test_a_question_a_picture_a_failure_and_a_stop(system):
             ("input_required", "Which order?")
         ]
         assert "always" in (await front.run(app, {"answer": "always"}))["result"]
+        await front.write("ask Allow or deny?").run(app)
+        assert "deny" in (await front.run(app, {"answer": "deny"}))["result"]
 
         source = {"type": "data", "mimeType": "image/png", "value": base64.b64encode(PICTURE).decode()}
         front.write([{"type": "image", "source": source, "metadata": {"filename": "box.png"}}])

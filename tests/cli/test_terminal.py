@@ -165,7 +165,7 @@ def test_a_prompt_shows_what_always_grants_or_a_diff_and_takes_a_reason(tmp_path
         assert terminal.wait() == 0
 
     *_, refused, _, answered = server.requests[-1].results
-    assert "I need it" in refused and "always" in answered.lower()
+    assert "I need it" in refused and answered == "always"
     assert terminal.text.count("wants to use") == 3 and "a + b" in (tmp_path / "sums.py").read_text()
 
 

@@ -16,7 +16,7 @@ from retinue.protocol.names import ASK_USER
 from retinue.runs.hooks import Deny
 from retinue.stores.base import TranscriptError
 from retinue.stores.names import escape
-from retinue.tools.approvals import Answer, Approve, PermissionRequest
+from retinue.tools.approvals import Answer, Approve, PermissionRequest, Words
 
 
 class Body(pydantic.BaseModel, alias_generator=to_camel, strict=True):
@@ -66,7 +66,7 @@ def answer_to(prompt: PermissionRequest, payload: object) -> Answer:
     given = form_of(prompt).model_validate(payload)
     with as_bad_request():
         if isinstance(given, Reply):
-            return check_prompt(given.answer, "an answer")
+            return Words(check_prompt(given.answer, "an answer"))
         if not given.approved:
             return Deny(check_prompt(given.reason or "", "a reason"))
     return "once" if given.edited_args is None else Approve(given.edited_args)
