@@ -7,6 +7,7 @@ import pytest
 
 from retinue import Attachment, Host, NotFound, Tools, current_run
 from retinue.protocol import Reply
+from retinue.stores.base import Batch
 from retinue.system.world import current_world
 
 from support.harness import Model, call, forever, of_type, virtual_time
@@ -332,3 +333,23 @@ async def test_a_runs_events_follow_it_through_sleep_and_to_another_host(system,
     assert [event.seq for event in read] == list(range(1, len(read) + 1))
     assert [event.content for event in of_type(read, "tool-ended")] == ["paid 1"]
     assert (read[-1].outcome, read[-1].text) == ("completed", "Paid.")
+
+
+@pytest.mark.guarantee("fleet.erase")
+@virtual_time
+async def test_erasing_an_owner_finds_a_conversation_that_moves_between_two_pages(system, monkeypatch):
+    class Busy(Disk):
+        def conversations(self, **which):
+            if which.get("after") and self.find("0"):  # the oldest, which no page has had yet
+                self.append([Batch(claim := self.claim("0", None), ())])
+                claim.release()
+            return super().conversations(**which)
+
+    monkeypatch.setattr("retinue.hosting.conversations.registry._PAGE", 2)
+    async with Replicas(system, Model(), Busy()) as replicas:
+        host = await replicas.host()
+        for id in "012":
+            await visit(host, lambda chat: chat.send("go").result, id=id, owner="ada")
+            await asyncio.sleep(1)
+        await host.erase(owner="ada")
+        assert await host.conversations() == []

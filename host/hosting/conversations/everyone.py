@@ -6,7 +6,6 @@ import contextlib
 from loguru import logger
 
 from retinue.hosting.conversations import asking
-from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.protocol import LiveAgent
 from retinue.runs.run import Run
@@ -100,24 +99,26 @@ def page(
 
 
 async def erase(registry: Registry, id: str | None, owner: str | None) -> None:
-    store = registry.shared
-    if id is None:
-        ids = [stored.id for stored in await registry.listing(owner=owner)]
-    else:
-        stored = await thread_future(lambda: store.find(id), "store")
+    if id is not None:
+        stored = await thread_future(lambda: registry.shared.find(id), "store")
         if owner is not None and not (stored and stored.owner == owner):
             raise NotFound(f"there is no conversation {id!r}")
-        ids = [id]
-    for each in ids:
-        here = registry.with_id(each)
-        for conversation in here:
-            await _stop(conversation)
-        await thread_future(lambda: store.delete(each), "store")  # noqa: B023
-        for conversation in here:
-            await conversation.stop_if_erased()
+        await _erase(registry, id)
+        return
+    # A conversation that is written to during a listing moves to its front, and so is found by the next.
+    erased: set[str] = set()
+    while left := [each.id for each in await registry.listing(owner=owner) if each.id not in erased]:
+        erased.update(left)
+        for each in left:
+            await _erase(registry, each)
 
 
-async def _stop(conversation: Conversation) -> None:
-    if (held := conversation.held) and (run := conversation.live):
-        run.stop()
-        await held.stopped(run)
+async def _erase(registry: Registry, id: str) -> None:
+    here = registry.with_id(id)
+    for conversation in here:
+        if (held := conversation.held) and (run := conversation.live):
+            run.stop()
+            await held.stopped(run)
+    await thread_future(lambda: registry.shared.delete(id), "store")
+    for conversation in here:
+        await conversation.stop_if_erased()
