@@ -313,15 +313,16 @@ class RunCore:
             if task:
                 task.cancel()
 
-    def suspend(self, detail: str | None = None) -> None:
+    def suspend(self, trouble: str | None = None) -> None:
+        """With `trouble` in the store, this may never be stored, so the resumed run reports the spend."""
         if not (self.over or self.cancel_scope.stopped):
             if self.rounds:
                 self.rounds.keep_prompt()
             if self.transcript.loaded and self.transcript.history.open_run:
                 self.record_working_time()
-                spent = self.ledger.spent or self.transcript.history.open_run.reported
-                self.record(r.RunSuspended(detail=detail, spent=spent))
-            self.stop(Stop(SUSPENDED, detail))
+                spent = (None if trouble else self.ledger.spent) or self.transcript.history.open_run.reported
+                self.record(r.RunSuspended(detail=trouble, spent=spent))
+            self.stop(Stop(SUSPENDED, trouble, reports_spend=not trouble))
 
     def wind_down(self, grace: float, *, only_for_threads: bool = False) -> None:
         """Start nothing new, and suspend once what is in flight has finished, or after `grace` seconds."""
@@ -381,7 +382,7 @@ class RunCore:
         cause = self.cancel_scope.suspension or self.cancel_scope.cause
         result = stopped_by(cause, result) if cause else result
         # What a blocked run had spent is on no record of a result, so the one that goes on reports it.
-        spent = None if cause and cause.reason == BLOCKED else self.unreported
+        spent = None if cause and (cause.reason == BLOCKED or not cause.reports_spend) else self.unreported
         seconds, parked = self.loop.time() - self._began, self.clock.paused
         return replace(result, spent=spent, seconds=seconds, parked_seconds=parked, denials=self.denials)
 

@@ -9,7 +9,7 @@ from retinue import Host, Tools
 
 from support.harness import call, forever, now, virtual_time
 from support.projects import Cast, Pause, agent, send, tool
-from support.restarts import Lives, standstill
+from support.restarts import Lives, paid, standstill
 
 
 def effects(ran):
@@ -125,3 +125,22 @@ async def test_a_read_waits_for_the_store_too(system, reads, seconds):
         lives.store.away = False
         assert (await lives.chat.resume().result).outcome == "completed"
     assert [result.is_error for result in cast.results()] == [False, False]
+
+
+@pytest.mark.guarantee("durable.spend")
+@pytest.mark.parametrize("how", ["crash", "leave"])
+@virtual_time
+async def test_a_run_that_an_outage_suspends_reports_no_token_twice(system, how):
+    thinking = Pause(paid(call("nothing")))
+    async with Lives(system, Cast(paid(call("nothing")), thinking, paid("Done.")), how) as lives:
+        run = lives.chat.run("go")
+        await standstill()
+        lives.store.away = True
+        thinking.releasing()(None)
+        suspended = await run.result
+        lives.store.away = False
+        results = [suspended, await (await lives.restart(at_once=True)).resume().result]
+        stored = (await lives.host.usage()).total_tokens
+    assert [result.reason for result in results] == ["suspended", None]
+    assert sum(each.spent.total_tokens for each in results if each.spent) == stored
+    assert stored == (200 if how == "crash" else 300)
