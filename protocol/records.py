@@ -61,14 +61,16 @@ class Options(Payload, frozen=True, kw_only=True):
 
 
 class RunOpened(Payload, frozen=True, kw_only=True):
-    """A child's names the call that started it.
+    """A run has begun. For a child, `call_id` is the call that started it.
 
     `output` is the schema of a typed answer. With `validates`, its type has checks that no schema holds.
+    `given_rounds` has the number of calls in each round of tools that came with the prompt.
     """
 
     TYPE = "run-started"
     run_id: str
     call_id: str | None = None
+    given_rounds: tuple[int, ...] = ()
     validates: bool = False
     output: dict[str, Any] | None = None
     budget: dict[str, Any] | None = None

@@ -181,7 +181,8 @@ def _open(conversation: LoopConversation, plan: Plan) -> Opening:
     if history.inbox and not plan.messages:
         plan = _on_stored_terms(run, plan, next(iter(history.inbox.values())))
     form, call_id = plan.answer_format, run.link.call_id if run.link else None
-    run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, **_terms(plan)))
+    given = tuple([len(message.tool_calls) for message in plan.messages if message.tool_calls])
+    run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, given_rounds=given, **_terms(plan)))
     if conversation.settings.facts and (plan.messages or history.inbox or history.facts is None):
         conversation.note_facts(conversation.settings.facts())
     if form:  # not in the instructions, which stay the same from run to run

@@ -192,7 +192,7 @@ class Rounds:
         history = self._conversation.history
         assert history.run is not None
         self._replayed, self._interrupted = {*history.calls, *history.side_calls}, may_have_started(history)
-        self._rounds = history.run.rounds - bool(history.calls)
+        self._rounds = history.run.rounds - len(history.run.opened.given_rounds) - bool(history.calls)
         self._tool_uses = history.run.tool_uses - len(history.calls)
         await self._declare()
         for known in list(history.side_calls.values()):

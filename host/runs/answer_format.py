@@ -52,32 +52,26 @@ class AnswerFormat:
     def correction(self, problem: str) -> str:
         return f"That answer was not accepted: {problem}. Send the whole answer again. {self.instructions}"
 
-    def unwrap(self, text: str) -> str:
-        fenced = _FENCED.fullmatch(text.strip())
-        return (fenced[1] if fenced else text).strip()
-
-    def problem(self, text: str) -> str | None:
-        try:
-            value = self.decode(text)
-            return misfit(value, self.schema) if isinstance(self.output, dict) else None
-        except Exception as error:  # the type's own checks may raise anything
-            return one_line(str(error) or describe(error), 2000)
-
-    def decode(self, text: str) -> Any:
-        if hasattr(self.output, "model_validate_json"):
-            return self.output.model_validate_json(self.unwrap(text))
-        return msgspec.json.decode(
-            self.unwrap(text), type=Any if isinstance(self.output, dict) else self.output
-        )
-
     def check(self, result: RunResult) -> RunResult:
-        """A completed result with its answer as an object, or else as a failure."""
+        """Gives a completed result with its answer as an object, or as a failure if that does not fit."""
         if result.outcome != "completed":
             return result
-        text = self.unwrap(result.text)
-        if problem := self.problem(text):
+        fenced = _FENCED.fullmatch(result.text.strip())
+        text = (fenced[1] if fenced else result.text).strip()
+        try:
+            return replace(result, text=text, output=self._decode(text))
+        except Exception as error:  # the type's own checks may raise anything
+            problem = one_line(str(error) or describe(error), 2000)
             return replace(result, text=text, outcome="failed", reason="invalid-answer", detail=problem)
-        return replace(result, text=text, output=self.decode(text))
+
+    def _decode(self, text: str) -> Any:
+        if hasattr(self.output, "model_validate_json"):
+            return self.output.model_validate_json(text)
+        if not isinstance(self.output, dict):
+            return msgspec.json.decode(text, type=self.output)
+        if problem := misfit(value := msgspec.json.decode(text), self.schema):
+            raise ValueError(problem)
+        return value
 
 
 def _has_post_init(part: object, seen: set[int]) -> bool:

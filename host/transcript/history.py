@@ -254,6 +254,7 @@ class History(State):
     def on_run_opened(self, record: r.RunOpened, at: float) -> None:
         last, run = self.run, RunState(record, at, due_since=at, inherited=self.unreported)
         self.blocked = self.pause = self.unreported = None
+        run.tool_uses = -sum(record.given_rounds)  # those messages come next, and are counted like any
         if last:
             run.text, run.text_is_cut = last.answer, last.text_is_cut
             if record.call_id is None:  # a child's is billed when it is settled

@@ -1,14 +1,18 @@
 """What is told, spent and promised once stays so, however often the process starts again."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import pytest
 
-from retinue import Budget, Hooks, Host, Tools, TranscriptError, current_run
-from retinue.protocol import Deliverable, Reply, ToolCall
+from retinue import AgentLoop, Budget, Hooks, Host, Tools, TranscriptError, current_run
+from retinue.protocol import Deliverable, Message, Reply, ToolCall
 from retinue.stores import FileStore
+from retinue.system.handle import core_of
 from retinue.testing import any_moment
+from retinue.testing.scenarios.stage import CountingSession
 
 from support.harness import Model, call, forever, now, of_type, on_threads, until, unwrapped, virtual_time
 from support.projects import Cast, Pause, agent, background
@@ -373,3 +377,34 @@ async def test_one_runs_blocking_callback_holds_up_no_other_runs_prompt(system, 
         for run in [host.run("a"), host.run("b")]:
             await run.result
     assert sorted(shop.paid) == [1, 2]
+
+
+@virtual_time
+async def test_rounds_that_came_with_the_prompt_count_neither_before_nor_after_a_restart(system):
+    past = [Message("user", "go")]
+    for id in "abc":
+        past += [Message("assistant", "", (ToolCall(id, "nothing"),)), Message("tool", id, tool_call_id=id)]
+    model, session = Model(call("first"), forever, call("second"), "Done."), CountingSession()
+    run = AgentLoop([model], system=system, session=session, max_rounds=2).run(past)
+    await standstill()
+    core_of(run).suspend()
+    await run.drained
+    result = await AgentLoop([model], system=system, session=session, max_rounds=2).resume().result
+    assert (result.outcome, result.text, result.tool_uses) == ("completed", "Done.", 2)
+
+
+@on_threads
+async def test_a_closed_host_is_freed_though_its_own_tools_refer_to_its_run(system, tmp_path):
+    class Desk:
+        async def look(self) -> str:
+            """Looks."""
+            return "nothing"
+
+    desk, store = Desk(), FileStore(tmp_path, sync=False)
+    async with Host(Model(), system=system, store=store, workspace=False, tools=Tools(desk.look)) as host:
+        desk.run = host.run("go")
+        await desk.run.drained
+    store.close()
+    watched = weakref.ref(desk)
+    del desk, host
+    await until(lambda: gc.collect() + 1 and watched() is None)

@@ -269,14 +269,17 @@ def _has_moved(run: RunCore) -> bool:
 class FollowedRun(Run):
     """What it does not follow, such as `session` and `bus`, is there only while the run works here."""
 
-    __slots__ = ("_away", "_follower")
+    __slots__ = ("_away", "_defer", "_follower")
 
     def __init__(self, follower: Follower, away: Callable[[], RunCore], defer: Callable[..., Any]) -> None:
-        self._follower, self._away = follower, away
-        weakref.finalize(self, defer, follower.drop).atexit = False
+        self._follower, self._away, self._defer = follower, away, defer
         if run := follower.local:
             run.handle = weakref.ref(self)
             run.pin(self)
+
+    def __del__(self) -> None:
+        # A `weakref.finalize` would hold the whole host, and so this run too if the host's tools refer to it.
+        self._defer(self._follower.drop)
 
     @property
     def _core(self) -> RunCore:  # type: ignore[override]
