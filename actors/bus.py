@@ -10,7 +10,7 @@ from retinue.actors import wording
 from retinue.actors.logic import Logic
 from retinue.protocol import messages as m
 from retinue.protocol.chat import Origin
-from retinue.protocol.outcomes import Deliverable
+from retinue.protocol.outcomes import Deliverable, is_worth_a_turn
 
 # What a queued turn is: an operation's answer, news about an open operation, or loose news.
 Key = tuple[Literal["answer", "about", "news"], str | int]
@@ -110,7 +110,7 @@ class CompletionBus(Logic):
         opened = bus.close(message.operation)
         if message.collected:
             bus.withdraw_answer(message.operation)
-        elif opened and message.deliverable and _is_worth_a_turn(message.deliverable):
+        elif opened and message.deliverable and is_worth_a_turn(message.deliverable):
             if message.held:
                 bus.held[message.operation] = (opened.owner, message.deliverable)
             else:
@@ -157,9 +157,7 @@ class CompletionBus(Logic):
 
     def on_push(self, message: m.Push) -> None:
         bus = self.find(message.scope)
-        queued = _is_worth_a_turn(message.deliverable) and (
-            message.about is None or message.about in bus.open
-        )
+        queued = is_worth_a_turn(message.deliverable) and (message.about is None or message.about in bus.open)
         if queued:
             bus.queue[("about", message.about) if message.about else bus.new_key()] = message.deliverable
         self.changed(message.scope, bus, message.ticket, queued)
@@ -195,10 +193,3 @@ class CompletionBus(Logic):
         operations = tuple(each.operation for each in islice(bus.open.values(), message.most))
         state = m.BusState(operations, len(bus.queue), bus.quiet)
         self.tell("host", m.Surveyed(message.scope, message.ticket, state))
-
-
-def _is_worth_a_turn(deliverable: Deliverable) -> bool:
-    return bool(
-        deliverable.kind
-        and (deliverable.head.strip() or deliverable.body.strip() or deliverable.tail.strip())
-    )

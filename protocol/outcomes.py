@@ -103,3 +103,7 @@ class Deliverable(Value, frozen=True, gc=False, eq=False):
 
 def _content(turn: Deliverable) -> tuple[object, ...]:
     return turn.kind, turn.head, turn.body, turn.tail, turn.extras
+
+
+def is_worth_a_turn(turn: Deliverable) -> bool:
+    return bool(turn.kind and (turn.head.strip() or turn.body.strip() or turn.tail.strip()))

@@ -13,7 +13,7 @@ _ADDED, _BLOCKED = Origin(kind="context"), Origin(kind="blocked")
 
 
 async def prepare_request(conversation: LoopConversation) -> None:
-    """A message that a hook refuses is taken out. If the run has nothing else to do, that ends it."""
+    """Runs the hooks. A message that one refuses is taken out, and if no other is left the run ends."""
     run, history = conversation.run, conversation.history
     added = await answers(run, "add_context")
     prompts = _unchecked(history.window) if run.hooks and run.link is None else []
@@ -37,14 +37,14 @@ async def prepare_request(conversation: LoopConversation) -> None:
 
 
 def _unchecked(window: r.Window) -> list[tuple[int, str]]:
-    """The user's messages since the last reply, with their places in the conversation."""
+    """Lists the user's messages since the last reply, with their places in the conversation."""
     newest_first = ((at, window.messages[at]) for at in reversed(range(len(window.messages))))
     since = takewhile(lambda each: each[1].role != "assistant" and each[1].origin != _ADDED, newest_first)
     return [(window.base + at, m.content) for at, m in since if m.role == "user" and not m.origin][::-1]
 
 
 def _new_notes(conversation: LoopConversation) -> list[str]:
-    """Those that the last reply's calls have come near, unless the model can still see them."""
+    """Lists the notes near the places that the last calls touched, unless the model still sees them."""
     notes_near, messages = conversation.settings.notes_near, conversation.history.window.messages
     if notes_near is None:
         return []

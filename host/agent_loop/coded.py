@@ -17,7 +17,7 @@ from retinue.tools.results import as_result
 async def answer_prompts(
     conversation: LoopConversation, form: AnswerFormat | None, new_workflow: Callable[[], Workflow]
 ) -> RunResult:
-    """A message that comes while the function works waits until it has answered."""
+    """Calls the function for each prompt. A message that comes meanwhile waits until it has answered."""
     history, state = conversation.history, conversation.history.run
     assert state is not None
     result = RunResult("completed", state.text)

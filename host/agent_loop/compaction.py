@@ -71,7 +71,7 @@ class Compactor:
             await self._shorten()
 
     async def make_room_after(self, refusal: BackendError, *, is_first: bool) -> bool:
-        """The model has refused a request as too long. False if nothing more can go."""
+        """Shortens after the model has refused a request as too long. Gives False if nothing could go."""
         history, memory = self._history, self._conversation.memory
         size, known = history.size, memory.refused_size
         named = (refusal.window or math.inf) * memory.characters_per_token - self._fixed
@@ -118,14 +118,14 @@ class Compactor:
         )
 
     def _boundary_before(self, index: int) -> int:
-        """A result stays with its call."""
+        """Finds the nearest place to cut that keeps each result with its call."""
         messages = self._history.window.messages
         while 0 < index < len(messages) and messages[index].role == "tool":
             index -= 1
         return index
 
     def _skills(self) -> set[int]:
-        """Where the skills in use stand among the messages in view."""
+        """Gives where the skills in use stand among the messages in view."""
         return {skill.index - self._history.window.base for skill in skills_in_use(self._history, self._room)}
 
     # Pointers and excerpts
@@ -160,7 +160,7 @@ class Compactor:
         return replace(call, arguments=msgspec.json.encode(arguments).decode())
 
     def _point_to_unread_attachments(self, left: float) -> None:
-        """An attachment cannot be cut, so the first that fit are shown, and the rest can be asked for."""
+        """Shows the first attachments that fit and points to the rest. None can be cut."""
         messages, first, shorter = self._history.window.messages, self._first_unread(), {}
         for index, message in enumerate(messages[first:], first):
             if (weight := sum(each.weight for each in message.attachments)) <= left:
@@ -170,7 +170,7 @@ class Compactor:
         self._replace("excerpts", shorter)
 
     def _excerpt_unread(self, target: float, *, with_request: bool) -> None:
-        """The longest lose the most: all are cut to one size."""
+        """Cuts the unread messages to one size, so that the longest lose the most."""
         history = self._history
         window, first, skills = history.window, self._boundary_before(self._first_unread()), self._skills()
         sizes = {
@@ -193,7 +193,7 @@ class Compactor:
     # Summaries
 
     def _oldest_turns(self, room: float) -> int:
-        """How many messages a summary is to stand for. None, if it would save too little to be worth it."""
+        """Counts the messages that a summary is to stand for, or gives 0 if it would save too little."""
         messages = self._history.window.messages
         count = self._first_unread()
         kept = sum(map(size_of, messages[count:]))
@@ -258,7 +258,7 @@ class Compactor:
             self._set_aside(len(window.messages), window.summary, window.aside.unsummarised, notice)
 
     def _cut_head(self, room: float) -> None:
-        """Its summary and skills may have been chosen when the window seemed larger."""
+        """Writes the head again, since its summary and skills may date from when the window seemed larger."""
         window, aside = self._history.window, self._aside()
         if window.head and window.base:
             summary = self._texts.excerpt(window.summary, int(room * _SUMMARY))
@@ -267,7 +267,7 @@ class Compactor:
                 self._record("cut", r.Summarised(before=window.base, text=summary, head=head, aside=aside))
 
     def _aside(self) -> r.SetAside:
-        """The notice of unread messages is dropped once the model has read it."""
+        """Gives what is set aside, without the notice of unread messages once the model has read that."""
         aside = self._history.window.aside
         return replace(aside, unread="") if self._first_unread() else aside
 

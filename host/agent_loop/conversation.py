@@ -22,7 +22,7 @@ from retinue.transcript.wording import earlier_result
 
 
 class Memory(msgspec.Struct):
-    """What a loop keeps between its runs, beside the transcript. `refused_size` is in characters."""
+    """A loop keeps this between its runs, beside the transcript. `refused_size` is in characters."""
 
     settings: LoopSettings
     long_texts: LongTexts
@@ -34,7 +34,7 @@ class Memory(msgspec.Struct):
 
 
 class LoopConversation:
-    """The conversation as one run has it. Its `settings` are renewed only between rounds."""
+    """This is the conversation as one run has it. Its `settings` are renewed only between rounds."""
 
     __slots__ = ("history", "memory", "run", "settings")
 
@@ -49,7 +49,7 @@ class LoopConversation:
 
     @property
     def window_size(self) -> float:
-        """The largest window of its models, in characters, or infinity while that is unknown."""
+        """Gives the largest window of its models, in characters, or infinity while that is unknown."""
         tokens = self.settings.limits.context_window or 0
         for backend in () if tokens else self.settings.backends:
             if not (own := getattr(backend, "context_window", None)):
@@ -58,7 +58,7 @@ class LoopConversation:
         return min(tokens * self.memory.characters_per_token, self.memory.refused_size)
 
     def instructions(self) -> tuple[Message, ...]:
-        """The system message that a request begins with, if there is anything to say."""
+        """Gives the system message that a request begins with, if there is anything to say."""
         link, of_tools = self.run.link, getattr(self.settings.provider, "instructions", "")
         parts = (
             self.settings.instructions,
@@ -81,7 +81,7 @@ class LoopConversation:
         self.add(Message("user", text, origin=Origin(kind=kind)))
 
     def count_notices(self, kind: str, *, in_a_row: bool) -> int:
-        """Since the prompt, or with `in_a_row` since the model last made a call or heard anything else."""
+        """Counts such notices since the prompt, or with `in_a_row` since the model heard anything else."""
         count = 0
         for message in reversed(self.history.window.messages):
             is_users = message.role == "user"
@@ -128,7 +128,7 @@ class LoopConversation:
     def close_calls(
         self, started: Collection[str], unknown: str, never_ran: str
     ) -> list[tuple[ToolCall, ToolResult]]:
-        """Give each open call its one result. A child that had finished keeps its answer."""
+        """Gives each open call its one result. A child that had finished keeps its answer."""
         closed = []
         for known in list(self.history.calls.values()):
             call, child = known.call, self.history.children.by_key.get(known.child or "")
@@ -141,7 +141,7 @@ class LoopConversation:
         return closed
 
     def close_side_calls(self) -> None:
-        """The run ends, or its code does. The model is still expecting the outcomes of its own."""
+        """Ends the calls that were set aside. The model is told the outcome of those that it made."""
         for known in list(self.history.side_calls.values()):
             if known.by:
                 if known.call.id in self.history.side_calls:  # or it has ended with the call that it was in
@@ -176,7 +176,7 @@ class LoopConversation:
                 self.run.record(r.Granted(tool=rule))
 
     def with_unique_ids(self, calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
-        """Some servers send empty ids, or the same ones in every reply."""
+        """Gives each call an id of its own, since some servers send empty ones, or the same each time."""
         used, aside = self.history.call_ids, self.history.side_calls
         unique: dict[str, ToolCall] = {}
         for call in calls:

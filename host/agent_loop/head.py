@@ -25,7 +25,7 @@ _FINISHED_LISTED = 20
 def write_head(
     history: History, long_texts: LongTexts, base: int, summary: str, aside: r.SetAside, room: float
 ) -> str:
-    """It stands for the messages before `base`, and is empty if there is nothing to say."""
+    """Writes what stands for the messages before `base`. It is empty if there is nothing to say."""
     lines = _open_work(history.children, all_of_it=base > 0)
     if not (base or lines):
         return ""
@@ -52,7 +52,7 @@ def write_head(
 
 
 def skills_in_use(history: History, room: float) -> list[r.LoadedSkill]:
-    """The skills that are kept whole: the newest that fit, each as it was last loaded."""
+    """Lists the skills that are kept whole: the newest that fit, each as it was last loaded."""
     window = history.window
     left = min(room * _SKILLS, room * _SKILLS_AND_REQUEST - sum(len(text) for _, text in window.request))
     kept: dict[str, r.LoadedSkill] = {}
@@ -63,7 +63,7 @@ def skills_in_use(history: History, room: float) -> list[r.LoadedSkill]:
 
 
 def _loaded_skills(window: r.Window) -> Iterator[r.LoadedSkill]:
-    """A call that names a `file` reads what comes with a skill, which is a result like any other."""
+    """Finds the skills among the results. A call that names a `file` loads no skill, only that file."""
     loading: set[str | None] = set()
     for index, message in enumerate(window.messages, window.base):
         if message.tool_calls:
@@ -74,7 +74,7 @@ def _loaded_skills(window: r.Window) -> Iterator[r.LoadedSkill]:
 
 
 def _open_work(children: Children, *, all_of_it: bool) -> list[str]:
-    """The most pressing first. A pointer keeps an agent's id, so only a summary calls for `all_of_it`."""
+    """Lists the children, most pressing first. Only after a summary must that be `all_of_it`."""
     asking, running, kept = [], [], []
     finished: list[str] = []
     for child in reversed(children.by_key.values()):

@@ -16,7 +16,7 @@ from retinue.protocol.names import ASK_PARENT, ASK_USER, DELEGATING, READ_OVERFL
 from retinue.stores.base import TranscriptError
 from retinue.stores.disk import replace_whole
 from retinue.system.scratch import scratch_folder
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.transcript.attachments import BLOB_PREFIX, blob_key
 from retinue.transcript.transcript import Transcript
 
@@ -50,7 +50,7 @@ class _Page(msgspec.Struct):
 
 
 class LongTexts(msgspec.Struct, weakref=True, eq=False):
-    """They are blobs in the conversation's store. With a `folder`, or with no store, they are files."""
+    """Keeps long texts as blobs in the store. With a `folder`, or with no store, they are files."""
 
     transcript: Transcript
     folder: Path | None
@@ -88,7 +88,7 @@ class LongTexts(msgspec.Struct, weakref=True, eq=False):
     def _cut(
         self, text: str, earlier: Excerpt | None, size: int, tail: int, agent_id: str | None
     ) -> tuple[str, Excerpt | None]:
-        """If it cannot be kept, the text stays whole: too long is better than lost."""
+        """Gives an excerpt. If the whole cannot be kept, the text stays: too long is better than lost."""
         if len(text) <= size + NOTICE_SIZE or (earlier and earlier.head + earlier.tail <= size):
             return text, earlier
         if earlier:
@@ -104,7 +104,7 @@ class LongTexts(msgspec.Struct, weakref=True, eq=False):
         return start + wording.excerpt_notice(excerpt, agent_id) + end, excerpt
 
     def without_attachments(self, message: Message) -> Message:
-        """Each that can be kept gives way to a pointer."""
+        """Puts a pointer in the place of each attachment that can be kept."""
         pointers, left = "", []
         for each in message.attachments:
             if place := self._keep(each.data, each.media_type.partition("/")[2]):
@@ -158,7 +158,7 @@ class LongTexts(msgspec.Struct, weakref=True, eq=False):
         )
 
     async def messages_at(self, place: str) -> list[Message]:
-        """Gives those that were kept as JSON, or none if their temporary folder has gone."""
+        """Gives the messages that were kept there as JSON, or none if their temporary folder has gone."""
         try:
             return msgspec.json.decode(await self._data_at(place), type=list[Message])
         except (OSError, ValueError, msgspec.DecodeError):
@@ -166,7 +166,7 @@ class LongTexts(msgspec.Struct, weakref=True, eq=False):
 
     async def _data_at(self, place: str) -> bytes:
         fetch, writer = partial(self._fetch, Path(place).name), self.transcript.writer
-        return await (writer.read(fetch) if writer else thread_future(fetch, "store"))
+        return await (writer.read(fetch) if writer else on_store_thread(fetch))
 
     def _fetch(self, name: str) -> bytes:
         data, writer = None, self.transcript.writer
@@ -178,7 +178,7 @@ class LongTexts(msgspec.Struct, weakref=True, eq=False):
 
 
 def without_idle_reader(tools: tuple[ToolSpec, ...], messages: Iterable[Message]) -> tuple[ToolSpec, ...]:
-    """An agent with no tools to work with gets `READER` only once a message points to it."""
+    """Withholds `READER` from an agent that has no tools to work with, until it is needed."""
     is_idle = all(tool.name in (ASK_PARENT, ASK_USER, READ_OVERFLOW) for tool in tools)
     if is_idle and not any(READ_OVERFLOW in message.content for message in messages):
         return tuple(tool for tool in tools if tool is not READER)
@@ -193,7 +193,7 @@ def copies_an_excerpt(call: ToolCall) -> bool:
 
 
 def fair_share(sizes: Iterable[int], total: float) -> int:
-    """The size to which the longest of these must be cut for all to fit in `total`."""
+    """Gives the size to which the longest of these must be cut for all to fit in `total`."""
     ascending = sorted(sizes)
     for done, size in enumerate(ascending):
         if size * (len(ascending) - done) > total:

@@ -70,7 +70,7 @@ class LoopCore:
     def start(
         self, plan: Plan, shared: Shared | None = None, prepare: Callable[[RunCore], None] | None = None
     ) -> RunCore:
-        """The run takes its first step once the last has drained."""
+        """Starts a run, which takes its first step once the last has drained."""
         if self.live:
             raise RuntimeError("this loop is still running: wait for its result, or steer it")
         settings, history, last = self._memory.settings, self.transcript.history, self.latest
@@ -204,7 +204,7 @@ class AgentLoop(Handle[LoopCore]):
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        """The conversation as the model last saw it, without the instructions."""
+        """This is the conversation as the model last saw it, without the instructions."""
         return self._core.transcript.history.view()
 
     def run(

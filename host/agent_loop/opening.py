@@ -20,14 +20,14 @@ from retinue.runs.cancel_scope import BLOCKED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Delegator
 from retinue.transcript.children import Delegated
-from retinue.transcript.history import RunState
+from retinue.transcript.run_state import RunState
 
 OUTPUT_RETRIES = 2
 FindDelegators = Callable[[], Awaitable[Sequence[Delegator]]]
 
 
 class Plan(NamedTuple):
-    """If no run is unfinished, `reply` starts a new one, and `resume` does only if there is unread mail.
+    """This is what a run is to do. With nothing unfinished, `reply` starts a run, and `resume` only for mail.
 
     `budget` is for this run alone. `admit` opens the transcript, and may turn the run back or amend its plan.
     """
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
 
 class Opening(msgspec.Struct):
-    """`owed` and `queued` are on record, and the bus of an earlier process had yet to bring them."""
+    """This is how a run began. `owed` and `queued` are on record, but no bus has brought them yet."""
 
     resumed: bool
     answer_format: AnswerFormat | None
@@ -51,7 +51,7 @@ class Opening(msgspec.Struct):
 async def begin(
     conversation: LoopConversation, plan: Plan, find_delegators: FindDelegators
 ) -> Opening | RunResult:
-    """A result, if there is nothing to go on with."""
+    """Opens a new run or resumes the old one. It gives a result if there is nothing to go on with."""
     run, memory, history = conversation.run, conversation.memory, conversation.history
     if memory.active or memory.draining:
         await _wait_for_earlier_runs(conversation)
@@ -104,7 +104,7 @@ async def _wait_for_earlier_runs(conversation: LoopConversation) -> None:
 
 
 def _has_loose_ends(conversation: LoopConversation) -> bool:
-    """A run that is cancelled while it resumes leaves calls and children that nothing works on."""
+    """Whether there are calls or children that nothing works on, as after a cancelled resume."""
     history = conversation.history
     left_over = history.calls or history.side_calls or history.children.unsettled()
     return bool(history.open_run or (left_over and not conversation.memory.draining))
@@ -142,31 +142,30 @@ async def _resume(
     plan = _on_stored_terms(run, plan, state.opened)
     run.denials, run.reported = state.denials, None if run.link else state.reported
     below = run.transcript.spent_below()
-    spent = add_spent(add_spent(state.inherited, state.spent), below)
-    run.ledger.carry_over(spent, add_spent(history.budgeted, below), state.agents)
+    run.ledger.carry_over(add_spent(state.total, below), add_spent(history.budgeted, below), state.agents)
     run.start_clock(state.worked)
     if not run.link:
-        await run.save()  # or a run that ends its process would never be seen to have been tried
+        await run.save()  # the try must be on record even if this run kills its process
     owed = await take_up(conversation, delegators)
     return Opening(True, run.link.answer_format if run.link else plan.answer_format, owed if run.bus else [])
 
 
 def postpone(conversation: LoopConversation, plan: Plan) -> None:
-    """Leave a prompt in the inbox, where the next run finds it. Only the user's plain text can go there."""
+    """Leaves a prompt in the inbox, where the next run finds it. Only the user's plain text can go there."""
     if all(each == Message("user", each.content, attachments=each.attachments) for each in plan.messages):
         for message in plan.messages:
             conversation.post(message.content, attachments=message.attachments, **_terms(plan))
 
 
 def _terms(plan: Plan) -> dict[str, Any]:
-    """What the run is held to, as it is stored."""
+    """Gives the run's budget and type of answer, as they are stored."""
     form = plan.answer_format
     terms = {"budget": dataclasses.asdict(plan.budget)} if plan.budget else {}
     return {"output": form.schema, "validates": form.validates, **terms} if form else terms
 
 
 def _on_stored_terms(run: RunCore, plan: Plan, stored: r.RunOpened | r.Posted) -> Plan:
-    """The run is held to the stored budget and type of answer, unless the plan has its own."""
+    """Holds the run to the stored budget and type of answer, unless the plan has its own."""
     if stored.budget and plan.budget is None:
         plan = plan._replace(budget=Budget(**stored.budget))
         run.ledger.limit_to(plan.budget)

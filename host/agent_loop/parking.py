@@ -38,7 +38,7 @@ def _put_back(bus: BusCore, arrivals: Future[tuple[Deliverable, ...]]) -> None:
 
 
 async def park(run: RunCore, bus: BusCore, settings: LoopSettings, mail: "asyncio.Future[None]") -> bool:
-    """Wait for an arrival, or for `mail`. True if instead the bus is quiet."""
+    """Waits for an arrival, or for `mail`. Gives True if instead the bus is quiet."""
     for scope in run.scopes:
         scope.turn_ended()
     state: m.BusState = await bus.survey(_AWAITED_NAMED)

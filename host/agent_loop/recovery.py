@@ -19,7 +19,7 @@ from retinue.transcript.history import History
 
 
 async def start_afresh(conversation: LoopConversation, delegators: Sequence[Delegator]) -> None:
-    """Before a new run: the old children are settled, the old calls closed, and what is owed is said."""
+    """Prepares a new run: settles the old children, closes the old calls, and says what is owed."""
     history = conversation.history
     for child in history.children.unsettled():
         await _settle(conversation.run, child, _delegator_of(child, delegators))
@@ -32,7 +32,7 @@ async def start_afresh(conversation: LoopConversation, delegators: Sequence[Dele
 
 
 async def take_up(conversation: LoopConversation, delegators: Sequence[Delegator]) -> list[Delegated]:
-    """The same run goes on. A child whose call is still open is resumed when that call is made again.
+    """Resumes the same run's children, except those whose call is still open, which that call resumes.
 
     Gives the children whose ends are on record, and have yet to be heard.
     """
@@ -118,7 +118,7 @@ def kept_worktree(child: Delegated) -> str | None:
 
 
 def _final_answer(history: History) -> str | None:
-    """The child may have finished in the moment before its parent, or even its own run, could record that."""
+    """Finds the answer of a child that finished just before its parent, or it, could record that."""
     run, messages = history.run, history.window.messages
     assert run is not None
     if run.closed and run.closed.outcome != "cancelled":

@@ -12,7 +12,7 @@ from retinue.protocol.names import TASK_ANSWER, TASK_WAIT
 from retinue.runs.calls import LimitReached
 from retinue.tools.base import matches
 from retinue.tools.repair import repair_call
-from retinue.transcript.history import TRUNCATED
+from retinue.transcript.run_state import TRUNCATED
 
 MALFORMED = Origin(kind="malformed-call")
 _MOST_IN_A_ROW = 3

@@ -51,7 +51,7 @@ class Requester:
         self._waited = pause.until - pause.since if pause else 0.0  # for an outage to end
 
     async def ask(self, backends: Sequence[Backend], request: Request) -> Reply:
-        """An overflow is raised only if no later backend may have a larger window."""
+        """Tries each backend in turn. It raises an overflow only if no later one may have a larger window."""
         run = self._run
         if run.hooks:
             request = await hooks.before_request(run, request)
@@ -81,7 +81,7 @@ class Requester:
             self._waited, self.caps = self._waited + run.loop.time() - began, run.ledger.caps()
 
     async def _wait_out(self, least: float, most: float, reason: str) -> None:
-        """It counts towards no deadline. A long wait is a record, so that its tree can sleep."""
+        """Pauses for an outage, outside all deadlines. A long pause is recorded, so the tree can sleep."""
         world = world_of(self._run.loop)
         pause = max(least, min(1 + self._waited / 4, LONGEST_OUTAGE_PAUSE))
         if (pause := min(pause * (1 + world.random() / 4), most)) >= WORTH_SLEEPING:
@@ -91,7 +91,7 @@ class Requester:
             await asyncio.sleep(pause)
 
     def _in_order(self, backends: Sequence[Backend]) -> Iterator[Backend]:
-        """One that keeps failing comes last, except when it is due to be probed."""
+        """Puts a backend that keeps failing last, except when it is due to be probed."""
         loop, passed_over = self._run.loop, []
         for backend in backends:
             health = Health.of(backend, loop)
@@ -102,12 +102,12 @@ class Requester:
         yield from passed_over
 
     def _is_down(self, error: BackendError) -> bool:
-        """A model that had begun to answer is not down, and asking it for an hour would be paid for."""
+        """Whether the backend is down. One that had begun to answer is not, and retries would cost money."""
         is_down = not (self._spoke or error.spent) if error.down is None else error.down
         return is_down and error.kind in _MAY_PASS
 
     def _may_outlast(self, error: BackendError) -> bool:
-        """An address at which no model has ever answered is more likely wrong than down."""
+        """Whether to wait for the backend. An address that has never answered is likely just wrong."""
         if self._aside or not (self._limits.max_retries and self._limits.outage_timeout):
             return False
         return self._is_down(error) and bool(error.down or self._traffic.health.has_answered or self._waited)
@@ -198,7 +198,7 @@ class Requester:
         raise error
 
     def _note_price(self, spent: Spent) -> None:
-        """One reply that lost its usage on the way does not make a model with a price unpriced."""
+        """Tells the caps of a model that has no price. One reply that lost its usage does not count."""
         health = self._traffic.health
         health.has_price = health.has_price or spent.cost is not None
         for cap in self.caps if spent.cost is None else ():
@@ -214,7 +214,7 @@ class Requester:
                 self._run.publish(Token(text))
 
     def _check_silence(self) -> None:
-        """A local server that is busy with our other requests has this one in its queue."""
+        """Gives up on a silent backend, unless it is a local server that is busy with our other requests."""
         left = self._traffic.progress_at + self._timeout - self._run.loop.time()
         if left > 0 and getattr(self.backend, "local", False) and not self._spoke:
             self._silence.start(left, self._check_silence)

@@ -40,7 +40,7 @@ from retinue.runs.parts import Delegator, Workflow
 from retinue.stores.base import TranscriptError
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
-from retinue.transcript.history import TRUNCATED
+from retinue.transcript.run_state import TRUNCATED
 
 MAX_FUTILE_ROUNDS = 5  # in a row, in which it only asks for children and none starts
 _MAX_REFUSALS = 40
@@ -48,7 +48,7 @@ _MAX_ROOT_SENT_BACK = 8
 
 
 class Rounds:
-    """The body of a run. `runs.parts.Rounds` says what its public methods are for.
+    """This is the body of a run. `runs.parts.Rounds` says what its public methods are for.
 
     After a restart, `_replayed` has the calls that are made again, and `_interrupted` those of them that may
     already have had an effect. `_mail` is what the run waits on while it has nothing to do.
@@ -200,7 +200,7 @@ class Rounds:
                 self.new_round().take_up_aside(known)
 
     async def _compact(self) -> bool:
-        """Whether the run is done. It is not if a message has come meanwhile, even if no summary was made."""
+        """Summarises all, and gives whether the run is done. It is not if a message has come meanwhile."""
         history = self._conversation.history
         try:
             await Compactor(self._conversation).summarise_all()
@@ -363,7 +363,7 @@ class Rounds:
             conversation.add_notice("cut-off-call", wording.CUT_OFF)
 
     async def _last_words(self, reason: str, detail: str) -> NoReturn:
-        """One more request, with no tools, so that what the agent has found comes back."""
+        """Makes one more request, with no tools, so that what the agent has found comes back."""
         conversation = self._conversation
         conversation.close_calls((), "", wording.at_limit(detail))
         try:
@@ -391,7 +391,7 @@ class Rounds:
         return bool(history.inbox) or not quiet
 
     async def _answer(self, last: Message) -> RunResult | None:
-        """None if the model has been sent back to work."""
+        """Checks the model's answer and gives the result, or None if the model has been sent back to work."""
         conversation, link = self._conversation, self._run.link
         state, result = conversation.history.run, self._result("completed")
         if not (last.content.strip() or (state and state.text_is_cut)):

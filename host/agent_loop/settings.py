@@ -20,7 +20,7 @@ Compact = bool | Backend | Summarise
 
 
 class Limits(msgspec.Struct, frozen=True, gc=False):
-    """Times are in seconds, and `context_window` in tokens."""
+    """These bound one loop. Times are in seconds, and `context_window` in tokens."""
 
     max_rounds: int = 100
     max_identical_calls: int = 5

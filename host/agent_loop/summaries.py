@@ -68,7 +68,7 @@ async def _ask(
 
 
 def _within(messages: Sequence[Message], size: float) -> str:
-    """The longest lose their middles. The first, an earlier summary or the prompt, is spared more."""
+    """Fits messages in `size` by cutting middles. The first, an earlier summary or the prompt, loses less."""
     texts = [wording.quoted(message, wording.said_in(message)) for message in messages]
     spared = min(len(texts[0]), int(size / 4))
     share = fair_share([len(texts[0]) - spared, *map(len, texts[1:])], size - spared - 2 * len(texts))
@@ -76,7 +76,7 @@ def _within(messages: Sequence[Message], size: float) -> str:
 
 
 def _ends(text: str, size: int) -> str:
-    """The end goes on in the line where the start stops, so it cannot begin a line of its own."""
+    """Keeps both ends. They are joined within a line, so that the end cannot pose as a new speaker."""
     if len(text) <= size:
         return text
     tail = max(0, size // 3)

@@ -42,14 +42,14 @@ _read_json = json.JSONDecoder(strict=False).raw_decode  # not strict: models put
 
 
 class TextCalls(NamedTuple):
-    """The calls have no ids. With none, the text only looks like a call, and the model is asked again."""
+    """These calls have no ids. With none, the text only looks like a call, and the model is asked again."""
 
     calls: tuple[ToolCall, ...]
     rest: str
 
 
 def calls_in_text(text: str, tools: Mapping[str, ToolSpec]) -> TextCalls | None:
-    """None for an ordinary answer."""
+    """Finds the calls in a reply, or gives None for an ordinary answer."""
     if (command := _COMMAND.fullmatch(text.strip())) and command[1] in tools:
         keys = tools[command[1]].parameters.get("required") or ()
         written = {"name": command[1], "arguments": dict.fromkeys(keys, command[2])}
@@ -113,7 +113,7 @@ def _wrapped(text: str, tools: Mapping[str, ToolSpec]) -> TextCalls | None:
 
 
 def _announced(text: str, tools: Mapping[str, ToolSpec]) -> TextCalls | None:
-    """A reply that says what it will do, and ends with the call in no wrapper, is not an answer."""
+    """Notices a reply that says what it will do and ends with a bare call, since that is no answer."""
     start = text.rfind("```", 0, -3) if text.endswith("```") else text.rfind("\n{")
     if start <= 0:
         return None
@@ -147,7 +147,7 @@ def _begins_call(text: str, start: int, tools: Mapping[str, ToolSpec]) -> bool:
 
 
 def _read(text: str, start: int) -> tuple[list[Any], int]:
-    """The values that are written from `start` on, in any of three notations, and where they end."""
+    """Reads the values that are written from `start` on, in any of three notations, and gives their end."""
     if tag := _FUNCTION_TAG.match(text, start):
         return _read_tags(text, tag)
     if _PYTHON_CALL.match(text, start):
@@ -163,7 +163,7 @@ def _read(text: str, start: int) -> tuple[list[Any], int]:
 
 
 def _read_object(text: str, start: int) -> tuple[Any, int]:
-    """Models lose count of braces. A closing tag shows that the call was not cut off, so one is added."""
+    """Reads JSON. Models lose count of braces, so one is added if a tag shows that the call is whole."""
     try:
         return _read_json(text, start)
     except json.JSONDecodeError as error:
@@ -174,7 +174,7 @@ def _read_object(text: str, start: int) -> tuple[Any, int]:
 
 
 def _read_tags(text: str, tag: re.Match[str]) -> tuple[list[Any], int]:
-    """`<function=NAME>` holds JSON (Llama) or `<parameter=KEY>` tags (Qwen)."""
+    """Reads `<function=NAME>`, which holds JSON (Llama) or `<parameter=KEY>` tags (Qwen)."""
     end = text.index("</function>", tag.end())
     body = text[tag.end() : end].strip()
     arguments, position = _read_json(body) if body.startswith("{") else ({}, 0)
@@ -186,7 +186,7 @@ def _read_tags(text: str, tag: re.Match[str]) -> tuple[list[Any], int]:
 
 
 def _read_python(text: str, start: int) -> tuple[list[Any], int]:
-    """`name(key="value")`, or a list of such."""
+    """Reads `name(key="value")`, or a list of such calls."""
     source = text[start : start + _MAX_PYTHON_CHARS].partition("</")[0].rstrip()
     parsed = ast.parse(source, mode="eval").body
     values = []
@@ -199,7 +199,7 @@ def _read_python(text: str, start: int) -> tuple[list[Any], int]:
 
 
 def _parts(value: Any) -> tuple[str, Any] | None:
-    """The name and arguments of a value that has the shape of a call."""
+    """Gives the name and arguments of a value that has the shape of a call."""
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
     if not isinstance(value, dict) or not value.keys() <= _CALL_KEYS:
@@ -210,7 +210,7 @@ def _parts(value: Any) -> tuple[str, Any] | None:
 
 
 def _is_call_without_wrapper(value: Any, tools: Mapping[str, ToolSpec]) -> bool:
-    """Stricter than in a wrapper, since an answer may be JSON with a `name`."""
+    """Is stricter than for a call in a wrapper, since an answer may be JSON with a `name`."""
     parts = _parts(value)
     if parts is None or parts[1] is None or not tools:
         return False
@@ -218,7 +218,7 @@ def _is_call_without_wrapper(value: Any, tools: Mapping[str, ToolSpec]) -> bool:
 
 
 def _checked(values: list[Any], tools: Mapping[str, ToolSpec]) -> tuple[ToolCall, ...]:
-    """All the calls, or none if any of them names no offered tool or does not fit its schema."""
+    """Gives all the calls, or none if any of them names no offered tool or does not fit its schema."""
     if len(values) > MAX_CALLS:
         return ()
     calls = []

@@ -23,7 +23,7 @@ from retinue.runs.parts import Order
 from retinue.tools.base import execute_safely, matches
 from retinue.tools.later import late_result
 from retinue.tools.policy import denied_by_hook
-from retinue.transcript.history import OpenCall
+from retinue.transcript.run_state import OpenCall
 from retinue.transcript.wording import OUTCOME_UNKNOWN as INTERRUPTED
 
 _QUICK_ANSWER = 0.1  # seconds in which a prompt may be answered before its call is set aside for a message
@@ -31,7 +31,7 @@ _QUICK_ANSWER = 0.1  # seconds in which a prompt may be answered before its call
 
 @dataclass(slots=True)
 class _Flight:
-    """A batch under way. It has a task of its own, so a tool that will not stop cannot hold back the run."""
+    """This is a batch under way. It has its own task, so a tool that will not stop cannot hold up the run."""
 
     calls: Sequence[OpenCall]
     batch: CallBatch
@@ -57,7 +57,7 @@ class _Flight:
                 timer.cancel()
 
     def end(self) -> list[ToolResult] | None:
-        """Its results, if it has returned. If not, it is stopped."""
+        """Gives its results if it has returned, and otherwise stops it."""
         task = self.task
         returned = task.done() and not task.cancelled() and not task.exception()
         self.is_late = self.is_late and not returned  # it may return in the very turn of its deadline
@@ -88,7 +88,7 @@ class ToolRound:
         self.attempted = 0
 
     async def execute(self, remark: str = "") -> None:
-        """`remark` follows the last result."""
+        """Runs the batches in order, and adds `remark` to the last result."""
         batches = _batches(self._conversation.history.calls.values(), self._settings.concurrent_tools)
         for calls in batches:
             check_may_go_on(self._run)
@@ -99,7 +99,7 @@ class ToolRound:
                 return
 
     def hurry(self) -> None:
-        """The person has spoken, or a child has asked."""
+        """Wakes the batch in flight, since the person has spoken or a child has asked."""
         if self._flight:
             self._flight.batch.wake()
 
@@ -112,7 +112,7 @@ class ToolRound:
         return flight
 
     async def _execute_batch(self, calls: Sequence[OpenCall], remark: str) -> bool:
-        """False if it is past its deadline or set aside. It goes on then, so no later call may start."""
+        """Gives False if the batch is late or set aside. It may still be running, so no other may start."""
         flight = self._flight = self._launch(calls)
         is_set_aside = False
         try:
@@ -184,7 +184,7 @@ class ToolRound:
         return flight
 
     async def run_aside(self, call: ToolCall, order: Order) -> r.CallEnded:
-        """A call that code makes. If a restart cut it short, it is taken up where it was."""
+        """Runs a call that code makes. If a restart cut it short, it is taken up where it was."""
         run, side_calls = self._run, self._conversation.history.side_calls
         check_not_stopped(run)
         if is_new := call.id not in side_calls:
@@ -277,7 +277,7 @@ class ToolRound:
         return result
 
     async def _clear(self, known: OpenCall, batch: CallBatch) -> ToolCall | ToolResult:
-        """The call as it is to run, or its result if it is not to."""
+        """Gives the call as it is to run, or its result if it is not to run."""
         call = known.cleared or known.call
         if unhooked := self._unhooked(known, batch):
             if known.cleared and self._settings.asks_first:
@@ -301,7 +301,7 @@ class ToolRound:
         return call
 
     def _unhooked(self, known: OpenCall, batch: CallBatch) -> ToolCall | None:
-        """The call as this host's hooks have yet to see it. None if they have, or it has started."""
+        """Gives the call that this host's hooks must see, or None if they have seen it or it has started."""
         if known.started or known.child or known.done:
             return None
         if known.cleared:
@@ -334,7 +334,7 @@ class ToolRound:
 
 
 def _batches(calls: Collection[OpenCall], concurrent: Sequence[str]) -> list[list[OpenCall]]:
-    """Neighbours that may run at once share a batch."""
+    """Groups the calls, so that neighbours which may run at once share a batch."""
     names = {each.call.name for each in calls} - {READ_OVERFLOW}
     together = {name for name in names if matches(name, concurrent)}
     batches: list[list[OpenCall]] = []

@@ -14,7 +14,7 @@ _PATIENCE = 120.0  # seconds: it must outlast a quota by the minute
 
 
 class Health(msgspec.Struct):
-    """It lasts as long as its backend. `failures` counts the attempts in a row that found that down."""
+    """This lasts as long as its backend. `failures` counts the attempts in a row that found it down."""
 
     has_answered: bool = False
     has_price: bool = False
@@ -23,7 +23,7 @@ class Health(msgspec.Struct):
 
     @staticmethod
     def of(backend: object, loop: asyncio.AbstractEventLoop) -> "Health":
-        """It is found by identity, since an application's backend need not be hashable."""
+        """Finds a backend's health by identity, since an application's backend need not be hashable."""
         if (health := _HEALTH.get(key := id(backend))) is None:
             health = _HEALTH[key] = Health()
             try:
@@ -44,7 +44,7 @@ class Health(msgspec.Struct):
 
 
 class Traffic:
-    """The requests under way from one event loop. After a 429 they pause together, and fewer go at once."""
+    """One loop's requests to one backend. After a 429 they pause together, and fewer go at once."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, backend: object) -> None:
         self._loop, self._backend, self.health = loop, backend, Health.of(backend, loop)
@@ -62,7 +62,7 @@ class Traffic:
         return traffic
 
     def part(self) -> None:
-        """It ends a turn of the loop after its last request, so that a burst of quick ones shares it."""
+        """Counts a request as over. The traffic lasts one more turn, so that a burst can share it."""
         self._users -= 1
         if not (self._users or self._is_ending or self._loop.is_closed()):
             self._is_ending = True
@@ -81,7 +81,7 @@ class Traffic:
         return True
 
     async def enter(self, tree: Gate | None, party: object) -> None:
-        """The tree's place is taken last, and given back if a 429 came meanwhile: it is held only to send."""
+        """Waits for a place. The tree's is held only to send, so it comes last, and a 429 gives it back."""
         while True:
             await self._gate.enter(party)
             try:
@@ -111,7 +111,7 @@ class Traffic:
             self._gate.limit = min(self._most, limit + 1 / (limit * _SUCCESSES_PER_STEP))
 
     def refused(self, sent_at: float) -> None:
-        """Called while the request still counts as in flight."""
+        """Learns from a 429. The request must still count as in flight."""
         self._gate.limit = max(1, min(self._gate.limit, self._in_flight - 1))
         if not self.pauses_in_vain:
             self._refusing_since = sent_at

@@ -13,6 +13,7 @@ from retinue.display import keyboard, text
 from retinue.display.chat_screen import ChatScreen
 from retinue.display.progress import can_redraw
 from retinue.hosting.conversations.chat import Chat
+from retinue.hosting.conversations.looking import history_of
 from retinue.protocol import AnyEvent, Attachment
 from retinue.runs.run import Run, run_of
 from retinue.stores.base import TranscriptError
@@ -66,7 +67,7 @@ class _Talk:
 
     @property
     def history(self) -> History:
-        return core_of(self._chat).history()
+        return history_of(core_of(self._chat))
 
     @property
     def _live(self) -> Run | None:

@@ -13,7 +13,7 @@ from typing import Any
 from retinue.cli.streams import UsageError
 from retinue.display.recorded import Recording
 from retinue.display.stored import read_stored
-from retinue.hosting.conversations.asking import status_of
+from retinue.hosting.conversations.looking import status_of
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import Status
 from retinue.protocol.records import Payload, SessionOpened

@@ -21,7 +21,7 @@ _KEY_IN_ERROR = re.compile(r"`\$\.([\w-]+)|required field `([\w-]+)`")
 
 
 class BadCall(Exception):
-    """Its message is the call's error result."""
+    """A call is refused. The message is its error result."""
 
 
 class TaskArguments(msgspec.Struct, rename="kebab"):
@@ -43,7 +43,7 @@ class AnswerArguments(AgentIdArguments):
 
 @functools.cache
 def _schema_of(kind: type) -> dict[str, Any]:
-    """Without the keywords that only add tokens."""
+    """Derives a struct's schema, without the keywords that only add tokens."""
     derived = msgspec.json.schema(kind)["$defs"][kind.__name__]
     properties = {
         key: {"type": "string"}
@@ -59,7 +59,7 @@ def _schema_of(kind: type) -> dict[str, Any]:
 
 
 def declare(name: str, description: str, kind: type, changes: dict[str, Any] | None = None) -> ToolSpec:
-    """`changes` add to an argument's schema, or with `None` leave it out."""
+    """Declares a tool. `changes` add to an argument's schema, or with `None` leave it out."""
     schema, changes = _schema_of(kind), changes or {}
     kept = {
         key: each | changes.get(key, {})
@@ -70,7 +70,7 @@ def declare(name: str, description: str, kind: type, changes: dict[str, Any] | N
 
 
 def read(call: ToolCall, kind: type[A]) -> A:
-    """Unknown keys are refused first. `reason` is let through, since some hosts add it to every call."""
+    """Reads a call's arguments. It refuses unknown keys but `reason`, which some hosts add to every call."""
     properties = _schema_of(kind)["properties"]
     try:
         arguments = decode_object(call.arguments or "{}")
@@ -93,7 +93,7 @@ def unless_blank(text: str) -> str | None:
 
 
 def read_control(call: ToolCall) -> m.Control:
-    """A call of `task_wait`, `task_stop` or `task_answer`."""
+    """Reads a call of `task_wait`, `task_stop` or `task_answer`."""
     if call.name != TASK_ANSWER:
         agent_id = read(call, AgentIdArguments).agent_id.strip()
         return m.Wait(call.id, agent_id) if call.name == TASK_WAIT else m.Halt(call.id, agent_id)

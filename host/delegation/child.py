@@ -36,7 +36,7 @@ _UNSTOPPABLE = RunResult("failed", reason="unstoppable")
 
 
 class Home(Protocol):
-    """The run scope that a child belongs to."""
+    """This is what a child needs of the run scope that it belongs to."""
 
     id: int
     port: Port
@@ -48,7 +48,7 @@ class Home(Protocol):
 
 
 class Asked(msgspec.Struct):
-    """A child's open question. `asked_in` is the key of the child's call that asks."""
+    """This is a child's open question. `asked_in` is the key of the child's call that asks."""
 
     question: m.Question
     child: "Delegation"
@@ -59,7 +59,7 @@ class Asked(msgspec.Struct):
 
 
 class Delegation(Reported):
-    """A dialect says how to `spawn` it."""
+    """This is one generation of one child. A dialect's subclass says how to `spawn` it."""
 
     home: Home
     context: contextvars.Context
@@ -78,12 +78,12 @@ class Delegation(Reported):
     # For dialects
 
     def spawn(self) -> Any:
-        """Something with `run` and `session_path`, or an awaitable of it."""
+        """Builds the child: something with `run` and `session_path`, or an awaitable of that."""
         raise NotImplementedError
 
     @property
     def attachments(self) -> tuple[Attachment, ...]:
-        """The attachments in the parent's conversation that the brief names."""
+        """Gives the attachments in the parent's conversation that the brief names."""
         return named_in(self.prompt, self.parent.transcript.history.window.messages) if self.parent else ()
 
     @property
@@ -91,7 +91,7 @@ class Delegation(Reported):
         return False
 
     async def wrap_up(self) -> None:
-        """Work to do between the result and its report, on every way out but a suspend."""
+        """Does any work between the result and its report, on every way out but a suspend."""
 
     def forgotten(self) -> None:
         """Is called once the child has been refused, or has drained."""
@@ -152,7 +152,7 @@ class Delegation(Reported):
         self._check_drained()
 
     def _conclude_unstarted(self) -> None:
-        """One that was to be resumed may have worked before the restart."""
+        """Ends a child that never ran here. One that was to be resumed may have worked earlier."""
         self._conclude(_INTERRUPTED if self.earlier and self.earlier.spawn else _NEVER_STARTED, "error")
 
     def _spawn_failed(self, fault: str) -> None:
@@ -225,7 +225,7 @@ class Delegation(Reported):
         self._send(m.Wedged)
 
     def give_up(self, fault: str | None = None) -> None:
-        """Report now, whatever is still going on. There is no text for a hook to remove."""
+        """Reports the child's end now, whatever is still going on. There is no text for a hook to remove."""
         if self.verdict is None:
             result = RunResult("failed", reason="internal-error", detail=fault) if fault else _UNSTOPPABLE
             if self.hooks and self.ending is None and not self.home.port.closed:
@@ -236,7 +236,7 @@ class Delegation(Reported):
             self._report(result)
 
     def abort(self) -> list[str]:
-        """The system is gone, and the event loop may be too."""
+        """Gives up on the child because the system is gone. The event loop may be gone too."""
         self.cancel_scope.stop()
         if self._grace:
             self._grace.cancel()
@@ -271,7 +271,7 @@ class Delegation(Reported):
         self._report(result)
 
     def _report(self, result: RunResult) -> None:
-        """The first end is the one end. A real answer that follows a giving up is still worth a turn."""
+        """Reports the end, once. A real answer that comes after a giving up is still sent as a turn."""
         if self.verdict is None:
             self._settle(result)
         elif result.outcome == "completed" and self.operation and not self.order and self._is_awaited:

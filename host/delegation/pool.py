@@ -27,7 +27,7 @@ class Pool:
         self.by_id: dict[str, Delegation] = {}
 
     def cancel_children(self) -> Future[int]:
-        """From any thread."""
+        """Stops every child, and gives their number. Any thread may call it."""
         children = self.children.copy()
         for key, child in children.items():
             child.cancel_scope.stop()
@@ -38,7 +38,7 @@ class Pool:
         )
 
     def agents(self, convert: Callable[[list[LiveAgent]], T]) -> Future[T]:
-        """From any thread."""
+        """Gives `convert` of the list of children. Any thread may call it."""
         return self._once_ruled_on(
             lambda: convert([child.listing() for child in self.children.values() if child.admitted]),
             convert([]),
@@ -50,7 +50,7 @@ class Pool:
         return self.port.request("composer", ping, False, lambda is_open: read() if is_open else if_closed)
 
     def pending_questions(self) -> Future[list[PendingQuestion]]:
-        """From any thread."""
+        """Lists the open questions. Any thread may call it."""
         scopes = tuple({child.home.id for child in self.children.copy().values()})
         return self.port.request("composer", m.ListQuestions(self.rules.id, scopes), (), list)
 

@@ -25,7 +25,7 @@ NO_QUESTION = -1
 
 
 class Questions:
-    """`open` has them by token. `bus` is 0 for a scope that has none."""
+    """Keeps the `open` questions by their tokens. `bus` is 0 for a scope that has none."""
 
     def __init__(self, port: Port, scope: int, bus: int, run: RunCore | None) -> None:
         self._port, self._scope, self._bus, self._run = port, scope, bus, run
@@ -35,7 +35,7 @@ class Questions:
     # Asking
 
     def ask(self, child: Delegation, message: str, schema: Any) -> Future[QuestionOutcome]:
-        """From any thread."""
+        """Puts a child's question to its parent. Any thread may call it."""
         try:
             schema_text = _checked(message, schema)
         except ValueError as refusal:
@@ -48,9 +48,8 @@ class Questions:
                 kept.add_done_callback(lambda outcome: promise.resolve(outcome.get()))
             elif child.ending or child.asked:
                 promise.resolve(cancelled(AGENT_ENDED if child.ending else ALREADY_ASKING))
-            elif (
-                child.order and not self._bus
-            ):  # its parent has no model, or no way to reach it during a call
+            elif child.order and not self._bus:
+                # Its parent has no model, or no way to reach it during a call.
                 relay = functools.partial(child.order.relay, child.agent_id, message, schema, asked_in)
                 relayed = child.context.copy().run(spawn, self._port.loop, relay)
                 relayed.add_done_callback(lambda _: promise.resolve(_outcome_or_cancel(relayed)))
@@ -104,7 +103,7 @@ class Questions:
             self._record_question(question, call_id, None)
 
     def listed(self, token: int) -> None:
-        """The model may answer on the strength of one line, before the question's turn has come."""
+        """Notes a question that the model has seen in one line, and may answer before its full text."""
         if asked := self.open.get(token):
             self._note_seen(asked, None)
 
@@ -140,7 +139,7 @@ class Questions:
     # Closing
 
     def meant(self, child: Delegation | None) -> int:
-        """The question that an answer given now is for. A repeated answer must not reach the next one."""
+        """Gives the question that an answer is for, so that a repeated answer cannot reach the next one."""
         if child and child.question_seen:
             return child.question_seen
         return child.asked.question.token if child and child.asked else NO_QUESTION
@@ -180,7 +179,7 @@ def _decoded(text: str | None) -> Any:
 
 
 def _outcome_or_cancel(relayed: Future[QuestionOutcome]) -> QuestionOutcome:
-    """Passing a question on ends with the code that does it, or with its budget."""
+    """Gives a cancel if the code that passed the question on has ended, or its budget has."""
     try:
         return relayed.get()
     except (Exception, asyncio.CancelledError):

@@ -31,7 +31,7 @@ class Quota:
                 self._started.update(model=state.agents - sum(state.agents_by.values()), **state.agents_by)
 
     def take(self, run: RunCore, child: Delegation) -> str | None:
-        """Count a new child of `run`, or give the reason for refusing it."""
+        """Counts a new child of `run`, or gives the reason for refusing it."""
         limit, default = run.ledger.agent_limit_reached(), DEFAULT_CAPS.get(_starter(child))
         if limit is None and self.has_defaults and default and self._started[_starter(child)] >= default:
             limit = default
@@ -51,7 +51,7 @@ def _starter(child: Delegation) -> str:
 
 
 def note_refusal(run: RunCore, child: Delegation, reason: str) -> None:
-    """List a child that a limit refused in the result's `denials`."""
+    """Lists a child that a limit refused in the result's `denials`."""
     order = {"agent-type": child.agent_type, "prompt": excerpt(child.prompt, EXCERPT_LIMIT)}
     arguments = msgspec.json.encode(order).decode()
     run.note_denial(Denial(child.tool, arguments, reason, run.link.agent_id if run.link else None))

@@ -19,7 +19,7 @@ State = Literal["queued", "starting", "working", "asking", "draining", "wedged",
 
 
 class Spec(msgspec.Struct, frozen=True):
-    """What a child is started with. `terms` are those of a host's agent.
+    """A child is started with this. `terms` are those of a host's agent.
 
     With `agent_id`, it is a new generation of an agent that has ended. With `earlier`, it is the very
     generation that a restart cut short.
@@ -37,7 +37,7 @@ class Spec(msgspec.Struct, frozen=True):
 
 
 class Reported(Link[RunCore]):
-    """One generation of one child, as its parent knows it. A dialect may word its end differently."""
+    """This is one generation of a child, as its parent knows it. A dialect may word its end differently."""
 
     order: Order | None = None  # if code has started it
     operation: str | None = None  # on its parent's bus
@@ -52,7 +52,7 @@ class Reported(Link[RunCore]):
     # For dialects
 
     def remarks(self) -> list[str]:
-        """What the parent should know of the child's work, beside its answer."""
+        """Lists what the parent should know of the child's work, beside its answer."""
         return []
 
     def word_result(self, result: RunResult) -> str:
@@ -83,7 +83,7 @@ class Reported(Link[RunCore]):
     # Records
 
     def _record_spawn(self, path: str) -> None:
-        """The path is relative where it can be, so that a transcript can be moved with its children's."""
+        """Records the start. The path is relative if it can be, so that a tree's files can be moved."""
         own = path and self.parent and self.parent.transcript.path
         if own and path.startswith(f"{own}.d{os.sep}"):
             path = path.removeprefix(f"{os.path.dirname(own)}{os.sep}")

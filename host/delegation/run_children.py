@@ -23,7 +23,7 @@ from retinue.system.future import Future, Promise
 
 
 class RunChildren:
-    """It keeps its run from draining until the actors have closed it, and lasts while any child does."""
+    """Keeps its run from draining until the actors have closed the scope, and lasts while any child does."""
 
     def __init__(self, pool: Pool, run: RunCore | None) -> None:
         self.pool, self.run, self.port, self.rules = pool, run, pool.port, pool.rules
@@ -67,7 +67,7 @@ class RunChildren:
     async def submit(
         self, calls: Sequence[Delegation | m.Control], hooks: ParkHooks
     ) -> tuple[m.Verdict, ...]:
-        """Cancelling the awaiter abandons the batch."""
+        """Sends the composer a batch, and waits for its verdicts. Cancelling the wait abandons the batch."""
         key = self.port.new_id()
         batch = self._batches[key] = PendingBatch(self.run, calls, hooks)
         inbox = self.run.transcript.history.inbox.values() if self.run else ()
@@ -214,7 +214,7 @@ class RunChildren:
         self._send(m.Hurry(self.id))
 
     def leave_bus(self) -> None:
-        """An answer that is already on its way keeps its operation, and so reaches the next run."""
+        """Closes the running children's operations. An answer on its way keeps its own, for the next run."""
         for child in self.children.values():
             if self.bus and child.operation and child.verdict is None:
                 self.bus.send(m.Settle(self._bus_id, child.operation))

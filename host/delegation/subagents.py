@@ -38,7 +38,7 @@ from retinue.transcript.children import Delegated
 
 @dataclass(frozen=True)
 class AgentType:
-    """A kind of child that a model may ask for. `extras` is the host's own, and reaches `spawn` untouched.
+    """A model may ask for this kind of child. `extras` is the host's own, and reaches `spawn` untouched.
 
     With `output`, a type or a JSON Schema, the child's answer must be JSON that fits. It is told
     what is wrong, and gets `output_retries` further tries.
@@ -61,7 +61,7 @@ class AgentType:
 
 
 class SpawnSpec(msgspec.Struct, frozen=True):
-    """What `spawn` is asked to build. `attachments` are those of the parent's that `prompt` names."""
+    """This is what `spawn` is to build. `attachments` are those of the parent's that `prompt` names."""
 
     agent_id: str
     type: AgentType
@@ -71,7 +71,7 @@ class SpawnSpec(msgspec.Struct, frozen=True):
 
 
 class Child(msgspec.Struct, frozen=True):
-    """What `spawn` returns: a started run, and where its transcript is, if it has one."""
+    """`spawn` returns this: a started run, and where its transcript is, if it has one."""
 
     run: Run
     session_path: str | os.PathLike[str] = ""
@@ -208,7 +208,7 @@ class Subagents:
     async def execute_tool_calls(
         self, calls: Sequence[ToolCall], *, run: Run | None = None
     ) -> list[ToolResult]:
-        """`run` is the parent, by default the current run."""
+        """Run a model's calls. `run` is the parent, by default the current run."""
         return await self._tools.execute_tool_calls(calls, core_of(run))
 
     def post_question(
@@ -226,14 +226,14 @@ class Subagents:
         return self._pool.cancel_children()
 
     def live_agents(self) -> Future[list[LiveAgent]]:
-        """The children that have not drained, in order of admission."""
+        """List the children that have not drained, in order of admission."""
         return self._pool.agents(list)
 
     def owned_count(self) -> Future[int]:
         return self._pool.agents(len)
 
     def live_count(self) -> Future[int]:
-        """The children that hold a slot: all but the wedged."""
+        """Count the children that hold a slot: all but the wedged."""
         return self._pool.agents(lambda agents: sum(not agent.wedged for agent in agents))
 
 

@@ -34,7 +34,7 @@ from retinue.runs.parts import Order
 from retinue.system.future import on_loop
 from retinue.tools.base import Provider, execute_safely
 from retinue.transcript.children import Delegated
-from retinue.transcript.history import OpenCall
+from retinue.transcript.run_state import OpenCall
 
 Step = Delegation | m.Control | ToolResult  # what a call comes to: something for the actors, or its result
 
@@ -49,14 +49,14 @@ def control_tools(background: bool) -> tuple[ToolSpec, ToolSpec, ToolSpec]:
 
 
 def task_tools(names: list[str] | None, listing: str, background: bool) -> tuple[ToolSpec, ...]:
-    """Without `names`, of which there would be too many, the type is free text."""
+    """Declares `task` and its companions. Without `names`, as when there are too many, any type is taken."""
     types = {"description": wording.who_does_it(listing)} | ({"enum": names} if names else {})
     task = declare(TASK, wording.task(background), TaskArguments, {"agent-type": types})
     return (task, *control_tools(background)[:2])
 
 
 class PoolTools:
-    """Its own tools, on top of an inner provider's. A subclass says how a child is built."""
+    """Adds the tools for delegating to an inner provider's. A subclass says how a child is built."""
 
     starting_tool = TASK
     park_hooks: ParkHooks = (None, None)  # not the pool's: a hook may refer to this, which must be free to go
@@ -70,7 +70,7 @@ class PoolTools:
         raise NotImplementedError
 
     def build(self, key: str, spec: Spec) -> Delegation:
-        """It raises `BadCall` for an unknown type."""
+        """Builds the child of a call, or raises `BadCall` for an unknown type."""
         raise NotImplementedError
 
     def knows(self, child: Delegated) -> bool:
@@ -167,7 +167,7 @@ class PoolTools:
     # The one way to start a child
 
     def start(self, run: RunCore | None, key: str, spec: Spec) -> Delegation | ToolResult:
-        """The child of the call `key`: a new one, the one that a restart cut short, or its recorded end."""
+        """Gives the child of the call `key`: a new one, one that a restart cut short, or its end."""
         if child := spec.earlier or child_of(run, key):
             background = bool(child.order and child.order.background)
             if child.settled and background and child.settled.turn:
@@ -200,7 +200,7 @@ class PoolTools:
 
 
 def made_before(run: RunCore | None, call_id: str) -> OpenCall | None:
-    """What is on record of a call that is being made again after a restart."""
+    """Gives what is on record of a call that is being made again after a restart."""
     return (
         run.transcript.history.open_call(call_id)
         if run and run.rounds and run.rounds.is_replay(call_id)
@@ -214,7 +214,7 @@ def child_of(run: RunCore | None, call_id: str) -> Delegated | None:
 
 
 def as_result(run: RunCore | None, call_id: str, verdict: m.Verdict) -> ToolResult:
-    """The result of a call that is answered without the actors."""
+    """Makes the result of a call that is answered without the actors."""
     if run and run.rounds:
         run.rounds.note_answer(call_id, verdict.origin)
     return _result(call_id, verdict)

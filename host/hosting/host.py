@@ -18,7 +18,7 @@ from retinue.hosting.agents.models import Model, Models
 from retinue.hosting.agents.project import Project
 from retinue.hosting.agents.roster import Roster
 from retinue.hosting.agents.tree import Setup, Terms
-from retinue.hosting.conversations import everyone
+from retinue.hosting.conversations import everyone, running
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.options import Given, check_budget, check_callback
 from retinue.hosting.conversations.registry import Prepare, Registry
@@ -34,7 +34,7 @@ from retinue.stores.names import escape
 from retinue.system.future import Future, call_and_wait, spawn
 from retinue.system.handle import core_of
 from retinue.system.system import System
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.system.world import current_world
 from retinue.tools import Provider
 from retinue.tools.approvals import PermissionHandler
@@ -201,7 +201,7 @@ class Host:
         session: SessionLike | None = None,
         attachments: Sequence[Attachment] = (),
     ) -> Run:
-        """A conversation of one run. Its transcript is closed once the run has drained."""
+        """Start a conversation of one run. Its transcript is closed once the run has drained."""
         plan = Plan("new", as_messages(prompt, attachments))
 
         def start() -> Run:
@@ -209,7 +209,7 @@ class Host:
             conversation = registry.new(None) if session is None else registry.of_session(session, join=True)
             conversation.hold()
             try:
-                run = conversation.start(plan)
+                run = running.start(conversation, plan)
                 conversation.keep_running()
             finally:
                 conversation.let_go(wrote=False)
@@ -233,7 +233,7 @@ class Host:
         output: Any = None,
         keep_running: bool = False,
     ) -> Chat:
-        """The conversation `id` in the host's store, or the one in `session`, or else a new one.
+        """Open the conversation `id` in the host's store, or the one in `session`, or else a new one.
 
         The options that are given are stored with it, and replace what it had from its next step on.
         One that has an `owner` does not exist for another. With `keep_running`, leaving stops nothing, and
@@ -267,7 +267,7 @@ class Host:
         return self._on_loop(hold)
 
     def resume_all(self, prepare: Prepare | None = None) -> Future[list[Run]]:
-        """Resume those that nobody is running. `prepare(id)` gives each its options."""
+        """Resume the unfinished conversations that nobody runs. `prepare(id)` gives each its options."""
         return spawn(self._system.loop, lambda: everyone.resume(self._registry, prepare))
 
     def suspend(self, grace: float = 0) -> Future[None]:
@@ -277,11 +277,11 @@ class Host:
     # The whole store
 
     def unfinished(self) -> Future[list[str]]:
-        """The ids of the store's conversations that have work left, whoever holds them."""
+        """List the ids of the store's conversations that have work left, whoever holds them."""
         return spawn(self._system.loop, lambda: everyone.unfinished(self._registry))
 
     def agents(self) -> Future[list[LiveAgent]]:
-        """Every agent that works or waits, on any host that shares the store."""
+        """List every agent that works or waits, on any host that shares the store."""
         return spawn(self._system.loop, lambda: everyone.agents(self._registry))
 
     def conversations(
@@ -292,7 +292,7 @@ class Host:
         after: Stored | str | None = None,
         limit: int = 100,
     ) -> Future[list[Stored]]:
-        """A page of them, newest first. For the next, give the last one, or its `cursor`, as `after`."""
+        """List a page of conversations, newest first. `after` is the last one of a page, or its `cursor`."""
         if state not in (None, *get_args(State)):
             raise ValueError(f"state must be one of {', '.join(get_args(State))}, not {state!r}")
         if not (isinstance(limit, int) and 0 < limit <= _LONGEST_PAGE):
@@ -300,7 +300,7 @@ class Host:
         return self._in_store(lambda store: everyone.page(store, owner, state, after, limit))
 
     def usage(self, *, owner: str | None = None, since: datetime | None = None) -> Future[Spent]:
-        """What has been spent, also by erased conversations. `since` is rounded down to a minute."""
+        """Add up what was spent, also by erased conversations. `since` is rounded down to a minute."""
         if since is not None and not (isinstance(since, datetime) and since.utcoffset() is not None):
             raise ValueError(f"since must be a datetime with a zone, not {since!r}")
         return self._in_store(
@@ -315,7 +315,7 @@ class Host:
 
     def _in_store(self, read: Callable[[Store], T]) -> Future[T]:
         async def off_the_loop() -> T:
-            return await thread_future(lambda: read(self._registry.shared), "store")
+            return await on_store_thread(lambda: read(self._registry.shared))
 
         return spawn(self._system.loop, off_the_loop)
 

@@ -28,7 +28,7 @@ class Activity:
 
 
 class Strand:
-    """One line of work: a run, or a call that goes on beside its run. It rests while anything in it waits."""
+    """A strand is a run, or a call that goes on beside its run. It rests while anything in it waits."""
 
     __slots__ = ("_activity", "_waits")
 

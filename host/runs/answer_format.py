@@ -17,7 +17,7 @@ _PYDANTIC_CODE = re.compile(r"'type': 'function-|'post_init': |'custom_init': Tr
 
 
 class AnswerFormat:
-    """`output` is a JSON Schema, or a type that msgspec can decode."""
+    """Checks answers against `output`, which is a JSON Schema or a type that msgspec can decode."""
 
     def __init__(self, output: Any, retries: int) -> None:
         self.output, self.retries = output, retries

@@ -16,7 +16,7 @@ _ALL = 1 + 1e-9  # of a budget, allowing for rounding
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Budget:
-    """Tokens, US dollars and agents cover a run's whole tree. `max_seconds` is its own working time."""
+    """A budget's tokens, US dollars and agents cover a run's tree. `max_seconds` is its own working time."""
 
     max_total_tokens: int | None = None
     max_cost: float | None = None
@@ -30,7 +30,7 @@ class Budget:
 
 
 class Cap:
-    """What is left of a budget, less what the requests in flight have reserved. All are fractions of it."""
+    """Tracks what is left of a budget, less what requests in flight have reserved, as fractions of it."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
@@ -72,7 +72,7 @@ class Cap:
         return self.unpriced
 
     async def reserve(self, size: int) -> float:
-        """For a request of `size` characters. One request may always go, so that the cap can be reached."""
+        """Waits for room for a request of `size` characters. One may always go, so the cap can be reached."""
         async with self._first_in_line:
             while (
                 self._in_flight
@@ -101,7 +101,7 @@ class Cap:
         self._released.set()
 
     def _estimate(self, size: int) -> float:
-        """A cheap request says little of the next: a parent's short reply may start many long ones."""
+        """Guesses high, since a cheap request says little of the next: a short reply may start long ones."""
         tokens = size // _CHARACTERS_PER_TOKEN + self._longest_output
         guess = self._fraction(Spent(input_tokens=tokens, cost=tokens * (self._dearest_token or 0)))
         if self.budget.max_cost and self._dearest_token is None:
@@ -168,7 +168,7 @@ class Ledger(Struct, eq=False):
             self.parent.charge(spent)
 
     def exhausted(self) -> str | None:
-        """Which cap has been reached, here or above."""
+        """Says which cap has been reached, here or above, if any has."""
         return (self.cap and self.cap.reached()) or (self.parent.exhausted() if self.parent else None)
 
     def agent_limit_reached(self) -> int | None:

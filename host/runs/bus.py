@@ -66,7 +66,7 @@ class BusCore:
             self.send(m.CloseAll(self.id, children=False))
 
     def catch_up(self, history: History) -> None:
-        """Open and close the application's operations to match the records."""
+        """Opens and closes the application's operations to match the records."""
         turns = {each.origin.operation: each for each in reversed(history.queued.values()) if each.origin}
         for id in self._on_record - history.operations.keys():
             self.send(m.Settle(self.id, id, turns.get(id)))
@@ -115,7 +115,7 @@ class BusCore:
 
 
 class CompletionBus(Handle[BusCore]):
-    """Promised work and the turns that it produces, shared by a conversation's successive runs.
+    """Holds promised work and the turns that it produces, for a conversation's successive runs.
 
     Every method may be called from any thread.
     """
@@ -140,7 +140,7 @@ class CompletionBus(Handle[BusCore]):
     def settle(
         self, id: str, deliverable: Deliverable | None = None, *, collected: bool = False
     ) -> Future[bool]:
-        """Close an operation and queue its turn. False if it was not open.
+        """Close an operation and queue its turn. Gives False if it was not open.
 
         With `collected` the answer has gone another way: nothing is queued, and what was is withdrawn.
         """
@@ -151,7 +151,7 @@ class CompletionBus(Handle[BusCore]):
         return self._core.recorded(settling, lambda was_open: [closed] if was_open or collected else [])
 
     def push(self, deliverable: Deliverable) -> Future[bool]:
-        """Queue news that no run waits for. False if it has no kind or no text."""
+        """Queue news that no run waits for. Gives False if it has no kind or no text."""
         turn = self._core.keyed(_checked(deliverable), None) or deliverable
         pushing = self._core.request(m.Push(self._core.id, turn), False)
         return self._core.recorded(pushing, lambda queued: [r.OperationClosed(turn=turn)] if queued else [])
@@ -166,11 +166,11 @@ class CompletionBus(Handle[BusCore]):
         )
 
     def queued(self) -> Future[int]:
-        """How many turns there are to drain."""
+        """Count the turns that there are to drain."""
         return self._core.survey(0, lambda state: state.queued)
 
     def quiet(self) -> Future[bool]:
-        """Whether nothing is open and nothing is queued."""
+        """Tell whether nothing is open and nothing is queued."""
         return self._core.survey(0, lambda state: state.quiet)
 
     def wait(self) -> Future[bool]:
@@ -178,7 +178,7 @@ class CompletionBus(Handle[BusCore]):
         return self._core.wait()
 
     def operations(self) -> Future[tuple[Operation, ...]]:
-        """What is open."""
+        """List the operations that are open."""
         return self._core.survey(None, lambda state: state.operations)
 
     def close_all(self) -> Future[tuple[Operation, ...]]:

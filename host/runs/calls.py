@@ -37,13 +37,13 @@ def check_may_go_on(run: RunCore) -> None:
 
 
 async def halt_if_winding_down(run: RunCore) -> None:
-    """Nothing new starts in a tree that is about to be suspended."""
+    """Never returns in a tree that is about to be suspended, so that nothing new starts there."""
     if run.shared.on_idle:
         await run.loop.create_future()
 
 
 class InFlight(Struct):
-    """Around work that a suspend with a grace lets finish."""
+    """Surrounds work that a suspend with a grace lets finish."""
 
     run: RunCore
 
@@ -86,19 +86,19 @@ class CallBatch:
             release(self.waiter)
 
     def note_thread(self) -> None:
-        """A call with effects is on a thread, so it will have an outcome whatever stop comes."""
+        """Notes a call with effects on a thread. No stop can reach it, so closing waits for its outcome."""
         if self.guarded & self.started and not self._on_thread:
             self._on_thread = True
             self.run.shared.on_threads += 1
 
     def returned(self) -> None:
-        """Nothing of it is in flight any more, though it may yet wait for a late result."""
+        """Notes that nothing of the batch is in flight any more, though it may yet wait for a late result."""
         self.run.shared.on_threads -= self._on_thread
         self._on_thread = False
         self.flights.close()
 
     async def starting(self, calls: Sequence[ToolCall]) -> None:
-        """The last step before calls run. The start of one that has effects is stored first."""
+        """Is the last step before calls run. It stores the start of each that has effects."""
         run, history = self.run, self.run.transcript.history
         open_calls = {call.id: known for call in calls if (known := history.open_call(call.id))}
         self.as_run.update((call.id, call) for call in calls)
@@ -171,7 +171,7 @@ CALL_ID: ContextVar[str | None] = ContextVar("retinue_call", default=None)
 
 
 def current_batch() -> CallBatch | None:
-    """A child inherits its parent's context, but is no part of the parent's batch."""
+    """Gives the calls in progress. A child inherits its parent's context, but not that batch."""
     batch = BATCH.get()
     return batch if batch and batch.open and batch.run is CURRENT.get() else None
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Stop(NamedTuple):
-    """With a `reason` other than `suspended` or `moved`, the run fails under that name."""
+    """This is why a run stops. With a `reason` but for `suspended` or `moved`, it fails under that name."""
 
     reason: str | None = None
     detail: str | None = None

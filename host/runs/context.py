@@ -19,7 +19,7 @@ Clocks = list[tuple[RunCore, Countdown | Strand]]  # each with the run on whose 
 
 
 def current_run() -> Run | None:
-    """The run that the caller is part of. Inside `spawn` that is the parent."""
+    """Give the run that the caller is part of. Inside `spawn` that is the parent."""
     core = current_core()
     return run_of(core) if core else None
 
@@ -30,7 +30,7 @@ def no_deadline() -> AbstractContextManager[None]:
 
 
 def resting() -> AbstractContextManager[None]:
-    """The caller waits for other agents or for the outside. A tree in which all do so is not working."""
+    """Marks a wait for other agents or the outside. A tree in which all agents rest is not working."""
     return _paused(_strand())
 
 
@@ -65,7 +65,7 @@ def _strand() -> Clocks:
 
 
 def _clocks_above(run: RunCore) -> Clocks:
-    """Those of the run, and of every run and call that waits for it."""
+    """Gives the clocks of the run, and of every run and call that waits for it."""
     clocks: Clocks = []
     for above in run.lineage():
         clocks += [(above, above.clock), (above, above.idle)]
@@ -80,7 +80,7 @@ def _clocks_above(run: RunCore) -> Clocks:
 
 @contextmanager
 def _paused(clocks: Clocks) -> Iterator[None]:
-    """Any thread may use it."""
+    """Holds the clocks still. Any thread may use it."""
     for run, clock in clocks:
         call_on(run.loop, clock.pause)
     try:
@@ -91,7 +91,7 @@ def _paused(clocks: Clocks) -> Iterator[None]:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """A thread cannot be cancelled, so a run whose wait for it is cancelled drains only when it ends."""
+    """Calls a function on a thread. No cancel can reach that, so the run drains only when it has ended."""
     future = thread_future(function)
     if batch := current_batch():
         batch.note_thread()

@@ -43,7 +43,7 @@ from retinue.stores.base import TranscriptError
 from retinue.system.core import SystemCore
 from retinue.system.future import Future, Promise, call_on, running_loop
 from retinue.system.world import world_of
-from retinue.transcript.history import with_denial
+from retinue.transcript.run_state import with_denial
 from retinue.transcript.transcript import Transcript
 
 CANCELLED = RunResult("cancelled")
@@ -54,7 +54,7 @@ Body = Callable[["RunCore"], Awaitable[RunResult]]
 
 
 class RunCore:
-    """`caller` is the run whose tool started this one, for as long as that call lasts.
+    """This is the state behind a `Run`. If another run's tool started it, that run is its `caller`.
 
     A child's records go to the store in order with its parent's, so only a run with a `_writer` of its own
     waits for them.
@@ -166,7 +166,7 @@ class RunCore:
             system.own(self)
 
     def pin(self, handle: object) -> None:
-        """The application may key a table on the handle, so it stays the same until the run has drained."""
+        """Keeps the handle alive until the run has drained, since the application may key a table on it."""
         if not self.drained.done():
             self._pinned = handle
 
@@ -181,7 +181,7 @@ class RunCore:
         return spent_beyond(self.ledger.spent, self.reported) if self.reported else self.ledger.spent
 
     def publish(self, event: AnyEvent, again: bool = False) -> None:
-        """An event that is published `again` was stored before a restart, and is not stored twice."""
+        """Tells the listeners of an event. One that comes `again` after a restart is not stored twice."""
         if not self.over:
             self.stream.publish(event, again or (self.is_catching_up and _retraces(event)))
 
@@ -191,7 +191,7 @@ class RunCore:
             self.publish(StateChanged("working"))
 
     def charge(self, spent: Spent, record: bool) -> None:
-        """What a suspended tree still gets is on no record, so it counts nowhere, as in a crash."""
+        """Adds spend to the ledger. A suspended tree records nothing, so it drops it, as a crash would."""
         if not (self.over or self.cancel_scope.suspension):
             self.ledger.charge(spent)
             self.stream.publish(Usage(spent))
@@ -204,7 +204,7 @@ class RunCore:
                 self.record(r.SpendAdded(spent=spent))
 
     def record(self, payload: r.Payload) -> None:
-        """A suspended tree records nothing more, so its transcripts stand as a crash would leave them."""
+        """Adds a record, unless the tree is suspended, which leaves its logs as a crash would."""
         if self.cancel_scope.suspension is None:
             self.transcript.record(payload)
             if self.is_catching_up and isinstance(payload, _NEW_STEPS):
@@ -223,7 +223,7 @@ class RunCore:
         run.record(r.CallDenied(denial=denial))
 
     async def save(self) -> None:
-        """Wait until the store has all so far: its own, or with no transcript its nearest ancestor's."""
+        """Waits until the store has all records so far: its own, or else its nearest ancestor's."""
         run = self
         while (writer := run.transcript.writer) is None and run.parent:
             run = run.parent
@@ -239,7 +239,7 @@ class RunCore:
     # From the first step to the result
 
     def start(self, body: Body) -> None:
-        """From any thread."""
+        """Starts the run's task. Any thread may call it."""
         if (self.system and self.system.closing) or not call_on(self.loop, self._begin, body):
             self._finish(
                 RunResult("failed", reason="shutdown", detail="the system is shutting down"), wait=False
@@ -300,7 +300,7 @@ class RunCore:
         raise asyncio.CancelledError
 
     def stop(self, cause: Stop = CANCEL, again: bool = False) -> None:
-        """After the result it stops what still works, and with `again` what ignored the first stop."""
+        """Cancels the run, or after its result what still works. Only with `again` is a stop repeated."""
         self.cancel_scope.stop(cause)
         if self._delivered_stop and not again:
             return
@@ -325,7 +325,7 @@ class RunCore:
             self.stop(Stop(SUSPENDED, trouble, reports_spend=not trouble))
 
     def wind_down(self, grace: float, *, only_for_threads: bool = False) -> None:
-        """Start nothing new, and suspend once what is in flight has finished, or after `grace` seconds."""
+        """Starts nothing new, and suspends once what is in flight has finished, or after `grace` seconds."""
         shared = self.shared
 
         def suspend_if_idle() -> None:
@@ -445,7 +445,7 @@ class RunCore:
         future.add_done_callback(lambda _: call_on(self.loop, self.release))
 
     def hold_task(self, task: "asyncio.Future[Any]") -> None:
-        """The run answers for a task that it no longer waits for."""
+        """Keeps the run from draining until a task that it no longer waits for has ended."""
 
         def ended(_: object) -> None:
             self._leftovers = tuple(other for other in self._leftovers if other is not task)
@@ -456,9 +456,8 @@ class RunCore:
         task.add_done_callback(ended)
 
     def _drain_once_stored(self) -> None:
-        if self._writer and (
-            saving := self._saving()
-        ):  # a stopped child's end comes after its parent's result
+        # A stopped child's end is recorded after its parent's result, so there may be more to store.
+        if self._writer and (saving := self._saving()):
             saving.add_done_callback(self._drain)
         else:
             self._drain()

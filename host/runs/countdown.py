@@ -9,7 +9,7 @@ from msgspec import Struct
 
 
 class Countdown(Struct, eq=False):
-    """It stands still inside `with countdown:`, and counts that time in `paused`. Used on its own loop."""
+    """A deadline that stands still inside `with countdown:`, which counts as `paused`. Used on its loop."""
 
     _loop: asyncio.AbstractEventLoop
     _due: float = 0.0
@@ -28,7 +28,7 @@ class Countdown(Struct, eq=False):
         return self
 
     def postpone(self, seconds: float) -> None:
-        """It expires no sooner than this long from now."""
+        """Lets it expire no sooner than this long from now."""
         self._due = (self._paused_at if self._pauses else self._loop.time()) + seconds
 
     def cancel(self) -> None:
@@ -38,7 +38,7 @@ class Countdown(Struct, eq=False):
 
     @property
     def elapsed(self) -> float:
-        """A clock that stands still during pauses. Only the difference of two readings means anything."""
+        """Reads a clock that stands still during pauses. Only the difference of two readings counts."""
         return self._loop.time() - self.paused
 
     @property
@@ -79,7 +79,7 @@ class Countdown(Struct, eq=False):
 
 
 class _Alarm(dict[Countdown, None]):
-    """The countdowns of one length, which share the timer of the first. Most are cancelled before it."""
+    """Countdowns of one length share the timer of the first, since most are cancelled before it rings."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float, due: float) -> None:
         self._loop, self._key, self._may_stop = loop, (id(loop), seconds), False

@@ -5,7 +5,7 @@ from collections import deque
 
 
 class Gate:
-    """Parties take turns, and each party's waiters come in order. Its limit can change while it is in use."""
+    """Lets `limit` in at a time, which may change. Parties take turns, and their waiters come in order."""
 
     __slots__ = ("_waiters", "inside", "limit")
 
@@ -50,7 +50,7 @@ class Gate:
 
 
 class Nested(Gate):
-    """A child's own limit, inside its tree's."""
+    """Holds a child to its own limit, inside its tree's."""
 
     __slots__ = ("_own", "_tree")
 

@@ -21,7 +21,7 @@ _Given: TypeAlias = Awaitable[_T | None] | _T | None
 
 @dataclass(frozen=True, slots=True)
 class Deny:
-    """A refusal. The model reads `reason`."""
+    """A hook or a person returns this to refuse. The model reads `reason`."""
 
     reason: str = ""
 
@@ -47,7 +47,7 @@ GIVES: dict[str, tuple[type, ...]] = {  # what each hook may return, beside None
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Hooks:
-    """Each may be sync or async, and returns `None` to change nothing.
+    """Each hook may be sync or async, and returns `None` to change nothing.
 
     A hook that raises, or takes longer than `timeout` seconds, denies what it guards.
     """
@@ -97,12 +97,12 @@ async def call_hook(hooks: Hooks, name: str, *args: Any) -> Any:
 
 
 async def answers(run: RunCore, name: str, *args: Any) -> list[Any]:
-    """What each of the run's hooks of this name gives, for those that give anything."""
+    """Calls each of the run's hooks of this name, and lists the answers of those that give one."""
     return [given for hooks in run.hooks if (given := await call_hook(hooks, name, *args))]
 
 
 async def before_answer(run: RunCore, result: RunResult, *, may_go_on: bool) -> Deny | None:
-    """Why the root must go on working, if it must. A refusal that it cannot act on fails the run."""
+    """Gives the refusal, if any, that sends the root back to work. If it may not, the run fails."""
     for given in await answers(run, "before_answer", result):
         if isinstance(given, _Broken) or not may_go_on:
             raise LimitReached("denied", given.reason or "a hook refused the answer", result.text)
@@ -151,7 +151,7 @@ async def child_started(all_hooks: Sequence[Hooks], child: RunCore) -> None:
 async def child_ended(
     all_hooks: Sequence[Hooks], child: RunCore, result: RunResult, *, may_go_on: bool = False
 ) -> RunResult | Deny:
-    """The result as the parent may have it, or if the child `may_go_on`, why it must."""
+    """Gives the result as the parent may have it, or a `Deny` that sends the child back to work."""
     for hooks in all_hooks:
         given = await call_hook(hooks, "child_ended", run_of(child), result)
         if isinstance(given, str):

@@ -12,7 +12,7 @@ R = TypeVar("R")  # a run's core
 
 
 class Link(Generic[R]):
-    """The first run made while this is current takes it, and so is attached before its first step.
+    """The first run that is made while a link is current takes it, and so is attached before its first step.
 
     `hooks` watch the child, and with `reviewed` have seen its end. `greeting` is the `child_started` hook at
     work.

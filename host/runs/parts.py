@@ -12,7 +12,7 @@ from retinue.transcript.children import Delegated
 
 
 class RunScope(Protocol):
-    """This run's use of one pool of children."""
+    """A scope is one run's use of one pool of children."""
 
     def stop(self) -> None: ...
     def close(self) -> None: ...
@@ -24,7 +24,7 @@ class RunScope(Protocol):
 
 
 class Order(NamedTuple):
-    """What code says of a call beside its arguments.
+    """This is what code says of a call beside its arguments.
 
     `relay` passes a question on. It takes the asker's id, its words, a schema and the key of its call.
     """
@@ -37,7 +37,7 @@ class Order(NamedTuple):
 
 
 class Workflow(Protocol):
-    """The children and calls of one function, one call of a tool, or one script."""
+    """Starts the children and calls of one function, one call of a tool, or one script."""
 
     async def delegate(
         self, type: str, prompt: str, key: str | None, output: Any, attachments: Sequence[Attachment]
@@ -51,7 +51,7 @@ class Workflow(Protocol):
 
 
 class Delegator(Protocol):
-    """A provider of delegation tools, as a run that is being recovered sees it."""
+    """This is what a run that is being recovered needs of a provider of delegation tools."""
 
     def knows(self, child: Delegated) -> bool: ...
     def can_resume(self, child: Delegated) -> bool: ...
@@ -60,7 +60,7 @@ class Delegator(Protocol):
 
 
 class Rounds(Protocol):
-    """An agent loop at work in a run, as its tools and its handle see it."""
+    """This is what a run's tools and its handle need of the agent loop that is at work in it."""
 
     @property
     def may_ask_user(self) -> bool: ...
@@ -69,39 +69,39 @@ class Rounds(Protocol):
     def has_begun(self) -> bool: ...
 
     def post(self, text: str, urgent: bool) -> bool:
-        """Put a message in its inbox. False if it will read no more."""
+        """Puts a message in the inbox. Gives False if the loop will read no more."""
 
     def hear(self, posted: Posted) -> bool:
-        """That message is in its inbox. False if it will read no more."""
+        """Tells the loop of a message that is in its inbox. Gives False if it will read no more."""
 
     def wake(self) -> None:
-        """There is mail in its inbox."""
+        """Ends the loop's wait, since there is mail in its inbox."""
 
     def hurry(self) -> None:
         """The person has spoken or a child has asked, so a call that only waits should make way."""
 
     def workflow(self, by: Starter = "tool") -> Workflow:
-        """That of the tool call in progress, or else of the agent's own function."""
+        """Gives the workflow of the tool call in progress, or else of the agent's own function."""
 
     def note_answer(self, call_id: str, origin: Origin | None) -> None:
-        """The result of this call is a child's answer, or is none."""
+        """Notes which child's answer the result of this call is, if it is one."""
 
     def is_replay(self, call_id: str) -> bool:
         """Whether the call is being made again after a restart."""
 
     def keep_prompt(self) -> None:
-        """The run is about to be suspended, perhaps before it has recorded what it was asked."""
+        """Puts the prompt in the inbox if the run is suspended before it has recorded that."""
 
     def leave(self) -> None:
-        """The run is ending, and the conversation must be left fit for the next."""
+        """Leaves the conversation fit for the next run, as this one ends."""
 
     def offer(self, delegator: Delegator) -> None:
-        """Something among its tools has children, and can pick them up after a restart."""
+        """Lets a provider of children make itself known, so that it can pick them up after a restart."""
 
 
 @dataclass(slots=True, eq=False)
 class Shared:
-    """What a tree of runs has in common. A host's also has an `activity`, and a mailbox to `post` to.
+    """A tree of runs has this in common. A host's also has an `activity`, and a mailbox to `post` to.
 
     `busy` counts its requests and tools in flight, and `on_threads` the tools that no stop can reach.
     """
@@ -116,7 +116,7 @@ class Shared:
     on_idle: Callable[[], object] | None = None  # set while the tree is winding down to a suspend
 
     def under(self, parents: "Shared") -> "Shared":
-        """A child has its parent's, unless it is a conversation with approvals of its own."""
+        """Gives a child its parent's, unless the child is a conversation with approvals of its own."""
         if self.approvals is None:
             return parents
         self.deps, self.guard = parents.deps if self.deps is None else self.deps, parents.guard

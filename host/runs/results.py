@@ -17,7 +17,7 @@ def stopped_by(cause: Stop, result: RunResult) -> RunResult:
 
 
 def unsaved(result: RunResult, transcript: Transcript, error: TranscriptError) -> RunResult:
-    """The store has failed to take the run's last records."""
+    """Amends the result of a run whose last records the store has failed to take."""
     assert transcript.writer is not None
     if result.outcome == "completed" and transcript.history.length:  # the conversation itself is lost
         if not isinstance(error, StoreUnreachable | ClaimLost) or transcript.writer.closed:

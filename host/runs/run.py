@@ -34,7 +34,7 @@ _LOOP_PATIENCE = 1.0
 
 
 class Run(Handle[RunCore]):
-    """Made by `AgentLoop.run` or `Run.start`. Every method may be called from any thread."""
+    """One pass of an agent over a conversation. Every method may be called from any thread."""
 
     __slots__ = ()
 
@@ -69,12 +69,12 @@ class Run(Handle[RunCore]):
 
     @property
     def spent(self) -> Spent | None:
-        """So far, descendants included. It stops at the result: a later run reports what comes after that."""
+        """This is its tree's spend so far. What comes after the result is reported by a later run."""
         return self.result.get().spent if self.result.done() else self._core.unreported
 
     @property
     def exhausted(self) -> str | None:
-        """Which cap, of this run or an ancestor, has been reached. No model request should start then."""
+        """This names the cap of this run or an ancestor that is reached. No request should start then."""
         return self._core.ledger.exhausted()
 
     @property
@@ -99,28 +99,28 @@ class Run(Handle[RunCore]):
 
     @property
     def deps(self) -> Any:
-        """What the application gave its conversation."""
+        """This is what the application gave its conversation as `deps`."""
         return self._core.shared.deps
 
     @property
     def conversation_id(self) -> str | None:
-        """The id of its conversation in a `Host`."""
+        """This is the id of its conversation in a `Host`."""
         approvals = self._core.shared.approvals
         return approvals.conversation_id if approvals else None
 
     @property
     def owner(self) -> str | None:
-        """Whose conversation that is."""
+        """This is the owner of its conversation in a `Host`."""
         approvals = self._core.shared.approvals
         return approvals.owner if approvals else None
 
     @property
     def call_key(self) -> str | None:
-        """In a tool: a key for its call, which is the same after a restart."""
+        """In a tool, this is a key for the call, which is the same after a restart."""
         return self._core.transcript.history.call_key(CALL_ID.get())
 
     def events(self, *, buffer: int = BUFFER) -> AsyncIterator[AnyEvent]:
-        """The events up to the terminal one. A reader more than `buffer` behind is told what it missed."""
+        """Read the events up to the terminal one. A reader over `buffer` behind is told what it missed."""
         return EventIterator(self._feed(buffer))
 
     def subscribe(self, callback: Callable[[AnyEvent], object], *, buffer: int = BUFFER) -> Subscription:
@@ -135,19 +135,19 @@ class Run(Handle[RunCore]):
         return Feed(buffer, self._core.loop, self._core.stream)
 
     def emit(self, event: AnyEvent) -> bool:
-        """False once the run is over."""
+        """Publish an event of the application's own. Gives False once the run is over."""
         _require(event, Event, "an event")
         if type(event) is RunEnded:
             raise ValueError("a run emits its own terminal event")
         return not self._core.over and call_on(self._core.loop, self._core.publish, event)
 
     def add_spend(self, spent: Spent) -> bool:
-        """Charge the run and its ancestors. False once the run is over."""
+        """Charge the run and its ancestors. Gives False once the run is over."""
         _require(spent, Spent, "spend")
         return not self._core.over and call_on(self._core.loop, self._core.charge, spent, True)
 
     def steer(self, message: str) -> bool:
-        """Add a user's message before the next request. False if the run can no longer take one."""
+        """Add a user's message before the next request. Gives False if the run can no longer take one."""
         check_prompt(message, "a steering message")
         try:
             return call_and_wait(self._core.loop, lambda: self._core.post(message), _LOOP_PATIENCE)
@@ -169,7 +169,7 @@ class Run(Handle[RunCore]):
         output: Any = None,
         attachments: Sequence[Attachment] = (),
     ) -> RunResult:
-        """From a `Host`'s coded agent or tool: start a child, and wait for its result.
+        """Start a child from a `Host`'s coded agent or tool, and wait for its result.
 
         After a restart the same call finds that child again, by `key` or else by its content.
         """
@@ -223,7 +223,7 @@ def function_body(function: Callable[..., Awaitable[str | RunResult | None]]) ->
 
 
 def checked_result(answer: str | RunResult | None) -> RunResult:
-    """What an application's function has returned."""
+    """Checks what an application's function has returned, and makes a result of it."""
     result = (
         answer if isinstance(answer, RunResult) else RunResult("completed", "" if answer is None else answer)
     )

@@ -16,7 +16,7 @@ Listener = Callable[[AnyEvent], object]
 
 
 class Stream:
-    """Used on the run's loop. A listener is called as each event is made, and must not block."""
+    """Numbers a run's events, on the run's loop. A listener is called as each is made, and must not block."""
 
     __slots__ = ("backlog", "last", "link", "listeners", "parent", "recorder", "run_id", "seq")
 

@@ -17,7 +17,7 @@ _CALLS_PER_TURN = 256  # then the thread goes to the next subscriber
 
 
 class Feed:
-    """Filled on the run's loop and emptied by one reader. When it is full, the oldest event goes."""
+    """A queue that the run's loop fills and one reader empties. When it is full, the oldest event goes."""
 
     def __init__(self, buffer: int, loop: asyncio.AbstractEventLoop, stream: Stream) -> None:
         if buffer < 1:
@@ -38,7 +38,7 @@ class Feed:
             wake()
 
     def take(self) -> AnyEvent | None:
-        """The next event, or before it a notice of those that were dropped."""
+        """Gives the next event, or before it a notice of those that were dropped."""
         event, self._after_gap = self._after_gap, None
         if event is None:
             if not self._events:
@@ -51,7 +51,7 @@ class Feed:
         return event
 
     def when_ready(self, wake: Callable[[], object]) -> None:
-        """Call `wake` once, when there is something to take."""
+        """Calls `wake` once, when there is something to take."""
 
         def arrange() -> None:
             if self._events or self._after_gap:
@@ -68,7 +68,7 @@ class Feed:
 
 
 class EventIterator:
-    """Subscribed from the moment it is made until it is dropped. A cancelled read loses nothing."""
+    """It is subscribed from when it is made until it is dropped. A cancelled read loses nothing."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed

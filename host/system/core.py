@@ -16,13 +16,13 @@ JOIN_TIMEOUT = 2.0
 
 
 class Work(Protocol):
-    """A run, or a run scope."""
+    """This is a run or a run scope, neither of which may outlive its system."""
 
     def shut_down(self) -> None:
-        """Ask it to stop."""
+        """Asks it to stop."""
 
     def abort(self) -> list[str]:
-        """Resolve its futures without waiting any longer, and name what is still working."""
+        """Resolves its futures without waiting any longer, and names what is still working."""
 
 
 class SystemCore:
@@ -63,7 +63,7 @@ class SystemCore:
             self.port.transport.join(JOIN_TIMEOUT)
 
     def when_dropped(self, handle: object, function: Callable[..., object], *args: Any) -> None:
-        """Handles have no `close`: the actors forget their state once nothing refers to them."""
+        """Calls `function` on the loop once nothing refers to a handle, since handles have no `close`."""
         weakref.finalize(handle, self.port.defer, function, *args).atexit = False
 
     def own(self, work: Work) -> None:

@@ -19,7 +19,7 @@ def on_loop(loop: asyncio.AbstractEventLoop | None) -> bool:
 
 
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> bool:
-    """Call now if on `loop`, otherwise as soon as it can. False if the loop is closed."""
+    """Calls a function now if on `loop`, and otherwise soon. Gives False if the loop is closed."""
     if on_loop(loop):
         function(*args)
         return True
@@ -31,7 +31,7 @@ def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *a
 
 
 class Future(Generic[T]):
-    """The answer to a request that is already sent.
+    """This is the answer to a request that has already been sent.
 
     Await it on any event loop, call `get` from another thread, or add a callback.
     Cancelling an awaiter leaves the future alone.
@@ -108,7 +108,7 @@ class Future(Generic[T]):
 
 
 class Promise(Future[T]):
-    """A future as its maker sees it. Only the first value counts."""
+    """This is a future as its maker sees it. Only the first value counts."""
 
     __slots__ = ()
 
@@ -146,7 +146,7 @@ def failure_of(done: Future[Any]) -> BaseException | None:
 def call_and_wait(
     loop: asyncio.AbstractEventLoop, function: Callable[[], T], timeout: float | None = None
 ) -> T:
-    """From any thread: call it on `loop`, or here if that is not running."""
+    """Calls a function on `loop`, or here if that is not running, and gives its result to any thread."""
     if on_loop(loop) or not loop.is_running():
         return function()
     promise: Promise[T] = Promise(loop)
@@ -154,7 +154,7 @@ def call_and_wait(
 
 
 def spawn(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
-    """From any thread: run a coroutine on `loop`, whether or not anyone waits for it."""
+    """Runs a coroutine on `loop`, whether or not anyone waits for it. Any thread may call this."""
     promise: Promise[T] = Promise(loop)
 
     def begin() -> None:

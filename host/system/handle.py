@@ -28,7 +28,7 @@ def core_of(handle: Handle[Core] | None) -> Core | None:
 
 
 def handle_on(core: _KnowsItsHandle, kind: type[_H]) -> _H:
-    """The same handle for as long as anyone holds it."""
+    """Gives a core's handle, which is the same object for as long as anyone holds it."""
     handle: _H | None = core.handle() if core.handle else None
     if handle is None:
         handle = kind.__new__(kind)

@@ -37,7 +37,7 @@ class Transport(Protocol):
 
 
 class Endpoint(Protocol):
-    """The host side of a run scope."""
+    """This is the host side of a run scope."""
 
     def receive(self, message: m.ActorMessage) -> None: ...
     def depends_on(self, scope: int) -> bool: ...
@@ -45,7 +45,7 @@ class Endpoint(Protocol):
 
 
 class Ticket(NamedTuple):
-    """A request that waits for its response, which `convert` makes into the promise's value."""
+    """This is a request that waits for its response, which `convert` makes into the promise's value."""
 
     scope: int
     promise: Promise[Any]
@@ -109,7 +109,7 @@ class Port:
     # Out
 
     def send(self, receiver: m.Address, message: m.ActorMessage) -> None:
-        """On the loop only. All that one turn of the loop sends a receiver goes in one mailbox put."""
+        """Sends a message, from the loop only. All that one turn sends a receiver goes in one mailbox put."""
         if self.closed:
             return
         if not self._outbox:
@@ -117,7 +117,7 @@ class Port:
         self._outbox[receiver].append(message)
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
-        """For finalizers, which can run on any thread and in the middle of anything."""
+        """Calls a function on the loop later. It is for finalizers, which can run anywhere, at any time."""
         if self._loop and not (self.closed or self.inherited):
             with contextlib.suppress(RuntimeError):  # the loop is closed
                 self._loop.call_soon_threadsafe(function, *args)
@@ -125,7 +125,7 @@ class Port:
     def request(
         self, receiver: m.Address, query: m.Query, if_closed: Any, convert: Callable[[Any], T] = _as_it_is
     ) -> Future[T]:
-        """From any thread. `convert` sees the response."""
+        """Sends a query from any thread, and gives the future of `convert(response)`."""
         promise: Promise[T] = Promise(self.loop)
         query = replace(query, ticket=query.ticket or self.new_id())
         self.tickets[query.ticket] = Ticket(query.scope, promise, convert, if_closed)
@@ -134,7 +134,7 @@ class Port:
         return promise
 
     def hand_over(self, take: Callable[[Promise[T]], None], if_closed: T) -> Future[T]:
-        """From any thread: `take` gets the promise on the loop, unless the system closes first."""
+        """Has `take` resolve a promise on the loop, unless the system closes first. It is thread-safe."""
         promise: Promise[T] = Promise(self.loop)
         ticket = self.new_id()
         self.tickets[ticket] = Ticket(0, promise, _as_it_is, if_closed)
@@ -165,7 +165,7 @@ class Port:
             self._handle_some()
 
     def _handle_some(self) -> None:
-        """A wide fan-out starts in slices. The loop stays responsive, and quick children never pile up."""
+        """Handles one slice, so that a wide fan-out never stalls the loop or piles up quick children."""
         inbox = self._inbox
         try:
             for _ in range(min(SLICE, len(inbox))):
@@ -207,7 +207,7 @@ class Port:
         self._fail(fault.scope, reason)
 
     def _fail(self, scope: int | None, reason: str) -> None:
-        """Fail what depends on a scope, or with `None` everything that is under way."""
+        """Fails what depends on a scope, or with `None` everything that is under way."""
         for endpoint in list(self.endpoints.values()):
             if scope is None or endpoint.depends_on(scope):
                 endpoint.purge(reason)
@@ -220,7 +220,7 @@ class Port:
                 ticket.promise.fail(SystemFailure(reason))
 
     def actor_died(self, address: m.Address) -> None:
-        """Nothing is lost, but the application may have meant to stop everything, as by `stop_all()`."""
+        """Restarts the actor. Work under way fails, since the application may have called `stop_all()`."""
         if not self.closed:
             logger.error("The {}'s thread has stopped", address)
             self._fail(None, f"the {address}'s thread stopped")

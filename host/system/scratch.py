@@ -10,7 +10,7 @@ from retinue.system.world import this_process
 
 
 def scratch_folder(owner: object) -> tuple[Path, Callable[[], object]]:
-    """The folder, and the call that removes it early. A forked child never removes its parent's."""
+    """Gives a new folder and a call that removes it early. A forked child leaves its parent's alone."""
     folder = Path(tempfile.mkdtemp(prefix="retinue-"))
     return folder, weakref.finalize(owner, _remove, folder, this_process())
 

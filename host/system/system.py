@@ -25,7 +25,7 @@ class System(Handle[SystemCore]):
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
-        """Where runs, `spawn` and hooks execute."""
+        """This is the event loop on which runs, `spawn` and hooks execute."""
         return self._core.port.loop
 
     @property

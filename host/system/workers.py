@@ -23,7 +23,7 @@ class Workers:
         return len(self._jobs)
 
     def submit(self, job: Callable[[], object]) -> bool:
-        """False if it has to wait for a thread."""
+        """Queues a job. Gives False if it has to wait for a thread."""
         with self._lock:
             self._jobs.append(job)
             if self._idle:
@@ -55,7 +55,7 @@ class Workers:
             del job
 
     def _next(self, bell: threading.Lock) -> Callable[[], object] | None:
-        """None if this thread is to end."""
+        """Waits for a job. Gives None if none comes for a while, and then this thread ends."""
         while True:
             with self._lock:
                 if self._jobs:

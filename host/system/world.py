@@ -36,15 +36,15 @@ class World:
         self._watched = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, set[Lane]]()
 
     def now(self) -> float:
-        """Seconds since the epoch."""
+        """Gives the seconds since the epoch."""
         return time.time()
 
     def uptime(self) -> float:
-        """Unlike `time.monotonic` on Linux, it counts the time that the machine was asleep."""
+        """Reads a steady clock. Unlike `time.monotonic` on Linux, it counts while the machine is asleep."""
         return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
     def repeat(self, step: Callable[[], float], pause: float, name: str) -> Callable[[], None]:
-        """On a new thread, call `step` after `pause`, and again after each pause that it gives.
+        """Calls `step` on a new thread after `pause`, and again after each pause that it gives.
 
         Gives the call that ends this.
         """
@@ -58,7 +58,7 @@ class World:
         return stop.set
 
     def poll_after(self, seconds: float) -> float:
-        """How long to wait before looking for what a lost signal would have told."""
+        """Gives how long to wait before looking for what a lost signal would have told."""
         return seconds
 
     def random(self) -> float:
@@ -68,14 +68,14 @@ class World:
         return f"{kind}-{self._random.getrandbits(48):012x}"
 
     def start_thread(self, work: Callable[[], object], lane: Lane = "application") -> None:
-        """It never fails: work that can get no thread waits for one."""
+        """Runs work on a thread of that lane. It never fails: work that can get no thread waits for one."""
         started = self._lanes[lane].submit(functools.partial(contextvars.copy_context().run, work))
         if not started and (loop := running_loop()) and lane not in self._watched.setdefault(loop, set()):
             self._watched[loop].add(lane)
             self._watch(loop, lane, -1)
 
     def _watch(self, loop: asyncio.AbstractEventLoop, lane: Lane, taken: int) -> None:
-        """A lane whose threads are all stuck gets another."""
+        """Gives a lane another thread if all that it has are stuck."""
         workers = self._lanes[lane]
         if not workers.waiting:
             self._watched[loop].discard(lane)
@@ -91,7 +91,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def this_process() -> int:
-    """What keeps this can tell that it has been inherited by a `fork()`."""
+    """Gives the process id, by which an object can tell that it has been inherited by a `fork()`."""
     return _REAL.pid
 
 

@@ -22,7 +22,7 @@ from retinue.runs.hooks import Deny
 from retinue.system.future import Promise
 from retinue.system.port import Port
 from retinue.system.world import current_world
-from retinue.transcript.history import AskedPrompt
+from retinue.transcript.run_state import AskedPrompt
 from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work
 

@@ -14,7 +14,7 @@ from retinue.stores.base import StoreUnreachable
 from retinue.system.world import world_of
 from retinue.tools import wording
 from retinue.tools.results import ToolError, as_result
-from retinue.transcript.history import OpenCall
+from retinue.transcript.run_state import OpenCall
 
 _LONGEST_KEY = 900
 _RETRY_AFTER = 1.0

@@ -22,7 +22,7 @@ _ATTACHMENTS_OF: dict[type, Callable[[Any], object]] = {
 
 
 def blob_key(data: bytes, suffix: str) -> str:
-    """It follows from the content, so an attachment that later shrinks to a pointer is not stored again."""
+    """Names a blob by its content, so an attachment that later shrinks to a pointer is not stored again."""
     return f"{BLOB_PREFIX}{hashlib.sha256(data).hexdigest()[:16]}.{suffix}"
 
 

@@ -10,11 +10,11 @@ ChildRecord = r.AgentEnrolled | r.SubagentAdmitted | r.SubagentSpawned | r.Subag
 
 
 class State(msgspec.Struct, omit_defaults=True, rename="kebab"):
-    """Part of a fold, which a checkpoint stores."""
+    """This is a part of a `History`, and a checkpoint stores it."""
 
 
 class Asked(State):
-    """`shown` counts the messages that have brought it to the parent's model."""
+    """A child's open question. `shown` counts the messages that have brought it to the parent's model."""
 
     question: r.SubagentQuestion
     since: float = 0.0
@@ -23,7 +23,7 @@ class Asked(State):
 
 
 class Delegated(State):
-    """One generation of one child. `run` counts the parent's runs, and `since` is a record's time."""
+    """This is one generation of one child. `run` counts the parent's runs, and `since` is its start."""
 
     agent_id: str
     generation: int
@@ -65,7 +65,7 @@ class Delegated(State):
 
     @property
     def origin_of_result(self) -> Origin:
-        """For a call that carries its recorded end, so that a long answer is cut as it was the first time."""
+        """Is the origin for a call that carries the recorded end, so that it is cut as it was before."""
         end = self.settled
         return msgspec.structs.replace(
             self.origin, footer=end.result[-end.footer :] if end and end.footer else ""
@@ -104,7 +104,7 @@ class Children(State):
         return child
 
     def retire(self, child: Delegated) -> tuple[bool, str | None]:
-        """Whether it was the agent's newest generation, and the name that it still held."""
+        """Removes a child. Gives whether it was the agent's newest generation, and any name that it held."""
         key = key_of(child.agent_id, child.generation)
         del self.by_key[key]
         self.retired += 1

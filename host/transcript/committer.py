@@ -16,7 +16,7 @@ _STUCK_AFTER = 0.25
 
 
 class Writer(Protocol):
-    """One conversation's records on their way to the store. `writing` is held while the store has some."""
+    """Has a conversation's records on their way to the store. `writing` is held while the store has some."""
 
     writing: threading.Lock
     loop: asyncio.AbstractEventLoop | None
@@ -41,7 +41,7 @@ class Committer:
         self._lock = threading.Lock()
 
     def submit(self, writer: Writer) -> None:
-        """On the writer's loop."""
+        """Queues a writer whose records are ready. It is called on the writer's loop."""
         assert writer.loop is not None
         with self._lock:
             self._due[writer] = None
@@ -81,7 +81,7 @@ class Committer:
         return [failures.get(writer) for writer in writers]
 
     def _next(self, done: Sequence[Writer]) -> list[Writer]:
-        """A thread that is given none ends."""
+        """Gives a thread the writers that are due. A thread that is given none ends."""
         with self._lock:
             self._in_hand.difference_update(done)
             writers = [writer for writer in self._due if writer not in self._in_hand]

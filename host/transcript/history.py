@@ -11,123 +11,29 @@ from typing import Any
 
 import msgspec
 
-from retinue.protocol import Deliverable, Denial, Message, Origin, Spent, ToolCall
+from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall
 from retinue.protocol import records as r
 from retinue.protocol.handlers import handlers_by_type
-from retinue.protocol.outcomes import NOBODY_TO_ASK
+from retinue.protocol.outcomes import is_worth_a_turn
 from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.protocol.status import Schedule
 from retinue.stores.base import Standing
 from retinue.transcript import wording
 from retinue.transcript.children import Asked, ChildRecord, Children, Delegated, State, key_of
+from retinue.transcript.run_state import AskedPrompt, OpenCall, RunState, with_denial
 
-TRUNCATED = Origin(kind="truncated")  # marks a reply that the output cap ended: it is no final answer
 _HEAD = Origin(kind="summary")
 _STEERS_KEPT = 8
 LACKING_RETRY = 10.0  # seconds until another host may look whether it has what one lacked
-_DENIALS_KEPT = 10_000
 _MESSAGE_OVERHEAD = 12  # characters, for its role and delimiters
 
 
-class OpenCall(State):
-    """A call with no result yet. A server may use an id again, so its `key` also counts the run's rounds.
-
-    `cleared` is the call as the hooks let it pass, `child` the key of the child that it started, and
-    `carries` the agents whose questions its result will show. With `done`, it has had its effect on a child.
-    `by` and `within` are as in its record, and one that `runs_code` has had such calls within it.
-    """
-
-    call: ToolCall
-    key: str = ""
-    since: float = 0.0
-    made_up: bool = False
-    deferred: r.CallDeferred | None = None
-    settled: r.CallSettled | None = None
-    cleared: ToolCall | None = None
-    started: bool = False
-    child: str | None = None
-    carries: tuple[str, ...] = ()
-    done: bool = False
-    by: r.Starter | None = None
-    within: str = ""
-    runs_code: bool = False
-
-
-class AskedPrompt(State):
-    opened: r.PromptOpened
-    since: float = 0.0
-    is_left: bool = False
-    answer: r.PromptAnswered | None = None
-
-
-class RunState(State):
-    """`spent` covers the run and its settled children, and `inherited` what no earlier run has reported.
-
-    `stalls` counts the times that it was resumed since it last got further. It `is_woken` from when it gets
-    mail in its sleep until someone takes it up.
-    """
-
-    opened: r.RunOpened
-    at: float
-    closed: r.RunClosed | None = None
-    suspended: bool = False
-    waiting: r.RunWaiting | None = None
-    is_woken: bool = False
-    due_since: float = 0.0
-    stalls: int = 0
-    worked: float = 0.0
-    spent: Spent | None = None
-    inherited: Spent | None = None
-    reported: Spent | None = None
-    prompted: bool = False
-    replied: bool = False
-    text: str = ""
-    text_is_cut: bool = False
-    rounds: int = 0
-    tool_uses: int = 0
-    agents: int = 0
-    agents_by: dict[r.Starter, int] = {}  # those of them that no model's call started
-    denials: tuple[Denial, ...] = ()
-    narrowed: tuple[str, ...] = ()
-
-    @property
-    def answer(self) -> str:
-        return self.text if self.closed is None or self.closed.text is None else self.closed.text
-
-    @property
-    def unreported(self) -> Spent | None:
-        """A crash gives no result, and a cancel can give one before a child's last reply is in."""
-        counted = self.closed.spent if self.closed else None
-        beyond = spent_beyond(add_spent(self.inherited, self.spent), counted or self.reported)
-        # Costs that are added up in another order differ by a rounding error.
-        return beyond if beyond and (beyond.total_tokens or not counted) else None
-
-    @property
-    def unrecorded(self) -> Spent | None:
-        """What its result counted for children that have not settled."""
-        return spent_beyond(self.closed.spent, add_spent(self.inherited, self.spent)) if self.closed else None
-
-    def key_of(self, call_id: str, round: int) -> str:
-        return f"{self.opened.run_id}:{round}:{call_id}"
-
-    def note_reply(self, reply: Message) -> None:
-        self.replied = True
-        if reply.content and not reply.content.isspace():
-            # A model that was asked to go on may begin again instead.
-            goes_on = self.text_is_cut and not reply.content.startswith(self.text)
-            self.text = self.text + reply.content if goes_on else reply.content
-            self.text_is_cut = reply.origin == TRUNCATED
-        if reply.tool_calls:
-            self.rounds += 1
-            self.tool_uses += len(reply.tool_calls)
-            self.text_is_cut = False
-
-
 class History(State):
-    """`facts` stand in the instructions, and `told` differ.
+    """This is one agent's state, as its records so far give it.
 
-    `budgeted` is the spend since the last prompt, and `prepaid` what earlier runs reported for children that
-    outlived them. `queued` has the application's turns that wait on the bus, by key.
+    `facts`, such as the date, stand in the instructions, and `told` has their later changes. `budgeted` is
+    the spend since the last prompt, and `prepaid` what earlier runs reported for children that outlived them.
+    `queued` has the application's turns that wait on the bus, by key.
     """
 
     meta: dict[str, Any] = {}
@@ -158,7 +64,7 @@ class History(State):
 
     @property
     def length(self) -> int:
-        """How many messages there have been."""
+        """Counts all the messages that there have been, also those that a summary stands for."""
         return self.window.base + len(self.window.messages)
 
     @property
@@ -188,7 +94,7 @@ class History(State):
         )
 
     def view(self) -> tuple[Message, ...]:
-        """What the model is shown, without the instructions."""
+        """Gives what the model is shown, without the instructions."""
         window = self.window
         return (window.head, *window.messages) if window.head else tuple(window.messages)
 
@@ -199,14 +105,14 @@ class History(State):
         return [*self.calls.values(), *self.side_calls.values()]
 
     def calls_within(self, call_id: str) -> list[OpenCall]:
-        """Those that code makes in that call, or with no id in the agent's own function."""
+        """Lists the calls that code makes inside that call, or with no id in the agent's own function."""
         return [call for call in self.side_calls.values() if call.by and call.within == call_id]
 
     def open_prompts(self) -> list[AskedPrompt]:
         return [prompt for prompt in self.prompts.values() if prompt.answer is None]
 
     def is_waiting(self, call: OpenCall) -> bool:
-        """For a person, or for a late result."""
+        """Whether the call waits for a person, or for a late result."""
         if call.deferred:
             return call.settled is None
         return any(prompt.opened.call_id == call.call.id for prompt in self.open_prompts())
@@ -221,7 +127,7 @@ class History(State):
         return (run := self.open_run) is not None and key.startswith(run.key_of("", run.rounds + 1))
 
     def owed(self) -> list[Delegated]:
-        """The children whose end the model has not heard of, and should."""
+        """Lists the children whose end the model has not heard of, and should."""
         return [child for child in self.children.by_key.values() if child.settled and not self.is_over(child)]
 
     def is_over(self, child: Delegated) -> bool:
@@ -235,7 +141,7 @@ class History(State):
         return bool(self.run.closed and self.run.closed.outcome == "completed")
 
     def become(self, other: "History") -> None:
-        """A transcript keeps one history for life, so that a run may take hold of it before it is read."""
+        """Copies another history into this one, which a run may have taken hold of before it was read."""
         for name in self.__struct_fields__:
             setattr(self, name, getattr(other, name))
 
@@ -353,7 +259,7 @@ class History(State):
                 self._close(call)
 
     def _close(self, call: OpenCall) -> None:
-        """The calls that code made within it end with it, and nobody is left to hear their children."""
+        """Ends a call, and those that code made within it. Nobody is left to hear their children."""
         if self.prompts:
             self._drop_prompts(call.call.id)
         if call.by and (child := self.children.by_key.get(call.child or "")) and not child.settled:
@@ -407,12 +313,7 @@ class History(State):
                 for key, turn in self.queued.items()
                 if turn.origin and turn.origin.operation != record.id
             }
-        elif (
-            (turn := record.turn)
-            and turn.origin
-            and turn.kind
-            and (turn.head + turn.body + turn.tail).strip()
-        ):
+        elif (turn := record.turn) and turn.origin and is_worth_a_turn(turn):
             self.queued[turn.origin.key or ""] = turn
 
     def on_turn_taken(self, record: r.TurnTaken, at: float) -> None:
@@ -493,7 +394,7 @@ class History(State):
     # Children
 
     def _child(self, record: ChildRecord, at: float) -> Delegated:
-        """Whichever record names a child first adds it."""
+        """Finds the child that a record names. Whichever record names it first adds it."""
         key = key_of(record.agent_id, record.generation)
         if child := self.children.by_key.get(key):
             return child
@@ -600,15 +501,6 @@ class History(State):
             window.head = Message("user", head, origin=_HEAD) if head else None
         self.size = sum(map(size_of, self.view()))
         self.call_ids = {call.id for message in window.messages for call in message.tool_calls}
-
-
-def with_denial(denials: tuple[Denial, ...], denial: Denial) -> tuple[Denial, ...]:
-    """Past the limit the oldest goes, but no other kind pushes out one that decides the exit code."""
-    if len(denials) < _DENIALS_KEPT:
-        return (*denials, denial)
-    if denials[0].reason == NOBODY_TO_ASK != denials[1].reason:
-        return (denials[0], *denials[2:], denial)
-    return (*denials[1:], denial)
 
 
 def size_of(message: Message) -> int:

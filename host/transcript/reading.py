@@ -40,7 +40,7 @@ Blob = Callable[[str], bytes | None]
 def read_log(
     store: Logs, conversation: str, log: str, name: str, on_torn: Callable[[], object] | None = None
 ) -> Iterator[Record]:
-    """It blocks."""
+    """Reads the records of one log in a store. It blocks."""
     blob = functools.cache(functools.partial(store.blob, conversation))
     return read_records(store.read(conversation, log), name, on_torn, blob=blob)
 
@@ -52,7 +52,7 @@ def read_records(
     after: int | None = None,
     blob: Blob | None = None,
 ) -> Iterator[Record]:
-    """A last line that was cut short is left out. With `after`, the ids must count on from that.
+    """Decodes lines, except a last one that was cut short. With `after`, ids must count on from that.
 
     `blob` gives the bytes of attachments, without which a record that has one cannot be typed.
     """
@@ -100,7 +100,7 @@ def read_file(path: Path) -> list[Record]:
 
 
 def last_number(newest_first: Iterator[bytes], conversation: str) -> int:
-    """Of a conversation's events. It blocks. A spoilt one is named, since the next could not be numbered."""
+    """Gives the number of a conversation's last event. It blocks, and raises if that is spoilt."""
     line = next(newest_first, None)
     try:
         return _decode(line).id if line else 0
@@ -111,7 +111,7 @@ def last_number(newest_first: Iterator[bytes], conversation: str) -> int:
 
 
 def payloads(records: Iterable[Record]) -> Iterator[tuple[Record, Payload]]:
-    """The records of the types that this release knows, each with its typed payload."""
+    """Gives the records of the types that this release knows, each with its typed payload."""
     for record in records:
         if payload := payload_of(record):
             yield record, payload
@@ -126,7 +126,7 @@ def payload_of(record: Record) -> Payload | None:
 
 
 def child_file(parent: Path | None, child_path: str) -> Path | None:
-    """Where a `subagent-spawned` record's `child-path` points, if anything is there."""
+    """Gives the file that a `subagent-spawned` record's `child-path` names, if it is there."""
     if not child_path:
         return None
     path = (parent.parent if parent else Path()) / child_path

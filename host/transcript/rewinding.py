@@ -12,24 +12,24 @@ from retinue.transcript.transcript import Transcript
 
 
 def take_back(root: Transcript, rewound: r.Rewound) -> None:
-    """What no result has reported is left for the next run to report."""
+    """Records a rewind. Spend that no result has reported is left for the next run to report."""
     history = root.history
     unreported = history.run.unreported if history.run else history.unreported
     if run := history.open_run:
-        spent = add_spent(add_spent(run.inherited, run.spent), root.spent_below())
+        spent = add_spent(run.total, root.spent_below())
         unreported = spent_beyond(spent, run.reported)
         root.record(r.RunClosed(outcome="cancelled", spent=spent))
     root.record(msgspec.structs.replace(rewound, unreported=unreported))
 
 
 def turns_begun(history: History, turns: int) -> int:
-    """How many of the last `turns` have begun. A prompt that waits to be read is the last turn."""
+    """Counts how many of the last `turns` have begun. A prompt that waits to be read is the last turn."""
     run = history.open_run
     return turns - bool(history.inbox and not (run and (run.prompted or run.replied)))
 
 
 def rewind_within(history: History, turns: int) -> r.Rewound | None:
-    """None if a summary or a note of open work covers some of those turns."""
+    """Plans a rewind from the history alone, or gives None if a summary covers some of those turns."""
     window = history.window
     if not turns:
         return r.Rewound(to=history.length, turns=0)
@@ -39,7 +39,7 @@ def rewind_within(history: History, turns: int) -> r.Rewound | None:
 
 
 def rewind_through(records: Iterable[r.Record], turns: int) -> r.Rewound:
-    """It folds the whole transcript, to find what the model saw before the turn began."""
+    """Plans a rewind by folding the whole transcript, to find what the model saw before the turn."""
     history = History()
     before_turns: list[r.Window] = []
     for record, payload in payloads(records):

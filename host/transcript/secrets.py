@@ -20,7 +20,7 @@ _SHORTEST_SENT = 8  # an error is short, so there a false match does little harm
 
 
 class Secrets:
-    """The keys in the providers' environment variables, and any that are given."""
+    """Knows the keys in the providers' environment variables, and any that are given."""
 
     def __init__(self, *given: str | None, shortest: int = _SHORTEST_KEY) -> None:
         self._keys: tuple[bytes, ...] = ()
@@ -40,11 +40,11 @@ class Secrets:
         return data
 
     def clean(self, text: str) -> str:
-        """A lone surrogate goes too, since it can be neither stored nor sent."""
+        """Removes the keys from a text, and any lone surrogate, which can be neither stored nor sent."""
         return self.remove(text.encode(errors="replace")).decode()
 
     def unfinished(self, data: bytes) -> int:
-        """How many bytes at the end could be the start of a key. A stream holds them back."""
+        """Counts the bytes at the end that could be the start of a key. A stream holds them back."""
         longest = 0
         for key in self._keys:
             start = data.find(key[0], max(len(data) - len(key) + 1, 0))

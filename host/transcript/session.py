@@ -20,7 +20,7 @@ from retinue.transcript.writer import Writer
 
 
 class Session(Handle[Transcript]):
-    """An append-only transcript, made if it is not there. With no `path` it is kept in memory.
+    """This is an append-only transcript, made if it is not there. With no `path` it is kept in memory.
 
     `meta` is stored in a new transcript, and read back from an old one.
     """
@@ -56,7 +56,7 @@ class Session(Handle[Transcript]):
 
     @property
     def warnings(self) -> list[str]:
-        """What opening had to repair."""
+        """These say what opening had to repair."""
         self._loaded()
         return list(self._core.warnings)
 
@@ -73,18 +73,18 @@ class Session(Handle[Transcript]):
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> list[Record]:
-        """The records of a transcript, which may be in use."""
+        """Read the records of a transcript, which may be in use."""
         return read_file(Path(path))
 
     def records(self) -> list[Record]:
         return list(self._core.records())
 
     def messages(self) -> list[Message]:
-        """The conversation as stored."""
+        """Give the conversation as it is stored, before any shortening."""
         return [each.message for _, each in payloads(self._core.records()) if isinstance(each, MessageAdded)]
 
     def child(self, agent_id: str, *, meta: Mapping[str, Any] | None = None) -> "Session":
-        """A child's transcript, in the folder beside this one. It is closed with this one."""
+        """Open a child's transcript, in the folder beside this one. It is closed with this one."""
         self._require_open()
         child = self._core.child(agent_id, meta)
         child.load()
@@ -109,7 +109,7 @@ class Session(Handle[Transcript]):
 
 
 def _as_our_own(type: str, payload: Any) -> Payload:
-    """A record that could not be read back would make the whole transcript unreadable."""
+    """Checks a payload, since a record that could not be read back would spoil the whole transcript."""
     try:
         return msgspec.convert(msgspec.to_builtins(payload), PAYLOADS[type], strict=False)
     except msgspec.ValidationError as error:

@@ -19,7 +19,7 @@ from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.stores.base import EVENTS, Logs, StoreUnreachable, TranscriptError
 from retinue.stores.session_files import SessionFiles
 from retinue.system.future import Future, Promise
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.transcript.attachments import may_have_attachments, without_bytes
 from retinue.transcript.children import Delegated
 from retinue.transcript.committer import Committer
@@ -42,7 +42,7 @@ _CHECKPOINT = re.compile(rb'\{"v":%d,[^{]{0,80}"type":"checkpoint"' % r.FORMAT_V
 
 
 class Transcript:
-    """With no `writer` there is only the history. One with a writer is opened before its history is read."""
+    """With a `writer`, it must be opened before its history is read. With none, it is only the history."""
 
     __slots__ = (
         "__weakref__", "_changed", "_children", "_early", "_loading", "_opened_at", "_opening", "_owed_bytes",
@@ -83,11 +83,11 @@ class Transcript:
     # Opening
 
     async def open(self) -> None:
-        """Without holding up the event loop."""
+        """Loads the transcript on another thread."""
         if self.writer and self.log and not self.loaded:  # a child's, so a run is under way and can wait
             await self.writer.read(self.load)
         elif not self.loaded:
-            opening = self._opening = self._opening or thread_future(self.load, "store")
+            opening = self._opening = self._opening or on_store_thread(self.load)
             try:
                 await opening
             finally:
@@ -95,9 +95,10 @@ class Transcript:
                     self._opening = None
 
     def load(self, *, if_there: bool = False) -> None:
-        """It blocks. The children that have not settled are read too, since their spend and prompts count.
+        """Reads the log, and blocks.
 
-        With `if_there`, a log that does not exist is not begun, and stays unloaded.
+        It also reads the unsettled children, since their spend and prompts count. With `if_there`, a log that
+        does not exist is not begun, and stays unloaded.
         """
         if self.writer and self._loading and not self.loaded:
             with self._loading:
@@ -122,7 +123,7 @@ class Transcript:
             self.begin()
 
     def begin(self) -> None:
-        """In place of `load`, for a log that is known to be new."""
+        """Marks it as loaded. A log that is known to be new needs only this, and no `load`."""
         self.loaded, self._opened_at = True, self.last_id
         assert self.writer is not None
         if not self.log:
@@ -170,27 +171,27 @@ class Transcript:
         raise TranscriptError(f"the last line of {self.name} is not a transcript record")
 
     def take_early_records(self) -> tuple[r.Payload, ...]:
-        """Those of a transcript that will never be opened."""
+        """Takes the records that were waiting for it to open, when it never will."""
         early, self._early = self._early, ()
         return early
 
     @property
     def has_early_records(self) -> bool:
-        """Those made before it was opened, which wait for that."""
+        """Whether records were made before it was opened, and still wait for that."""
         return bool(self._early)
 
     @property
     def is_as_opened(self) -> bool:
-        """If so, its unsettled children have been read."""
+        """Whether nothing has been recorded since it was opened, when its unsettled children were read."""
         return self.last_id == self._opened_at
 
     def read_unsettled(self) -> None:
-        """It blocks."""
+        """Reads the transcripts of the children that have not settled. It blocks."""
         self.unreadable = None
         self.unsettled = tuple(filter(None, map(self._read_child, self.history.children.unsettled())))
 
     def _read_child(self, child: Delegated) -> "Transcript | None":
-        """Without a child's log, a new run can begin, but the unfinished one cannot go on."""
+        """Reads one child. If that fails, a new run can still begin, but the unfinished one cannot go on."""
         try:
             own, file = self.child(child.agent_id), child_file(self.path, child.path)
             if file and file != own.path and file.resolve() != own.path:
@@ -216,14 +217,14 @@ class Transcript:
     # Writing
 
     def record(self, payload: r.Payload) -> None:
-        """It never fails: whoever needs the record stored waits for the writer."""
+        """Adds a record, and never fails: whoever needs it stored waits for the writer."""
         writer = self.writer
         if writer is None or writer.only_reads:
             self.history.apply(payload, writer.world.now() if writer else 0.0)
             self._since_checkpoint += 1
             if self._since_checkpoint >= CHECKPOINT_EVERY:
                 self._retire_children()
-                # Or the children of a wide fan-out would be gone through again and again.
+                # The next pass waits longer, so that a wide fan-out is not gone through again and again.
                 self._since_checkpoint = -len(self.history.children.by_key)
             return
         with writer.lock:
@@ -276,7 +277,7 @@ class Transcript:
     # Children
 
     def child(self, agent_id: str, meta: Mapping[str, Any] | None = None) -> "Transcript":
-        """Not yet opened, unless someone has it already."""
+        """Gives a child's transcript, which is not yet opened unless someone has it already."""
         assert self.writer is not None
         with self.writer.lock:
             if self._children is None:
@@ -288,7 +289,7 @@ class Transcript:
         return child
 
     def kept_for(self, child: Delegated) -> "Transcript | None":
-        """An unsettled child's transcript, if it has one."""
+        """Gives an unsettled child's transcript, if it has one."""
         if child.order is None and child.generation == 1:
             return None
         known = self._children.get(child.agent_id) if self._children else None
@@ -296,7 +297,7 @@ class Transcript:
         return known if known and known.loaded else next(elsewhere, None)
 
     def of_unsettled(self, child: Delegated) -> "Transcript | None":
-        """Its transcript, if this generation got as far as starting a run."""
+        """Gives an unsettled child's transcript, if this generation got as far as starting a run."""
         own = self.kept_for(child)
         run = own.history.run if own else None
         if run is None:
@@ -311,7 +312,7 @@ class Transcript:
                 yield from own.unsettled_tree()
 
     def spent_below(self) -> Spent | None:
-        """By the descendants that have not settled."""
+        """Adds up the spend of the descendants that have not settled."""
         runs = (own.history.run for _, own in self.unsettled_tree())
         return functools.reduce(add_spent, (run.spent for run in runs if run), None)
 
@@ -321,7 +322,7 @@ class Transcript:
         return add_spent(own.history.run.spent, own.spent_below()) if own and own.history.run else None
 
     def _retire_children(self) -> None:
-        """Finished children leave the history for blobs, where one can be found at a fixed cost."""
+        """Moves finished children from the history to blobs, where each is found at a fixed cost."""
         history = self.history
         no_model = not history.length  # a parent that is not our loop hears of its children in its own way
         children = history.children.by_key.values()
@@ -335,7 +336,7 @@ class Transcript:
                     self.writer.put_blob(self._key("name", name), encode(child.agent_id))
 
     async def find_child(self, id_or_name: str) -> Delegated | None:
-        """Its newest generation. A name means the agent that was last given it."""
+        """Finds an agent's newest generation. A name means the agent that was last given it."""
         children, writer = self.history.children, self.writer
         if child := children.get(id_or_name) or children.get(children.names.get(id_or_name, "")):
             return child
@@ -360,7 +361,7 @@ class Transcript:
         return read_records((line.data for line in lines if line.log != EVENTS), self.name)
 
     def records(self) -> Iterator[r.Record]:
-        """It blocks."""
+        """Stores what is waiting, and reads the whole log. It blocks."""
         if self.writer is None:
             return iter(())
         with contextlib.suppress(TranscriptError):  # reading still works
@@ -374,12 +375,12 @@ def in_file(path: Path, meta: Mapping[str, Any] | None = None) -> Transcript:
 
 
 def release(root: Transcript) -> None:
-    """Write what is left, and give up the claim. It blocks."""
+    """Writes what is left, and gives up the claim. It blocks."""
     writer = root.writer
     assert writer is not None
 
     def block(failure: TranscriptError) -> None:
-        """Or whoever takes it up next would pay again for what cannot be stored, and so would the next."""
+        """Blocks the run, or each later holder would pay again for a reply that cannot be stored."""
         small = Transcript(fresh := Writer(writer.committer, writer.conversation))
         fresh.claim, fresh.spent = writer.claim, writer.spent
         with contextlib.suppress(TranscriptError):
@@ -394,7 +395,7 @@ def release(root: Transcript) -> None:
 
 
 def snapshot(store: Logs, conversation: str, *, with_children: bool = True) -> Transcript:
-    """A conversation as it now stands, read without a claim. It blocks, and what it records is not stored."""
+    """Reads a conversation without a claim. It blocks, and what is recorded on the copy is not stored."""
     transcript = Transcript(writer := Writer(Committer(store), conversation, only_reads=True))
     if with_children:
         transcript.load()
@@ -405,14 +406,14 @@ def snapshot(store: Logs, conversation: str, *, with_children: bool = True) -> T
 
 
 def read_only(path: Path, agent_id: str) -> Transcript:
-    """A child's transcript that the application keeps apart from its parent's."""
+    """Reads a child's transcript that the application keeps apart from its parent's."""
     transcript, files = Transcript(log=agent_id), SessionFiles(path)
     transcript.history.become(snapshot(files, files.id, with_children=False).history)
     return transcript
 
 
 def _read_checkpoint(line: bytes, blob: Blob) -> tuple[int, History] | None:
-    """One that cannot be read is passed over, since the records before it say the same."""
+    """Gives None for one that cannot be read, since the records before it say the same."""
     try:
         (record,) = read_records([line], "a checkpoint", blob=blob)
         return record.id, msgspec.convert(record.payload["history"], History, strict=False)

@@ -56,7 +56,7 @@ def _child(payload: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _starts(reply: Record) -> Iterator[Record]:
-    """Where no start was recorded, any call may have started."""
+    """Marks each call of a reply as started, since without records of starts any of them may have."""
     match reply.payload:
         case {"message": {"tool-calls": list(calls)}}:
             for call in calls:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from retinue.protocol.names import ASK_PARENT, ASK_USER, TASK_WAIT
 from retinue.protocol.status import Wait
 from retinue.transcript.children import Delegated
-from retinue.transcript.history import History, OpenCall
+from retinue.transcript.history import History
+from retinue.transcript.run_state import OpenCall
 from retinue.transcript.transcript import Transcript
 
 
 def at_work(
     transcript: Transcript, child: Delegated | None = None
 ) -> Iterator[tuple[Delegated | None, Transcript]]:
-    """An agent whose run is open and its descendants, each with its parent's record of it, if any."""
+    """Yields each agent of the tree whose run is open, with its parent's record of it, if it has a parent."""
     if transcript.history.open_run:
         yield child, transcript
         for below in transcript.history.children.unsettled():

@@ -25,7 +25,7 @@ from retinue.stores.base import (
     TranscriptError,
 )
 from retinue.system.future import Future, Promise, call_on, running_loop
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.system.world import current_world, this_process
 from retinue.transcript.committer import Committer
 from retinue.transcript.history import History
@@ -42,7 +42,7 @@ T = TypeVar("T")
 
 
 class Writer:
-    """The one writer of a conversation. What fails to be stored is kept, so a transcript never has a gap.
+    """This is a conversation's one writer. It keeps what fails to be stored, so a log never has a gap.
 
     One that `only_reads` takes no claim, and drops what it is given.
     """
@@ -89,7 +89,7 @@ class Writer:
         return Secrets()
 
     def take_claim(self) -> Claim:
-        """It blocks."""
+        """Claims the conversation, unless it has done so. It blocks."""
         if self.claim is None:
             self.claim = self.store.claim(self.conversation, self.lose_claim, self.owner, make=self.makes)
         return self.claim
@@ -99,7 +99,7 @@ class Writer:
         return self.claim is not None and self.claim.held
 
     def add(self, log: str, record: Record) -> int:
-        """The caller holds `lock`. Gives the size of the line."""
+        """Queues a record, and gives the size of its line. The caller holds `lock`."""
         data = self.secrets.remove(encode(record))
         self._lines.append(Line(log, record.id, data))
         self.added += 1
@@ -108,7 +108,7 @@ class Writer:
         return len(data)
 
     def take(self, key: str) -> None:
-        """The item leaves the mailbox in the write that has what was recorded of it."""
+        """Removes an item from the mailbox, in the same write as the records that were made of it."""
         with self.lock:
             self._taken.append(key)
         self._write_soon()
@@ -125,7 +125,7 @@ class Writer:
 
     @contextlib.contextmanager
     def glancing(self) -> Iterator[None]:
-        """It blocks, and fetches in one trip what `read_back` is about to be asked for."""
+        """Fetches in one trip what `read_back` is about to be asked for. It blocks."""
         if not self.only_reads:
             self.take_claim()
         glance = self.store.glance(self.conversation)
@@ -142,7 +142,7 @@ class Writer:
         return self._glanced.pop(log, None) or self.store.read_back(self.conversation, log)
 
     def find_last_event(self) -> None:
-        """It blocks."""
+        """Finds the number that new events must follow. It blocks."""
         self.take_claim().mend(EVENTS)
         self.last_event = last_number(self.read_back(EVENTS), self.conversation)
 
@@ -154,7 +154,7 @@ class Writer:
         return number
 
     def put_blob(self, key: str, data: bytes) -> None:
-        """It is stored with the next line, which names it."""
+        """Queues a blob. It is stored with the next line, which names it."""
         with self.lock:
             self._blobs[key] = self.secrets.remove(data)
 
@@ -165,22 +165,22 @@ class Writer:
                 self._blobs[key] = data
 
     def attachment(self, key: str) -> bytes | None:
-        """It blocks."""
+        """Reads an attachment's blob, and notes that it need not be stored again. It blocks."""
         if (data := self.blob(key)) is not None:
             self.attachments.add(key)
         return data
 
     def blob(self, key: str) -> bytes | None:
-        """It blocks."""
+        """Reads a blob, which may still be queued. It blocks."""
         return self._blobs.get(key) or self.store.blob(self.conversation, key)
 
     async def read(self, function: Callable[[], T]) -> T:
-        """Call a function that reads the store, off the loop. An outage is waited out as for a write."""
+        """Calls a function that reads the store, off the loop. An outage is waited out as for a write."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + OUTAGE_PATIENCE
         while True:
             try:
-                return await thread_future(function, "store")
+                return await on_store_thread(function)
             except StoreUnreachable as failure:
                 if loop.time() >= deadline or self.closed:
                     self._trouble(str(failure))
@@ -199,7 +199,7 @@ class Writer:
         return self.stored == self.added and not self._taken
 
     def saved(self) -> Future[None] | None:
-        """On a loop: resolves once all so far is stored under a claim that holds. None if that is so now."""
+        """Gives a future for when all so far is stored under a claim that holds, or None if it is now."""
         if self.is_saved and self.holds_claim:
             return None
         loop = self.loop = asyncio.get_running_loop()
@@ -210,7 +210,7 @@ class Writer:
         return promise
 
     def flush(self) -> None:
-        """From any thread. It blocks, and raises what the store does."""
+        """Stores what is queued, from any thread. It blocks, and raises what the store does."""
         if self.claim is None or self._process != this_process():
             return
         self._mark_ready()
@@ -220,7 +220,7 @@ class Writer:
                 raise failure
 
     def close(self, instead: Callable[[TranscriptError], None] | None = None) -> None:
-        """It blocks. What cannot be written now is lost, as in a crash, and `instead` may write less."""
+        """Flushes and releases the claim, and blocks. If the store refuses, `instead` may write less."""
         if self.closed or self._process != this_process():
             return
         try:
@@ -236,7 +236,7 @@ class Writer:
                 self.is_left_due = self.claim.release()
 
     def mark_blocked(self) -> None:
-        """For a conversation whose logs cannot be read, so that listings show it. It blocks."""
+        """Has listings show a conversation whose logs cannot be read as blocked. It blocks the thread."""
         if self.claim:
             retry_at = self.world.now() + UNREADABLE_RETRY
             self.store.append([Batch(self.claim, (), standing=Standing("blocked", retry_at))])
@@ -269,7 +269,7 @@ class Writer:
                     del self._blobs[key]
 
     def report(self, failure: TranscriptError | None) -> None:
-        """On its loop, after a write."""
+        """Takes the outcome of a write, on the writer's loop, and tells those who wait for it."""
         assert self.loop is not None
         if isinstance(failure, StoreUnreachable) and not self.closed:
             now = self.loop.time()
@@ -305,7 +305,7 @@ class Writer:
         self.committer.submit(self)
 
     def _mark_ready(self) -> None:
-        """What one step of the loop adds, such as a record and its event, no crash may part."""
+        """Marks how far a batch may go, so that no crash parts a record from the event of the same step."""
         with self.lock:
             asking_since = min(self.asking_since.values(), default=None)
             standing = self.root.standing(self.world.now(), asking_since) if self.root else None

@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 from retinue import AgentLoop, Catalog, Host, Session
+from retinue.hosting.conversations.looking import history_of
 from retinue.protocol import Reply, Spent
 from retinue.stores import Glance
 from retinue.system.handle import core_of
@@ -66,7 +67,7 @@ async def test_reopening_reads_and_holds_no_more_after_many_turns_and_reaches_th
             async with host.conversation(id="long") as chat:
                 assert chat.messages == live
                 fetched = store.fetched
-                costs.append((fetched, len(core_of(chat).history().children.by_key)))
+                costs.append((fetched, len(history_of(core_of(chat)).children.by_key)))
         assert all(fetched < 250_000 and children < 120 for fetched, children in costs), costs
         async with host.conversation(id="long") as chat:
             await chat.run("Hello").result  # which opens it

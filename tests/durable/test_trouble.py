@@ -143,4 +143,4 @@ async def test_a_run_that_an_outage_suspends_reports_no_token_twice(system, how)
         stored = (await lives.host.usage()).total_tokens
     assert [result.reason for result in results] == ["suspended", None]
     assert sum(each.spent.total_tokens for each in results if each.spent) == stored
-    assert stored == (200 if how == "crash" else 300)
+    assert stored in ((200, 300) if how == "crash" else (300,))  # a crash may lose the second reply

@@ -35,7 +35,7 @@ class _Started(NamedTuple):
 
 
 class Assignment(Delegation):
-    """`terms` are what the call chose, or for a continued agent what its last generation had."""
+    """One generation of a host's agent. Its `terms` are the call's choices, or the last generation's."""
 
     def __init__(self, caller: AgentNode, role: Role, call_id: str, spec: Spec) -> None:
         super().__init__(call_id, spec, role.answer_format)
@@ -51,7 +51,7 @@ class Assignment(Delegation):
         self._handoff = ""
 
     def tell(self, message: str) -> bool:
-        """False if this generation will not read it."""
+        """Leaves a message for the agent. Gives False if this generation will not read it."""
         if not (self.transcript and self.admitted) or self.ending or self.cancel_scope.stopped:
             return False
         text = wording.FROM_PARENT + message
@@ -63,7 +63,7 @@ class Assignment(Delegation):
     # Starting
 
     def spawn(self) -> _Started | Awaitable[_Started]:
-        """What can be refused is refused before the first wait, so that a background call reports it too."""
+        """Builds the child. It refuses before its first wait, so a background call can report that too."""
         caller, agent = self.caller, self.role.agent
         caller.live[self.agent_id] = self
         if agent.isolation not in (None, "worktree"):

@@ -34,7 +34,7 @@ _DECLARATIONS_KEPT = 64
 
 
 class Dialect(PoolTools):
-    """With `external`, the parent is not our loop and has no bus, as with an MCP client."""
+    """An agent's tools for delegating. An `external` parent, such as an MCP client, has no loop or bus."""
 
     def __init__(self, caller: AgentNode, *, external: bool = False) -> None:
         self._caller, self._setup = caller, caller.tree.setup
@@ -116,7 +116,7 @@ class Dialect(PoolTools):
     async def execute_tool_calls(
         self, calls: Sequence[ToolCall], run: RunCore | None = None
     ) -> list[ToolResult]:
-        """A message goes by itself, in its turn among the other calls."""
+        """Runs each message by itself, in its turn among the other calls."""
         results: list[ToolResult] = []
         for is_message, neighbours in itertools.groupby(calls, lambda call: call.name == SEND_MESSAGE):
             if is_message:
@@ -173,7 +173,7 @@ class Dialect(PoolTools):
     async def _answer_in_prose(
         self, agent_id: str, text: str, call_id: str, run: RunCore | None
     ) -> ToolResult | None:
-        """None if the agent has no question open that prose can answer."""
+        """Answers the agent's question with the text. Gives None if it has none that prose can answer."""
         child = self.pool.by_id.get(agent_id)
         if child is None or (asked := child.asked) is None or asked.question.schema is not None:
             return None

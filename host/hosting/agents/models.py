@@ -35,15 +35,15 @@ class Models:
         )
 
     def given(self, model: Model | Sequence[Model]) -> Sequence[Backend]:
-        """For a conversation or an agent in code that has a model of its own."""
+        """Gives the backends of a conversation, or of an agent in code, that has a model of its own."""
         return tuple(self._of_spec(each) if isinstance(each, str) else each for each in listed(model))
 
     def choices(self, callers: Sequence[Backend]) -> tuple[str, ...]:
-        """The aliases that would give a child another model than its caller's."""
+        """Lists the aliases that would give a child another model than its caller's."""
         return self._choices[is_anthropics_own(callers[0])]
 
     def named(self, name: str, callers: Sequence[Backend]) -> Sequence[Backend]:
-        """For the `model` of a file or a call. If that cannot be had, they are the caller's."""
+        """Gives the backends for the `model` of a file or a call, or the caller's if that cannot be had."""
         spec = self._spec_of(name, is_anthropics_own(callers[0]))
         return (self._of_spec(spec), *callers[1:]) if spec else callers
 
@@ -56,12 +56,12 @@ class Models:
         return self._by_spec[spec]
 
     async def aclose(self) -> None:
-        """Backends that the application made are the application's to close."""
+        """Closes the backends that it opened. The application must close those that it made itself."""
         for backend in self._opened:
             await backend.aclose()  # type: ignore[attr-defined]
 
     def _find(self, spec: str) -> Backend:
-        """On the host's own endpoint and key, if it has a backend of that provider."""
+        """Makes the backend of a spec, on the host's own endpoint and key if that has the same provider."""
         provider, _, name = spec.partition(":")
         for backend in self.own:
             if backend.name.startswith((f"{provider}:", f"{provider}-")) and hasattr(backend, "with_model"):

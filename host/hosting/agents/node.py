@@ -65,7 +65,7 @@ class AgentNode:
         return node
 
     def child(self, role: Role, transcript: Transcript, model: str | None) -> "AgentNode":
-        """`model` is the call's choice."""
+        """Makes the node of a child. `model` is what the call chose, if anything."""
         tree, depth = self.tree, self.depth + 1
         if role is FORK:
             return replace(self, transcript=transcript, depth=depth, live={})
@@ -170,7 +170,7 @@ class AgentNode:
         return "\n\n".join(filter(None, parts))
 
     def _facts(self) -> dict[str, str]:
-        """A child gets them as the root last read them, which spares it the disk."""
+        """Gives the date and the project's notes. A child gets the root's reading, to spare the disk."""
         facts = dict(self.tree.facts if self.depth and self.tree.facts else self.tree.read_facts())
         if self.depth and not self.role.agent.memory:
             facts.pop("notes", None)
@@ -204,7 +204,7 @@ class AgentNode:
         return self.guarded(toolbox, toolbox.replaces_built_in)
 
     def _readable(self) -> tuple[Path, ...]:
-        """What it may read outside its root: its memory, and long texts, whose names only it knows."""
+        """Lists what it may read outside its root: its memory, and long texts, whose names only it knows."""
         writer = self.transcript.writer
         long_text = writer.store.locate(writer.conversation, blob="result-.txt") if writer else None
         places = (long_text and long_text.with_name("result-*.txt"), self.memory and self.memory.folder)

@@ -16,7 +16,7 @@ Names = tuple[str, ...]
 
 
 class Offer(NamedTuple):
-    """It holds no tool that the parent's rules deny.
+    """The tools that an agent's children can have, without any that its own rules deny.
 
     A child has the `usual` ones unless its file says otherwise, and `own` has those that a role brings.
     """
@@ -40,7 +40,7 @@ class Offer(NamedTuple):
 
 
 async def make_offer(parent: AgentNode, delegating: Sequence[str], earlier: Offer | None) -> Offer:
-    """The providers of each role are asked only if there is no `earlier` offer."""
+    """Works out the offer. It asks the providers of each role only if there is no `earlier` one."""
     tree, setup, rules = parent.tree, parent.tree.setup, parent.rules
     usual = await tree.project_tool_names() if setup.project else []
     usual += delegating if parent.shown_depth + 1 < setup.max_depth else ()

@@ -18,7 +18,7 @@ from retinue.workflows.workflow import Kind
 
 
 class Role:
-    """An agent type, with what is the same for all agents of that type.
+    """This is an agent type, with what is the same for all agents of that type.
 
     Only a type in code, which comes with its `kind`, has `code`, a `model`, `tools` or an `answer_format`.
     """
@@ -47,7 +47,7 @@ class Role:
         return provider if has_all else Filtered(provider, self.has)
 
     def server_patterns(self) -> list[str]:
-        """The tools of its own servers, as far as that can be said before they start."""
+        """Names the tools of its own servers, as far as that can be done before they start."""
         patterns = []
         for prefix in prefixes(self.servers):
             patterns += [tool for tool in self.agent.tools or () if tool.startswith(prefix)] or [f"{prefix}*"]
@@ -83,7 +83,7 @@ class Roster:
         return Kind(role.name, role.answer_format)
 
     def _require(self, name: str, wanted: str) -> Role:
-        """`fork` does not count, since here there is no model's conversation to copy."""
+        """Finds a role or raises. `fork` does not count, since here there is no conversation to copy."""
         if (role := self.find(name)) and role is not FORK:
             return role
         others = [each.name for each in self.roles.values() if each is not FORK]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def absent_servers(agent: Agent, tools: Sequence[str]) -> list[str]:
-    """A warning for each server that its file names, and that gave none of its caller's `tools`."""
+    """Warns of each server that the agent's file names, and that gave none of its caller's `tools`."""
     return [
         _goes_without(agent, f"no tool comes from an MCP server named {name!r}")
         for name in agent.setup.named_servers
@@ -26,7 +26,7 @@ def absent_servers(agent: Agent, tools: Sequence[str]) -> list[str]:
 
 
 def prefixes(servers: Iterable[str]) -> tuple[str, ...]:
-    """What the names of their tools begin with."""
+    """Gives what the names of these servers' tools begin with."""
     found = []
     for server in servers:
         with suppress(ValueError):  # no server can have that name, so it has no tools
@@ -39,7 +39,7 @@ def _goes_without(agent: Agent, why: str) -> str:
 
 
 class AgentServers:
-    """They start when a run first lists its tools, in `folder` unless they have a `cwd`.
+    """An agent's servers start when a run first lists its tools, in `folder` unless they have a `cwd`.
 
     One that fails is left out, and `warn` is told why.
     """

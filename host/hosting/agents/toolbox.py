@@ -29,7 +29,7 @@ class Toolbox(ToolRegistry):
 
     @property
     def instructions(self) -> str:
-        """Those of the agent's own servers, which are known only once they have started."""
+        """Gives those of the agent's own servers, which are known only once they have started."""
         return self._servers.instructions if self._servers else ""
 
     async def tools_for_llm(self) -> list[ToolSpec]:

@@ -44,7 +44,7 @@ from retinue.workflows.workflow import Delegates, Workflow
 
 
 class Terms(NamedTuple):
-    """What a conversation's options may change. `instructions`, `backends` and `budget` are the root's."""
+    """These are what options may change. `instructions`, `backends` and `budget` are the root's."""
 
     rules: Rules
     given_rules: Rules  # the application's own, without those of settings files
@@ -56,7 +56,7 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """`project` is `None` for a host with no workspace.
+    """This is what all the conversations of a host share. With no workspace, `project` is `None`.
 
     `declared` keeps the delegation tools once they are worded.
     """
@@ -137,7 +137,7 @@ class Tree:
         return [name for each in providers for name in await names_of(each)]
 
     async def tool_names(self) -> list[str]:
-        """Of every tool that any agent may have. Those of a server that has not started are patterns."""
+        """Names every tool that any agent may have. A server that has not started gives patterns."""
         setup = self.setup
         names = [*RUN_BY_DEFAULT, *((*ON_REQUEST, REMEMBER) if setup.project else ())]
         names += await self.project_tool_names() + await names_of(setup.tools) + await names_of(setup.scripts)
@@ -146,7 +146,7 @@ class Tree:
         return names
 
     async def check_rules(self) -> None:
-        """A rule that is about no tool leaves open what it was meant to close."""
+        """Warns of each rule that is about no tool, since it leaves open what it was meant to close."""
         if (rules := self.terms.given_rules).unmatched(RUN_BY_DEFAULT):
             unmatched = rules.unmatched(await self.tool_names())
             self.warn(*(f"The rule {rule} matches no tool." for rule in unmatched))

@@ -35,7 +35,7 @@ class Admission:
         return self._root.transcript.history
 
     async def obstacle(self, *, by_name: bool, has_output: bool) -> Stop | None:
-        """What keeps the unfinished work from going on here. The children must have been read."""
+        """Gives what keeps the unfinished work from going on here. The children must have been read."""
         history, unreadable = self._history, self._root.transcript.unreadable
         if unreadable and history.open_run and history.children.unsettled():
             return self._block(unreadable, lasting=True)
@@ -57,7 +57,7 @@ class Admission:
         return Stop(BLOCKED, reason)
 
     async def wait_if_last_try(self) -> None:
-        """Last tries take turns, so that one that ends the process takes no other's last try with it."""
+        """Runs that are on their last try go one at a time, so a deadly one takes no other with it."""
         if (run := self._history.open_run) and run.stalls == MOST_STALLS - 1:
             await self._last_tries.acquire()
             loop = asyncio.get_running_loop()
@@ -76,7 +76,7 @@ class Admission:
 
 
 def _poison(history: History) -> str | None:
-    """Why it is not to be taken up unless someone asks for it by name."""
+    """Gives the reason, if any, to take it up only when someone asks for it by name."""
     if history.blocked and history.blocked.lasting:
         return history.blocked.reason
     if history.open_run and history.open_run.stalls >= MOST_STALLS:
@@ -87,7 +87,7 @@ def _poison(history: History) -> str | None:
 
 
 async def _lacking_to_go_on(root: AgentNode, has_output: bool) -> list[str]:
-    """What the unfinished run needs, and this host does not have."""
+    """Lists what the unfinished run needs and this host does not have."""
     history, roster = root.transcript.history, root.tree.setup.roster
     terms = history.open_run.opened if history.open_run else next(iter(history.inbox.values()), None)
     lacking = ["the type of its answer, as output"] if terms and terms.validates and not has_output else []

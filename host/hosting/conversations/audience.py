@@ -18,7 +18,7 @@ _LOOK_AGAIN_AFTER = (0.2, 1.0)
 
 
 class Audience:
-    """The holder tells it of each event. While another process is the holder, it hears them by signals."""
+    """Passes events to readers: straight from the holder if that is here, and otherwise by signals."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Audience:
             self._signals.send_events(self._id, events, as_signals)
 
     def announce(self, *, again: bool = False) -> None:
-        """Let the holder know that there are readers in this process, if there are."""
+        """Lets the holder know that there are readers in this process, if there are."""
         if self._readers and self._is_shared and (again or not (self._is_announced or self._is_held_here())):
             self._say_it_is_read()
             for seconds in _LOOK_AGAIN_AFTER:
@@ -76,7 +76,7 @@ class Audience:
             self.catch_up(math.inf)
 
     def catch_up(self, stored: float) -> None:
-        """Have the readers fetch what another holder may have stored without their hearing of it."""
+        """Has the readers fetch what another holder may have stored without their hearing of it."""
         self._readers.tell((), stored)
 
     def hear(self, signal: bytes) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from retinue.agent_loop.loop import as_messages
 from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
-from retinue.hosting.conversations import asking
+from retinue.hosting.conversations import asking, looking, running
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.events import read_cursor
 from retinue.hosting.conversations.options import check_budget
@@ -22,7 +22,7 @@ from retinue.runs.run import Run
 from retinue.system.future import Future, call_and_wait, on_loop, spawn
 from retinue.system.handle import Handle, handle_on
 from retinue.system.world import current_world
-from retinue.tools.approvals import Answer, PermissionRequest, open_prompts
+from retinue.tools.approvals import Answer, PermissionRequest
 from retinue.tools.later import as_settled
 from retinue.transcript.session import Session
 
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class Chat(Handle[Conversation]):
-    """Successive runs over one history. Every method may be called from any thread.
+    """A conversation: successive runs over one history. Every method may be called from any thread.
 
     Made by `Host.conversation`. A conversation in a store can be read, written to and stopped on any host
     that shares the store. When the last chat on a conversation is left, what is still running here is
@@ -49,13 +49,13 @@ class Chat(Handle[Conversation]):
 
     @property
     def session(self) -> Session:
-        """Its transcript. Using that takes the claim."""
+        """This is the conversation's transcript. Using it takes the claim."""
         closed = self._core.last_transcript if self._left or self._core.closing else None
         return handle_on(closed or self._write(lambda: self._core.borrow().transcript), Session)
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        return self._core.history().view()
+        return looking.history_of(self._core).view()
 
     # Runs
 
@@ -73,15 +73,15 @@ class Chat(Handle[Conversation]):
         """
         check_budget("budget", budget)
         plan = Plan("new", as_messages(prompt, attachments), _format(output), budget)
-        return self._write(lambda: self._core.start(plan))
+        return self._write(lambda: running.start(self._core, plan))
 
     def resume(self, *, output: Any = None) -> Run:
         """Go on with the unfinished run and its whole tree. If the last run has ended, give its result."""
         answer_format = _format(output)
-        return self._write(lambda: self._core.resume(answer_format))
+        return self._write(lambda: running.resume(self._core, answer_format))
 
     def send(self, text: str, *, key: str | None = None, attachments: Sequence[Attachment] = ()) -> Run:
-        """The run that will read `text`, on whichever host. A second message with one `key` is the first."""
+        """Send a message, and give the run that reads it on any host. A repeated `key` sends nothing."""
         (message,) = as_messages(check_prompt(text), attachments)
         if key is not None and self._core.store is None:
             raise ValueError("a message can have a key only in a conversation that has an id or a store")
@@ -89,29 +89,29 @@ class Chat(Handle[Conversation]):
         def send() -> Run:
             id = current_world().new_id("message") if key is None else KEYED + check_key(key)
             posted = r.Posted(id=id, text=text, urgent=True, attachments=message.attachments)
-            return self._core.send(posted, self._receipts)
+            return running.send(self._core, posted, self._receipts)
 
         return self._write(send)
 
     def suspend(self, grace: float = 0) -> Future[None]:
         """Stop the run here so that it can be resumed. What is in flight gets `grace` seconds to finish."""
-        return self._write(lambda: self._core.suspend(grace))
+        return self._write(lambda: running.suspend(self._core, grace))
 
     def cancel(self) -> Future[bool]:
-        """End the unfinished run for good, wherever it is. False if there is none."""
+        """End the unfinished run for good, wherever it is. Gives False if there is none."""
         return self._ask(asking.cancel)
 
     def stop(self, agent_id: str) -> Future[bool]:
-        """Stop one agent, at any depth, and what it has started. False if it is not running."""
+        """Stop one agent, at any depth, and what it has started. Gives False if it is not running."""
         return self._ask(asking.stop, agent_id)
 
     def retry(self) -> Future[bool]:
-        """Let a worker take up a conversation that is blocked. False if it is not."""
+        """Let a worker take up a conversation that is blocked. Gives False if it is not blocked."""
         return self._ask(asking.retry)
 
     def compact(self) -> Future[RunResult]:
         """Summarise the conversation now. That is a run of its own, which is billed."""
-        return self._write(lambda: self._core.start(Plan("compact"))).result
+        return self._write(lambda: running.start(self._core, Plan("compact"))).result
 
     def rewind(self, turns: int = 1) -> Future[None]:
         """Take back the last prompts, and all that followed them. What their tools did stays done."""
@@ -122,11 +122,11 @@ class Chat(Handle[Conversation]):
     # What a run waits for
 
     def answer(self, id: str, reply: Answer) -> Future[bool]:
-        """Resolves once the reply is stored, or as False if no such prompt is open."""
+        """Answer a prompt. It resolves once the reply is stored, or as False if no such prompt is open."""
         return self._ask(asking.answer, lambda _: {id: reply})
 
     def settle(self, call_key: str, result: object) -> Future[bool]:
-        """Give a call that returned `Later` its result. False if no such call waits for one."""
+        """Give a call that returned `Later` its result. Gives False if no such call waits for one."""
         return self._ask(asking.settle, as_settled(call_key, result))
 
     def schedule(
@@ -138,37 +138,29 @@ class Chat(Handle[Conversation]):
         return self._ask(asking.schedule, scheduled(text, key, at, cron, zone, current_world().now()))
 
     def unschedule(self, key: str) -> Future[bool]:
-        """False if there is no such schedule."""
+        """Remove a schedule. Gives False if there is none with that key."""
         return self._ask(asking.if_it_has_effect, r.Unscheduled(key=check_key(key)))
 
     # Reading, which takes no claim and stores nothing
 
     def events(self, after: str | None = None) -> AsyncIterator[AnyEvent]:
-        """The events after this `cursor`, or all of them, until the conversation is closed here."""
+        """Read the events after this `cursor`, or all of them, until the conversation is closed here."""
         number = read_cursor(after)
         call_and_wait(self._open_loop(), self._core.keep_events)
         return self._core.audience.read(number)
 
     def status(self) -> Future[Status]:
-        return spawn(self._loop, lambda: asking.status(self._core))
+        return spawn(self._loop, lambda: looking.status(self._core))
 
     def prompts(self) -> Future[list[PermissionRequest]]:
-        """What waits for a person, also from before a restart."""
-
-        async def prompts() -> list[PermissionRequest]:
-            return open_prompts(await self._core.view(), self.id)
-
-        return spawn(self._loop, prompts)
+        """List the prompts that wait for a person, including those from before a restart."""
+        return spawn(self._loop, lambda: looking.prompts(self._core))
 
     def agents(self) -> Future[list[LiveAgent]]:
-        return spawn(self._loop, lambda: asking.agents(self._core))
+        return spawn(self._loop, lambda: looking.agents(self._core))
 
     def schedules(self) -> Future[list[Schedule]]:
-        async def schedules() -> list[Schedule]:
-            history = (await self._core.view(with_children=False)).history
-            return sorted(history.schedules.values(), key=lambda each: each.at)
-
-        return spawn(self._loop, schedules)
+        return spawn(self._loop, lambda: looking.schedules(self._core))
 
     # Entering and leaving
 
@@ -220,7 +212,7 @@ class Chat(Handle[Conversation]):
 
     @property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        """It raises in the child of a `fork()`."""
+        """Gives the host's loop, and raises in the child of a `fork()`."""
         return self._core.host.setup.system.port.loop
 
     def _open_loop(self) -> asyncio.AbstractEventLoop:

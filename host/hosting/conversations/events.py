@@ -1,6 +1,5 @@
 """Reading a conversation's events: from the store as far as it has them, and then as they come."""
 
-import functools
 import itertools
 import math
 from collections import deque
@@ -14,7 +13,7 @@ from retinue.hosting.conversations.recording import Placed
 from retinue.protocol import AnyEvent
 from retinue.stores.base import EVENTS, Logs, TranscriptError
 from retinue.system.future import Promise
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.transcript.reading import encode, last_number
 
 _PAGE = 256
@@ -43,7 +42,7 @@ class _Reader:
 
 
 class Readers:
-    """Those who read one conversation in this process. A slow one holds up nobody.
+    """These read one conversation in this process, and a slow one holds up nobody.
 
     `check` is `StoredConversation.check_owner`, and `on_join` is told of each new reader.
     """
@@ -59,7 +58,7 @@ class Readers:
         return bool(self._readers)
 
     def tell(self, events: Iterable[Placed], stored: float = 0) -> None:
-        """`stored` is how many events the store has, or may have, apart from these."""
+        """Queues events for each reader. `stored` is how many others the store has, or may have."""
         for reader in list(self._readers):
             reader.events.extend(events)
             if len(reader.events) > _BEHIND:
@@ -68,7 +67,7 @@ class Readers:
             reader.news.resolve(None)
 
     def hear(self, signal: bytes) -> None:
-        """From the holder, in another process."""
+        """Takes a signal from the holder, which is in another process."""
         try:
             last, tokens = _decode_news(signal.removeprefix(NEWS))
             self.tell(tokens, last)
@@ -76,7 +75,7 @@ class Readers:
             self.tell((), math.inf)
 
     def erased(self) -> None:
-        """Those who have read anything end, since their cursors mean nothing any more."""
+        """Ends the readers that have read anything, since their cursors no longer mean anything."""
         for reader in list(self._readers):
             reader.is_erased = True
             reader.news.resolve(None)
@@ -86,7 +85,7 @@ class Readers:
         self.tell(())
 
     async def read(self, after: int) -> AsyncGenerator[AnyEvent, None]:
-        """On any event loop. It ends when the conversation is closed in this process."""
+        """Gives the events after a cursor, on any event loop, until the conversation is closed here."""
         self._readers[reader := _Reader()] = None
         self._on_join()
         try:
@@ -120,13 +119,13 @@ class Readers:
 
     async def _fetch(self, reader: _Reader, after: int) -> list[AnyEvent | None]:
         reader.stored = 0
-        page = await thread_future(functools.partial(self._page, after, reader.run_id), "store")
+        page = await on_store_thread(self._page, after, reader.run_id)
         if len(page) == _PAGE:
             reader.stored = math.inf
         return page
 
     def _page(self, after: int, run_id: str | None) -> list[AnyEvent | None]:
-        """The event at the cursor is read too, to see that it is there, and is still the one of `run_id`.
+        """Reads a page. It also checks that the event at the cursor is there, and is still that of `run_id`.
 
         An event of a type that this release does not know is `None`.
         """
@@ -147,7 +146,7 @@ class Readers:
 
 
 def stored_events(store: Logs, id: str, after: int = 0) -> Iterator[AnyEvent]:
-    """It blocks, and ends with the last that the store has."""
+    """Gives the events after a cursor, up to the last that the store has. It blocks."""
     for number, line in enumerate(store.read(id, EVENTS, after), after + 1):
         if event := _event(id, line, number):
             yield replace(event, cursor=str(number))
@@ -168,7 +167,7 @@ def _event(id: str, line: bytes, number: int) -> AnyEvent | None:
 
 
 def _tokens_at(reader: _Reader, place: int) -> Iterator[AnyEvent]:
-    """What else is queued up to that place is about to be read from the store."""
+    """Gives the queued tokens at that place. The other events up to it are about to come from the store."""
     while reader.events and reader.events[0][0] <= place:
         before, event = reader.events.popleft()
         if before == place and event.cursor:
@@ -176,7 +175,7 @@ def _tokens_at(reader: _Reader, place: int) -> Iterator[AnyEvent]:
 
 
 def as_signals(events: Iterable[Placed]) -> Iterator[bytes]:
-    """For readers in other processes, who fetch the stored events themselves."""
+    """Packs tokens into signals for other processes, whose readers fetch stored events themselves."""
     last, size, tokens = 0, 0, list[msgspec.Raw]()
     for before, event in events:
         if not event.cursor:

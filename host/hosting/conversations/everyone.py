@@ -5,19 +5,19 @@ import contextlib
 
 from loguru import logger
 
-from retinue.hosting.conversations import asking
+from retinue.hosting.conversations import looking, running
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.protocol import LiveAgent
 from retinue.runs.run import Run
 from retinue.stores.base import InUse, NotFound, State, Store, Stored, TranscriptError
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.transcript.transcript import snapshot
 
 _UNFINISHED: list[State] = ["working", "waiting", "suspended", "blocked"]
 
 
 async def unfinished(registry: Registry) -> list[str]:
-    """One that came from an older store is listed as suspended until its log has been read."""
+    """Lists the ids with work left. One from an older store counts as suspended, so its log is read."""
 
     def has_work_left(stored: Stored) -> bool:
         with contextlib.suppress(TranscriptError):
@@ -25,13 +25,13 @@ async def unfinished(registry: Registry) -> list[str]:
         return True
 
     listed = await registry.listing(_UNFINISHED)
-    return await thread_future(
-        lambda: [each.id for each in listed if each.state != "suspended" or has_work_left(each)], "store"
+    return await on_store_thread(
+        lambda: [each.id for each in listed if each.state != "suspended" or has_work_left(each)]
     )
 
 
 async def resume(registry: Registry, prepare: Prepare | None) -> list[Run]:
-    """One that sleeps here is left to sleep."""
+    """Resumes each unfinished conversation that nobody holds, unless it is asleep here."""
     held_here = [each for each in registry.open if each.store and each.held and not each.live]
     found = {
         each.id: each.owner for each in held_here if each.held and each.held.transcript.history.unfinished
@@ -49,13 +49,13 @@ async def resume(registry: Registry, prepare: Prepare | None) -> list[Run]:
 
 
 async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepare | None) -> Run | None:
-    """One conversation that cannot be resumed holds up no other."""
+    """Logs a failure, so that one conversation that cannot be resumed holds up no other."""
     try:
         given = await registry.prepare(id, prepare) if prepare else None
         conversation = registry.by_id(id, owner)
         if given:
             conversation.give(given, given.checked(registry.setup))
-        return await conversation.errand(conversation.resume_unasked)
+        return await conversation.errand(lambda: running.resume_unasked(conversation))
     except (InUse, NotFound):  # another replica came first, or has erased it
         pass
     except Exception:
@@ -67,31 +67,31 @@ async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepa
 async def suspend(registry: Registry, grace: float) -> None:
     if registry.worker:
         await registry.worker.stop()
-    running = [each for each in registry.open if each.live]
-    for stopping in [each.suspend(grace) for each in running]:
+    at_work = [each for each in registry.open if each.live]
+    for stopping in [running.suspend(each, grace) for each in at_work]:
         await stopping
-    for conversation in running:  # so that another host can take it over at once
+    for conversation in at_work:  # so that another host can take it over at once
         if (held := conversation.held) and conversation.store and not held.live:
             await held.close()
 
 
 async def agents(registry: Registry) -> list[LiveAgent]:
     here = [each for each in registry.open if each.held and each.held.tree.pool.by_id]
-    found = [agent for each in here for agent in await asking.agents(each)]
+    found = [agent for each in here for agent in await looking.agents(each)]
     if store := registry.store:
         ids = {each.id for each in here}
         for stored in await registry.listing(["working", "waiting"]):
             if stored.id not in ids:
                 with contextlib.suppress(TranscriptError):  # its status names what is wrong
-                    root = await thread_future(lambda: snapshot(store, stored.id), "store")  # noqa: B023
-                    found += asking.agents_of(stored, root)
+                    root = await on_store_thread(snapshot, store, stored.id)
+                    found += looking.agents_of(stored, root)
     return found
 
 
 def page(
     store: Store, owner: str | None, state: State | None, after: Stored | str | None, limit: int
 ) -> list[Stored]:
-    """It blocks. `after` may also be the id of the last one."""
+    """Lists one page of conversations. It blocks, and `after` may also be the id of the last one."""
     if isinstance(after, str) and (last := store.find(after)) and owner in (None, last.owner):
         after = last
     cursor = after.cursor if isinstance(after, Stored) else after
@@ -100,7 +100,7 @@ def page(
 
 async def erase(registry: Registry, id: str | None, owner: str | None) -> None:
     if id is not None:
-        stored = await thread_future(lambda: registry.shared.find(id), "store")
+        stored = await on_store_thread(lambda: registry.shared.find(id))
         if owner is not None and not (stored and stored.owner == owner):
             raise NotFound(f"there is no conversation {id!r}")
         await _erase(registry, id)
@@ -119,6 +119,6 @@ async def _erase(registry: Registry, id: str) -> None:
         if (held := conversation.held) and (run := conversation.live):
             run.stop()
             await held.stopped(run)
-    await thread_future(lambda: registry.shared.delete(id), "store")
+    await on_store_thread(lambda: registry.shared.delete(id))
     for conversation in here:
         await conversation.stop_if_erased()

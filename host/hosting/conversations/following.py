@@ -31,7 +31,7 @@ from retinue.runs.stream import Stream
 from retinue.runs.subscription import Feed
 from retinue.stores.base import EVENTS, Store, StoreUnreachable, TranscriptError
 from retinue.system.future import Future, Promise, call_on
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
 from retinue.transcript.reading import last_number
@@ -42,7 +42,7 @@ Receipt = Callable[[], Awaitable[object]]  # it returns once a message is stored
 
 
 class Followed(Protocol):
-    """The conversation, as one who follows its run sees it."""
+    """This is what a `Follower` needs of its `Conversation`."""
 
     id: str
     store: Store | None
@@ -56,7 +56,7 @@ class Followed(Protocol):
 
 
 class Follower:
-    """It follows the run that reads the message `message_id`, or with none the run that is unfinished."""
+    """Follows the run that reads the message `message_id`, or with none the run that is unfinished."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Follower:
         self.follow(writer.last_event if writer and self.began_here else None)
 
     def follow(self, after: int | None = None) -> None:
-        """Without `after`, it has yet to find out which run is its own."""
+        """Reads stored events from `after` on. Without that, it first finds out which run is its own."""
         if after is None:
             self.stream.run_id = ""
         if self.is_awaited or not self._is_dropped:
@@ -106,13 +106,13 @@ class Follower:
             self.task.add_done_callback(self._let_go)
 
     def drop(self) -> None:
-        """Nobody has its `Run` any more. A million sleeping runs must not have a million followers."""
+        """Stops following once nobody has its `Run`, so that a million sleeping runs cost no memory."""
         self._is_dropped = True
         if self.task and not self.is_awaited:
             self.task.cancel()
 
     def end_after(self, run: RunCore | None) -> None:
-        """The application has suspended the run, which is asleep if there is none here."""
+        """Ends as suspended once `run` has stopped, or at once if there is none, since it is asleep."""
         if run:
             run.result.add_done_callback(lambda result: self._end(result.get(), run))
         self.result.add_done_callback(lambda _: self.task and self.task.cancel())
@@ -125,7 +125,7 @@ class Follower:
         return self._receipt is None
 
     async def end_if_erased(self) -> None:
-        """For a message that no run has read. Once one has, the events' reader notices an erasure."""
+        """Ends if its unread message has gone. Once a run has read that, the events show an erasure."""
         store, id, message = self._conversation.store, self._conversation.id, self._message_id
         if not (store and message and self.is_stored) or self.stream.run_id:
             return
@@ -139,7 +139,7 @@ class Follower:
                 or store.blob(id, place_of_message(message)) is not None
             )
 
-        if not await thread_future(is_there, "store"):
+        if not await on_store_thread(is_there):
             self.erased()
 
     def erased(self) -> None:
@@ -161,14 +161,14 @@ class Follower:
             while not self.result.done():
                 with contextlib.suppress(StoreUnreachable):
                     if after is None:
-                        after = self._after = await thread_future(self._find_place, "store")
+                        after = self._after = await on_store_thread(self._find_place)
                     return await self._read()
                 await asyncio.sleep(_RETRY_AFTER)
         except (TranscriptError, ValueError) as error:
             self._end(RunResult("failed", reason="transcript-error", detail=str(error)))
 
     def _find_place(self) -> int:
-        """It blocks. The last event is read first, so that whatever is not stored yet comes after it."""
+        """Finds the cursor to read from. It blocks, and reads the last event first, so as to miss none."""
         store, id = self._conversation.store, self._conversation.id
         assert store is not None
         last = last_number(store.read_back(id, EVENTS), id)
@@ -206,14 +206,14 @@ class Follower:
         elif event.reason == SUSPENDED:
             self._spent_before = add_spent(self._spent_before, event.spent)
         else:
-            history = await thread_future(self._history, "store")
+            history = await on_store_thread(self._history)
             self._end_as(
                 history, RunResult(event.outcome, event.text, event.reason, event.spent, event.detail)
             )
 
     async def _end_if_over(self) -> None:
-        """Its run may have ended before it looked, or been cancelled before it read the message."""
-        history = await thread_future(self._history, "store")
+        """Ends if its run was over before it looked, or was cancelled before it read the message."""
+        history = await on_store_thread(self._history)
         if self._message_id:
             if self._message_id in history.inbox and not history.unfinished:
                 self._end(RunResult("cancelled"))
@@ -267,7 +267,7 @@ def _has_moved(run: RunCore) -> bool:
 
 
 class FollowedRun(Run):
-    """What it does not follow, such as `session` and `bus`, is there only while the run works here."""
+    """The `Run` of a `Follower`. It has a `session` and a `bus` only while the run works here."""
 
     __slots__ = ("_away", "_defer", "_follower")
 

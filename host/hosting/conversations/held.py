@@ -34,7 +34,7 @@ from retinue.runs.parts import Shared
 from retinue.runs.run import function_body
 from retinue.stores.base import InUse, Item, Store, StoreUnreachable, TranscriptError
 from retinue.system.future import Future, Promise, call_on, failure_of, resolved, spawn
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.tools import Provider
 from retinue.transcript.transcript import Transcript
@@ -46,7 +46,7 @@ _CHILD_WAITS_FOR_CLAIM, _CLAIM_AGAIN_AFTER = 60.0, 0.5
 
 
 class Borrower(Protocol):
-    """What lasts of a conversation in this process, whether or not it has the claim."""
+    """This is what a `Held` needs of its `Conversation`, which outlasts the claim."""
 
     id: str
     given: Given
@@ -62,7 +62,7 @@ class Borrower(Protocol):
 
 
 class Held:
-    """Closing one that is `durable` suspends its run, and closing another cancels it.
+    """One period for which this process has the claim. Closing suspends a `durable` run, and cancels others.
 
     `release` gives up the claim. It is called once, and it blocks.
     """
@@ -129,7 +129,7 @@ class Held:
         self.finish_opening(options, self._untaken(items))
 
     async def _claim_and_read(self) -> None:
-        """A run that is another's child must work here, so it waits for a dead holder's lease to end."""
+        """A run that is another's child cannot move, so it waits for a dead holder's lease to end."""
         deadline = self._event_loop.time() + _CHILD_WAITS_FOR_CLAIM
         while True:
             try:
@@ -156,7 +156,7 @@ class Held:
         self._send_what_is_due()
 
     def bind(self) -> None:
-        """The options as they now stand hold from the next step of every agent."""
+        """Applies the options as they now stand, from the next step of every agent."""
         tree, history, given = self.tree, self.transcript.history, self.given
         before = terms = tree.terms
         if self._bound != (bound := (history.options, given.of_terms)):
@@ -190,7 +190,7 @@ class Held:
     async def _waiting_mail(self) -> dict[str, Mail]:
         if (store := self._borrower.store) is None:
             return {}
-        return self._untaken(await thread_future(lambda: store.mail(self._borrower.id), "store"))
+        return self._untaken(await on_store_thread(store.mail, self._borrower.id))
 
     def _untaken(self, items: Sequence[Item]) -> dict[str, Mail]:
         self._taken.intersection_update(item.key for item in items)
@@ -208,13 +208,13 @@ class Held:
                 self.writer.take(key)
 
     async def read_children(self) -> None:
-        """A child's transcript is in memory only while something refers to it, as its run does."""
+        """Reads the unsettled children's transcripts again, unless a live run keeps them in memory."""
         is_at_work = self.live and self.live.rounds and self.live.rounds.has_begun
         if not (is_at_work or self.transcript.is_as_opened) and self.transcript.history.children.unsettled():
             await self.writer.read(self.transcript.read_unsettled)
 
     def deliver(self, mail: Mail) -> bool:
-        """Whether it had an effect. Before it is open, that is taken for granted."""
+        """Enters mail, and tells whoever waits for it. Gives False if it is known to have had no effect."""
         if not self.is_open:
             self.early.append(mail)
             return True
@@ -299,9 +299,10 @@ class Held:
     # Runs
 
     def start(self, plan: Plan, *, by_name: bool, spares_sleeper: bool) -> RunCore:
-        """One that is not started `by_name` leaves alone a conversation that may be ending its process.
+        """Starts a run.
 
-        A new run takes the place of an unfinished one, except with `spares_sleeper` of one that is asleep.
+        Unless it is asked for `by_name`, it leaves alone work that may be killing its process. A new run
+        takes the place of an unfinished one, except with `spares_sleeper` of one that is asleep.
         """
 
         async def admit(run: RunCore) -> Plan:
@@ -310,7 +311,7 @@ class Held:
         return self._loop.start(plan._replace(admit=admit), self._shared(), self._track)
 
     def serve(self, function: Callable[[Provider], Awaitable[str | RunResult | None]]) -> RunCore:
-        """For a parent that is not our loop and has no bus, such as an MCP client."""
+        """Starts a run for a parent that is not our loop and has no bus, such as an MCP client."""
         setup, provider = self.tree.setup, self._root.guarded(Dialect(self._root, external=True))
         budget, shared = self.tree.terms.budget, self._shared()
         run = RunCore(
@@ -340,7 +341,7 @@ class Held:
         self._borrower.reconsider()
 
     async def _admit(self, run: RunCore, plan: Plan, by_name: bool, spares_sleeper: bool) -> Plan:
-        """The first step of every run. One that is turned back leaves everything as it found it."""
+        """Is the first step of every run. A run that it turns back leaves everything as it found it."""
         goes_on = plan.mode in ("resume", "reply")
         try:
             if not self.is_open:
@@ -408,7 +409,7 @@ class Held:
     # Events
 
     def record_events(self) -> None:
-        """A conversation that is not in a store keeps them only from when they are first read."""
+        """Stores events from now on. Outside a store, that begins only when someone first reads them."""
         if self._recorder is None:
             audience = self._borrower.audience
             self._recorder = Recorder(self.transcript, audience.tell, audience.has_anyone)
@@ -433,7 +434,7 @@ class Held:
         await self._loop.forget_turns()
 
     def close(self, *, stop_runs: bool = True) -> Future[None]:
-        """The runs of one that could not be opened end by themselves."""
+        """Begins to give up the claim. Without `stop_runs`, the runs are left to end by themselves."""
         if "release" in self._timers:
             self.release()
         if self.closing:
@@ -462,7 +463,7 @@ class Held:
             if self.lingers_for and not self.is_open:
                 if not (self._opening and isinstance(failure_of(self._opening), StoreUnreachable)):
                     with contextlib.suppress(TranscriptError):
-                        await thread_future(self.writer.mark_blocked, "store")
+                        await on_store_thread(self.writer.mark_blocked)
                 self._timers["release"] = self._event_loop.call_later(self.lingers_for, self.release)
         finally:
             if "release" not in self._timers or self._borrower.closing:
@@ -478,7 +479,7 @@ class Held:
                 self._release()
                 self._end()
             else:
-                thread_future(self._release, "store").add_done_callback(self._released_on_thread)
+                on_store_thread(self._release).add_done_callback(self._released_on_thread)
 
     def _released_on_thread(self, _: object) -> None:
         if not call_on(self._event_loop, self._end):

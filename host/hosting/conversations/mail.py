@@ -29,7 +29,7 @@ Mail = (
 
 
 def as_item(mail: Mail) -> Item:
-    """Things of which only the first counts share a key, so the store decides between rivals."""
+    """Gives rivals, such as two answers to one prompt, the same key, so that the store keeps the first."""
     match mail:
         case (
             r.Posted(id=key)
@@ -56,7 +56,7 @@ def of_item(item: Item) -> Mail:
 
 
 def enter(root: Transcript, mail: Mail) -> Transcript | None:
-    """Record it where it belongs, and give that transcript. None if it has no effect."""
+    """Records mail where it belongs and gives that transcript, or gives None if it has no effect."""
     history = root.history
     if (place := _place_of(root, mail)) is None:
         return None
@@ -66,7 +66,7 @@ def enter(root: Transcript, mail: Mail) -> Transcript | None:
                 if rule not in history.grants:
                     root.record(r.Granted(tool=rule))
         case r.RunCancelled() if run := history.open_run:
-            spent = add_spent(add_spent(run.inherited, run.spent), root.spent_below())
+            spent = add_spent(run.total, root.spent_below())
             root.record(r.RunClosed(outcome="cancelled", spent=spent))
     if isinstance(mail, r.CallSettled) and (opened := place.history.operation(mail.key)):
         kind, id = opened.operation.kind, opened.operation.id

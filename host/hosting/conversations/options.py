@@ -18,7 +18,7 @@ from retinue.tools.approvals import PermissionHandler, leave_for_later
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Given:
-    """The options that the application has given in this process. `None` leaves one as it is."""
+    """These are the options that the application has given in this process. `None` leaves one as it is."""
 
     deps: Any = None
     budget: Budget | None = None
@@ -41,7 +41,7 @@ class Given:
 
     @classmethod
     def prepared(cls, options: Mapping[str, Any] | None) -> "Given":
-        """From what `prepare` gave, which may be all that the application passes to `conversation`."""
+        """Reads what `prepare` gave, which may be all that the application passes to `conversation`."""
         not_options = ("id", "owner", "keep_running")
         return cls(**{name: value for name, value in (options or {}).items() if name not in not_options})
 
@@ -51,7 +51,7 @@ class Given:
 
     @property
     def _specs(self) -> tuple[str, ...] | None:
-        """Empty if there is a backend object among them."""
+        """Gives the models as specs, or no specs if there is a backend object among them."""
         if self.model is None:
             return None
         specs = tuple(each for each in listed(self.model) if isinstance(each, str))
@@ -59,7 +59,7 @@ class Given:
 
     @property
     def of_terms(self) -> object:
-        """All in it that `terms_of` reads."""
+        """Gives the options that `terms_of` reads, so that a change of them can be noticed."""
         return self.deps is None, self.model, self.on_permission, self.is_strangers
 
     @property
@@ -68,7 +68,7 @@ class Given:
         return self._specs == () or not (self.deps is self.on_permission is self.output is None)
 
     def checked(self, setup: Setup) -> r.Options | None:
-        """As a record, if it says anything. It raises for a rule or a spec that is wrong."""
+        """Gives the options as a record, if there are any. It raises for a rule or a spec that is wrong."""
         if self.allow or self.deny:
             setup.settings.given_rules(self.allow or (), self.deny or ())
         if self.model is not None:
@@ -86,7 +86,7 @@ class Given:
 
 
 def terms_of(setup: Setup, stored: r.Options, given: Given) -> tuple[Terms, list[str]]:
-    """The host's terms under the stored options, and the needs among those that this process cannot meet."""
+    """Gives the host's terms under the stored options, and the needs that this process cannot meet."""
     terms, lacking = setup.terms, []
     if given.is_strangers:
         stored = replace(stored, allow=None, model=None)

@@ -19,7 +19,7 @@ KEYED = "key:"  # begins the id of a message that was sent with a key
 
 
 class Recorder:
-    """An event goes to `tell` once the store has it, so no crash can give its cursor to another.
+    """Stores each event, and only then gives it to `tell`, so that no crash can reuse its cursor.
 
     Tokens are not stored. They are told if `is_read()`, and a `Replied` stands for them.
     """
@@ -93,7 +93,7 @@ class Recorder:
 
 
 def place_of_message(id: str) -> str:
-    """The blob that says after which event a message was read, for whoever follows its run from elsewhere."""
+    """Names the blob that says after which event a message was read, for followers on other hosts."""
     return f"read-{hashlib.sha256(id.encode()).hexdigest()[:24]}.txt"
 
 

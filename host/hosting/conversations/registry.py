@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from retinue.hosting.agents.tree import Setup
+from retinue.hosting.conversations import news
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.options import Given
@@ -22,7 +23,7 @@ from retinue.stores.names import escape
 from retinue.system.future import call_on, spawn
 from retinue.system.handle import core_of
 from retinue.system.scratch import scratch_folder
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.system.world import current_world
 from retinue.transcript.committer import Committer
 from retinue.transcript.session import Session
@@ -35,19 +36,18 @@ Prepare = Callable[[str], Options | Awaitable[Options]]
 
 POLL_EVERY = 10.0
 _POLLS_FOR_A_RENEWAL = 3
-_READ_AT_ONCE = (
-    1 << 20
-)  # bytes: a larger file is read off the event loop, and its faults come with its first use
+# A session's file of more bytes than this is read off the event loop, so its faults come with its first use.
+_READ_AT_ONCE = 1 << 20
 _PAGE = 500
 
 
 class Registry:
-    """One id has a `Conversation` for each owner that opens it, and they meet only in the store."""
+    """Each owner who opens an id gets a `Conversation` of their own, and those meet only in the store."""
 
     def __init__(
         self, setup: Setup, store: Store | None, prepare: Prepare | None, max_active: int | None
     ) -> None:
-        """With `max_active`, the host is a worker."""
+        """With `max_active`, the host is a worker, and takes up that many conversations at a time."""
         self.setup, self.store, self.default_prepare, self._max_active = setup, store, prepare, max_active
         self.signals = Signals(lambda: self.shared, lambda: self._loop, self._hear)
         self.last_tries = asyncio.Lock()
@@ -75,7 +75,7 @@ class Registry:
 
     @property
     def shared(self) -> Store:
-        """A host with no store keeps its conversations by id for as long as it lasts."""
+        """Gives the host's store, or for a host with none a temporary one that lasts as long as it does."""
         if self.store is None and self._scratch_store is None:
             self._scratch_store = FileStore(self._folder / "store", sync=False)
         return self.store or self._scratch_store  # type: ignore[return-value]
@@ -106,7 +106,7 @@ class Registry:
         return self._private(transcript, remove, durable=False)
 
     def of_session(self, session: SessionLike, *, join: bool) -> Conversation:
-        """A `Session` is the application's to close. Without `join`, one that is open here is `InUse`."""
+        """Opens a session, which the application must close. Without `join`, one that is open is `InUse`."""
         key = session if isinstance(session, Session) else Path(session).resolve()
         if join and (known := self._by_session.get(key)) and known.held and not known.held.closing:
             return known
@@ -210,24 +210,24 @@ class Registry:
         if signal in (POSTED, RELEASED):
             self.nudge()
         for conversation in list(self.open) if id == EVERYONE else self.with_id(id):
-            conversation.hear(signal)
+            news.hear(conversation, signal)
 
     def _poll(self) -> None:
         self._polls += 1
         self.signals.forget_old_readers()
         for owners in list(self._by_id.values()):
             for conversation in list(owners.values()):
-                conversation.poll(renew=self._polls % _POLLS_FOR_A_RENEWAL == 0)
+                news.poll(conversation, renew=self._polls % _POLLS_FOR_A_RENEWAL == 0)
         if any(each.is_asleep_here for each in self.open):
             spawn(self._loop, self._wake_those_with_mail)
         self._poll_timer = self._poll_later() if self._by_id else None
 
     async def _wake_those_with_mail(self) -> None:
-        """One listing serves all that sleep here, however many they are."""
+        """Polls for all that sleep here with one listing, however many they are."""
         with contextlib.suppress(TranscriptError):
             for stored in await self.listing(["working"]):
                 for conversation in () if stored.held else self.with_id(stored.id):
-                    conversation.hear(POSTED)
+                    news.hear(conversation, POSTED)
 
     def _poll_later(self) -> asyncio.TimerHandle:
         return self._loop.call_later(current_world().poll_after(POLL_EVERY), self._poll, context=Context())
@@ -237,9 +237,9 @@ class Registry:
             self.worker.start(self._begin_work)
 
     async def _begin_work(self) -> None:
-        """This host may have what an older one lacked, so it looks at one page of the blocked at once."""
+        """Tries one page of the blocked conversations, since this host may have what an older one lacked."""
         await self.signals.listening()
-        for stored in await thread_future(lambda: self.shared.conversations(states=["blocked"]), "store"):
+        for stored in await on_store_thread(lambda: self.shared.conversations(states=["blocked"])):
             if self.has_room and not stored.held:
                 self.by_id(stored.id, stored.owner).take_up(None)
 
@@ -255,16 +255,14 @@ class Registry:
         call_on(self._loop, tell)
 
     async def listing(self, states: list[State] | None = None, owner: str | None = None) -> list[Stored]:
-        """All of them, a page at a time."""
+        """Lists all the conversations in those states, a page at a time."""
         found: list[Stored] = []
         while store := self.store or self._scratch_store:
             after = found[-1].cursor if found else None
-            found += (
-                page := await thread_future(
-                    lambda: store.conversations(owner=owner, states=states, after=after, limit=_PAGE),  # noqa: B023
-                    "store",
-                )
+            page = await on_store_thread(
+                store.conversations, owner=owner, states=states, after=after, limit=_PAGE
             )
+            found += page
             if len(page) < _PAGE:
                 break
         return found
@@ -290,7 +288,7 @@ class Registry:
         await self.signals.close()
 
     def release(self) -> None:
-        """Whatever is left, also if the wait for it was cut short."""
+        """Gives up whatever is left, even if the wait for it was cut short."""
         self.is_closed = True
         if self._poll_timer:
             self._poll_timer.cancel()

@@ -17,7 +17,7 @@ from retinue.transcript.transcript import Transcript
 def scheduled(
     text: str, key: str, at: datetime | None, cron: str | None, zone: str, now: float
 ) -> r.Scheduled:
-    """It raises a `ValueError` that names whatever is wrong."""
+    """Makes the record of a schedule, or raises a `ValueError` that names whatever is wrong."""
     check_prompt(text)
     check_key(key)
     if (at is None) == (cron is None):
@@ -32,7 +32,7 @@ def scheduled(
 
 
 def move_on(root: Transcript, now: float) -> Iterator[r.Posted]:
-    """The messages that are due. Each is to be recorded at once, so that its schedule's move is too."""
+    """Moves each due schedule on and yields its message, which the caller must record in the same step."""
     for due in [each for each in root.history.schedules.values() if each.at <= now]:
         if at := due.cron and next_time(due.cron, due.zone, now):
             root.record(r.Scheduled(schedule=replace(due, at=at)))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any
@@ -11,7 +10,7 @@ from loguru import logger
 
 from retinue.stores.base import Store, TranscriptError
 from retinue.system.future import Future, spawn
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 
 # A reader says that it is there, so that events are signalled only while someone else reads them.
 READING, GONE = b"reading ", b"gone "  # each is followed by the reader's name
@@ -21,7 +20,7 @@ READER_LASTS = 100.0
 
 
 class Signals:
-    """Used on the host's loop, where it calls `hear(conversation, signal)`."""
+    """Sends signals, and calls `hear(conversation, signal)` for those that come. Used on the host's loop."""
 
     def __init__(
         self,
@@ -39,7 +38,7 @@ class Signals:
         self._sending: Future[None] | None = None
 
     def listening(self) -> Future[None]:
-        """It never raises. After a failure, the next call tries again."""
+        """Resolves once this host listens, or has failed to. After a failure, the next call tries again."""
         if self._listening is None or (self._listening.done() and not (self._stop or self._closed)):
             self._listening = Context().run(spawn, self._loop(), self._listen)
         return self._listening
@@ -52,7 +51,7 @@ class Signals:
                 loop.call_soon_threadsafe(self._arrive, conversation, signal, context=Context())
 
         try:
-            self._stop = await thread_future(lambda: self._store().listen(arrive), "store")
+            self._stop = await on_store_thread(lambda: self._store().listen(arrive))
         except TranscriptError as error:
             logger.warning("Other hosts cannot be heard for now: {}", error)
         else:
@@ -88,7 +87,7 @@ class Signals:
     def send_events(
         self, conversation: str, events: list[Any], pack: Callable[[Any], Iterable[bytes]]
     ) -> None:
-        """Those that gather while the store is busy go together."""
+        """Queues events for other processes. Those that gather while the store is busy go together."""
         self._events.setdefault(conversation, ([], pack))[0].extend(events)
         self._send_soon()
 
@@ -105,7 +104,7 @@ class Signals:
             ]
             self._plain, self._events = {}, {}
             with contextlib.suppress(TranscriptError):
-                await thread_future(functools.partial(self._store().signal, *signals), "store")
+                await on_store_thread(self._store().signal, *signals)
         self._sending = None
 
     async def close(self) -> None:
@@ -114,4 +113,4 @@ class Signals:
             if pending:
                 await pending
         if self._stop:
-            await thread_future(self._stop, "store")
+            await on_store_thread(self._stop)

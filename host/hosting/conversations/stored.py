@@ -17,7 +17,7 @@ class StoredConversation:
     store: Store | None
 
     def check_owner(self) -> bool:
-        """False if it could still become another's, since it has no owner yet."""
+        """Gives False while it could still become another's, since it has no owner yet."""
         return self.owner is None or ((stored := self.find()) is not None and stored.owner is not None)
 
     def find(self) -> Stored | None:
@@ -27,7 +27,7 @@ class StoredConversation:
         return stored
 
     def read(self, *, with_children: bool = True) -> tuple[Stored | None, Transcript]:
-        """The conversation as it will be once the mail that waits for it has been entered."""
+        """Gives the conversation as it will be once the mail that waits for it has been entered."""
         root = snapshot(self.logs, self.id, with_children=with_children)
         stored = self.find()  # afterwards, or another owner could make the conversation in between
         assert root.writer is not None

@@ -9,7 +9,7 @@ from loguru import logger
 
 from retinue.stores.base import Claim, Store, TranscriptError
 from retinue.system.future import Promise
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.system.world import current_world
 
 POLL_EVERY = 1.0  # in case a signal is lost, or a holder has died
@@ -40,7 +40,7 @@ class Worker:
         self._news.resolve(None)
 
     async def stop(self) -> None:
-        """It is not cancelled, since claims that were on their way would then be held by nobody."""
+        """Waits for the worker to end. To cancel it would leave the claims on their way with no holder."""
         self.is_working = False
         self.nudge()
         if self._task:
@@ -63,22 +63,22 @@ class Worker:
                     await self._news
 
     async def _take_some(self) -> float:
-        """Gives how long it may then rest."""
+        """Claims and starts what is due, and gives how long the worker may then rest."""
         world = current_world()
         poll = world.poll_after(POLL_EVERY)
         if (most := min(self._room(), _AT_ONCE)) <= 0:
             return poll
-        claims = await thread_future(lambda: self._store.claim_due(most, self._on_lost), "store")
+        claims = await on_store_thread(self._store.claim_due, most, self._on_lost)
         for claim in claims:
             if self.is_working:
                 self._take_up(claim)
             else:
-                await thread_future(claim.release, "store")
+                await on_store_thread(claim.release)
         if len(claims) == most:
             return 0
         await asyncio.sleep(_SOONEST)  # a busy store's signals gather, and one look serves them all
         if self._news.done():
             return 0
-        due = await thread_future(self._store.next_due, "store")
-        # Or in a mixed deploy, the same old host could be first at each try of a conversation that it blocks.
+        due = await on_store_thread(self._store.next_due)
+        # The jitter keeps an old host from being first at each try of a conversation that it cannot run.
         return poll if due is None else min(max(due - world.now(), 0) + world.random() * _SOONEST, poll)

@@ -31,7 +31,7 @@ from retinue.protocol.text import json_object
 from retinue.runs.hooks import Deny
 from retinue.stores.base import NotFound, Store, Stored, TranscriptError
 from retinue.system.handle import core_of
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.tools.approvals import Answer, PermissionRequest, open_prompts
 
 MOST_NEW_MESSAGES = 100
@@ -63,7 +63,7 @@ class Agent:
                 thread.replay([event])
             return id
 
-        id = await thread_future(read, "store")
+        id = await on_store_thread(read)
         latest = itertools.takewhile(lambda message: message.role == "user", reversed(given.messages))
         new = [each for each in latest if isinstance(each, ui.UserMessage) and each.id not in thread.messages]
         if len(new) > MOST_NEW_MESSAGES:
@@ -84,7 +84,7 @@ class Agent:
     async def stop(self, request: Request) -> Response:
         """A client that goes away stops nothing, since it may come back."""
         given, visitor = _Stop.model_validate_json(await request.body()), visitor_of(request)
-        id, stored = await thread_future(lambda: self._find(given.thread_id, visitor), "store")
+        id, stored = await on_store_thread(self._find, given.thread_id, visitor)
         if stored is None:
             raise NotFound(id)
         async with self._open(id, visitor) as chat:
@@ -173,8 +173,8 @@ class Agent:
         self, chat: Chat, visitor: Visitor, thread: Thread, given: ui.RunAgentInput
     ) -> list[ui.BaseEvent]:
         """The stream's last events, or none if there is more to wait for."""
-        look = partial(self._at_rest, core_of(chat).stored, visitor, thread.cursor)
-        if (found := await thread_future(look, "store")) is None:
+        found = await on_store_thread(self._at_rest, core_of(chat).stored, visitor, thread.cursor)
+        if found is None:
             return []
         state, prompts, rest = found
         told = thread.replay(rest)

@@ -16,15 +16,15 @@ from retinue.display.markup import script_hash, templates
 from retinue.display.stored import read_stored
 from retinue.display.timeline import Paging, Timeline
 from retinue.display.tree import Node
-from retinue.hosting.conversations.asking import status_of
 from retinue.hosting.conversations.chat import Chat
+from retinue.hosting.conversations.looking import status_of
 from retinue.hosting.host import Host
 from retinue.integrations.asgi import inputs
 from retinue.integrations.asgi.guard import OPERATOR, visitor_of
 from retinue.protocol import Spent, Status
 from retinue.stores.base import DailyUsage, NotFound, State, Store, Stored, StoreUnreachable, TranscriptError
 from retinue.system.handle import core_of
-from retinue.system.threads import thread_future
+from retinue.system.threads import on_store_thread
 from retinue.tools.approvals import PermissionRequest, open_prompts
 
 _PAGE, _INBOX_PAGE = 50, 20  # conversations
@@ -93,7 +93,7 @@ class Console:
         id = inputs.checked_id(query.get("id", ""))
         path = tuple(filter(None, query.get("agent", "").split("/")))
         first, part = _number(query, "first") or 0, _number(query, "part")
-        stored = await thread_future(lambda: self._store.find(id), "store")
+        stored = await on_store_thread(self._store.find, id)
         if stored and stored.state == "idle":  # it has no mail and waits for nothing, so one reading will do
             present = _Present(stored, Status("idle"), [], [])
         else:
@@ -114,13 +114,13 @@ class Console:
                 recording.root = recording.root.children[name]
             return Timeline(recording, Paging(address, part))
 
-        timeline = await thread_future(read, "store")
+        timeline = await on_store_thread(read)
         return await self._show(request, "conversation", it=present, timeline=timeline)
 
     async def act(self, request: Request) -> Response:
         id = inputs.checked_id(_query(request).get("id", ""))
         act = _Act.model_validate_json(await request.body())
-        if await thread_future(lambda: self._store.find(id), "store") is None:
+        if await on_store_thread(self._store.find, id) is None:
             raise NotFound(id)
         async with self._open(id) as chat:
             if objection := await _do(chat, act):
@@ -135,7 +135,7 @@ class Console:
             rows = self._store.daily_usage(owner=owner, since=days[0].timestamp())
             return _plotted(rows, [str(day.date()) for day in days])
 
-        return await self._show(request, "usage", **await thread_future(read, "store"))
+        return await self._show(request, "usage", **await on_store_thread(read))
 
     def _open(self, id: str) -> Chat:
         return self._host.conversation(id=id, keep_running=True)
@@ -144,7 +144,7 @@ class Console:
         """With the address of the next page, if there is one."""
         which |= {"owner": query.get("owner"), "after": query.get("after"), "limit": size + 1}
         try:
-            rows = await thread_future(lambda: self._store.conversations(**which), "store")
+            rows = await on_store_thread(self._store.conversations, **which)
         except TranscriptError as error:
             if isinstance(error, StoreUnreachable) or "after" not in query:
                 raise
@@ -153,7 +153,7 @@ class Console:
 
     async def _show(self, request: Request, page: str, **values: Any) -> Response:
         values.update(base=quote(request.scope.get("root_path", "")), query=_query(request), now=time.time())
-        html = await thread_future(lambda: templates.get_template(f"{page}.html").render(values), "store")
+        html = await on_store_thread(lambda: templates.get_template(f"{page}.html").render(values))
         return HTMLResponse(html, headers=self._headers)
 
 
@@ -174,7 +174,7 @@ def _number(query: dict[str, str], name: str) -> int | None:
 
 
 async def _present(chat: Chat) -> _Present:
-    stored, root = await thread_future(core_of(chat).stored.read, "store")
+    stored, root = await on_store_thread(core_of(chat).stored.read)
     if stored is None:
         raise NotFound(chat.id)
     status = status_of(stored, root)

@@ -5,6 +5,7 @@ import contextlib
 from typing import Any
 
 from retinue.hosting.conversations.chat import Chat
+from retinue.hosting.conversations.looking import history_of
 from retinue.protocol import ToolCall
 from retinue.runs.budget import Budget
 from retinue.runs.cancel_scope import SUSPENDED
@@ -92,7 +93,7 @@ class _Service(Application):
 
     def _begun(self, chat: Chat) -> list[Job]:
         """Gives the prompts that were sent. A suspend before a run's first step leaves one in the inbox."""
-        history = core_of(chat).history()
+        history = history_of(core_of(chat))
         sent = {message.content for message in (*history.view(), *self.recorded(_ID))}
         sent.update(posted.text for posted in history.inbox.values())
         return [job for job in self.plan.prompts if job.brief in sent]

@@ -1,0 +1,36 @@
+"""How a conversation learns what other hosts have done: by a signal, or by a poll if that was lost."""
+
+import contextlib
+
+from retinue.hosting.conversations.conversation import Conversation
+from retinue.stores.base import ERASED, POSTED, RELEASED, StoreUnreachable
+
+
+def hear(conversation: Conversation, signal: bytes) -> None:
+    if conversation.store is None or conversation.closing:
+        return
+    conversation.audience.hear(signal)
+    if signal == POSTED and (conversation.is_asleep_here or conversation.staying):
+        conversation.chore(conversation.attend)
+    elif signal == RELEASED:
+        conversation.contest()
+    elif signal == ERASED:
+        conversation.chore(conversation.stop_if_erased)
+
+
+def poll(conversation: Conversation, *, renew: bool) -> None:
+    """With `renew`, the holder is told again that the conversation has readers here."""
+    if conversation.is_here:
+        conversation.chore(conversation.attend)
+        return
+    conversation.contest()
+    if conversation.followers or conversation.audience.is_read_here:
+        conversation.chore(lambda: _look_in_the_store(conversation, renew))
+
+
+async def _look_in_the_store(conversation: Conversation, renew: bool) -> None:
+    with contextlib.suppress(StoreUnreachable):
+        await conversation.stop_if_erased()
+        conversation.audience.poll(renew=renew)
+        for follower in list(conversation.followers):
+            await follower.end_if_erased()

@@ -1,0 +1,90 @@
+"""Starting, resuming and suspending a conversation's runs for the application. Used on the host's loop."""
+
+from retinue.agent_loop.opening import Plan
+from retinue.hosting.conversations.conversation import Conversation
+from retinue.hosting.conversations.following import FollowedRun, Follower, Receipt
+from retinue.hosting.conversations.held import STILL_RUNNING
+from retinue.hosting.conversations.recording import KEYED
+from retinue.protocol import records as r
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.core import RunCore
+from retinue.runs.run import Run, run_of
+from retinue.system.future import Future, failure_of, resolved, spawn
+
+
+def start(conversation: Conversation, plan: Plan, *, by_name: bool = True) -> Run:
+    is_running = any(each.began_here and not each.result.done() for each in conversation.followers)
+    if plan.mode == "new" and is_running:
+        raise RuntimeError(STILL_RUNNING)
+    run = conversation.begin(conversation.borrow(), plan, by_name=by_name)
+    return _handle(conversation, run, form=plan.answer_format)
+
+
+def resume(conversation: Conversation, form: AnswerFormat | None, *, by_name: bool = True) -> Run:
+    if run := conversation.live:
+        return _handle(conversation, run, form=form)
+    return start(conversation, Plan("resume", answer_format=form), by_name=by_name)
+
+
+async def resume_unasked(conversation: Conversation) -> Run | None:
+    """Resumes it for `resume_all`, or gives None if there is nothing that this host can go on with."""
+    held = conversation.borrow(unasked=True)
+    await held.open()
+    if held.live or held.closing or not held.transcript.history.unfinished:
+        return None
+    if await held.is_obstructed() or held.live or held.closing:
+        return None
+    conversation.is_kept = True
+    return resume(conversation, None, by_name=False)
+
+
+def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) -> Run:
+    """Gives the run that will read a message. Until that is stored, `receipts` has something to wait on.
+
+    It goes by way of the store's mailbox if only the store can tell a repeat, if it must not overtake an
+    earlier post, or if this host has no room. Otherwise this process takes the claim and enters it at once.
+    """
+    has_room = conversation.host.has_room or conversation.is_here
+    if conversation.store and (message.id.startswith(KEYED) or conversation.is_posting or not has_room):
+        posting = conversation.submit(message)
+        receipts.add(receipt := lambda: posting)
+        posting.add_done_callback(lambda _: None if failure_of(posting) else receipts.discard(receipt))
+        return _handle(conversation, None, message.id, receipt)
+    held = conversation.borrow()
+    run = held.live or conversation.begin(held, Plan("reply"), by_name=False)
+    handle = _handle(conversation, run, message.id, held.acknowledge)
+    held.deliver(message)
+    if held.acknowledge not in receipts:
+        receipts.add(held.acknowledge)
+        held.closed.add_done_callback(
+            lambda _: receipts.discard(held.acknowledge) if held.is_acknowledged else None
+        )
+    return handle
+
+
+def suspend(conversation: Conversation, grace: float) -> Future[None]:
+    held, run, conversation.is_asleep_here = conversation.held, conversation.live, False
+    if run:
+        run.wind_down(grace)
+    for follower in [each for each in conversation.followers if each.began_here]:
+        follower.end_after(run)
+    return spawn(conversation.loop, lambda: held.stopped(run)) if held else resolved(None)
+
+
+def _handle(
+    conversation: Conversation,
+    run: RunCore | None,
+    message_id: str | None = None,
+    receipt: Receipt | None = None,
+    form: AnswerFormat | None = None,
+) -> Run:
+    """Makes the application's `Run`. In a store, that is one which can follow it to another host."""
+    if run and (conversation.store is None or isinstance(run.handle and run.handle(), FollowedRun)):
+        return run_of(run)
+    follower = Follower(conversation, conversation.loop, message_id, form, receipt)
+    if run:
+        follower.watch(run)
+    else:
+        conversation.loop.call_soon(follower.follow)
+    system = conversation.host.setup.system
+    return FollowedRun(follower, lambda: RunCore.stand_in(system), system.port.defer)
