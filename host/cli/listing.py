@@ -110,6 +110,9 @@ def _delete(places: Places, old: list[Stored], unfinished_too: bool) -> Iterator
             claim = places.store.claim(stored.id, lambda: None)
             try:
                 status, history = place.status()
+                if (now := place.find()) and now.updated > stored.updated:
+                    tell(f"Kept {stored.id}: it has just been used.")
+                    continue
                 if (status.state != "idle" or history.schedules) and not unfinished_too:
                     tell(f"Kept {stored.id}: it has work left. --unfinished deletes it too.")
                     continue

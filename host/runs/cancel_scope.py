@@ -10,7 +10,6 @@ class Stop(NamedTuple):
 
     reason: str | None = None
     detail: str | None = None
-    reports_spend: bool = True  # if not, the result of the run that goes on has it
 
 
 CANCEL = Stop()

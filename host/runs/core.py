@@ -61,11 +61,11 @@ class RunCore:
     """
 
     __slots__ = (
-        "_began", "_delivered_stop", "_leftovers", "_pinned", "_task", "_writer", "bus", "caller",
-        "cancel_scope", "clock", "denials", "drained", "ended_at", "gate", "handle", "holds", "hooks", "idle",
-        "is_catching_up", "ledger", "link", "loop", "on_ending", "over", "parent", "repeats_result",
-        "reported", "result", "rounds", "scopes", "shared", "strand", "stream", "system", "transcript",
-        "working_time",
+        "_began", "_delivered_stop", "_leftovers", "_pinned", "_suspended", "_task", "_writer", "bus",
+        "caller", "cancel_scope", "clock", "denials", "drained", "ended_at", "gate", "handle", "holds",
+        "hooks", "idle", "is_catching_up", "ledger", "link", "loop", "on_ending", "over", "parent",
+        "repeats_result", "reported", "result", "rounds", "scopes", "shared", "strand", "stream", "system",
+        "transcript", "working_time",
     )  # fmt: skip
 
     def __init__(
@@ -112,6 +112,7 @@ class RunCore:
         self._task: asyncio.Task[None] | None = None
         self._leftovers: tuple[asyncio.Future[Any], ...] = ()
         self._pinned: object = None
+        self._suspended: r.RunSuspended | None = None
         self.shared: Shared = shared or (link.parent.shared if link and link.parent else Shared())
         if budget:
             self.ledger.limit_to(budget)
@@ -321,8 +322,8 @@ class RunCore:
             if self.transcript.loaded and self.transcript.history.open_run:
                 self.record_working_time()
                 spent = (None if trouble else self.ledger.spent) or self.transcript.history.open_run.reported
-                self.record(r.RunSuspended(detail=trouble, spent=spent))
-            self.stop(Stop(SUSPENDED, trouble, reports_spend=not trouble))
+                self._suspended = r.RunSuspended(detail=trouble, spent=spent)
+            self.stop(Stop(SUSPENDED, trouble))
 
     def wind_down(self, grace: float, *, only_for_threads: bool = False) -> None:
         """Starts nothing new, and suspends once what is in flight has finished, or after `grace` seconds."""
@@ -381,12 +382,15 @@ class RunCore:
     def _concluded(self, result: RunResult) -> RunResult:
         cause = self.cancel_scope.suspension or self.cancel_scope.cause
         result = stopped_by(cause, result) if cause else result
-        # What a blocked run had spent is on no record of a result, so the one that goes on reports it.
-        spent = None if cause and (cause.reason == BLOCKED or not cause.reports_spend) else self.unreported
+        # No record may say that such a result has reported the spend, so the run that goes on reports it.
+        leaves_spend = cause and (cause.reason == BLOCKED or (cause.reason == SUSPENDED and cause.detail))
+        spent = None if leaves_spend else self.unreported
         seconds, parked = self.loop.time() - self._began, self.clock.paused
         return replace(result, spent=spent, seconds=seconds, parked_seconds=parked, denials=self.denials)
 
     def _record_end(self, result: RunResult) -> None:
+        if self._suspended:  # only now, so that no crash parts it from the event that reports its spend
+            self.transcript.record(self._suspended)
         run = self.transcript.history.open_run
         if self.transcript.loaded:
             if run is None or run.opened.run_id != self.stream.run_id:

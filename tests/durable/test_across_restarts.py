@@ -408,3 +408,16 @@ async def test_a_closed_host_is_freed_though_its_own_tools_refer_to_its_run(syst
     watched = weakref.ref(desk)
     del desk, host
     await until(lambda: gc.collect() + 1 and watched() is None)
+
+
+@pytest.mark.guarantee("durable.spend")
+@virtual_time
+async def test_a_suspend_is_stored_together_with_the_event_that_reports_its_spend(system):
+    async with Lives(system, Cast(paid(call("nothing")), forever), "suspend") as lives:
+        run = lives.chat.run("go")
+        await standstill()
+        lives.chat.suspend()
+        core_of(run).transcript.writer.flush()  # a write that falls before the run's next step
+        await run.result
+    batches = [b"".join(line.data for line in batch.lines) for batch in lives.store.batches]
+    assert [b'"run-ended"' in each for each in batches if b'"run-suspended"' in each] == [True]
