@@ -41,7 +41,7 @@ class QuestionBroker(Logic):
         return not (self.scopes or self.prompts)
 
     def open_in(self, scope: int) -> dict[int, OpenQuestion]:
-        """A scope's open questions, by child."""
+        """Gives a scope's open questions, by child."""
         return self.scopes.get(scope, {})
 
     def on_ask(self, message: m.Ask) -> None:

@@ -60,7 +60,7 @@ class OpenBatch:
 
 @dataclass(slots=True, eq=False)
 class Waits:
-    """One run scope's calls and children. `asking` has the token of each child's open question."""
+    """These are one run scope's calls and children. `asking` has the token of each open question."""
 
     id: int
     bus: int
@@ -314,13 +314,13 @@ class Composer(Logic):
             self.offer_question(scope, scope.running[message.child])
 
     def offer_question(self, scope: Waits, asker: Child) -> None:
-        """The asker's own batch goes first, and so gets to carry the question."""
+        """Offers a question to the open batches. The asker's own goes first, and so carries it."""
         for batch in (*(call.batch for call in asker.waiters), *scope.batches.values()):
             self.advance(scope, batch)
         self.announce_if_uncarried(scope)
 
     def silence(self, scope: Waits, child: Child) -> None:
-        """A child that is being stopped loses its question, and may put no other."""
+        """Takes away the question of a child that is being stopped, and lets it put no other."""
         child.stopped = True
         self.sweep(scope, child, wording.AGENT_STOPPED)
 

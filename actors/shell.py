@@ -21,20 +21,20 @@ _OF_THREAD = threading.local()
 
 
 class Mail(Value, frozen=True, gc=False):
-    """All that one sender has for one receiver, as a single pykka message."""
+    """This is all that one sender has for one receiver, as a single pykka message."""
 
     messages: tuple[ActorMessage, ...]
 
 
 class LastingRef(pykka.ActorRef["Shell"]):
-    """A reference that also takes mail between the end of one thread and the start of the next."""
+    """This reference also takes mail between the end of one thread and the start of the next."""
 
     def is_alive(self) -> bool:
         return True
 
 
 class Seat:
-    """One actor's place, which a new thread can take over. Once it is `closed`, none will."""
+    """This is one actor's place, which a new thread can take over. Once it is `closed`, none will."""
 
     def __init__(self, logic: Logic, post: Post, on_exit: Callable[[Address], None]) -> None:
         self.logic, self.post, self.on_exit = logic, post, on_exit

@@ -35,7 +35,7 @@ class PoolState:
 
 @dataclass(slots=True, eq=False)
 class Scope:
-    """One run's use of a pool. Its children wait in all its `queues`: its `parent`'s, and then the pool's."""
+    """This is one run's use of a pool. Its children wait in its `parent`'s queue, and in the pool's."""
 
     id: int
     pool: PoolState
@@ -49,7 +49,7 @@ class Scope:
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    """It counts towards `max_live` once it is `seated`, unless it has `borrowers`: seated children."""
+    """A slot counts towards `max_live` once it is `seated`, unless it has `borrowers`: seated children."""
 
     child: int
     scope: Scope
@@ -102,7 +102,7 @@ class ChildSupervisor(Logic):
         self.tell("composer", m.Flag(message.scope, message.ticket, True))
 
     def on_purge(self, message: m.Purge) -> None:
-        """Trusts nothing that the failed handler may have left half done, so it counts afresh."""
+        """Ends a failed scope. It counts afresh, since the failed handler may have left things half done."""
         working = set(message.working)
         own = [slot for slot in self.slots.values() if slot.scope.id == message.scope]
         scope = self.scopes.get(message.scope) or (own[0].scope if own else None)
@@ -243,7 +243,7 @@ class ChildSupervisor(Logic):
                 self.on_stop_child(m.StopChild(scope.id, slot.child))
 
     def on_stop_child(self, message: m.StopChild) -> None:
-        """A wedged child has no slot, and gets the signal all the same."""
+        """Signals a child to stop, even a wedged one, which has no slot."""
         if slot := self.slots.get(message.child):
             slot.stopped = True
             self.unqueue(slot)

@@ -30,7 +30,7 @@ _CHARACTERS_PER_PICTURE = 4800  # providers scale a picture down to about 1,600 
 
 
 def media_type_of(data: bytes) -> str | None:
-    """The type of attachment that begins with these bytes, if any. Twelve of them are enough."""
+    """Gives the type of attachment that begins with these bytes, if any. Twelve are enough."""
     return next((kind for kind, signature in _SIGNATURES.items() if signature.match(data)), None)
 
 
@@ -72,7 +72,7 @@ class Attachment(Value, frozen=True, dict=True):
 
     @cached_property
     def weight(self) -> int:
-        """About how many characters of text would fill as much of a model's window."""
+        """Guesses how many characters of text would fill as much of a model's window."""
         if self.media_type != PDF:
             return _CHARACTERS_PER_PICTURE
         guess = min(1 + len(self.data) // _BYTES_PER_PAGE, _MOST_PAGES_GUESSED)

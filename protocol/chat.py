@@ -117,7 +117,7 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 
 
 def named_in(brief: str, messages: Iterable[Message]) -> tuple[Attachment, ...]:
-    """The attachments that a brief names. A name means the latest message that has one of that name."""
+    """Finds the attachments that a brief names. A name means the latest message that has one so named."""
     found: dict[str, tuple[Attachment, ...]] = {}
     for message in messages:
         for one in message.attachments:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def handlers_by_type(owner: type, parameter: str) -> dict[type, Callable[..., None]]:
-    """Each `on_...` method handles the types that its `parameter` is annotated with."""
+    """Maps each type to the `on_...` method whose `parameter` is annotated with it."""
     methods = [
         each
         for base in reversed(owner.__mro__)

@@ -222,7 +222,7 @@ class CallSetAside(Payload, frozen=True, kw_only=True):
 
 
 class CallEnded(Payload, frozen=True, kw_only=True):
-    """Of a call that was set aside. `child` is how its child ended, less the text.
+    """A call that was set aside has ended. `child` is how its child ended, less the text.
 
     Code that has `abandoned` a call stopped it before it had any effect, and so may make it again.
     """
@@ -282,7 +282,7 @@ class Unscheduled(Payload, frozen=True, kw_only=True):
 
 
 class CallDenied(Payload, frozen=True, kw_only=True):
-    """On the root's transcript, for a call at any depth."""
+    """A call at any depth was refused. This is on the root's transcript."""
 
     TYPE = "denied"
     denial: Denial
@@ -411,7 +411,7 @@ class Checkpoint(Payload, frozen=True, kw_only=True):
 
 
 class Numbered(Payload, frozen=True, kw_only=True):
-    """On the root's transcript: this id has been given out further down the tree."""
+    """This id has been given out further down the tree. The record is on the root's transcript."""
 
     TYPE = "numbered"
     agent_id: str
@@ -426,7 +426,7 @@ class SpendAdded(Payload, frozen=True, kw_only=True):
 
 
 class ResultsElided(Payload, frozen=True, kw_only=True):
-    """Tool results among the first `before` messages no longer go to the model. Only read now."""
+    """Tool results among the first `before` messages are left out. Only old transcripts have this."""
 
     TYPE = "elided"
     before: int

@@ -9,7 +9,7 @@ _PROBLEMS_NAMED = 5
 
 
 def schema_problem(schema: Any) -> str | None:
-    """Why `schema` is no JSON Schema, if it is none."""
+    """Says why `schema` is no JSON Schema, or gives None if it is one."""
     import jsonschema
 
     if not isinstance(schema, dict):
@@ -24,7 +24,7 @@ def schema_problem(schema: Any) -> str | None:
 
 
 def misfit(value: Any, schema: dict[str, Any]) -> str | None:
-    """How `value` fails to fit `schema`, if it does."""
+    """Says how `value` fails to fit `schema`, or gives None if it fits."""
     import jsonschema
     import referencing
 

@@ -39,7 +39,7 @@ def add_spent(first: Spent | None, second: Spent | None) -> Spent | None:
 
 
 def spent_beyond(total: Spent | None, counted: Spent | None) -> Spent | None:
-    """The part of `total` that `counted` does not cover, if there is any."""
+    """Gives the part of `total` that `counted` does not cover, if there is any."""
     known = asdict(counted or Spent())
     beyond = {
         name: figure - (known[name] or 0)

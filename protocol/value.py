@@ -4,4 +4,4 @@ import msgspec
 
 
 class Value(msgspec.Struct, frozen=True, rename="kebab", omit_defaults=True):
-    """Immutable, with kebab-case keys on the wire. A field left at its default is not written."""
+    """A value is immutable, with kebab-case keys on the wire. A field left at its default is not written."""

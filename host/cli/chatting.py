@@ -99,7 +99,7 @@ class _Talk:
             self._screen.say(f"\n{answer}\n", "dim")
 
     def _follow(self, run: Run, *, answers: bool = True) -> None:
-        """The result of a run that only summarises repeats the last answer, which is not shown again."""
+        """Queues a run to be shown. Unless it `answers`, its result repeats the last one, and is hidden."""
         if run is not self._latest:
             self._latest = run
             self._runs.put_nowait((run, events_of(run), answers))

@@ -103,7 +103,7 @@ def prune(places: Places, days: float, unfinished_too: bool, as_json: bool) -> N
 
 
 def _delete(places: Places, old: list[Stored], unfinished_too: bool) -> Iterator[str]:
-    """Each is claimed first, so that one in use stays. So does one that cannot be read."""
+    """Claims each session before deleting it, so that one in use stays. So does an unreadable one."""
     for stored in old:
         place = places.of_id(stored.id)
         try:

@@ -97,7 +97,7 @@ class Options:
     max_agents: int | None = _option("N", "Children that one run may start, at any depth.", KEPT)
 
     def given(self, mark: str | None = None) -> dict[str, Any]:
-        """By name, the options that were given: all, or those with this mark."""
+        """Gives, by name, the options that were given: all, or those with this mark."""
         names = marked(mark) if mark else FIELDS
         return {name: value for name in names if (value := getattr(self, name)) not in (None, [])}
 

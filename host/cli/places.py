@@ -31,13 +31,13 @@ from retinue.transcript.writer import Writer
 
 
 def _usual_folder() -> Path:
-    """Under the home folder, so that no project's `git status` shows it."""
+    """Gives a folder in the user's home, so that no project's `git status` shows it."""
     return Path(os.path.expanduser("~/.retinue/sessions")).resolve()
 
 
 @dataclass(frozen=True)
 class Place:
-    """One session. With `store_is_named`, the user gave `--store`, and must give it again to find it."""
+    """This is one session. With `store_is_named`, the user gave `--store`, and must give it again."""
 
     logs: SqlStore | SessionFiles
     id: str
@@ -57,11 +57,11 @@ class Place:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """How `Host.conversation` is told of it."""
+        """Gives the arguments by which `Host.conversation` opens it."""
         return {"id": self.id} if self.store else {"session": self.file}
 
     def command(self, verb: str) -> str:
-        """A command line for this session. It leaves out a database's address, which may hold a password."""
+        """Gives a command line for it, without a database's address, which may hold a password."""
         words = f"retinue {verb} {shlex.quote(self.name)}"
         if not self.store_is_named:
             return words
@@ -81,12 +81,12 @@ class Place:
         return snapshot(self.logs, self.id, with_children=False).history if self.find() else History()
 
     def status(self) -> tuple[Status, History]:
-        """As `Chat.status()` gives it, and the history with its mail entered."""
+        """Gives what `Chat.status()` would, and the history with its mail entered."""
         _, root = StoredConversation(self.id, None, self.logs, self.store).read()
         return status_of(self.find(), root), root.history
 
     def recording(self, *, live: bool = False) -> Recording:
-        """Its whole tree. `live` says that it has not stopped."""
+        """Reads its whole tree. `live` says that it has not stopped."""
         recording = read_stored(self.logs, self.id, live=live)
         if not recording.root.is_read:
             raise TranscriptError(f"{self.name} is empty")
@@ -106,7 +106,7 @@ class Place:
 
 
 class Places:
-    """The sessions of `--store`, or else those of the store in the usual folder, and files."""
+    """These are the sessions of `--store`, or else those in the usual folder and in files."""
 
     def __init__(self, address: str | None) -> None:
         self._named = address is not None
@@ -125,7 +125,7 @@ class Places:
             page = self.store.conversations(after=page[-1].cursor)
 
     def named(self, session: str | None) -> Place:
-        """The session of that id or path, which need not exist. With no name, it is a new one."""
+        """Gives the session of that id or path, which need not exist. With no name, it is a new one."""
         if session is None:
             return self.of_id(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
         if self._named:
@@ -145,7 +145,7 @@ class Places:
         raise UsageError(f"there is no transcript at {session}, and `retinue sessions` lists no such id")
 
     def latest(self, root: Path) -> Place:
-        """The last conversation that the command had in this project."""
+        """Finds the last conversation that the command had in this project."""
         for stored in self.newest_first():
             first = None
             with contextlib.suppress(TranscriptError):

@@ -38,7 +38,7 @@ def as_bad_usage(prefix: str = "") -> Iterator[None]:
 
 
 class Plan:
-    """Options that have been checked, before anything is started or written.
+    """Checks the options, before anything is started or written.
 
     `agrees` puts the project's request for trust to a person, if there is one.
     """
@@ -79,7 +79,7 @@ class Plan:
         self._named_servers = _read_servers(options.mcp_config) if options.mcp_config else {}
 
     def _backends_of_agents(self) -> dict[str, Backend]:
-        """By spec: those that a call or an agent's file may choose."""
+        """Gives, by spec, the backends that a call or an agent's file may choose."""
         models = Models(self.backend, None, self._agent_models, self._fields, self._prices)
         anthropic = is_anthropics_own(self.backend)
         backends = {}
@@ -109,7 +109,7 @@ class Plan:
         return command.text if command else prompt
 
     async def _narrow(self, prompt: str) -> None:
-        """A command's `disallowed-tools` bind the run that reads it."""
+        """Lets a command's `disallowed-tools` bind the run that reads it."""
         for command in self._commands:
             if prompt.startswith(command.text):
                 narrow_run(command.denies)
@@ -140,7 +140,7 @@ class Plan:
 
     @contextlib.asynccontextmanager
     async def mcp_tools(self, on_elicit: OnElicit | None) -> AsyncIterator[Provider | None]:
-        """The servers of the plugins and the trusted project, and those that the user named."""
+        """Starts the servers of the plugins and the trusted project, and those that the user named."""
         project = self.settings.project
         servers = {name: _run_in(project, entry) for name, entry in self.settings.mcp_servers().items()}
         if not (servers := {**servers, **self._named_servers}):
@@ -152,7 +152,7 @@ class Plan:
 
 
 def _run_in(project: Path, server: Any) -> Any:
-    """A project's server names its files from the project's top, wherever the command was started."""
+    """Runs a project's server from the project's top, wherever the command was started."""
     if isinstance(server, dict) and isinstance(folder := server.get("cwd", ""), str) and "${" not in folder:
         return {**server, "cwd": str(project / folder)}
     return server

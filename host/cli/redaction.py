@@ -13,7 +13,7 @@ _EXACT = ("utf-8", "surrogatepass")
 
 
 async def without_keys(events: AsyncIterator[AnyEvent], secrets: Secrets) -> AsyncIterator[AnyEvent]:
-    """A key may span tokens, so an ending that could begin one waits for that agent's next token.
+    """Removes keys. One may span tokens, so an ending that could begin one waits for the next token.
 
     If the reply ends first, it gets a token of its own, and later events are numbered one higher.
     """

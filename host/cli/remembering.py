@@ -79,7 +79,7 @@ def flags_to_repeat(options: Options, meta: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _fit_to_show(options: Options) -> Options:
-    """With the root named, and without whatever may be a secret."""
+    """Gives the options with the root named, and without whatever may be a secret."""
     return dataclasses.replace(
         options,
         root=options.root or Path(),

@@ -24,7 +24,7 @@ _MOST_UNREAD = 2**20  # bytes, past which events wait
 
 
 def run(options: Options, places: Places, prompt: str | None, more: str | None) -> int:
-    """With no prompt, the session goes on."""
+    """Runs the prompt, or with none goes on with the session. Gives the exit code."""
     if prompt is None and not options.continue_:
         raise UsageError("give a PROMPT, or - to read it from stdin")
     session = sessions.choose(options, places, "resume")
@@ -70,7 +70,7 @@ def run(options: Options, places: Places, prompt: str | None, more: str | None) 
 
 
 def _whole_prompt(plan: Plan, prompt: str, more: str | None) -> str:
-    """What is piped in is data, so it is never taken for a command or for its arguments."""
+    """Joins the prompt and stdin. What is piped in is data, and is never taken for a command."""
     if more not in (None, _STDIN):
         raise UsageError("the prompt is one argument: put it in quotes. Only - may follow it, to add stdin")
     parts = [] if prompt == _STDIN else [plan.expand(prompt)]
@@ -82,7 +82,7 @@ def _whole_prompt(plan: Plan, prompt: str, more: str | None) -> str:
 
 
 def _warned_of_unread_input() -> bool:
-    """Nothing is read, since it may be meant for the loop that runs this command."""
+    """Warns of waiting input without reading it, since it may be meant for a shell's loop."""
     try:
         descriptor = sys.stdin.fileno()
         is_waiting = not os.isatty(descriptor) and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))

@@ -48,7 +48,7 @@ class _NoModel:
 
 
 def serve_console(address: str | None, places: Places, port: int) -> None:
-    """The token is a part of each address, since a cookie would go to every other server on this machine."""
+    """Serves with a token in each address, since a cookie would go to every server on this machine."""
     with as_bad_usage():
         from retinue.integrations import asgi
 

@@ -31,14 +31,14 @@ from retinue.transcript.secrets import Secrets
 
 @dataclass(frozen=True)
 class Chosen:
-    """A session, the plan to run it by, and its `history` as it was found."""
+    """This is a session, the plan to run it by, and its `history` as it was found."""
 
     plan: Plan
     place: Place
     history: History
 
     def command(self, verb: str) -> str:
-        """A line that goes on under the same terms. It repeats what the session does not keep."""
+        """Gives a line that goes on under the same terms. It repeats what the session does not keep."""
         flags = remembering.flags_to_repeat(self.plan.options, self.history.meta)
         return f"{self.place.command(verb)} {shlex.join(flags)}".rstrip()
 
@@ -66,7 +66,7 @@ class Chosen:
 
 
 def choose(options: Options, places: Places, go_on_with: str) -> Chosen:
-    """A new session, or with `--continue` an earlier one, which by default is the project's latest."""
+    """Chooses a new session, or with `--continue` an earlier one, by default the project's latest."""
     if options.continue_:
         name = options.session
         place = places.latest(options.root or Path()) if name is None else places.existing(name)
@@ -104,7 +104,7 @@ def has_work_left(history: History) -> bool:
 
 
 def go_on(chat: Chat, history: History, output: object = None) -> Run:
-    """A run that failed or was cancelled cannot be resumed, so a new one takes up its conversation."""
+    """Resumes the run. One that failed or was cancelled cannot be resumed, so a new one follows it."""
     if history.run and has_work_left(history) and not history.unfinished:
         return chat.run(output=history.run.opened.output if output is None else output)
     return chat.resume(output=output)
@@ -115,7 +115,7 @@ def events_of(run: Run) -> AsyncIterator[AnyEvent]:
 
 
 def tell_of_worktrees(place: Place) -> None:
-    """Names those that are still on disk, since after an interrupt no model is left to mention them."""
+    """Names the worktrees still on disk, since after an interrupt no model is left to do so."""
     with contextlib.suppress(TranscriptError):
         for note in worktree_notes(place.recording().root):
             tell(note)

@@ -93,7 +93,7 @@ def print_out(parts: Iterable[RenderableType]) -> None:
 
 
 def export(place: Place, file: Path | None) -> None:
-    """It is written to a draft first, so that a failure leaves nothing that looks like a shorter session."""
+    """Writes a draft first, so that a failure leaves nothing that looks like a shorter session."""
     file = file or Path(escape(place.id) + TRANSCRIPT)
     for path in (str(file), f"{file}{FOLDER}"):
         if os.path.lexists(path):
@@ -114,7 +114,7 @@ def export(place: Place, file: Path | None) -> None:
 
 
 def _batches(place: Place, claim: Claim) -> Iterator[Batch]:
-    """Parents come before their children and blobs last, so a live session's copy has all that it names."""
+    """Gives parents before children and blobs last, so a live session's copy has all that it names."""
     for log in place.logs.logs(place.id):
         lines = (Line(log, number, data) for number, data in enumerate(place.logs.read(place.id, log), 1))
         while some := list(itertools.islice(lines, _LINES_AT_ONCE)):

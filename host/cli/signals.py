@@ -44,7 +44,7 @@ class Interrupts:
             return streams.INTERRUPTED
 
     def cut_next_wait(self) -> None:
-        """A second signal cancels one wait. Call this before another that it should also cut short."""
+        """Lets a second signal, which has cancelled one wait, cut the next one short as well."""
         if self._insisted and (task := asyncio.current_task()):
             task.cancel()
 

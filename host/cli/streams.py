@@ -35,7 +35,7 @@ class UsageError(Exception):
 
 
 def tell(message: str) -> None:
-    """A line on stderr, which nobody may be reading."""
+    """Writes a line on stderr, which nobody may be reading."""
     with contextlib.suppress(OSError):
         print(text.inert(message), file=sys.stderr, flush=True)
 
@@ -73,7 +73,7 @@ def troubles_told() -> Iterator[None]:
 
 
 def write(words: str, *, is_drawn: bool = False) -> None:
-    """Lines on stdout. A pipe gets them in UTF-8, and a terminal inert, unless we have drawn them."""
+    """Writes lines on stdout: to a pipe in UTF-8, and to a terminal inert, unless we have drawn them."""
     words, is_terminal = words if words.endswith("\n") else f"{words}\n", sys.stdout.isatty()
     words = text.inert(words) if is_terminal and not is_drawn else words
     data = Secrets().remove(words.encode(sys.stdout.encoding if is_terminal else "utf-8", "replace"))
@@ -85,7 +85,7 @@ def write(words: str, *, is_drawn: bool = False) -> None:
 
 
 def write_json(value: Any, *, indent: int | None = None) -> None:
-    """In ASCII, so that it is exact and inert at once."""
+    """Writes JSON in ASCII, so that it is exact and inert at once."""
     write(json.dumps(msgspec.to_builtins(value), indent=indent))
 
 
@@ -113,7 +113,7 @@ async def unblocked() -> AsyncIterator[tuple["Outlet", "Outlet"]]:
 
 
 class Outlet:
-    """A file that a thread of its own writes to, so that a reader's pause never holds up the event loop.
+    """Writes to a file on a thread of its own, so that a reader's pause never holds up the event loop.
 
     After an `error`, what is written is dropped. Once it `is_hurried`, nobody waits for a stalled reader.
     """
@@ -149,7 +149,7 @@ class Outlet:
         self._queue.put(None)
 
     def _work(self) -> None:
-        """It goes past Python's buffer, whose lock it would hold at exit if stuck on a full pipe."""
+        """Writes past Python's buffer, whose lock it would hold at exit if stuck on a full pipe."""
         try:
             for data in iter(self._queue.get, None):
                 rest = memoryview(data)
@@ -162,7 +162,7 @@ class Outlet:
 
 
 class _Stderr(io.RawIOBase):
-    """It removes keys, and leaves out what would pile up unread."""
+    """Stands for stderr. It removes keys, and leaves out what would pile up unread."""
 
     name = "<stderr>"
 

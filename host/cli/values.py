@@ -24,7 +24,7 @@ def check_numbers(options: Options) -> None:
 
 
 def pairs(given: list[str] | None, usage: str) -> dict[str, str]:
-    """Of an option such as `--agent-model ALIAS=SPEC`. The last of a name wins."""
+    """Reads an option such as `--agent-model ALIAS=SPEC`. The last of a name wins."""
     found = {}
     for each in given or ():
         name, _, value = (part.strip() for part in each.partition("="))
@@ -39,7 +39,7 @@ def agent_models(given: list[str] | None) -> dict[str, str]:
 
 
 def request_options(given: list[str] | None) -> dict[str, Any]:
-    """A value that cannot be meant as JSON, such as `low`, is text."""
+    """Reads `--option`. A value that cannot be meant as JSON, such as `low`, is text."""
     options = {}
     for name, text in pairs(given, "--option KEY=JSON").items():
         try:
@@ -65,7 +65,7 @@ def _price(text: str) -> tuple[float, ...]:
 
 
 def prices(given: list[str] | None, model: str) -> dict[str, tuple[float, ...]]:
-    """By spec. One that names none is for `model`."""
+    """Reads `--price`, by spec. A price that names none is for `model`."""
     split = (each.rpartition("=") for each in given or ())
     return {spec.strip() or model: _price(text) for spec, _, text in split}
 
@@ -78,7 +78,7 @@ def attachments(files: list[Path] | None) -> list[Attachment]:
 
 
 def json_schema(given: str | None) -> dict[str, Any] | None:
-    """From a file, or written out."""
+    """Reads a schema that is written out, or in a file."""
     if given is None:
         return None
     source, data = "--json-schema", given.encode(errors="replace")

@@ -15,7 +15,7 @@ _PAUSES_MARKED = 12
 
 
 class Axis:
-    """Time in which some agent was running. The pause before a resume, which may be days, is left out."""
+    """Counts only time in which some agent ran. The pause before a resume, which may be days, is left out."""
 
     def __init__(self, recording: Recording) -> None:
         self.now = recording.now
@@ -51,7 +51,7 @@ class Axis:
             yield at / self.length, f"{at:g}s" if at < 60 else text.duration(at)
 
     def pauses(self) -> list[tuple[float, float]]:
-        """Where each of the longest is, and its seconds."""
+        """Gives the place and the seconds of each of the longest pauses."""
         pauses = (
             (self._before[index] / self.length, self._starts[index] - self._ends[index - 1])
             for index in range(1, len(self._starts))

@@ -1,4 +1,4 @@
-"""A call as a person is shown it, who is to approve it. Nothing is left out: that could not be judged."""
+"""A call as it is shown to the person who must approve it. Nothing is left out, so it can be judged."""
 
 import difflib
 import json
@@ -11,7 +11,7 @@ _MOST_COMPARISONS = 1_000_000
 
 
 def readable(tool: str, arguments: str) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-    """Each argument's name and text, and for an edit each stretch of lines after its sign in a diff."""
+    """Gives each argument's name and text, and for an edit each stretch of the diff with its sign."""
     if (fields := json_object(arguments)) is None:
         return [("", arguments)], []
     change: list[tuple[str, str]] = []

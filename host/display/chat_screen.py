@@ -51,7 +51,7 @@ class ChatScreen(LiveProgress):
     # Typing
 
     async def lines(self, on_ctrl_c: Callable[[], None]) -> AsyncIterator[str]:
-        """Until the person leaves."""
+        """Gives each line that the person submits, until they leave."""
         self._editor.key_bindings = self._keys(on_ctrl_c)
         editing = asyncio.create_task(self._edit())
         try:
@@ -123,7 +123,7 @@ class ChatScreen(LiveProgress):
             self._app.invalidate()
 
     def _offer_question(self) -> None:
-        """What was being typed when a question came is no answer to it, so it waits for an empty line."""
+        """Puts the question once the line is empty, since what was being typed is no answer to it."""
         if self._question and not self._line.text:
             self._is_answering = True
         self._app.invalidate()
@@ -145,7 +145,7 @@ class ChatScreen(LiveProgress):
             self.say(f"{text.figures(root.seconds(self.follower.clock()), root.spent)}\n", "dim")
 
     def take(self, event: p.AnyEvent) -> None:
-        """The root's events are the ones that come unwrapped."""
+        """Shows an event. Only the root's come unwrapped, so only its reply is written out."""
         super().take(event)
         match event:
             case p.RunStarted() | p.RequestStarted():

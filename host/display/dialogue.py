@@ -8,7 +8,7 @@ from retinue.display.tree import Node
 
 
 def as_text(node: Node, now: float) -> Iterator[str]:
-    """Nothing is cut. What an agent or a tool wrote is indented, so it cannot pose as a heading."""
+    """Writes out all of it. What an agent or a tool wrote is indented, so it cannot pose as a heading."""
     parent = f", started by {text.line(node.parent.name)}" if node.parent else ""
     figures = text.figures(node.seconds(now), node.spent)
     yield f"{text.line(node.name)}{parent}: {text.line(node.status)} ({figures})"

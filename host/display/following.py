@@ -21,7 +21,7 @@ class Follower:
 
     @property
     def unseen(self) -> Counter[str]:
-        """The agents that have no events: a `map` has yet to start them, or they had finished earlier."""
+        """Counts the agents with no events: those that a `map` has yet to start, or finished earlier."""
         backlogs = self._backlogs.items()
         waiting = sum(each.waiting for node, each in backlogs if node.running)
         return +Counter(queued=waiting, done=sum(each.reused for _, each in backlogs))
@@ -69,7 +69,7 @@ class Follower:
         return node, event
 
     def finish(self) -> None:
-        """The root has drained. What it stopped by ending had no stream left to say so on."""
+        """Ends every row once the root has drained, since its stream closed before the last stops."""
         for node in self.root.walk():
             if node.running:
                 self._end(node, "cancelled")
@@ -105,7 +105,7 @@ class Follower:
         node.state = event.state
 
     def _awaited(self, node: Node) -> str:
-        """Inside a tool call an agent waits for an answer, and outside one for its model or its bus."""
+        """Says what an agent waits for: in a call an answer, and outside one its model or its bus."""
         calls = self._calls.get(node, {}).values()
         if any(call.name == ASK_PARENT for call in calls):
             return "for its parent"

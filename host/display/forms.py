@@ -31,7 +31,7 @@ def question(name: str, field: Schema, required: bool) -> str:
 
 
 def value(typed: str, field: Schema) -> Any:
-    """Raises `ValueError` with what is wrong."""
+    """Reads a typed line as the field's value, or raises a `ValueError` with what is wrong."""
     kind, parsed = field.get("type"), _chosen(typed, field)
     if kind == "boolean":
         parsed = _BOOLEANS.get(typed.lower(), typed)
@@ -48,7 +48,7 @@ def value(typed: str, field: Schema) -> Any:
 
 
 def _choices(field: Schema) -> dict[str, Any]:
-    """Each value, by the title that it is shown under."""
+    """Gives each value that the field allows, by the title that it is shown under."""
     source = field.get("items") or field
     if titled := source.get("oneOf") or source.get("anyOf"):
         return {str(each.get("title", each["const"])): each["const"] for each in titled if "const" in each}

@@ -15,7 +15,7 @@ _END_OF_INPUT = "\x04"
 
 
 def in_background(descriptor: int) -> bool:
-    """A job in the background is stopped if it touches its terminal."""
+    """Whether this job is in the background, where touching its terminal would stop it."""
     try:
         return os.tcgetpgrp(descriptor) not in (os.getpgrp(), 0)
     except OSError:
@@ -27,7 +27,7 @@ def has_person() -> bool:
 
 
 async def read_line(show: Callable[[str], None]) -> str | None:
-    """None at the end of input. `show` gets what has been typed so far, first when keys start to count."""
+    """Reads a line, or gives None at the end of input. `show` is told what has been typed so far."""
     loop = asyncio.get_running_loop()
     done: asyncio.Future[str | None] = loop.create_future()
     decoder = codecs.getincrementaldecoder("utf-8")("replace")

@@ -16,7 +16,7 @@ LONGEST_TEXT = 20_000
 
 
 def _shown(value: object) -> object:
-    """Markup that a template has made is not a plain `str`."""
+    """Makes plain text inert. Markup that a template has made is not a plain `str`, and stays."""
     return text.inert(value) if type(value) is str else value
 
 
@@ -32,7 +32,7 @@ def _cut(words: str) -> str:
 
 
 def _editable(arguments: str) -> str:
-    """Invisible characters are spelled out as JSON does it, so that an edit leaves them as they were."""
+    """Spells out invisible characters as JSON does, so that an edit leaves them as they were."""
     with contextlib.suppress(ValueError, RecursionError):
         arguments = msgspec.json.format(arguments)
     return "".join(
@@ -41,12 +41,12 @@ def _editable(arguments: str) -> str:
 
 
 def _nested(markup: str) -> str:
-    """Markup for the inside of a `noscript`, which must not end it. unfold.js undoes this."""
+    """Escapes markup so that it cannot end the `noscript` that it is in. unfold.js undoes this."""
     return str(markup).replace("<\\", "<\\\\").replace("</noscript", "<\\/noscript")
 
 
 def script_hash(name: str) -> str:
-    """By which a content security policy lets this one script run."""
+    """Gives the hash by which a content security policy lets this one script run."""
     digest = hashlib.sha256(templates.get_template(name).render().encode()).digest()
     return f"sha256-{base64.b64encode(digest).decode()}"
 

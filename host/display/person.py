@@ -81,7 +81,7 @@ class Person:
         return Words(typed) if typed else "deny"
 
     async def fill_in(self, form: Elicitation) -> QuestionOutcome:
-        """An MCP server's form, a field at a time."""
+        """Asks the person to fill in an MCP server's form, a field at a time."""
         server, fields = text.line(form.server, 60), form.schema.get("properties", {})
         caller = f", called by {text.line(form.agent_id, 60)}," if form.agent_id else ""
         async with self._turn:
@@ -133,7 +133,7 @@ class Person:
         return typed.strip()
 
     def _quote(self, words: str, indent: str = "", first_indent: str = "", style: str = "") -> int:
-        """The margin keeps these lines from posing as ours, so we wrap them ourselves. Gives their number."""
+        """Prints words behind a margin, so that they cannot pose as ours. Gives the number of rows."""
         width = max(Console(stderr=True).width - len(_MARGIN + indent) - 1, 10)
         lines = text.revealed(words).expandtabs(4).split("\n")
         rows = [row for line in lines for row in chop_cells(line, width) or [""]]

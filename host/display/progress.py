@@ -33,7 +33,7 @@ def can_redraw() -> bool:
 
 
 class Progress:
-    """Plain lines. Each run is followed inside a `with`, on the event loop."""
+    """Shows progress as plain lines. Each run is followed inside a `with`, on the event loop."""
 
     def __init__(self, stream: TextIO) -> None:
         self.follower = Follower()
@@ -62,17 +62,17 @@ class Progress:
             self._tell(f"[{seconds:6.1f}s] {text.line(node.name, 60)}: {news}")
 
     def warn(self, warning: str) -> None:
-        """Once, since a warning may be both logged and an event."""
+        """Shows a warning only once, since it may come both as a log line and as an event."""
         if warning not in self._warned:
             self._warned.add(warning)
             self._tell(f"retinue: {text.line(warning, 2000)}", "yellow")
 
     def say(self, message: str, style: str = "") -> None:
-        """Text that stays on the screen."""
+        """Shows text that stays on the screen."""
         self._write(text.inert(message) + "\n")
 
     async def read_answer(self, question: str) -> str | None:
-        """None at the end of input."""
+        """Asks a question, and gives the line that is typed, or None at the end of input."""
         held = self._held = []
         try:
             return await keyboard.read_line(lambda typed: self._write(f"\r{text.inert(question)} {typed} \b"))
@@ -140,7 +140,7 @@ class Progress:
 
 
 class LiveProgress(Progress):
-    """A tree that is drawn again and again, below whatever was said.
+    """Shows progress as a tree that is drawn again and again, below whatever was said.
 
     The cursor rests on the blank line above that frame. So erasing needs no count of the frame's lines,
     which a terminal changes when it is made narrower.
@@ -166,7 +166,7 @@ class LiveProgress(Progress):
         super().__exit__()
 
     def take(self, event: p.AnyEvent) -> None:
-        """It says only what a row cannot show."""
+        """Updates the tree, and says in words only what a row cannot show."""
         node, event = self.follower.take(event)
         if isinstance(event, p.Log) and self._is_news(event):
             self.say(f"{text.line(node.name, 60)}: {text.line(event.message, 500)}", "yellow")

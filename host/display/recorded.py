@@ -36,7 +36,7 @@ class Recording:
 
 
 def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], bool] = bool) -> Recording:
-    """`live` says that the tree is being written. A child's transcript is read if it is `wanted`.
+    """Reads a tree, and each child's transcript that is `wanted`. A `live` one is still being written.
 
     The tree is read level by level. A child's `TranscriptError` only makes a note.
     """
@@ -92,7 +92,7 @@ def _notes(root: Node, missing: int) -> Iterator[str]:
 
 
 def worktree_notes(root: Node) -> list[str]:
-    """A line for each worktree that is still on disk."""
+    """Gives a line for each worktree that is still on disk."""
     return [
         text.line(f"{node.name} has a worktree at {path}, on the branch {node.worktree.get('branch')}", 4096)
         for node in root.walk()
@@ -101,7 +101,7 @@ def worktree_notes(root: Node) -> list[str]:
 
 
 def _children_of(parent: AgentLog) -> dict[str, list[Delegated]]:
-    """By agent id, what the parent recorded each time that it started or continued that child."""
+    """Gives, by agent id, what the parent recorded each time that it started or continued a child."""
     generations = defaultdict(list)
     for child in parent.history.children.by_key.values():
         generations[child.agent_id].append(child)
@@ -122,7 +122,7 @@ def _set_state(own: AgentLog, live: bool) -> None:
 
 
 def _add_parents_record(node: Node, generations: list[Delegated], parent: AgentLog, live: bool) -> None:
-    """What a parent recorded of a child. It stands in for whatever the child's own transcript cannot tell."""
+    """Adds what a parent recorded of a child, for whatever the child's transcript cannot tell."""
     last = generations[-1]
     node.label = next((each.order.label for each in generations if each.order and each.order.label), "")
     node.worktree = (last.terms and last.terms.worktree) or {}
@@ -153,7 +153,7 @@ def _add_turn_from_parent(node: Node, child: Delegated, end: float | None) -> No
 
 
 def _explain_stops(root: Node) -> None:
-    """Give each unfinished run its true end and the reason for it, and mark that in the conversation."""
+    """Gives each unfinished run its true end and the reason, and marks that in the conversation."""
     nodes = list(root.walk())
     for node in reversed(nodes):  # a parent that died while it waited was alive as long as its children wrote
         ends = sorted(span.end or 0 for child in node.children.values() for span in child.spans)
@@ -174,7 +174,7 @@ def _explain_stops(root: Node) -> None:
 
 
 def _stops(node: Node) -> list[tuple[Span, float]]:
-    """Each span that left its run unfinished, and when the next began."""
+    """Lists each span that left its run unfinished, and when the next began."""
     starts = itertools.chain((span.start for span in node.spans[1:]), [math.inf])
     return [(span, start) for span, start in zip(node.spans, starts, strict=False) if span.stop]
 

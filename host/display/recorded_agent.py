@@ -61,7 +61,7 @@ class AgentLog:
                 node.turns[-1].answer = run.answer
 
     def doing(self) -> tuple[str, str]:
-        """The state and the activity of an agent whose run is open."""
+        """Gives the state and the activity of an agent whose run is open."""
         history = self.history
         if prompts := history.open_prompts():
             return "waiting", f"for you: {prompts[0].opened.tool}"
@@ -86,7 +86,7 @@ class AgentLog:
     # Runs
 
     def on_run_begun(self, record: r.RunOpened | r.RunResumed, at: float) -> None:
-        """It counts as having died until its end is read."""
+        """Opens a span, which counts as having died until its end is read."""
         self.node.spans.append(Span(at, at, "died"))
         self._since = at
 
@@ -229,7 +229,7 @@ def _said(message: Message | ToolResult) -> str:
 
 
 def _dated(records: Iterable[r.Record]) -> list[tuple[float, r.Payload]]:
-    """What a new run wrote for a crashed one is dated back to the crash."""
+    """Gives each record a time. What a new run wrote for a crashed one is dated back to the crash."""
     dated: list[tuple[float, r.Payload]] = []
     for record, payload in payloads(each for each in records if each.type != r.Checkpoint.TYPE):
         first = len(dated)

@@ -41,7 +41,7 @@ _GAP = "  "
 def draw(
     root: Node, now: float, *, width: int, height: int | None = None, unseen: Counter[str] | None = None
 ) -> list[Text]:
-    """A heading, a row for each agent, and the total. `unseen` counts further agents by their status.
+    """Draws a heading, a row for each agent, and the total. `unseen` counts further agents by status.
 
     On a screen of some `height`, a crowd gets a progress bar, and only those that need attention get rows.
     """
@@ -71,7 +71,7 @@ def draw(
 
 
 def _choose(root: Node, nodes: list[Node], room: float) -> set[Node]:
-    """The agents that most need attention, each with its ancestors."""
+    """Chooses the agents that most need attention, each with its ancestors."""
     shown = {root}
     for node in sorted(nodes, key=lambda node: _RANKS.get(node.status, 0)):
         if len(shown) >= room:
@@ -127,7 +127,7 @@ def _kind(name: str) -> str:
 
 
 def _shared_starts(names: Iterable[str]) -> dict[str, int]:
-    """For each kind of agent, the length of its plugin's name, or of the words that others start with too."""
+    """Gives, for each kind of agent, the length of its plugin's name or of a start that others share."""
     kinds = sorted(set(map(_kind, names)))
     lengths = {kind: kind.rfind(":") + 1 for kind in kinds}
     for pair in itertools.pairwise(kinds):
@@ -137,7 +137,7 @@ def _shared_starts(names: Iterable[str]) -> dict[str, int]:
 
 
 def _fitted(indent: str, name: str, shared: int, room: int) -> str:
-    """What tells an agent from the others goes last: its number, and the start of its kind's own words."""
+    """Shortens a name, keeping what tells it from others: its number, and its kind's own words."""
     if cell_len(indent + name) <= room:
         return indent + name
     indent, number = indent[-(room // 2) :], name[len(_kind(name)) :]

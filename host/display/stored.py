@@ -16,7 +16,7 @@ from retinue.transcript.writer import Writer
 def read_stored(
     logs: Logs, id: str, *, live: bool = False, wanted: Callable[[Node], bool] = bool
 ) -> Recording:
-    """As `read_tree`. It blocks, and raises `TranscriptError` only for the root's own log."""
+    """Does `read_tree` on stored logs. It blocks, and raises `TranscriptError` only for the root's."""
     notes: list[str] = []
     root, torn = _unread(logs, id), "The last line was cut short, and is left out."
     found: dict[Lineage, Transcript] = {(): root}

@@ -13,12 +13,12 @@ _TELLING_ARGUMENTS = ("command", "pattern", "path", "question", "description", "
 
 
 def inert(text: str) -> str:
-    """Whatever a terminal would obey is spelled out, as in `\\x1b`."""
+    """Spells out whatever a terminal would obey, as in `\\x1b`."""
     return _ACTIVE.sub(lambda match: _spelled(match[0]), text.replace("\r\n", "\n"))
 
 
 def revealed(text: str) -> str:
-    """For text that a person approves: invisible characters are spelled out too."""
+    """Spells out invisible characters too, for text that a person must approve."""
     return "".join(char if char.isprintable() or char in "\n\t" else _spelled(char) for char in text)
 
 
@@ -27,7 +27,7 @@ def line(text: str, limit: int = 200) -> str:
 
 
 def call_summary(name: str, arguments: str) -> str:
-    """Such as `grep retry`: the tool, and the argument that says most."""
+    """Names the tool and the argument that says most, as in `grep retry`."""
     fields = json_object(arguments) or {}
     values = [*map(fields.get, _TELLING_ARGUMENTS), *fields.values()]
     telling = next((value for value in values if isinstance(value, str) and value), "")
@@ -46,7 +46,7 @@ def duration(seconds: float) -> str:
 
 
 def tokens(spent: Spent | None) -> str:
-    """Empty when nobody reported any, which is not zero."""
+    """Gives a short count, or nothing if nobody reported any, which is not the same as zero."""
     count = spent.total_tokens if spent else None
     if count is None:
         return ""

@@ -25,13 +25,13 @@ _COSTLIEST = 3
 
 
 def page(recording: Recording, name: str) -> str:
-    """One file, with nothing to fetch."""
+    """Renders the timeline as one file, with nothing to fetch."""
     return templates.get_template("timeline.html").render(timeline=Timeline(recording), name=name)
 
 
 @dataclass(frozen=True, slots=True)
 class Total:
-    """Of one or more subtrees. With `has_unpriced`, any cost is only a part."""
+    """This sums up one or more subtrees. With `has_unpriced`, any cost is only a part."""
 
     agents: int
     troubled: int
@@ -52,7 +52,7 @@ class Total:
 
 
 class Group(NamedTuple):
-    """Siblings that fold away together. With a `link`, they are drawn on another page."""
+    """These siblings fold away together. With a `link`, they are drawn on another page."""
 
     title: str
     nodes: list[Node]
@@ -62,7 +62,7 @@ class Group(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A stretch of a conversation. With a `link`, it is drawn on another page."""
+    """This is a stretch of a conversation. With a `link`, it is drawn on another page."""
 
     title: str
     entries: list[Entry]
@@ -71,7 +71,7 @@ class Part(NamedTuple):
 
 
 class Paging(NamedTuple):
-    """For a tree that is drawn a piece at a time. This page has the root's `part`, or else its last.
+    """Lets a tree be drawn a piece at a time. This page has the root's `part`, or else its last.
 
     `address(agent, first, part)` leads to a part of its conversation, and its children from `first` on.
     """
@@ -109,12 +109,12 @@ class Timeline:
         self.is_large = len(self._places) > _LARGE and not paging
 
     def anchor(self, node: Node, call: Entry | None = None) -> str:
-        """It lies inside what folds away, so a link to it opens all that is around it."""
+        """Names a place inside what folds away, so that a link to it opens all that is around it."""
         agent = quote("/".join(("main", *node.path)), errors="replace")
         return f"{agent}:{self._places[call]}" if call else agent
 
     def link(self, node: Node, call: Entry | None = None) -> str:
-        """Empty if there is no page that has it."""
+        """Gives the link to an agent or a call, or nothing if no page has it."""
         part = self._places[call] // _PART if call else None
         is_drawn = node in self._totals and node not in self._skipped
         if self._paging and not (is_drawn and part in (None, self._open_part(node))):
@@ -153,7 +153,7 @@ class Timeline:
                 first += len(nodes)
 
     def problems(self) -> list[Problem]:
-        """Agents that failed, then calls that were denied, then other errors."""
+        """Lists the agents that failed, then the calls that were denied, then other errors."""
         agents = [
             Problem(self.link(node), node.name, "failed" if node.status == "failed" else "", node.trouble)
             for node in self._nodes
@@ -183,6 +183,6 @@ class Timeline:
         return heapq.nlargest(_COSTLIEST, (node for node in self._nodes if any(weight(node))), key=weight)
 
     def stops(self) -> list[float]:
-        """For how many seconds it stood still after each crash or suspend."""
+        """Gives for how many seconds the tree stood still after each crash or suspend."""
         pairs = itertools.pairwise(self.root.spans)
         return [after.start - (span.end or 0) for span, after in pairs if span.stop in ("died", "suspended")]

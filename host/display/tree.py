@@ -16,7 +16,7 @@ DELEGATING_TOOLS = frozenset({"agent", "task", "task_wait"})
 
 @dataclass(slots=True)
 class Span:
-    """A stretch in which an agent ran. It has no `end` yet, or a `stop` if its run was unfinished."""
+    """In this stretch an agent ran. It has no `end` yet, or a `stop` if it left its run unfinished."""
 
     start: float
     end: float | None = None
@@ -26,7 +26,7 @@ class Span:
 
 @dataclass(slots=True)
 class Step:
-    """A stretch of a past run: a model request, tool calls, or a wait for another agent."""
+    """This is a stretch of a past run: a model request, tool calls, or a wait for another agent."""
 
     kind: Literal["model", "tool", "wait"]
     start: float
@@ -36,7 +36,7 @@ class Step:
 
 @dataclass(slots=True)
 class Exchange:
-    """A child's question, and what its parent replied. `action` is None if it never did."""
+    """This is a child's question, and what its parent replied. `action` is None if it never did."""
 
     asked_at: float
     question: str
@@ -47,7 +47,7 @@ class Exchange:
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """One thing in a conversation. A call's `title` is its tool, and its `text` the arguments.
+    """This is one thing in a conversation. A call's `title` is its tool, and its `text` the arguments.
 
     A call `ran` from one time to another, and may have started a `child`.
     """
@@ -65,7 +65,7 @@ class Entry:
 
 @dataclass(slots=True)
 class Turn:
-    """One prompt and all that came of it. `place` counts the messages before it."""
+    """This is one prompt and all that came of it. `place` counts the messages before it."""
 
     start: float
     place: int = 0
@@ -79,7 +79,7 @@ class Turn:
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """One agent, through all its runs. `spent` leaves out what the nodes below it account for."""
+    """This is one agent, through all its runs. `spent` leaves out what the nodes below it account for."""
 
     name: str
     parent: "Node | None" = None
@@ -101,14 +101,14 @@ class Node:
 
     @property
     def status(self) -> str:
-        """The state, or how it ended if that was not well."""
+        """Gives the state, or the outcome if the agent has ended badly."""
         if self.state != "done" or self.outcome in (None, "completed"):
             return self.state
         return "interrupted" if self.outcome == "unknown" else str(self.outcome)
 
     @property
     def trouble(self) -> str:
-        """What went wrong with it, in this turn or an earlier one. Empty if nothing did."""
+        """Says what went wrong with it, in this turn or an earlier one. It is empty if nothing did."""
         if self.status == "failed":
             return self.activity or "no reason was recorded"
         if self.status == "interrupted":
@@ -122,7 +122,7 @@ class Node:
 
     @property
     def path(self) -> tuple[str, ...]:
-        """The names on the way down to it. The root's is empty."""
+        """Gives the names on the way down to it. The root's path is empty."""
         return (*self.parent.path, self.name) if self.parent else ()
 
     def charge(self, spent: Spent | None) -> None:
@@ -133,7 +133,7 @@ class Node:
         return (entry for turn in self.turns for entry in turn.entries if entry.kind == "call")
 
     def seconds(self, now: float, since: float = -math.inf) -> float:
-        """For how long it ran between two times."""
+        """Gives for how long it ran between two times."""
         first = max(bisect.bisect_right(self.spans, since, key=lambda span: span.start) - 1, 0)
         within = itertools.takewhile(lambda span: span.start < now, itertools.islice(self.spans, first, None))
         ends = ((max(span.start, since), now if span.end is None else min(span.end, now)) for span in within)
@@ -145,7 +145,7 @@ class Node:
         return self.children[name]
 
     def walk(self) -> Iterator["Node"]:
-        """This node, then each descendant, parents first."""
+        """Yields this node and then each descendant, parents first."""
         pending = [self]
         while pending:
             yield (node := pending.pop())

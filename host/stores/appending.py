@@ -51,7 +51,7 @@ class Appender:
         return failures
 
     def _store(self, batches: list[_Write], failed: _Failed) -> None:
-        """A script that fails is halved until the batch at fault is alone, so that it fails no other."""
+        """Writes a script. If that fails, it is halved until the batch at fault is alone, and fails alone."""
         if not batches:
             return
         trust, first = self._claims.trust(), batches[0].claim
@@ -105,7 +105,7 @@ _AS_IT_IS = {"state": None, "wake_at": None, "asking_since": None}
 
 
 def _lines_followed(batch: Batch) -> list[tuple[str, int]]:
-    """The lines that must be stored already for the batch to leave no gap."""
+    """Lists the lines that must be stored already for the batch to leave no gap."""
     followed = []
     last: dict[str, int] = {}
     for line in batch.lines:
@@ -131,7 +131,7 @@ def _fault_of(batch: Batch, size: int) -> TranscriptError | None:
 
 
 def _groups(batches: Sequence[Batch]) -> Iterator[list[_Write]]:
-    """As few as can be, each of a bounded size, and with one batch for a claim."""
+    """Makes as few groups as can be, each of a bounded size, and with one batch for a claim."""
     group: dict[SqlClaim, _Write] = {}
     total = 0
     for batch in batches:

@@ -46,7 +46,7 @@ class StoreUnreachable(TranscriptError):
 
 
 class Claim(Protocol):
-    """The right to write one conversation."""
+    """A claim is the right to write one conversation."""
 
     @property
     def conversation(self) -> str: ...
@@ -56,17 +56,17 @@ class Claim(Protocol):
 
     @property
     def held(self) -> bool:
-        """False from the moment that another writer could have it. It does no I/O."""
+        """Is False from the moment that another writer could have it. It does no I/O."""
 
     def mend(self, log: str) -> str | None:
-        """Make a log that a crash has torn fit to append to, and say what was dropped."""
+        """Makes a log that a crash has torn fit to append to, and says what was dropped."""
 
     def release(self) -> bool:
-        """It never fails. False only if the conversation is left with neither mail nor a time to wake."""
+        """Gives it up, and never fails. Gives False only if no mail and no time to wake is left."""
 
 
 class Line(msgspec.Struct, frozen=True, gc=False):
-    """`data` has no line end."""
+    """This is one line of a log. `data` has no line end."""
 
     log: str
     number: int
@@ -74,14 +74,14 @@ class Line(msgspec.Struct, frozen=True, gc=False):
 
 
 class Item(msgspec.Struct, frozen=True, gc=False):
-    """Something in a mailbox. `key` is any text of up to 1,000 bytes."""
+    """This is something in a mailbox. `key` is any text of up to 1,000 bytes."""
 
     key: str
     data: bytes
 
 
 class Standing(msgspec.Struct, frozen=True, gc=False):
-    """What its holder says of a conversation, so that others can find it without reading its logs.
+    """A holder says this of its conversation, so that others can find it without reading its logs.
 
     It is due from `wake_at`, and with none only when it has mail. `asking_since` is the time of the oldest
     prompt that waits for a person.
@@ -93,7 +93,7 @@ class Standing(msgspec.Struct, frozen=True, gc=False):
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """One write. `taken` has the keys of the items that its lines have moved out of the mailbox.
+    """This is one write. `taken` has the keys of the items that its lines have moved out of the mailbox.
 
     `spent` is all that has been spent under this claim so far, so a batch that comes again counts once.
     With no `standing`, that stays as it is.
@@ -108,7 +108,7 @@ class Batch(msgspec.Struct, frozen=True):
 
 
 class Stored(msgspec.Struct, frozen=True):
-    """A conversation in a listing. Give `cursor` as `after` to go on from it."""
+    """This is a conversation in a listing. Give `cursor` as `after` to go on from it."""
 
     id: str
     updated: float
@@ -121,7 +121,7 @@ class Stored(msgspec.Struct, frozen=True):
 
 
 class Glance(msgspec.Struct, frozen=True):
-    """What `mail` and then `read_back` would give. `logs` may leave out any log."""
+    """This has what `mail` and then `read_back` would give. `logs` may leave out any log."""
 
     mail: Sequence[Item] = ()
     logs: Mapping[str, Iterator[bytes]] = {}
@@ -129,7 +129,7 @@ class Glance(msgspec.Struct, frozen=True):
 
 
 class DailyUsage(msgspec.Struct, frozen=True):
-    """`day` is a date in UTC, such as `2026-12-31`."""
+    """This is one owner's spend on one `day`, which is a date in UTC, such as `2026-12-31`."""
 
     owner: str | None
     day: str
@@ -137,65 +137,65 @@ class DailyUsage(msgspec.Struct, frozen=True):
 
 
 class Logs(Protocol):
-    """The part of a store that one writer needs. The files of a `Session` have only this."""
+    """This is the part of a store that one writer needs. The files of a `Session` have only this."""
 
     def claim(
         self, conversation: str, on_lost: Callable[[], None], owner: str | None = None, *, make: bool = True
     ) -> Claim:
-        """Become its one writer, or raise `InUse`. `on_lost` runs on any thread.
+        """Becomes a conversation's one writer, or raises `InUse`. `on_lost` runs on any thread.
 
         One with no owner gets `owner`, and one with another raises `NotFound`. So does one that does not
         exist, unless `make`.
         """
 
     def append(self, batches: Sequence[Batch]) -> Sequence[TranscriptError | None]:
-        """Each batch is stored whole or not at all, also across a crash. Gives each one's failure.
+        """Stores each batch whole or not at all, also across a crash, and gives each one's failure.
 
         A batch may come again after a failure, with more lines at its end, and no line is stored twice.
         One that would leave a gap in any log, or follows a write that the store has lost, is `ClaimLost`.
         """
 
     def read(self, conversation: str, log: str, after: int = 0) -> Iterator[bytes]:
-        """The lines numbered above `after`, at a cost that does not grow with those before."""
+        """Gives the lines numbered above `after`, at a cost that does not grow with those before."""
 
     def read_back(self, conversation: str, log: str) -> Iterator[bytes]:
-        """The lines from the last to the first, fetched as they are asked for."""
+        """Gives the lines from the last to the first, fetched as they are asked for."""
 
     def glance(self, conversation: str) -> Glance:
-        """All that opening a conversation reads, as far as one round trip can bring it."""
+        """Fetches all that opening a conversation reads, as far as one round trip can bring it."""
 
     def logs(self, conversation: str) -> list[str]: ...
 
     def blob(self, conversation: str, key: str) -> bytes | None:
-        """A key is a plain file name, such as `result-0a1b.txt`. The last value stored under it holds."""
+        """Gives the last value stored under a key, which is a plain file name such as `result-0a1b.txt`."""
 
     def locate(self, conversation: str, log: str = "", blob: str | None = None) -> Path | None:
-        """The file of a log or a blob, in a store that keeps files."""
+        """Gives the file of a log or a blob, in a store that keeps files."""
 
     def close(self) -> None: ...
 
 
 class Store(Logs, Protocol):
-    """Conversations that several processes share."""
+    """A store has conversations that several processes share."""
 
     def post(self, conversation: str, item: Item, owner: str | None = None, *, make: bool = True) -> bool:
-        """Put an item in the mailbox, with no claim. False if its key has ever been posted there.
+        """Puts an item in the mailbox, with no claim. Gives False if its key has ever been posted there.
 
         It treats `owner` and `make` as `claim` does. One that is `idle` or `waiting` is
         `working` for as long as it has mail.
         """
 
     def mail(self, conversation: str) -> list[Item]:
-        """The items that no batch has taken, in the order of their posting."""
+        """Lists the items that no batch has taken, in the order of their posting."""
 
     def claim_due(self, most: int, on_lost: Callable[[str], None]) -> list[Claim]:
-        """Claim conversations that nobody holds and that have mail or are past their `wake_at`.
+        """Claims conversations that nobody holds and that have mail or are past their `wake_at`.
 
         Owners take turns, and each owner's come longest due first.
         """
 
     def next_due(self) -> float | None:
-        """The earliest time at which `claim_due` could find something, if nothing else changes."""
+        """Gives the earliest time at which `claim_due` could find something, if nothing else changes."""
 
     def find(self, conversation: str) -> Stored | None: ...
 
@@ -208,17 +208,17 @@ class Store(Logs, Protocol):
         after: str | None = None,
         limit: int = 100,
     ) -> list[Stored]:
-        """A page, newest first. With `asking`, only those that wait for a person, longest waiting first."""
+        """Lists a page, newest first. With `asking`, it lists those that wait for a person, oldest first."""
 
     def usage(self, *, owner: str | None = None, since: float | None = None) -> Spent: ...
 
     def daily_usage(self, *, owner: str | None = None, since: float | None = None) -> list[DailyUsage]: ...
 
     def delete(self, conversation: str) -> None:
-        """Leave nothing of it but its part in the usage. A writer that still has it loses its claim."""
+        """Removes all of it but its part in the usage. A writer that still has it loses its claim."""
 
     def signal(self, *signals: Signal) -> None:
-        """Tell every listener, in any process. A signal may be lost, so none is relied on."""
+        """Tells every listener, in any process. A signal may be lost, so none is relied on."""
 
     def listen(self, hear: Callable[[str, bytes], None]) -> Callable[[], None]:
         """`hear(conversation, data)` runs on any thread and must not block. Gives the call that ends it."""

@@ -23,7 +23,7 @@ _RENEWALS_PER_LEASE = 5
 
 
 def spent_of(figures: Sequence[float | None]) -> Spent | None:
-    """A row's figures. PostgreSQL gives a sum of whole numbers as a decimal."""
+    """Reads a row's figures. PostgreSQL gives a sum of whole numbers as a decimal."""
     known = {name: figure for name, figure in zip(sql.FIGURES, figures, strict=True) if figure is not None}
     cost = known.pop("cost", None)
     if not known and cost is None:
@@ -84,7 +84,7 @@ class Claims:
         self._is_failing = False
 
     def trust(self) -> float:
-        """Until when a claim that is made or renewed from now on can be relied on."""
+        """Gives until when a claim that is made or renewed from now on can be relied on."""
         return current_world().uptime() + (self._database.lease or math.inf) * _TRUSTED_SHARE
 
     def _token(self) -> str:
@@ -112,7 +112,7 @@ class Claims:
 
     def claim_due(self, most: int, on_lost: Callable[[str], None]) -> list[SqlClaim]:
         if self._database.lease and (lapsed := [claim for claim in self._all() if not claim.held]):
-            self._renew(lapsed)  # or after an outage this process would take them from itself
+            self._renew(lapsed)  # so that after an outage this process does not take them from itself
         token, trust = self._token(), self.trust()
         values = {"claim": token, "most": max(most, 0), "now": current_world().now()}
         steps = [(step, values) for step in (sql.QUEUE_DUE, sql.CLAIM_DUE, sql.CLAIMED)]
@@ -147,7 +147,7 @@ class Claims:
         return True
 
     def release(self, claims: Sequence[SqlClaim]) -> bool:
-        """False if none is left due. What the database did not hear is said again before the next claim."""
+        """Gives False if none is left due. A release that fails is tried again before the next claim."""
         ended = {
             claim for claim in claims if self._end(claim, "it has been closed")
         } | self._unreleased.copy()
@@ -167,7 +167,7 @@ class Claims:
         return bool(due)
 
     def lose(self, id: str, why: str, token: str | None = None) -> None:
-        """End this process's claim on a conversation, if it has one, or has that one, and tell its holder."""
+        """Ends this process's claim on a conversation, or only the one with `token`, and tells its holder."""
         claim = self._claims.get(id)
         if claim and token in (None, claim.token) and self._end(claim, why):
             self._unreleased.add(claim)
@@ -177,7 +177,7 @@ class Claims:
                 logger.exception("on_lost failed for conversation {!r}", claim.conversation)
 
     def _keep(self, pause: float) -> float:
-        """Gives the time until the next renewal."""
+        """Renews the claims, and gives the time until the next renewal."""
         with self._lock:
             if not (claims := self._all()):
                 self._stop_keeping()
@@ -211,7 +211,7 @@ class Claims:
         self.release(self._all())
 
     def disown(self) -> None:
-        """In a forked child, the claims are the parent's, and the database must hear nothing of them."""
+        """Forgets the claims in a forked child, without a word to the database: they are the parent's."""
         for claim in self._claims.values():
             claim.ended = "its claim belongs to the parent process"
         self._claims, self._unreleased = {}, set()

@@ -48,7 +48,7 @@ def open_private(path: str, flags: int) -> int:
 
 
 def create_private(path: str, flags: int = 0) -> int:
-    """Open a file for writing, and make it and its folders if need be."""
+    """Opens a file for writing, and makes it and its folders if need be."""
     flags |= os.O_RDWR | os.O_CREAT
     try:
         return open_private(path, flags)
@@ -92,7 +92,7 @@ def remove(path: str) -> None:
 
 
 def make_private_folder(folder: str, *, sync: bool = False) -> None:
-    """`os.makedirs` would give the mode to the last folder only."""
+    """Makes each missing folder private. `os.makedirs` would give the mode to the last only."""
     if not os.path.isdir(folder):
         make_private_folder(os.path.dirname(folder), sync=sync)
         try:
@@ -124,7 +124,7 @@ def sync_paths(paths: Iterable[str]) -> None:
 
 
 def sync_tree(top: str, suffixes: Iterable[str]) -> None:
-    """The files whose names are `top` and a suffix, and the folders that lead to them."""
+    """Syncs the files whose names are `top` and a suffix, and the folders that lead to them."""
     paths = set()
     for suffix in suffixes:
         paths |= {top + suffix, os.path.dirname(top)}
@@ -134,7 +134,7 @@ def sync_tree(top: str, suffixes: Iterable[str]) -> None:
 
 
 def is_locked(path: str) -> bool:
-    """Looking leaves no file behind."""
+    """Whether someone holds the file's lock. Looking leaves no file behind."""
     try:
         file = open_private(path, os.O_RDONLY)
     except FileNotFoundError:
@@ -151,7 +151,7 @@ def is_locked(path: str) -> bool:
 
 @contextlib.contextmanager
 def turn_at(folder: str) -> Iterator[None]:
-    """Wait until no other thread or process has its turn at the folder."""
+    """Waits until no other thread or process has its turn at the folder."""
     file = open_private(folder, os.O_RDONLY)
     try:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -162,7 +162,7 @@ def turn_at(folder: str) -> Iterator[None]:
 
 
 class FileLock:
-    """An exclusive `flock`, which ends with its process. Raises `BlockingIOError` if another has it."""
+    """Takes an exclusive `flock`, which ends with its process, or raises `BlockingIOError`."""
 
     def __init__(self, path: str) -> None:
         for _ in range(100):

@@ -22,7 +22,7 @@ def in_forked_child(owner: T, action: Callable[[T], None]) -> None:
 
 
 def around_fork(owner: T, guard: Callable[[T], _Guard]) -> None:
-    """Each fork happens inside `with guard(owner)`, which both processes then leave."""
+    """Has each fork happen inside `with guard(owner)`, which both processes then leave."""
     with _forking:
         _guards[owner] = guard
 

@@ -28,7 +28,7 @@ def blob_suffix(key: str) -> str:
 
 
 def top_of_tree(transcript: Path) -> Path:
-    """The transcript of the root, if this one is a descendant's."""
+    """Gives the transcript of the root, if this one is a descendant's."""
     while transcript.parent.suffix == FOLDER and (above := transcript.parent.with_suffix("")).is_file():
         transcript = above
     return transcript
@@ -42,7 +42,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def descendants(transcript: str) -> Iterator[str]:
-    """The names of the logs below a transcript."""
+    """Yields the names of the logs below a transcript."""
     for name in names_in(transcript + FOLDER):
         child, _, ending = name.partition(".")
         if not (child and is_log(child)):

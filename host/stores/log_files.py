@@ -70,7 +70,7 @@ def read_forward(path: str, after: int, quiet: AbstractContextManager[object]) -
 
 
 def _place_before(file: BinaryIO, after: int) -> int:
-    """By bisection, the start of a line that is shortly before the first one numbered above `after`."""
+    """Finds by bisection the start of a line shortly before the first one numbered above `after`."""
     low, high = 0, file.seek(0, os.SEEK_END) if after else 0
     while high - low > _SMALL_BYTES:
         middle = file.seek((low + high) // 2)
@@ -85,7 +85,7 @@ def _place_before(file: BinaryIO, after: int) -> int:
 
 
 def read_backward(path: str, quiet: AbstractContextManager[object]) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset."""
+    """Yields each line with its offset, from the last to the first."""
     position, size = None, _SMALL_BYTES
     later: list[bytes] = []  # the pieces of a line that began before the pages read so far
     while position != 0:
@@ -111,7 +111,7 @@ def read_backward(path: str, quiet: AbstractContextManager[object]) -> Iterator[
 
 
 def _page_before(path: str, end: int | None, size: int) -> tuple[int, bytes]:
-    """Its offset and its bytes. A file object would take twice the system calls, and a restart reads many."""
+    """Gives a page's offset and bytes. A file object would take twice the system calls."""
     file = open_private(path, os.O_RDONLY)
     try:
         end = os.fstat(file).st_size if end is None else end
@@ -130,7 +130,7 @@ class End(msgspec.Struct, frozen=True, gc=False):
 
 
 def mend_end(path: str) -> End:
-    """Cut a torn last line off, and see that the file ends in a line end."""
+    """Cuts a torn last line off, and sees that the file ends in a line end."""
     try:
         size = os.stat(path).st_size
     except FileNotFoundError:

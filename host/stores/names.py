@@ -14,7 +14,7 @@ _KEY = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
 
 
 def escape(conversation: str, what: str = "a conversation's id") -> str:
-    """The id as text that a file name or a database column can hold."""
+    """Gives an id as text that a file name or a database column can hold."""
     name = _escaped(conversation)
     if not 0 < len(name.encode()) <= ID_BYTES:
         raise TranscriptError(
@@ -24,7 +24,7 @@ def escape(conversation: str, what: str = "a conversation's id") -> str:
 
 
 def unescape(name: str) -> str | None:
-    """None if no id is written so."""
+    """Gives the id that `escape` writes so, or None if there is none."""
     try:
         conversation = unquote(name, errors="surrogatepass")
         return conversation if escape(conversation) == name else None
@@ -59,7 +59,7 @@ def check_key(key: str) -> None:
 
 
 def mail_key(key: str) -> bytes:
-    """The key of an item as it is stored, since a column of text cannot hold every character."""
+    """Gives an item's key as it is stored, since a column of text cannot hold every character."""
     stored = key.encode(errors="surrogatepass")
     if len(stored) > MAIL_KEY_BYTES:
         raise TranscriptError(f"a key is at most {MAIL_KEY_BYTES} bytes long, and {key[:40]!r} is longer")

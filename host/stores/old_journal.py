@@ -24,7 +24,7 @@ _decode = msgspec.msgpack.Decoder(tuple[bytes, list[_Write]]).decode
 
 
 def complete(top: str) -> None:
-    """Write what the journal has for this tree. A file that was deleted or rewritten since is left alone."""
+    """Writes what the journal has for this tree. A file deleted or rewritten since is left alone."""
     if (journal := disk.read_whole(top + JOURNAL)) is None:
         return
     writes = _parse(journal).get(os.fsencode(os.path.basename(top)), []) if os.path.exists(top) else []

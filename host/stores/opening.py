@@ -10,7 +10,7 @@ from retinue.stores.sqlite import FileStore
 
 
 def open_store(text: str) -> SqlStore:
-    """`text` is a folder or a `postgresql://` address."""
+    """Opens a folder or a `postgresql://` address."""
     scheme, is_address, rest = text.partition("://")
     if not text:
         raise TranscriptError("a store is a folder or a postgresql:// address, and none was given")

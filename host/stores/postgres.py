@@ -48,7 +48,7 @@ _decode_signal = msgspec.json.Decoder(tuple[str, str, bytes]).decode
 
 
 class PostgresStore(SqlStore):
-    """It connects, and makes its tables, on first use. A claim that is not renewed lasts `lease` seconds.
+    """This store connects and makes its tables on first use. An unrenewed claim lasts `lease` seconds.
 
     If `dsn` leads to a pooler, `listen` is the server's own address, for one connection that hears signals.
     """
@@ -65,7 +65,7 @@ class PostgresStore(SqlStore):
 
 @functools.cache
 def _in_dialect(statement: str, lease: float, columns: tuple[str, ...] = ()) -> str:
-    """A step's rows are one value, in JSON."""
+    """Fills in a statement. All the rows of a step are sent as one value, in JSON."""
     types = ", ".join(f"{name} {_COLUMN_TYPES.get(name, 'text')}" for name in columns)
     read = (f"decode({name}, 'base64') AS {name}" if name in _BINARY_COLUMNS else name for name in columns)
     given = f"(SELECT {', '.join(read)} FROM json_to_recordset(:rows) AS sent ({types})) AS given"
@@ -73,7 +73,7 @@ def _in_dialect(statement: str, lease: float, columns: tuple[str, ...] = ()) -> 
 
 
 class _Postgres:
-    """The `sql.Database` of a `PostgresStore`."""
+    """This is the `sql.Database` of a `PostgresStore`."""
 
     def __init__(self, dsn: str, lease: float, listen: str | None) -> None:
         try:
@@ -150,7 +150,7 @@ class _Postgres:
                 current_world().start_thread(self._pause)
 
     def _pause(self) -> None:
-        """A notification wakes every replica, so those that follow one closely gather, and go together."""
+        """Lets signals gather for a moment and go together, since each notification wakes every replica."""
         time.sleep(_GATHER_SECONDS)
         self._pausing.release()
         if self._unsent:
@@ -158,7 +158,7 @@ class _Postgres:
                 self.signal(())
 
     def _notify(self) -> None:
-        """It has a transaction of its own, since one that notifies commits under a global lock."""
+        """Notifies in a transaction of its own, since one that notifies commits under a global lock."""
         if payloads := [self._unsent.popleft() for _ in range(len(self._unsent))]:
             channel = self._prepare()
             self._run([(_NOTIFY, {"channel": channel, "payload": each}) for each in payloads], _WRITE_SECONDS)

@@ -55,7 +55,7 @@ Script = Sequence[tuple[str, Values]]  # statements, each with the values of its
 
 
 class Address:
-    """As text it has no password."""
+    """This is where a server is. As text it has no password."""
 
     def __init__(self, dsn: str) -> None:
         try:
@@ -89,7 +89,7 @@ def _wait(events: int, seconds: float, *descriptors: int) -> bool:
 
 
 class _Statement:
-    """The forms in which one is sent. `in_full` and `by_name` have a `%b` for each of `parameters`."""
+    """Has the forms in which a statement is sent. `in_full` and `by_name` have a `%b` for each value."""
 
     def __init__(self, text: str) -> None:
         self.parameters: list[str] = _PARAMETER.findall(text)
@@ -113,7 +113,7 @@ class _Connection(psycopg.Connection[Row]):
 
     @functools.cached_property
     def is_pooled(self) -> bool:
-        """A pooler makes up the process number that it gives to its client."""
+        """Whether a pooler is in between, which shows in the process number that it makes up."""
         [(process,)] = self.exchange(b"SELECT pg_backend_pid()", _CONNECT_SECONDS)
         return bool(process != self.pgconn.backend_pid)
 
@@ -127,7 +127,7 @@ class _Connection(psycopg.Connection[Row]):
         return set()
 
     def run(self, script: Script, seconds: float) -> list[Row]:
-        """It is sent as one message, which the server starts on only when it has all of it."""
+        """Sends a script as one message, which the server starts on only when it has all of it."""
         parts, prepared = ([_FOR_ONE_SCRIPT], None) if self.is_pooled else ([], self.planned)
         if prepared and (now := time.monotonic()) > self.plans_expire:
             self.plans_expire = now + _PLAN_SECONDS
@@ -146,7 +146,7 @@ class _Connection(psycopg.Connection[Row]):
         return self.exchange(message, seconds + len(message) / _SLOWEST_BYTES_PER_SECOND)
 
     def exchange(self, message: bytes, seconds: float) -> list[Row]:
-        """It uses libpq, since cursors have no timeout."""
+        """Sends a message and gives its rows. It uses libpq, since psycopg's cursors have no timeout."""
         wire, deadline = self.pgconn, time.monotonic() + seconds
 
         def hear_more(events: int) -> None:
@@ -214,7 +214,7 @@ _inherited: list[object] = []
 
 
 def _close(pool: ConnectionPool[_Connection]) -> None:
-    """On a thread of its own, since it waits for a connection that is being made."""
+    """Closes a pool on another thread, since that waits for any connection that is being made."""
     closing = threading.Thread(target=pool.close, args=(2 * _CONNECT_SECONDS,), daemon=True)
     try:
         closing.start()
@@ -224,7 +224,7 @@ def _close(pool: ConnectionPool[_Connection]) -> None:
 
 
 class Connections:
-    """After a failure it starts afresh, so that a call is never left to wait for a pool's own retries."""
+    """Runs scripts on a pool, and after a failure on a new one, so no call waits for a pool's retries."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -268,7 +268,7 @@ class Connections:
             connections.pool.putconn(connection)
 
     def _connection_of(self, connections: _Connections) -> _Connection:
-        """It ends, since an attempt to connect does, and since no call keeps a connection for ever."""
+        """Waits for a connection. The wait ends, since every call and every attempt to connect does."""
         while not connections.failures:
             with contextlib.suppress(PoolTimeout):
                 return connections.pool.getconn(0.05)
@@ -287,7 +287,7 @@ class Connections:
 
 
 class Listener:
-    """A thread that hears a channel on a connection of its own. It is made once the first try has ended."""
+    """Hears a channel on a thread and a connection of its own. Making one waits for its first try."""
 
     def __init__(
         self, address: Address, is_direct: bool, channel: Callable[[], str], hear: Callable[[bytes], None]

@@ -189,7 +189,7 @@ class _Claim:
     def _plan(
         self, batch: Batch, before: dict[str, End]
     ) -> tuple[list[tuple[str, int, bytes]], dict[str, End]]:
-        """What to write to which file at which offset, and where each log will then end."""
+        """Works out what to write to which file at which offset, and where each log will then end."""
         writes, ends = [], dict(before)
         for log, lines in itertools.groupby(batch.lines, lambda line: line.log):
             size, last = ends[log].size, ends[log].number

@@ -28,25 +28,25 @@ class Database(Protocol):
     lease: float | None
 
     def writer(self) -> str:
-        """A name for this process, without a dot, under which it may make claims."""
+        """Gives a name for this process, without a dot, under which it may make claims."""
 
     def read(self, steps: Sequence[Step]) -> list[Row]:
-        """Gives the rows of all the steps."""
+        """Runs a script that only reads, and gives the rows of all its steps."""
 
     def write(self, steps: Sequence[Step], *, sync: bool = True) -> list[Row]:
-        """It may run the script twice. Without `sync`, the machine's crash may undo it."""
+        """Runs a script, perhaps twice. Without `sync`, the machine's crash may undo it."""
 
     def erase(self, conversation: str, steps: Sequence[Step]) -> None:
-        """Write, and then remove every other trace of the conversation."""
+        """Runs a script, and then removes every other trace of the conversation."""
 
     def signal(self, signals: Sequence[Signal]) -> None:
-        """Tell the listeners of other stores."""
+        """Tells the listeners of other stores."""
 
     def listen(self, hear: Hear) -> Callable[[], None]:
-        """Hear other stores' signals, until the call that this gives."""
+        """Hears other stores' signals, until the call that this gives."""
 
     def close(self) -> None:
-        """It opens again at its next use."""
+        """Lets go of its connections. It opens them again at its next use."""
 
 
 VERSION = 2
@@ -237,7 +237,7 @@ DELETE = (
 
 
 def _page(beyond: str, order: str) -> str:
-    """Up to `count` lines, but no more once `bytes` are reached."""
+    """Gives the statement for up to `count` lines, but no more once `bytes` are reached."""
     return f"""
 SELECT number, (SELECT data FROM retinue2_lines WHERE conversation = :id AND log = :log AND number = m.number)
 FROM (
@@ -264,7 +264,7 @@ FIND = f"{_STORED} WHERE id = :id"
 
 
 def listing(*, of_owner: bool, asking: bool) -> str:
-    """A page of the conversations in one state."""
+    """Gives the statement for a page of the conversations in one state."""
     whose = "AND owner = :owner AND owner <> ''" if of_owner else ""
     if asking:
         page = "asking_since IS NOT NULL AND (asking_since, id) > (:time, :id) ORDER BY asking_since, id"
@@ -274,7 +274,7 @@ def listing(*, of_owner: bool, asking: bool) -> str:
 
 
 def usage(*, of_owner: bool) -> str:
-    """The sums for each day and owner, from the rows of one span."""
+    """Gives the statement for the sums of each day and owner, from the rows of one span."""
     whose = "owner = :owner" if of_owner else f"owner <> '{EVERYBODY}'"
     return f"""
 SELECT start / {DAY}, owner, {_each_figure("sum(#)")} FROM retinue2_usage

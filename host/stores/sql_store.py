@@ -89,7 +89,7 @@ class SqlStore:
         return Glance(mail, logs, is_blank=not any(pages.values()))
 
     def _back_from(self, id: str, log: str, newest: list[sql.Row]) -> Iterator[bytes]:
-        """The lines that a glance brought, and then the earlier ones."""
+        """Yields the lines that a glance brought, and then the earlier ones."""
         place = 1
         for number, data in newest:
             place = number + (data is None)
@@ -161,7 +161,7 @@ class SqlStore:
         return self._usage(None if owner is None else _owner(owner), since)
 
     def _usage(self, owner: str | None, since: float | None) -> list[DailyUsage]:
-        """The first day is summed from its minutes, since only a part of it may count."""
+        """Sums whole days, and the first day from its minutes, since only a part of that may count."""
         first = int(max(0, min(since or 0, _LARGEST // 2))) // sql.MINUTE * sql.MINUTE
         midnight = first + -first % sql.DAY
         statement = sql.usage(of_owner=owner is not None)

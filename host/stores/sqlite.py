@@ -37,7 +37,7 @@ PRAGMA fullfsync = ON; PRAGMA secure_delete = ON
 
 
 class FileStore(SqlStore):
-    """A SQLite database in `folder`. With `sync`, what it has acknowledged survives a power cut."""
+    """This is a SQLite database in `folder`. With `sync`, what it acknowledges survives a power cut."""
 
     def __init__(self, folder: str | os.PathLike[str], *, sync: bool = True) -> None:
         self.folder = Path(folder).resolve()
@@ -48,7 +48,7 @@ class FileStore(SqlStore):
 
 
 def in_memory() -> SqlStore:
-    """A store that keeps its conversations for as long as it exists, closed or not."""
+    """Makes a store that keeps its conversations for as long as it exists, closed or not."""
     return SqlStore(InMemory())
 
 
@@ -100,7 +100,7 @@ def _using(place: object) -> Iterator[None]:
 
 
 class _Connection:
-    """A connection that is opened at its first use, and that one thread uses at a time."""
+    """It is opened at its first use, and one thread uses it at a time."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -125,7 +125,7 @@ class _Connection:
 
 
 class InMemory:
-    """The `sql.Database` of `in_memory()`."""
+    """This is the `sql.Database` of `in_memory()`."""
 
     lease: float | None = None
 
@@ -153,17 +153,17 @@ class InMemory:
         self.write(steps)
 
     def signal(self, signals: Sequence[Signal]) -> None:
-        """No other store has this database."""
+        """Does nothing, since no other store has this database."""
 
     def listen(self, hear: sql.Hear) -> Callable[[], None]:
         return lambda: None
 
     def close(self) -> None:
-        """To close the connection would be to lose the data."""
+        """Does nothing, since to close the connection would be to lose the data."""
 
 
 class _InFolder:
-    """Reads have a connection of their own, so that they never wait for a sync."""
+    """This is a `FileStore`'s database. Reads have their own connection, so they never wait for a sync."""
 
     lease: float | None = None
 
@@ -175,7 +175,7 @@ class _InFolder:
 
     @contextlib.contextmanager
     def _closed(self) -> Iterator[None]:
-        """A child that inherited a connection would believe that it had the parent's locks."""
+        """Closes the connections for a fork. A child that inherited one would think it had the locks."""
         with self._reading.lock, self._writing.lock:
             self._reading.close()
             self._writing.close()
@@ -215,7 +215,7 @@ class _InFolder:
             return _run(self._reading.opened(self._connect), "BEGIN", steps)
 
     def _has_anything(self) -> bool:
-        """To read where nothing was ever stored makes no database."""
+        """Whether anything was ever stored here. If not, reading must not make a database."""
         return self._path.exists() or any(upgrade.transcripts_in(self._folder))
 
     def write(self, steps: Sequence[sql.Step], *, sync: bool = True) -> list[sql.Row]:

@@ -37,7 +37,7 @@ _DROP_BLANKS = "".join(f"DELETE FROM {table} WHERE conversation IS NULL;" for ta
 
 
 def clear_away(connection: sqlite3.Connection, seconds: float) -> None:
-    """Follows a deletion. The waste is forgotten last, so a rebuild that is cut short is done again."""
+    """Clears what a deletion left. The waste is forgotten last, so an interrupted rebuild is redone."""
     if connection.execute(_IS_WASTEFUL).fetchall()[0][0]:
         try:
             connection.executescript(

@@ -63,7 +63,7 @@ INSERT INTO retinue2_blobs SELECT * FROM retinue_blobs WHERE conversation = :id
 
 
 class Old(msgspec.Struct, frozen=True):
-    """A conversation as it was stored. `records` has at least the lines that tell what its agents spent."""
+    """This is a conversation as it was stored. `records` has at least the lines that tell its spend."""
 
     id: str
     updated: float
@@ -96,7 +96,7 @@ def is_current(run: Run, place: object) -> bool:
 
 
 def adopt(run: Run, conversations: Iterable[Old]) -> None:
-    """One that is not known to be finished is due, so that whoever takes it up reads its logs to see."""
+    """Copies conversations. One not known to be finished is made due, so that a host reads it to see."""
     for old in conversations:
         state, wake_at = ("idle", None) if old.is_finished else ("suspended", old.updated)
         values = {"id": old.id, "updated": old.updated, "state": state, "wake_at": wake_at}
@@ -106,7 +106,7 @@ def adopt(run: Run, conversations: Iterable[Old]) -> None:
 
 
 def _usage(old: Old) -> Iterator[sql.Step]:
-    """Only the records of requests count, since the others that have a spend repeat it."""
+    """Adds up a conversation's spend from its records of requests, since the others only repeat it."""
     by_minute: dict[int, Spent] = {}
     for line in old.records:
         with contextlib.suppress(ValueError, RecursionError):
@@ -150,7 +150,7 @@ def transcripts_in(folder: Path) -> Iterator[tuple[str, SessionFiles]]:
 
 
 def _transcript(path: Path) -> SessionFiles | None:
-    """The folder may have JSON Lines of other kinds, which are left alone."""
+    """Opens a file if it is a transcript. The folder may have JSON Lines of other kinds."""
     if not path.is_file():
         return None
     files = SessionFiles(path, sync=False)
@@ -201,7 +201,7 @@ def _in_files(id: str, files: SessionFiles) -> Old:
 
 
 def delete_files(folder: Path, conversation: str) -> None:
-    """The root's file goes last, so that a deletion which is cut short can be repeated."""
+    """Deletes the root's file last, so that a deletion which is cut short can be repeated."""
     root = folder / (escape(conversation) + layout.TRANSCRIPT)
     if _transcript(root):
         with contextlib.suppress(FileNotFoundError):

@@ -42,10 +42,10 @@ Answer = Literal["once", "always", "deny", "later"] | bool | Deny | Approve | st
 
 
 class PermissionRequest(Value, frozen=True):
-    """`arguments` is JSON text, as the model wrote it. The root run has no agent id or type.
+    """This is what a person is asked about. `arguments` is JSON text, as the model wrote it.
 
-    `rules` are what the answer "always" would grant. With none, it counts as "once". For the tool
-    `ask_user`, the arguments hold the `question` and the answer is text.
+    The root run has no agent id or type. `rules` are what the answer "always" would grant. With none, it
+    counts as "once". For the tool `ask_user`, the arguments hold the `question` and the answer is text.
     """
 
     tool: str
@@ -82,7 +82,7 @@ class BrokerQueue:
 
 
 class LoopQueue:
-    """For a `Policy` outside a `Host`, which has no broker. It may outlive several event loops."""
+    """Serves a `Policy` outside a `Host`, which has no broker. It may outlive several event loops."""
 
     _loop: asyncio.AbstractEventLoop | None = None
 
@@ -104,7 +104,7 @@ def leave_for_later(request: PermissionRequest) -> Answer:
 
 
 class Approvals:
-    """One conversation's prompts and grants. With a `root` transcript, a prompt can be answered by mail.
+    """Keeps one conversation's prompts and grants. With a `root`, a prompt can be answered by mail.
 
     `host` tells the prompts that this host's hooks have seen from those of an earlier process.
     """
@@ -132,7 +132,7 @@ class Approvals:
 
     @staticmethod
     def on_record(call: ToolCall) -> list[AskedPrompt]:
-        """What the person has been asked about this very call, perhaps by an earlier process."""
+        """Lists what the person has been asked about this very call, perhaps by an earlier process."""
         run = current_core()
         prompts = run.transcript.history.prompts.values() if run else ()
         return [each for each in prompts if each.opened.call_id == call.id]
@@ -140,7 +140,7 @@ class Approvals:
     async def ask(
         self, prompt: PermissionHandler, asked: r.PromptOpened, is_granted: Callable[[], bool] = bool
     ) -> tuple[r.PromptOpened, r.PromptAnswered]:
-        """It gives `asked` its id. After a restart it gives the earlier prompt, which may differ."""
+        """Puts a prompt, and gives it with its answer. After a restart that is the earlier prompt."""
         run, batch = current_core(), current_batch()
         id = _prompt_id(run, asked.call_id)
         known = run.transcript.history.prompts.get(id) if run else None
@@ -218,7 +218,7 @@ def open_prompts(root: Transcript, conversation_id: str) -> list[PermissionReque
 def _request(
     opened: r.PromptOpened, conversation_id: str | None, asker: tuple[str | None, str | None]
 ) -> PermissionRequest:
-    """`asker` is the agent's id and type."""
+    """Makes what the application is shown. `asker` is the agent's id and type."""
     return PermissionRequest(
         opened.tool, opened.arguments, *asker, opened.rules, opened.id, conversation_id, opened.call_id
     )

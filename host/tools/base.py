@@ -21,7 +21,7 @@ class Provider(Protocol):
     async def tools_for_llm(self) -> Sequence[ToolSpec]: ...
 
     async def execute_tool_calls(self, calls: Sequence[ToolCall]) -> Sequence[ToolResult]:
-        """One result for each call, in call order."""
+        """Gives one result for each call, in call order."""
 
 
 async def names_of(provider: Provider | None) -> list[str]:
@@ -29,7 +29,7 @@ async def names_of(provider: Provider | None) -> list[str]:
 
 
 async def execute_safely(provider: Provider, calls: Sequence[ToolCall]) -> list[ToolResult]:
-    """One result for each call, in call order, whatever the provider does."""
+    """Gives one result for each call, in call order, whatever the provider does."""
     try:
         given = await provider.execute_tool_calls(calls)
         results = [each for each in given if isinstance(each, ToolResult) and isinstance(each.content, str)]
@@ -51,7 +51,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 async def together(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results in order. Nothing is raised, not even a cancel, until every job has ended."""
+    """Gives the jobs' results in order. Nothing is raised, not even a cancel, until every job has ended."""
     if len(jobs) == 1:
         return [await jobs[0]]
     results: list[T] = []

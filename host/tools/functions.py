@@ -21,7 +21,7 @@ from retinue.tools.signature import Signature, signature_of
 
 
 class Tools:
-    """A provider of functions, each declared by its name, docstring and parameter types.
+    """Provides functions as tools, each declared by its name, docstring and parameter types.
 
     A sync function runs on a thread. The calls of one batch run side by side. A call that a crash cut
     short is run again only if its tool is named in `safe_to_repeat`.

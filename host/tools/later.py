@@ -22,7 +22,7 @@ _RETRY_AFTER = 1.0
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Later:
-    """Returned by a tool whose result comes by `Chat.settle`, under `current_run().call_key`.
+    """A tool returns this if its result comes by `Chat.settle`, under `current_run().call_key`.
 
     At the `timeout`, a `timedelta` or seconds, the result is `default`, or with none an error.
     """
@@ -42,7 +42,7 @@ class Later:
 
 
 def defer(call_id: str, later: Later) -> None:
-    """Record that the call in progress waits. Its round does the waiting, so a restart changes nothing."""
+    """Records that the call in progress waits. Its round does the waiting, so a restart changes nothing."""
     run = current_core()
     if run is None or run.shared.post is None or run.transcript.history.open_call(call_id) is None:
         raise ToolError(wording.CANNOT_WAIT)
@@ -52,7 +52,7 @@ def defer(call_id: str, later: Later) -> None:
 
 
 async def late_result(run: RunCore, call: OpenCall) -> ToolResult:
-    """The timeout is posted like any other result, so the store decides which of them came first."""
+    """Waits for the result. A timeout is posted like any other, so the store decides which was first."""
     deferred = call.deferred
     assert deferred is not None and run.shared.post is not None
     if call.settled:
@@ -79,7 +79,7 @@ async def late_result(run: RunCore, call: OpenCall) -> ToolResult:
 
 
 def as_settled(call_key: str, result: object) -> r.CallSettled:
-    """`result` is what a tool might have returned, a `ToolResult` or a `ToolError`."""
+    """Makes the record of a late result: what a tool might return, a `ToolResult` or a `ToolError`."""
     if not (isinstance(call_key, str) and 0 < len(call_key.encode(errors="replace")) <= _LONGEST_KEY):
         raise ValueError(f"{repr(call_key)[:60]} is not the key of a call")
     if isinstance(result, ToolError):

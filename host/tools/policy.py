@@ -30,7 +30,7 @@ _ASKING = Rules(default="ask")
 
 @dataclass(frozen=True, slots=True)
 class Guard:
-    """The road of a call from the rules on: judge it, ask the person, store that it starts, run it.
+    """Takes a call from the rules on: judges it, asks the person, stores that it starts, and runs it.
 
     A tool that `is_impostor` only has the name of one that runs by default, so it asks like any other.
     `latest_rules` takes the place of `rules` where those can change while a call waits.
@@ -66,7 +66,7 @@ class Guard:
             return await execute_unrefused(self.inner, calls, refusals)
 
     def _approvals(self) -> Approvals:
-        """A host's conversation keeps the grants of every policy in it, so that none reaches another."""
+        """Gives the conversation's approvals in a host, so that no grant reaches another conversation."""
         run = current_core()
         return (run and run.shared.approvals) or self.own_approvals
 
@@ -74,7 +74,7 @@ class Guard:
         return self.latest_rules() if self.latest_rules else self.rules
 
     def _rules_now(self) -> Rules:
-        """A skill may have narrowed them for this run, or for one above it."""
+        """Gives the rules, as a skill may have narrowed them for this run or for one above it."""
         run = current_core()
         states = (each.transcript.history.run for each in run.lineage()) if run else ()
         deny = [rule for state in states if state for rule in state.narrowed]
@@ -90,7 +90,7 @@ class Guard:
         return safeguarded(rules, shell, call, grants, root if isinstance(root, str | Path) else ".")
 
     async def _clear(self, call: ToolCall) -> ToolCall | str:
-        """The call as it may run, or the words of its refusal.
+        """Gives the call as it may run, or the words of its refusal.
 
         Days may lie between a prompt and its answer, so an approved call meets the hooks and rules again.
         """
@@ -128,7 +128,7 @@ class Guard:
     async def _ask(
         self, approvals: Approvals, call: ToolCall, rules: tuple[str, ...], doubt: str | None
     ) -> ToolCall | str:
-        """The call as the person has approved it."""
+        """Asks the person, and gives the call as they have approved it, or the words of the refusal."""
         batch, prompt = current_batch(), self.prompt
         is_doubted = doubt is not None or (batch is not None and call.id in batch.doubted)
 
@@ -189,7 +189,7 @@ def _refused(call: ToolCall, reason: str) -> str:
 
 
 def denied(call: ToolCall, reason: str, text: str) -> str:
-    """List the call in the run's result, and give back what the model is told."""
+    """Lists the call in the run's result, and gives back what the model is told."""
     if run := current_core():
         arguments = excerpt(call.arguments, _ARGUMENTS_LISTED)
         run.note_denial(Denial(call.name, arguments, reason, run.link.agent_id if run.link else None))
@@ -218,7 +218,7 @@ class Policy(Handle[Guard]):
         self._use(Guard(inner, Rules(allow, deny, ask, default), root, on_permission, Approvals(LoopQueue())))
 
     def over(self, inner: Provider, *, share_grants: bool = True) -> "Policy":
-        """The same rules, prompt queue and grants around another provider.
+        """Put the same rules, prompt queue and grants around another provider.
 
         Without `share_grants` it starts with no grants and keeps its own, as a new conversation should.
         """

@@ -9,7 +9,7 @@ from retinue.tools.base import Provider, execute_safely, together
 
 
 class ToolRegistry:
-    """The tools of several providers. The first provider to declare a name keeps it."""
+    """Merges the tools of several providers. The first provider to declare a name keeps it."""
 
     def __init__(self, *providers: Provider) -> None:
         self._providers = providers
@@ -56,7 +56,7 @@ class ToolRegistry:
 
 
 class Filtered:
-    """Only those tools of a provider whose names `allows` accepts. Others are hidden and refused."""
+    """Has only those tools of a provider whose names `allows` accepts. Others are hidden and refused."""
 
     def __init__(self, provider: Provider, allows: Callable[[str], bool]) -> None:
         self._provider = provider
@@ -81,7 +81,7 @@ class Filtered:
 async def execute_unrefused(
     provider: Provider, calls: Sequence[ToolCall], refusals: Sequence[str | None]
 ) -> list[ToolResult]:
-    """A call with a refusal gets it as an error result. The others go to the provider as one batch."""
+    """Gives each call with a refusal that as its error, and runs the others as one batch."""
     passed = [call for call, refusal in zip(calls, refusals, strict=True) if refusal is None]
     answers = iter(await execute_safely(provider, passed) if passed else ())
     return [
@@ -91,7 +91,7 @@ async def execute_unrefused(
 
 
 class JointGrants(MutableSet[str]):
-    """Several providers' grants as one live set. What is added goes to all of them."""
+    """Shows several providers' grants as one live set. What is added goes to all of them."""
 
     def __init__(self, parts: Sequence[MutableSet[str]]) -> None:
         self._parts = parts

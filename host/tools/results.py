@@ -12,11 +12,11 @@ from retinue.tools import wording
 
 
 class ToolError(Exception):
-    """Raised by a tool to give the model an error result in exactly these words."""
+    """A tool raises this to give the model an error result in exactly these words."""
 
 
 def as_result(tool: str, value: object) -> tuple[str, list[Attachment]]:
-    """An attachment may stand alone or beside text. Inside other data, it leaves its name in the JSON."""
+    """Gives a value's text and attachments. One that is inside other data leaves its name in the JSON."""
     if isinstance(value, str):
         return value, []
     found: list[Attachment] = []

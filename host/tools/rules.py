@@ -44,7 +44,7 @@ class _Layer(NamedTuple):
 
 
 class _Terms(NamedTuple):
-    """What holds for one tool: the verdict on its name, and the rules that name its arguments."""
+    """This is what holds for one tool: the verdict on its name, and the rules that name its arguments."""
 
     verdict: Verdict
     allow: list[Rule]
@@ -54,7 +54,7 @@ class _Terms(NamedTuple):
 
 
 class Rules:
-    """An immutable value. The first of these that applies decides:
+    """Rules are an immutable value. The first of these that applies decides:
 
     1. A `deny` rule refuses. So does `only`, for a call that fits none of its rules about that tool.
     2. An `ask` rule with an argument asks, whatever was granted.
@@ -89,18 +89,18 @@ class Rules:
         self._terms: dict[str, _Terms] = {}
 
     def __or__(self, other: "Rules") -> "Rules":
-        """What either allows runs, unless the other denies it or has an `ask` rule for it."""
+        """Joins rules. What either allows runs, unless the other denies it or has an `ask` rule for it."""
         joined = Rules(default=max(self._default, other._default, key=_STRICTNESS.index))
         joined._layers, joined._limits = self._layers + other._layers, self._limits + other._limits
         joined._prompts = self._prompts and other._prompts
         return joined
 
     def by_default(self, grants: "Rules") -> "Rules":
-        """These with `grants` added, unless a `default` decides the calls that no rule covers."""
+        """Gives these with `grants` added, unless a `default` decides the calls that no rule covers."""
         return self if self._default else self | grants
 
     def narrowed(self, limit: "Rules | None") -> "Rules":
-        """The stricter verdict of the two holds, so `limit` can grant nothing."""
+        """Adds a limit. The stricter verdict of the two holds, so `limit` can grant nothing."""
         if limit is None:
             return self
         narrowed: Rules = copy.copy(self)
@@ -108,7 +108,7 @@ class Rules:
         return narrowed
 
     def binding(self, bind: Mapping[str, str]) -> "Rules":
-        """A rule about all of a name, such as `WebSearch`, also covers the tool that the name is bound to."""
+        """Lets a rule about a whole name, such as `WebSearch`, cover the tool that the name is bound to."""
 
         def bound(rule: Rule) -> Rule:
             named = (tool for name, tool in bind.items() if our_spelling(name) in rule.tools)
@@ -122,7 +122,7 @@ class Rules:
         return rules
 
     def judge(self, call: ToolCall, *, grants: Collection[str] = (), root: Folder = ".") -> Judgement:
-        """`root` is the calling agent's, which may be a worktree."""
+        """Judges a call. `root` is the calling agent's, which may be a worktree."""
         judgement = self._judge_alone(call, grants, root)
         if not self._limits:
             return judgement
@@ -149,7 +149,7 @@ class Rules:
         return path_restricted(self._restrictions("read_file")[1], os.fspath(path), os.fspath(root))
 
     def guarded_paths(self, tool: str, root: Folder) -> set[str]:
-        """Absolute glob patterns for all that this file tool is denied or must ask about."""
+        """Gives absolute glob patterns for all that this file tool is denied or must ask about."""
         deny, ask = self._restrictions(tool)
         return {each for rule in deny + ask for each in restricted_patterns(rule, os.fspath(root))}
 
@@ -159,7 +159,7 @@ class Rules:
 
     @contextmanager
     def in_force(self, approved: Iterable[ToolCall] = ()) -> Iterator[None]:
-        """Around running calls: a `Workspace` inside, however deep, keeps to the rules about paths.
+        """Surrounds running calls, so that any `Workspace` inside keeps to the rules about paths.
 
         `approved` are the commands among the calls that a person has just agreed to.
         """
@@ -176,7 +176,7 @@ class Rules:
         return any(tool in rule.tools for layer in self._layers for rule in layer.allow)
 
     def unmatched(self, tools: Iterable[str]) -> list[str]:
-        """The rules, as written, that are about none of these tools. A final `*` stands for unknown ones."""
+        """Lists the rules that are about none of these tools. A final `*` stands for unknown tools."""
         names = list(tools)
         prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
         rules = (rule for layer in self._layers for listed in layer for rule in listed)
@@ -210,7 +210,7 @@ class Rules:
         return Judgement("ask", lacking) if lacking else _ALLOWED
 
     def _restrictions(self, tool: str) -> tuple[list[Rule], list[Rule]]:
-        """The `deny` and the `ask` rules that name an argument of the tool, with those of the limits."""
+        """Gives the `deny` and `ask` rules that name an argument of the tool, with those of the limits."""
         _, _, deny, ask, _ = self._terms_for(tool)
         for limit in self._limits:
             more_deny, more_ask = Rules._restrictions(limit, tool)

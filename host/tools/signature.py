@@ -14,7 +14,7 @@ _PLAIN_DEFAULTS = frozenset({str, int, float, bool, type(None)})
 
 
 class Signature(NamedTuple):
-    """Holds no reference to the function, so caching it keeps no closure or instance alive."""
+    """It holds no reference to its function, so caching it keeps no closure or instance alive."""
 
     spec: ToolSpec
     decoder: "msgspec.json.Decoder[Any]"
@@ -54,7 +54,7 @@ def signature_of(tool: Callable[..., Any]) -> Signature:
 
 
 def _traits(function: Any) -> object:
-    """All that can differ between functions with the same code, or None if it is not safe to keep."""
+    """Gives all that can differ between functions with the same code, or None if that is unsafe to keep."""
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     if function.__dict__ or any(type(default) not in _PLAIN_DEFAULTS for default in defaults):
         return None

@@ -17,11 +17,11 @@ LIMITS = monty.ResourceLimits(
 
 
 class ScriptFault(Exception):
-    """Its message has the fault's line, if there is one."""
+    """A script has failed. The message has the fault's line, if there is one."""
 
 
 async def run_script(script: str, functions: Sequence[Callable[..., Any]], *, seed: str, now: float) -> str:
-    """Gives what it printed, and then its last expression. Its clock stands still at `now`."""
+    """Runs a script, whose clock stands at `now`. Gives what it printed, then its last expression."""
     if len(script) > MAX_SCRIPT_CHARACTERS:
         raise ScriptFault(f"it has {len(script):,} characters, and the limit is {MAX_SCRIPT_CHARACTERS:,}")
     named = {function.__name__: function for function in functions}
@@ -44,7 +44,7 @@ async def run_script(script: str, functions: Sequence[Callable[..., Any]], *, se
 
 
 def plain(value: Any, characters: int = MAX_PASSED_CHARACTERS) -> Any:
-    """A script's value as JSON data. A small value can repeat its parts without end, so they are counted."""
+    """Copies a script's value as JSON data, within limits: a small one can repeat its parts endlessly."""
     limit, values = characters, _MAX_VALUES
 
     def copy(part: Any) -> Any:

@@ -32,7 +32,7 @@ _decode = msgspec.msgpack.Decoder(r.CallEnded).decode
 
 
 class Step(NamedTuple):
-    """The parts of the id of a call that code makes. `name` is its key, or its content and occurrence."""
+    """This is the id of a call that code makes. `name` is its key, or its content and occurrence."""
 
     attempt: str
     name: str
@@ -48,7 +48,7 @@ class Step(NamedTuple):
 
 
 class _Database(sqlite3.Connection):
-    """It has no name, so SQLite makes a file only when its cache is full, and unlinks that at once."""
+    """A database with no name gets a file only when its cache is full, which SQLite unlinks at once."""
 
     def __init__(self, ended: Iterable[tuple[str, r.CallEnded]] = ()) -> None:
         super().__init__("", check_same_thread=False)
@@ -62,7 +62,7 @@ class _Database(sqlite3.Connection):
 
 
 class Journal:
-    """A script inherits only within its run, and a tool of the application's does not inherit at all.
+    """Finds earlier results. A script inherits only within its run, and a tool does not inherit.
 
     What grows with the number of steps is in a temporary database, of which 256 KiB stay in memory.
     """
@@ -84,14 +84,14 @@ class Journal:
         return Step(self.attempt, f"{digest}_{occurrence}")
 
     def recall(self, step: Step) -> r.CallEnded | None:
-        """How the step ended in this attempt, or else in one that it inherits from."""
+        """Gives how the step ended in this attempt, or else in one that it inherits from."""
         for id in (step.id, step.inherited_id) if self._has_past else ():
             if row := self._database.execute(_NEWEST, (id,)).fetchone():
                 return _decode(row[0])
         return None
 
     async def load(self) -> None:
-        """It comes before the first step. All that has been recorded must be in the store by now."""
+        """Reads the past, before the first step. All that has been recorded must be in the store by now."""
         writer = self._transcript.writer
         assert writer is not None
         for known in self._transcript.history.side_calls.values():
@@ -105,7 +105,7 @@ class Journal:
         self._database.close()
 
     def _read(self, writer: Writer) -> Iterator[tuple[str, r.CallEnded]]:
-        """The calls that can be reused, by id and from the newest."""
+        """Yields the calls that can be reused, with their ids, from the newest."""
         inherits = self._by != "tool"
         for line in writer.store.read_back(writer.conversation, self._transcript.log):
             if not _TYPE.match(line):

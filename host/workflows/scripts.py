@@ -66,7 +66,7 @@ SCRIPTS = Tools(workflow, safe_to_repeat=[WORKFLOW])
 
 
 def _functions(run: RunCore, steps: Workflow) -> list[Any]:
-    """All that a script can reach."""
+    """Gives all the functions that a script can reach."""
     lines = itertools.count()
 
     async def delegate(agent_type: Any, prompt: Any, key: Any = None, output: Any = None) -> Result:

@@ -35,14 +35,14 @@ _NOT_IN_CODE = "delegate, map and call work only while a coded agent or a tool i
 
 
 class Kind(NamedTuple):
-    """An agent type, under the name that its host knows it by."""
+    """This is an agent type, under the name that its host knows it by."""
 
     name: str
     answer_format: AnswerFormat | None
 
 
 class Delegates(NamedTuple):
-    """What a host tells its agents' code. `find` raises a `ValueError` for a type that it lacks."""
+    """A host tells its agents' code this. `find` raises a `ValueError` for a type that it lacks."""
 
     tool: str
     find: Callable[[str], Kind]
@@ -56,7 +56,7 @@ class _Request(NamedTuple):
 
 
 class Workflow:
-    """Made in the task of the code itself, or of the tool call that the code is in."""
+    """It must be made in the task of the code itself, or of the tool call that the code is in."""
 
     def __init__(self, delegates: Delegates, run: RunCore, by: r.Starter) -> None:
         assert isinstance(run.rounds, Rounds)
@@ -155,11 +155,11 @@ class Workflow:
         return (await self._perform(_Request(step, call, self._order))).result
 
     def complete(self) -> None:
-        """The code has ended well, so no later attempt inherits its children."""
+        """Records that the code has ended well, so that no later attempt inherits its children."""
         self._run.record(r.CodeCompleted(by=self._order.by, attempt=self._journal.attempt))
 
     def close(self) -> None:
-        """The code has ended, and so does whatever it left running."""
+        """Stops whatever the code has left running, now that it has ended."""
         self._is_closed = True
         self._journal.close()
         for task in self._tasks:
@@ -229,7 +229,7 @@ class Workflow:
         return ended
 
     async def _perform_once(self, request: _Request) -> r.CallEnded:
-        """Whoever gives a key again gets the first one's result, or takes over if that one is cancelled."""
+        """Gives a repeated key the first call's result, or takes over if that one is cancelled."""
         while first := self._keyed.get(request.step):
             if ended := await first:
                 return ended
@@ -253,7 +253,7 @@ class Workflow:
     # Questions
 
     async def _relay(self, agent_id: str, question: str, schema: Any, key: str | None) -> QuestionOutcome:
-        """Code cannot answer its child, so it puts the question to its own parent, or else to the person."""
+        """Passes a child's question to the code's own parent or to the person, as code cannot answer."""
         transcript, tool = self._run.transcript, ASK_PARENT if self._run.link else ASK_USER
         text = f"From {agent_id}: {question}"
         if schema:

@@ -46,7 +46,7 @@ def git(
     stop: Event | None = None,
     timeout: float = limits.GIT_SECONDS,
 ) -> str:
-    """What git printed, less the last newline."""
+    """Runs git, and gives what it printed, less the last newline."""
     words = [_program(os.environ.get("PATH")), *_OPTIONS, *options, *arguments]
     try:
         job = Job(words, folder, timeout, environment() | _NO_FETCHING)
@@ -63,7 +63,7 @@ def git(
 
 @lru_cache(maxsize=8)
 def _program(path: str | None) -> str:
-    """It is looked up once, since a sandboxed command can put a `git` in a project's folder on the path."""
+    """Looks git up only once, since a sandboxed command could put another in a folder on the path."""
     return shutil.which("git", path=path) or "git"
 
 
@@ -84,6 +84,6 @@ def git_shared(worktree: Worktree, *arguments: str) -> str:
 def git_inside(
     worktree: Worktree, *arguments: str, options: tuple[str, ...] = (), stop: Event | None = None
 ) -> str:
-    """Both places are spelled out, so that no setting can turn a reset on the user's own files."""
+    """Runs git with both places spelled out, so that no setting can turn a reset on the user's files."""
     places = ("--git-dir", os.path.join(worktree.path, ".git"), "--work-tree", worktree.path)
     return git(worktree.path, *arguments, options=places + options, stop=stop)

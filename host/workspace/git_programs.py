@@ -22,7 +22,7 @@ _MOST_FILES = 100
 
 
 def own_programs(top: Path) -> list[str]:
-    """One line for each. `top` is the top of a checkout, or a folder that is in no repository."""
+    """Gives a line for each. `top` is the top of a checkout, or a folder that is in no repository."""
     if not os.path.lexists(top / ".git"):
         return []
     try:
@@ -45,7 +45,7 @@ def own_programs(top: Path) -> list[str]:
 
 
 def _entries(files: list[Path]) -> Iterator[tuple[str, str]]:
-    """With every include, whatever its condition, which may hold only in an agent's worktree."""
+    """Reads configuration with every include, since its condition may hold in an agent's worktree."""
     seen: set[str] = set()
     while files:
         file = files.pop()

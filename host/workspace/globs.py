@@ -38,7 +38,7 @@ def is_literal(pattern: str) -> bool:
 
 
 def split_fixed(pattern: str) -> tuple[str, str]:
-    """The leading folders that have no wildcard, and the rest."""
+    """Splits a pattern into the leading folders that have no wildcard, and the rest."""
     wild = _WILD.search(pattern)
     cut = pattern.rfind("/", 0, wild.start() if wild else len(pattern)) + 1
     return pattern[:cut], pattern[cut:]

@@ -102,7 +102,7 @@ def _commit(worktree: Worktree) -> None:
 
 
 def _uncommitted(worktree: Worktree) -> tuple[list[str], list[str]]:
-    """The paths that a commit would take, and the ignored ones that are no caches."""
+    """Lists the paths that a commit would take, and the ignored ones that are no caches."""
     # Python writes these even where nothing ignores them, and they belong in no commit.
     git_inside(worktree, "clean", "--force", "--quiet", "--", ":(glob)**/__pycache__/*.pyc")
     # Each option overrides a setting that could hide a change.
@@ -120,7 +120,7 @@ def _is_cache(worktree: Worktree, name: str) -> bool:
 
 
 def _is_copy(worktree: Worktree, name: str) -> bool:
-    """Whether the caller has the very same, as of what `.worktreeinclude` brought."""
+    """Whether the caller has the very same file, as with those that `.worktreeinclude` brought."""
     own, original = Path(worktree.path, name), Path(worktree.source, name)
     if not worktree.source or not os.path.lexists(original):
         return False
@@ -132,7 +132,7 @@ def _is_copy(worktree: Worktree, name: str) -> bool:
 
 
 def _hidden_from_status(worktree: Worktree) -> list[str]:
-    """The paths at which a change could be without `git status` showing it."""
+    """Lists the paths at which a change could be without `git status` showing it."""
     hidden = []
     for entry in git_inside(worktree, "ls-files", "-v", "--stage", "-z").split("\0")[:-1]:
         details, name = entry.split("\t", 1)

@@ -17,7 +17,7 @@ _SNIFFED_BYTES = 8192
 
 
 def _is_named_by(place: str, path: Path) -> bool:
-    """A last part with a `*` opens the files that it matches, and not their folder."""
+    """Whether `place` ends in a pattern that fits the file. That opens the file, not its folder."""
     folder, pattern = os.path.split(place)
     return "*" in pattern and str(path.parent) == folder and fnmatch.fnmatchcase(path.name, pattern)
 
@@ -113,6 +113,6 @@ def open_text_file(real: Path, path: str) -> Iterator[BinaryIO]:
 
 
 def open_file(real: Path, path: str) -> BinaryIO:
-    """Refuses whatever is not a regular file, and cannot block on a pipe."""
+    """Opens a regular file for reading, and refuses anything else. It cannot block on a pipe."""
     require_regular(real.stat(), path)
     return open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")

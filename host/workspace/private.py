@@ -12,14 +12,14 @@ _FIRST_RECORD = re.compile(rb'\{"v":\d+,"id":1,"ts":')
 
 
 def with_companions(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """Each path, and those of the files that lie beside it if it is a transcript."""
+    """Gives each path, and those of the files that lie beside it if it is a transcript."""
     return [
         f"{os.path.realpath(path)}{suffix}" for path in paths for suffix in ("", ".d", ".lock", ".writer")
     ]
 
 
 def private_paths(*paths: str | os.PathLike[str]) -> Callable[[Path], bool]:
-    """For `Workspace(hidden=...)`. `paths` are further files and folders, which need not exist yet."""
+    """Makes the test for `Workspace(hidden=...)`. `paths` are hidden too, and need not exist yet."""
     given = tuple(f"{path}/".lower() for path in with_companions(paths))
 
     def is_private(path: Path) -> bool:
@@ -34,7 +34,7 @@ def private_paths(*paths: str | os.PathLike[str]) -> Callable[[Path], bool]:
 
 
 def _is_transcript(name: str) -> bool:
-    """By its first bytes, since it may have any name."""
+    """Tells a transcript by its first bytes, since it may have any name."""
     if not os.path.isfile(name):
         return False
     try:

@@ -19,7 +19,7 @@ _CHUNK = 2**16
 
 
 class Span(NamedTuple):
-    """The part of a file that is wanted. With `whole`, code gets all of that, and no notes."""
+    """This is the part of a file that is wanted. With `whole`, code gets all of that, and no notes."""
 
     offset: int
     column: int
@@ -30,7 +30,7 @@ class Span(NamedTuple):
 def read(
     bounds: Bounds, path: str, span: Span, seen: MutableMapping[str, str], stop: Event
 ) -> str | Attachment:
-    """`seen` gets the file's digest, which lets the agent replace the file."""
+    """Reads a page, and puts the file's digest in `seen`, which lets the agent replace the file."""
     with explained(path):
         name = bounds.shown(str(real := bounds.for_reading(path)))
         digest = digest_of(real)  # first, so that a change in between counts as unseen
@@ -43,7 +43,7 @@ def read(
 
 
 def _attachment(real: Path, path: str, name: str) -> Attachment | None:
-    """The file, if it is an image or a PDF."""
+    """Gives the file as an attachment, if it is an image or a PDF."""
     with open_file(real, path) as file:
         if not media_type_of(head := file.read(12)):
             return None

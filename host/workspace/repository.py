@@ -22,7 +22,7 @@ class Repository(NamedTuple):
 
 
 def current_branch(root: str | os.PathLike[str]) -> str | None:
-    """It is `None` outside a repository, and on a detached HEAD."""
+    """Gives the branch that is checked out, or `None` outside a repository or on a detached HEAD."""
     found = _claimed(Path(os.path.abspath(root)))
     head = text_of(found.own / "HEAD").strip() if found else ""
     branch = head.removeprefix("ref: refs/heads/")[: limits.PATH_CHARACTERS].encode(errors="replace").decode()
@@ -31,7 +31,7 @@ def current_branch(root: str | os.PathLike[str]) -> str | None:
 
 
 def _claimed(folder: Path) -> Repository | None:
-    """Where the nearest `.git` leads."""
+    """Gives the repository that the nearest `.git` leads to, without checking that it is true."""
     if not (
         top := next((each for each in (folder, *folder.parents) if os.path.lexists(f"{each}/.git")), None)
     ):
@@ -41,7 +41,7 @@ def _claimed(folder: Path) -> Repository | None:
 
 
 def repository_of(folder: Path) -> Repository | None:
-    """The sandbox makes it writable, so a `.git` file is believed only where the other end agrees with it."""
+    """Finds the repository that the sandbox makes writable. A `.git` file needs the other end to agree."""
     if not (found := _claimed(folder)) or (entry := found.top / ".git").is_symlink():
         return None
     if entry.is_dir():
@@ -57,7 +57,7 @@ def repository_of(folder: Path) -> Repository | None:
 
 
 def run_by_git(root: Path) -> Iterator[str]:
-    """The hooks and configuration files that a repository keeps outside its git folder."""
+    """Yields the hooks and configuration files that a repository keeps outside its git folder."""
     if (repository := repository_of(root)) is None:
         return
     config = repository.shared / "config"
@@ -68,7 +68,7 @@ def run_by_git(root: Path) -> Iterator[str]:
 
 
 def cleaned_configs(repository: Repository | None) -> dict[str, str]:
-    """By path, the text without credentials of each configuration file that has some, as CI leaves them."""
+    """Gives, by path, each configuration file that holds credentials, as in CI, without them."""
     files = [Path.home() / ".gitconfig", *([repository.shared / "config"] if repository else [])]
     files += [Path(included) for file in files for included in _paths_in(file, "path", file.parent)]
     return {
@@ -86,7 +86,7 @@ def _paths_in(config: Path, key: str, start: Path) -> list[str]:
 
 
 def text_of(file: Path) -> str:
-    """Empty for whatever is not a readable file."""
+    """Gives a file's text, or nothing for whatever is not a readable file."""
     with suppress(OSError):
         if file.is_file():
             with file.open("rb") as opened:

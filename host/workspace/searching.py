@@ -38,7 +38,7 @@ class _OutOfTime(ToolError):
 
 
 class Search:
-    """One call. A `conversation` gets only a few turns, so its slow searches hold up none but its own.
+    """Runs one call. A `conversation` gets only a few turns, so its slow searches hold up no other's.
 
     A model gets the page that begins at `offset`. With `whole`, code gets all from there on, and no notes.
     """
@@ -111,7 +111,7 @@ class Search:
             yield time.monotonic() + limits.SEARCH_SECONDS
 
     def _walk(self, start: Path, glob: Glob, deadline: float, stop: Event, *, reading: bool) -> Iterator[str]:
-        """Regular files in name order, less what is hidden or git ignores. It follows no link to a folder."""
+        """Yields files in name order, less what is hidden or git ignores. It follows no link to a folder."""
         in_repository = any(os.path.lexists(folder / ".git") for folder in (start, *start.parents))
         ignored = _ignored(str(start), stop) if in_repository else set()
         pending, bounds = _sorted_entries(start)[::-1], self._bounds
@@ -161,7 +161,7 @@ class Search:
 def _match(
     files: list[str], query: Query, offset: int, rows: int, deadline: float, stop: Event
 ) -> tuple[list[tuple[str, int, int, str, int]], bool]:
-    """The worker's rows, of which one more than `rows` shows that there are more, and whether it finished."""
+    """Gives the worker's rows, with one beyond `rows` if there are more, and whether it finished."""
     seconds = deadline - time.monotonic()
     request = query._asdict() | {
         "files": files,
@@ -184,7 +184,7 @@ def _sorted_entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def _ignored(folder: str, stop: Event) -> set[str]:
-    """Nothing without a working git, or if the folder is itself ignored: then it was asked for by name."""
+    """Gives what git ignores in a folder. If that is the folder itself, it was asked for, and is shown."""
     arguments = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     try:
         names = git(folder, *arguments, stop=stop, timeout=limits.SEARCH_SECONDS / 2).split("\0")
@@ -194,5 +194,5 @@ def _ignored(folder: str, stop: Event) -> set[str]:
 
 
 def _one_row(name: str) -> str:
-    """A name with a newline in it must not pass for two."""
+    """Quotes a name that has a newline in it, so that it cannot pass for two."""
     return excerpt(name if name.isprintable() else json.dumps(name), limits.PATH_CHARACTERS)

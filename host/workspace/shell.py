@@ -41,7 +41,7 @@ _warn_once = cache(logger.warning)
 
 
 class _Ends:
-    """The start and the end of a stream of any length."""
+    """Keeps the start and the end of a stream of any length."""
 
     def __init__(self) -> None:
         self._head = b""
@@ -85,7 +85,7 @@ def run_command(
 
 
 def _sandbox_for(shell: Shell, command: str, outside: bool) -> Sandbox | None:
-    """The approval is checked here too, since a `Workspace` may have no policy around it."""
+    """Chooses the sandbox. It checks the approval too, since a `Workspace` may have no policy."""
     if shell.waived or is_excluded(shell, command):
         return None
     approved = (arguments_of(call) for call in APPROVED.get() if call.id == CALL_ID.get())
@@ -117,7 +117,7 @@ def _confined(job: Job, fence: Fence, scratch: Path, stop: Event) -> Job:
 
 
 def _causes(fence: Fence, command: str, output: str, code: int | None) -> Iterator[str]:
-    """The kernel does not say what the sandbox refused, so this goes by what the command printed."""
+    """Guesses from the output what the sandbox refused, since the kernel does not say."""
     home = os.path.expanduser("~/")
     names = (path.removeprefix(f"{fence.root}/").removeprefix(home) for path in fence.hidden)
     named = sorted(

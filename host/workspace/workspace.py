@@ -29,7 +29,7 @@ Skip = Annotated[int, Meta(ge=0, description="How many result lines to skip, to 
 
 
 class Workspace(Tools):
-    """A provider of file and shell tools. The file tools are confined to `root`, and `bash` to a sandbox.
+    """Provides file and shell tools. The file tools are confined to `root`, and `bash` to a sandbox.
 
     `readable` names further folders, which need not exist yet, for `read_file` and `grep`. Outside those,
     no file tool shows or touches an absolute path for which `hidden` is true, or a link to it.
@@ -81,7 +81,7 @@ class _Tools:
         self._seen_outside_runs: dict[str, str] = {}
 
     async def _seeing(self, work: Callable[[MutableMapping[str, str], Event], T]) -> T:
-        """What an agent has seen is kept in its transcript, since a write may be approved after a restart."""
+        """Keeps what the agent has seen in its transcript, since a write may be approved after a restart."""
         if (run := current_core()) is None:
             return await stoppable(partial(work, self._seen_outside_runs))
         known, news = run.transcript.history.seen, dict[str, str]()

@@ -24,7 +24,7 @@ def _lock_for(real: Path) -> threading.Lock:
 
 
 def digest_of(real: Path) -> str | None:
-    """It changes with the file's contents. It is `None` where there are none to lose."""
+    """Gives a text that changes with the file's contents, or `None` where there are none to lose."""
     if not real.is_file() or not (status := real.stat()).st_size:
         return None
     if status.st_size > limits.EDITED_FILE_BYTES:  # reading one page of it must stay quick
@@ -37,7 +37,7 @@ def _digest(data: bytes) -> str:
 
 
 def write(bounds: Bounds, path: str, content: str, seen: MutableMapping[str, str]) -> str:
-    """`seen` has the digests of the files as this agent knows them, and is kept up to date."""
+    """Writes a file. `seen` has the digests of the files as this agent knows them, and is updated."""
     real = bounds.for_writing(path)
     data = content.encode()
     with explained(path), _lock_for(real):

@@ -12,7 +12,9 @@ import msgspec
 import pytest
 
 from retinue import Host, Session
+from retinue.cli.places import Places
 from retinue.stores import FileStore
+from retinue.stores.base import Batch
 from retinue.stores.opening import open_store
 
 from support.command import call
@@ -242,3 +244,19 @@ def test_show_marks_each_summary(retinue, server, tmp_path):
     summaries = (tmp_path / "s.jsonl").read_text().count('"type":"summary"')
     shown = retinue("show", "s.jsonl", "--agent", "main")[1]
     assert shown.count("] Summarised") == shown.count("Nothing was found.") == summaries > 0
+
+
+def test_pruning_spares_a_session_that_is_used_after_it_was_listed(retinue, server, monkeypatch):
+    def newest_first(places):
+        found = list(listing(places))
+        places.store.append([Batch(claim := places.store.claim("old", print), ())])
+        claim.release()
+        return iter(found)
+
+    retinue("run", "Go", "--store", "state", "--session", "old")
+    listing = Places.newest_first
+    with monkeypatch.context() as patch:
+        patch.setattr(Places, "newest_first", newest_first)
+        _, out, err = retinue("sessions", "--store", "state", "--prune", 0)
+
+    assert (out, list(listed(retinue, "--store", "state"))) == ("", ["old"]) and "just been used" in err

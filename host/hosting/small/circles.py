@@ -31,7 +31,7 @@ def is_circling(shown: Sequence[Message]) -> bool:
 
 
 def last_words(messages: Sequence[Message]) -> str:
-    """They are ours and the children's, since a parent that has lost its way would make an answer up."""
+    """Words the answer from the children's reports, since a lost parent would make one up."""
     answers = (
         each for each in _since_the_request(messages) if each.origin and each.origin.kind == "subagent"
     )

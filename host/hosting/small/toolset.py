@@ -36,7 +36,7 @@ _DESCRIPTION_CHARACTERS = 80
 
 
 class SmallTools:
-    """A parent only delegates and a child only works: given both kinds of tool, such a model muddles them.
+    """Lets a parent only delegate and a child only work, since such a model muddles the two.
 
     A parent chooses between `agents`, of whose built-ins it is shown only the default. The tools of
     `theirs`, the application's providers, pass through as they are, whatever their names.
@@ -78,7 +78,7 @@ class SmallTools:
         return await self._inner.execute_tool_calls(calls)
 
     def expand(self, call: ToolCall) -> ToolCall:
-        """The full call that a short one stands for. One that is malformed is left for its tool to refuse."""
+        """Gives the full call that a short one stands for. A malformed one is left for its tool to refuse."""
         given = json_object(call.arguments) if call.name in wording.TOOLS else None
         if given is None or call.name in self._their_names:
             return call
@@ -98,23 +98,23 @@ class SmallTools:
             if name == "read_file" and os.path.isdir(self._root / path):
                 name, arguments = "list_files", {"path": path}
             elif name == "grep" and os.path.isfile(self._root / path):
-                arguments.setdefault("context", _CONTEXT_LINES)  # It takes the match for the whole answer.
+                arguments.setdefault("context", _CONTEXT_LINES)  # or the model stops at the matching line
         if (name, arguments) == (call.name, given):
             return call
         return replace(call, name=name, arguments=json.dumps(arguments, ensure_ascii=False))
 
     def shorten(self, messages: Sequence[Message]) -> tuple[Message, ...]:
-        """The conversation as the small model reads it."""
+        """Gives the conversation as the small model reads it."""
         return shorten(
             messages, self._their_names, has_jobs=self._has_jobs, has_agent_tool=self._has_agent_tool
         )
 
     def giving_up(self, messages: Sequence[Message]) -> str | None:
-        """The last words of a parent whose newest calls would only go round in a circle."""
+        """Gives the last words of a parent whose newest calls would only go round in a circle."""
         return last_words(messages) if is_circling(self.shorten(messages)) else None
 
     def _agent_id(self, written: str) -> str:
-        """For `general-purpose-1` such a model writes `agent_general_purpose_1`, or just `1`."""
+        """Mends an id. For `general-purpose-1` such a model writes `agent_general_purpose_1`, or `1`."""
         stem = written.strip().rstrip("0123456789")
         number, stem = written.strip()[len(stem) :], stem.rstrip("-_ ")
         stem = stem if match_name(stem, self._agents) else re.sub(r"(?i)^agent[-_ ]*", "", stem)
@@ -123,7 +123,7 @@ class SmallTools:
         return f"{kind}-{number}" if kind and number else written
 
     def _from_root(self, path: str, *, exists: bool) -> str:
-        """For `src/a.py` such a model writes `/src/a.py`, or makes up a place, as in `/home/me/src/a.py`."""
+        """Mends a path. For `src/a.py` such a model writes `/src/a.py`, or `/home/me/src/a.py`."""
         if not path.startswith("/") or Path(path).is_relative_to(self._root):
             return path
         parts = Path(_PLACEHOLDER_FOLDER.sub("", path)).parts[1:]

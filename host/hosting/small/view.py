@@ -19,23 +19,23 @@ from retinue.workspace.wording import NO_MATCHES
 def shorten(
     messages: Sequence[Message], their_tools: Container[str], *, has_jobs: bool, has_agent_tool: bool
 ) -> tuple[Message, ...]:
-    """With `has_jobs`, each prompt is a job on files: put as a question, such a model says that it cannot.
+    """Rewords the messages. With `has_jobs`, each prompt is put as a job, as a question gets "I cannot".
 
     Without `has_agent_tool`, news of children already names the tools on offer.
     """
     calls: dict[str | None, ToolCall] = {}
     shown = []
-    may_search = True  # It is told to once, or it goes back and forth between reading and searching.
+    may_search = True  # told more than once, the model goes back and forth between reading and searching
     for message in _without_failed_guesses(messages):
         text, origin = message.content, message.origin
         if message.tool_calls:
             calls = {call.id: call for call in message.tool_calls if call.name not in their_tools}
-            # Beside a call it makes an answer up. Shown that, it goes on adding a call to every answer.
+            # Beside a call, the model makes an answer up. Shown that, it adds a call to every answer.
             text = ""
         elif origin == MALFORMED:
-            continue  # Shown its mistake, it makes the same one again.
+            continue  # shown its mistake, the model makes the same one again
         elif origin and origin.kind == "not-a-call":
-            text = wording.NOT_A_CALL  # Offered the choice of an answer in words, it makes one up.
+            text = wording.NOT_A_CALL  # offered the choice of an answer in words, the model makes one up
         elif origin and origin.agent_id and has_agent_tool:
             text = _news(message, origin, origin.agent_id)
         elif call := calls.get(message.tool_call_id):
@@ -50,7 +50,7 @@ def shorten(
 
 
 def _with_advice(messages: Sequence[Message]) -> Iterator[Message]:
-    """It follows the last of the reports that arrive together. Given after each, it hides the others."""
+    """Adds advice after the last of the reports that arrive together. After each, it hides the rest."""
     for _, neighbours in groupby(messages, lambda message: message.role == "assistant"):
         together = list(neighbours)
         reports = [each for each in together if each.origin and each.origin.kind == "subagent"]
@@ -61,7 +61,7 @@ def _with_advice(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _without_failed_guesses(messages: Sequence[Message]) -> Iterator[Message]:
-    """It guesses a call beside its question. Shown that the guess failed, it ignores the answer."""
+    """Hides failed calls made beside a question. Shown those, the model ignores the answer."""
     failed: set[str | None] = set()
     for index, message in enumerate(messages):
         if calls := message.tool_calls:
@@ -87,7 +87,7 @@ def _result(call: ToolCall, result: Message) -> str:
 
 
 def _shows_a_file(result: Message) -> bool:
-    """A file comes with its lines numbered. An error and a folder's listing do not."""
+    """Whether the lines are numbered, as a file's are. An error's and a folder's listing's are not."""
     return not result.is_error and _without_number(result.content) != result.content
 
 

@@ -82,7 +82,7 @@ class Agent:
         return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
     async def stop(self, request: Request) -> Response:
-        """A client that goes away stops nothing, since it may come back."""
+        """Stops a run or a child. Only this does so: a client that goes away may come back."""
         given, visitor = _Stop.model_validate_json(await request.body()), visitor_of(request)
         id, stored = await on_store_thread(self._find, given.thread_id, visitor)
         if stored is None:
@@ -99,7 +99,7 @@ class Agent:
     def _answers(
         self, visitor: Visitor, thread: Thread, entries: list[ui.ResumeEntry], open: list[PermissionRequest]
     ) -> dict[str, Answer]:
-        """A client must answer all that it was asked, so a prompt that has since closed is passed over."""
+        """Reads a client's answers. It must answer all it was asked, so one that has closed is skipped."""
         prompts = {prompt.id: prompt for prompt in open}
         answers: dict[str, Answer] = {}
         for entry in entries:
@@ -113,7 +113,7 @@ class Agent:
         return answers
 
     def _find(self, thread_id: str, visitor: Visitor) -> tuple[str, Stored | None]:
-        """It blocks. An owner's new threads have the owner in their ids, so nobody can take another's."""
+        """Finds a thread, and blocks. New ones have the owner in their ids, so nobody can take another's."""
         inputs.checked_id(thread_id, "a thread's id")
         if not isinstance(visitor, str):
             return thread_id, self._store.find(thread_id)
@@ -127,7 +127,7 @@ class Agent:
 
     @contextlib.asynccontextmanager
     async def _open(self, id: str, visitor: Visitor) -> AsyncIterator[Chat]:
-        """The chat is not entered. That would only check the owner, as `_find` and each use of it do."""
+        """Opens a chat without entering it, which would only check the owner, as every use of it does."""
         owner = visitor if isinstance(visitor, str) else None
         async with contextlib.AsyncExitStack() as leaving:
             yield leaving.push_async_exit(self._host.conversation(id=id, owner=owner, keep_running=True))
@@ -158,7 +158,7 @@ class Agent:
         yield _encode(ui.RunErrorEvent(message="the stream was cut off: connect again", code="reconnect"))
 
     def _at_rest(self, reader: StoredConversation, visitor: Visitor, after: int) -> _Rest | None:
-        """It blocks. None if there is more to wait for."""
+        """Gives how the conversation rests, or None if there is more to wait for. It blocks."""
         stored = reader.find()
         state, prompts = stored.state if stored else "new", []
         since = stored.asking_since if stored and state != "blocked" else None
@@ -172,7 +172,7 @@ class Agent:
     async def _ending(
         self, chat: Chat, visitor: Visitor, thread: Thread, given: ui.RunAgentInput
     ) -> list[ui.BaseEvent]:
-        """The stream's last events, or none if there is more to wait for."""
+        """Gives the stream's last events, or none if there is more to wait for."""
         found = await on_store_thread(self._at_rest, core_of(chat).stored, visitor, thread.cursor)
         if found is None:
             return []
@@ -197,7 +197,7 @@ class Agent:
 async def _follow(
     chat: Chat, thread: Thread, look_in: float
 ) -> AsyncGenerator[list[ui.BaseEvent] | None, None]:
-    """What the events tell a client, and `None` whenever it is time to look whether the tree rests."""
+    """Yields what the events tell a client, and `None` when it is time to look whether the tree rests."""
     queue, clock = asyncio.Queue[p.AnyEvent | None](_AHEAD), asyncio.get_running_loop().time
 
     async def read() -> None:

@@ -23,7 +23,7 @@ LARGEST_BODY = 64 << 20  # bytes
 def app(
     host: Host, *, authenticate: Authenticate, origins: Iterable[str] = (), owners_approve: bool = True
 ) -> Starlette:
-    """An ASGI application with AG-UI at `/agent` and the console at `/`. Mount it under any prefix.
+    """Make an ASGI application with AG-UI at `/agent` and the console at `/`. Mount it under any prefix.
 
     `authenticate(request)`, sync or async, gives an owner, `OPERATOR`, or `None` to refuse. `origins` are
     the other sites whose pages may post, such as `https://shop.example`. Without `owners_approve`, an owner

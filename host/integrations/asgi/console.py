@@ -39,7 +39,7 @@ class _Asked(NamedTuple):
 
 
 class _Present(NamedTuple):
-    """A conversation as it is about to be, with its mail entered."""
+    """This is a conversation as it is about to be, with its mail entered."""
 
     stored: Stored
     status: Status
@@ -141,7 +141,7 @@ class Console:
         return self._host.conversation(id=id, keep_running=True)
 
     async def _page(self, query: dict[str, str], size: int, **which: Any) -> tuple[list[Stored], str]:
-        """With the address of the next page, if there is one."""
+        """Gives a page of conversations, and the address of the next, if there is one."""
         which |= {"owner": query.get("owner"), "after": query.get("after"), "limit": size + 1}
         try:
             rows = await on_store_thread(self._store.conversations, **which)
@@ -158,7 +158,7 @@ class Console:
 
 
 def _query(request: Request) -> dict[str, str]:
-    """Each of the console's routes begins here, since it is for operators alone."""
+    """Refuses all but operators, and gives the query. Each of the console's routes begins here."""
     if visitor_of(request) is not OPERATOR:
         raise HTTPException(403, "the console is for operators")
     query = {name: value for name, value in request.query_params.items() if value}
@@ -184,7 +184,7 @@ async def _present(chat: Chat) -> _Present:
 
 
 async def _do(chat: Chat, act: _Act) -> str | None:
-    """Why it had no effect, if so."""
+    """Does what an operator asked, and says why if that had no effect."""
     match act.action:
         case "send":
             if not act.text.strip():
@@ -218,7 +218,7 @@ def _one_page(path: tuple[str, ...], first: int) -> Callable[[Node], bool]:
 
 
 def _plotted(rows: list[DailyUsage], days: list[str]) -> dict[str, Any]:
-    """The plot is of cost, or of tokens if nothing has a price. Small spenders share one colour."""
+    """Lays out a plot of cost, or of tokens if nothing has a price. Small spenders share one colour."""
     is_cost = any(row.spent.cost for row in rows)
 
     def size(spent: Spent) -> float:

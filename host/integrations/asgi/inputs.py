@@ -34,7 +34,7 @@ class Reply(Body):
 
 
 class Said(NamedTuple):
-    """A user's message."""
+    """This is a user's message."""
 
     key: str
     text: str
@@ -43,7 +43,7 @@ class Said(NamedTuple):
 
 @contextlib.contextmanager
 def as_bad_request() -> Iterator[None]:
-    """Around checks that do no I/O."""
+    """Turns a failed check into a 422. It must not surround any I/O."""
     try:
         yield
     except pydantic.ValidationError:
@@ -83,7 +83,7 @@ def said(message: ui.UserMessage) -> Said:
 
 
 def _attachment(part: ui.ImagePart | ui.AudioPart | ui.VideoPart | ui.DocumentPart) -> Attachment:
-    """No address is fetched for a visitor."""
+    """Reads an attachment that came as data. No address is fetched for a visitor."""
     if not isinstance(part.source, ui.DataSource):
         raise ValueError(f"an attachment must come as data, not as a {part.source.type}")
     try:

@@ -44,7 +44,7 @@ class Thread:
 
     @property
     def end(self) -> p.RunEnded | None:
-        """Of the last run, if that has ended."""
+        """Gives the end of the last run, if that has ended."""
         return self._root.end
 
     @property
@@ -53,7 +53,7 @@ class Thread:
         return bool(self._waiting)
 
     def ids_of(self, agent_id: str | None, call_id: str) -> tuple[str | None, str | None]:
-        """What a client knows an agent and its open call by."""
+        """Gives the ids by which a client knows an agent and its open call."""
         agent = self._children.get(agent_id, _Agent()) if agent_id else self._root
         return agent.id, agent.calls.get(call_id)
 
@@ -61,7 +61,7 @@ class Thread:
         return [told for event in events for told in self._take(event)]
 
     def snapshot(self) -> ui.MessagesSnapshotEvent:
-        """The newest messages, as many as a client will take."""
+        """Gives the newest messages, as many as a client will take."""
         newest, size = [], 0
         for message in reversed(self.messages.values()):
             if (size := size + len(message.model_dump_json())) > _LARGEST_SNAPSHOT:
@@ -70,11 +70,11 @@ class Thread:
         return ui.MessagesSnapshotEvent(messages=newest[::-1])
 
     def join(self) -> list[ui.BaseEvent]:
-        """What brings a client up to date, whatever it has."""
+        """Gives the events that bring a client up to date, whatever it has."""
         return [self.snapshot(), *(each.opening for each in self._children.values() if each.opening)]
 
     def leave(self, interrupts: Iterable[ui.Interrupt] = ()) -> Events:
-        """A run may not finish while a message or a child is open."""
+        """Closes each open message and child, since AG-UI lets no run finish before that."""
         asked: dict[str | None, list[str]] = {}
         for interrupt in interrupts:
             asked.setdefault(interrupt.subagent_run_id, []).append(interrupt.id)
@@ -85,7 +85,7 @@ class Thread:
                 yield ui.SubagentFinishedEvent(subagent_run_id=agent.id, outcome=outcome)
 
     def hear(self, id: str, text: str, attachments: Iterable[str]) -> list[ui.BaseEvent]:
-        """A user's message, which may be known already."""
+        """Tells of a user's message, unless it is known already."""
         if id in self.messages:
             return []
         content = "\n".join(filter(None, (text, *(f"[Attached: {name}]" for name in attachments))))
@@ -184,7 +184,7 @@ class Thread:
             yield ui.TextMessageEndEvent(message_id=agent.request, subagent_run_id=agent.id)
 
     def _take_back(self, agent: _Agent) -> Events:
-        """The tokens of a request that gave no reply. Only a snapshot can remove a message."""
+        """Removes the tokens of a request that gave no reply. Only a snapshot can remove a message."""
         if agent.is_writing:
             yield from self._stop_writing(agent)
             del self.messages[agent.request]
@@ -202,7 +202,7 @@ class Thread:
         yield ui.ToolCallEndEvent(tool_call_id=id, subagent_run_id=agent.id)
 
     def _begin(self, parent: _Agent, event: p.Subagent | p.AgentChanged) -> ui.SubagentStartedEvent:
-        """A child that is continued is a new subagent to a client."""
+        """Announces a child. One that is continued is a new subagent to a client."""
         opening = ui.SubagentStartedEvent(
             subagent_run_id=(id := f"{event.agent_id}@{self.cursor}"),
             name=event.agent_type,

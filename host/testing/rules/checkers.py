@@ -70,7 +70,7 @@ def a_parent_lends_its_slot(facts: Facts, scope: ScopeFacts) -> Problems:
 
 
 def _first_queued(facts: Facts, scope: ScopeFacts) -> ChildFacts | None:
-    """None once any scope has failed, since the slots of its children are not followed."""
+    """Gives None once any scope has failed, since the slots of its children are not followed."""
     child = next((child for child in scope.unended.values() if child.queued and not child.told_to_stop), None)
     return None if child and any(each.failed for each in facts.scopes.values()) else child
 

@@ -206,7 +206,7 @@ class Facts:
                             del self.said[operation]
 
     def holders(self, pool: int, *more: int) -> list[ChildFacts]:
-        """The children that count towards `max_live`: those with a slot that they have not lent."""
+        """Lists the children that count towards `max_live`: those with a slot that they have not lent."""
         seated = [self.children[child] for child in sorted({*self.slots[pool], *more})]
         lenders = {child.scope.parent for child in seated}
         return [child for child in seated if child not in lenders]
@@ -219,7 +219,7 @@ class Facts:
 
 
 def operation_in(turn: Deliverable) -> str | None:
-    """The operation whose answer a turn is."""
+    """Gives the operation whose answer a turn is."""
     is_answer = turn.kind == "subagent" and not is_stand_in(turn.body)
     return turn.origin.operation if is_answer and turn.origin else None
 

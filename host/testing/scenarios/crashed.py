@@ -26,7 +26,7 @@ _ID = "ticket"
 
 
 def crashed(seed: int) -> Crashing[None]:
-    """The scenario of this seed, with the crashes and the ordering of this seed, ready to `run`."""
+    """Gives the scenario of this seed, with the crashes and the ordering of this seed, ready to `run`."""
     return _Service(seed).crashing
 
 

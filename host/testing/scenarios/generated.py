@@ -53,7 +53,7 @@ _built_in_agents = functools.cache(Catalog)
 
 
 def generated(seed: int) -> Simulation[None]:
-    """The scenario of this seed under the ordering of this seed, ready to `run`."""
+    """Gives the scenario of this seed under the ordering of this seed, ready to `run`."""
     choose = random.Random(f"scenario {seed}")
     faults = [fault for fault, chance in FAULTS.items() if choose.random() < chance]
     harms: list[Harm] = []
@@ -94,7 +94,7 @@ class GeneratedScenario(Improviser):
             await (run.result if self.choose.random() < 0.6 else run.drained)
 
     def _meddle(self, what: str, action: Callable[[], object]) -> None:
-        """Do something from outside, at any step."""
+        """Does something from outside, at any step."""
 
         async def meddle() -> None:
             if self.choose.random() < 0.25:
@@ -269,7 +269,7 @@ class AgentScenario(GeneratedScenario):
             )
 
     def _check_messages(self) -> None:
-        """A message that was accepted is read once, unless its recipient came to a bad end."""
+        """Checks that an accepted message is read once, unless its recipient came to a bad end."""
         messages = self.messages
         ends = [(child.agent_id, child.end) for child in self.facts.children.values()]
         for result in messages:

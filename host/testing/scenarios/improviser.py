@@ -54,7 +54,7 @@ class Improviser(Stage):
         await pause(self.choose, name, _DELAYS)
 
     async def resist(self) -> None:
-        """Go on for up to three graces, whatever cancels come."""
+        """Goes on for up to three graces, whatever cancels come."""
         loop = asyncio.get_running_loop()
         until = loop.time() + GRACE * self.choose.choice((0.5, 1, 1, 2, 3))
         while loop.time() < until:
@@ -62,7 +62,7 @@ class Improviser(Stage):
                 await asyncio.sleep(until - loop.time())
 
     def padded(self, text: str) -> str:
-        """Long enough to fill a small window, if there is one."""
+        """Makes a text long enough to fill a small window, if there is one."""
         lengths = (0, 100, 100, 200, 400, 1500, 4000) if self._room else (0,)
         return text + " word" * self.choose.choice(lengths)
 
@@ -74,7 +74,7 @@ class Improviser(Stage):
         return Narrow(reply, self._summarise, self._room, is_told=self.choose.random() < 0.5)
 
     async def _summarise(self) -> Reply:
-        """The worst that is still a summary: it names nothing."""
+        """Gives the worst that is still a summary: it names nothing."""
         await self.pause("a summary is written")
         if self.happens("summary fails", 0.6):
             raise BackendError("on purpose", kind=self.choose.choice(("permanent", "overflow")))

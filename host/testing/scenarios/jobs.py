@@ -62,7 +62,7 @@ class Job:
             yield from step.job.tree() if step.job else ()
 
     def marks(self) -> list[str]:
-        """Of its right answer. The mark of `hold` comes in the parent's note."""
+        """Lists the marks of its right answer. The mark of `hold` comes in the parent's note."""
         steps = (step for job in self.tree() for step in job.steps if not (step.job or step.to))
         return sorted([*(job.name for job in self.tree()), *(step.name for step in steps)])
 
@@ -104,7 +104,7 @@ class Plan:
         return Step(name, "ask_parent" if depth and choose.random() < 0.4 else choose.choice(kinds))
 
     def _message(self, start: Step, depth: int) -> Step:
-        """A child that is to get a note holds still until then, so that it cannot have ended."""
+        """Plans a message. A child that is to get a note holds still until then, so it cannot have ended."""
         assert start.job is not None
         name = f"s{self._number()}"
         if not start.background:
@@ -191,5 +191,5 @@ class Reading:
 
 
 def step_of(call_id: str) -> str:
-    """A call that never ran is made again, under a new id."""
+    """Gives a call's step. A call that never ran is made again, under a new id."""
     return call_id.partition("-")[0]

@@ -20,7 +20,7 @@ _HEAD = 100
 
 
 def long_question(number: int) -> str:
-    """Too long for one line, so that its end is seen only where it is shown in full."""
+    """Makes a question too long for one line, so that its end is seen only where it is shown in full."""
     return f"Question {number}: {'which way? ' * 20}That is the end of question {number}."
 
 
@@ -89,7 +89,7 @@ def _is_excerpt(shown: Message, whole: Message, fetch: Fetch) -> bool:
 
 
 def _leads_to(text: str, whole: str, fetch: Fetch) -> bool:
-    """What entered as an excerpt already is kept by its own pointer."""
+    """Whether the text has the whole, or pointers that lead to it. An excerpt has its own pointer."""
     if any(each in text for each in (whole, "\n> ".join(whole.splitlines()), *_POINTER.findall(whole))):
         return True
     return any(_leads_to((fetch(name) or b"").decode(), whole, fetch) for name in _POINTER.findall(text))

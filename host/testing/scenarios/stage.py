@@ -69,7 +69,7 @@ class _RefusingStore(SqlStore):
 
 
 class CountingSession(Session):
-    """In memory. It counts the settle records, and its store fails a write when `refuses()`."""
+    """This session in memory counts the settle records, and fails a write when `refuses()`."""
 
     def __init__(self, refuses: Callable[[], bool] = bool) -> None:
         store = _RefusingStore(Link(Server(virtual_loop().world)))
@@ -103,7 +103,7 @@ class Stage:
         return self.call("task_answer", {"agent-id": agent_id, "answer": f"for {agent_id}"})
 
     def model(self, script: Script) -> Backend:
-        """Each reply costs one token."""
+        """Makes a model that follows a script. Each reply costs one token."""
 
         async def reply(request: Request) -> Reply:
             self._check_request(core_of(run := this_run()), request.messages)
@@ -192,11 +192,11 @@ class Stage:
 
     @property
     def messages(self) -> list[Message]:
-        """Of all conversations, also those that never came to a request."""
+        """Lists the messages of all conversations, also those that never came to a request."""
         return [message for each in self._transcripts for message in each.recorded]
 
     def _check_spend(self, run: RunCore) -> None:
-        """A root may also report what came too late for an earlier run of its conversation, but only once."""
+        """Checks a run's bill. A root may also report, once, what came too late for an earlier run."""
         billed, spent = (run.ledger.spent and run.ledger.spent.total_tokens) or 0, self._tokens[run]
         taken_over = self._taken_over[run.transcript]
         excess = taken_over[run] = billed - spent
@@ -225,7 +225,7 @@ class Stage:
                 report("life.settle-once", f"a model saw the end of {origin.agent_id} unrecorded")
 
     async def _check_buses(self) -> None:
-        """Every answer that was owed has been shown, or is queued for a next run. Nothing else is open."""
+        """Checks that each answer owed was shown, or is queued for a next run, and that no more is open."""
         origins = (message.origin for message in self.messages)
         heard = {origin.operation for origin in origins if origin and origin.kind == "subagent"}
         for bus in dict.fromkeys(run.bus for run in self.facts.runs if run.bus and run.bus.used):

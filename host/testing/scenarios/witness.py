@@ -32,7 +32,7 @@ class Witness:
         self.cap: int | None = None
 
     def lost_unsaved(self, at: float) -> None:
-        """The store was last written to at about this time. An agent's newest reply may have missed that."""
+        """Notes that the store was last written about then. An agent's newest reply may have missed that."""
         for replies in self._replies.values():
             if replies and replies[-1].at > at - _STORED_WITHIN:
                 replies[-1].may_be_lost = True

@@ -69,7 +69,7 @@ class Crashing(Generic[T]):
             self.store.restart()
 
     def _crash(self, process: Simulation[Any]) -> Crash | None:
-        """None if the scenario ends, fails or breaks a rule first."""
+        """Kills or suspends the process. Gives None if the scenario ends, fails or breaks a rule first."""
         choose, loop, lifetime = self._world.choose, process.loop, self._lifetime()
         process.advance(lifetime)
         self._span = max(self._span - lifetime, self._span // 3)
@@ -89,7 +89,7 @@ class Crashing(Generic[T]):
         return "killed"
 
     def _lifetime(self) -> int:
-        """A process that resumes is often stopped while it still does."""
+        """Draws a number of steps. A process that resumes is often stopped while it still does."""
         choose = self._world.choose
         if self.history and choose.random() < 0.4:
             return choose.randrange(choose.choice((30, 100, 200)))

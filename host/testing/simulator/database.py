@@ -63,7 +63,7 @@ class Server:
 
 
 class Link:
-    """One process's way to the server, as a `sql.Database`. `failing` is the share of its calls that fail."""
+    """This is one process's `sql.Database` on the server. `failing` is the share of its calls that fail."""
 
     def __init__(self, server: Server, name: str = "host") -> None:
         self._server, self._name, self._random = server, name, server.world.random
@@ -81,7 +81,7 @@ class Link:
         return self._server.run(steps)
 
     def write(self, steps: Sequence[sql.Step], *, sync: bool = True) -> list[sql.Row]:
-        """Where only some calls fail, the first try may land with no word of it, and a second is made."""
+        """Runs a script, at times twice: where calls fail, a first try may land with no word of it."""
         if self.fails() and not self.fails():
             self._server.run(steps)
         return self.read(steps)
@@ -121,6 +121,6 @@ class FragileStore(SqlStore):
         return [StoreUnreachable("the store is away") for _ in batches]
 
     def restart(self) -> None:
-        """The dead process's claims have expired, and any outage is over."""
+        """Lets the dead process's claims expire, and ends any outage."""
         self.close()
         self.away_until, self.is_dead = 0.0, False

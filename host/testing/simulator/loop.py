@@ -41,7 +41,7 @@ class Timer(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Moment:
-    """Something from outside that may happen at any step. `due` is the step that a seed chose for it.
+    """This is something from outside that may happen at any step. `due` is the step chosen for it.
 
     It is a scenario's `any_moment`, with its `waiter`, or one half of a thread's work, with its `lane`.
     """
@@ -194,7 +194,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
 
 async def any_moment(name: str = "a moment comes") -> None:
-    """In a scenario: return at some later step, before the clock moves on. `name` appears in the trace."""
+    """Return at some later step of a scenario, before the clock moves on. `name` appears in the trace."""
     loop = virtual_loop()
     waiter = loop.create_future()
     loop.moments.append(moment := Moment(name, functools.partial(release, waiter), waiter))
@@ -206,7 +206,7 @@ async def any_moment(name: str = "a moment comes") -> None:
 
 
 async def settle() -> None:
-    """In a scenario: return once nothing is left to run or deliver. The clock stays where it is."""
+    """Return once a scenario has nothing left to run or deliver. The clock stays where it is."""
     loop = virtual_loop()
     loop.settling.append(waiter := loop.create_future())
     await waiter
@@ -218,7 +218,7 @@ def note(text: str) -> None:
 
 
 def report(rule: str, detail: str, scope: int = 0) -> None:
-    """Ends the simulation with a `Violation` of that rule."""
+    """Keeps the first breach. It is not raised, since the code that is being watched would catch it."""
     virtual_loop().report(rule, detail, scope)
 
 

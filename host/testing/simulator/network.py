@@ -41,7 +41,7 @@ class Network:
         return post
 
     def kill(self, channel: Channel, unhandled: Sequence[ActorMessage]) -> None:
-        """The receiver's thread dies. An empty post tells the host of that, after all else that it sent."""
+        """Ends the receiver's thread. An empty post tells the host of that, after all else that it sent."""
         self.dead.add(channel[1])
         self.channels.setdefault(channel, deque()).appendleft(unhandled)
         self.channels.setdefault((channel[1], "host"), deque()).append(())

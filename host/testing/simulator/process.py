@@ -51,7 +51,7 @@ class Process(Generic[T]):
             return result
 
     def rest(self, timer: Timer | None) -> None:
-        """Nothing is left to run or deliver: wake whoever waits for that, or else move the clock."""
+        """Wakes whoever waits for nothing to be left to run or deliver, or else moves the clock."""
         loop = self.loop
         self.port.check_at_rest()
         loop.real_threads.wait_for_new()
@@ -65,14 +65,14 @@ class Process(Generic[T]):
 
     @property
     def error(self) -> BaseException | None:
-        """What the scenario has raised. It outranks a breach, unless a real thread may be its cause."""
+        """Gives what the scenario has raised. It outranks a breach, unless a real thread may be its cause."""
         has_thread = self.loop.breach and self.loop.breach.rule == NO_THREADS
         return (
             self.task.exception() if self.task.done() and not (self.task.cancelled() or has_thread) else None
         )
 
     def close(self) -> None:
-        """Let what is left run its `finally` blocks here, and not whenever it is collected."""
+        """Lets what is left run its `finally` blocks here, and not whenever it is collected."""
         loop = self.loop
         loop.steps = []  # the story has ended
         switch_to(loop)

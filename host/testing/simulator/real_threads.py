@@ -23,13 +23,13 @@ class RealThreads:
         return True
 
     def wait_for_new(self) -> None:
-        """Call it before the clock jumps, or a timeout would hide that a thread is the cause."""
+        """Gives a new thread time to show itself before the clock jumps, so no timeout hides the cause."""
         if new := set(threading.enumerate()) - self._awaited:
             self._awaited |= new
             self._called.wait(_PATIENCE)
 
     def blame_any(self) -> None:
-        """Call it when nothing else can wake the scenario. A pool's thread may be older than that is."""
+        """Looks for a thread to blame when nothing else can wake the scenario, even an older pool's."""
         if threading.active_count() > 1:
             self._called.wait(_PATIENCE)
         if names := [thread.name for thread in threading.enumerate() if thread not in self._earlier]:

@@ -58,7 +58,7 @@ class Simulation(Process[T]):
         return self.task.result()
 
     def advance(self, steps: int, *, may_rest: bool = True) -> None:
-        """It takes fewer if the scenario ends or breaks a rule, or has to rest and may not."""
+        """Takes steps, but fewer if the scenario ends or breaks a rule, or has to rest and may not."""
         switch_to(loop := self.loop)
         for _ in range(steps):
             if loop.breach or self.task.done():
@@ -82,14 +82,14 @@ class Simulation(Process[T]):
         return bool(loop.ready or loop.moments or self.network.channels or loop.has_timer_within(0))
 
     def cut_short(self) -> None:
-        """The process is killed. Each piece of work on its store threads is done whole, or not at all."""
+        """Kills the process. Each piece of work on its store threads is done whole, or not at all."""
         switch_to(self.loop)
         for moment in list(self.loop.moments):
             if moment.lane == "store" and self._choose.random() < 0.5:
                 moment.happen()
 
     def _take_a_step(self) -> bool:
-        """False if there is none to take."""
+        """Takes one step, as the seed chooses. Gives False if there is none to take."""
         loop, choose = self.loop, self._choose
         if loop.ready and choose.random() < self._eagerness:
             loop.run_next()

@@ -25,7 +25,7 @@ class SimulatedCore(SystemCore):
         return self._transport
 
     def when_dropped(self, handle: object, function: Callable[..., object], *args: Any) -> None:
-        """Kept for the end, so that the garbage collector has no say in a trace."""
+        """Keeps the call for the end, so that the garbage collector has no say in a trace."""
         self._dropped.append((function, args))
 
     def own(self, work: Work) -> None:
@@ -34,7 +34,7 @@ class SimulatedCore(SystemCore):
             self.port.follow(work)
 
     async def wind_down(self) -> None:
-        """Stop what the scenario left running, and drop every handle. The actors should then be empty."""
+        """Stops what the scenario left running, and drops every handle. The actors should then be empty."""
         if self.closing:
             return
         self.closing = True

@@ -26,11 +26,11 @@ class Trace(Handle[list[Step]]):
         return len(self._core)
 
     def story(self) -> str:
-        """One line for each step: its number, the virtual time, who told whom, and what."""
+        """Give one line for each step: its number, the virtual time, who told whom, and what."""
         return _story(self._core, range(len(self)))
 
     def mermaid(self) -> str:
-        """The same steps as a Mermaid sequence diagram."""
+        """Give the same steps as a Mermaid sequence diagram."""
         lines = ["sequenceDiagram", *(f"    participant {name}" for name in ADDRESSES)]
         for _, (_, sender, receiver, _), text in _told(self._core, range(len(self))):
             arrow = f"Note over {sender}" if sender == receiver else f"{sender}->>{receiver}"

@@ -55,7 +55,7 @@ class VirtualWorld(World):
         return stop.set
 
     def poll_after(self, seconds: float) -> float:
-        """Never, where no signal is lost, since a poll would keep a deadlock from being seen as one.
+        """Polls only if signals can be lost, since a poll would keep a deadlock from being seen as one.
 
         Elsewhere polls slow down while nothing is written, so that a wait of days takes few steps.
         """
