@@ -29,7 +29,7 @@ _THINKING = ("thinking", "redacted_thinking")
 
 
 class Anthropic(RemoteBackend):
-    """`options` are further fields of the request, such as `thinking`; `None` leaves a field out."""
+    """Speaks Anthropic's protocol. `options` are further fields of a request, and `None` leaves one out."""
 
     _service = ANTHROPIC
 
@@ -80,7 +80,7 @@ class Anthropic(RemoteBackend):
 
 
 class Bedrock(Anthropic):
-    """`model` is a model's id, or an inference profile's id or ARN."""
+    """Reaches Claude on AWS. `model` is a model's id, or an inference profile's id or ARN."""
 
     _service = BEDROCK
 
@@ -107,7 +107,7 @@ class _Turns:
 
     @property
     def fingerprint(self) -> str:
-        """Of all that the model has read so far."""
+        """Gives a digest of all that the model has read so far."""
         return self._hash.hexdigest()[:16]
 
     @property
@@ -157,7 +157,7 @@ class _Turns:
 
 
 def _assistant_blocks(message: Message, layout: list[Json]) -> list[Json]:
-    """Text and calls go back between the thinking blocks just as they came."""
+    """Puts text and calls back between the thinking blocks, just as they came."""
     text = message.content
     uses = [
         {"type": "tool_use", "id": call.id, "name": call.name, "input": json_object(call.arguments)}
@@ -220,7 +220,7 @@ class _Message(msgspec.Struct):
 
 
 class _Content(msgspec.Struct, gc=False):
-    """The start of a block, or a delta."""
+    """This is the start of a block, or a delta."""
 
     type: str = ""
     id: str | None = None

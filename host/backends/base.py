@@ -12,18 +12,18 @@ Kind = Literal["transient", "rate-limit", "overflow", "permanent"]
 
 
 class Backend(Protocol):
-    """One attempt at one request. Retries, fallback and the silence timeout belong to the loop."""
+    """A backend makes one attempt at a request. Retries, fallback and timeouts belong to the loop."""
 
     @property
     def name(self) -> str:
-        """Such as `openai:gpt-5`."""
+        """Names the model, as in `openai:gpt-5`."""
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         """Call `on_text` with each piece of text, and with `""` for any other sign of life."""
 
 
 class BackendError(Exception):
-    """A failed attempt. Its message is one line that a person can act on.
+    """An attempt has failed. The message is one line that a person can act on.
 
     `transient` and `rate-limit` are retried, `overflow` makes the loop shorten the conversation,
     and `permanent` goes on to the next backend. `spent` is what the attempt cost all the same.
@@ -50,7 +50,7 @@ class BackendError(Exception):
 
 
 class Refused(BackendError):
-    """An error that the server itself sent. `status` is `None` if it came in mid-stream and names none."""
+    """The server itself sent this error. `status` is `None` if it came in mid-stream and names none."""
 
     def __init__(self, message: str, status: int | None = None, body: object = None, **details: Any) -> None:
         super().__init__(message, **details)

@@ -35,14 +35,14 @@ class _Model(NamedTuple):
 
 
 class _Server(msgspec.Struct):
-    """What has been learned of a server. Backends made by `with_model` share it."""
+    """This is what has been learned of a server. Backends made by `with_model` share it."""
 
     native: bool | None = None
     models: dict[str, _Model] = msgspec.field(default_factory=dict)
 
 
 class Ollama(OpenAI):
-    """`options` are Ollama's own, such as `num_ctx`, `temperature` or `think`.
+    """Speaks to Ollama. `options` are its own, such as `num_ctx`, `temperature` or `think`.
 
     An address that serves only the OpenAI routes is spoken to through those.
     """
@@ -63,7 +63,7 @@ class Ollama(OpenAI):
 
     @property
     def context_window(self) -> int:
-        """In tokens. The first request may change it, since the server knows the model's own limit."""
+        """Gives the window in tokens. The first request may change it, to the model's own limit."""
         known = self._server.models.get(self.model)
         return known.window if known else self._chosen_window or DEFAULT_WINDOW
 
@@ -73,7 +73,7 @@ class Ollama(OpenAI):
             super()._choose(model, (0, 0))
 
     def _effort_options(self, level: str) -> Json | None:
-        """Its other models only think or do not."""
+        """Gives the option for gpt-oss. Ollama's other models only think or do not."""
         return {"think": COMMON_EFFORT.get(level, level)} if "gpt-oss" in self.model else None
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
@@ -94,7 +94,7 @@ class Ollama(OpenAI):
         return reply
 
     async def _describe(self) -> None:
-        """Learns nothing from a server that has no native routes."""
+        """Learns the model's window, and whether it sees, unless the server has no native routes."""
         try:
             answer = await self._endpoint.fetch(f"{self._root}/api/show", encode({"model": self.model}))
         except Refused as refusal:
@@ -192,7 +192,7 @@ _DECODER = msgspec.json.Decoder(_Chunk)
 
 
 class _LineReader(Reader[_Chunk]):
-    """Chunks come one to a line. The cap is the model's window, which the prompt and the reply share."""
+    """Reads chunks, one to a line. The cap is the model's window, which prompt and reply share."""
 
     def __init__(self, window: int) -> None:
         super().__init__(_DECODER, window)
@@ -201,7 +201,7 @@ class _LineReader(Reader[_Chunk]):
         super().feed(b"data: ")
 
     def feed(self, data: bytes) -> str:
-        """Each line is made a server-sent event, so that it has the same limits and the same leniency."""
+        """Makes each line a server-sent event, so that it has the same limits and the same leniency."""
         return super().feed(data.replace(b"\n", b"\n\ndata: "))
 
     def _reply(self, provider: str, streamed: str, *, capped: bool) -> Reply:

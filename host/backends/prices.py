@@ -20,7 +20,7 @@ _RATE_NAMES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok
 
 
 class Rates(NamedTuple):
-    """US dollars for a million tokens. Cached tokens with no rate of their own cost as much as input."""
+    """These are US dollars for a million tokens. Cached tokens with no rate cost as much as input."""
 
     input: float
     output: float
@@ -51,7 +51,7 @@ class Rates(NamedTuple):
 
 
 class Price:
-    """One model's price at one endpoint, looked up once in the first of `lists` that has it."""
+    """This is one model's price at one endpoint, looked up once in the first of `lists` that has it."""
 
     def __init__(self, model: str, lists: Sequence[Mapping[str, Any]]) -> None:
         self.given: Rates | None = None
@@ -70,12 +70,12 @@ class Price:
         return window
 
     async def load(self) -> None:
-        """Reading the list takes most of a second, which must not hold up the event loop."""
+        """Reads the price list on another thread, since that takes most of a second."""
         if "_listing" not in vars(self):
             await load_aside(lambda: self._listing)
 
     def with_cost(self, spent: Spent | None) -> Spent | None:
-        """`None` if nothing was reported. The provider's own figure stands."""
+        """Adds the cost, unless the provider has given its own. Gives `None` if nothing was reported."""
         if spent is None or spent == Spent():
             return None
         return spent if spent.cost is not None else replace(spent, cost=self.cost(spent))
@@ -97,7 +97,7 @@ class Price:
 
     @cached_property
     def _flat_rates(self) -> Rates | None:
-        """The library's own sum is slow, so it gets only the prices that have tiers or dates."""
+        """Gives a price that has no tiers or dates, which spares the library's own slow sum."""
         if self._listing is None or isinstance(prices := self._listing.model.prices, list):
             return None
         listed = [getattr(prices, name) for name in _RATE_NAMES]

@@ -36,7 +36,7 @@ class Keywords(TypedDict, total=False):
 
 
 class Exchange(NamedTuple):
-    """One request, and what reads its answer. A field that is `None` is left out."""
+    """This is one request, and what reads its answer. A field that is `None` is left out."""
 
     path: str
     fields: Json
@@ -77,13 +77,13 @@ class RemoteBackend(ServedBackend):
         return f"{self._service.prefix}:{self.model}"
 
     def with_model(self, name: str, *, price: Sequence[float] | None = None) -> Self:
-        """Another model, with the same endpoint, options and connections."""
+        """Give a backend for another model, with the same endpoint, options and connections."""
         sibling: Self = copy.copy(self)
         sibling._choose(name, price)
         return sibling
 
     def with_effort(self, level: str) -> Self | None:
-        """The same model reasoning at that level, from `low` to `max`. None if it has no such option."""
+        """Give the same model at that effort, from `low` to `max`, or None if it has no such option."""
         if (options := self._effort_options(level)) is None:
             return None
         if level not in self._by_effort:  # so that all agents at one level share what its 429s teach

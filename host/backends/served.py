@@ -16,7 +16,7 @@ _LONGEST_MESSAGE = 500
 
 
 class ServedBackend(ABC):
-    """Beneath it, an error's message says only what the server did, as in "answered 404"."""
+    """A subclass's error says only what the server did, as in "answered 404", and this adds the rest."""
 
     _server_name: str
     _price: Price
@@ -29,7 +29,7 @@ class ServedBackend(ABC):
 
     @property
     def context_window(self) -> int | None:
-        """In tokens, if the price list has it. That is read at the first request."""
+        """Gives the window in tokens, if the price list has it. That is read at the first request."""
         return self._price.context_window
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:

@@ -107,20 +107,20 @@ class BackendSettings:
 
     @cached_property
     def shown_url(self) -> str:
-        """Without the parts that may hold a secret."""
+        """Gives the URL without the parts that may hold a secret."""
         parts = urlsplit(self.url)
         shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         return shown if self.url else self.service.prefix
 
     @cached_property
     def first_party(self) -> bool:
-        """The provider's own API, in any of its regions."""
+        """Whether this is the provider's own API, in any of its regions."""
         own = urlsplit(self.service.default_url).hostname
         return self.service in (OPENAI, ANTHROPIC) and f".{self.host}".endswith(f".{own}")
 
     @cached_property
     def official(self) -> bool:
-        """The provider's own API, or a cloud's copy of it."""
+        """Whether this is the provider's own API, or a cloud's copy of it."""
         return self.first_party or self.service.price_list is not None
 
     @cached_property
@@ -133,7 +133,7 @@ class BackendSettings:
 
     @property
     def price_lists(self) -> list[dict[str, str]]:
-        """Where genai-prices is to look. An address that it lacks may be a gateway to the provider."""
+        """Says where genai-prices is to look. An address that it lacks may be a gateway to the provider."""
         if self.service.price_list:
             return [{"provider_id": self.service.price_list}]
         urls = (self.shown_url, self.service.default_url) if self.service.hosted else ()
@@ -145,7 +145,7 @@ def variable(name: str) -> str:
 
 
 def resolve(service: Service, base_url: str | None, api_key: Key | None) -> BackendSettings:
-    """Arguments come before the environment. A blank value counts as none."""
+    """Works out the settings. Arguments come before the environment, and a blank value counts as none."""
     _check_cloud(service)
     url_source = "the base URL" if base_url else service.url_variable
     url = (base_url or variable(service.url_variable) or service.default_url).strip()
@@ -209,7 +209,7 @@ def _is_http_url(url: str) -> bool:
 
 
 def _ollama_url(address: str) -> str:
-    """Ollama's own tools take `host`, `host:port`, `:port` or a URL, all without `/v1`."""
+    """Reads `host`, `host:port`, `:port` or a URL without `/v1`, as Ollama's own tools do."""
     if "://" not in address:
         host, slash, path = address.partition("/")
         if host.startswith(":"):

@@ -41,7 +41,7 @@ def from_spec(
     options: Mapping[str, Any] | None = None,
     price: Sequence[float] | None = None,
 ) -> OpenAI | Anthropic | Local | PydanticAI:
-    """Such as `openai:NAME`. Raises `ConfigurationError`.
+    """Make the backend of a spec such as `openai:NAME`, or raise `ConfigurationError`.
 
     `api_key` may be a function, sync or async, which is called for each request. `options` are further
     fields of each request. `price` is US dollars for a million tokens of input and of output, and

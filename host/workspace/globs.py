@@ -13,7 +13,6 @@ class Glob:
 
     def __init__(self, pattern: str) -> None:
         from wcmatch import glob
-        from wcmatch._wcparse import PatternLimitException
 
         if len(pattern) > limits.GLOB_CHARACTERS:
             raise ToolError(wording.GLOB_TOO_LARGE)
@@ -25,7 +24,9 @@ class Glob:
         flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB
         try:
             self.matches = glob.compile(either, flags=flags, limit=2 * limits.GLOB_ALTERNATIVES).match
-        except PatternLimitException:
+        except Exception as error:
+            if type(error).__name__ != "PatternLimitException":  # wcmatch does not export it
+                raise
             raise ToolError(wording.GLOB_TOO_LARGE) from None
 
     def may_match_under(self, folder: str) -> bool:

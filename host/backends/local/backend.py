@@ -36,7 +36,7 @@ _ANY_ID = re.compile(r".+")
 
 
 class Local:
-    """`model` is a repository on Hugging Face, or a folder with the same files."""
+    """Runs `model`, which is a repository on Hugging Face, or a folder with the same files."""
 
     local = priced = True
     toolset = "small"
@@ -115,7 +115,7 @@ class Local:
         return f"<{self.name}>"
 
     def _messages(self, request: Request) -> list[dict[str, str]]:
-        """Tools go in the instructions, and the loop reads calls from the text.
+        """Puts the tools in the instructions. The loop then reads calls from the text.
 
         The engine's own layout is half as long again, and with it a small model picks the wrong tool.
         """
@@ -135,6 +135,6 @@ class Local:
 
 
 def _message(message: Message) -> dict[str, str]:
-    """The engine passes only a role and text to the model's template, so past calls go in the text."""
+    """Writes past calls in the text, since the engine gives the model's template nothing else."""
     calls = [wording.written_call(call.name, call.arguments) for call in message.tool_calls]
     return {"role": message.role, "content": "\n".join(filter(None, [message.content, *calls]))}

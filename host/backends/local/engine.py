@@ -27,7 +27,7 @@ _OVERFLOW = "sequence length is greater than"
 
 
 class Event(msgspec.Struct):
-    """One line from the worker."""
+    """This is one line from the worker."""
 
     stage: str = ""
     text: str = ""
@@ -45,7 +45,7 @@ class _Usage(NamedTuple):
 
 
 class Engine:
-    """Belongs to one event loop, and ends with it. Hold `turn` to use it."""
+    """An engine belongs to one event loop, and ends with it. Hold `turn` to use it."""
 
     def __init__(self, name: str, model: str, quantization: str) -> None:
         self.turn = asyncio.Lock()
@@ -107,7 +107,7 @@ class Engine:
         return self._process.pid
 
     async def _follow_loading(self, pid: int, on_progress: Callable[[str], None]) -> bool:
-        """False if it hangs."""
+        """Reports progress until the model is loaded. Gives False if the engine hangs."""
         now = asyncio.get_running_loop().time
         stage, since = "starting", now()
         readings: list[_Usage] = []
@@ -140,7 +140,7 @@ class Engine:
 
 
 async def _keep(process: asyncio.subprocess.Process) -> None:
-    """`asyncio.run` cancels this as it ends, so no engine outlives its loop."""
+    """Kills the engine when `asyncio.run` cancels this at its end, so that none outlives its loop."""
     try:
         await process.wait()
     finally:
@@ -160,7 +160,7 @@ def _usage(pid: int) -> _Usage:
 
 
 def _is_idle(before: _Usage, after: _Usage, seconds: float) -> bool:
-    """Reading from a slow disk takes little CPU too, but memory grows."""
+    """Whether it has hung. Reading from a slow disk takes little CPU too, but then memory grows."""
     return after.cpu_seconds - before.cpu_seconds < _IDLE_SHARE * seconds and after.memory <= before.memory
 
 

@@ -25,7 +25,7 @@ Say = Callable[[str], None]
 
 
 def load(model: str, quantization: str, read_as: str, say: Say) -> mistralrs.Runner:
-    """`read_as` is the type of float that the weights are held in while they are quantised."""
+    """Loads a model. `read_as` is the type of float that holds the weights while they are quantised."""
     kept = _kept_folder(model, quantization)
     with FileLock(kept.with_name(f"{kept.name}.lock")):
         if not kept.is_dir():
@@ -38,7 +38,7 @@ def load(model: str, quantization: str, read_as: str, say: Say) -> mistralrs.Run
 
 
 def _kept_folder(model: str, quantization: str) -> Path:
-    """Beside Hugging Face's own cache. Another version of the engine may write another format."""
+    """Names a folder beside Hugging Face's cache, by the engine's version, as its format may change."""
     name = model
     if (folder := Path(model)).is_dir():
         stamps = sorted((file.name, file.stat().st_mtime_ns) for file in folder.iterdir())
@@ -72,7 +72,7 @@ def download(repository: str, say: Say) -> Path:
 
 
 def _quantise(source: Path, quantization: str, read_as: str, kept: Path) -> None:
-    """`kept` appears whole or not at all."""
+    """Writes the quantised weights to `kept`, which appears whole or not at all."""
     if not any(source.glob("*.safetensors")):
         raise ValueError("it has no safetensors weights")
     partial = kept.with_name(f"{kept.name}.partial")

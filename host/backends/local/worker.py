@@ -58,7 +58,7 @@ def _answer(runner: Any, fields: dict[str, Any], send: Send) -> None:
 
 
 def _first_line(error: Exception) -> str:
-    """The engine puts a backtrace after it."""
+    """Gives an error's message without the backtrace that the engine puts after it."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

@@ -16,7 +16,7 @@ _REASONS = re.compile(r"(?:^|[/:])(?:o[34]|o1(?!-mini|-preview)|gpt-(?:[5-9]|oss
 
 
 class OpenAI(RemoteBackend):
-    """`options` are further fields of the request, such as `temperature`; `None` leaves a field out.
+    """Speaks OpenAI's protocols. `options` are further fields of a request, and `None` leaves one out.
 
     `api` is by default `"responses"` on OpenAI's own host and for a URL that ends in it, and else `"chat"`.
     """
@@ -48,7 +48,7 @@ class OpenAI(RemoteBackend):
         return bool(settings.official or needs_it) and responses.can_take(self._options)
 
     def _effort_options(self, level: str) -> dict[str, Any] | None:
-        """A model of another maker has the option if the user has set it."""
+        """Gives the option, for a model that is known to reason or that the user has set it for."""
         reasoning = self._options.get("reasoning") or {}
         is_set = self._options.get("reasoning_effort") or (self._uses_responses and "effort" in reasoning)
         if not (is_set or _REASONS.search(self.model)):
@@ -97,13 +97,13 @@ class OpenAI(RemoteBackend):
 
 
 class Azure(OpenAI):
-    """`model` is the name of a deployment."""
+    """Reaches OpenAI's models on Azure. `model` is the name of a deployment."""
 
     _service = AZURE
 
 
 def _cache_key(request: Request) -> str:
-    """Requests with one key go to the machine that has their beginning cached, so a conversation has one."""
+    """Gives one key for a whole conversation, so its requests go to the machine that has it cached."""
     opening = []
     for message in request.messages:
         opening.append(message.content)

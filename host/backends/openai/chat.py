@@ -25,7 +25,7 @@ _NOT_SIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_s
 
 
 class Messages:
-    """DeepSeek and Gemini refuse a call without their thinking, so another model's call gets a stand-in."""
+    """Writes messages. DeepSeek and Gemini need thinking with each call, so others' get a stand-in."""
 
     def __init__(self, provider: str, model: str, host: str) -> None:
         self.valid_id = _MISTRAL_ID if host.endswith(".mistral.ai") else _VALID_ID
@@ -169,9 +169,8 @@ class ChunkReader(Reader[_Chunk]):
                 if delta := choice.delta:
                     if delta.content and isinstance(delta.content, str):
                         self._said.append(delta.content)
-                    elif (
-                        delta.content
-                    ):  # Mistral's thinking comes as parts without text, and is progress too.
+                    elif delta.content:
+                        # Mistral's thinking comes as parts without text, and is progress too.
                         self._said += [part.text for part in delta.content if part.text]
                         self.size += 1
                     thinks = delta.reasoning_content is not None or delta.reasoning or delta.reasoning_details

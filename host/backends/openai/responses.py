@@ -34,7 +34,7 @@ def can_take(options: Json) -> bool:
 
 
 def translated(options: Json) -> Json:
-    """Options that were written for chat completions, under the names that they have here."""
+    """Gives options that were written for chat completions the names that they have here."""
     options = dict(options)
     for name in ("max_tokens", "max_completion_tokens"):
         if cap := options.pop(name, None):
@@ -68,7 +68,7 @@ class Items:
         return items
 
     def layout(self, message: Message) -> list[Json] | None:
-        """Reasoning is accepted only by the model that wrote it, and only with the items that followed it."""
+        """Gives a reply's items as they came, if this model wrote them and they have not been edited."""
         kept = kept_data(message, self._provider)
         if not kept or kept["model"] != self._model:
             return None
@@ -122,7 +122,7 @@ class _Item(msgspec.Struct):
     arguments: Any = None
 
     def said(self, kind: str) -> str:
-        """Its parts of this kind, `text` or `refusal`."""
+        """Joins its parts of this kind, `text` or `refusal`."""
         return well_formed("".join(str(part.get(kind) or "") for part in self.content or ()))
 
 

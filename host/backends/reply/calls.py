@@ -31,19 +31,19 @@ class Draft:
 
 
 def as_json(arguments: Any) -> str:
-    """Some servers send a call's arguments as an object, and not as its text."""
+    """Gives a call's arguments as text, since some servers send them as an object."""
     if arguments is None or isinstance(arguments, str):
         return arguments or ""
     return json.dumps(arguments, ensure_ascii=False)
 
 
 def uncut(drafts: Sequence[Draft]) -> list[Draft]:
-    """The calls that were complete before the cap. Valid JSON in the last may be a parser's repair."""
+    """Keeps the calls that were complete before the cap. Valid JSON in the last may be a parser's repair."""
     return [draft for draft in drafts[:-1] if draft.complete or not draft.arguments]
 
 
 class CallAssembler:
-    """For chat completions, where neither `index` nor `id` can be trusted to tell calls apart."""
+    """Sorts the fragments of chat completions into calls, though neither `index` nor `id` is reliable."""
 
     def __init__(self, declared: Collection[str]) -> None:
         self._declared = declared

@@ -56,7 +56,7 @@ _UNAVAILABLE = (429, 503, 529)
 def refused(
     message: str, status: int | None, body: object, headers: Mapping[str, str] | None = None
 ) -> Refused:
-    """`status` is `None` for an error inside a stream that began well."""
+    """Makes the error for a refusal. `status` is `None` for one inside a stream that began well."""
     text = json.dumps(body, default=str)[:_SEARCHED_CHARACTERS]
     status = status or _status_within(body) or next((n for n in _STATUSES if _STATUSES[n].search(text)), None)
     kind = _classify(status, text)
@@ -72,7 +72,7 @@ def refused(
 
 
 def reported(body: object) -> Refused:
-    """For an error that the server sent with the status 200."""
+    """Makes the error for one that the server sent with the status 200."""
     return refused(f"failed mid-answer: {explanation(body)}", None, body)
 
 
@@ -87,13 +87,13 @@ def _classify(status: int | None, text: str) -> Kind:
 
 
 def _window(body: object) -> int | None:
-    """The limit in tokens that an overflow error names."""
+    """Gives the limit in tokens that an overflow error names."""
     found = _WINDOW.search(explanation(body)[:_SEARCHED_CHARACTERS])
     return int(next(filter(None, found.groups())).replace(",", "")) if found else None
 
 
 def explanation(body: object) -> str:
-    """The sentence in an error body, wherever this server puts it."""
+    """Finds the sentence in an error body, wherever this server puts it."""
     if isinstance(body, list) and body:
         return explanation(body[0])
     if isinstance(body, dict):
@@ -104,7 +104,7 @@ def explanation(body: object) -> str:
 
 
 def _upstream(metadata: object) -> str:
-    """OpenRouter says only "Provider returned error", and keeps the cause beside that."""
+    """Adds the cause, which OpenRouter keeps beside its bare "Provider returned error"."""
     if not isinstance(metadata, dict) or not (raw := metadata.get("raw")):
         return ""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
@@ -113,14 +113,14 @@ def _upstream(metadata: object) -> str:
 
 
 def _status_within(body: object) -> int | None:
-    """A gateway that has already answered 200 gives the status as the error's code."""
+    """Reads the status from the error's code, where a gateway puts it once it has answered 200."""
     error = body.get("error", body) if isinstance(body, dict) else None
     code = error.get("code") if isinstance(error, dict) else None
     return code if isinstance(code, int) and 400 <= code < 600 else None
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """Seconds to wait, from a header in milliseconds, in seconds, or with a date."""
+    """Gives the seconds to wait, from a header in milliseconds, in seconds, or with a date."""
     from email.utils import parsedate_to_datetime
 
     for name, scale in (("retry-after-ms", 0.001), ("retry-after", 1.0)):

@@ -65,7 +65,7 @@ class Reader(ABC, Generic[E]):
         return self._take(self._events.finish())
 
     def reply(self, provider: str) -> Reply:
-        """Raises `BackendError` if there is no answer to go on with."""
+        """Gives the reply, or raises `BackendError` if there is no answer to go on with."""
         reason = self.stop_reason
         finish = "transient" if reason is None else meaning(reason)
         if self._refusal:
@@ -83,7 +83,7 @@ class Reader(ABC, Generic[E]):
 
     @abstractmethod
     def _reply(self, provider: str, streamed: str, *, capped: bool) -> Reply:
-        """With `capped`, the finish reason says that the output cap ended it."""
+        """Builds the reply. With `capped`, the finish reason says that the output cap ended it."""
 
     @abstractmethod
     def _read(self, events: Iterable[E]) -> None: ...
@@ -102,7 +102,7 @@ class Reader(ABC, Generic[E]):
 
 
 def reported_cost(cost: object) -> float | None:
-    """Gateways send NaN or a negative number for a cost that they do not know."""
+    """Reads a cost. Gateways send NaN or a negative number for one that they do not know."""
     if isinstance(cost, bool) or not isinstance(cost, int | float):
         return None
     return float(cost) if 0 <= cost < 1e15 else None

@@ -34,7 +34,7 @@ class Events(Generic[E]):
         self._after_return = False
 
     def feed(self, data: bytes) -> Iterable[E]:
-        """The events that `data` completes."""
+        """Gives the events that `data` completes."""
         if self._after_return:
             data = data.removeprefix(b"\n")
         self._after_return = data.endswith(b"\r")
@@ -53,7 +53,7 @@ class Events(Generic[E]):
         return self._decode(batch)
 
     def finish(self) -> Iterable[E]:
-        """A last event that no blank line followed. Some gateways send a plain JSON error instead."""
+        """Gives a last event that no blank line followed. Some gateways send a plain JSON error instead."""
         rest = bytes(self._pending).strip()
         body = json_object(rest.decode(errors="replace")) if rest.startswith(b"{") else None
         if body and body.get("error"):
@@ -72,7 +72,7 @@ class Events(Generic[E]):
             return self._one_by_one(batch)
 
     def _one_by_one(self, batch: bytes) -> Iterator[E]:
-        """For what is not strict JSON, such as `NaN` or half of a character."""
+        """Decodes more slowly what is not strict JSON, such as `NaN` or half of a character."""
         for event in batch.split(b"\n\n"):
             data = b"\n".join(_DATA.findall(b"\n" + event)).strip()
             name = b"".join(_NAME.findall(b"\n" + event))

@@ -63,7 +63,7 @@ class Declarations:
 
 @functools.lru_cache(maxsize=1024)
 def _adapted(encoded: bytes, inline: bool) -> tuple[msgspec.Raw | None, str]:
-    """The schema to send, if any, and what was lost."""
+    """Gives the schema to send, if there is one, and words for what was lost."""
     change = ""
     try:
         schema = msgspec.json.decode(encoded)

@@ -22,7 +22,7 @@ _LONGEST_NAME = 128
 
 
 def kept_data(message: Message, provider: str) -> Any:
-    """What `provider` asked to have sent back with this message, if anything."""
+    """Gives what `provider` asked to have sent back with this message, if anything."""
     data = message.provider_data
     return json.loads(data.json) if data is not None and data.provider == provider else None
 
@@ -39,7 +39,7 @@ def unseen(message: Message, is_hidden: Callable[[Attachment], bool] = lambda _:
 
 
 def results_unattached(messages: Iterable[Message]) -> Iterator[Message]:
-    """For protocols whose results are only text: their attachments follow them, as the user's."""
+    """Moves results' attachments to a user's message, for protocols whose results are only text."""
     for is_result, neighbours in itertools.groupby(messages, lambda message: message.role == "tool"):
         moved: list[Attachment] = []
         for message in neighbours:
@@ -56,7 +56,7 @@ def tidy(
     valid_id: re.Pattern[str],
     has_more: Callable[[Message], object] | None = None,
 ) -> list[Message]:
-    """At most one system message, first. Then the user speaks first and last, and nobody twice running.
+    """Leaves at most one system message, first. Then the user speaks first and last, and nobody twice.
 
     The text of a message names its attachments, so that the model can speak of them. A blank reply is left
     out, unless it `has_more` than its text.

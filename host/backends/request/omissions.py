@@ -19,7 +19,7 @@ _REMEMBERED = 10_000
 
 
 class Omissions:
-    """What one model has refused, by the hash of each attachment or piece of reasoning."""
+    """Remembers what one model has refused, by the hash of each attachment or piece of reasoning."""
 
     def __init__(self) -> None:
         self._refused: set[int] = set()
@@ -47,7 +47,7 @@ class Omissions:
 
 
 def _suspects(request: Request, refusal: Refused) -> Iterator[set[int]]:
-    """The least loss comes first. Servers have too many words for an attachment to go by what they say."""
+    """Guesses what was refused, least loss first. Servers word it in too many ways to go by that."""
     if _BAD_REASONING.search(str(refusal.body)):
         guesses = [{hash(each.provider_data) for each in request.messages if each.provider_data}]
     elif refusal.kind != "overflow" and (refusal.status in _BAD_REQUEST or "image" in str(refusal.body)):

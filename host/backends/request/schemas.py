@@ -15,7 +15,7 @@ _MAX_INLINED = 500
 
 
 def inline_refs(schema: Schema) -> Schema:
-    """Each `$ref` becomes what it names. One that leads back to itself stays, with the definitions."""
+    """Replaces each `$ref` by what it names. One that leads back to itself stays, with the definitions."""
     left = _MAX_INLINED
     unresolved = False
 
@@ -36,7 +36,7 @@ def inline_refs(schema: Schema) -> Schema:
 
 
 def with_items(schema: Schema) -> Schema:
-    """OpenAI refuses an array that does not say what it holds."""
+    """Gives every array `items`, since OpenAI refuses one that does not say what it holds."""
     schema = _with_children(schema, with_items)
     return {**schema, "items": {}} if schema.get("type") == "array" and "items" not in schema else schema
 
@@ -46,7 +46,7 @@ def is_plain_object(schema: Schema) -> bool:
 
 
 def as_plain_object(schema: Schema) -> Schema:
-    """One object that takes all that the alternatives take. The tool still checks what it is given."""
+    """Merges alternatives into one object that takes them all. The tool still checks its input."""
     properties = dict(schema.get("properties", {}))
     required = list(schema.get("required", ()))
     for combination in _COMBINATIONS:
@@ -68,7 +68,7 @@ def _either(known: Any, other: Any) -> Any:
 
 
 def _with_children(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """Only where a schema stands: a default or an enum's value may look like one."""
+    """Changes the schemas inside a node, and no default or enum value that only looks like one."""
 
     def changed(value: Any) -> Any:
         if isinstance(value, list):

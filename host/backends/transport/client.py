@@ -50,7 +50,7 @@ class Client:
             asyncio.run(self._sdk.post("/", cast_to=httpx2.Response, body={"": object()}))
 
     def _kind(self, sdk: Any, query: Mapping[str, str]) -> tuple[str, dict[str, Any]]:
-        """The SDK's class for this service, and the arguments that only it takes."""
+        """Gives the SDK's class for this service, and the arguments that only it takes."""
         settings, prefix = self._settings, self._settings.service.prefix
         has_key = bool(settings.key or settings.key_function)
         if prefix == "bedrock":
@@ -76,7 +76,7 @@ class Client:
             setattr(self._sdk, name, key)
 
     async def post(self, path: str, body: bytes) -> httpx2.Response:
-        """The response, unread: the SDK's typed parameters and events cost several times all the rest."""
+        """Gives the response unread, as the SDK's typed parameters and events cost more than all the rest."""
         sent: dict[str, Any] = {"content": body}
         if not self._settings.service.default_url:  # a cloud's client moves the model's name into the path
             sent = {"body": msgspec.json.decode(body)}

@@ -54,7 +54,7 @@ class Endpoint:
     async def stream(
         self, path: str, body: bytes, reader: Reader[Any], on_text: Callable[[str], None]
     ) -> None:
-        """A fault after the finish signal does not void what came before it."""
+        """Streams one reply into `reader`. A fault after the finish signal does not void that reply."""
         slots = self._of_this_loop().slots
         await slots.take(on_text)
         try:
@@ -71,7 +71,7 @@ class Endpoint:
             slots.give_back()
 
     async def fetch(self, path: str, body: bytes) -> bytes:
-        """For an answer that is not streamed."""
+        """Posts a request whose answer is not streamed."""
         answer = bytearray()
         async with self._post(path, body) as response:
             async for data in response.aiter_bytes():
@@ -163,14 +163,14 @@ class Endpoint:
 
 
 def _first_cause(error: BaseException) -> str:
-    """The layers above it rename an error, and call a refused certificate a timeout."""
+    """Names the root of an error, since the layers above it call a refused certificate a timeout."""
     while isinstance(error.__cause__, Exception):
         error = error.__cause__
     return describe(error)
 
 
 async def _close_with_loop(client: "Client") -> AsyncGenerator[None, None]:
-    """`asyncio.run` closes suspended generators as it ends: the last moment to close that loop's sockets."""
+    """Closes the client as `asyncio.run` ends, which is when that closes suspended generators."""
     try:
         yield
     finally:

@@ -24,7 +24,7 @@ def http_client(connections: int, connect_seconds: float, *, proxied: bool) -> h
 
 
 class _Transport(httpx2.AsyncBaseTransport):
-    """The SDKs' own transport for aiohttp takes no resolver, and reads an error's body to its end."""
+    """Replaces the SDKs' own aiohttp transport, which takes no resolver and reads error bodies whole."""
 
     def __init__(self, connect_seconds: float, proxies: dict[str, str]) -> None:
         self._timeout = aiohttp.ClientTimeout(sock_connect=connect_seconds)
@@ -87,7 +87,7 @@ class _Body(httpx2.AsyncByteStream):
 
 
 class _Lookups:
-    """An event loop's two, but not on asyncio's executor, which an application's stuck tools can fill."""
+    """Looks names up as a loop does, but not on its executor, which an application's tools can fill."""
 
     async def getaddrinfo(self, *args: Any, **options: Any) -> Any:
         return await thread_future(lambda: socket.getaddrinfo(*args, **options))

@@ -10,13 +10,13 @@ _SIGNS_A_SECOND = 20_000
 
 
 def default_connections() -> int:
-    """No more than a quarter of the files that this process may open."""
+    """Allows no more than a quarter of the files that this process may open."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return MOST_BY_DEFAULT if files == resource.RLIM_INFINITY else max(1, min(MOST_BY_DEFAULT, files // 4))
 
 
 class Slots:
-    """Those who wait are given signs of life, since a queue of our own is not the server's silence."""
+    """Gives those who wait signs of life, since a queue of our own is not the server's silence."""
 
     def __init__(self, count: int) -> None:
         self._free = asyncio.Semaphore(count)
