@@ -10,9 +10,7 @@ from retinue import protocol as p
 from retinue.integrations.extras import needs_extra
 from retinue.protocol.spend import add_spent
 from retinue.protocol.text import excerpt
-from retinue.runs.run import Run
-from retinue.system.future import call_on
-from retinue.system.handle import core_of
+from retinue.runs.run import Run, listen_to
 
 with needs_extra("otel"):
     from opentelemetry import trace
@@ -62,14 +60,13 @@ def trace_run(
         try:
             root.take(event)
             if isinstance(event, p.RunEnded):
+                root.span.set_attribute("gen_ai.agent.id", event.run_id)  # another host may have chosen it
                 root.end(event.outcome)
         except Exception:
             logger.exception("Tracing an event failed")
 
     if root.span.is_recording():
-        core = core_of(run)
-        if run.result.done() or not call_on(core.loop, core.stream.listen, offer):
-            core.stream.listen(offer)
+        listen_to(run, offer)
     return run
 
 

@@ -1,5 +1,6 @@
 """`Run`: the handle on one pass of an agent over a conversation."""
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
@@ -22,7 +23,8 @@ from retinue.runs.bus import CompletionBus
 from retinue.runs.calls import CALL_ID, start_run
 from retinue.runs.core import Body, RunCore, current_core
 from retinue.runs.parts import Workflow
-from retinue.runs.subscription import EventIterator, Feed, Subscription
+from retinue.runs.stream import Listener, Stream
+from retinue.runs.subscription import EventIterator, Feed, Subscription, listen_on
 from retinue.stores.base import TranscriptError
 from retinue.system.future import Future, call_and_wait, call_on, resolved
 from retinue.system.handle import Handle, core_of, handle_on
@@ -121,7 +123,7 @@ class Run(Handle[RunCore]):
 
     def events(self, *, buffer: int = BUFFER) -> AsyncIterator[AnyEvent]:
         """Read the events up to the terminal one. A reader over `buffer` behind is told what it missed."""
-        return EventIterator(self._feed(buffer))
+        return EventIterator(Feed(buffer, *self._source()))
 
     def subscribe(self, callback: Callable[[AnyEvent], object], *, buffer: int = BUFFER) -> Subscription:
         """Call a plain function with each event, in order, on another thread."""
@@ -129,10 +131,10 @@ class Run(Handle[RunCore]):
             raise TypeError(
                 "subscribe takes a plain function; in a coroutine, use `async for ... in run.events()`"
             )
-        return Subscription(self._feed(buffer), callback)
+        return Subscription(Feed(buffer, *self._source()), callback)
 
-    def _feed(self, buffer: int) -> Feed:
-        return Feed(buffer, self._core.loop, self._core.stream)
+    def _source(self) -> tuple[asyncio.AbstractEventLoop, Stream]:
+        return self._core.loop, self._core.stream
 
     def emit(self, event: AnyEvent) -> bool:
         """Publish an event of the application's own. Gives False once the run is over."""
@@ -200,6 +202,11 @@ class Run(Handle[RunCore]):
         """Stop the run and its descendants. After the result, stop what is still working."""
         self._core.cancel_scope.stop()
         call_on(self._core.loop, self._core.stop)
+
+
+def listen_to(run: Run, listener: Listener) -> None:
+    """Has `listener` called with each of a run's events as it is made, on the run's loop."""
+    listen_on(*run._source(), listener)  # noqa: SLF001
 
 
 def function_body(function: Callable[..., Awaitable[str | RunResult | None]]) -> Body:

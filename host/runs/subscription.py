@@ -9,11 +9,17 @@ from collections.abc import AsyncIterator, Callable
 from loguru import logger
 
 from retinue.protocol import AnyEvent, Missed, RunEnded
-from retinue.runs.stream import Stream
+from retinue.runs.stream import Listener, Stream
 from retinue.system.future import Future, Promise, call_on
 from retinue.system.world import world_of
 
 _CALLS_PER_TURN = 256  # then the thread goes to the next subscriber
+
+
+def listen_on(loop: asyncio.AbstractEventLoop, stream: Stream, listener: Listener) -> None:
+    """Adds a listener from any thread. A stream that has ended is read here, since its loop may be gone."""
+    if stream.last is not None or not call_on(loop, stream.listen, listener):
+        stream.listen(listener)
 
 
 class Feed:
@@ -27,9 +33,7 @@ class Feed:
         self._last_seq = 0
         self._after_gap: AnyEvent | None = None
         self._wake: Callable[[], object] | None = None
-        # A stream that has ended no longer changes, and its loop may be gone.
-        if stream.last is not None or not call_on(loop, stream.listen, self._offer):
-            stream.listen(self._offer)
+        listen_on(loop, stream, self._offer)
 
     def _offer(self, event: AnyEvent) -> None:
         self._events.append(event)

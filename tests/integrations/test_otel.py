@@ -16,6 +16,10 @@ from retinue.protocol import Reply, Spent, ToolCall
 from retinue.system.handle import core_of
 from retinue.testing import Scripted
 
+from support.harness import Model, call, virtual_time
+from support.replicas import Replicas, Shop
+from support.restarts import standstill
+
 
 class Tracing(SpanProcessor):
     def __init__(self):
@@ -187,3 +191,23 @@ async def test_a_provider_has_the_name_that_the_conventions_give_it(prefix):
     await trace_run(run, name="lead", tracer_provider=tracing.provider).result
     name = tracing.spans()[f"{ROOT}/chat m"].attributes["gen_ai.provider.name"]
     assert name in {each.value for each in gen_ai_attributes.GenAiProviderNameValues}
+
+
+@pytest.mark.parametrize("sender", ["holder", "another host"])
+@virtual_time
+async def test_a_trace_follows_its_run_through_sleep_and_to_another_host(system, sender):
+    tracing = Tracing()
+    async with Replicas(system, Model([call("pay")], "Paid."), **Shop().options) as replicas:
+        front = await replicas.host(worker=True, max_active=100 if sender == "holder" else 0)
+        if sender != "holder":
+            await replicas.host(worker=True)
+        chat = front.conversation(id="c")
+        run = trace_run(chat.send("go"), name="lead", tracer_provider=tracing.provider)
+        await standstill()
+        assert not replicas.is_held()
+        await chat.answer((await chat.prompts())[0].id, "once")
+        assert (await run.result).text == "Paid."
+    spans = tracing.spans()
+    assert spans[ROOT].attributes["retinue.outcome"] == "completed"
+    assert spans[ROOT].attributes["gen_ai.agent.id"] == run.id
+    assert "retinue.outcome" not in spans[f"{ROOT}/execute_tool pay"].attributes

@@ -110,3 +110,12 @@ def test_a_seed_gives_the_same_trace_in_any_process():
     first = traces("1", backwards=False)
     assert len(first) == 120
     assert first == traces("2", backwards=True)
+
+
+@pytest.mark.parametrize(
+    ("seed", "step"), [(123_610, "Wedged("), (291_037, "Purge(")], ids=["wedged", "failed scope"]
+)
+def test_the_checker_counts_a_lent_slot_once_though_its_lender_is_in_trouble(seed, step):
+    simulation = generated(seed)
+    simulation.run()
+    assert any(step in str(each) for each in core_of(simulation.trace))

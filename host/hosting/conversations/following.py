@@ -28,7 +28,6 @@ from retinue.runs.core import RunCore
 from retinue.runs.results import terminal_of
 from retinue.runs.run import Run
 from retinue.runs.stream import Stream
-from retinue.runs.subscription import Feed
 from retinue.stores.base import EVENTS, Store, StoreUnreachable, TranscriptError
 from retinue.system.future import Future, Promise, call_on
 from retinue.system.threads import on_store_thread
@@ -289,8 +288,8 @@ class FollowedRun(Run):
         self._follower.is_awaited = True
         return self._follower
 
-    def _feed(self, buffer: int) -> Feed:
-        return Feed(buffer, self._follower.loop, self._awaited().stream)
+    def _source(self) -> tuple[asyncio.AbstractEventLoop, Stream]:
+        return self._follower.loop, self._awaited().stream
 
     @property
     def id(self) -> str:

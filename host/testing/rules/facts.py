@@ -155,7 +155,8 @@ class Facts:
             case m.Purge():
                 scope.failed = True
                 slots = self.slots[scope.pool.id]
-                slots -= {child for child in slots if self.children[child].scope is scope}
+                idle = slots.difference(message.working)  # the rest keep their slots until they have drained
+                slots -= {child for child in idle if self.children[child].scope is scope}
 
     def _learn_of_results(self, scope: ScopeFacts, done: m.BatchDone) -> None:
         for question, _ in done.carried:
