@@ -67,7 +67,7 @@ class Attachment(Value, frozen=True, dict=True):
 
     @cached_property
     def digest(self) -> str:
-        """The SHA-256 of `data`, in hexadecimal."""
+        """Gives the SHA-256 of `data`, in hexadecimal."""
         return hashlib.sha256(self.data).hexdigest()
 
     @cached_property

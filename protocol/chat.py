@@ -89,7 +89,7 @@ class Message(Value, frozen=True, gc=False):
 
     @property
     def body(self) -> str:
-        """The content without our envelope, such as a child's own words."""
+        """Gives the content without our envelope, such as a child's own words."""
         before, after = self.envelope
         return self.content[before : len(self.content) - after]
 

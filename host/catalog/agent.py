@@ -40,14 +40,14 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def own_servers(self) -> dict[str, Any]:
-        """The MCP servers that the file defines, in the form of a `.mcp.json`."""
+        """Gives the MCP servers that the file defines, in the form of a `.mcp.json`."""
         return {
             name: entry for each in self._servers() if isinstance(each, dict) for name, entry in each.items()
         }
 
     @property
     def named_servers(self) -> list[str]:
-        """Those that it expects its caller to have."""
+        """Gives the names of the MCP servers that it expects its caller to have."""
         return items([each for each in self._servers() if isinstance(each, str)])
 
     def _servers(self) -> list[Any]:
@@ -86,7 +86,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def warning(self) -> str | None:
-        """What to say on spawning an agent whose tool list held only unknown names."""
+        """Gives what to say on spawning an agent whose tool list held only unknown names."""
         if self.tools == () and self.unknown_tools and not (self.setup.only or self.setup.own_servers):
             names = one_line(", ".join(self.unknown_tools), 500)
             return f"Agent {self.name!r} has no tools, because these names are unknown: {names}"
@@ -94,7 +94,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def offers(agent: Agent, tool_name: str) -> bool:
-    """As `Agent.allows`, for a caller that also enforces `setup.only` and `setup.never` on each call."""
+    """Is like `Agent.allows`, for a caller that also enforces `setup.only` and `setup.never` on each call."""
     setup = agent.setup
     limited = tuple(filter(None, map(tool_names.tool_of, setup.only)))
     denied = setup.denied_whole if setup.never else agent.disallowed + agent.unknown_denials
@@ -102,7 +102,7 @@ def offers(agent: Agent, tool_name: str) -> bool:
 
 
 def offers_own(agent: Agent, tool_name: str) -> bool:
-    """For a tool of an MCP server that its file defines. It has them all, unless `tools` names some."""
+    """Whether it may have a tool of a server that its file defines. It has all, unless `tools` names some."""
     server = "__".join(tool_name.split("__")[:2])
     chosen = any(f"{entry}__".startswith(f"{server}__") for entry in agent.tools or ())
     return offers(agent if chosen else msgspec.structs.replace(agent, tools=None), tool_name)

@@ -25,7 +25,7 @@ class AgentMemory(NamedTuple):
 
 
 def agent_memory(agent: Agent, root: Path, *, trusted: bool) -> AgentMemory | None:
-    """None if it has none, or is an untrusted project's. Raises `CatalogError` if it cannot be read."""
+    """Gives None if it has none, or is an untrusted project's. An unreadable one raises `CatalogError`."""
     scope = agent.setup.memory
     if scope is None or (not trusted and needs_trust(agent, root)):
         return None

@@ -77,7 +77,7 @@ class Catalog:
         plugins: Iterable[PluginLike] = (),
         bind: Mapping[str, str] | None = None,
     ) -> Self:
-        """The project's agents, up to its repository's top, then the user's, the plugins' and built-ins."""
+        """Read the project's agents, up to its repository's top, then the user's and the plugins'."""
         roots = [
             ("project", folder / name / "agents")
             for folder in project_folders(absolute(project_root))
@@ -89,7 +89,7 @@ class Catalog:
         return catalog
 
     def with_plugins(self, plugins: Iterable[PluginLike]) -> Self:
-        """A copy that also has these, except for any whose name it has already."""
+        """Make a copy that also has these plugins, except for any whose name it has already."""
         if not (plugins := list(plugins)):
             return self
         catalog = self._copy()
@@ -97,7 +97,7 @@ class Catalog:
         return catalog
 
     def distrusting(self, root: Path) -> Self:
-        """A copy in which the files of the project at `root` replace none of the user's or a plugin's."""
+        """Make a copy in which the project at `root` replaces nothing of the user's or a plugin's."""
         catalog = self._copy()
         plain = [each.file for each in self._found if each.file and not each.source.startswith("plugin:")]
         theirs = {folder for folder in {file.parent for file in plain} if is_projects(folder, root)}
@@ -113,15 +113,15 @@ class Catalog:
         return self._by_name.get(name)
 
     def load_skills(self, agent: Agent) -> tuple[Skill, ...]:
-        """Reads the agent's skills from disk. Raises `CatalogError` for one that is unknown or unreadable."""
+        """Read the agent's skills from disk. One that is unknown or unreadable raises `CatalogError`."""
         return tuple(load_skill(name, agent, self.skill_sources) for name in agent.skills)
 
     def list_skills(self) -> tuple[Skill, ...]:
-        """Reads from disk the skills that a model may choose. One that is unreadable is logged."""
+        """Read from disk the skills that a model may choose. One that is unreadable is logged."""
         return list_skills(self.skill_sources, self.bind)
 
     def expand(self, prompt: str) -> str:
-        """What `/name arguments` stands for, or else the prompt as it is.
+        """Give the text that `/name arguments` stands for, or else the prompt as it is.
 
         Raises `CatalogError` for a command that is ambiguous or unreadable.
         """
@@ -131,7 +131,7 @@ class Catalog:
     def report(
         self, *, anthropic: bool = False, agent_models: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
-        """The catalog as data that is safe for JSON."""
+        """Give the catalog as data that is safe for JSON."""
         return {
             "agents": [_describe(agent, anthropic, agent_models or {}) for agent in self.agents],
             "shadowed": msgspec.to_builtins(list(self.shadowed), enc_hook=printable_path),
@@ -161,7 +161,7 @@ class Catalog:
         self._settle()
 
     def _settle(self, giving_way: Collection[Path] = ()) -> None:
-        """The first agent with a name keeps it. Those in the files `giving_way` lose to any like name."""
+        """Gives each name to the first agent that has it. Those in `giving_way` lose to any like name."""
         rivals = {
             canonical(name): agent
             for agent in reversed(self._found if giving_way else ())

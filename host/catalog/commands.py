@@ -30,7 +30,7 @@ _RUN_COMMANDS = (
 
 
 def read_command(prompt: str, skill_sources: Sequence[SkillSource], bind: Mapping[str, str]) -> Skill | None:
-    """The command or skill that a prompt calls, with the arguments filled into its text."""
+    """Reads the command or skill that a prompt calls, and fills the arguments into its text."""
     call = _CALL.fullmatch(prompt)
     if call is None or (found := _find(call["name"].lower(), skill_sources)) is None:
         return None
@@ -56,7 +56,7 @@ def read_command(prompt: str, skill_sources: Sequence[SkillSource], bind: Mappin
 
 
 def with_arguments(text: str, arguments: str, names: Sequence[str] = ()) -> str:
-    """In one pass, so that an argument is never taken for a placeholder."""
+    """Fills the arguments in. It takes one pass, so that none is taken for a placeholder."""
     placeholders = list(_PLACEHOLDER.finditer(text))
     if len(arguments) * len(placeholders) > MAX_EXPANDED_CHARACTERS:
         raise CatalogError("with these arguments the command is larger than the limit of 16 MiB")
@@ -90,7 +90,7 @@ def _words(arguments: str) -> list[str]:
 
 
 def _find(name: str, skill_sources: Sequence[SkillSource]) -> tuple[SkillSource, Path] | None:
-    """By its full name, or else by an end of it that only one has."""
+    """Finds a command by its full name, or else by an end of the name that only one command has."""
     known: dict[str, tuple[SkillSource, Path]] = {}
     for source in skill_sources:
         for full_name, file in _commands_on(source):
@@ -108,7 +108,7 @@ def _find(name: str, skill_sources: Sequence[SkillSource]) -> tuple[SkillSource,
 
 
 def held_back(skill_sources: Sequence[SkillSource]) -> Iterator[tuple[str, Path]]:
-    """The commands and skills of an untrusted project that would take the place of another's."""
+    """Lists the commands and skills of an untrusted project that would take the place of another's."""
     theirs = [each for source in skill_sources if source.gives_way for each in _commands_on(source)]
     others = [
         name

@@ -39,7 +39,7 @@ class Fields:
         return key in self._values
 
     def all(self, key: str) -> list[Data]:
-        """Leaves out what is blank, except that `null` is a word like any other in prose."""
+        """Gives a key's values that are not blank. In a name or a description, `null` is just a word."""
         return [value for value in self._values.get(key, ()) if key in PROSE or not is_blank(value)]
 
     def text(self, key: str) -> str:
@@ -48,7 +48,7 @@ class Fields:
 
 
 def canonical(key: str) -> str:
-    """`maxTurns`, `max_turns` and `Max-Turns` are one key."""
+    """Spells a key in one way, so that `maxTurns`, `max_turns` and `Max-Turns` are the same."""
     return key.lower().replace("-", "").replace("_", "").replace(" ", "")
 
 

@@ -38,7 +38,7 @@ def read_text(path: Path) -> str:
 
 
 def read_named(path: Path) -> str:
-    """As `read_text`, with the file's name in the error."""
+    """Is like `read_text`, but puts the file's name in the error."""
     try:
         return read_text(path)
     except CatalogError as error:
@@ -54,7 +54,7 @@ def real_path(path: Path) -> Path:
 
 
 def entry_named(folder: Path, name: str) -> Path | None:
-    """The entry of `folder` called `name`, in that letter case or else in any. Never a path outside it."""
+    """Finds `name` in `folder`, in that letter case or else in any. It never gives a path outside it."""
     try:
         names = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -67,7 +67,7 @@ def entry_named(folder: Path, name: str) -> Path | None:
 
 
 def markdown_files(root: Path, on_problem: OnProblem) -> Iterator[Path]:
-    """A folder's own `*.md`, sorted, then those of its sub-folders. A file is a root that holds itself."""
+    """Lists a folder's own `*.md` in order, then its sub-folders'. If `root` is a file, it gives that."""
     try:
         if not stat.S_ISDIR(root.stat().st_mode):
             yield root
@@ -100,7 +100,7 @@ def markdown_files(root: Path, on_problem: OnProblem) -> Iterator[Path]:
 
 
 def list_folder(folder: Path, on_problem: OnProblem) -> tuple[list[Path], list[Path], int]:
-    """Its Markdown files, its folders, and how many entries it has."""
+    """Gives its Markdown files, its folders, and how many entries it has."""
     try:
         with os.scandir(folder) as listing:
             entries = sorted((e for e in listing if not e.name.startswith(".")), key=lambda e: e.name)
@@ -124,5 +124,5 @@ def _reason(error: OSError) -> str:
 
 
 def printable_path(path: Path | str) -> str:
-    """A file name may hold bytes that are not text, which JSON and terminals refuse."""
+    """Makes text of a path, whose name may hold bytes that JSON and terminals refuse."""
     return os.fsencode(path).decode(errors="replace")

@@ -14,7 +14,7 @@ _FENCE = re.compile(r"^-{3,}+[^\S\n]*+$", re.MULTILINE)
 
 
 def read(text: str) -> tuple[list[Field], str]:
-    """The fields in their order, repeated keys included, and the body."""
+    """Gives the fields in their order, repeated keys included, and the body."""
     header, body = split(text)
     fields = _read_header(header)
     for line in _restrictions_beyond(fields, stray := _stray_fields(body)):
@@ -26,7 +26,7 @@ def read(text: str) -> tuple[list[Field], str]:
 
 
 def read_optional(text: str) -> tuple[Fields, str]:
-    """For a skill, a command or a rule, which needs no frontmatter."""
+    """Reads a skill, a command or a rule, which needs no frontmatter."""
     try:
         header, body = split(text)
     except CatalogError:
@@ -96,13 +96,13 @@ def _merged(value: Data) -> list[Field]:
 
 
 def _restrictions_beyond(fields: list[Field], text: str) -> list[re.Match[str]]:
-    """The lines of `text` that restrict tools under a key that `fields` lacks."""
+    """Finds the lines of `text` that restrict tools under a key that `fields` lacks."""
     missing = RESTRICTIONS - {canonical(key) for key, _ in fields}
     return [line for line in lenient.KEY_LINE.finditer(text) if canonical(line["key"]) in missing]
 
 
 def _stray_fields(body: str) -> str:
-    """The part of the body that looks like frontmatter which a `---` too early has cut off."""
+    """Gives the start of the body if it looks like frontmatter that an early `---` has cut off."""
     before, *after = _FENCE.split(body, maxsplit=2)
     if not before and len(after) == 2:
         return after[0]

@@ -70,7 +70,7 @@ def _field_starts(header: str) -> list[re.Match[str]]:
 
 
 def _refuse_indented_restrictions(preamble: str, written: list[tuple[str, str]]) -> None:
-    """A `tools:` line that slipped to the right would otherwise pass for part of the field above."""
+    """Refuses an indented `tools:` line, which would otherwise pass for part of the field above."""
     missing = RESTRICTIONS - {canonical(key) for key, _ in written}
     # Under a key with a blank value or a block mark, indented lines are where they belong.
     above = [text for _, text in written if text.partition("\n")[0].strip(" \t|>+-")]
@@ -104,7 +104,7 @@ def _value(key: str, written: str) -> Data:
 
 
 def prose(key: str, written: str) -> str:
-    """A name or a description, in which `#`, `:` and brackets are usually just text."""
+    """Reads a name or a description, in which `#`, `:` and brackets are usually just text."""
     text = written.strip()
     if text.startswith(('"', "'", "|", ">")) and isinstance(value := strict.value_of(written), str):
         return value

@@ -17,7 +17,7 @@ _HOW_TO_SEARCH = ".\nTo search them all, give a few keywords in place of a name.
 def list_agents(
     agents: Sequence[Agent], available: Collection[str], size: int, tools_of: Callable[[Agent], Sequence[str]]
 ) -> str:
-    """`available` names the tools that a child has unless its file narrows them or adds its own."""
+    """Lists agents. A child has the `available` tools, unless its file narrows them or adds its own."""
     # Built-ins go first where not all fit, since a catalog has them last.
     crowded = len(agents) * _SHORTEST * 2 > size
     ordered = sorted(agents, key=lambda agent: crowded and not agent.builtin)
@@ -26,12 +26,12 @@ def list_agents(
 
 
 def find_agents(agents: Sequence[Agent], words: str) -> str:
-    """The reply to a name that no agent has."""
+    """Words the reply to a name that no agent has."""
     return search({agent.name: agent.description for agent in agents}, words)
 
 
 def listing(described: Mapping[str, str], size: int, tools: Mapping[str, str] | None = None) -> str:
-    """At most `size` characters: first descriptions are cut, then left out, and then names are."""
+    """Lists entries in `size` characters. To fit, it cuts descriptions, then drops them, then drops names."""
     heads = {name: (f"- {name}: ", tools[name] if tools else "") for name in described}
     room = size - sum(len(head) + len(tail) + 1 for head, tail in heads.values())
     share = min(_LONGEST, room // max(1, len(described)))
@@ -53,7 +53,7 @@ def listing(described: Mapping[str, str], size: int, tools: Mapping[str, str] | 
 
 
 def search(described: Mapping[str, str], words: str) -> str:
-    """The entries that best fit some words, or else a list of them all."""
+    """Lists the entries that best fit some words, or else all of them."""
     wanted = set(re.findall(r"[^\W_]{2,}", words[:200].lower()))
 
     def score(name: str) -> int:

@@ -8,14 +8,14 @@ ALIASES = ("sonnet", "opus", "haiku")
 
 
 class ModelChoice(NamedTuple):
-    """Either `model`, a spec such as `anthropic:sonnet`, or the `reason` for using the caller's."""
+    """It has either `model`, a spec such as `anthropic:sonnet`, or the `reason` for using the caller's."""
 
     model: str | None = None
     reason: str | None = None
 
 
 def choose_model(declared: str | None, *, anthropic: bool, agent_models: Mapping[str, str]) -> ModelChoice:
-    """`anthropic` says whether the caller is on Anthropic's own API."""
+    """Chooses a model for an agent. `anthropic` says whether the caller is on Anthropic's own API."""
     if not declared:
         return ModelChoice(reason="no model is declared")
     # Claude Code's `[1m]` picks a context size, and is no part of the model's id.

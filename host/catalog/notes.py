@@ -42,7 +42,7 @@ class Notes(NamedTuple):
 
 
 def read_notes(root: StrPath, may_read: MayRead = lambda _: True) -> Notes:
-    """The user's notes, then the project's from the top of its repository down to `root`.
+    """Reads the user's notes, then the project's from the top of its repository down to `root`.
 
     `may_read` is asked about each file's real path, so that no import gets round a rule against reading it.
     """
@@ -57,7 +57,7 @@ def read_notes(root: StrPath, may_read: MayRead = lambda _: True) -> Notes:
 
 
 def notes_below(root: Path, call: ToolCall, may_read: MayRead) -> Iterator[str]:
-    """The notes of each folder between `root` and the file that a call reads or edits, the highest first."""
+    """Reads the notes of each folder from `root` down to the file that a call reads or edits."""
     path = arguments_of(call).get("path") if call.name in ("read_file", *EDITING) else None
     if not isinstance(path, str):
         return
@@ -79,7 +79,7 @@ def notes_below(root: Path, call: ToolCall, may_read: MayRead) -> Iterator[str]:
 
 
 class _Reader:
-    """`top` is the folder that a file must not lead out of, and None for the user's own files."""
+    """Gathers notes. In each method, a file must not lead out of `top`, which is None for the user's own."""
 
     def __init__(self, may_read: MayRead) -> None:
         self.texts: dict[str, None] = {}
@@ -161,7 +161,7 @@ class _Reader:
 
 
 def _imports(text: str) -> Iterator[str]:
-    """Each `@path` that is not in code."""
+    """Finds each `@path` that is not in code."""
     fence = ""
     for line in text.split("\n"):
         mark = _FENCE.match(line)

@@ -7,7 +7,7 @@ from retinue.catalog.files import absolute, real_path
 
 
 def project_folders(root: Path) -> list[Path]:
-    """`root`, then each folder above it up to the top of its repository. Outside one, only `root`."""
+    """Lists `root` and each folder above it up to its repository's top. Outside one, it gives only `root`."""
     home = absolute("~")
     folders: list[Path] = []
     for folder in (root, *root.parents):

@@ -8,7 +8,7 @@ VARIABLE = re.compile(r"\$\{(\w+)(?::-([^${}]*))?\}")
 
 
 def servers_in(document: object) -> dict[str, Any]:
-    """The entries stand under `mcpServers`, or by themselves as plugins often write them."""
+    """Gives the entries, which stand under `mcpServers`, or by themselves as plugins often write them."""
     if isinstance(document, dict):
         if isinstance(servers := document.get("mcpServers"), dict):
             return servers

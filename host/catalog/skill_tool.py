@@ -23,7 +23,7 @@ _NOT_ITS_OWN = "it is hidden, or not in the skill's folder"
 def skill_tool(
     skills: Sequence[Skill], size: int = CHILD_SIZE, may_read: MayRead = lambda _: True
 ) -> Callable[..., str]:
-    """A function for `Tools`, whose description lists the skills in `size` characters."""
+    """Makes a function for `Tools`, whose description lists the skills in `size` characters."""
     by_name = {each.name: each for each in skills}
     described = {each.name: each.description for each in skills}
 

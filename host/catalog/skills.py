@@ -46,7 +46,7 @@ class Skill(msgspec.Struct, frozen=True, kw_only=True):
 class SkillSource(NamedTuple):
     """Where skills and commands are: beside an agents folder, or in a plugin.
 
-    One that `gives_way` is an untrusted project's, so what it holds replaces nothing on another source.
+    One that `gives_way` is an untrusted project's, so what it holds replaces nothing from another source.
     """
 
     skills: tuple[Path, ...]
@@ -58,7 +58,7 @@ class SkillSource(NamedTuple):
         return f"{self.plugin.name}:{name}" if self.plugin else name
 
     def skill_files(self) -> Iterator[tuple[str, Path]]:
-        """Names come from listings and are never joined to a path, so none can leave its folder."""
+        """Lists the skills. A name comes from a listing, so it can never lead out of its folder."""
         for place in filter(os.path.isdir, self.skills):
             # A manifest may name one skill's own folder.
             is_skill = self.plugin and place.name != "skills" and os.path.lexists(place / "SKILL.md")
@@ -95,7 +95,7 @@ def log_problem(path: Path, reason: str) -> None:
 
 
 def load_skill(name: str, agent: Agent, skill_sources: Sequence[SkillSource]) -> Skill:
-    """The agent's own plugin is searched first."""
+    """Finds and reads a skill. It looks in the agent's own plugin first."""
     plugin, _, bare_name = name.rpartition(":")
     sources = [each for each in skill_sources if not plugin or (each.plugin and each.plugin.name == plugin)]
     for source in sorted(sources, key=lambda each: not (each.plugin and each.plugin.source == agent.source)):

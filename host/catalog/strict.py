@@ -19,7 +19,7 @@ _ALIAS_BOMB = f"YAML aliases expand the frontmatter past the limit of {MAX_VALUE
 
 
 def compose(text: str, *, aliases: bool = True) -> yaml.Node | None:
-    """The document's tree, or None if it is not YAML."""
+    """Gives the document's tree, or None if it is not YAML."""
     import yaml
 
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -78,7 +78,7 @@ def is_mapping(node: yaml.Node) -> bool:
 
 
 def value_of(written: str) -> Data | None:
-    """What YAML makes of the text after one key's colon, or None if it is not one value."""
+    """Reads the text after one key's colon as YAML. It gives None if that is not one value."""
     root = compose(f"key: {written}\n", aliases=False)
     if root is None or len(root.value) != 1:
         return None

@@ -46,7 +46,7 @@ def our_name(written: str) -> str | None:
 
 
 def tool_of(rule: str) -> str | None:
-    """Our name for the tool in an entry with arguments."""
+    """Gives our name for the tool in an entry with arguments, such as `Bash(git diff:*)`."""
     parts = _RULE.fullmatch(rule)
     if parts is None:
         return None
@@ -60,7 +60,7 @@ def looks_like_a_list(text: str) -> bool:
 
 
 def entries(value: Data) -> list[str]:
-    """The entries of a tool list as they are written."""
+    """Splits a tool list into its entries, and leaves each as it was written."""
     found: list[str] = []
     for item in items(value):
         words = [word for word in split_outside_parentheses(item, " \t\u00a0") if word]
@@ -73,7 +73,7 @@ def entries(value: Data) -> list[str]:
 
 
 def read_lists(grants: Sequence[Data], denials: Sequence[Data], bind: Mapping[str, str]) -> ToolLists:
-    """Each sequence has one value for each time that its key is given one. All of them bind.
+    """Reads an agent's tool lists. A key that was written several times has several values, and all bind.
 
     `bind` gives, for a name in a file, a further tool that the name grants and denies.
     """
@@ -122,7 +122,7 @@ def read_lists(grants: Sequence[Data], denials: Sequence[Data], bind: Mapping[st
 
 
 def _read_grant(value: Data) -> tuple[list[str] | None, list[str], list[str]]:
-    """The tools granted (None for all), the unknown entries, and the entries that take a tool away."""
+    """Gives the tools granted (None for all), the unknown entries, and the entries that take a tool away."""
     excluded: list[str] = []
     if isinstance(value, dict) and value and None not in map(flag, value.values()):
         excluded = [name for name, switch in value.items() if not flag(switch)]
@@ -143,7 +143,7 @@ def _read_grant(value: Data) -> tuple[list[str] | None, list[str], list[str]]:
 
 
 def _read_denial(entry: str) -> tuple[list[str], list[str]]:
-    """The known tools that an entry denies, and its other words."""
+    """Gives the known tools that an entry denies, and its other words."""
     if entry == "*":
         return ["*"], []
     names: list[str] = []

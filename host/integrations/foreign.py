@@ -24,7 +24,7 @@ Send = Callable[["Reporter", str], Awaitable[str]]
 
 
 def start_foreign(send: Send, prompt: str, budget: Budget | None) -> Run:
-    """`send` gives the agent a message and returns its answer. A later message continues the talk."""
+    """Starts the run. `send` gives the agent a message in the same talk, and returns its answer."""
     return Run.start(lambda run: Reporter(run).run_to_end(send, prompt), budget=budget)
 
 
@@ -130,7 +130,7 @@ class Reporter:
         self._counted = self._counted and self._counted + charged
 
     def reader_of(self, meter: object) -> "Reporter | None":
-        """Agents may share a meter. The outermost reads it, so that nothing on it is charged twice."""
+        """Finds who reads a shared meter. The outermost agent does, so that nothing is charged twice."""
         outer = self._enclosing.reader_of(meter) if self._enclosing else None
         return outer or (self if meter is not None and meter is self._meter else None)
 
@@ -143,7 +143,7 @@ def awaits_approval(tools: Iterable[str]) -> RuntimeError:
 
 
 def as_text(output: object) -> str:
-    """A structured answer becomes JSON."""
+    """Makes text of an answer. A structured one becomes JSON."""
     if output is None or isinstance(output, str):
         return output or ""
     try:
@@ -157,7 +157,7 @@ def _plain(value: Any) -> Any:
 
 
 def priced(spent: Spent, model: str, provider: str, *, cached_for_an_hour: int | None = None) -> Spent:
-    """With the list price, if the provider lists the model. Cache writes that last an hour cost more."""
+    """Adds the list price, if the provider lists the model. Cache writes that last an hour cost more."""
     from genai_prices import Usage, calc_price
 
     try:

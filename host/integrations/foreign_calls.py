@@ -25,7 +25,7 @@ def calling(run: RunCore) -> Iterator[None]:
 
 
 async def execute(run: RunCore | None, provider: Provider, calls: Sequence[ToolCall]) -> list[ToolResult]:
-    """Between the run's hooks, and under its tree's rules. It needs a task of its own."""
+    """Runs calls between the run's hooks, and under its tree's rules. It needs a task of its own."""
     if run is None:
         return await execute_safely(provider, calls)
     if guard := run.shared.guard:

@@ -68,7 +68,7 @@ class _Reporting(RunHooks[Any]):
 
 
 def _failed(context: _Context, tool: Tool, result: object) -> bool:
-    """The SDK turns a tool's exception into a result. Only its wording, and the call's span, tell."""
+    """Whether a tool raised. The SDK makes a result of that, so only its wording and its span tell."""
     if (span := get_current_span()) and span.span_data.type == "function" and span.error:
         return True
     wordings = [default_tool_error_function(context, Exception())]

@@ -123,7 +123,7 @@ class _AgentSpan:
                 self.ending = event
 
     def end(self, outcome: str) -> None:
-        """A run does not wait for what it stops, so whatever is still open under it ends here."""
+        """Ends the span and all that is open under it, since a run does not wait for what it stops."""
         if self.over:
             return
         self.over = True
@@ -209,6 +209,6 @@ def _end(span: Span) -> None:
 
 
 def _figures(spent: p.Spent | None, fields: dict[str, str]) -> dict[str, Any]:
-    """A figure that nobody reported is left out."""
+    """Gives a span's attributes for a spend. A figure that nobody reported is left out."""
     figures = {attribute: getattr(spent, field, None) for attribute, field in fields.items()}
     return {attribute: figure for attribute, figure in figures.items() if figure is not None}

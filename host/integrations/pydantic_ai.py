@@ -149,7 +149,7 @@ class ProviderToolset(AbstractToolset[Any]):
         return [result.content, *files]
 
     async def _execute(self, calls: list[ToolCall]) -> list[ToolResult]:
-        """Pydantic AI starts a turn's calls as a task each. They go down as the one batch that they are."""
+        """Runs a turn's calls as one batch, though Pydantic AI starts each as a task."""
         await asyncio.sleep(0)
         self._gathering = None
         if current_core() is None:

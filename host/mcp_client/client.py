@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 
 
 class McpTools:
-    """Connected inside `async with`. `servers` has the form of `mcpServers` in a `.mcp.json`.
+    """The tools of MCP servers, inside `async with`. `servers` is like `mcpServers` in a `.mcp.json`.
 
     A server's questions go to `on_elicit`, one at a time. With `ask_parent`, those that a child's call
     caused go to its parent's model instead. `timeout` is for a server's silence during a call, in seconds.
-    With `on_left_out`, a server that cannot be used is no error: it is left out, and that gets a line
-    which says why. It gets one for each tool that is left out, too.
+    With `on_left_out`, a server that cannot be used is no error: it is left out, and the function is
+    called with a line that says why. So it is for each tool that is left out.
     """
 
     def __init__(
@@ -156,7 +156,7 @@ class McpTools:
             return ToolResult(call.id, wording.not_run(str(error)), True)
 
     def _connection(self, prefix: str) -> "Connection":
-        """A lost connection is replaced when it is next needed."""
+        """Gives a server's connection, which is a new one if the last was lost."""
         from retinue.mcp_client.connection import Connection
 
         old = self._connections.get(prefix)

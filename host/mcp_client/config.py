@@ -46,7 +46,7 @@ def read_servers(path: str | os.PathLike[str]) -> Mapping[str, Any]:
 
 
 def check_server(entry: Any) -> ServerConfig | None:
-    """The entry with its variables filled in, or None if it is disabled."""
+    """Gives the entry with its variables filled in, or None if it is disabled."""
     try:
         raw = msgspec.convert(entry, ServerConfig)
     except msgspec.ValidationError as error:

@@ -73,13 +73,13 @@ class Connection:
         self._closing.set()
 
     def kill(self) -> None:
-        """After `close`, when there is no time to let the server leave by itself."""
+        """Ends the server after `close`, when there is no time to let it leave by itself."""
         if self._process:
             self._process.kill()
         self._starting.cancel()
 
     async def refresh_tools(self, timeout: float) -> None:
-        """A server that cannot say keeps the tools that it had."""
+        """Lists the tools again if they have changed. A server that cannot say keeps those that it had."""
         async with self._listing:
             if self._tools_changed and self.usable and self._client:
                 try:
@@ -197,7 +197,7 @@ class Connection:
         )
 
     async def _sift_tools(self, message: Any, call_next: Any) -> dict[str, Any]:
-        """The SDK would refuse a whole list for one faulty tool."""
+        """Takes faulty tools out of a list, since the SDK would refuse the whole list for one of them."""
         result: dict[str, Any] = await call_next(message)
         if message.method == "tools/list":
             result, left_out = usable_tools(result, message.context.protocol_version)

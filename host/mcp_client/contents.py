@@ -14,7 +14,7 @@ from retinue.protocol.text import one_line
 
 
 def usable_tools(page: dict[str, Any], version: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """A page of `tools/list` without the tools that cannot be called, and why each of those cannot."""
+    """Gives a page of `tools/list` without the tools that cannot be called, and the reason for each."""
     if not isinstance(page.get("tools"), list):
         return page, {}
     kept, left_out = [], {}
@@ -70,7 +70,7 @@ def contents_of(result: types.CallToolResult) -> tuple[str, tuple[Attachment, ..
 
 
 def _is_said(structured: object, parts: list[str]) -> bool:
-    """Most servers repeat it as text: whole, or the one value that it wraps, or a block for each item."""
+    """Whether the text repeats the structured result: whole, as the one value in it, or item by item."""
     values = [_parsed(part) for part in parts]
     forms = [structured]
     if isinstance(structured, dict) and len(structured) == 1:

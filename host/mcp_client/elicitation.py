@@ -57,7 +57,7 @@ class Call:
 
     @contextmanager
     def asking(self) -> Iterator[None]:
-        """Others may use the server meanwhile: the parent might need it to find the answer."""
+        """Frees the server for others during a question, since the parent might need it for the answer."""
         wait = waiting()
         self.context.run(wait.__enter__)
         self.questions += 1
@@ -83,7 +83,7 @@ class Answerer:
         self._person = asyncio.Lock()
 
     async def answer(self, question: Elicitation, suspects: Sequence[Call]) -> QuestionOutcome:
-        """`suspects` are the calls that may have caused it. It is withdrawn once they have all ended."""
+        """Gets an answer. The question is withdrawn once all calls that may have caused it have ended."""
         one_run = len({call.run for call in suspects}) == 1
         context = suspects[0].context.copy() if one_run else contextvars.Context()
         try:

@@ -17,7 +17,7 @@ def prefix_of(server: str) -> str:
 
 
 def public_names(prefix: str, tools: Iterable[str]) -> dict[str, str]:
-    """By the server's own names. A name that needs no change always keeps itself."""
+    """Maps the server's own names to ours. A name that needs no change is never changed."""
     names = {tool: prefix + re.sub(r"[^A-Za-z0-9_-]", "_", tool) for tool in tools}
     taken: set[str] = set()
     for tool in sorted(names, key=lambda tool: (names[tool] != prefix + tool, tool)):

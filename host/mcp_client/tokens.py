@@ -28,7 +28,7 @@ def without_tokens(text: str, config: ServerConfig) -> str:
 
 
 def _clean(record: logging.LogRecord) -> bool:
-    """The SDK logs tracebacks that hold whole addresses, and Python prints those on stderr by default."""
+    """Takes addresses out of the SDK's logged tracebacks, which Python prints on stderr by default."""
     cause = f": {describe(record.exc_info[1])}" if record.exc_info and record.exc_info[1] else ""
     record.msg, record.args, record.exc_info = without_addresses(record.getMessage() + cause), (), None
     return True

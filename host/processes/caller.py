@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 
 class Caller:
-    """The files that it opens stay open until `close`."""
+    """One stopped process. The files that are opened for it stay open until `close`."""
 
     def __init__(self, listener: int, id: int, pid: int) -> None:
         self._listener, self._id, self.pid = listener, id, pid
@@ -52,7 +52,7 @@ class Caller:
         fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, result, -error, 0))
 
     def hand_over(self, file: int, flags: int) -> None:
-        """The open file becomes the call's result. Ours is closed first, or it could not be run at once."""
+        """Makes the open file the call's result. Ours is closed first, or it could not be run at once."""
         request = bytearray(struct.pack("QIIII", self._id, 0, file, 0, flags & os.O_CLOEXEC))
         number = fcntl.ioctl(self._listener, _SEND_FILE, request)
         self.close()
@@ -82,13 +82,13 @@ class Caller:
         os.umask(int(self._status("Umask")[0], 8))
 
     def terminal(self) -> Place:
-        """What /dev/tty stands for."""
+        """Finds the device that /dev/tty stands for."""
         if not (device := int(self._about("stat").rpartition(")")[2].split()[4])):
             raise OSError(errno.ENXIO, "no terminal")
         return self.find(HERE, f"/dev/pts/{os.minor(device)}")
 
     def find(self, at: int, path: str, follows: bool = False) -> Place:
-        """Goes name by name, since the kernel would start a link's target at our root, not the caller's."""
+        """Resolves a path name by name, since the kernel would start a link's target at our own root."""
         at = ctypes.c_int(at).value
         start = "root" if path.startswith("/") else "cwd" if at == HERE else f"fd/{at}"
         folder = self.hold(f"/proc/{self.pid}/{start}", os.O_PATH)
@@ -144,5 +144,5 @@ class Caller:
 
 
 def _path_of(file: int) -> str:
-    """As it is in the sandbox."""
+    """Gives an open file's path, as it is in the sandbox."""
     return os.readlink(f"/proc/self/fd/{file}")

@@ -44,12 +44,10 @@ def environment(passed: Collection[str] = ()) -> dict[str, str]:
 
 
 def without_secrets(text: str, variables: Mapping[str, str]) -> str:
-    """For what a program printed, since it may have come by one of these in another way."""
-    values = (value for name, value in variables.items() if looks_secret(name, value))
-    # A variable such as SSH_AUTH_SOCK only says where the secret is.
-    return Secrets(*(each for each in values if not os.path.exists(each)), shortest=_SHORTEST_SECRET).clean(
-        text
-    )
+    """Cleans what a program printed, since it may have come by one of these values in another way."""
+    # A variable that holds a path, such as SSH_AUTH_SOCK, only says where the secret is.
+    values = (v for name, v in variables.items() if looks_secret(name, v) and not os.path.exists(v))
+    return Secrets(*values, shortest=_SHORTEST_SECRET).clean(text)
 
 
 @lru_cache(maxsize=1024)

@@ -42,9 +42,9 @@ _CONDITIONS = {
 def start_behind_gate(
     terms: Terms, words: Sequence[str], start: Callable[..., subprocess.Popen[bytes]]
 ) -> subprocess.Popen[bytes]:
-    """A filter binds the thread that sets it and what that starts, so this takes a thread for the purpose.
+    """Starts it from a thread of its own, since a filter binds the thread that sets it and what that starts.
 
-    Bubblewrap gets a second filter, which allows all. It sets that last, which shows that its work is done.
+    Bubblewrap gets a second filter, which allows all. When it sets that, we know that its set-up is over.
     """
     with ThreadPoolExecutor(1) as thread, open(os.memfd_create("filter"), "w+b") as second:
         second.write(struct.pack("HBBI", *_ALLOW))
@@ -60,7 +60,7 @@ def start_behind_gate(
 
 @cache
 def _gatekeeper_of(user: int) -> Helper:
-    """A daemon that has given up root must not have its commands served by root."""
+    """Gives each user a gatekeeper, so that root does not serve a daemon that has given up root."""
     return Helper(gatekeeper.__name__)
 
 
@@ -77,7 +77,7 @@ def _set_filter() -> int:
 
 
 def _filter(architecture: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each step has an operation, how many steps to skip if it holds and if not, and a value."""
+    """Lists the filter's steps: an operation, how many steps to skip if it holds and if not, and a value."""
     yield from [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), _FAIL]  # 32-bit calls have other numbers
     yield from [(_LOAD, 0, 0, 0), (_IF_ABOVE, 0, 1, _NEWEST_CALL), _FAIL, (_IF_EQUAL, 0, 1, _CLONE3), _FAIL]
     for number, (name, _) in gatekeeper.CALLS.items():

@@ -38,7 +38,7 @@ _PLAIN_GIT_CONFIG = re.compile(
 
 
 class _Command:
-    """The methods that are named after system calls take the arguments in the caller's registers."""
+    """Serves one command. Each method named after a system call takes that call's raw arguments."""
 
     _caller: Caller  # the process that is being served
 
@@ -121,7 +121,10 @@ class _Command:
         self._do("linkat", old.folder, old.name, new.folder, new.name, _FOLLOW if old.folder == HERE else 0)
 
     def bind(self, _: int, address: int, size: int, *__: int) -> None:
-        """Only the caller can bind its socket. All that it could gain by a race is a name for that."""
+        """Checks the path, and lets the call go on, since only the caller can bind its own socket.
+
+        All that it could gain by a race is a guarded name for that socket.
+        """
         given = self._caller.read(address, min(size & 0xFFFF, 110))
         path = os.fsdecode(given[2:].partition(b"\0")[0])
         if given[:2] == struct.pack("H", socket.AF_UNIX) and path:
@@ -183,7 +186,7 @@ class _Command:
             self._check(place, place.mode)
 
     def _check_contents(self, parent: int, name: bytes, old: str, new: str) -> None:
-        """A folder may move if all in it is guarded in the new place just as in the old."""
+        """Refuses to move a folder unless all in it is guarded in the new place just as in the old."""
         folder = os.open(name.rstrip(b"/"), os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
         try:
             for each in os.listdir(folder):
@@ -197,7 +200,7 @@ class _Command:
             os.close(folder)
 
     def _is_of_new_repository(self, place: Place) -> bool:
-        """Whether it is, and then the command may also replace and remove it."""
+        """Whether it is a file of a repository that the command made, and may replace and remove."""
         if not place.mode and (match := _OF_NEW_REPOSITORY.fullmatch(place.path)):
             levels = [self._terms.level(path, stat.S_IFDIR) for path in (match[1], place.path)]
             if levels == [FREE, PROTECTED]:
@@ -205,7 +208,7 @@ class _Command:
         return place.path in self._made
 
     def _put_git_config(self, old: Place, new: Place) -> None:
-        """It is copied and not moved, since the command may still have it open for writing."""
+        """Copies the file in place of moving it, since the command may still have it open for writing."""
         self._check(old, old.mode)
         self._check_removal(old)
         text = os.read(self._caller.hold(old.name, os.O_NOFOLLOW | os.O_NONBLOCK, old.folder), 2**20)

@@ -22,7 +22,7 @@ if not os.fork():
 
 
 class Helper:
-    """The module's `main` gets a socket to `receive` from. It may use the standard library only.
+    """Runs a module's `main`, with a socket to `receive` from. It may use the standard library only.
 
     It is started on first use, and again if someone has ended it.
     """
@@ -34,7 +34,7 @@ class Helper:
         os.register_at_fork(after_in_child=self._forget_parent)
 
     def send(self, text: Callable[[], str], *files: int) -> None:
-        """The text is made in its turn, so that the latest message has the latest news."""
+        """Sends a message. `text` is called in its turn, so that the latest message has the latest news."""
         with self._lock, open(os.memfd_create("message"), "w+b") as message:
             message.write(text().encode())
             message.seek(0)
@@ -64,14 +64,14 @@ class Helper:
             return ours.dup()
 
     def _forget_parent(self) -> None:
-        """A forked child that kept the socket would hide its parent's death."""
+        """Closes the socket in a forked child, which would otherwise hide its parent's death."""
         if self._socket is not None:
             self._socket.close()
         self._socket, self._lock = None, threading.Lock()
 
 
 def receive(parent: socket.socket) -> tuple[bytes, list[int]] | None:
-    """A message's text and files, or `None` once the parent has died. The text travels in a file too."""
+    """Gives a message's text and files, or `None` once the parent has died."""
     if not (files := socket.recv_fds(parent, 1, 2)[1]):
         return None
     with open(files[0], "rb") as text:

@@ -13,13 +13,13 @@ _TRIAL = "--unshare-net --ro-bind / / --dev /dev --proc /proc --perms 0700 --tmp
 
 
 def launcher() -> tuple[str, ...]:
-    """The first words of a command line that makes a sandbox here. It is empty if none can be made."""
+    """Gives the first words of a command line that makes a sandbox here, or none if none can be made."""
     return _working_launcher(os.environ.get("PATH", os.defpath)) if os.name == "posix" else ()
 
 
 @lru_cache(maxsize=8)
 def _working_launcher(path: str) -> tuple[str, ...]:
-    """Each is tried once, since a container or a security module may forbid what is installed."""
+    """Tries each launcher once, since a container or a security module may forbid what is installed."""
     from retinue.processes.running import Job, capture
     from retinue.processes.terms import Terms  # these need POSIX
 

@@ -12,7 +12,7 @@ FREE, PROTECTED, FROZEN, HIDDEN = range(4)
 class Terms(NamedTuple):
     """All paths are real, and those in `named` and `links` are casefolded."""
 
-    # The writable folders. Each has what stands for it before a protected name, and how deep one counts.
+    # By writable folder: the label that replaces it when names are matched, and how deep a match counts.
     tops: dict[str, tuple[str, int]]
     protected: str  # a regular expression for those names
     patterns: list[tuple[str, int]]  # regular expressions for whole paths, and how strictly each is guarded
@@ -22,17 +22,15 @@ class Terms(NamedTuple):
     overrides_modes: bool = False
 
     def top_of(self, path: str) -> str:
-        """The nearest writable folder that holds the path, if any does."""
+        """Gives the nearest writable folder that holds the path, or "" if none does."""
         return max((top for top in self.tops if is_within(path, top)), key=len, default="")
 
     def level(self, path: str, mode: int) -> int:
-        """How strictly a file of this mode is guarded at this path."""
+        """Says how strictly a file of this mode is guarded at this path."""
         if not (top := self.top_of(path)):
             return FREE
-        if path.lower().endswith("/.git") and not stat.S_ISDIR(
-            mode
-        ):  # it could point git at any configuration
-            path += "/config"
+        if path.lower().endswith("/.git") and not stat.S_ISDIR(mode):
+            path += "/config"  # a `.git` that is no folder could point git at any configuration
         levels = [level for pattern, level in self.patterns if re.match(pattern, path)]
         if stat.S_ISLNK(mode) and path.casefold() in self.links:
             levels.append(FROZEN)

@@ -17,7 +17,7 @@ GRACE_SECONDS = 1.0
 
 
 def end(find_alive: Callable[[], set[int]]) -> None:
-    """A negative id stands for a group. SIGTERM comes first, so that git can remove its lock files."""
+    """Ends processes, and groups by negative ids. SIGTERM comes first, so git can remove its locks."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         signalled: set[int] = set()
         deadline, pause = time.monotonic() + GRACE_SECONDS, 0.0005
@@ -32,14 +32,14 @@ def end(find_alive: Callable[[], set[int]]) -> None:
 
 
 def groups_in(sessions: Collection[int]) -> set[int]:
-    """Their ids, negated. Zombies do not count, since in a container they linger."""
+    """Gives the negated ids of these sessions' groups. Zombies do not count: in a container they linger."""
     members = (pid for pid, session in _processes() if session in sessions)
     facts = (_read(pid, "stat").rpartition(b")")[2].split() for pid in members)
     return {-int(each[2]) for each in facts if each and each[0] != b"Z" and int(each[2]) > 1}
 
 
 def _processes() -> Iterator[tuple[int, int]]:
-    """Each one's id and session."""
+    """Lists each process's id and session."""
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         try:
             yield pid, os.getsid(pid)

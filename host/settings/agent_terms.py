@@ -33,7 +33,7 @@ def read_terms(agent: Agent, root: Path, project: Path, bind: Mapping[str, str])
 
 
 def wanted_by(agent: Agent, terms: AgentTerms) -> Iterator[str]:
-    """All in its file that needs trust, in words for a person."""
+    """Lists all in an agent's file that needs trust, in words for a person."""
     yield from (str(hook) for hook in terms.hooks if not hook.absent)
     if agent.setup.own_servers:
         yield starts(agent.setup.own_servers)

@@ -43,9 +43,9 @@ class _OfRun:
 
 
 class CommandHooks:
-    """`of_agents` has further hooks by agent type, and under "" for the root.
+    """Runs command hooks. `of_agents` has further hooks by agent type, and under "" for the root.
 
-    Those about calls also bind that agent's descendants.
+    An agent's hooks about calls also bind its descendants.
     """
 
     def __init__(
@@ -172,7 +172,7 @@ class CommandHooks:
 
 
 def _refusal(reply: Reply) -> Deny | None:
-    """A hook that gave no verdict has not passed what it guards."""
+    """Refuses if the hook did, and also if it gave no verdict, since it has not passed what it guards."""
     reason = reply.halts or reply.blocks or (reply.failure and wording.FAILED.format(reply.failure))
     return Deny(reason) if reason else None
 

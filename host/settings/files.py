@@ -75,7 +75,7 @@ def reading(path: Path | str, warn: Warn) -> Iterator[Warn]:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """It is empty if there is no such file."""
+    """Reads a JSON object, which is empty if there is no such file."""
     text = read_text(path) if os.path.lexists(path) else ""
     document = json.loads(text, object_pairs_hook=_without_repeats) if text.strip() else {}
     return msgspec.convert(document, dict[str, Any])
@@ -111,7 +111,7 @@ def _interpret(path: Path, keys: Keys, root: Path, project: Path, warn: Warn) ->
 
 
 def _variables(written: dict[str, Any], warn: Warn) -> dict[str, str]:
-    """Those that steer Claude Code and its model may hold its key, and are not handed to commands."""
+    """Gives the variables for commands. Those that steer Claude Code may hold its key, so are left out."""
     values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in written.items()}
     for name, value in values.items():
         if not name or "=" in name or "\0" in name + value:
@@ -130,7 +130,7 @@ def _by_canonical_key(section: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON keeps the last of two keys, which would drop the first one's rules."""
+    """Refuses a repeated key. JSON keeps the last of two, which would drop the first one's rules."""
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1 and canonical(key) not in _COMMENTS:
             raise ValueError(f"the key {key!r} is written twice")

@@ -31,7 +31,7 @@ class _Group(msgspec.Struct, frozen=True):
 
 
 class CommandHook(NamedTuple):
-    """With `args` the command runs without a shell. `calls` denies the calls that the hook is for.
+    """One hook. With `args` it runs without a shell. It is only for the calls that `calls` denies.
 
     `absent` says why the hook cannot be run, if it cannot. The calls that it would have seen then ask.
     """
@@ -63,7 +63,7 @@ class CommandHook(NamedTuple):
 def read_hooks(
     written: Any, project: Path, warn: Warn, plugin: Path | None = None, stop: str = "Stop"
 ) -> list[CommandHook]:
-    """`stop` is the event that `Stop` stands for."""
+    """Reads a `hooks` block. `stop` is the event that `Stop` stands for in it."""
     known = {event.lower(): event for event in EVENTS} | {"stop": stop}
     hooks = []
     try:

@@ -40,7 +40,7 @@ def readable_grants(entries: Iterable[str], warn: Warn) -> list[str]:
 
 
 def readable_restrictions(entries: Iterable[str], warn: Warn) -> list[str]:
-    """A rule whose argument cannot be read restricts its whole tool."""
+    """Reads deny or ask rules. One whose argument cannot be read restricts its whole tool."""
     rules = []
     for rule in (rule for entry in entries for rule in split_rules(entry) if rule):
         tool = rule.partition("(")[0]
@@ -57,14 +57,14 @@ def readable_restrictions(entries: Iterable[str], warn: Warn) -> list[str]:
 
 
 def mode_rules(mode: str, warn: Warn) -> Rules | None:
-    """The limit that a permission mode sets. No mode widens."""
+    """Gives the limit that a permission mode sets. No mode allows more than the rules do."""
     if canonical(mode) not in (*_MODE_LIMITS, *_OTHER_MODES):
         warn(f"the permission mode {mode!r} is unknown, and has no effect")
     return _MODE_LIMITS.get(canonical(mode))
 
 
 def agent_limit(setup: Setup, root: Path, project: Path, warn: Warn) -> Rules | None:
-    """What an agent's file holds it to, for `Rules.narrowed`."""
+    """Gives the rules that an agent's file holds it to, for `Rules.narrowed`."""
     mode = mode_rules(setup.permission_mode or "", warn)
     if not (setup.only or setup.never or setup.permission):
         return mode
@@ -80,7 +80,10 @@ def agent_limit(setup: Setup, root: Path, project: Path, warn: Warn) -> Rules | 
 
 
 def _opencode_rules(written: object, root: Path, warn: Warn) -> Rules:
-    """In opencode the last pattern that fits wins. Here `*` is the fallback, and else the strictest wins."""
+    """Reads opencode's `permission` block.
+
+    In opencode the last pattern that fits wins. Here the strictest does, and `*` is the fallback.
+    """
     try:
         block: _Block = msgspec.convert(written, _Block)
     except msgspec.ValidationError as error:

@@ -1,4 +1,4 @@
-"""What plugins bring beside their Markdown: hooks and MCP servers. And where installed plugins are."""
+"""Finding installed plugins, and reading the hooks and MCP servers that plugins bring."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 def read_parts(plugins: Iterable[Plugin], project: Path, warn: Warn) -> Iterator[Part]:
-    """A file that cannot be read draws a warning, since the rest of its plugin loads without it."""
+    """Reads them all. An unreadable file draws a warning, since the rest of its plugin loads without it."""
     for plugin in plugins:
         for source in (*plugin.hooks, *plugin.servers):
             try:
@@ -62,7 +62,7 @@ class _Installed(msgspec.Struct):
 
 
 def installed_plugins(project: Path, warn: Warn) -> dict[str, Path]:
-    """The folders of those that Claude Code has installed, by `name@marketplace`."""
+    """Gives the folders of the plugins that Claude Code has installed, by `name@marketplace`."""
     try:
         with reading(file := claude_folder() / "plugins/installed_plugins.json", warn):
             listed = msgspec.convert(read_object(file), _Installed).plugins
@@ -74,7 +74,7 @@ def installed_plugins(project: Path, warn: Warn) -> dict[str, Path]:
 
 
 def _best(installs: list[_Install] | _Install, project: Path) -> str:
-    """The folder of the project's own install, or else of the user's, or else of another project's."""
+    """Gives the folder of the project's own install, or else of the user's, or else of another project's."""
 
     def rank(install: _Install) -> int:
         return 1 if not install.project_path else 0 if real_path(Path(install.project_path)) == project else 2

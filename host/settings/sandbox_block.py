@@ -40,7 +40,7 @@ class Block(NamedTuple):
     denials: tuple[str, ...] = ()
 
     def wishes(self) -> Iterator[str]:
-        """All in it that needs trust, in words for a person."""
+        """Lists all in it that needs trust, in words for a person."""
         written = self.written
         if written.enabled is False:
             yield "turns the sandbox off"
@@ -76,7 +76,10 @@ def read_block(given: Any, project: Path, warn: Callable[[str], object]) -> Bloc
 
 
 def under_blocks(given: Shell, every: Sequence[Block], counted: Sequence[Block]) -> Shell:
-    """What any block restricts binds. Only the `counted` ones widen, and a later one overrides an earlier."""
+    """Applies the settings' sandbox blocks to `given`.
+
+    What any block restricts binds. Only the `counted` ones can allow more, and there a later one wins.
+    """
     if given.sandbox is None:
         return given
     binding, trusted = [block.written for block in every], [block.written for block in counted]

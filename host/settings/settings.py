@@ -98,11 +98,11 @@ class Settings:
         return self.trusted or not needs_trust(agent, self.root)
 
     def trusts_skill(self, skill: Skill) -> bool:
-        """By a link, a project could have any Markdown file of the user's sent to a model."""
+        """Whether a skill may be read. By a link, a project could send any Markdown file to a model."""
         return self.trusted or not leaves_project(skill.file, self.root)
 
     def question(self) -> str | None:
-        """What to show a person before asking for their trust, if it is wanted."""
+        """Gives what to show a person before asking for their trust, or None if it is not needed."""
         return None if self.trusted else self._trust.summary()
 
     def remember_trust(self) -> None:
@@ -128,22 +128,22 @@ class Settings:
 
     @property
     def catalog(self) -> Catalog:
-        """With the plugins that are enabled, and in the order that the project's trust allows."""
+        """Gives the catalog with the enabled plugins, in the order that the project's trust allows."""
         return self._catalogs[self.trusted]
 
     @property
     def model(self) -> str:
-        """As a spec, in which a bare name is one of Claude's. It is empty if no file that counts has one."""
+        """Gives the model's spec, or "" if no file that counts has one. A bare name is one of Claude's."""
         name = next(filter(None, (file.keys.model.strip() for file in reversed(self._counted()))), "default")
         name = name.removesuffix("[1m]")
         return "" if name == "default" else name if ":" in name else f"anthropic:{name}"
 
     def given_rules(self, allow: Iterable[str], deny: Iterable[str]) -> Rules:
-        """The application's own, read as those of the files are."""
+        """Reads the application's own rules in the way that those of the files are read."""
         return Rules(allow, deny, root=self.root, project=self.project).binding(self._bind)
 
     def rules(self, given: Rules | None = None) -> Rules:
-        """Those of the files, together with the application's own."""
+        """Gives the rules of the files, together with the application's own."""
         # Apart from the grants, so that an `ask` rule beats an `allow` rule, as in Claude Code.
         layers = [file.restrictions for file in self._files]
         layers += [Rules(file.allow, root=self.root, project=file.project) for file in self._counted()]
@@ -155,7 +155,7 @@ class Settings:
         return rules if self.trusts_git or rules.judge(_ANY_COMMAND).verdict == "allow" else rules | _GIT_ASKS
 
     def shell(self, given: Shell) -> Shell:
-        """The terms on which commands run."""
+        """Gives the terms on which commands run."""
         blocks = [file.sandbox for file in self._files], [file.sandbox for file in self._counted()]
         return under_blocks(given, *blocks)._replace(variables=self._variables())
 
@@ -166,7 +166,7 @@ class Settings:
     def hooks(
         self, folder_of: FolderOf | None = None, main: str = "", passed: Sequence[str] = ()
     ) -> Hooks | None:
-        """For a whole tree, whose root is the agent `main`. `folder_of(run)` is where an agent works.
+        """Makes the hooks of a tree whose root is the agent `main`. An agent works in `folder_of(run)`.
 
         The hooks get the variables that are `passed`, although those look like secrets.
         """
@@ -196,14 +196,14 @@ class Settings:
         ).as_hooks()
 
     def mcp_servers(self) -> dict[str, Any]:
-        """The entries of the plugins' `.mcp.json` and of the project's, as far as they are trusted."""
+        """Gives the entries of the plugins' `.mcp.json` and the project's, as far as they are trusted."""
         parts = (p for p in self._parts if self._is_users(p) or (self.trusted and self._is_projects(p)))
         servers = {name: entry for part in parts for name, entry in part.servers.items()}
         servers |= self._servers if self.trusted else {}
         return {name: with_variables(entry, self._variables()) for name, entry in servers.items()}
 
     def limit(self, agent: Agent) -> Rules | None:
-        """For `Rules.narrowed`. Raises `SettingsError` if what the file restricts cannot be read."""
+        """Gives the rules that an agent's file holds it to. Unreadable ones raise `SettingsError`."""
         terms = self._known_terms(agent)
         if terms.refusal:
             raise SettingsError(terms.refusal)
@@ -218,7 +218,7 @@ class Settings:
         return self._terms.get(id(agent)) or read_terms(agent, self.root, self.project, self._bind)
 
     def _counted(self) -> list[SettingsFile]:
-        """The weakest comes first."""
+        """Lists the files whose grants count, with the weakest first."""
         return self._files if self.trusted else self._users + self._given
 
     def _variables(self) -> dict[str, str]:
@@ -263,7 +263,7 @@ class Settings:
         return {name: servers[name] for name in servers if name not in off}
 
     def _programs(self) -> Iterator[Wish]:
-        """Whatever any file would have run, be it the user's or the project's."""
+        """Lists all that any file would have run, be it the user's or the project's."""
         folders = (self.root, self.project)
         for file in self._files:
             hooks = (hook for hook in file.hooks if not hook.absent)
@@ -316,5 +316,5 @@ def _enabled(files: Iterable[SettingsFile]) -> list[str]:
 
 
 def _absent(hooks: Iterable[CommandHook]) -> list[CommandHook]:
-    """An untrusted hook does not run. What it would have checked does not go unchecked for that."""
+    """Marks untrusted hooks as unable to run, so that the calls which they would have checked ask instead."""
     return [hook._replace(absent=hook.absent or _NOT_TRUSTED) for hook in hooks if hook.event == "PreToolUse"]

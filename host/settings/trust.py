@@ -29,7 +29,7 @@ def trust_folder() -> Path:
 
 
 class Trust:
-    """The digest is taken once, so that what is remembered is what was shown."""
+    """A project's wishes, and whether the user has agreed. What is remembered is exactly what was shown."""
 
     def __init__(self, project: Path, wishes: Sequence[Wish]) -> None:
         self._project, self._wishes = project, wishes
@@ -44,7 +44,7 @@ class Trust:
         self._marker.write_text(f"{self.summary()}\n", encoding="utf-8")
 
     def summary(self) -> str:
-        """Nothing is cut short, and nothing in it can move a terminal's cursor."""
+        """Words the wishes for a person. Nothing is cut short, and nothing can move a terminal's cursor."""
         lines, last = [f"The project in {self._project} asks for your trust."], None
         for file, text, _ in self._wishes:
             if file != last:
@@ -55,7 +55,7 @@ class Trust:
 
 
 def scripts_named(wish: Wish) -> Iterator[Path]:
-    """Also those that do not exist yet. A log or a database that a command names runs nothing."""
+    """Finds the scripts that a wish names, even those that do not exist yet."""
     names = {os.path.expanduser(name) for name in _PATH.findall(_in_plain_paths(wish.text))}
     for path in sorted({Path(os.path.abspath(folder / name)) for folder in wish.folders for name in names}):
         if path.suffix in _SCRIPT_SUFFIXES or (os.path.isfile(path) and os.access(path, os.X_OK)):

@@ -102,7 +102,7 @@ class StoreConformance:
     """Subclass it under a name that starts with `Test`, and define `make_store`."""
 
     def make_store(self) -> Store:
-        """An empty store. Each test makes one, and closes it."""
+        """Make an empty store. Each test calls this, and closes the store."""
         raise NotImplementedError
 
     @_on_a_new_store

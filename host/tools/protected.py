@@ -19,7 +19,7 @@ PROTECTED_NAME = re.compile(rf"(?is)(\A|/)({'|'.join(map(re.escape, NAMES))}|{_I
 
 
 def is_protected(path: str, root: str, further: Iterable[str]) -> bool:
-    """Also by way of a link, whichever end of it has the protected name."""
+    """Whether a path is protected, also by way of a link, whichever end has the protected name."""
     named, real = os.path.normpath(os.path.join(root, path)), os.path.realpath(os.path.join(root, path))
     if any(PROTECTED_NAME.search(os.path.relpath(each, root)) for each in (named, real)):
         return True

@@ -34,7 +34,7 @@ _MAX_ALTERNATIVES = 64
 
 
 def match_name(given: str, known: Collection[str]) -> str | None:
-    """The one known name that `given` can mean, apart from case, separators and a plugin's prefix."""
+    """Finds the one known name that `given` can mean, apart from case, separators and a plugin's prefix."""
     if given in known:
         return given
     if not (wanted := _fold(_MODEL_NAMESPACE.sub("", given))):
@@ -48,7 +48,7 @@ def match_name(given: str, known: Collection[str]) -> str | None:
 
 
 def repair_call(call: ToolCall, tools: Mapping[str, ToolSpec]) -> ToolCall:
-    """`call` itself, if there is nothing to mend."""
+    """Mends a call's name and arguments. It gives `call` itself if there is nothing to mend."""
     name = match_name(call.name, tools)
     if name is None:
         return call
@@ -74,7 +74,7 @@ def _repair_arguments(text: str, schema: Schema) -> str:
 
 
 def _without_remark(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    """Models trained on other hosts say what a call is for in a one-line `description`."""
+    """Drops the one-line `description` in which models trained on other hosts say what a call is for."""
     remark = arguments.get("description")
     if not isinstance(remark, str) or "\n" in remark or "properties" not in schema:
         return arguments
@@ -84,7 +84,7 @@ def _without_remark(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]
 
 
 def _repair(value: Any, schema: Any, root: Schema) -> Any:
-    """`value` itself, if there is nothing to mend."""
+    """Mends a value. It gives `value` itself if there is nothing to mend."""
     if isinstance(value, str) and _takes_text(schema, value):
         return value
     options = _alternatives(schema, root)
@@ -127,7 +127,7 @@ def _repair_object(given: dict[str, Any], schema: Schema, root: Schema) -> dict[
 
 
 def _retyped(value: Any) -> Any:
-    """What a value of the wrong type may stand for."""
+    """Gives what a value of the wrong type may stand for."""
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
@@ -139,7 +139,7 @@ def _retyped(value: Any) -> Any:
 
 
 def _alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The plain schemas behind references and unions. An empty one stands for any that is not understood."""
+    """Lists the plain schemas behind references and unions. An empty one means one not understood."""
     plain: list[Schema] = []
     pending = [schema]
     for _ in range(_MAX_ALTERNATIVES):

@@ -16,7 +16,7 @@ def path_allowed(rules: Iterable[Rule], real: str, root: str) -> bool:
 
 
 def path_restricted(rules: Iterable[Rule], path: str, root: str) -> bool:
-    """Letter case does not count, as on some file systems."""
+    """Whether a rule restricts the path. Letter case does not count, as on some file systems."""
     return any(_matcher(rule, root, restricts=True)(path) for rule in rules)
 
 
@@ -28,12 +28,12 @@ def restricted_patterns(rule: Rule, root: str) -> Iterator[str]:
 
 
 def escaped(path: str) -> str:
-    """The glob pattern that matches only this path."""
+    """Gives the glob pattern that matches only this path."""
     return _WILD.sub(r"\\\g<0>", path)
 
 
 def expression_of(patterns: Iterable[str], *, any_case: bool = True) -> str:
-    """A regular expression for what any of the glob patterns matches, and all that lies under that."""
+    """Gives a regular expression for what any of the glob patterns matches, and all that lies under it."""
     if not (with_contents := sorted({each + below for each in patterns for below in ("", "/**")})):
         return "(?!)"
     from wcmatch import glob
@@ -55,7 +55,7 @@ def _matcher(rule: Rule, root: str, *, restricts: bool) -> Callable[[str], bool]
 
 
 def _patterns(rule: Rule, written: str, root: str, restricts: bool) -> Iterator[str]:
-    """Each starts at the top of the file system. `root` may be a worktree's copy of the rule's own root."""
+    """Gives a rule's absolute glob patterns. `root` may be a worktree's copy of the rule's own root."""
     home = os.path.realpath(rule.root or root)
     project = os.path.realpath(rule.project or home)
     if written.startswith("//"):

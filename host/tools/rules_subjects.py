@@ -31,7 +31,7 @@ _EVERYDAY = re.compile(
 
 
 class Subject:
-    """This one is for a call whose arguments say nothing that a rule could name."""
+    """What a call is about. This base class is for a call whose arguments say nothing that a rule names."""
 
     understood = False
 
@@ -42,7 +42,7 @@ class Subject:
         return False
 
     def lacking(self, rules: Sequence[Rule]) -> tuple[str, ...]:
-        """The narrow rules that the call needs beyond these. With none, these allow it."""
+        """Gives the narrow rules that the call needs beyond these. If there are none, these allow it."""
         return (self._tool,)
 
 
@@ -70,7 +70,7 @@ def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
 
 
 def domain_of(url: str) -> str:
-    """In lower case and ASCII. Raises `ValueError` if there is none."""
+    """Gives an address's host, in lower case and ASCII. It raises `ValueError` if there is none."""
     host = (urlsplit(url.strip()).hostname or "").rstrip(".").encode("idna").decode()
     if not re.fullmatch(r"[\w.:-]+", host):
         raise ValueError("it names no host")
@@ -89,7 +89,7 @@ def _fits(pattern: str, text: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _as_glob(pattern: str) -> str:
-    """`*` stands for any text, and `\\*` for a star."""
+    """Translates a rule's pattern, in which `*` stands for any text and `\\*` for a star."""
     parts = (re.sub(r"[*?\[]", r"[\g<0>]", part.replace("\\*", "*")) for part in _WILDCARD.split(pattern))
     return "*".join(parts)
 
@@ -99,7 +99,10 @@ def _arguments(rules: Sequence[Rule]) -> Iterator[str]:
 
 
 def _command_patterns(rules: Sequence[Rule]) -> set[str]:
-    """Claude Code saves `f(x)` as `f\\(x\\)`, while in `find . \\(` the backslash belongs to the command."""
+    """Gives each pattern both with and without its escapes.
+
+    Claude Code saves `f(x)` as `f\\(x\\)`, while in `find . \\(` the backslash belongs to the command.
+    """
     return {form for each in _arguments(rules) for form in (each, re.sub(r"\\([\\()])", r"\1", each))}
 
 
@@ -139,7 +142,7 @@ class _Command(Subject):
 
 
 def _spells_out(pattern: str, options: list[str]) -> bool:
-    """`Bash(sed -i:*)` covers `-i`, and `Bash(git diff --output=*)` covers `--output=x`."""
+    """Whether a pattern names each of the options, as `Bash(sed -i:*)` does `-i`."""
     if not options or not _WILDCARD.search(pattern):
         return True
     named = {word.partition("=")[0] for word in pattern.removesuffix(":*").split()} - {"*"}
@@ -147,7 +150,7 @@ def _spells_out(pattern: str, options: list[str]) -> bool:
 
 
 def _without_leading_options(command: str, pattern: str) -> Iterator[str]:
-    """As it is, and as `git commit` for `git -C . commit`. Any word after an option may be its value."""
+    """Gives the command, and also `git commit` for `git -C . commit`. An option may have a value."""
     yield command
     program, *wanted = pattern.removesuffix(":*").split(" ")
     if not command.startswith(f"{program} ") or " -" not in command:
@@ -169,7 +172,7 @@ def command_fits(pattern: str, text: str) -> bool:
 
 
 def _forms(words: list[str], depth: int = 0) -> Iterator[str]:
-    """A command as written, and without the quotes, folder and wrappers that would hide it from a rule."""
+    """Gives a command as written, and without the quotes, folder and wrappers that hide it from a rule."""
     yield " ".join(words)
     bare = [re.sub(r"""[\\'"]""", "", word).strip() for word in words]
     wraps = bool(bare and _WRAPPERS.fullmatch(bare[0] if "=" in bare[0] else os.path.basename(bare[0])))
@@ -221,7 +224,7 @@ class _Name(Subject):
         self._tool, self._name = tool, name
 
     def restricted_by(self, rules: Sequence[Rule]) -> bool:
-        """A plugin's agent answers to its name with or without the plugin's, however it is spelled."""
+        """Whether a rule names it, with or without its plugin's name, however it is spelled."""
         plugin, _, name = _loosely(self._name).rpartition(":")
         for listed in self._listed(rules):
             of_plugin, _, pattern = _loosely(listed).rpartition(":")

@@ -50,7 +50,7 @@ class Rule(NamedTuple):
     project: Path | None = None
 
     def specificity(self, tool: str) -> int:
-        """Zero if the rule is not about this tool. A longer pattern scores more, and the whole name most."""
+        """Scores the rule for a tool: 0 if it is not about it, and most if it has the whole name."""
         if tool in self.tools:
             return len(tool) + 2
         fitting = (pattern for pattern in self.tools if "*" in pattern and fnmatchcase(tool, pattern))
@@ -110,7 +110,7 @@ def read_rule(written: str, restricts: bool = False) -> Rule | None:
 
 
 def _family(tool: str, restricts: bool) -> tuple[str, ...]:
-    """The tools that a rule with an argument is about."""
+    """Gives the tools that a rule with an argument is about."""
     if tool == "read_file":
         return READING + EDITING if restricts else READING  # an edit can tell what a file holds
     if tool == "edit_file" or (tool == "write_file" and restricts):

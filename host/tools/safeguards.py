@@ -20,7 +20,7 @@ _READ_ANYTHING = ToolCall("", "read_file", '{"path": "."}')
 def safeguarded(
     rules: Rules, shell: Shell | None, call: ToolCall, grants: Collection[str], root: Folder
 ) -> Judgement:
-    """The verdict that counts. `shell` is `None` if nothing is known of the tool that runs commands."""
+    """Gives the verdict that counts. `shell` is `None` if nothing is known of the tool that runs commands."""
     judgement = rules.judge(call, grants=grants, root=root)
     if (judgement.verdict == "deny" and rules.hides(call.name)) or call.name not in ("bash", *EDITING):
         return judgement
@@ -46,7 +46,7 @@ def safeguarded(
 
 
 def is_excluded(shell: Shell, line: str) -> bool:
-    """Every command in the line must be, or `docker ps; anything` would leave the sandbox."""
+    """Whether every command in the line is excluded. With only one, `docker ps; anything` would be."""
     if not shell.excluded or not (script := shell_commands.parse(line)).plain:
         return False
     return all(

@@ -39,7 +39,7 @@ class Shell(NamedTuple):
 
     @classmethod
     def given(cls, sandbox: Sandbox | bool, pass_env: Iterable[str]) -> "Shell":
-        """From the options of a `Host` or a `Workspace`."""
+        """Makes one from the options of a `Host` or a `Workspace`."""
         if not isinstance(sandbox, Sandbox | bool):
             raise TypeError(f"sandbox must be True, False or a Sandbox, not {sandbox!r}.")
         names = (pass_env,) if isinstance(pass_env, str) else tuple(pass_env)

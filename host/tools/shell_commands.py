@@ -88,7 +88,7 @@ def _without(source: bytes, start: int, end: int, parts: list["Node"]) -> str:
 
 
 def _words(source: bytes, command: "Node") -> list[str]:
-    """Parts that touch are one word to bash."""
+    """Gives a command's words. Parts that touch are one word to bash."""
     spans: list[list[int]] = []
     for part in command.children:
         if spans and spans[-1][1] == part.start_byte:

@@ -66,7 +66,7 @@ _ROAMING = {
 
 
 def acting_options(words: Sequence[str], root: str) -> list[str]:
-    """The words that make a reading command write or execute, or that bash may expand to such a word."""
+    """Finds the words that make a reading command write or execute, or that bash may expand to one."""
     program = os.path.basename(_unquoted(words[0]))
     if program not in _ACTING:
         return []
@@ -118,7 +118,7 @@ def only_reads_within(commands: Sequence[Sequence[str]], root: str, *, has_denie
 
 
 def _paths(word: str, folder: str, root: str) -> list[str] | None:
-    """What exists of all that a word could name. It is `None` if any is outside the root, or may be."""
+    """Lists what exists of all that a word could name. It gives `None` if any may be outside the root."""
     text = _unquoted(word)
     if "$(" in word or re.search(r"(\A|[=:])~", _bare(word)):
         return [] if word.strip('"').startswith("$(git merge-base") else None
@@ -147,7 +147,7 @@ def _matching(folder: str, pattern: str) -> list[str]:
 
 
 def _is_among(word: str, options: str) -> bool:
-    """Long options may be cut short, and short ones may share a dash."""
+    """Whether a word is one of the options. Long ones may be cut short, and short ones may share a dash."""
     name = word.partition("=")[0]
     for option in options.split():
         if option.startswith("--"):
@@ -164,7 +164,7 @@ def _is_computed(word: str) -> bool:
 
 
 def _bare(word: str) -> str:
-    """The parts of a word that bash expands."""
+    """Blanks out what is quoted, which leaves the parts of a word that bash expands."""
     return _QUOTED.sub("_", word)
 
 

@@ -74,6 +74,6 @@ def nobody_to_ask(tool: str, rules: Sequence[str], failure: str | None = None) -
 
 
 def flags_advised(result: str) -> str | None:
-    """Those of a result that `nobody_to_ask` worded."""
+    """Gives the flags that a result of `nobody_to_ask` advises."""
     found = _ADVICE.match(result)
     return found[1] if found else None

@@ -13,7 +13,7 @@ _TRANSLATED = IPv6Network("64:ff9b::/96")
 
 
 class Addresses:
-    """Public ones, and those of the host names and networks in `allowed`."""
+    """The addresses that are public, and those of the host names and networks in `allowed`."""
 
     def __init__(self, allowed: Iterable[str]) -> None:
         self._names: set[str] = set()
@@ -27,7 +27,7 @@ class Addresses:
                 self._names.add(each.lower())
 
     async def of(self, host: str) -> list[str]:
-        """Connect to these, not to the name: asked again, it could stand for another address."""
+        """Resolves and checks a name. Connect to what this gives, since the name may change its address."""
         found = await thread_future(lambda: _resolve(host))
         if host not in self._names and not all(self._permits(ip_address(each)) for each in found):
             raise ToolError(wording.PRIVATE.format(host))

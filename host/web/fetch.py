@@ -80,7 +80,7 @@ class _Fetcher:
         return (text[offset:] or wording.EMPTY) + (wording.CUT.format(BYTES >> 20) if page.is_cut else "")
 
     async def _follow(self, url: str, verify: ssl.SSLContext) -> _Page:
-        """Only within one domain. Another takes a new call, so that the rules see it."""
+        """Follows redirects within one domain. Another domain takes a new call, so that the rules see it."""
         target, domain = _checked(url)
         for _ in range(REDIRECTS + 1):
             page = await _get(target, await self._addresses.of(domain), verify)

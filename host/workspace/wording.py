@@ -11,7 +11,7 @@ def named(path: str) -> str:
 
 
 def refusal(template: str, path: str, *more: object) -> ToolError:
-    """The error for a template whose first blank is a path."""
+    """Makes the error for a template whose first blank is a path."""
     return ToolError(template.format(named(path), *more))
 
 

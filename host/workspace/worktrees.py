@@ -36,17 +36,17 @@ Undo = list[Callable[[], object]]
 
 
 async def plan_worktree(caller_root: str | os.PathLike[str], name: str) -> Worktree:
-    """Where a new worktree at the caller's HEAD will be. Makes nothing. `name` is only a hint."""
+    """Says where a new worktree at the caller's HEAD will be, and makes nothing. `name` is only a hint."""
     return await stoppable(partial(_plan, os.path.abspath(caller_root), name))
 
 
 async def reopen_worktree(worktree: Worktree) -> Worktree:
-    """Leaves a whole one as it is. Makes a planned, removed or half-made one, from its branch or base."""
+    """Makes a planned, removed or half-made worktree from its branch or base. A whole one stays."""
     return await _all_or_nothing(partial(_reopen, worktree))
 
 
 async def release_worktree(worktree: Worktree) -> bool:
-    """Whether the worktree was kept. Once begun, a release finishes even if it is cancelled."""
+    """Removes it if nothing changed, and gives True if it was kept. A cancel does not stop this midway."""
     return await stoppable(lambda _: _release(worktree))
 
 
@@ -121,7 +121,7 @@ def _check_out(worktree: Worktree, undo: Undo, stop: Event) -> None:
 
 
 def _copy_included(worktree: Worktree, stop: Event) -> None:
-    """`.worktreeinclude` names the ignored files that a checkout needs, in the syntax of `.gitignore`."""
+    """Copies the ignored files that `.worktreeinclude` names, in the syntax of `.gitignore`."""
     source = worktree.source
     if not source or not os.path.isfile(os.path.join(source, _INCLUDE)):
         return
@@ -154,7 +154,7 @@ def _mark(worktree: Worktree) -> Path:
 
 
 def _make_root(worktree: Worktree) -> None:
-    """The caller's folder may hold nothing that is committed, or be a link in that commit."""
+    """Makes the agent's folder, since the caller's may hold nothing that is committed."""
     if os.path.realpath(worktree.root) != worktree.root:
         raise WorktreeError(f"{worktree.root} is a symbolic link, so it would not isolate the agent.")
     os.makedirs(worktree.root, exist_ok=True)
@@ -190,7 +190,7 @@ def _remove(worktree: Worktree) -> None:
 
 
 def _discard(worktree: Worktree) -> None:
-    """By hand, since git will not remove what it did not finish making, and a killed git leaves locks."""
+    """Removes it by hand, since git will not remove what it has half made, and a killed git leaves locks."""
     shutil.rmtree(worktree.path, ignore_errors=True)
     with _exclusive(worktree):
         shutil.rmtree(Path(worktree.repository, "worktrees", Path(worktree.path).name), ignore_errors=True)
@@ -214,7 +214,7 @@ def _delete_branch(worktree: Worktree) -> None:
 
 
 def _exclusive(worktree: Worktree, stop: Event | None = None) -> AbstractContextManager[object]:
-    """Git fails when it reads a worktree's entry that another git is halfway through writing."""
+    """Locks the repository, since git fails on a worktree's entry that another git is still writing."""
     from filelock import FileLock, Timeout
 
     if not os.path.isdir(worktree.repository):

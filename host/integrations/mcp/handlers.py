@@ -127,7 +127,7 @@ class Handlers:
             self._prompts.carriers.discard(job.changed)
 
     def _without_keys(self, text: str) -> str:
-        """Those that the transcript is kept free of."""
+        """Takes out of a text the keys that the transcript is kept free of."""
         writer = self._run.transcript.writer if self._run else None
         return (writer.secrets if writer else self._secrets).clean(text)
 

@@ -49,7 +49,7 @@ PROMPTS: ContextVar[ClientPrompts] = ContextVar("retinue_mcp_prompts")
 
 
 async def ask_client(request: PermissionRequest) -> Answer:
-    """A `prompt` for a `Policy` behind `mcp_server`: it asks the person at the MCP client."""
+    """Ask the person at the MCP client. It is a `prompt` for a `Policy` behind `mcp_server`."""
     if (prompts := PROMPTS.get(None)) is None:
         raise RuntimeError("this work was not started by an MCP client")
     return await prompts.ask(request)

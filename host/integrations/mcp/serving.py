@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def mcp_server(
     provider: Provider, *, name: str = "retinue", instructions: str | None = None, prompt_timeout: float = 600
 ) -> "Server[Any]":
-    """The SDK's server, for one client. A prompt with no answer in `prompt_timeout` seconds is denied."""
+    """Make the SDK's server, for one client. A prompt unanswered for `prompt_timeout` seconds is denied."""
     from importlib.metadata import version
 
     from mcp.server import Server
@@ -89,7 +89,7 @@ async def _serve(server: "Server[Any]") -> None:
 
 @contextmanager
 def _claimed_stdio() -> Iterator["_Pipes"]:
-    """Meanwhile stdin is empty and stdout is stderr, so no subprocess or `print` spoils the messages."""
+    """Makes stdin empty and stdout stderr for a while, so that no `print` spoils the messages."""
     wires = os.dup(0), os.dup(1)  # never closed: a thread may still be using one
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
@@ -104,7 +104,7 @@ def _claimed_stdio() -> Iterator["_Pipes"]:
 
 
 class _Pipes:
-    """The SDK's own reads and writes cannot be cancelled, so Ctrl-C would wait for the client."""
+    """Stdio whose reads and writes can be cancelled. With the SDK's, Ctrl-C would wait for the client."""
 
     def __init__(self, stdin: int, stdout: int) -> None:
         self._stdin = os.fdopen(stdin, encoding="utf-8", errors="replace", closefd=False)

@@ -19,7 +19,7 @@ _connecting = threading.Lock()
 
 
 def connect(address: str | None) -> list[dict[str, float]]:
-    """Blocks. Gives the resources of each live node."""
+    """Connects, and gives the resources of each live node. It blocks."""
     with _connecting:
         if not ray.is_initialized():
             address = address or os.environ.get("RAY_ADDRESS") or "auto"
@@ -30,12 +30,12 @@ def connect(address: str | None) -> list[dict[str, float]]:
 
 
 def pack(value: object) -> bytes:
-    """Unlike `pickle`, it takes closures and what `__main__` defines."""
+    """Pickles a value. Unlike `pickle`, it takes closures and what `__main__` defines."""
     return bytes(cloudpickle.dumps(value))  # type: ignore[no-untyped-call]
 
 
 def start_worker(needs: Mapping[str, float], seat: int) -> Any:
-    """Blocks briefly. The actor is not detached, so Ray ends it when this process dies."""
+    """Starts an actor, and blocks briefly. It is not detached, so Ray ends it when this process dies."""
     _require_connection()
     options: dict[str, Any] = {"scheduling_strategy": "SPREAD", "enable_task_events": False}
     if needs:
@@ -49,7 +49,7 @@ def start_worker(needs: Mapping[str, float], seat: int) -> Any:
 
 
 def _seats() -> list[str]:
-    """A node's id once for each of its CPUs, with the nodes taking turns."""
+    """Lists a node's id once for each of its CPUs, with the nodes taking turns."""
     seats = [
         (cpu, node) for node, has in _live_nodes().items() for cpu in range(math.ceil(has.get("CPU", 0)))
     ]
@@ -67,7 +67,7 @@ async def call(method: Any, *arguments: object) -> Any:
 
 
 def kill(actor: Any) -> None:
-    """Blocks briefly."""
+    """Kills an actor, and blocks briefly."""
     if ray.is_initialized():
         with contextlib.suppress(Exception):  # its cluster is gone, and so is it
             ray.kill(actor)

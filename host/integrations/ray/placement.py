@@ -27,7 +27,7 @@ class NoWorker(Exception):
 
 
 def room_for(needs: Mapping[str, float], nodes: Sequence[Mapping[str, float]]) -> int:
-    """How many such workers the nodes hold. At least one, so that Ray sees the demand."""
+    """Says how many such workers the nodes hold. It is at least one, so that Ray sees the demand."""
     needs = needs or {"CPU": 1}
     fits = (min(node.get(name, 0) / amount for name, amount in needs.items()) for node in nodes)
     return max(1, sum(map(math.floor, fits)))
@@ -62,7 +62,7 @@ class RemoteWorker:
         return child
 
     def close(self, cause: str) -> Future[None]:
-        """A worker that cannot be reached may still be alive, so it is killed whatever the cause."""
+        """Gives the worker up. It is killed whatever the cause, since one out of reach may be alive."""
         if self.gone is None:
             self.gone, self.ready = cause, False
             self._task.cancel()
@@ -74,7 +74,7 @@ class RemoteWorker:
         return self._killed
 
     def kill(self) -> None:
-        """It blocks."""
+        """Kills the actor, and blocks."""
         try:
             cluster.kill(self._actor.get())
         finally:

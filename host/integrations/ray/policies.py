@@ -33,7 +33,7 @@ class SharedPolicy(NamedTuple):
 
 
 def share(guard: Guard, conversations: Approvals | None) -> SharedPolicy:
-    """For a policy of this process. In a host's conversation, the prompts and grants are that one's."""
+    """Shares a policy of this process. In a host's conversation, the prompts and grants are that one's."""
     approvals = conversations or guard.own_approvals
 
     def granted() -> set[str]:
@@ -97,7 +97,7 @@ class _Judged:
 
 
 class _NoQueue:
-    """Prompts take their turns in the parent's queue."""
+    """It lets every prompt through, since prompts take their turns in the parent's queue."""
 
     def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
         return contextlib.nullcontext()

@@ -74,11 +74,11 @@ class RayPool:
         self._is_open = False
 
     async def spawn(self, spec: SpawnSpec) -> Child:
-        """Returns once `build` has, on a worker."""
+        """Start a child, and return once `build` has returned on a worker."""
         return await self._start(spec, restarted=False)
 
     async def resume(self, spec: SpawnSpec) -> Child:
-        """For `Subagents(resume=...)`: after a restart of the parent, a worker calls the pool's `resume`."""
+        """Rebuild a child on a worker after the parent has restarted. It is for `Subagents(resume=...)`."""
         if not self._resumes:
             raise RuntimeError("this RayPool cannot rebuild a child: give it a `resume` function")
         return await self._start(spec, restarted=True)

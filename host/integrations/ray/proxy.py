@@ -132,7 +132,7 @@ class Proxy(RunCore):
         return True
 
     def _reply(self, ticket: int, value: Any, fault: str | None) -> None:
-        """The worker hears first of a stop or a cap that forbids what it was about to do."""
+        """Answers a request, after telling the worker of any stop or cap that forbids what it would do."""
         if self.cancel_scope.stopped and not self._remote_result.done():
             self.stop()
         self._send_standing()

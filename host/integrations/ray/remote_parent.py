@@ -67,7 +67,7 @@ class Connection:
         self._outbox.put(self._key, method, arguments, linger)
 
     async def _request(self, service: str, arguments: tuple[Any, ...]) -> Any:
-        """Cancelling it cancels the parent's work on it."""
+        """Asks the parent for a service. Cancelling this cancels the parent's work on it."""
         if self._is_closed:
             raise Closed
         self.tell.on_request(ticket := next(self._tickets), service, arguments)
@@ -82,7 +82,7 @@ class Connection:
 
 
 class RemoteParent(RunCore):
-    """It has no body. Whatever a child takes from a parent leads, from this one, over the connection."""
+    """A run with no body. Whatever a child takes from its parent, it takes over the connection."""
 
     def __init__(self, connection: Connection, start: wire.Start) -> None:
         self._connection = connection
@@ -178,7 +178,7 @@ class _Gate(Gate):
 
 
 async def _ticket_of(request: Awaitable[int]) -> int:
-    """Once the connection is closed, the caller goes on to find itself stopped."""
+    """Waits for a ticket. If the connection closes, the caller goes on to find itself stopped."""
     with contextlib.suppress(Closed):
         return await request
     return _NO_TICKET

@@ -73,7 +73,7 @@ class Services:
             undo()
 
     def release_all(self) -> None:
-        """An open question stays with the parent's model, for a resumed child that repeats it."""
+        """Frees all that the child held. An open question stays, for a resumed child that repeats it."""
         self._asked_before |= self._questions.values()
         self._questions.clear()
         for ticket in list(self._undo):
@@ -131,6 +131,6 @@ class Services:
 
 
 def with_output(run: RunCore, result: RunResult) -> RunResult:
-    """A typed answer travels as its text, since its class may not be known by name in the other process."""
+    """Decodes a typed answer. It travels as text, since the other process may not know its class."""
     form = run.link.answer_format if run.link else None
     return msgspec.structs.replace(result, output=form.check(result).output) if form else result

@@ -93,7 +93,7 @@ class _Stub:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
-        """Every event holds `UNSET`, which names no module, so pickle would search them all for it."""
+        """Pickles `UNSET` directly. It names no module, so pickle would search them all."""
         return (msgspec.UnsetType, ()) if obj is msgspec.UNSET else NotImplemented
 
 

@@ -34,7 +34,7 @@ _system: System | None = None
 
 
 def worker_system() -> System:
-    """The `System` of the worker that `build` is running on, for a child that delegates or has a bus."""
+    """Give the `System` of the worker that `build` runs on, for a child that delegates or has a bus."""
     if _system is None:
         raise RuntimeError("worker_system() is for a RayPool's build function, and this is not a worker")
     return _system
@@ -124,7 +124,7 @@ class _Child(Link[RunCore]):
         run.result.add_done_callback(self._ended)
 
     async def _make(self, spec: SpawnSpec, resumed: bool) -> Any:
-        """A lost worker's claim on the transcript may last until its lease runs out, so a resume waits."""
+        """Builds the child. A resume waits, since a lost worker's claim may last until its lease runs out."""
         build, resume, patience = self._builders
         deadline = self._parent.loop.time() + patience
         while True:

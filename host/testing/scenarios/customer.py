@@ -26,7 +26,7 @@ _Give = Callable[[Chat, str], Awaitable[bool]]
 
 
 class Customer:
-    """The conversation has the name of its job as its id. `run_id` is the run that does the job.
+    """Plays one job, in a conversation that has the job's name as its id. `run_id` is the run that does it.
 
     `tried` has the ways in which the customer has tried to cut that short, each of which excuses some checks.
     """
@@ -68,7 +68,7 @@ class Customer:
             self.run_id = self.run_id or run.id
 
     def reply_to(self, what: str, give: _Give) -> None:
-        """Often two rivals reply to a prompt or a call, each through any host."""
+        """Replies to a prompt or a call. Often two rivals do, each through any host."""
 
         async def reply(who: str) -> None:
             await self._later(f"{who} replies to {what}")
@@ -137,7 +137,7 @@ class Customer:
 
     async def _write(self, text: str) -> None:
         async def without_a_key(host: Host) -> None:
-            """So it cannot be sent again, and counts for certain only if it was acknowledged."""
+            """Sends it once, since a repeat would count. It is certain only if acknowledged."""
             if text not in self._due and "erase" not in self.tried:
                 self._due[text], self._visitors = (0, 1), self._visitors + 1
                 with contextlib.suppress(TranscriptError):
@@ -215,7 +215,7 @@ class Customer:
             report("web.stream", f"a reader of {self._id} saw {types}, and the store has {stored}")
 
     async def _resume_if_poisoned(self, chat: Chat) -> None:
-        """Three faults can do that to a conversation which is not to blame."""
+        """Resumes a conversation that is blocked only because three faults have hit it."""
         if len(self._fleet.history) >= 3 and "without getting further" in str((await chat.status()).reason):
             chat.resume()
 

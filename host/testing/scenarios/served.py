@@ -23,7 +23,7 @@ from retinue.tools.later import Later, defer
 
 
 def served(seed: int) -> Fleet[None]:
-    """The scenario of this seed, with the faults and the ordering of this seed, ready to `run`."""
+    """Makes the scenario of this seed, with its faults and its ordering, ready to `run`."""
     return _Service(seed).fleet
 
 
@@ -76,9 +76,8 @@ class _Service(Application):
 
     def _move(self, run: Run, reading: Reading) -> str | list[ToolCall]:
         customer = self._customer
-        if _holds_claim(
-            run
-        ):  # one that was frozen may make a last request, on a history that has since gone on
+        # A host that was frozen may make a last request, on a history that has since gone on.
+        if _holds_claim(run):
             customer.see_request(run)
             if run.deps is not None:
                 self._has_had_deps.add(customer)

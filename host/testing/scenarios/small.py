@@ -156,7 +156,7 @@ def _parent(
 
 
 def _turns(*turns: list[ToolCall]) -> Script:
-    """A model that makes these calls, turn by turn, and then ends every turn."""
+    """Makes a model that makes these calls, turn by turn, and then ends every turn."""
     left = list(turns)
 
     async def script(run: Run, messages: Sequence[Message]) -> str | list[ToolCall]:

@@ -148,7 +148,7 @@ def _sent(posts: tuple[Post, ...], more: list[Post]) -> tuple[Post, ...]:
 
 
 def _frozen(value: Any, seen: dict[int, int]) -> Hashable:
-    """Equal for equal data. The order of a dict counts, and so does which objects are one and the same."""
+    """Makes a key that is equal for equal data. The order of a dict counts, and so do shared objects."""
     if not isinstance(value, dict | list | deque | set | tuple) and not dataclasses.is_dataclass(value):
         frozen: Hashable = value
         return frozen

@@ -83,7 +83,7 @@ class _Replica(Simulation[None]):
         self.is_frozen, self.link.failing = False, 0
 
     def close(self) -> None:
-        """What its `finally` blocks do is not stored."""
+        """Ends the process. What its `finally` blocks do is not stored."""
         self.link.failing = 1
         self.link.close()
         super().close()
@@ -155,7 +155,7 @@ class Fleet(Generic[T]):
                     replica.close()
 
     def _take_a_turn(self) -> None:
-        """The clock moves only when no process that can run has anything to do."""
+        """Advances one process. The clock moves only when none that can run has anything to do."""
         awake: list[Simulation[Any]] = [
             self._outside,
             *(each for each in self.replicas if not each.is_frozen),

@@ -33,7 +33,7 @@ class Sabotage:
 
 
 def receive_and_raise(logic: Logic, message: ActorMessage, harm: Harm) -> None:
-    """The real handler runs under the real `receive`, as far as `harm` lets it."""
+    """Runs the real handler under the real `receive`, as far as `harm` lets it."""
     handler = logic.handlers[type(message)]
     shadows = vars(logic)
 

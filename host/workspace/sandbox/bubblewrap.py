@@ -17,7 +17,7 @@ _KEPT_OF_RUN = ("/run/current-system", "/run/opengl-driver", "/etc/resolv.conf")
 
 
 def arguments(fence: Fence, scratch: Path, variables: dict[str, str], view: dict[str, Path]) -> list[str]:
-    """They go between the launcher and the command. `view` has further files to mount, by their places."""
+    """Gives the words between the launcher and the command. `view` has further files to mount, by place."""
     visible = set(_still_needed(fence, variables))
 
     def is_seen(path: str) -> bool:
@@ -58,7 +58,7 @@ def arguments(fence: Fence, scratch: Path, variables: dict[str, str], view: dict
 
 
 def _still_needed(fence: Fence, variables: dict[str, str]) -> Iterator[str]:
-    """Of the emptied folders, the parts that hold the project, the home folder or programs."""
+    """Finds the parts of the emptied folders that hold the project, the home folder or programs."""
     programs = variables.get("PATH", "").split(os.pathsep)
     for place in (*fence.writable, os.path.expanduser("~"), sys.prefix, *programs):
         if place.startswith("/tmp/") and os.path.exists(place):
@@ -69,7 +69,7 @@ def _still_needed(fence: Fence, variables: dict[str, str]) -> Iterator[str]:
 
 
 def _sockets() -> set[str]:
-    """A read-only mount does not stop a connection to one, and the server behind it is in no sandbox."""
+    """Finds the sockets to hide. A read-only mount would not stop a connection to an unsandboxed server."""
     paths = re.findall(r"(?m)^(?:\S+ +){7}(/.*)", text_of(Path("/proc/net/unix")))
     return {
         os.path.realpath(path) for path in set(paths) if os.path.exists(path) and not path.startswith("/dev/")

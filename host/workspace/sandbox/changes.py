@@ -31,7 +31,7 @@ class Changes:
                     self._is_blind = number > _MOST_FOLDERS
 
     def count(self) -> int:
-        """The number is the same as last time only if nothing has changed."""
+        """Gives a number that is the same as last time only if nothing has changed."""
         with self._lock, suppress(BlockingIOError):
             self._count += self._is_blind
             while self._events and os.read(self._events, 2**16):

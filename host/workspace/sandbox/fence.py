@@ -74,7 +74,7 @@ class Fence:
         return any(is_within(folder, path) for folder in self.writable)
 
     def guarded(self) -> dict[str, int]:
-        """How strictly each real path is guarded, whether or not it exists."""
+        """Says how strictly each real path is guarded, whether or not it exists."""
         ends = sorted(
             (HIDDEN if self._found[path] == "hidden" else FROZEN, way[-1]) for path, way in self._ways.items()
         )
@@ -96,7 +96,7 @@ class Fence:
         )
 
     def _find_tops(self, sandbox: Sandbox) -> dict[str, tuple[str, int]]:
-        """The writable folders, each with the label and the depth of its search for protected names."""
+        """Gives the writable folders, each with the label and depth of its search for protected names."""
         folders = [self.root, *map(str, sandbox.writable)]
         # One that lies in another is writable anyway, and a command could make it a link to anywhere.
         outermost = (a for a in folders if not any(a.startswith(f"{b}/") for b in folders))
@@ -146,7 +146,7 @@ class Fence:
         )
 
     def _note(self, path: str, kind: Kind) -> None:
-        """The stricter of two kinds holds."""
+        """Notes how a path is guarded. Of two kinds, the stricter holds."""
         if kind == "hidden" or self._found.get(path, "packages") == "packages":
             self._found[path] = kind
 
@@ -156,7 +156,7 @@ class Fence:
 
 
 def _way_to(path: str) -> list[str]:
-    """The real path of each folder and link that leads to an absolute path, and last its own."""
+    """Lists the real path of each folder and link that leads to an absolute path, and last its own."""
     here, pending, passed = "", path.split("/")[::-1], ["/"]
     while pending and len(passed) < _MOST_STEPS:
         if (name := pending.pop()) not in ("", "."):

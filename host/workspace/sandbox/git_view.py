@@ -37,7 +37,7 @@ def stand_in(path: str, file: Path) -> Path:
 
 
 def refreshing(command: str, fence: Fence) -> str:
-    """Until its index is refreshed, git would try to restore the hidden files too, and fail."""
+    """Has the index refreshed first if need be, or git would try to restore hidden files, and fail."""
     is_needed = _RESTORES.search(command) and any(map(fence.is_writable, fence.hidden))
     return f"git update-index -q --refresh &>/dev/null; {command}" if is_needed else command
 
@@ -45,7 +45,7 @@ def refreshing(command: str, fence: Fence) -> str:
 def git_view(
     fence: Fence, scratch: Path, variables: dict[str, str], command: str, stop: Event
 ) -> dict[str, Path]:
-    """By path, the files and folders in `scratch` that take its place. It adds to `variables`."""
+    """Gives, by path, the files and folders in `scratch` that take its place. It adds to `variables`."""
     hidden: dict[Repository, list[str]] = {fence.repository: []} if fence.repository else {}
     repository_at = cache(lambda folder: repository_of(Path(folder)))
     for path in filter(fence.is_writable, fence.hidden):
@@ -74,7 +74,7 @@ def git_view(
 
 
 def _marked_as_hidden(repository: Repository, names: list[str]) -> dict[str, str]:
-    """By path, the texts that have git ignore these names, filter them and show no difference."""
+    """Gives, by path, the texts that have git ignore these names, filter them and show no difference."""
     listed = ["/" + re.sub(r"\s", "?", escaped(name)) for name in names]
     attributes = [f"{each}{below} filter={_FILTER} -diff" for each in listed for below in ("", "/**")]
     added = {repository.shared / "info/exclude": listed, repository.shared / "info/attributes": attributes}
@@ -85,7 +85,7 @@ def _marked_as_hidden(repository: Repository, names: list[str]) -> dict[str, str
 def _committed_files(
     repository: Repository, names: list[str], fence: Fence, copy: Path, stop: Event
 ) -> dict[str, Path]:
-    """Copies of hidden folders with stand-ins for what is committed, which git would otherwise miss."""
+    """Copies hidden folders with stand-ins for what is committed, which git would take for deleted."""
     top = repository.top
     folders = [
         name for name in names if os.path.isdir(top / name) and not fence.holds_writable(str(top / name))
@@ -116,7 +116,7 @@ def _replacements(
 
 
 def _make_place(path: Path, *, is_folder: bool) -> bool:
-    """A mount needs something to cover. A command may have linked the path to a hidden file."""
+    """Makes something for a mount to cover, unless a command has made the path a link."""
     with suppress(OSError):
         if path.resolve() == path:
             (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ class History:
         self._denied, self._public = set[str](), set[str]()
 
     def denied_blobs(self, stop: Event) -> set[str]:
-        """Those that no other path has had too. What was once in plain sight is no secret."""
+        """Finds the blobs that only denied paths have had. What was once in plain sight is no secret."""
         with os.scandir(self._repository.shared / "objects") as folders:
             stamp = {each.name: each.stat().st_ctime_ns for each in folders}
         if stamp != self._stamp:
@@ -39,7 +39,7 @@ class History:
         return self._denied - self._public
 
     def _blobs(self, stop: Event, seen: list[str]) -> tuple[set[str], set[str]]:
-        """Those at denied paths and those at others, in the index and in the commits that are not `seen`."""
+        """Gives the blobs at denied paths and at others, in the index and in the commits not `seen`."""
         commits = git_of(
             self._repository, *_EVERY_COMMIT, given="".join(f"^{tip}\n" for tip in seen), stop=stop
         )

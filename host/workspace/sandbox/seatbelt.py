@@ -31,7 +31,7 @@ _NETWORK = """(allow system-socket)
 
 
 def arguments(fence: Fence, scratch: Path, variables: dict[str, str]) -> list[str]:
-    """They go between the launcher and the command. Paths are parameters, and never profile text."""
+    """Gives the words between the launcher and the command. Paths are parameters, never profile text."""
     variables["TMPDIR"] = os.path.realpath(scratch)
     rules = _each("(allow file-read* file-write* (subpath {}))", [*fence.writable, variables["TMPDIR"]])
     for path, level in fence.guarded().items():
@@ -55,7 +55,7 @@ def _each(rule: str, paths: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _as_regex(pattern: str) -> str:
-    """A glob pattern in the plain syntax that a profile takes, for any letter case."""
+    """Translates a glob pattern into the plain syntax that a profile takes, for any letter case."""
 
     def translated(part: re.Match[str]) -> str:
         if part[0] in _WILDCARDS or (part[0][0] == "[" and len(part[0]) > 1):

@@ -74,7 +74,7 @@ class Survey:
     def _walk(
         self, pending: _Pending, known: dict[str, _Listing], counted: int, stop: Event
     ) -> tuple[dict[str, Kind], dict[str, _Listing]]:
-        """It does not go on from the project's own folders into those of packages."""
+        """Searches the `pending` folders. It does not go on from the project's own into those of packages."""
         found, listings = dict[str, Kind](), dict[str, _Listing]()
         while pending:
             folder, depth, in_packages = pending.pop()
@@ -140,7 +140,7 @@ def survey_of(scope: Scope) -> Survey:
 
 @lru_cache(maxsize=128)
 def _survey_of(scope: Scope, process: int) -> Survey:
-    """A forked child has its own, or it would take the news of changes away from its parent."""
+    """Keeps one for each process, or a forked child would take the news of changes from its parent."""
     return Survey(scope, _changes_of(process))
 
 
@@ -148,7 +148,7 @@ _changes_of = cache(lambda process: Changes())
 
 
 def reach_of(pattern: str) -> tuple[str, int | None]:
-    """The folder in which the first wildcard stands, and how far below it a match may lie.
+    """Gives the folder in which the first wildcard stands, and how far below it a match may lie.
 
     A pattern with no wildcard gives its own path and `None`.
     """
@@ -161,7 +161,7 @@ def reach_of(pattern: str) -> tuple[str, int | None]:
 
 
 def _holds_packages(folder: str, entries: list[os.DirEntry[str]]) -> bool:
-    """The name must fit too, since a command can leave a mark anywhere."""
+    """Whether packages are installed in it. The name must fit too: a command can leave a mark anywhere."""
     name = os.path.basename(folder)
     is_marked = _MAY_BE_CACHE.search(name) and any(entry.name in _MARKS_OF_CACHES for entry in entries)
     return name == "node_modules" or bool(is_marked)
