@@ -38,6 +38,7 @@ class PendingBatch:
         return self._done
 
     def receive(self, message: m.Parked | m.Unparked | m.BatchDone) -> None:
+        """Takes the composer's news. The hooks pair up even if a fault there drops or repeats some."""
         if self._done:
             return
         if isinstance(message, m.BatchDone):
@@ -45,8 +46,9 @@ class PendingBatch:
             self.unpark_all()
             release(self._waiter)
         elif isinstance(message, m.Unparked):
-            self._call(self._on_unpark, **self._parked.pop(message.index), outcome=message.outcome)
-        else:
+            if parked := self._parked.pop(message.index, None):
+                self._call(self._on_unpark, **parked, outcome=message.outcome)
+        elif message.index not in self._parked:
             call = self.calls[message.index]
             tool = call.tool if isinstance(call, Delegation) else TASK_WAIT
             self._parked[message.index] = {

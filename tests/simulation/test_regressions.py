@@ -493,3 +493,20 @@ async def test_a_child_that_is_stopped_as_it_resumes_keeps_its_spend_and_its_wor
         result = await lives.resumed()
         assert "did nothing" not in lives.heard()
         assert result.spent.input_tokens == 100
+
+
+def test_a_call_does_not_unpark_if_the_composer_failed_to_say_that_it_parked():
+    async def scenario(system):
+        stage = Stage(system)
+
+        async def child():
+            await any_moment("the child ends")
+            return "answer"
+
+        one_child(stage, child, background=True, then_wait=True).run("go")
+        await stage.finish()
+
+    def is_a_wait(batch):
+        return isinstance(batch.calls[0], m.Wait)
+
+    sabotaged(scenario, lambda: Aimed("composer", m.Batch, "raises as it sends", when=is_a_wait))
