@@ -119,3 +119,11 @@ def test_the_checker_counts_a_lent_slot_once_though_its_lender_is_in_trouble(see
     simulation = generated(seed)
     simulation.run()
     assert any(step in str(each) for each in core_of(simulation.trace))
+
+
+def test_the_checker_does_not_take_a_guessed_id_for_one_that_the_model_was_told():
+    simulation = generated(690_872)
+    simulation.run()
+    steps = [str(each) for each in core_of(simulation.trace)]
+    assert any("no agent with the id 'worker-2'" in step for step in steps)
+    assert any("Admitted(" in step and "worker-2" in step for step in steps)

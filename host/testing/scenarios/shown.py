@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from retinue.actors.wording import unknown_agent
 from retinue.protocol import Message
 from retinue.testing.rules.facts import is_stand_in
 from retinue.testing.simulator.loop import report
@@ -67,7 +68,8 @@ def check_request(
         report("context.open-work", f"the model no longer sees its request, {prompts[-1]!r}")
     before = "\n".join(each.content for each in read if each.role != "assistant")
     for work in () if _LEFT_OUT.search(summary) else open_work:
-        if work in before and work not in shown:
+        # A model may guess an id before any agent has it, and the refusal tells it of no agent.
+        if work not in shown and work in before.replace(unknown_agent(work), ""):
             report("context.open-work", f"the model no longer sees {work[:20]}")
 
 
