@@ -61,11 +61,11 @@ class RunCore:
     """
 
     __slots__ = (
-        "_began", "_delivered_stop", "_leftovers", "_pinned", "_suspended", "_task", "_writer", "bus",
-        "caller", "cancel_scope", "clock", "denials", "drained", "ended_at", "gate", "handle", "holds",
-        "hooks", "idle", "is_catching_up", "ledger", "link", "loop", "on_ending", "over", "parent",
-        "repeats_result", "reported", "result", "rounds", "scopes", "shared", "strand", "stream", "system",
-        "transcript", "working_time",
+        "_began", "_began_unread", "_delivered_stop", "_leftovers", "_pinned", "_suspended", "_task",
+        "_writer", "bus", "caller", "cancel_scope", "clock", "denials", "drained", "ended_at", "gate",
+        "handle", "holds", "hooks", "idle", "is_catching_up", "ledger", "link", "loop", "on_ending", "over",
+        "parent", "repeats_result", "reported", "result", "rounds", "scopes", "shared", "strand", "stream",
+        "system", "transcript", "working_time",
     )  # fmt: skip
 
     def __init__(
@@ -109,6 +109,7 @@ class RunCore:
         self.working_time: WorkingTime | None = None
         self.transcript, self._began, self.holds = transcript or Transcript(), loop.time(), 0
         self._writer, self.ended_at = self.transcript.writer, 0.0
+        self._began_unread = not self.transcript.loaded
         self._task: asyncio.Task[None] | None = None
         self._leftovers: tuple[asyncio.Future[Any], ...] = ()
         self._pinned: object = None
@@ -391,18 +392,20 @@ class RunCore:
     def _record_end(self, result: RunResult) -> None:
         if self._suspended:  # only now, so that no crash parts it from the event that reports its spend
             self.transcript.record(self._suspended)
-        run = self.transcript.history.open_run
-        if self.transcript.loaded:
-            if run is None or run.opened.run_id != self.stream.run_id:
+        run, is_cancelled = self.transcript.history.open_run, result.outcome == "cancelled"
+        if not self.transcript.loaded:
+            if not is_cancelled:  # a cancel is final even before the run to resume has been read
                 return
-        elif result.outcome != "cancelled":  # which is final even before the run to resume has been read
+        elif run and is_cancelled and self._began_unread and not self.stream.seq:
+            self.stream.run_id = run.opened.run_id  # it has been read, but this has yet to take it up
+        elif run is None or run.opened.run_id != self.stream.run_id:
             return
         end = r.RunClosed(
             outcome=result.outcome,
             reason=result.reason,
             detail=result.detail,
             spent=self.ledger.spent,
-            text=result.text if run and run.text != result.text and result.outcome != "cancelled" else None,
+            text=result.text if run and run.text != result.text and not is_cancelled else None,
             reviewed=bool(self.link and self.link.reviewed),
         )
         self.record(end)

@@ -7,12 +7,12 @@ import pytest
 
 from retinue import Attachment, Host, NotFound, Tools, current_run
 from retinue.protocol import Reply
-from retinue.stores.base import Batch
+from retinue.stores.base import Batch, StoreUnreachable
 from retinue.system.world import current_world
 
 from support.harness import Model, call, forever, of_type, virtual_time
 from support.projects import Cast, Pause, agent
-from support.replicas import Replicas, Shop, visit
+from support.replicas import Replicas, Shop, stored_events, visit
 from support.restarts import Disk, paid, standstill
 from support.tenants import is_end, until_event
 
@@ -72,6 +72,59 @@ async def test_a_cancel_from_another_host_is_final(system, state, by):
             "completed",
         )
     assert shop.paid == []
+
+
+@anywhere
+@pytest.mark.parametrize("by", ["chat", "run"])
+@virtual_time
+async def test_a_cancel_at_any_step_of_a_resume_is_final_and_every_host_hears_of_it(system, by):
+    for steps in range(24):
+        async with Replicas(
+            system, Cast(agent("job", "worker"), job=[call("pay")]), **Shop().options
+        ) as replicas:
+            first = await visit(holder := await replicas.host(), lambda chat: chat.send("go"))
+            await standstill()
+            chat = (await replicas.host()).conversation(id="c")
+            run = chat.resume()
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            run.cancel() if by == "run" else await chat.cancel()
+            await standstill()
+            assert (await holder.unfinished(), first.result.done()) == ([], True), steps
+            assert [(await each.result).outcome for each in (first, run)] == ["cancelled"] * 2
+            events = await stored_events(await replicas.host())
+            ends = [each.run_id for each in of_type(events, "run-ended")]
+            assert ends.count(first.id) == 1
+
+
+@anywhere
+@pytest.mark.parametrize("act", ["cancel", "steer"])
+@virtual_time
+async def test_what_a_run_is_told_in_an_outage_reaches_its_host_afterwards(system, act):
+    class Mailroom(Disk):
+        refuses = False
+
+        def post(self, *item, **how):
+            if self.refuses:
+                raise StoreUnreachable("the store is away")
+            return super().post(*item, **how)
+
+    cast = Cast(thinking := Pause("Thought."), "Heard.")
+    async with Replicas(system, cast, Mailroom()) as replicas:
+        first = await visit(await replicas.host(), lambda chat: chat.send("go"))
+        await standstill()
+        run = (await replicas.host()).conversation(id="c").resume()
+        await standstill()
+        replicas.store.refuses = True
+        run.cancel() if act == "cancel" else run.steer("Be brief.")
+        await asyncio.sleep(40)
+        replicas.store.refuses = False
+        await asyncio.sleep(5)
+        thinking.releasing()(None)
+        result = await first.result
+        assert (result.outcome, result.text) == (
+            ("cancelled", "") if act == "cancel" else ("completed", "Heard.")
+        )
 
 
 @anywhere

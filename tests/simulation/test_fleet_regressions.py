@@ -253,6 +253,43 @@ def test_a_stop_on_a_host_whose_claim_has_been_taken_over_reaches_the_new_holder
     in_a_fleet(scenario, agent("job", "worker"), *[forever] * 4)
 
 
+@pytest.mark.guarantee("fleet.anywhere")
+def test_a_cancel_on_a_host_that_remembers_an_earlier_run_ends_the_present_one():
+    async def scenario(fleet, first, second):
+        fleet.server.loss = 1
+        await on(first, lambda chat: bool(chat.send("go")))
+        await asyncio.sleep(1)
+        first.link.failing = 1
+        await asyncio.sleep(20)
+        await on(second, lambda chat: bool(chat.send("go on")))
+        await asyncio.sleep(1)
+        first.link.failing = 0
+        assert await on(first, lambda chat: chat.cancel())
+        await asyncio.sleep(15)
+        assert (await on(second, lambda chat: chat.status())).state == "idle"
+
+    in_a_fleet(scenario, forever, "Done.", forever)
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@pytest.mark.parametrize("cancelled_after", [1, 20])
+@pytest.mark.parametrize("outage", [25, 120])
+def test_a_run_that_is_cancelled_in_an_outage_ends_on_the_host_that_took_it_over(cancelled_after, outage):
+    async def scenario(fleet, first, second):
+        run = await on(first, lambda chat: chat.send("go"))
+        await asyncio.sleep(1)
+        first.link.failing = 1
+        await asyncio.sleep(cancelled_after)
+        run.cancel()
+        await asyncio.sleep(outage - cancelled_after)
+        assert (await on(second, lambda chat: chat.status())).state == "working"
+        first.link.failing = 0
+        await asyncio.sleep(15)
+        assert (await on(second, lambda chat: chat.status())).state == "idle"
+
+    in_a_fleet(scenario, *[forever] * 3)
+
+
 @pytest.mark.parametrize(
     "take_claim", [lambda chat: chat.session, lambda chat: chat.compact()], ids=["session", "compact"]
 )

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from retinue.hosting.conversations.conversation import Conversation
+from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.looking import view
 from retinue.hosting.conversations.mail import Mail, has_effect
 from retinue.protocol import records as r
-from retinue.stores.base import ClaimLost
+from retinue.runs.core import RunCore
+from retinue.stores.base import ClaimLost, TranscriptError
 from retinue.system.threads import on_store_thread
 from retinue.tools.approvals import Answer, PermissionRequest, given_answer, open_prompts
 from retinue.transcript.rewinding import rewind_through, rewind_within, take_back, turns_begun
@@ -65,17 +67,29 @@ async def stop(conversation: Conversation, agent_id: str) -> bool:
 
 
 async def cancel(conversation: Conversation) -> bool:
-    if (held := conversation.held) and (run := conversation.live):
-        state, writer = held.transcript.history.open_run, held.writer
-        run.stop()
-        await run.result
-        has_ended = held.is_open and not (state and state.closed is None)
-        if conversation.store and not (has_ended and writer.is_saved and writer.holds_claim):
-            # Its end is not known to be stored, so another host could go on with it.
-            await conversation.submit(r.RunCancelled(run_id=state.opened.run_id if state else None))
+    held, run = conversation.held, conversation.live
+    if held and run and await _cancel_here(conversation, held, run):
         return True
     state = (await view(conversation)).history.open_run
-    return await if_it_has_effect(conversation, r.RunCancelled(run_id=state.opened.run_id if state else None))
+    cancelled = r.RunCancelled(run_id=state.opened.run_id if state else None)
+    return await if_it_has_effect(conversation, cancelled) or run is not None
+
+
+async def _cancel_here(conversation: Conversation, held: Held, run: RunCore) -> bool:
+    """Gives False if the claim had lapsed, since another host may then have gone on to another run."""
+    state, writer = held.transcript.history.open_run, held.writer
+    run.stop()
+    await run.result
+    has_ended, lines = held.is_open and not (state and state.closed is None), writer.added
+    if conversation.store is None or (has_ended and writer.is_saved and writer.holds_claim):
+        return True
+    # Its end is not known to be stored, so another host could go on with it.
+    await conversation.submit(r.RunCancelled(run_id=state.opened.run_id if state else None))
+    if state is None:  # a cancel that names no run ends whichever there is
+        return True
+    with contextlib.suppress(TranscriptError):
+        await (held.closed if held.closing else held.saved())
+    return writer.stored >= lines and not writer.lost
 
 
 async def retry(conversation: Conversation) -> bool:

@@ -24,14 +24,7 @@ from retinue.hosting.conversations.signals import Signals
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import records as r
 from retinue.runs.core import RunCore
-from retinue.stores.base import (
-    Claim,
-    InUse,
-    Logs,
-    NotFound,
-    Store,
-    TranscriptError,
-)
+from retinue.stores.base import Claim, InUse, Logs, NotFound, Store, StoreUnreachable, TranscriptError
 from retinue.system.future import Future, Promise, call_and_wait, failure_of, spawn
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
@@ -40,6 +33,7 @@ from retinue.transcript.transcript import Transcript
 
 _LEAVE_ALONE_FOR = 30.0  # after a worker has failed to open it, or it would be due again at once
 _CLAIM_AGAIN_AFTER = (0.25, 0.5, 1, 2, 4, 4)  # and then at each poll: a lease ends without a signal
+_POST_AGAIN_AFTER = 1.0
 T = TypeVar("T")
 
 
@@ -326,6 +320,20 @@ class Conversation:
 
         self._last_post = self.errand(in_turn)
         return self._last_post
+
+    def insist(self, mail: Mail) -> None:
+        """Posts mail for a caller who cannot be told of a failure, and so keeps trying through an outage."""
+        posting = self.submit(mail)
+
+        async def again_if_it_fails() -> None:
+            try:
+                await posting
+            except StoreUnreachable:
+                await asyncio.sleep(_POST_AGAIN_AFTER)
+                if not self.closing:
+                    self.insist(mail)
+
+        self.chore(again_if_it_fails)
 
     async def post(self, mail: Mail) -> bool:
         """Returns once the mail is stored. Gives False if it is a repeat, or is known to have no effect."""

@@ -51,6 +51,7 @@ class Followed(Protocol):
     @property
     def live(self) -> RunCore | None: ...
     def submit(self, mail: r.Posted | r.RunCancelled) -> Future[bool]: ...
+    def insist(self, mail: r.Posted | r.RunCancelled) -> None: ...
     def reconsider(self) -> None: ...
 
 
@@ -248,13 +249,23 @@ class Follower:
                 self.drained.resolve(None)
 
     def cancel(self) -> None:
-        if self.local:
-            self.local.stop()
-        elif not self.result.done():
-            self._conversation.submit(r.RunCancelled(run_id=self.stream.run_id or None))
+        if run := self.local:
+            run.stop()
+            run.result.add_done_callback(lambda _: self._post_cancel_if_unsaved(run))
+        elif self.result.done():
+            pass
+        elif self.stream.run_id:
+            self._conversation.insist(r.RunCancelled(run_id=self.stream.run_id))
+        else:  # this ends whichever run there is, so it must not arrive late
+            self._conversation.submit(r.RunCancelled())
+
+    def _post_cancel_if_unsaved(self, run: RunCore) -> None:
+        """Another host goes on with a run whose end has not reached the store."""
+        if (writer := run.transcript.writer) and not writer.is_saved:
+            self._conversation.insist(r.RunCancelled(run_id=run.stream.run_id))
 
     def steer(self, text: str) -> None:
-        self._conversation.submit(r.Posted(id=world_of(self.loop).new_id("message"), text=text))
+        self._conversation.insist(r.Posted(id=world_of(self.loop).new_id("message"), text=text))
 
     def working_here(self) -> RunCore | None:
         live = self._conversation.live

@@ -37,6 +37,7 @@ from retinue.system.future import Future, Promise, call_on, failure_of, resolved
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.tools import Provider
+from retinue.transcript.run_state import RunState
 from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work, can_sleep, only_waits, waits_in
 
@@ -126,7 +127,11 @@ class Held:
         options = self._prepared.checked(self.tree.setup)
         await self._claim_and_read()
         items, self.writer.mail_at_opening = self.writer.mail_at_opening, ()
+        found = self.transcript.found_open
+        was_cancelled = found is not None and found.closed is not None  # before its events could be stored
         self.finish_opening(options, self._untaken(items))
+        if was_cancelled:
+            self._tell_of_cancel(found)
 
     async def _claim_and_read(self) -> None:
         """A run that is another's child cannot move, so it waits for a dead holder's lease to end."""
@@ -240,14 +245,15 @@ class Held:
             case r.CallSettled() if waiter := self._run_of(place):
                 waiter.catch_up_bus()
             case r.RunCancelled():
-                spent = (
-                    was_open and was_open.closed and spent_beyond(was_open.closed.spent, was_open.reported)
-                )
-                run_id = was_open.opened.run_id if was_open else ""
-                self._store_event(RunEnded("cancelled", spent=spent or None, run_id=run_id))
+                self._tell_of_cancel(was_open)
             case r.Scheduled() | r.Unscheduled():
                 self._send_what_is_due()
         return True
+
+    def _tell_of_cancel(self, run: RunState | None) -> None:
+        """Stores the last event of a run that was cancelled while it was not at work."""
+        spent = spent_beyond(run.closed.spent, run.reported) if run and run.closed else None
+        self._store_event(RunEnded("cancelled", spent=spent or None, run_id=run.opened.run_id if run else ""))
 
     def _run_of(self, place: Transcript) -> RunCore | None:
         if place is self.transcript:
