@@ -290,6 +290,79 @@ def test_a_run_that_is_cancelled_in_an_outage_ends_on_the_host_that_took_it_over
     in_a_fleet(scenario, *[forever] * 3)
 
 
+@pytest.mark.guarantee("fleet.anywhere")
+@virtual_time
+async def test_a_resume_on_another_host_ends_though_the_next_run_begins_as_it_looks(system):
+    for steps in range(40):
+        async with Replicas(system, Model("First.", "Second."), MemoryStore()) as replicas:
+            holder = (await replicas.host()).conversation(id="c")
+            await holder.send("go").result
+            run = (await replicas.host()).conversation(id="c").resume()
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            holder.send("go on")
+            assert (await asyncio.wait_for(run.result, 60)).text in ("First.", "Second.")
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@virtual_time
+async def test_a_resume_on_another_host_follows_a_message_that_is_still_in_the_mailbox(system):
+    async with Replicas(system, Model("Done."), MemoryStore()) as replicas:
+        replicas.store.post("c", as_item(r.Posted(id="first", text="go")))
+        claim = replicas.store.claim("c", print)
+        run = (await replicas.host()).conversation(id="c").resume()
+        await asyncio.sleep(1)
+        claim.release()
+        assert (await run.result).text == "Done."
+
+
+@pytest.mark.guarantee("fleet.erase")
+@virtual_time
+async def test_steering_a_run_does_not_bring_its_erased_conversation_back(system):
+    async with Replicas(system, Model(call("pay"), "Noted."), Silent(), **Shop().options) as replicas:
+        run = await visit(await replicas.host(), lambda chat: chat.send("go"))
+        await asyncio.sleep(5)
+        await (await replicas.host()).erase("c")
+        run.steer("Be brief.")
+        await asyncio.sleep(5)
+        assert replicas.store.find("c") is None
+
+
+@pytest.mark.guarantee("fleet.erase")
+@pytest.mark.parametrize("was_read", [False, True])
+def test_an_erased_run_ends_though_its_own_host_holds_a_new_conversation_of_that_id(was_read):
+    async def scenario(fleet, first, second):
+        fleet.server.loss = 1
+        if not was_read:
+            fleet.store.claim("c", print)  # so that no worker takes the message
+
+        async def act(chat):
+            run = chat.send("go", key="k")
+            await asyncio.sleep(3)
+            fleet.store.delete("c")
+            chat.send("go on")
+            return await asyncio.wait_for(run.result, 60)
+
+        assert (await on(first, act)).outcome != "completed"
+
+    in_a_fleet(scenario, *[call("pay")] * was_read, "Done.")
+
+
+@pytest.mark.guarantee("fleet.timer")
+@virtual_time
+async def test_the_holder_goes_by_a_schedule_that_it_has_yet_to_hear_of(system):
+    async with Replicas(system, Model(forever), Silent()) as replicas:
+        holder, other = [(await replicas.host()).conversation(id="c") for _ in range(2)]
+        holder.send("go")
+        await asyncio.sleep(1)
+        await other.schedule("tick", key="k", cron="0 9 * * *")
+        assert await holder.unschedule("k")
+        await holder.schedule("tick", key="k", cron="0 9 * * *")
+        assert await other.unschedule("k")
+        await holder.schedule("tick", key="k", cron="0 9 * * *")
+        assert [each.key for each in await other.schedules()] == ["k"]
+
+
 @pytest.mark.parametrize(
     "take_claim", [lambda chat: chat.session, lambda chat: chat.compact()], ids=["session", "compact"]
 )

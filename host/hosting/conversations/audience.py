@@ -86,8 +86,8 @@ class Audience:
             self.announce(again=True)
 
     def poll(self, *, renew: bool) -> None:
-        self._look_again()
-        if renew and self._readers:
+        self.catch_up(math.inf)
+        if renew and self._readers and not self._is_held_here():
             self._say_it_is_read()
 
     def erased(self) -> None:

@@ -306,7 +306,7 @@ class Conversation:
     def is_posting(self) -> bool:
         return self._last_post is not None and not self._last_post.done()
 
-    def submit(self, mail: Mail) -> Future[bool]:
+    def submit(self, mail: Mail, *, may_make: bool = True) -> Future[bool]:
         """Posts mail after all that was submitted earlier, so that the store keeps their order."""
         if self._unsent and self.store:
             unsent, self._unsent = self._unsent, None
@@ -316,14 +316,14 @@ class Conversation:
         async def in_turn() -> bool:
             if before and not before.done():
                 await before  # if that one fails, so does this, which keeps the order
-            return await self.post(mail)
+            return await self.post(mail, may_make=may_make)
 
         self._last_post = self.errand(in_turn)
         return self._last_post
 
     def insist(self, mail: Mail) -> None:
-        """Posts mail for a caller who cannot be told of a failure, and so keeps trying through an outage."""
-        posting = self.submit(mail)
+        """Posts mail for a `Run`, which cannot report a failure, and so keeps trying through an outage."""
+        posting = self.submit(mail, may_make=False)
 
         async def again_if_it_fails() -> None:
             try:
@@ -335,8 +335,11 @@ class Conversation:
 
         self.chore(again_if_it_fails)
 
-    async def post(self, mail: Mail) -> bool:
-        """Returns once the mail is stored. Gives False if it is a repeat, or is known to have no effect."""
+    async def post(self, mail: Mail, *, may_make: bool = True) -> bool:
+        """Returns once the mail is stored. Gives False if it is a repeat, or is known to have no effect.
+
+        Without `may_make`, it does not bring back a conversation that has been erased.
+        """
         if (store := self.store) is None:
             held = self.borrow()
             await held.open()
@@ -344,7 +347,7 @@ class Conversation:
             had_effect = held.deliver(mail)
             await held.saved()
             return had_effect
-        item, makes = mailbox.as_item(mail), isinstance(mail, r.Posted | r.Options | r.Scheduled)
+        item, makes = mailbox.as_item(mail), may_make and isinstance(mail, r.Posted | r.Options | r.Scheduled)
         try:
             is_new = await on_store_thread(store.post, self.id, item, self.owner, make=makes)
         except NotFound:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from retinue.agent_loop.opening import OUTPUT_RETRIES
 from retinue.hosting.conversations.audience import Audience
-from retinue.hosting.conversations.mail import as_item
+from retinue.hosting.conversations.mail import as_item, of_item
 from retinue.hosting.conversations.recording import place_of_message
 from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent
 from retinue.protocol import records as r
@@ -161,33 +161,35 @@ class Follower:
             while not self.result.done():
                 with contextlib.suppress(StoreUnreachable):
                     if after is None:
-                        after = self._after = await on_store_thread(self._find_place)
+                        after, history = await on_store_thread(self._find_place)
+                        self._after = after
+                        self._end_if_over(history)
                     return await self._read()
                 await asyncio.sleep(_RETRY_AFTER)
         except (TranscriptError, ValueError) as error:
             self._end(RunResult("failed", reason="transcript-error", detail=str(error)))
 
-    def _find_place(self) -> int:
+    def _find_place(self) -> tuple[int, History]:
         """Finds the cursor to read from. It blocks, and reads the last event first, so as to miss none."""
         store, id = self._conversation.store, self._conversation.id
         assert store is not None
         last = last_number(store.read_back(id, EVENTS), id)
+        mail = [] if self._message_id else store.mail(id)
+        posted = [each.id for each in map(of_item, mail) if isinstance(each, r.Posted)]
+        history = self._history()
         if self._message_id is None:
-            history = self._history()
-            if history.run and (history.open_run or not history.unfinished):
+            if history.run and (history.open_run or not (history.unfinished or posted)):
                 self.stream.run_id = history.run.opened.run_id
             else:
-                self._message_id = next(iter(history.inbox), None)
+                self._message_id = next(iter([*posted, *history.inbox]), None)
         place = self._message_id and store.blob(id, place_of_message(self._message_id))
-        return int(place) if place else last
+        return int(place) if place else last, history
 
     def _history(self) -> History:
         assert self._conversation.store is not None
         return snapshot(self._conversation.store, self._conversation.id, with_children=False).history
 
     async def _read(self) -> None:
-        if not self.began_here:
-            await self._end_if_over()
         async with contextlib.aclosing(self._conversation.audience.read(self._after)) as events:
             while not self.result.done() and (event := await anext(events, None)):
                 await self._take(event)
@@ -198,7 +200,7 @@ class Follower:
             self.stream.run_id = event.run_id
         if not self.stream.run_id:
             if type(event) is RunEnded:
-                await self._end_if_over()
+                self._end_if_over(await on_store_thread(self._history))
         elif event.run_id != self.stream.run_id or isinstance(event, MessageRead | Replied):
             pass
         elif not isinstance(event, RunEnded):
@@ -211,9 +213,8 @@ class Follower:
                 history, RunResult(event.outcome, event.text, event.reason, event.spent, event.detail)
             )
 
-    async def _end_if_over(self) -> None:
+    def _end_if_over(self, history: History) -> None:
         """Ends if its run was over before it looked, or was cancelled before it read the message."""
-        history = await on_store_thread(self._history)
         if self._message_id:
             if self._message_id in history.inbox and not history.unfinished:
                 self._end(RunResult("cancelled"))

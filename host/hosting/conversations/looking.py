@@ -1,4 +1,4 @@
-"""Looking at how a conversation stands. Nothing here takes a claim or stores anything."""
+"""Looking at how a conversation stands. Nothing here takes a claim or posts anything."""
 
 import contextlib
 
@@ -29,8 +29,9 @@ async def view(conversation: Conversation, *, with_children: bool = True) -> Tra
     if (held := conversation.held) and not (held.closing or held.writer.lost):
         with contextlib.suppress(InUse, NotFound):  # the store then tells how it stands
             await held.open()
+            await held.take_mail()  # the signal of another host's post may be late
             await held.read_children()
-            if held.writer.holds_claim:  # if not, another process may have gone on with it
+            if held.writer.holds_claim and not held.closing:  # or another process may have gone on with it
                 return held.transcript
     if held and held.closing:
         await held.closed

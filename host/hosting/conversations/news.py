@@ -22,9 +22,10 @@ def poll(conversation: Conversation, *, renew: bool) -> None:
     """With `renew`, the holder is told again that the conversation has readers here."""
     if conversation.is_here:
         conversation.chore(conversation.attend)
-        return
-    conversation.contest()
-    if conversation.followers or conversation.audience.is_read_here:
+    else:
+        conversation.contest()
+    # What is held here may be a new conversation, which has the id of an erased one that is still followed.
+    if conversation.followers or (conversation.audience.is_read_here and not conversation.is_here):
         conversation.chore(lambda: _look_in_the_store(conversation, renew))
 
 
