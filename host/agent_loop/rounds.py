@@ -143,7 +143,7 @@ class Rounds:
                 conversation.close_side_calls()
             conversation.note_grants()
         may_read = self.has_begun or (self._run.transcript.loaded and not history.open_run)
-        if history.inbox and may_read and not history.calls:
+        if history.inbox and may_read and not (history.calls or self._run.repeats_result):
             conversation.read_inbox()
 
     # The run's body

@@ -17,7 +17,7 @@ from retinue.testing.simulator.world import VirtualWorld
 
 from support.harness import Model, call, forever, virtual_time
 from support.memory import MemoryStore
-from support.projects import agent
+from support.projects import Cast, agent
 from support.replicas import Replicas, Shop, visit
 from support.restarts import WORKER
 
@@ -361,6 +361,63 @@ async def test_the_holder_goes_by_a_schedule_that_it_has_yet_to_hear_of(system):
         assert await other.unschedule("k")
         await holder.schedule("tick", key="k", cron="0 9 * * *")
         assert [each.key for each in await other.schedules()] == ["k"]
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@virtual_time
+async def test_a_run_that_is_rewound_ends_for_whoever_follows_it(system):
+    async with Replicas(system, Model(forever), MemoryStore()) as replicas:
+        holder = (await replicas.host()).conversation(id="c")
+        holder.send("go", key="k")
+        await asyncio.sleep(1)
+        run = (await replicas.host()).conversation(id="c").send("go", key="k")
+        await asyncio.sleep(1)
+        await holder.suspend()
+        await holder.rewind()
+        result = await asyncio.wait_for(run.result, 5)
+        assert (result.outcome, result.reason) == ("cancelled", None)
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@virtual_time
+async def test_a_cancelled_message_is_not_read_by_a_resume_that_only_repeats_the_result(system):
+    async with Replicas(system, Model("Done."), MemoryStore()) as replicas:
+        host, front = await replicas.host(), await replicas.host(worker=True, max_active=0)
+        await visit(host, lambda chat: chat.send("go").result)
+        await visit(front, lambda chat: bool(chat.send("more", key="k")))
+        assert await visit(front, lambda chat: chat.cancel())
+        chat = host.conversation(id="c")
+        await chat.resume().result
+        assert (await asyncio.wait_for(chat.send("more", key="k").result, 60)).outcome == "cancelled"
+
+
+@pytest.mark.guarantee("durable.mailbox")
+@virtual_time
+async def test_a_stop_that_meets_a_suspend_holds_after_the_resume(system):
+    for steps in range(12):
+        cast = Cast(agent("job", "worker"), "Done.", job=[forever] * 2)
+        async with Replicas(system, cast, MemoryStore()) as replicas:
+            chat = (await replicas.host()).conversation(id="c")
+            chat.send("go")
+            await asyncio.sleep(1)
+            suspending = chat.suspend()
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            assert await chat.stop("worker-1")
+            await suspending
+            assert (await asyncio.wait_for(chat.resume().result, 60)).text == "Done."
+            assert len(cast["job"].requests) == 1
+
+
+@pytest.mark.guarantee("durable.suspend")
+@virtual_time
+async def test_another_host_resumes_a_run_though_the_chat_that_suspended_it_is_open(system):
+    async with Replicas(system, Model(forever, "Done."), MemoryStore()) as replicas:
+        holder, other = [(await replicas.host()).conversation(id="c") for _ in range(2)]
+        holder.send("go")
+        await asyncio.sleep(1)
+        await holder.suspend()
+        assert (await asyncio.wait_for(other.resume().result, 60)).text == "Done."
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.looking import view
 from retinue.hosting.conversations.mail import Mail, has_effect
+from retinue.protocol import RunEnded
 from retinue.protocol import records as r
 from retinue.runs.core import RunCore
 from retinue.stores.base import ClaimLost, TranscriptError
@@ -53,7 +54,7 @@ async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:
 
 async def stop(conversation: Conversation, agent_id: str) -> bool:
     held = conversation.held
-    if held and not held.closing and held.writer.holds_claim and agent_id in held.tree.pool.by_id:
+    if held and not held.closing and held.writer.holds_claim and held.can_halt(agent_id):
         held.deliver(r.SubagentHalted(agent_id=agent_id))
         with contextlib.suppress(ClaimLost):  # then the agent goes on under another host, which must be told
             await held.saved()
@@ -127,6 +128,8 @@ async def rewind(conversation: Conversation, turns: int) -> None:
         lambda: rewind_through(root.records(), turns)
     )
     await require_idle()
+    if unfinished := root.history.open_run:  # for whoever follows it
+        held.store_event(RunEnded("cancelled", detail="it was rewound", run_id=unfinished.opened.run_id))
     take_back(root, rewound)
     await held.forget_turns()
     await held.saved()

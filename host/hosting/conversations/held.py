@@ -86,7 +86,7 @@ class Held:
         self._root = AgentNode.at_root(self.tree)
         self._loop = self._root.new_loop()
         self._prepared = Given()
-        self._admission = Admission(self._root, borrower.last_tries, self._store_event)
+        self._admission = Admission(self._root, borrower.last_tries, self.store_event)
         self._bound: object = (r.Options(), Given().of_terms)
         self._opening: Future[None] | None = None
         self.comes_after: Future[None] | None = None  # the release of this process's previous claim
@@ -224,8 +224,8 @@ class Held:
             self.early.append(mail)
             return True
         run, was_open = self.live, self.transcript.history.open_run
-        if isinstance(mail, r.SubagentHalted) and (found := self.tree.pool.by_id.get(mail.agent_id)):
-            found.halt()
+        if isinstance(mail, r.SubagentHalted) and self.can_halt(mail.agent_id):
+            self.tree.pool.by_id[mail.agent_id].halt()
             return True
         if isinstance(mail, r.RunCancelled) and run and mail.run_id in (None, run.stream.run_id):
             run.stop(CANCEL)
@@ -250,10 +250,15 @@ class Held:
                 self._send_what_is_due()
         return True
 
+    def can_halt(self, agent_id: str) -> bool:
+        """Whether the agent works here. One that is being suspended would not record that it was stopped."""
+        found = self.tree.pool.by_id.get(agent_id)
+        return found is not None and found.cancel_scope.suspension is None
+
     def _tell_of_cancel(self, run: RunState | None) -> None:
         """Stores the last event of a run that was cancelled while it was not at work."""
         spent = spent_beyond(run.closed.spent, run.reported) if run and run.closed else None
-        self._store_event(RunEnded("cancelled", spent=spent or None, run_id=run.opened.run_id if run else ""))
+        self.store_event(RunEnded("cancelled", spent=spent or None, run_id=run.opened.run_id if run else ""))
 
     def _run_of(self, place: Transcript) -> RunCore | None:
         if place is self.transcript:
@@ -377,7 +382,7 @@ class Held:
         if goes_on and not by_name:
             await self._admission.wait_if_last_try()
         if old:  # for whoever follows it
-            self._store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
+            self.store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
         return plan
 
     async def is_obstructed(self) -> bool:
@@ -422,7 +427,7 @@ class Held:
             for run in self.undrained:
                 self._recorder.follow(run)
 
-    def _store_event(self, event: Log | RunEnded) -> None:
+    def store_event(self, event: Log | RunEnded) -> None:
         if self._recorder:
             self._recorder.store(event)
 
