@@ -69,6 +69,10 @@ class CompletionBus(Logic):
     def is_empty(self) -> bool:
         return not self.buses
 
+    def may_retry(self, message: m.ActorMessage) -> bool:
+        # The operation's scope may have closed by the time that the host hears of the fault.
+        return super().may_retry(message) or isinstance(message, m.Settle)
+
     def find(self, bus: int) -> Bus:
         return self.buses.get(bus) or Bus()
 

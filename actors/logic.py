@@ -38,12 +38,16 @@ class Logic:
         except BaseException as error:  # pykka answers a BaseException by stopping every actor in the process
             details = type(message).__name__, encode_message(message), describe(error), traceback.format_exc()
             self.tell("host", Fault(message.scope, self.address, *details))
-            if isinstance(message, REPEATABLE) and not is_retry:
+            if self.may_retry(message) and not is_retry:
                 self.receive(message, is_retry=True)
                 return
         if type(message) is Purge:
             for receiver in self.purge_goes_to:
                 self.tell(receiver, message)
+
+    def may_retry(self, message: ActorMessage) -> bool:
+        """Whether it does no harm to handle a message again, after its handler has raised."""
+        return isinstance(message, REPEATABLE)
 
     def tell(self, receiver: Address, message: ActorMessage) -> None:
         self._outbox[receiver].append(message)

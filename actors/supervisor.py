@@ -79,6 +79,11 @@ class ChildSupervisor(Logic):
     def is_empty(self) -> bool:
         return not (self.pools or self.scopes or self.slots)
 
+    def may_retry(self, message: m.ActorMessage) -> bool:
+        # Nobody else knows of an operation that was opened for a scope which has been purged.
+        is_orphan = isinstance(message, m.OperationOpened) and message.child not in self.slots
+        return super().may_retry(message) or is_orphan
+
     # Scopes
 
     def on_open_scope(self, message: m.OpenScope) -> None:

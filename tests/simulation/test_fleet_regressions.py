@@ -411,13 +411,37 @@ async def test_a_stop_that_meets_a_suspend_holds_after_the_resume(system):
 
 @pytest.mark.guarantee("durable.suspend")
 @virtual_time
-async def test_another_host_resumes_a_run_though_the_chat_that_suspended_it_is_open(system):
-    async with Replicas(system, Model(forever, "Done."), MemoryStore()) as replicas:
-        holder, other = [(await replicas.host()).conversation(id="c") for _ in range(2)]
-        holder.send("go")
-        await asyncio.sleep(1)
-        await holder.suspend()
-        assert (await asyncio.wait_for(other.resume().result, 60)).text == "Done."
+async def test_a_run_stays_suspended_only_while_the_chat_that_suspended_it_is_open(system):
+    async with Replicas(system, Model(forever, "Done."), MemoryStore(), worker=True) as replicas:
+        host = await replicas.host()
+        waiting = host.conversation(id="c").send("go", key="k")
+        async with host.conversation(id="c") as chat:
+            await asyncio.sleep(1)
+            await chat.suspend()
+            await asyncio.sleep(60)
+            assert (await chat.status()).state == "suspended"
+        assert (await asyncio.wait_for(waiting.result, 60)).text == "Done."
+
+
+@pytest.mark.guarantee("store.outage")
+def test_a_worker_goes_on_after_an_outage_though_an_open_chat_waits_for_the_run():
+    async def scenario(fleet, first, second):
+        async def wait_in_the_chat(chat):
+            run = chat.send("go", key="k")
+            await asyncio.sleep(1)
+            first.link.failing = 1
+            await asyncio.sleep(45)
+            first.link.failing = 0
+            return await asyncio.wait_for(run.result, 60)
+
+        second.told_to_stop.resolve(None)
+        assert (await on(first, wait_in_the_chat)).text == "Done."
+
+    async def slowly(request):
+        await asyncio.sleep(2)
+        return call("nothing")
+
+    in_a_fleet(scenario, slowly, "Done.")
 
 
 @pytest.mark.parametrize(

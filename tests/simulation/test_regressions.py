@@ -314,6 +314,31 @@ def test_an_operation_opened_after_its_scopes_purge_closes_though_the_bus_fails_
     sabotaged(scenario, two_faults, range(150))
 
 
+def test_an_operation_opened_after_its_scopes_purge_closes_though_the_supervisor_fails_on_that():
+    async def scenario(system):
+        stage = Stage(system)
+        loop = one_child(stage, answers, background=True)
+        await loop.run("go").result
+        await stage.finish()
+
+    def two_faults():
+        first = Aimed("composer", m.Batch, "raises at its end")
+        return Aimed("supervisor", m.OperationOpened, "raises at once", first)
+
+    sabotaged(scenario, two_faults, range(150), latency=1)
+
+
+def test_an_operation_closes_though_the_bus_fails_on_it_as_its_scope_closes():
+    async def scenario(system):
+        stage = Stage(system)
+        run = one_child(stage, asyncio.Event().wait, background=True).run("go")
+        await any_moment("the parent is cancelled")
+        run.cancel()
+        await stage.finish()
+
+    sabotaged(scenario, lambda: Aimed("bus", m.Settle, "raises at once"), range(150), latency=1)
+
+
 def test_a_scope_does_not_close_ahead_of_the_news_that_its_childs_end_was_dropped():
     async def scenario(system):
         stage = Stage(system)

@@ -95,7 +95,12 @@ class Chat(Handle[Conversation]):
 
     def suspend(self, grace: float = 0) -> Future[None]:
         """Stop the run here so that it can be resumed. What is in flight gets `grace` seconds to finish."""
-        return self._write(lambda: running.suspend(self._core, grace))
+
+        def suspend() -> Future[None]:
+            self._core.suspenders.add(self)
+            return running.suspend(self._core, grace)
+
+        return self._write(suspend)
 
     def cancel(self) -> Future[bool]:
         """End the unfinished run for good, wherever it is. Gives False if there is none."""
@@ -199,6 +204,7 @@ class Chat(Handle[Conversation]):
     def _let_go(self) -> Future[None] | None:
         if self._keeps_running:
             self._core.keep_running()
+        self._core.suspenders.discard(self)
         released = self._core.let_go(wrote=self._wrote)
 
         async def stored() -> None:

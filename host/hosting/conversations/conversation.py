@@ -76,6 +76,7 @@ class Conversation:
             self.stored, host.setup.id, host.signals, self.loop, lambda: self._is_open_here
         )
         self._chats = self._writers = self._errands = 0
+        self.suspenders: set[object] = set()  # while one of these chats is open, no other host resumes it
         self.is_kept = False  # its run goes on though no chat is open
         self.is_asleep_here = False  # it fell asleep here, so it is this process's to wake
         self._refusals = 0  # how often in a row it wanted the claim, and another process had it
@@ -124,8 +125,10 @@ class Conversation:
         if history.blocked:
             return not history.blocked.lasting
         run = history.open_run
-        if not history.is_runnable(world_of(self.loop).now()) or (run and run.suspended):
+        if not history.is_runnable(world_of(self.loop).now()):
             return False
+        if run and run.suspended:
+            return not self.suspenders and (self._is_run_by_others or bool(self.followers))
         return self._is_run_by_others or bool(run and (run.is_woken or run.waiting))
 
     # The claim

@@ -67,8 +67,12 @@ async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepa
 async def suspend(registry: Registry, grace: float) -> None:
     if registry.worker:
         await registry.worker.stop()
-    for stopping in [running.suspend(each, grace) for each in list(registry.open) if each.live]:
+    at_work = [each for each in registry.open if each.live]
+    for stopping in [running.suspend(each, grace) for each in at_work]:
         await stopping
+    for conversation in at_work:  # so that another host can take it over at once
+        if (held := conversation.held) and conversation.store and not held.live:
+            await held.close()
 
 
 async def agents(registry: Registry) -> list[LiveAgent]:

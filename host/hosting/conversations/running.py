@@ -3,7 +3,7 @@
 from retinue.agent_loop.opening import Plan
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.following import FollowedRun, Follower, Receipt
-from retinue.hosting.conversations.held import STILL_RUNNING, Held
+from retinue.hosting.conversations.held import STILL_RUNNING
 from retinue.hosting.conversations.recording import KEYED
 from retinue.protocol import records as r
 from retinue.runs.answer_format import AnswerFormat
@@ -68,13 +68,7 @@ def suspend(conversation: Conversation, grace: float) -> Future[None]:
         run.wind_down(grace)
     for follower in [each for each in conversation.followers if each.began_here]:
         follower.end_after(run)
-
-    async def hand_over(held: Held) -> None:
-        await held.stopped(run)
-        if run and conversation.store and not held.live:  # so that another host can take it over at once
-            await held.close()
-
-    return spawn(conversation.loop, lambda: hand_over(held)) if held else resolved(None)
+    return spawn(conversation.loop, lambda: held.stopped(run)) if held else resolved(None)
 
 
 def _handle(
