@@ -83,11 +83,13 @@ async def _settle(run: RunCore, child: Delegated, delegator: Delegator | None) -
         )
         link.agent_id, link.hooks = child.agent_id, watching_children(run.hooks)
         result = await asyncio.ensure_future(review(link, result))
-    run.record(_report(child, result, spent, run.transcript.kept_for(child) is not None))
+    answers_the_model = not child.by_code and run.transcript.history.open_call(child.call_id)
+    footer = delegator.footer(child) if delegator and answers_the_model else ""
+    run.record(_report(child, result, spent, run.transcript.kept_for(child) is not None, footer))
 
 
 def _report(
-    child: Delegated, result: RunResult, spent: Spent | None, has_transcript: bool
+    child: Delegated, result: RunResult, spent: Spent | None, has_transcript: bool, footer: str
 ) -> r.SubagentSettled:
     outcome: str = result.outcome
     if result.outcome == "completed":
@@ -99,13 +101,14 @@ def _report(
     else:
         outcome, text = "unknown", wording.interrupted(child.agent_id, has_transcript)
     if kept := kept_worktree(child):
-        text += f"\n\n{kept}"
+        footer += f"\n\n{kept}"
     return r.SubagentSettled(
         agent_id=child.agent_id,
         generation=child.generation,
         call_id=child.call_id,
         outcome=outcome,
-        result=text,
+        result=text + footer,
+        footer=len(footer),
         spent=spent,
     )
 

@@ -82,6 +82,10 @@ class PoolTools:
     def answer_format(self, child: Delegated) -> AnswerFormat | None:
         raise NotImplementedError
 
+    def footer(self, child: Delegated) -> str:
+        """Gives what follows an answer that is taken from the child's transcript after a restart."""
+        return ""
+
     def read(self, call: ToolCall, run: RunCore | None) -> Spec | m.Control:
         if call.name != TASK:
             return read_control(call)

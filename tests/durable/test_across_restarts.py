@@ -15,7 +15,7 @@ from retinue.testing import any_moment
 from retinue.testing.scenarios.stage import CountingSession
 
 from support.harness import Model, call, forever, now, of_type, on_threads, until, unwrapped, virtual_time
-from support.projects import Cast, Pause, agent, background
+from support.projects import Cast, Pause, agent, agent_id_in, background
 from support.replicas import Replicas, Shop, kinds, stored_events, visit
 from support.restarts import Disk, Lives, every_way, paid, standstill
 
@@ -421,3 +421,20 @@ async def test_a_suspend_is_stored_together_with_the_event_that_reports_its_spen
         await run.result
     batches = [b"".join(line.data for line in batch.lines) for batch in lives.store.batches]
     assert [b'"run-ended"' in each for each in batches if b'"run-suspended"' in each] == [True]
+
+
+@pytest.mark.parametrize("is_stopped", [False, True], ids=["a new run", "a stop and a resume"])
+@virtual_time
+async def test_an_answer_that_a_crash_kept_from_the_parent_still_names_its_agent(system, is_stopped):
+    async def slow_review(child, result):
+        await asyncio.sleep(3)
+
+    cast = Cast(agent("job", "worker"), "Done.", job=["Found it."])
+    async with Lives(system, cast, hooks=Hooks(child_ended=slow_review)) as lives:
+        lives.chat.run("go")
+        chat = await lives.restart()
+        if is_stopped:
+            assert await chat.stop("worker-1")
+        await (chat.resume() if is_stopped else chat.run("Go on.")).result
+        (answer,) = [each for each in chat.messages if each.role == "tool"]
+        assert answer.content.startswith("Found it.\n") and agent_id_in(answer) == "worker-1"

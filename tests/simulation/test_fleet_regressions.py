@@ -472,3 +472,17 @@ async def test_an_open_chat_on_a_host_that_lacks_a_need_keeps_no_other_from_goin
         await replicas.host(worker=True, prepare=lambda id: {"deps": "the database"})
         await asyncio.sleep(20)
         assert chat.messages[-1].content == "Done."
+
+
+def test_a_status_is_given_though_the_claim_is_taken_and_given_up_as_it_looks():
+    async def scenario(fleet, first, second):
+        await on(first, lambda chat: chat.send("go").result)
+
+        async def look(chat):
+            core_of(chat).borrow()  # as for a late signal of mail that is gone
+            return await chat.status()
+
+        for _ in range(10):
+            assert (await on(second, look)).state == "idle"
+
+    in_a_fleet(scenario, "Done.")

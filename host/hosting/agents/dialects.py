@@ -111,6 +111,11 @@ class Dialect(PoolTools):
         role = self._setup.roster.roles.get(child.terms.agent_type) if child.terms else None
         return role.answer_format if role else None
 
+    def footer(self, child: Delegated) -> str:
+        role = self._setup.roster.find(child.terms.agent_type) if child.terms else None
+        can_go_on = self._dialect == "agent" and role and not role.agent.one_shot
+        return f"\n\n{wording.agent_line(child.agent_id)}" if can_go_on else ""
+
     # Messages
 
     async def execute_tool_calls(

@@ -91,8 +91,12 @@ def skill(loaded: Skill) -> str:
     return f"The skill {loaded.name}:\n\n{loaded.text}"
 
 
+def agent_line(agent_id: str) -> str:
+    return f"agentId: {agent_id} (send_message continues it)"
+
+
 def report(text: str, agent_id: str | None, result: RunResult, remarks: Sequence[str]) -> str:
-    lines = [f"agentId: {agent_id} (send_message continues it)"] if agent_id else []
+    lines = [agent_line(agent_id)] if agent_id else []
     return "\n".join([text, "", *lines, *remarks, _usage(result)])
 
 

@@ -48,10 +48,10 @@ async def schedules(conversation: Conversation) -> list[Schedule]:
 
 
 async def status(conversation: Conversation) -> Status:
-    if conversation.held:
+    if held := conversation.held:
         with contextlib.suppress(TranscriptError):
-            await conversation.held.open()
-            await conversation.held.saved()
+            await held.open()
+            await held.saved()
     stored, root = await on_store_thread(conversation.stored.read)
     return status_of(stored, root, is_held=conversation.live is not None)
 
