@@ -19,7 +19,7 @@ from support.harness import Model, call, forever, virtual_time
 from support.memory import MemoryStore
 from support.projects import Cast, agent
 from support.replicas import Replicas, Shop, visit
-from support.restarts import WORKER
+from support.restarts import WORKER, Disk
 
 
 class Silent(MemoryStore):
@@ -486,3 +486,26 @@ def test_a_status_is_given_though_the_claim_is_taken_and_given_up_as_it_looks():
             assert (await on(second, look)).state == "idle"
 
     in_a_fleet(scenario, "Done.")
+
+
+@pytest.mark.guarantee("fleet.erase")
+@virtual_time
+async def test_resume_all_does_not_bring_back_what_is_erased_as_it_opens(system):
+    class ErasedOnceRead(Disk):
+        is_doomed = False
+
+        def claim(self, conversation, on_lost, owner=None, **how):
+            claim = super().claim(conversation, on_lost, owner, **how)
+            if self.is_doomed:
+                self.is_doomed = False
+                asyncio.get_running_loop().call_soon(lambda: (self.delete(conversation), on_lost()))
+            return claim
+
+    async with Replicas(system, Model(forever, "Done."), ErasedOnceRead()) as replicas:
+        async with replicas.make() as first:
+            first.conversation(id="c").run("go")
+            await asyncio.sleep(1)
+        replicas.store.is_doomed = True
+        await (await replicas.host()).resume_all()
+        await asyncio.sleep(5)
+        assert replicas.store.find("c") is None

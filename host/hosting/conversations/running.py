@@ -34,6 +34,8 @@ async def resume_unasked(conversation: Conversation) -> Run | None:
         return None
     if await held.is_obstructed() or held.live or held.closing:
         return None
+    if held.writer.lost:  # to claim it again by name would bring back one that was erased
+        return None
     conversation.is_kept = True
     return resume(conversation, None, by_name=False)
 
