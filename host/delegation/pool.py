@@ -29,8 +29,9 @@ class Pool:
     def cancel_children(self) -> Future[int]:
         """Stops every child, and gives their number. Any thread may call it."""
         children = self.children.copy()
-        for key, child in children.items():
+        for child in children.values():  # all of them first, or one could take the place that another frees
             child.cancel_scope.stop()
+        for key, child in children.items():
             call_on(self.port.loop, self.port.send, "composer", m.StopChild(child.home.id, key))
         # One that is neither admitted nor here any more has been refused.
         return self._once_ruled_on(

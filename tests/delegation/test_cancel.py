@@ -1,10 +1,12 @@
 import asyncio
 import contextlib
+from unittest import mock
 
 import pytest
 
-from retinue import AgentLoop, Budget, Child, Run, Session
+from retinue import AgentLoop, Budget, Child, Run, Session, Tools
 from retinue.backends import BackendError
+from retinue.system.future import call_on
 
 from support.harness import (
     Children,
@@ -22,11 +24,17 @@ from support.harness import (
     start,
     subagents,
     task,
+    until,
     virtual_time,
     wait,
 )
 
 guarantee = pytest.mark.guarantee
+
+
+async def idle() -> str:
+    """Waits."""
+    return await forever()
 
 
 @guarantee("cancel.cascade")
@@ -204,6 +212,26 @@ async def test_cancel_children_from_many_threads_at_once(system):
     assert counts == [2] * 8
     assert children["a"].cancelled.is_set() and children["b"].cancelled.is_set()
     assert [record.type for record in run.session.records()].count("subagent-settled") == 2
+
+
+@guarantee("cancel.children")
+@on_threads
+async def test_cancel_children_from_a_slow_thread_lets_no_child_take_the_place_of_another(system):
+    model, loop = Model(forever, "too late"), asyncio.get_running_loop()
+    provider = subagents(system, lambda spec: Child(AgentLoop([model]).run(spec.prompt)))
+    run = AgentLoop([Model(call("idle"))], provider=Tools(idle), system=system, max_requests=1).run("go")
+    first, second = [begin(provider, task(prompt), run=run) for prompt in "ab"]
+    await until(lambda: model.requests)
+
+    def call_and_stall(*arguments):
+        call_on(*arguments)
+        asyncio.run_coroutine_threadsafe(asyncio.wait([first]), loop).result()
+
+    with mock.patch("retinue.delegation.pool.call_on", call_and_stall):
+        await asyncio.to_thread(provider.cancel_children)
+    assert [result.is_error for result in [*await first, *await second]] == [True, True]
+    assert len(model.requests) == 1
+    run.cancel()
 
 
 @guarantee("cancel.unstoppable")
