@@ -119,10 +119,10 @@ def due_time_sends_two_messages(patch):
 
 @caught_by("fleet.later")
 def timeout_goes_round_the_mailbox(patch):
-    async def post(real, conversation, each):
+    async def post(real, conversation, each, **how):
         if isinstance(each, r.CallSettled) and each.result.endswith("timeout"):
             return conversation.held.deliver(each)
-        return await real(conversation, each)
+        return await real(conversation, each, **how)
 
     around(patch, Conversation, "post", post)
 
