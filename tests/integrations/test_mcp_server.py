@@ -170,7 +170,7 @@ async def client_of(host):
             await leave.wait()
 
     async with host, host.conversation() as chat:
-        run = core_of(chat).borrow().serve(serve)
+        run = core_of(chat).borrow().runner.serve(serve)
         try:
             yield await connected.get(), run
         finally:

@@ -129,7 +129,7 @@ async def test_a_cancel_stays_in_the_mailbox_until_the_runs_end_is_stored(system
         run, held = chat.send("go"), core_of(chat).held
         await asyncio.sleep(1)
         replicas.store.post("c", as_item(r.RunCancelled(run_id=run.id)))
-        await held.take_mail()
+        await held.intake.take_mail()
         held.writer.flush()
         assert len(replicas.store.mail("c")) == 1
         await asyncio.sleep(1)

@@ -8,7 +8,7 @@ from retinue.hosting.conversations import mail
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.following import Follower
-from retinue.hosting.conversations.held import Held
+from retinue.hosting.conversations.intake import Intake
 from retinue.protocol import RunEnded
 from retinue.protocol import records as r
 from retinue.runs.budget import Ledger
@@ -109,19 +109,19 @@ def rival_answers_have_keys_of_their_own(patch):
 
 @caught_by("fleet.timer")
 def due_time_sends_two_messages(patch):
-    def deliver(real, held, each):
+    def deliver(real, intake, each):
         if isinstance(each, r.Posted) and each.text == "tick":
-            real(held, replace(each, id=f"{each.id} again"))
-        return real(held, each)
+            real(intake, replace(each, id=f"{each.id} again"))
+        return real(intake, each)
 
-    around(patch, Held, "deliver", deliver)
+    around(patch, Intake, "deliver", deliver)
 
 
 @caught_by("fleet.later")
 def timeout_goes_round_the_mailbox(patch):
     async def post(real, conversation, each, **how):
         if isinstance(each, r.CallSettled) and each.result.endswith("timeout"):
-            return conversation.held.deliver(each)
+            return conversation.held.intake.deliver(each)
         return await real(conversation, each, **how)
 
     around(patch, Conversation, "post", post)

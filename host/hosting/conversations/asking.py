@@ -54,8 +54,8 @@ async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:
 
 async def stop(conversation: Conversation, agent_id: str) -> bool:
     held = conversation.held
-    if held and not held.closing and held.writer.holds_claim and held.can_halt(agent_id):
-        held.deliver(r.SubagentHalted(agent_id=agent_id))
+    if held and not held.closing and held.writer.holds_claim and held.runner.can_halt(agent_id):
+        held.intake.deliver(r.SubagentHalted(agent_id=agent_id))
         with contextlib.suppress(ClaimLost):  # then the agent goes on under another host, which must be told
             await held.saved()
             return True
@@ -108,8 +108,8 @@ async def rewind(conversation: Conversation, turns: int) -> None:
 
     async def require_idle() -> None:
         if not held.live:
-            await held.stopped(None)
-        await held.read_children()
+            await held.runner.stopped(None)
+        await held.runner.read_children()
         if held.live or held.closing:
             raise RuntimeError(
                 "this conversation is running or closed: wait for the run's result, or cancel it"
@@ -129,7 +129,9 @@ async def rewind(conversation: Conversation, turns: int) -> None:
     )
     await require_idle()
     if unfinished := root.history.open_run:  # for whoever follows it
-        held.store_event(RunEnded("cancelled", detail="it was rewound", run_id=unfinished.opened.run_id))
+        held.runner.store_event(
+            RunEnded("cancelled", detail="it was rewound", run_id=unfinished.opened.run_id)
+        )
     take_back(root, rewound)
-    await held.forget_turns()
+    await held.runner.forget_turns()
     await held.saved()

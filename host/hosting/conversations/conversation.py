@@ -91,7 +91,7 @@ class Conversation:
 
     @property
     def is_active(self) -> bool:
-        return self.held is not None and bool(self.held.undrained or not self.held.is_open)
+        return self.held is not None and bool(self.held.runner.undrained or not self.held.is_open)
 
     @property
     def _is_open_here(self) -> bool:
@@ -158,7 +158,7 @@ class Conversation:
         held.writer.makes = not unasked
         held.closed.add_done_callback(lambda _: self._given_up(held))
         if self._unsent:
-            held.deliver(self._unsent)
+            held.intake.deliver(self._unsent)
             self._unsent = None
         held.open().add_done_callback(lambda opening: self._opened(held, opening))
         return held
@@ -175,7 +175,7 @@ class Conversation:
             self._refusals = self._refusals + 1 if isinstance(error, InUse) else 0
             if 0 < self._refusals <= len(_CLAIM_AGAIN_AFTER):
                 self._set_alarm(_CLAIM_AGAIN_AFTER[self._refusals - 1], self.contest)
-            early, held.early = [*held.transcript.take_early_records(), *held.early], []
+            early, held.intake.early = [*held.transcript.take_early_records(), *held.intake.early], []
             held.close(stop_runs=False)
             for each in early:
                 if isinstance(each, r.Options) and not isinstance(error, InUse):
@@ -241,7 +241,7 @@ class Conversation:
         held = self.borrow(unasked=True)
         await held.open()
         if not (is_opening and to_run):
-            await held.take_mail()
+            await held.intake.take_mail()
         is_runnable = held.transcript.history.is_runnable(world_of(self.loop).now())
         if (to_run or self._runs_it) and is_runnable and not (held.live or held.closing):
             self.is_kept = self.is_kept or to_run
@@ -293,7 +293,7 @@ class Conversation:
 
     def begin(self, held: Held, plan: Plan, *, by_name: bool) -> RunCore:
         spares_sleeper = self.is_asleep_here or self.is_left_to_workers
-        run = held.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
+        run = held.runner.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
         self.is_asleep_here = False
         self.host.note(self)
         return run
@@ -346,8 +346,8 @@ class Conversation:
         if (store := self.store) is None:
             held = self.borrow()
             await held.open()
-            await held.read_children()
-            had_effect = held.deliver(mail)
+            await held.runner.read_children()
+            had_effect = held.intake.deliver(mail)
             await held.saved()
             return had_effect
         item, makes = mailbox.as_item(mail), may_make and isinstance(mail, r.Posted | r.Options | r.Scheduled)
@@ -372,9 +372,9 @@ class Conversation:
         self.given |= given
         if held := self.staying:
             if options:
-                held.deliver(options)
+                held.intake.deliver(options)
             if held.is_open:
-                held.bind()
+                held.runner.bind()
         elif options:
             self._unsent = (self._unsent or r.Options()) | options
 
@@ -395,7 +395,7 @@ class Conversation:
 
     def keep_events(self) -> None:
         if self.store is None and self.held:
-            self.held.record_events()
+            self.held.runner.record_events()
 
     # Erasure
 
@@ -413,7 +413,7 @@ class Conversation:
             follower.erased()
         if held:
             held.writer.lost = True
-            for run in held.undrained:
+            for run in held.runner.undrained:
                 run.stop()
             await held.close()
 
@@ -446,7 +446,7 @@ class Conversation:
     def reconsider(self) -> None:
         """Gives up the claim, and then closes the conversation, as soon as nothing here needs it."""
         held = self.staying
-        if held and not (held.undrained or self._errands) and (held.is_open or not self.store):
+        if held and not (held.runner.undrained or self._errands) and (held.is_open or not self.store):
             history = held.transcript.history
             self.is_kept = self.is_kept and bool(
                 history.schedules or (self.is_asleep_here and history.open_run)

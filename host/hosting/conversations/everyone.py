@@ -76,7 +76,7 @@ async def suspend(registry: Registry, grace: float) -> None:
 
 
 async def agents(registry: Registry) -> list[LiveAgent]:
-    here = [each for each in registry.open if each.held and each.held.tree.pool.by_id]
+    here = [each for each in registry.open if each.held and each.held.runner.tree.pool.by_id]
     found = [agent for each in here for agent in await looking.agents(each)]
     if store := registry.store:
         ids = {each.id for each in here}
@@ -118,7 +118,7 @@ async def _erase(registry: Registry, id: str) -> None:
     for conversation in here:
         if (held := conversation.held) and (run := conversation.live):
             run.stop()
-            await held.stopped(run)
+            await held.runner.stopped(run)
     await on_store_thread(lambda: registry.shared.delete(id))
     for conversation in here:
         await conversation.stop_if_erased()

@@ -29,8 +29,8 @@ async def view(conversation: Conversation, *, with_children: bool = True) -> Tra
     if (held := conversation.held) and not (held.closing or held.writer.lost):
         with contextlib.suppress(InUse, NotFound):  # the store then tells how it stands
             await held.open()
-            await held.take_mail()  # the signal of another host's post may be late
-            await held.read_children()
+            await held.intake.take_mail()  # the signal of another host's post may be late
+            await held.runner.read_children()
             if held.writer.holds_claim and not held.closing:  # or another process may have gone on with it
                 return held.transcript
     if held and held.closing:
@@ -74,8 +74,8 @@ def status_of(stored: Stored | None, root: Transcript, *, is_held: bool = False)
 
 
 async def agents(conversation: Conversation) -> list[LiveAgent]:
-    if (held := conversation.held) and held.is_open and not held.is_asleep and held.undrained:
-        listed: list[LiveAgent] = await held.tree.pool.agents(list)
+    if (held := conversation.held) and held.is_open and not held.is_asleep and held.runner.undrained:
+        listed: list[LiveAgent] = await held.runner.tree.pool.agents(list)
         return [msgspec.structs.replace(each, conversation_id=conversation.id) for each in listed]
     if held and held.closing:
         await held.closed

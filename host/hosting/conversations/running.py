@@ -3,8 +3,8 @@
 from retinue.agent_loop.opening import Plan
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.following import FollowedRun, Follower, Receipt
-from retinue.hosting.conversations.held import STILL_RUNNING
 from retinue.hosting.conversations.recording import KEYED
+from retinue.hosting.conversations.runner import STILL_RUNNING
 from retinue.protocol import records as r
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import RunCore
@@ -32,7 +32,7 @@ async def resume_unasked(conversation: Conversation) -> Run | None:
     await held.open()
     if held.live or held.closing or not held.transcript.history.unfinished:
         return None
-    if await held.is_obstructed() or held.live or held.closing:
+    if await held.runner.is_obstructed() or held.live or held.closing:
         return None
     if held.writer.lost:  # to claim it again by name would bring back one that was erased
         return None
@@ -55,7 +55,7 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
     held = conversation.borrow()
     run = held.live or conversation.begin(held, Plan("reply"), by_name=False)
     handle = _handle(conversation, run, message.id, held.acknowledge)
-    held.deliver(message)
+    held.intake.deliver(message)
     if held.acknowledge not in receipts:
         receipts.add(held.acknowledge)
         held.closed.add_done_callback(
@@ -70,7 +70,7 @@ def suspend(conversation: Conversation, grace: float) -> Future[None]:
         run.wind_down(grace)
     for follower in [each for each in conversation.followers if each.began_here]:
         follower.end_after(run)
-    return spawn(conversation.loop, lambda: held.stopped(run)) if held else resolved(None)
+    return spawn(conversation.loop, lambda: held.runner.stopped(run)) if held else resolved(None)
 
 
 def _handle(

@@ -20,7 +20,7 @@ from retinue.display import text
 from retinue.hosting.conversations import asking
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.events import stored_events
-from retinue.hosting.conversations.held import SLEEP_AFTER
+from retinue.hosting.conversations.runner import SLEEP_AFTER
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.host import Host
 from retinue.integrations.asgi import inputs

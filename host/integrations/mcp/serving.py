@@ -66,7 +66,7 @@ async def serve_host(
     async with make_host(ask_client) as host, host.conversation(session=session, id=id) as chat:
         core_of(chat).give(Given(is_strangers=True), None)
         serve = partial(serve_stdio, instructions=wording.INSTRUCTIONS)
-        await _run_to_end(run_of(core_of(chat).borrow().serve(serve)))
+        await _run_to_end(run_of(core_of(chat).borrow().runner.serve(serve)))
 
 
 async def _run_to_end(run: Run) -> None:

@@ -265,7 +265,7 @@ class AgentScenario(GeneratedScenario):
         if self.happens("cancel", 0.5):
             self._meddle(
                 "the person stops an agent",
-                lambda: conversation.deliver(SubagentHalted(agent_id="general-purpose-1")),
+                lambda: conversation.intake.deliver(SubagentHalted(agent_id="general-purpose-1")),
             )
 
     def _check_messages(self) -> None:

@@ -1,0 +1,44 @@
+"""What the parts of a held conversation need of the objects above them."""
+
+import asyncio
+from typing import Protocol
+
+from retinue.hosting.conversations.audience import Audience
+from retinue.hosting.conversations.mail import Mail
+from retinue.hosting.conversations.options import Given
+from retinue.stores.base import Store
+from retinue.system.future import Future
+from retinue.transcript.transcript import Transcript
+from retinue.transcript.writer import Writer
+
+
+class Borrower(Protocol):
+    """This is the `Conversation`, which outlasts the claim."""
+
+    id: str
+    given: Given
+    audience: Audience
+    store: Store | None  # with none, it has no mailbox and cannot go on anywhere else
+    loop: asyncio.AbstractEventLoop
+    last_tries: asyncio.Lock
+    closing: bool
+
+    async def prepare(self) -> Given: ...
+    async def post(self, mail: Mail) -> bool: ...
+    def has_new_message(self) -> None: ...
+    def reconsider(self) -> None: ...
+
+
+class Holder(Protocol):
+    """This is the `Held`, which lasts as long as the claim."""
+
+    borrower: Borrower
+    transcript: Transcript
+    writer: Writer
+    is_open: bool
+    closing: bool
+
+    @property
+    def given(self) -> Given: ...
+    def open(self) -> Future[None]: ...
+    def fall_asleep(self) -> None: ...

@@ -1,0 +1,121 @@
+"""Moving a held conversation's mail into its logs, and telling the agents that wait for it."""
+
+import asyncio
+from collections.abc import Sequence
+
+from retinue.hosting.conversations import mail as mailbox
+from retinue.hosting.conversations.borrower import Holder
+from retinue.hosting.conversations.mail import Mail
+from retinue.hosting.conversations.runner import Runner
+from retinue.hosting.conversations.schedules import move_on
+from retinue.protocol import RunEnded
+from retinue.protocol import records as r
+from retinue.protocol.spend import spent_beyond
+from retinue.runs.cancel_scope import CANCEL
+from retinue.stores.base import Item
+from retinue.system.alarm import Alarm
+from retinue.system.threads import on_store_thread
+from retinue.system.world import world_of
+from retinue.transcript.run_state import RunState
+
+
+class Intake:
+    """Mail comes from the store's mailbox, from this process, and from schedules. Used on the host's loop."""
+
+    def __init__(self, held: Holder, runner: Runner) -> None:
+        self._held, self._borrower, self._runner = held, held.borrower, runner
+        self._transcript, self._writer = held.transcript, held.writer
+        self.early: list[Mail] = []  # what was delivered before the conversation was open
+        self._taking, self._taken = asyncio.Lock(), set[str]()
+        self._sent_up_to = 0  # the lines that must be stored for each message so far to be
+        self._schedule_alarm = Alarm(held.borrower.loop)
+
+    @property
+    def has_unsaved_message(self) -> bool:
+        return self._writer.stored < self._sent_up_to
+
+    def open(self, prepared: r.Options | None, waiting: dict[str, Mail]) -> None:
+        """Enters all that came before the conversation was open, in the order of its coming."""
+        if prepared:
+            mailbox.enter(self._transcript, prepared)
+        self._take(waiting)
+        early, self.early = self.early, []
+        for each in early:
+            self.deliver(each)
+        self._runner.bind()
+        self._send_what_is_due()
+
+    def close(self) -> None:
+        self._schedule_alarm.close()
+
+    async def take_mail(self) -> None:
+        if (store := self._borrower.store) is None:
+            return
+        async with self._taking:
+            if waiting := self.untaken(await on_store_thread(store.mail, self._borrower.id)):
+                await self._runner.read_children()
+            if not self._held.closing:
+                self._take(waiting)
+
+    def untaken(self, items: Sequence[Item]) -> dict[str, Mail]:
+        """Reads the mailbox's items by key, leaving out those whose removal has yet to be stored."""
+        self._taken.intersection_update(item.key for item in items)
+        return {item.key: mailbox.of_item(item) for item in items if item.key not in self._taken}
+
+    def _take(self, waiting: dict[str, Mail]) -> None:
+        for key, each in waiting.items():
+            run = self._runner.live
+            self.deliver(each)
+            self._taken.add(key)
+            if run and isinstance(each, r.RunCancelled) and run.cancel_scope.stopped:
+                # The run records its own end, and a crash before that must find the item again.
+                run.result.add_done_callback(lambda _, key=key: self._writer.take(key))  # type: ignore[misc]
+            else:
+                self._writer.take(key)
+
+    def deliver(self, mail: Mail) -> bool:
+        """Enters mail, and tells whoever waits for it. Gives False if it is known to have had no effect."""
+        if not self._held.is_open:
+            self.early.append(mail)
+            return True
+        runner, run, was_open = self._runner, self._runner.live, self._transcript.history.open_run
+        if isinstance(mail, r.SubagentHalted) and runner.can_halt(mail.agent_id):
+            runner.tree.pool.by_id[mail.agent_id].halt()
+            return True
+        if isinstance(mail, r.RunCancelled) and run and mail.run_id in (None, run.stream.run_id):
+            run.stop(CANCEL)
+            if not was_open or was_open.opened.run_id == run.stream.run_id:
+                return True
+        if (place := mailbox.enter(self._transcript, mail)) is None:
+            return False
+        match mail:
+            case r.Posted():
+                self._sent_up_to = self._writer.added
+                if not (run and run.rounds and run.rounds.hear(mail)):
+                    self._borrower.has_new_message()
+            case r.Options():
+                runner.bind()
+            case r.PromptAnswered():
+                runner.tree.approvals.hear(mail)
+            case r.CallSettled() if waiter := runner.run_of(place):
+                waiter.catch_up_bus()
+            case r.RunCancelled():
+                self.tell_of_cancel(was_open)
+            case r.Scheduled() | r.Unscheduled():
+                self._send_what_is_due()
+        return True
+
+    def tell_of_cancel(self, run: RunState | None) -> None:
+        """Stores the last event of a run that was cancelled while it was not at work."""
+        spent = spent_beyond(run.closed.spent, run.reported) if run and run.closed else None
+        run_id = run.opened.run_id if run else ""
+        self._runner.store_event(RunEnded("cancelled", spent=spent or None, run_id=run_id))
+
+    def _send_what_is_due(self) -> None:
+        now, schedules = world_of(self._borrower.loop).now(), self._transcript.history.schedules
+        for message in move_on(self._transcript, now):
+            self.deliver(message)
+        if schedules:
+            self._schedule_alarm.set(
+                min(each.at for each in schedules.values()) - now, self._send_what_is_due
+            )

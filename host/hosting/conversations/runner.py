@@ -1,0 +1,232 @@
+"""The runs of a held conversation: starting them, binding them to its options, and letting them sleep."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
+from retinue.hosting.agents.dialects import Dialect
+from retinue.hosting.agents.node import AgentNode
+from retinue.hosting.agents.tree import Setup, Tree
+from retinue.hosting.conversations.admission import Admission
+from retinue.hosting.conversations.borrower import Holder
+from retinue.hosting.conversations.options import Given, terms_of
+from retinue.hosting.conversations.recording import Recorder
+from retinue.protocol import Log, RunEnded, RunResult
+from retinue.protocol import records as r
+from retinue.protocol.spend import add_spent
+from retinue.runs.activity import Activity
+from retinue.runs.answer_format import AnswerFormat
+from retinue.runs.cancel_scope import BLOCKED, MOVED, Stop
+from retinue.runs.core import RunCore
+from retinue.runs.parts import Shared
+from retinue.runs.run import function_body
+from retinue.stores.base import InUse
+from retinue.system.alarm import Alarm
+from retinue.system.future import call_on
+from retinue.tools import Provider
+from retinue.transcript.transcript import Transcript
+from retinue.transcript.waiting import at_work, can_sleep, only_waits, waits_in
+
+SLEEP_AFTER = 0.25  # seconds in which every agent has waited
+STILL_RUNNING = "this conversation is still running: wait for its result, send it a message, or cancel it"
+
+
+class Runner:
+    """Starts the runs one at a time, and has their events stored. Used on the host's loop."""
+
+    def __init__(self, held: Holder, setup: Setup, *, may_sleep: bool) -> None:
+        self._held, self._borrower, self._transcript = held, held.borrower, held.transcript
+        self._system, self._may_sleep = setup.system, may_sleep
+        self.tree = Tree(setup, held.transcript, Dialect)
+        self._root = AgentNode.at_root(self.tree)
+        self._loop = self._root.new_loop()
+        self._admission = Admission(self._root, held.borrower.last_tries, self.store_event)
+        self._bound: object = (r.Options(), Given().of_terms)
+        self._sleep_alarm = Alarm(held.borrower.loop)
+        self.undrained: dict[RunCore, None] = {}
+        self.recorder: Recorder | None = None
+        held.writer.on_message = self._note_message
+
+    @property
+    def live(self) -> RunCore | None:
+        return self._loop.live
+
+    def run_of(self, place: Transcript) -> RunCore | None:
+        """Gives the run of the agent that has this transcript, if it works here."""
+        if place is self._transcript:
+            return self.live
+        found = self.tree.pool.by_id.get(place.history.meta.get("agent-id", ""))
+        return found.run if found else None
+
+    def can_halt(self, agent_id: str) -> bool:
+        """Whether the agent works here. One that is being suspended would not record that it was stopped."""
+        found = self.tree.pool.by_id.get(agent_id)
+        return found is not None and found.cancel_scope.suspension is None
+
+    def bind(self) -> None:
+        """Applies the options as they now stand, from the next step of every agent."""
+        tree, history, given = self.tree, self._transcript.history, self._held.given
+        before = terms = tree.terms
+        if self._bound != (bound := (history.options, given.of_terms)):
+            self._bound = bound
+            terms, self._admission.lacking = terms_of(tree.setup, history.options, given)
+        if terms != before:
+            tree.terms = terms
+            self._root.backends = AgentNode.at_root(tree).backends
+            self._loop.use(self._root.loop_settings())
+        if not (run := self.live):
+            return
+        run.shared.deps = run.shared.deps if given.deps is None else given.deps
+        has_begun = run.rounds is not None and run.rounds.has_begun
+        if terms.budget != before.budget == run.ledger.budget:
+            so_far = add_spent(history.budgeted, self._transcript.spent_below()) if has_begun else None
+            run.ledger.limit_to(terms.budget, so_far)
+            run.start_clock()
+        if has_begun and (stop := self._admission.block_for_lack()):
+            run.stop(stop)
+
+    async def read_children(self) -> None:
+        """Reads the unsettled children's transcripts again, unless a live run keeps them in memory."""
+        root, is_at_work = self._transcript, self.live and self.live.rounds and self.live.rounds.has_begun
+        if not (is_at_work or root.is_as_opened) and root.history.children.unsettled():
+            await self._held.writer.read(root.read_unsettled)
+
+    # Starting
+
+    def start(self, plan: Plan, *, by_name: bool, spares_sleeper: bool) -> RunCore:
+        """Starts a run.
+
+        Unless it is asked for `by_name`, it leaves alone work that may be killing its process. A new run
+        takes the place of an unfinished one, except with `spares_sleeper` of one that is asleep.
+        """
+
+        async def admit(run: RunCore) -> Plan:
+            return await self._admit(run, plan, by_name, spares_sleeper)
+
+        return self._loop.start(plan._replace(admit=admit), self._shared(), self._track)
+
+    def serve(self, function: Callable[[Provider], Awaitable[str | RunResult | None]]) -> RunCore:
+        """Starts a run for a parent that is not our loop and has no bus, such as an MCP client."""
+        setup, provider = self.tree.setup, self._root.guarded(Dialect(self._root, external=True))
+        budget, shared = self.tree.terms.budget, self._shared()
+        run = RunCore(
+            self._system, self._transcript, None, budget, gate=setup.gate, hooks=setup.hooks, shared=shared
+        )
+        self._track(run)
+        run.start(function_body(lambda: function(provider)))
+        return run
+
+    def _shared(self) -> Shared:
+        activity = Activity(self._borrower.loop, lambda: self._sleep_alarm.set(SLEEP_AFTER, self._try_sleep))
+        return Shared(self._held.given.deps, self.tree.approvals, activity, self._borrower.post)
+
+    def _track(self, run: RunCore) -> None:
+        self.undrained[run] = None
+        run.drained.add_done_callback(lambda _: call_on(self._borrower.loop, self._drained, run))
+        if self.recorder:
+            self.recorder.follow(run)
+
+    async def _admit(self, run: RunCore, plan: Plan, by_name: bool, spares_sleeper: bool) -> Plan:
+        """Is the first step of every run. A run that it turns back leaves everything as it found it."""
+        goes_on = plan.mode in ("resume", "reply")
+        try:
+            if not self._held.is_open:
+                await self._held.open()
+        except InUse:
+            if run.link or not (goes_on and self._borrower.store):
+                raise
+            run.turn_back(Stop(MOVED))
+        history, output = self._transcript.history, self._held.given.output
+        if plan.answer_format is None and plan.mode != "compact" and output is not None:
+            plan = plan._replace(answer_format=AnswerFormat(output, OUTPUT_RETRIES))
+        if plan.mode == "resume" and not history.unfinished:
+            return plan
+        if plan.mode == "compact" and history.open_run:
+            run.turn_back(Stop(BLOCKED, "a run is unfinished: resume or cancel it before you compact"))
+        old = history.open_run if plan.mode == "new" else None
+        if old and spares_sleeper and (old.waiting or old.is_woken):
+            run.turn_back(Stop(BLOCKED, STILL_RUNNING))
+        if goes_on:
+            await self.read_children()
+            obstacle = await self._admission.obstacle(by_name=by_name, has_output=bool(plan.answer_format))
+        else:
+            obstacle = self._admission.block_for_lack()
+        if obstacle:
+            run.turn_back(obstacle)
+        if goes_on and not by_name:
+            await self._admission.wait_if_last_try()
+        if old:  # for whoever follows it
+            self.store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
+        return plan
+
+    async def is_obstructed(self) -> bool:
+        """Whether a run that nobody asked for by name would be turned back."""
+        await self.read_children()
+        has_output = self._held.given.output is not None
+        return bool(await self._admission.obstacle(by_name=False, has_output=has_output))
+
+    # Events
+
+    def record_events(self) -> None:
+        """Stores events from now on. Outside a store, that begins only when someone first reads them."""
+        if self.recorder is None:
+            audience = self._borrower.audience
+            self.recorder = Recorder(self._transcript, audience.tell, audience.has_anyone)
+            for run in self.undrained:
+                self.recorder.follow(run)
+
+    def store_event(self, event: Log | RunEnded) -> None:
+        if self.recorder:
+            self.recorder.store(event)
+
+    def _note_message(self, log: str, added: r.MessageAdded) -> None:
+        if added.message.role != "user":
+            self._admission.note_progress()
+        elif not (log or added.message.origin):
+            # A run that is cancelled before its turn reads its messages too.
+            run = next((each for each in self.undrained if not each.over), None)
+            if run and self.recorder:
+                self.recorder.note_read(run, added)
+
+    # Sleeping and ending
+
+    def _try_sleep(self) -> None:
+        run, root = self.live, self._transcript
+        if not (run and run.shared.activity) or run.shared.activity.working or run.shared.busy:
+            return
+        if self._held.writer.asking_since or only_waits(root):
+            self._admission.note_progress()
+        is_free = not (run.link or run.caller or run.shared.on_idle)
+        if self._may_sleep and is_free and can_sleep(root, self.tree.setup.max_live):
+            run.record_working_time()
+            for _, own in at_work(root):
+                if below := self.run_of(own):
+                    below.record_working_time()
+            until = min((wait.until for wait in waits_in(root) if wait.until), default=None)
+            root.record(r.RunWaiting(until=until))
+            run.stop(Stop(MOVED))
+            self._held.fall_asleep()
+
+    def _drained(self, run: RunCore) -> None:
+        self.undrained.pop(run, None)
+        self._admission.end_last_try()
+        state = self._transcript.history.open_run
+        if self._may_sleep and not self.undrained and state and (state.waiting or state.is_woken):
+            self._held.fall_asleep()  # the run was turned back, and the one that it found sleeps on
+        self._borrower.reconsider()
+
+    async def stopped(self, run: RunCore | None) -> None:
+        """Waits for the run's result, and then for every run to drain, as long as the system's grace."""
+        if run:
+            await run.result
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._system.grace):
+                for each in list(self.undrained):
+                    await each.drained
+
+    async def forget_turns(self) -> None:
+        await self._loop.forget_turns()
+
+    def close(self) -> None:
+        self._sleep_alarm.close()

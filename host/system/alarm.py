@@ -1,0 +1,29 @@
+"""A timer that can be set again and again. Used on its own loop."""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context
+
+
+class Alarm:
+    """It rings outside the context of whoever set it, so it keeps no run in memory."""
+
+    __slots__ = ("_is_closed", "_loop", "_timer")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._is_closed = loop, False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def set(self, seconds: float, ring: Callable[[], object]) -> None:
+        """Replaces what it was set to, unless it has been closed."""
+        self.cancel()
+        if not self._is_closed:
+            self._timer = self._loop.call_later(seconds, ring, context=Context())
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.cancel()
