@@ -20,7 +20,7 @@ from retinue.transcript.waiting import at_work, waits_in
 
 
 async def if_it_has_effect(conversation: Conversation, mail: Mail) -> bool:
-    return has_effect(await view(conversation), mail) and await conversation.submit(mail)
+    return has_effect(await view(conversation), mail) and await conversation.outbox.submit(mail)
 
 
 async def answer(
@@ -35,7 +35,7 @@ async def answer(
         for prompt in own.history.open_prompts()
         if prompt.opened.id in replies
     ]
-    return any([await conversation.submit(each) for each in answers])
+    return any([await conversation.outbox.submit(each) for each in answers])
 
 
 async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:
@@ -49,7 +49,7 @@ async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:
     for _, own in at_work(root):
         if opened := own.history.operation(settled.key):
             settled = msgspec.structs.replace(settled, key=opened.key)
-    return await conversation.submit(settled)
+    return await conversation.outbox.submit(settled)
 
 
 async def stop(conversation: Conversation, agent_id: str) -> bool:
@@ -85,7 +85,7 @@ async def _cancel_here(conversation: Conversation, held: Held, run: RunCore) -> 
     if conversation.store is None or (has_ended and writer.is_saved and writer.holds_claim):
         return True
     # Its end is not known to be stored, so another host could go on with it.
-    await conversation.submit(r.RunCancelled(run_id=state.opened.run_id if state else None))
+    await conversation.outbox.submit(r.RunCancelled(run_id=state.opened.run_id if state else None))
     if state is None:  # a cancel that names no run ends whichever there is
         return True
     with contextlib.suppress(TranscriptError):

@@ -14,17 +14,18 @@ from loguru import logger
 
 from retinue.agent_loop.opening import Plan
 from retinue.hosting.agents.tree import Setup
-from retinue.hosting.conversations import mail as mailbox
 from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.following import Follower
 from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
+from retinue.hosting.conversations.outbox import Outbox
 from retinue.hosting.conversations.signals import Signals
 from retinue.hosting.conversations.stored import StoredConversation
+from retinue.hosting.conversations.waking import Waking
 from retinue.protocol import records as r
 from retinue.runs.core import RunCore
-from retinue.stores.base import Claim, InUse, Logs, NotFound, Store, StoreUnreachable, TranscriptError
+from retinue.stores.base import Claim, InUse, Logs, NotFound, Store, TranscriptError
 from retinue.system.future import Future, Promise, call_and_wait, failure_of, spawn
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
@@ -32,8 +33,6 @@ from retinue.transcript.history import History
 from retinue.transcript.transcript import Transcript
 
 _LEAVE_ALONE_FOR = 30.0  # after a worker has failed to open it, or it would be due again at once
-_CLAIM_AGAIN_AFTER = (0.25, 0.5, 1, 2, 4, 4)  # and then at each poll: a lease ends without a signal
-_POST_AGAIN_AFTER = 1.0
 T = TypeVar("T")
 
 
@@ -68,7 +67,7 @@ class Conversation:
         self.stored = StoredConversation(id, owner, logs, store)
         self.loop, self.last_tries = host.setup.system.port.loop, host.last_tries
         self.given = Given()
-        self._unsent: r.Options | None = None  # those of `given` that no record has yet
+        self.outbox, self.waking = Outbox(self), Waking(self.loop, self.attend_soon, self.contest)
         self.held: Held | None = None
         self.last_transcript: Transcript | None = None  # for a chat that is read after it was left
         self.followers: dict[Follower, None] = {}
@@ -78,10 +77,6 @@ class Conversation:
         self._chats = self._writers = self._errands = 0
         self.suspenders: set[object] = set()  # while one of these chats is open, no other host resumes it
         self.is_kept = False  # its run goes on though no chat is open
-        self.is_asleep_here = False  # it fell asleep here, so it is this process's to wake
-        self._refusals = 0  # how often in a row it wanted the claim, and another process had it
-        self._alarm: asyncio.TimerHandle | None = None
-        self._last_post: Future[bool] | None = None
         self.closing = False
         self.closed: Promise[None] = Promise(self.loop)
 
@@ -110,7 +105,7 @@ class Conversation:
     def _runs_it(self) -> bool:
         """Whether this process goes on with the run if it gets the claim, as after the holder's death."""
         is_followed = any(not each.result.done() for each in self.followers)
-        return self.is_asleep_here or (is_followed and not self._is_run_by_others)
+        return self.waking.is_asleep_here or (is_followed and not self._is_run_by_others)
 
     @property
     def is_left_to_workers(self) -> bool:
@@ -139,8 +134,8 @@ class Conversation:
         if held.transcript.loaded:
             held.finish_opening()
 
-    def borrow(self, claim: Claim | None = None, *, unasked: bool = False) -> Held:
-        """Takes the claim, or keeps it. If the host does so `unasked`, an erased one is not made anew."""
+    def borrow(self, claim: Claim | None = None, *, may_make: bool = True) -> Held:
+        """Takes the claim, or keeps it. Without `may_make`, one that does not exist fails to open."""
         if self.closing:
             raise RuntimeError("this conversation has been closed")
         if (held := self.held) and self.store and (claim or held.writer.lost):
@@ -149,17 +144,16 @@ class Conversation:
         if held and not held.closing:
             if held.writer.lost:
                 raise TranscriptError(f"the conversation {self.id!r} has another writer now: open it again")
-            held.writer.makes |= not unasked
+            held.writer.makes |= may_make
             return held
         if self.store is None:
             raise RuntimeError("this conversation has been closed")
         earlier, held = held, self.host.borrow(self, claim)
         self.held, held.comes_after = held, earlier.closed if earlier else None
-        held.writer.makes = not unasked
+        held.writer.makes = may_make
         held.closed.add_done_callback(lambda _: self._given_up(held))
-        if self._unsent:
-            held.intake.deliver(self._unsent)
-            self._unsent = None
+        if options := self.outbox.take_options():
+            held.intake.deliver(options)
         held.open().add_done_callback(lambda opening: self._opened(held, opening))
         return held
 
@@ -171,19 +165,16 @@ class Conversation:
 
     def _opened(self, held: Held, opening: Future[None]) -> None:
         """If the claim could not be had, what was sent meanwhile goes to the store's mailbox instead."""
-        if error := failure_of(opening):
-            self._refusals = self._refusals + 1 if isinstance(error, InUse) else 0
-            if 0 < self._refusals <= len(_CLAIM_AGAIN_AFTER):
-                self._set_alarm(_CLAIM_AGAIN_AFTER[self._refusals - 1], self.contest)
+        self.waking.note_claim(error := failure_of(opening))
+        if error:
             early, held.intake.early = [*held.transcript.take_early_records(), *held.intake.early], []
             held.close(stop_runs=False)
             for each in early:
                 if isinstance(each, r.Options) and not isinstance(error, InUse):
-                    self._unsent = each | (self._unsent or r.Options())
+                    self.outbox.put_back(each)
                 elif isinstance(mail := r.RunCancelled() if isinstance(each, r.RunClosed) else each, Mail):
-                    held.forwarded.append(self.submit(mail))
+                    held.forwarded.append(self.outbox.submit(mail, may_make=held.writer.makes))
         else:
-            self._refusals = 0
             self.audience.catch_up(held.writer.last_event)
         self.reconsider()
 
@@ -195,42 +186,28 @@ class Conversation:
         elif held.is_open and not held.is_asleep and (self.closing or not self._chats):
             self.last_transcript = held.transcript
         if self.store and held.is_open and not self.closing and self.held is None:
-            self.is_asleep_here = self._wakes_here(held)
+            is_wanted = bool(self._chats or self.is_kept) and not self.is_left_to_workers
+            self.waking.note_release(held.transcript.history, fell_asleep=held.is_asleep, is_wanted=is_wanted)
             self.audience.announce()
             if held.writer.is_left_due and not held.writer.lost:
                 # Whoever posted while it was closing found it held, and left the item to its holder.
                 self.chore(self._attend_if_there_is_mail)
         self.reconsider()
 
-    def _wakes_here(self, held: Held) -> bool:
-        """Whether this process is to wake the conversation that it has let go. If so, it sets the alarm."""
-        now, history = world_of(self.loop).now(), held.transcript.history
-        standing = history.standing(now, None)
-        if self._alarm:
-            self._alarm.cancel()
-        is_wanted = (self._chats or self.is_kept) and not self.is_left_to_workers
-        is_due = held.is_asleep and standing.state == "working"  # its mail came while it was being looked at
-        sleeps = standing.state == "waiting" or (standing.state == "idle" and history.schedules)
-        if not (is_wanted and (sleeps or is_due)):
-            return False
-        if standing.wake_at is not None:
-            self._set_alarm(standing.wake_at - now, lambda: self.chore(self.attend))
-        return True
+    # Attending
 
-    def _set_alarm(self, seconds: float, ring: Callable[[], object]) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm = self.loop.call_later(seconds, ring, context=Context())
+    def attend_soon(self) -> Future[None]:
+        return self.chore(self.attend)
 
     def contest(self) -> None:
         """Tries again for a claim that another process had, if the run is still this process's to do."""
-        if self._refusals and self._runs_it and not self.closing:
-            self.chore(self.attend)
+        if self.waking.was_refused and self._runs_it and not self.closing:
+            self.attend_soon()
 
     async def _attend_if_there_is_mail(self) -> None:
         store = self.store
         assert store is not None
-        is_mine = self.is_asleep_here or not self.is_left_to_workers
+        is_mine = self.waking.is_asleep_here or not self.is_left_to_workers
         mail = await on_store_thread(store.mail, self.id) if is_mine else []
         if mail:
             await self.attend()
@@ -238,7 +215,7 @@ class Conversation:
     async def attend(self, *, to_run: bool = False) -> None:
         """Takes the claim, enters the mail, and goes on with the run if that is this process's to do."""
         is_opening = not self.is_here
-        held = self.borrow(unasked=True)
+        held = self.borrow(may_make=False)
         await held.open()
         if not (is_opening and to_run):
             await held.intake.take_mail()
@@ -249,10 +226,12 @@ class Conversation:
 
     def take_up(self, claim: Claim | None) -> None:
         """Runs the conversation for this host's worker, which may have claimed it already."""
-        held = self.borrow(claim, unasked=True)
+        held = self.borrow(claim, may_make=False)
         if claim:
             held.lingers_for = _LEAVE_ALONE_FOR
         self.chore(lambda: self.attend(to_run=True))
+
+    # Errands
 
     def errand(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         """Keeps the conversation open while `work` runs, outside the context of any run that asked for it."""
@@ -292,9 +271,9 @@ class Conversation:
     # Runs
 
     def begin(self, held: Held, plan: Plan, *, by_name: bool) -> RunCore:
-        spares_sleeper = self.is_asleep_here or self.is_left_to_workers
+        spares_sleeper = self.waking.is_asleep_here or self.is_left_to_workers
         run = held.runner.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
-        self.is_asleep_here = False
+        self.waking.is_asleep_here = False
         self.host.note(self)
         return run
 
@@ -305,64 +284,20 @@ class Conversation:
 
     # Mail
 
-    @property
-    def is_posting(self) -> bool:
-        return self._last_post is not None and not self._last_post.done()
-
-    def submit(self, mail: Mail, *, may_make: bool = True) -> Future[bool]:
-        """Posts mail after all that was submitted earlier, so that the store keeps their order."""
-        if self._unsent and self.store:
-            unsent, self._unsent = self._unsent, None
-            self.submit(unsent)
-        before = self._last_post
-
-        async def in_turn() -> bool:
-            if before and not before.done():
-                await before  # if that one fails, so does this, which keeps the order
-            return await self.post(mail, may_make=may_make)
-
-        self._last_post = self.errand(in_turn)
-        return self._last_post
-
-    def insist(self, mail: Mail) -> None:
-        """Posts mail for a `Run`, which cannot report a failure, and so keeps trying through an outage."""
-        posting = self.submit(mail, may_make=False)
-
-        async def again_if_it_fails() -> None:
-            try:
-                await posting
-            except StoreUnreachable:
-                await asyncio.sleep(_POST_AGAIN_AFTER)
-                if not self.closing:
-                    self.insist(mail)
-
-        self.chore(again_if_it_fails)
-
     async def post(self, mail: Mail, *, may_make: bool = True) -> bool:
         """Returns once the mail is stored. Gives False if it is a repeat, or is known to have no effect.
 
         Without `may_make`, it does not bring back a conversation that has been erased.
         """
-        if (store := self.store) is None:
-            held = self.borrow()
-            await held.open()
-            await held.runner.read_children()
-            had_effect = held.intake.deliver(mail)
-            await held.saved()
-            return had_effect
-        item, makes = mailbox.as_item(mail), may_make and isinstance(mail, r.Posted | r.Options | r.Scheduled)
-        try:
-            is_new = await on_store_thread(store.post, self.id, item, self.owner, make=makes)
-        except NotFound:
-            if makes:
-                raise
-            return False  # it has been erased since it was looked at
+        if self.store is None:
+            return await self.borrow().take(mail)
+        is_new = await on_store_thread(self.stored.post, mail, may_make)
         self.host.nudge()
         # A reply goes on with a run that is asleep, and not with one that was suspended.
         is_reply = isinstance(mail, r.PromptAnswered | r.CallSettled | r.RunAdvanced)
         is_mine = isinstance(mail, r.RunCancelled) or not (is_reply or self.is_left_to_workers)
-        if is_new and not self.closing and (is_mine or self.is_asleep_here or self.staying):
-            await self.chore(self.attend)
+        if is_new and not self.closing and (is_mine or self.waking.is_asleep_here or self.staying):
+            await self.attend_soon()
         return is_new
 
     # Options
@@ -376,22 +311,16 @@ class Conversation:
             if held.is_open:
                 held.runner.bind()
         elif options:
-            self._unsent = (self._unsent or r.Options()) | options
+            self.outbox.add_options(options)
 
     async def enter(self) -> None:
         """Refuses another owner's conversation, and sends new options to one that exists, wherever it is."""
         if self.held and self.store is None:
             await self.held.open()
-            return
-        if self._unsent is None:
-            if self.owner is not None:
-                await on_store_thread(self.stored.check_owner)
-            return
-        stored, root = await on_store_thread(self.stored.read, with_children=False)
-        if stored and (unsent := self._unsent):
-            self._unsent = None
-            if mailbox.has_effect(root, unsent):
-                await self.submit(unsent)
+        elif self.outbox.has_options:
+            await self.outbox.send_options()
+        elif self.owner is not None:
+            await on_store_thread(self.stored.check_owner)
 
     def keep_events(self) -> None:
         if self.store is None and self.held:
@@ -407,7 +336,7 @@ class Conversation:
         assert store is not None
         if await on_store_thread(store.find, self.id):
             return
-        self.is_asleep_here, self._refusals = False, 0
+        self.waking.forget()
         self.audience.erased()
         for follower in followers:
             follower.erased()
@@ -428,14 +357,14 @@ class Conversation:
 
     def keep_running(self) -> None:
         self.is_kept = self.is_kept or bool(
-            self.live or self.is_asleep_here or self.followers or self._errands
+            self.live or self.waking.is_asleep_here or self.followers or self._errands
         )
 
     def let_go(self, *, wrote: bool) -> Future[None] | None:
         """Counts a chat as left. If that ends the claim, it gives the future of the release."""
         self._chats, self._writers = self._chats - 1, self._writers - wrote
         if not (self._chats or self.is_kept):
-            self.is_asleep_here, self._refusals = False, 0
+            self.waking.forget()
             self.followers = {each: None for each in self.followers if not each.began_here}
             if self.held:
                 self.held.close()
@@ -449,22 +378,23 @@ class Conversation:
         if held and not (held.runner.undrained or self._errands) and (held.is_open or not self.store):
             history = held.transcript.history
             self.is_kept = self.is_kept and bool(
-                history.schedules or (self.is_asleep_here and history.open_run)
+                history.schedules or (self.waking.is_asleep_here and history.open_run)
             )
             is_wanted = (self._writers and not self._is_due_elsewhere(history)) if self.store else self._chats
             if not is_wanted:
                 held.close()
-        if self.held is None and not (self._chats or self._errands or self.is_asleep_here or self.followers):
+        if self.held is None and not (
+            self._chats or self._errands or self.waking.is_asleep_here or self.followers
+        ):
             self.closing = True
         if self.closing and not (self.held or self._errands or self.closed.done()):
-            if self._alarm:
-                self._alarm.cancel()
+            self.waking.close()
             self.audience.close()
             self.closed.resolve(None)
         self.host.note(self)
 
     def close(self) -> Future[None]:
-        self.closing, self.is_asleep_here = True, False
+        self.closing, self.waking.is_asleep_here = True, False
         if self.held:
             self.held.close()
         self.reconsider()

@@ -38,7 +38,7 @@ async def resume(registry: Registry, prepare: Prepare | None) -> list[Run]:
     }
     for stored in await registry.listing(_UNFINISHED):
         here = registry.with_id(stored.id)
-        sleeps_here = stored.state == "waiting" and any(each.is_asleep_here for each in here)
+        sleeps_here = stored.state == "waiting" and any(each.waking.is_asleep_here for each in here)
         if not (stored.held or sleeps_here):
             found.setdefault(stored.id, stored.owner)
     resuming = []

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from retinue.agent_loop.opening import OUTPUT_RETRIES
 from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.mail import as_item, of_item
+from retinue.hosting.conversations.outbox import Outbox
 from retinue.hosting.conversations.recording import place_of_message
 from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent
 from retinue.protocol import records as r
@@ -46,12 +47,11 @@ class Followed(Protocol):
     id: str
     store: Store | None
     audience: Audience
+    outbox: Outbox
     followers: dict["Follower", None]
 
     @property
     def live(self) -> RunCore | None: ...
-    def submit(self, mail: r.Posted | r.RunCancelled) -> Future[bool]: ...
-    def insist(self, mail: r.Posted | r.RunCancelled) -> None: ...
     def reconsider(self) -> None: ...
 
 
@@ -256,17 +256,17 @@ class Follower:
         elif self.result.done():
             pass
         elif self.stream.run_id:
-            self._conversation.insist(r.RunCancelled(run_id=self.stream.run_id))
+            self._conversation.outbox.insist(r.RunCancelled(run_id=self.stream.run_id))
         else:  # this ends whichever run there is, so it must not arrive late
-            self._conversation.submit(r.RunCancelled())
+            self._conversation.outbox.submit(r.RunCancelled())
 
     def _post_cancel_if_unsaved(self, run: RunCore) -> None:
         """Another host goes on with a run whose end has not reached the store."""
         if (writer := run.transcript.writer) and not writer.is_saved:
-            self._conversation.insist(r.RunCancelled(run_id=run.stream.run_id))
+            self._conversation.outbox.insist(r.RunCancelled(run_id=run.stream.run_id))
 
     def steer(self, text: str) -> None:
-        self._conversation.insist(r.Posted(id=world_of(self.loop).new_id("message"), text=text))
+        self._conversation.outbox.insist(r.Posted(id=world_of(self.loop).new_id("message"), text=text))
 
     def working_here(self) -> RunCore | None:
         live = self._conversation.live

@@ -114,6 +114,14 @@ class Held:
         if saving := self.writer.saved():
             await saving
 
+    async def take(self, mail: Mail) -> bool:
+        """Stores mail for a conversation that has no mailbox. Gives False if it had no effect."""
+        await self.open()
+        await self.runner.read_children()
+        had_effect = self.intake.deliver(mail)
+        await self.saved()
+        return had_effect
+
     async def acknowledge(self) -> None:
         """Returns once each message that it was given is stored, and raises if one cannot be."""
         try:

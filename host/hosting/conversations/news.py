@@ -10,8 +10,8 @@ def hear(conversation: Conversation, signal: bytes) -> None:
     if conversation.store is None or conversation.closing:
         return
     conversation.audience.hear(signal)
-    if signal == POSTED and (conversation.is_asleep_here or conversation.staying):
-        conversation.chore(conversation.attend)
+    if signal == POSTED and (conversation.waking.is_asleep_here or conversation.staying):
+        conversation.attend_soon()
     elif signal == RELEASED:
         conversation.contest()
     elif signal == ERASED:
@@ -21,7 +21,7 @@ def hear(conversation: Conversation, signal: bytes) -> None:
 def poll(conversation: Conversation, *, renew: bool) -> None:
     """With `renew`, the holder is told again that the conversation has readers here."""
     if conversation.is_here:
-        conversation.chore(conversation.attend)
+        conversation.attend_soon()
     else:
         conversation.contest()
     # What is held here may be a new conversation, which has the id of an erased one that is still followed.

@@ -218,7 +218,7 @@ class Registry:
         for owners in list(self._by_id.values()):
             for conversation in list(owners.values()):
                 news.poll(conversation, renew=self._polls % _POLLS_FOR_A_RENEWAL == 0)
-        if any(each.is_asleep_here for each in self.open):
+        if any(each.waking.is_asleep_here for each in self.open):
             spawn(self._loop, self._wake_those_with_mail)
         self._poll_timer = self._poll_later() if self._by_id else None
 

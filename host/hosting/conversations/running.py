@@ -28,7 +28,7 @@ def resume(conversation: Conversation, form: AnswerFormat | None, *, by_name: bo
 
 async def resume_unasked(conversation: Conversation) -> Run | None:
     """Resumes it for `resume_all`, or gives None if there is nothing that this host can go on with."""
-    held = conversation.borrow(unasked=True)
+    held = conversation.borrow(may_make=False)
     await held.open()
     if held.live or held.closing or not held.transcript.history.unfinished:
         return None
@@ -47,8 +47,10 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
     earlier post, or if this host has no room. Otherwise this process takes the claim and enters it at once.
     """
     has_room = conversation.host.has_room or conversation.is_here
-    if conversation.store and (message.id.startswith(KEYED) or conversation.is_posting or not has_room):
-        posting = conversation.submit(message)
+    if conversation.store and (
+        message.id.startswith(KEYED) or conversation.outbox.is_posting or not has_room
+    ):
+        posting = conversation.outbox.submit(message)
         receipts.add(receipt := lambda: posting)
         posting.add_done_callback(lambda _: None if failure_of(posting) else receipts.discard(receipt))
         return _handle(conversation, None, message.id, receipt)
@@ -65,7 +67,7 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
 
 
 def suspend(conversation: Conversation, grace: float) -> Future[None]:
-    held, run, conversation.is_asleep_here = conversation.held, conversation.live, False
+    held, run, conversation.waking.is_asleep_here = conversation.held, conversation.live, False
     if run:
         run.wind_down(grace)
     for follower in [each for each in conversation.followers if each.began_here]:

@@ -1,8 +1,9 @@
-"""Reading a conversation from its store, with no claim."""
+"""Reading a conversation from its store and posting to it, with no claim."""
 
 from dataclasses import dataclass
 
 from retinue.hosting.conversations import mail as mailbox
+from retinue.protocol import records as r
 from retinue.stores.base import Logs, NotFound, Store, Stored
 from retinue.transcript.transcript import Transcript, snapshot
 
@@ -25,6 +26,17 @@ class StoredConversation:
         if stored and self.owner is not None and stored.owner not in (None, self.owner):
             raise NotFound(f"there is no conversation {self.id!r}")
         return stored
+
+    def post(self, mail: mailbox.Mail, may_make: bool) -> bool:
+        """Gives False for a repeat, and if there is no such conversation and the mail does not make one."""
+        assert self.store is not None
+        makes = may_make and isinstance(mail, r.Posted | r.Options | r.Scheduled)
+        try:
+            return self.store.post(self.id, mailbox.as_item(mail), self.owner, make=makes)
+        except NotFound:
+            if makes:
+                raise
+            return False
 
     def read(self, *, with_children: bool = True) -> tuple[Stored | None, Transcript]:
         """Gives the conversation as it will be once the mail that waits for it has been entered."""

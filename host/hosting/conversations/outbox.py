@@ -1,0 +1,89 @@
+"""What this process posts to one conversation's mailbox, in order. Used on the host's loop."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from retinue.hosting.conversations.mail import Mail, has_effect
+from retinue.hosting.conversations.stored import StoredConversation
+from retinue.protocol import records as r
+from retinue.stores.base import StoreUnreachable
+from retinue.system.future import Future
+from retinue.system.threads import on_store_thread
+
+_POST_AGAIN_AFTER = 1.0
+
+
+class Sender(Protocol):
+    """This is what an `Outbox` needs of its `Conversation`."""
+
+    stored: StoredConversation
+    closing: bool
+
+    async def post(self, mail: Mail, *, may_make: bool = True) -> bool: ...
+    def errand(self, work: Callable[[], Awaitable[bool]]) -> Future[bool]: ...
+    def chore(self, work: Callable[[], Awaitable[None]]) -> Future[None]: ...
+
+
+class Outbox:
+    """New options wait here until something else is sent, since they alone do not make a conversation."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+        self._last_post: Future[bool] | None = None
+        self._options: r.Options | None = None
+
+    @property
+    def is_posting(self) -> bool:
+        return self._last_post is not None and not self._last_post.done()
+
+    def submit(self, mail: Mail, *, may_make: bool = True) -> Future[bool]:
+        """Posts mail after all that was submitted earlier, so that the store keeps their order."""
+        if self._sender.stored.store and (options := self.take_options()):
+            self.submit(options, may_make=may_make)
+        before = self._last_post
+
+        async def in_turn() -> bool:
+            if before and not before.done():
+                await before  # if that one fails, so does this, which keeps the order
+            return await self._sender.post(mail, may_make=may_make)
+
+        self._last_post = self._sender.errand(in_turn)
+        return self._last_post
+
+    def insist(self, mail: Mail) -> None:
+        """Posts mail for a `Run`, which cannot report a failure, and so keeps trying through an outage."""
+        posting = self.submit(mail, may_make=False)
+
+        async def again_if_it_fails() -> None:
+            try:
+                await posting
+            except StoreUnreachable:
+                await asyncio.sleep(_POST_AGAIN_AFTER)
+                if not self._sender.closing:
+                    self.insist(mail)
+
+        self._sender.chore(again_if_it_fails)
+
+    # Options
+
+    @property
+    def has_options(self) -> bool:
+        return self._options is not None
+
+    def add_options(self, options: r.Options) -> None:
+        self._options = (self._options or r.Options()) | options
+
+    def take_options(self) -> r.Options | None:
+        options, self._options = self._options, None
+        return options
+
+    def put_back(self, options: r.Options) -> None:
+        """Takes back options that could not be stored. Those that were added since then still win."""
+        self._options = options | (self._options or r.Options())
+
+    async def send_options(self) -> None:
+        """Sends the options now if the conversation exists, and they would change it."""
+        stored, root = await on_store_thread(self._sender.stored.read, with_children=False)
+        if stored and (options := self.take_options()) and has_effect(root, options):
+            await self.submit(options, may_make=False)
