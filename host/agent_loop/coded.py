@@ -8,8 +8,9 @@ from retinue.agent_loop.recovery import settle_left_behind
 from retinue.agent_loop.wording import PROMPT_BLOCKED
 from retinue.protocol import Message, RunResult
 from retinue.runs.answer_format import AnswerFormat
-from retinue.runs.calls import LimitReached, check_not_stopped
+from retinue.runs.calls import check_not_stopped
 from retinue.runs.parts import Workflow
+from retinue.runs.results import NO_PROMPT
 from retinue.runs.run import checked_result, run_of
 from retinue.tools.results import as_result
 
@@ -28,7 +29,7 @@ async def answer_prompts(
         elif is_answered:
             return form.check(result) if form else result
         if not history.window.request:
-            raise LimitReached("no-prompt", "there is no prompt, and no conversation to go on with")
+            return NO_PROMPT
         await prepare_request(conversation)
         if history.window.request[-1][1] == PROMPT_BLOCKED:
             conversation.add(Message("assistant", result.text))

@@ -29,14 +29,14 @@ FindDelegators = Callable[[], Awaitable[Sequence[Delegator]]]
 class Plan(NamedTuple):
     """This is what a run is to do. With nothing unfinished, `reply` starts a run, and `resume` only for mail.
 
-    `budget` is for this run alone. `admit` opens the transcript, and may turn the run back or amend its plan.
+    `budget` is for this run alone. `admit` opens the transcript, and may amend the plan or end the run.
     """
 
     mode: Literal["new", "resume", "reply", "compact"]
     messages: Sequence[Message] = ()
     answer_format: AnswerFormat | None = None
     budget: Budget | None = None
-    admit: "Callable[[RunCore], Awaitable[Plan]] | None" = None
+    admit: "Callable[[RunCore], Awaitable[Plan | RunResult]] | None" = None
 
 
 class Opening(msgspec.Struct):
@@ -57,8 +57,9 @@ async def begin(
         await _wait_for_earlier_runs(conversation)
     memory.active = run
     if plan.admit:
-        plan = await plan.admit(run)
-        conversation.settings = memory.settings
+        if isinstance(admitted := await plan.admit(run), RunResult):
+            return admitted
+        plan, conversation.settings = admitted, memory.settings
     elif not run.transcript.loaded:
         await run.transcript.open()
     state = history.open_run if plan.mode in ("resume", "reply") else None

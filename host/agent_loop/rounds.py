@@ -37,6 +37,7 @@ from retinue.runs.context import resting
 from retinue.runs.core import RunCore
 from retinue.runs.ending import review_answer
 from retinue.runs.parts import Delegator, Workflow
+from retinue.runs.results import NO_PROMPT
 from retinue.stores.base import TranscriptError
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
@@ -237,7 +238,7 @@ class Rounds:
             if history.inbox:
                 conversation.read_inbox()
             if (last := conversation.last) is None:
-                raise LimitReached("no-prompt", "there is no prompt, and no conversation to go on with")
+                return NO_PROMPT
             if last.role != "assistant":
                 conversation.settings = conversation.memory.settings
                 if run.hooks or conversation.settings.notes_near:

@@ -7,6 +7,10 @@ from retinue.runs.cancel_scope import MOVED, SUSPENDED, Stop
 from retinue.stores.base import ClaimLost, StoreUnreachable, TranscriptError
 from retinue.transcript.transcript import Transcript
 
+NO_PROMPT = RunResult(
+    "failed", reason="no-prompt", detail="there is no prompt, and no conversation to go on with"
+)
+
 
 def stopped_by(cause: Stop, result: RunResult) -> RunResult:
     if cause.reason in (SUSPENDED, MOVED):

@@ -51,9 +51,13 @@ def rewind_through(records: Iterable[r.Record], turns: int) -> r.Rewound:
         if before and len(history.window.turns) > len(before.turns):
             before_turns.append(before)
     if turns > len(before_turns):
-        raise ValueError(f"cannot take back {turns} turns: the conversation has {len(before_turns)}")
+        raise too_many_turns(turns, len(before_turns))
     window = before_turns[-turns]
     return r.Rewound(to=window.base + len(window.messages), turns=turns, window=window)
+
+
+def too_many_turns(turns: int, most: int) -> ValueError:
+    return ValueError(f"cannot take back {turns} turns: the conversation has {most}")
 
 
 def _copy(window: r.Window) -> r.Window:

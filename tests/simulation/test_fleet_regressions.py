@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from retinue import Host
+from retinue import Chat, Host
 from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.recording import KEYED
 from retinue.protocol import Reply, Spent
@@ -16,15 +16,10 @@ from retinue.testing.simulator.fleet import Fleet
 from retinue.testing.simulator.world import VirtualWorld
 
 from support.harness import Model, call, forever, virtual_time
-from support.memory import MemoryStore
+from support.memory import MemoryStore, Silent
 from support.projects import Cast, agent
 from support.replicas import Replicas, Shop, visit
 from support.restarts import WORKER, Disk
-
-
-class Silent(MemoryStore):
-    def signal(self, *signals):
-        pass
 
 
 def in_a_fleet(scenario, *turns, worker=True):
@@ -509,3 +504,20 @@ async def test_resume_all_does_not_bring_back_what_is_erased_as_it_opens(system)
         await (await replicas.host()).resume_all()
         await asyncio.sleep(5)
         assert replicas.store.find("c") is None
+
+
+@pytest.mark.parametrize("end", [lambda host: host.erase("c"), lambda host: visit(host, Chat.cancel)])
+@virtual_time
+async def test_a_host_forgets_a_sleeper_that_another_has_ended_though_no_signal_says_so(
+    system, end, monkeypatch
+):
+    monkeypatch.setattr(VirtualWorld, "poll_after", lambda world, seconds: seconds)
+    async with Replicas(system, Model(call("pay")), Silent(), **Shop().options) as replicas:
+        first, second = await replicas.host(), await replicas.host()
+        async with first.conversation(id="c", keep_running=True) as chat:
+            chat.send("go")
+        await asyncio.sleep(700)
+        assert not core_of(chat).closed.done()
+        await end(second)
+        await asyncio.sleep(700)
+        assert core_of(chat).closed.done()

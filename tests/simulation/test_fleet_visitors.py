@@ -46,11 +46,7 @@ class Restless(Customer):
 
     def _any_run(self, chat):
         brief = self._job.brief
-        return self._resume(chat) if self._choose.random() < 0.5 else chat.send(brief, key=brief)
-
-    def _resume(self, chat):
-        self._visitors += 1  # its claim may land after an erase, and begin an empty conversation
-        return chat.resume()
+        return chat.resume() if self._choose.random() < 0.5 else chat.send(brief, key=brief)
 
     async def _follow(self):
         async def read(chat):
@@ -87,7 +83,7 @@ class Restless(Customer):
 
     async def _suspend(self):
         async def resume(chat):
-            return self._resume(chat)
+            return chat.resume()
 
         self.tried.add("cancel")
         await self._visit(lambda chat: chat.suspend(self._choose.choice((0, 0, 0.5, 3))))

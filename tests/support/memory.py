@@ -15,3 +15,10 @@ class MemoryStore(SqlStore):
             source._connection.opened(source._connect).backup(target._connection.opened(target._connect))
         target.write([("UPDATE retinue2_conversations SET claim = NULL, expires = NULL", {})])
         return other
+
+
+class Silent(MemoryStore):
+    """Every signal is lost."""
+
+    def signal(self, *signals):
+        pass

@@ -12,10 +12,10 @@ from retinue.hosting.conversations.mail import Mail, has_effect
 from retinue.protocol import RunEnded
 from retinue.protocol import records as r
 from retinue.runs.core import RunCore
-from retinue.stores.base import ClaimLost, TranscriptError
+from retinue.stores.base import ClaimLost, NotFound, TranscriptError
 from retinue.system.threads import on_store_thread
 from retinue.tools.approvals import Answer, PermissionRequest, given_answer, open_prompts
-from retinue.transcript.rewinding import rewind_through, rewind_within, take_back, turns_begun
+from retinue.transcript.rewinding import rewind_through, rewind_within, take_back, too_many_turns, turns_begun
 from retinue.transcript.waiting import at_work, waits_in
 
 
@@ -103,8 +103,12 @@ async def schedule(conversation: Conversation, scheduled: r.Scheduled) -> None:
 
 
 async def rewind(conversation: Conversation, turns: int) -> None:
-    held = conversation.borrow()
-    await held.open()
+    held = conversation.borrow(may_make=False)
+    try:
+        await held.open()
+    except NotFound:
+        await on_store_thread(conversation.stored.check_owner)
+        raise too_many_turns(turns, 0) from None
 
     async def require_idle() -> None:
         if not held.live:

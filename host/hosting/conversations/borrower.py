@@ -6,6 +6,8 @@ from typing import Protocol
 from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
+from retinue.hosting.conversations.outbox import Outbox
+from retinue.hosting.conversations.stored import StoredConversation
 from retinue.stores.base import Store
 from retinue.system.future import Future
 from retinue.transcript.transcript import Transcript
@@ -18,7 +20,9 @@ class Borrower(Protocol):
     id: str
     given: Given
     audience: Audience
+    outbox: Outbox
     store: Store | None  # with none, it has no mailbox and cannot go on anywhere else
+    stored: StoredConversation
     loop: asyncio.AbstractEventLoop
     last_tries: asyncio.Lock
     closing: bool

@@ -291,7 +291,7 @@ class Conversation:
         """
         if self.store is None:
             return await self.borrow().take(mail)
-        is_new = await on_store_thread(self.stored.post, mail, may_make)
+        is_new = await on_store_thread(self.stored.post, mail, may_make, self.outbox.all_options)
         self.host.nudge()
         # A reply goes on with a run that is asleep, and not with one that was suspended.
         is_reply = isinstance(mail, r.PromptAnswered | r.CallSettled | r.RunAdvanced)
@@ -305,13 +305,13 @@ class Conversation:
     def give(self, given: Given, options: r.Options | None) -> None:
         """Takes the application's options. `options` is the part of them that can be stored."""
         self.given |= given
+        if options:
+            self.outbox.add_options(options)
         if held := self.staying:
-            if options:
-                held.intake.deliver(options)
+            if unsent := self.outbox.take_options():
+                held.intake.deliver(unsent)
             if held.is_open:
                 held.runner.bind()
-        elif options:
-            self.outbox.add_options(options)
 
     async def enter(self) -> None:
         """Refuses another owner's conversation, and sends new options to one that exists, wherever it is."""

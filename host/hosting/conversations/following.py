@@ -19,6 +19,7 @@ from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.mail import as_item, of_item
 from retinue.hosting.conversations.outbox import Outbox
 from retinue.hosting.conversations.recording import place_of_message
+from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent
 from retinue.protocol import records as r
 from retinue.protocol.limits import check_prompt
@@ -26,7 +27,7 @@ from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.cancel_scope import MOVED, SUSPENDED
 from retinue.runs.core import RunCore
-from retinue.runs.results import terminal_of
+from retinue.runs.results import NO_PROMPT, terminal_of
 from retinue.runs.run import Run
 from retinue.runs.stream import Stream
 from retinue.stores.base import EVENTS, Store, StoreUnreachable, TranscriptError
@@ -46,6 +47,7 @@ class Followed(Protocol):
 
     id: str
     store: Store | None
+    stored: StoredConversation
     audience: Audience
     outbox: Outbox
     followers: dict["Follower", None]
@@ -186,8 +188,10 @@ class Follower:
         return int(place) if place else last, history
 
     def _history(self) -> History:
-        assert self._conversation.store is not None
-        return snapshot(self._conversation.store, self._conversation.id, with_children=False).history
+        stored = self._conversation.stored
+        history = snapshot(stored.logs, stored.id, with_children=False).history
+        stored.check_owner()  # afterwards, or another owner could make the conversation in between
+        return history
 
     async def _read(self) -> None:
         async with contextlib.aclosing(self._conversation.audience.read(self._after)) as events:
@@ -219,7 +223,7 @@ class Follower:
             if self._message_id in history.inbox and not history.unfinished:
                 self._end(RunResult("cancelled"))
         elif history.run is None:
-            self._end(RunResult("failed", reason="no-prompt", detail="there is nothing to go on with"))
+            self._end(NO_PROMPT)
         elif (run := history.run).closed and run.opened.run_id == self.stream.run_id:
             closed, spent = run.closed, spent_beyond(run.closed.spent, run.reported)
             self._end_as(history, RunResult(closed.outcome, run.answer, closed.reason, spent, closed.detail))

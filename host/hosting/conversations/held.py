@@ -81,6 +81,8 @@ class Held:
         self._prepared = await self.borrower.prepare()
         options = self._prepared.checked(self._setup)
         await self._claim_and_read()
+        if self.transcript.history.options == r.Options() and (own := self.borrower.outbox.all_options):
+            options = (options or r.Options()) | own  # it is new, or has been erased since they were stored
         items, self.writer.mail_at_opening = self.writer.mail_at_opening, ()
         found = self.transcript.found_open
         was_cancelled = found is not None and found.closed is not None  # before its events could be stored
@@ -122,6 +124,11 @@ class Held:
         await self.saved()
         return had_effect
 
+    async def passed_on(self) -> None:
+        """Returns once all that was sent is in the store's mailbox, if it could not be opened."""
+        for posting in self.forwarded:
+            await posting
+
     async def acknowledge(self) -> None:
         """Returns once each message that it was given is stored, and raises if one cannot be."""
         try:
@@ -129,8 +136,7 @@ class Held:
         except Exception:
             if not self.forwarded:
                 raise
-            for posting in self.forwarded:
-                await posting
+            await self.passed_on()
         try:
             if self.intake.has_unsaved_message and not self.closing:
                 await self.saved()

@@ -26,6 +26,7 @@ Mail = (
     | r.Scheduled
     | r.Unscheduled
 )
+Beginning = r.Posted | r.Scheduled  # only these begin a conversation, with the options that go before them
 
 
 def as_item(mail: Mail) -> Item:

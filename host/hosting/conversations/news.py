@@ -1,9 +1,11 @@
 """How a conversation learns what other hosts have done: by a signal, or by a poll if that was lost."""
 
 import contextlib
+from collections.abc import Iterable
 
 from retinue.hosting.conversations.conversation import Conversation
-from retinue.stores.base import ERASED, POSTED, RELEASED, StoreUnreachable
+from retinue.stores.base import ERASED, POSTED, RELEASED, StoreUnreachable, TranscriptError
+from retinue.system.threads import on_store_thread
 
 
 def hear(conversation: Conversation, signal: bytes) -> None:
@@ -35,3 +37,13 @@ async def _look_in_the_store(conversation: Conversation, renew: bool) -> None:
         conversation.audience.poll(renew=renew)
         for follower in list(conversation.followers):
             await follower.end_if_erased()
+
+
+async def find_ended_sleepers(conversations: Iterable[Conversation]) -> None:
+    """Lets go of each one whose run sleeps here, and has since been ended or erased on another host."""
+    for each in conversations:
+        if each.waking.has_sleeping_run and not each.closing:
+            with contextlib.suppress(TranscriptError):
+                stored = await on_store_thread(each.stored.find)
+                if stored is None or stored.state == "idle":
+                    hear(each, POSTED)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from retinue.hosting.conversations.mail import Mail, has_effect
+from retinue.hosting.conversations.mail import Beginning, Mail, has_effect
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import records as r
 from retinue.stores.base import StoreUnreachable
@@ -31,7 +31,8 @@ class Outbox:
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
         self._last_post: Future[bool] | None = None
-        self._options: r.Options | None = None
+        self.all_options: r.Options | None = None  # an erased conversation begins again with these
+        self._unsent: r.Options | None = None
 
     @property
     def is_posting(self) -> bool:
@@ -40,7 +41,7 @@ class Outbox:
     def submit(self, mail: Mail, *, may_make: bool = True) -> Future[bool]:
         """Posts mail after all that was submitted earlier, so that the store keeps their order."""
         if self._sender.stored.store and (options := self.take_options()):
-            self.submit(options, may_make=may_make)
+            self.submit(options, may_make=may_make and isinstance(mail, Beginning))
         before = self._last_post
 
         async def in_turn() -> bool:
@@ -69,18 +70,19 @@ class Outbox:
 
     @property
     def has_options(self) -> bool:
-        return self._options is not None
+        return self._unsent is not None
 
     def add_options(self, options: r.Options) -> None:
-        self._options = (self._options or r.Options()) | options
+        self.all_options = (self.all_options or r.Options()) | options
+        self._unsent = (self._unsent or r.Options()) | options
 
     def take_options(self) -> r.Options | None:
-        options, self._options = self._options, None
+        options, self._unsent = self._unsent, None
         return options
 
     def put_back(self, options: r.Options) -> None:
         """Takes back options that could not be stored. Those that were added since then still win."""
-        self._options = options | (self._options or r.Options())
+        self._unsent = options | (self._unsent or r.Options())
 
     async def send_options(self) -> None:
         """Sends the options now if the conversation exists, and they would change it."""

@@ -36,6 +36,7 @@ Prepare = Callable[[str], Options | Awaitable[Options]]
 
 POLL_EVERY = 10.0
 _POLLS_FOR_A_RENEWAL = 3
+_POLLS_FOR_A_ROLL_CALL = 60  # which costs a read for each conversation that sleeps here
 # A session's file of more bytes than this is read off the event loop, so its faults come with its first use.
 _READ_AT_ONCE = 1 << 20
 _PAGE = 500
@@ -220,6 +221,8 @@ class Registry:
                 news.poll(conversation, renew=self._polls % _POLLS_FOR_A_RENEWAL == 0)
         if any(each.waking.is_asleep_here for each in self.open):
             spawn(self._loop, self._wake_those_with_mail)
+        if self._polls % _POLLS_FOR_A_ROLL_CALL == 0:
+            spawn(self._loop, lambda: news.find_ended_sleepers(list(self.open)))
         self._poll_timer = self._poll_later() if self._by_id else None
 
     async def _wake_those_with_mail(self) -> None:

@@ -20,10 +20,12 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.cancel_scope import BLOCKED, MOVED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Shared
+from retinue.runs.results import NO_PROMPT
 from retinue.runs.run import function_body
-from retinue.stores.base import InUse
+from retinue.stores.base import InUse, NotFound
 from retinue.system.alarm import Alarm
 from retinue.system.future import call_on
+from retinue.system.threads import on_store_thread
 from retinue.tools import Provider
 from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work, can_sleep, only_waits, waits_in
@@ -101,7 +103,7 @@ class Runner:
         takes the place of an unfinished one, except with `spares_sleeper` of one that is asleep.
         """
 
-        async def admit(run: RunCore) -> Plan:
+        async def admit(run: RunCore) -> Plan | RunResult:
             return await self._admit(run, plan, by_name, spares_sleeper)
 
         return self._loop.start(plan._replace(admit=admit), self._shared(), self._track)
@@ -127,13 +129,16 @@ class Runner:
         if self.recorder:
             self.recorder.follow(run)
 
-    async def _admit(self, run: RunCore, plan: Plan, by_name: bool, spares_sleeper: bool) -> Plan:
+    async def _admit(self, run: RunCore, plan: Plan, by_name: bool, spares_sleeper: bool) -> Plan | RunResult:
         """Is the first step of every run. A run that it turns back leaves everything as it found it."""
         goes_on = plan.mode in ("resume", "reply")
         try:
             if not self._held.is_open:
                 await self._held.open()
-        except InUse:
+        except (InUse, NotFound) as refusal:
+            if isinstance(refusal, NotFound) and not self._held.writer.makes:
+                await on_store_thread(self._borrower.stored.check_owner)
+                return RunResult("completed") if plan.mode == "compact" else NO_PROMPT
             if run.link or not (goes_on and self._borrower.store):
                 raise
             run.turn_back(Stop(MOVED))

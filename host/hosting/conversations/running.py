@@ -16,8 +16,9 @@ def start(conversation: Conversation, plan: Plan, *, by_name: bool = True) -> Ru
     is_running = any(each.began_here and not each.result.done() for each in conversation.followers)
     if plan.mode == "new" and is_running:
         raise RuntimeError(STILL_RUNNING)
-    run = conversation.begin(conversation.borrow(), plan, by_name=by_name)
-    return _handle(conversation, run, form=plan.answer_format)
+    held = conversation.borrow(may_make=plan.mode == "new")
+    run = conversation.begin(held, plan, by_name=by_name)
+    return _handle(conversation, run, receipt=held.passed_on, form=plan.answer_format)
 
 
 def resume(conversation: Conversation, form: AnswerFormat | None, *, by_name: bool = True) -> Run:

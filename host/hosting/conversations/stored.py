@@ -27,16 +27,23 @@ class StoredConversation:
             raise NotFound(f"there is no conversation {self.id!r}")
         return stored
 
-    def post(self, mail: mailbox.Mail, may_make: bool) -> bool:
-        """Gives False for a repeat, and if there is no such conversation and the mail does not make one."""
+    def post(self, mail: mailbox.Mail, may_make: bool, options: r.Options | None) -> bool:
+        """Gives False for a repeat, and if there is no such conversation and the mail does not begin one.
+
+        One that it begins is first given the `options`.
+        """
         assert self.store is not None
-        makes = may_make and isinstance(mail, r.Posted | r.Options | r.Scheduled)
-        try:
-            return self.store.post(self.id, mailbox.as_item(mail), self.owner, make=makes)
-        except NotFound:
-            if makes:
-                raise
-            return False
+        makes = may_make and isinstance(mail, mailbox.Beginning | r.Options)
+        item, options = mailbox.as_item(mail), None if options == mail else options
+        while True:
+            try:
+                return self.store.post(self.id, item, self.owner, make=makes and options is None)
+            except NotFound:
+                if not makes:
+                    return False
+                if options is None:
+                    raise
+            self.store.post(self.id, mailbox.as_item(options), self.owner)
 
     def read(self, *, with_children: bool = True) -> tuple[Stored | None, Transcript]:
         """Gives the conversation as it will be once the mail that waits for it has been entered."""
