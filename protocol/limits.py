@@ -1,4 +1,6 @@
-"""Sizes far above real use, past which input is refused at once."""
+"""Checks of what the application passes. The sizes are far above real use."""
+
+from numbers import Real
 
 MAX_PROMPT_CHARACTERS = 16_000_000
 MAX_RESULT_CHARACTERS = 64_000_000
@@ -20,3 +22,18 @@ def check_key(key: object, what: str = "key") -> str:
             f"{what} must be 1 to {MAX_KEY_CHARACTERS} printable characters, not {repr(key)[:60]}"
         )
     return key
+
+
+def check_count(value: object, name: str) -> None:
+    if not (isinstance(value, int) and value >= 1):
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+
+def check_at_least(value: object, name: str, least: int) -> None:
+    if not (isinstance(value, Real) and float(value) >= least):
+        raise ValueError(f"{name} must be a number of at least {least}, not {value!r}")
+
+
+def check_positive(value: object, name: str) -> None:
+    if not (isinstance(value, Real) and float(value) > 0):
+        raise ValueError(f"{name} must be a positive number, not {value!r}")

@@ -8,6 +8,7 @@ import msgspec
 
 from retinue.backends.base import Backend
 from retinue.protocol import Message, ToolCall
+from retinue.protocol.limits import check_at_least, check_positive
 from retinue.protocol.names import CONCURRENT
 from retinue.protocol.records import Starter
 from retinue.runs.budget import Budget
@@ -37,10 +38,9 @@ class Limits(msgspec.Struct, frozen=True, gc=False):
         optional = ("max_requests", "request_timeout", "tool_timeout", "context_window")
         for name, value in msgspec.structs.asdict(self).items():
             if name in ("max_retries", "outage_timeout"):
-                if value is None or not value >= 0:
-                    raise ValueError(f"{name} must be 0 or more, not {value!r}")
-            elif not (name in optional if value is None else value > 0):
-                raise ValueError(f"{name} must be positive, not {value!r}")
+                check_at_least(value, name, 0)
+            elif not (value is None and name in optional):
+                check_positive(value, name)
 
 
 # The thousands of loops of a fan-out have the same limits, so they are checked once.

@@ -25,6 +25,7 @@ from retinue.protocol import (
     ToolResult,
     ToolSpec,
 )
+from retinue.protocol.limits import check_count, check_positive
 from retinue.protocol.messages import PoolRules
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import current_core
@@ -169,12 +170,10 @@ class Subagents:
             raise TypeError(f"inner must be a provider, such as Tools(*functions), not {inner!r}")
         if not (named := by_name(types)):
             raise ValueError("types is empty: give at least one AgentType")
-        for name, limit in (("max_live", max_live), ("max_identical_spawns", max_identical_spawns)):
-            if not isinstance(limit, int) or limit < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {limit!r}")
-        for name, grace in (("cancel_grace", cancel_grace), ("drain_grace", drain_grace)):
-            if not grace > 0:
-                raise ValueError(f"{name} must be positive, not {grace!r}")
+        check_count(max_live, "max_live")
+        check_count(max_identical_spawns, "max_identical_spawns")
+        check_positive(cancel_grace, "cancel_grace")
+        check_positive(drain_grace, "drain_grace")
         if identical_spawn_scope not in ("run", "composer"):
             raise ValueError(
                 f'identical_spawn_scope must be "run" or "composer", not {identical_spawn_scope!r}'

@@ -24,6 +24,7 @@ from retinue.hosting.conversations.options import Given, check_budget, check_cal
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.hosting.conversations.registry import SessionLike as SessionLike
 from retinue.protocol import Attachment, LiveAgent, Message, Spent
+from retinue.protocol.limits import check_at_least, check_prompt
 from retinue.runs.budget import Budget
 from retinue.runs.gate import Gate
 from retinue.runs.hooks import Hooks, as_tuple
@@ -107,14 +108,11 @@ class Host:
             raise ValueError(f'toolset must be "full" or "small", not {toolset!r}')
         if dialect not in ("agent", "task"):
             raise ValueError(f'dialect must be "agent" or "task", not {dialect!r}')
-        for name, value, least in (
-            ("max_live", max_live, 1),
-            ("max_depth", max_depth, 0),
-            ("max_requests", max_requests, 1),
-            ("max_active", max_active, 0),
-        ):
-            if value is not None and value < least:
-                raise ValueError(f"{name} must be at least {least}, not {value!r}")
+        check_at_least(max_live, "max_live", 1)
+        check_at_least(max_depth, "max_depth", 0)
+        check_at_least(max_active, "max_active", 0)
+        if max_requests is not None:
+            check_at_least(max_requests, "max_requests", 1)
         folder = Path(root).resolve()
         if workspace and not folder.is_dir():
             raise ValueError(f"the root {os.fspath(root)} is not a folder")
@@ -143,6 +141,7 @@ class Host:
         given_rules = settings.given_rules(allow, deny)
         rules = settings.rules(given_rules)
         instructions = wording.parent(workspace) if instructions is None else instructions
+        check_prompt(instructions, "instructions")
         roster = Roster(catalog, agents, main_agent)
         models = Models(model, base_url, agent_models, options, prices)
         from_settings = settings.hooks(self._folder_of, roster.main.name, shell.passed)
@@ -272,6 +271,7 @@ class Host:
 
     def suspend(self, grace: float = 0) -> Future[None]:
         """Suspend every run here, after `grace` seconds for what is in flight. A worker takes up no more."""
+        check_at_least(grace, "grace", 0)
         return spawn(self._system.loop, lambda: everyone.suspend(self._registry, grace))
 
     # The whole store

@@ -14,6 +14,7 @@ from retinue.mcp_client.config import ServerConfig, check_server, read_servers
 from retinue.mcp_client.elicitation import Answerer, OnElicit
 from retinue.mcp_client.names import prefix_of
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.protocol.limits import check_positive
 from retinue.protocol.text import decode_object
 from retinue.tools.base import each_call
 from retinue.tools.wording import not_json, unknown_tool
@@ -41,9 +42,8 @@ class McpTools:
         start_timeout: float = 60,
         on_left_out: Callable[[str], object] | None = None,
     ) -> None:
-        for option, seconds in (("timeout", timeout), ("start_timeout", start_timeout)):
-            if not seconds > 0:
-                raise ValueError(f"{option} must be positive, not {seconds!r}")
+        check_positive(timeout, "timeout")
+        check_positive(start_timeout, "start_timeout")
         self._timeout, self._start_timeout = timeout, start_timeout
         self.instructions = ""  # the servers' own, for the system prompt, once they are connected
         self._on_left_out = on_left_out

@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Integral, Real
 
 from msgspec import Struct
 
 from retinue.protocol import Spent
+from retinue.protocol.limits import check_at_least
 from retinue.protocol.spend import add_spent
 
 _OUTPUT_ALLOWED_FOR = 4000  # tokens, until a reply has been longer
@@ -25,8 +28,12 @@ class Budget:
 
     def __post_init__(self) -> None:
         for name in ("max_total_tokens", "max_cost", "max_seconds", "max_agents"):
-            if (value := getattr(self, name)) is not None and not value >= 0:
-                raise ValueError(f"{name} must be 0 or more, not {value!r}")
+            value = getattr(self, name)
+            if isinstance(value, Decimal | Real):  # it is stored, and a record has only int and float
+                value = int(value) if isinstance(value, Integral) else float(value)
+                object.__setattr__(self, name, value)
+            if value is not None:
+                check_at_least(value, name, 0)
 
 
 class Cap:

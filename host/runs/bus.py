@@ -9,6 +9,7 @@ import msgspec
 from retinue.protocol import Deliverable, Operation, Origin
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
+from retinue.protocol.limits import check_at_least
 from retinue.system.core import SystemCore
 from retinue.system.future import Future, Promise, call_on, failure_of
 from retinue.system.handle import Handle, core_of
@@ -121,8 +122,7 @@ class CompletionBus(Handle[BusCore]):
     """
 
     def __init__(self, system: System, *, max_outstanding: int = 16) -> None:
-        if max_outstanding < 1:
-            raise ValueError(f"max_outstanding must be at least 1, not {max_outstanding!r}")
+        check_at_least(max_outstanding, "max_outstanding", 1)
         self._core = BusCore(core_of(system), max_outstanding)
         self._core.handle = weakref.ref(self)
 

@@ -9,6 +9,7 @@ from loguru import logger
 from msgspec.structs import replace
 
 from retinue.protocol import Request, RunResult, ToolCall, ToolResult
+from retinue.protocol.limits import check_positive
 from retinue.runs import wording
 from retinue.runs.calls import LimitReached
 from retinue.runs.context import call_back
@@ -66,8 +67,7 @@ class Hooks:
         for name in GIVES:
             if not ((hook := getattr(self, name)) is None or callable(hook)):
                 raise TypeError(f"{name} must be a function, not {hook!r}")
-        if not self.timeout > 0:
-            raise ValueError(f"timeout must be positive, not {self.timeout!r}")
+        check_positive(self.timeout, "timeout")
 
 
 def as_tuple(hooks: Hooks | Sequence[Hooks] | None) -> tuple[Hooks, ...]:

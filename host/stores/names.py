@@ -15,6 +15,8 @@ _KEY = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
 
 def escape(conversation: str, what: str = "a conversation's id") -> str:
     """Gives an id as text that a file name or a database column can hold."""
+    if not isinstance(conversation, str):
+        raise TypeError(f"{what} must be text, not {type(conversation).__name__}")
     name = _escaped(conversation)
     if not 0 < len(name.encode()) <= ID_BYTES:
         raise TranscriptError(

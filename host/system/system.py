@@ -4,6 +4,7 @@ import asyncio
 import threading
 from typing import Self
 
+from retinue.protocol.limits import check_positive
 from retinue.system.core import JOIN_TIMEOUT, SystemCore
 from retinue.system.future import Future, Promise, on_loop
 from retinue.system.handle import Handle
@@ -19,8 +20,7 @@ class System(Handle[SystemCore]):
     """
 
     def __init__(self, *, shutdown_grace: float = 10.0) -> None:
-        if not shutdown_grace > 0:
-            raise ValueError(f"shutdown_grace must be positive, not {shutdown_grace!r}")
+        check_positive(shutdown_grace, "shutdown_grace")
         self._core = SystemCore(shutdown_grace, Port())
 
     @property

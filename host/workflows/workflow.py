@@ -16,7 +16,7 @@ from retinue.agent_loop.rounds import Rounds
 from retinue.protocol import Attachment, Backlog, QuestionOutcome, RunResult, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.protocol.attachments import as_attachments
-from retinue.protocol.limits import check_key, check_prompt
+from retinue.protocol.limits import check_count, check_key, check_prompt
 from retinue.protocol.names import ASK_PARENT, ASK_USER, CONCURRENT, SEND_MESSAGE, TASK
 from retinue.protocol.text import one_line
 from retinue.runs.answer_format import AnswerFormat
@@ -289,8 +289,8 @@ def _check_prompt(prompt: object) -> None:
 def _check_map(prompts: object, limit: object) -> None:
     if isinstance(prompts, str) or not isinstance(prompts, Iterable | AsyncIterable):
         raise TypeError(f"prompts must be a list or an iterable of texts, not {type(prompts).__name__}")
-    if not (limit is None or (isinstance(limit, int) and limit > 0)):
-        raise ValueError(f"limit must be a whole number of at least 1, not {limit!r}")
+    if limit is not None:
+        check_count(limit, "limit")
     for prompt in prompts if isinstance(prompts, list | tuple) else ():
         _check_prompt(prompt)
 

@@ -118,6 +118,25 @@ async def test_where_owners_do_not_approve_they_answer_questions_and_calls_wait_
         assert (await following)["result"] == "Paid 7." and desk.paid == [7]
 
 
+@pytest.mark.guarantee("web.guarded")
+@once
+async def test_by_default_only_an_operator_approves_a_call_that_reaches_the_server(system):
+    async with Desk().host(store := MemoryStore(), system) as host:
+        app, ada, operator = web(host), FrontEnd(), FrontEnd("operator", "ada:t")
+        following = asyncio.create_task(ada.write("edit").run(app))
+        await asyncio.sleep(60)
+        await operator.run(app)
+        before, (prompt,) = contents(store), operator.interrupts
+        resume = [{"interruptId": prompt["id"], "status": "resolved", "payload": {"approved": True}}]
+        async with http(app, "ada") as client:
+            assert (await client.post("/agent", json=ada.body() | {"resume": resume})).status_code == 403
+        assert contents(store) == before and not following.done()
+
+        async with http(web(host, owners_approve=True), "ada") as client:
+            assert (await client.post("/agent", json=ada.body() | {"resume": resume})).status_code == 200
+        assert (await following)["result"] == "Edited."
+
+
 @once
 async def test_a_bad_request_names_its_fault_and_changes_nothing(system):
     async with Desk().host(store := MemoryStore(), system) as host:

@@ -1,13 +1,14 @@
 """What binds a conversation is stored with it, and what cannot be stored keeps it from running without."""
 
 import asyncio
+from decimal import Decimal
 
 import msgspec
 import pydantic
 import pytest
 
 from retinue import AgentType, Approve, Budget, Deny, Hooks, Tools, current_run
-from retinue.protocol import ToolCall
+from retinue.protocol import Reply, Spent, ToolCall
 
 from support.harness import Model, call, forever, virtual_time
 from support.projects import Cast, Pause, agent
@@ -71,6 +72,66 @@ async def test_an_option_that_is_not_given_stays_and_an_empty_one_clears(system)
             async with replicas.make() as host:
                 await visit(host, lambda chat: chat.send("go").result, **given)
     assert shop.paid == [3]
+
+
+@options
+@pytest.mark.parametrize("rules", ["pay", "build, pay", ["pay"], {"pay"}], ids=str)
+@pytest.mark.parametrize("is_prepared", [False, True])
+@virtual_time
+async def test_a_conversation_reads_rules_in_every_form_that_a_host_does(system, rules, is_prepared):
+    shop, model = Shop(), Model(call("pay", amount=1), "done", call("pay", amount=2))
+    async with Replicas(system, model, **shop.options | {"on_permission": None}) as replicas:
+        for given in ({"allow": rules}, {"deny": rules}):
+            async with replicas.make(
+                prepare=(lambda id, given=given: given) if is_prepared else None
+            ) as host:
+                await visit(host, lambda chat: chat.send("go").result, **{} if is_prepared else given)
+    assert shop.paid == [1]
+
+
+@options
+@virtual_time
+async def test_a_budget_in_decimals_is_kept_and_stored(system):
+    model = Model(*[Reply("", (call("pay", amount=n),), Spent(output_tokens=1, cost=0.25)) for n in range(9)])
+    async with Replicas(system, model, **Shop().options | {"allow": ["pay"]}) as replicas:
+        for given in ({"budget": Budget(max_cost=Decimal("0.5"))}, {}):
+            async with replicas.make() as host:
+                result = await visit(host, lambda chat: chat.send("go").result, **given)
+            assert (result.reason, result.spent.cost) == ("budget-exhausted", 0.5)
+
+
+@options
+@pytest.mark.parametrize("is_told", [False, True])
+@pytest.mark.parametrize("is_entered", [False, True])
+@virtual_time
+async def test_options_are_not_lost_with_a_claim_that_has_lapsed(system, is_told, is_entered):
+    shop, model = Shop(), Model("done", call("pay"))
+    async with Replicas(system, model, **shop.options | {"allow": ["pay"]}) as replicas:
+        host = await replicas.host()
+        await host.conversation(id="c", instructions="Be brief.").send("go").result
+        replicas.store.expire(tell=is_told)
+        chat = host.conversation(id="c", deny=["pay"])
+        if is_entered:
+            await chat.__aenter__()
+            chat = (await replicas.host()).conversation(id="c")
+        await asyncio.sleep(1)
+        assert (await chat.send("pay").result).outcome == "completed"
+    assert shop.paid == []
+
+
+@options
+@virtual_time
+async def test_entering_waits_until_new_options_are_stored(system):
+    shop, model = Shop(), Model(forever, call("pay"))
+    async with Replicas(system, model, **shop.options | {"allow": ["pay"]}) as replicas:
+        host = await replicas.host()
+        host.conversation(id="c").send("go")
+        await standstill()
+        await host.conversation(id="c", deny=["pay"]).__aenter__()
+        replicas.store = replicas.store.after_a_crash()
+        (run,) = await (await replicas.host()).resume_all()
+        assert (await run.result).outcome == "completed"
+    assert shop.paid == []
 
 
 class Even(msgspec.Struct):

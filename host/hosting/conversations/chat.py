@@ -15,7 +15,7 @@ from retinue.hosting.conversations.recording import KEYED
 from retinue.hosting.conversations.schedules import scheduled
 from retinue.protocol import AnyEvent, Attachment, LiveAgent, Message, RunResult, Schedule, Status
 from retinue.protocol import records as r
-from retinue.protocol.limits import check_key, check_prompt
+from retinue.protocol.limits import check_at_least, check_count, check_key, check_prompt
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.budget import Budget
 from retinue.runs.run import Run
@@ -95,6 +95,7 @@ class Chat(Handle[Conversation]):
 
     def suspend(self, grace: float = 0) -> Future[None]:
         """Stop the run here so that it can be resumed. What is in flight gets `grace` seconds to finish."""
+        check_at_least(grace, "grace", 0)
 
         def suspend() -> Future[None]:
             self._core.suspenders.add(self)
@@ -120,8 +121,7 @@ class Chat(Handle[Conversation]):
 
     def rewind(self, turns: int = 1) -> Future[None]:
         """Take back the last prompts, and all that followed them. What their tools did stays done."""
-        if not (isinstance(turns, int) and turns > 0):
-            raise ValueError(f"turns must be a whole number of at least 1, not {turns!r}")
+        check_count(turns, "turns")
         return self._write(lambda: self._ask(asking.rewind, turns))
 
     # What a run waits for

@@ -6,6 +6,7 @@ claim is taken when there is work to do here, and given up when there is none. `
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Protocol, TypeVar
@@ -152,6 +153,8 @@ class Conversation:
         self.held, held.comes_after = held, earlier.closed if earlier else None
         held.writer.makes = may_make
         held.closed.add_done_callback(lambda _: self._given_up(held))
+        if earlier:
+            self._rescue_options(earlier)
         if options := self.outbox.take_options():
             held.intake.deliver(options)
         held.open().add_done_callback(lambda opening: self._opened(held, opening))
@@ -181,6 +184,8 @@ class Conversation:
     def _given_up(self, held: Held) -> None:
         if self.held is held:
             self.held = None
+            if self.store and self._rescue_options(held) and not self.closing:
+                self.chore(self.outbox.send_options)
         if self.store is None:
             self.closing = True
         elif held.is_open and not held.is_asleep and (self.closing or not self._chats):
@@ -313,11 +318,21 @@ class Conversation:
             if held.is_open:
                 held.runner.bind()
 
+    def _rescue_options(self, held: Held) -> bool:
+        if options := held.intake.take_unsaved_options():
+            self.outbox.put_back(options)
+        return options is not None
+
     async def enter(self) -> None:
         """Refuses another owner's conversation, and sends new options to one that exists, wherever it is."""
-        if self.held and self.store is None:
-            await self.held.open()
-        elif self.outbox.has_options:
+        if (held := self.held) and self.store is None:
+            await held.open()
+            return
+        if held and held.intake.has_unsaved_options:
+            with contextlib.suppress(TranscriptError):
+                await held.saved()
+            self._rescue_options(held)
+        if self.outbox.has_options:
             await self.outbox.send_options()
         elif self.owner is not None:
             await on_store_thread(self.stored.check_owner)

@@ -28,11 +28,21 @@ class Intake:
         self.early: list[Mail] = []  # what was delivered before the conversation was open
         self._taking, self._taken = asyncio.Lock(), set[str]()
         self._sent_up_to = 0  # the lines that must be stored for each message so far to be
+        self._options, self._options_up_to = r.Options(), 0  # and likewise for the latest options
         self._schedule_alarm = Alarm(held.borrower.loop)
 
     @property
     def has_unsaved_message(self) -> bool:
         return self._writer.stored < self._sent_up_to
+
+    @property
+    def has_unsaved_options(self) -> bool:
+        return self._writer.stored < self._options_up_to
+
+    def take_unsaved_options(self) -> r.Options | None:
+        """Gives back the options that this claim has yet to store, so that they are not lost with it."""
+        options, self._options_up_to = self._options if self.has_unsaved_options else None, 0
+        return options
 
     def open(self, prepared: r.Options | None, waiting: dict[str, Mail]) -> None:
         """Enters all that came before the conversation was open, in the order of its coming."""
@@ -94,6 +104,8 @@ class Intake:
                 if not (run and run.rounds and run.rounds.hear(mail)):
                     self._borrower.has_new_message()
             case r.Options():
+                self._options = (self.take_unsaved_options() or r.Options()) | mail
+                self._options_up_to = self._writer.added
                 runner.bind()
             case r.PromptAnswered():
                 runner.tree.approvals.hear(mail)

@@ -36,8 +36,8 @@ class Given:
         if self.instructions is not None:
             check_prompt(self.instructions, "instructions")
         for name in ("allow", "deny"):
-            if not isinstance(rules := getattr(self, name), str | None):
-                object.__setattr__(self, name, tuple(rules))
+            if (rules := getattr(self, name)) is not None:
+                object.__setattr__(self, name, (rules,) if rules and isinstance(rules, str) else tuple(rules))
 
     @classmethod
     def prepared(cls, options: Mapping[str, Any] | None) -> "Given":

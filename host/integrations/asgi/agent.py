@@ -33,12 +33,19 @@ from retinue.stores.base import NotFound, Store, Stored, TranscriptError
 from retinue.system.handle import core_of
 from retinue.system.threads import on_store_thread
 from retinue.tools.approvals import Answer, PermissionRequest, open_prompts
+from retinue.tools.rules_syntax import EDITING, READING
 
 MOST_NEW_MESSAGES = 100
 # No event says that a tree has come to rest, so a stream looks in the store, soon after any sign of it.
 _FIRST_LOOK, _HEARTBEAT = 0.1, 5.0
 _AHEAD = 256  # events that are read before a client takes them
 _PATIENCE = 2.0  # for how many seconds a prompt is kept back while other agents work, and may ask too
+_ON_THE_SERVER = (
+    "bash",
+    "web_fetch",
+    *READING,
+    *EDITING,
+)  # the tools that reach its shell, files and network
 _SCHEMAS = {form: form.model_json_schema() for form in (inputs.Approval, inputs.Reply)}
 _encode = EventEncoder().encode
 _Rest = tuple[str, list[PermissionRequest], list[p.AnyEvent]]  # a state, and the prompts and events left
@@ -50,7 +57,7 @@ class _Stop(inputs.Body):
 
 
 class Agent:
-    def __init__(self, host: Host, store: Store, owners_approve: bool) -> None:
+    def __init__(self, host: Host, store: Store, owners_approve: bool | None) -> None:
         self._host, self._store, self._owners_approve = host, store, owners_approve
 
     async def run(self, request: Request) -> Response:
@@ -94,7 +101,9 @@ class Agent:
         return Response(status_code=204)
 
     def _may_answer(self, visitor: Visitor, prompt: PermissionRequest) -> bool:
-        return self._owners_approve or visitor is OPERATOR or prompt.tool == ASK_USER
+        if visitor is OPERATOR or prompt.tool == ASK_USER:
+            return True
+        return prompt.tool not in _ON_THE_SERVER if self._owners_approve is None else self._owners_approve
 
     def _answers(
         self, visitor: Visitor, thread: Thread, entries: list[ui.ResumeEntry], open: list[PermissionRequest]
@@ -105,7 +114,7 @@ class Agent:
         for entry in entries:
             if prompt := prompts.get(entry.interrupt_id):
                 if not self._may_answer(visitor, prompt):
-                    raise HTTPException(403, "only an operator may approve or deny a call")
+                    raise HTTPException(403, "only an operator may approve or deny this call")
                 is_resolved = entry.status == "resolved"
                 answers[prompt.id] = inputs.answer_to(prompt, entry.payload) if is_resolved else Deny("")
             elif entry.interrupt_id not in thread.prompts:

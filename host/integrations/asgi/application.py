@@ -21,13 +21,14 @@ LARGEST_BODY = 64 << 20  # bytes
 
 
 def app(
-    host: Host, *, authenticate: Authenticate, origins: Iterable[str] = (), owners_approve: bool = True
+    host: Host, *, authenticate: Authenticate, origins: Iterable[str] = (), owners_approve: bool | None = None
 ) -> Starlette:
     """Make an ASGI application with AG-UI at `/agent` and the console at `/`. Mount it under any prefix.
 
     `authenticate(request)`, sync or async, gives an owner, `OPERATOR`, or `None` to refuse. `origins` are
-    the other sites whose pages may post, such as `https://shop.example`. Without `owners_approve`, an owner
-    answers only questions, and calls wait for an operator. The caller opens and closes `host`.
+    the other sites whose pages may post, such as `https://shop.example`. By default an owner approves all but
+    the calls that reach the server's shell, files or network, which wait for an operator. `owners_approve`
+    lets an owner approve every call, or none. The caller opens and closes `host`.
     """
     if host.store is None:
         raise ValueError("the web application needs a Host with a store")

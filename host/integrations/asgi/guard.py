@@ -4,6 +4,7 @@ import enum
 import inspect
 from collections.abc import Awaitable, Callable, Collection
 
+from loguru import logger
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -36,8 +37,11 @@ class Guard:
     async def _admit(self, request: Request) -> Visitor:
         found = self._authenticate(request)
         visitor = await found if inspect.isawaitable(found) else found
-        if not (visitor and isinstance(visitor, Visitor)):
+        if not visitor:
             raise HTTPException(401, "you are not logged in")
+        if not isinstance(visitor, Visitor):
+            logger.error("authenticate must give text, OPERATOR or None, not {}", type(visitor).__name__)
+            raise HTTPException(401, "the application did not name you as text")
         if request.method not in ("GET", "HEAD"):
             if self._is_foreign(request.headers):
                 raise HTTPException(403, "the request came from another site, which `origins` does not name")

@@ -11,6 +11,7 @@ from retinue.hosting.conversations.options import Given
 from retinue.hosting.host import Host, SessionLike
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.prompts import ask_client
+from retinue.protocol.limits import check_positive
 from retinue.runs.context import current_run
 from retinue.runs.run import Run, run_of
 from retinue.system.handle import core_of
@@ -32,8 +33,7 @@ def mcp_server(
 
     from retinue.integrations.mcp.handlers import Handlers
 
-    if not prompt_timeout > 0:
-        raise ValueError(f"prompt_timeout must be positive, not {prompt_timeout!r}")
+    check_positive(prompt_timeout, "prompt_timeout")
     handlers = Handlers(provider, prompt_timeout)
     return Server(
         name,

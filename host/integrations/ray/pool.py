@@ -10,6 +10,7 @@ from retinue.delegation.subagents import Child, Spawn, SpawnSpec
 from retinue.integrations.ray import cluster, wire
 from retinue.integrations.ray.placement import Group, RemoteWorker, room_for
 from retinue.integrations.ray.proxy import Proxy
+from retinue.protocol.limits import check_count, check_positive
 from retinue.protocol.text import describe
 from retinue.runs.core import CURRENT
 from retinue.runs.link import Link
@@ -51,11 +52,10 @@ class RayPool:
             raise ValueError(f"resume must be a function, not {resume!r}")
         if not (policy is None or isinstance(policy, Policy)):
             raise ValueError(f"policy must be a Policy, not {policy!r}")
-        if workers is not None and (not isinstance(workers, int) or workers < 1):
-            raise ValueError(f"workers must be a whole number of at least 1, not {workers!r}")
-        for name, seconds in (("start_timeout", start_timeout), ("shutdown_grace", shutdown_grace)):
-            if not seconds > 0:
-                raise ValueError(f"{name} must be positive, not {seconds!r}")
+        if workers is not None:
+            check_count(workers, "workers")
+        check_positive(start_timeout, "start_timeout")
+        check_positive(shutdown_grace, "shutdown_grace")
         self._needs = {name: _read_needs(name, needs) for name, needs in (resources or {}).items()}
         self._guard, self._resumes = core_of(policy), resume is not None
         try:
