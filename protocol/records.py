@@ -37,6 +37,13 @@ class SessionOpened(Payload, frozen=True, kw_only=True):
     meta: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
 
+class AnswerType(Value, frozen=True):
+    """With `validates`, the type has checks in code, which its `schema` cannot stand for."""
+
+    schema: dict[str, Any]
+    validates: bool = False
+
+
 class Options(Payload, frozen=True, kw_only=True):
     """What binds the conversation. `None` leaves an option as it was.
 
@@ -50,6 +57,7 @@ class Options(Payload, frozen=True, kw_only=True):
     budget: dict[str, Any] | None = None
     instructions: str | None = None
     model: tuple[str, ...] | None = None
+    output: AnswerType | None = None
     needs_deps: bool = False
     has_person: bool = False
 

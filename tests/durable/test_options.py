@@ -193,6 +193,43 @@ async def test_a_type_with_no_checks_in_code_is_no_need(system):
         assert (await run.result).output == {"n": 1}
 
 
+@options
+@pytest.mark.parametrize(
+    "act", [lambda chat: chat.send("go"), lambda chat: chat.run("go")], ids=["send", "run"]
+)
+@virtual_time
+async def test_a_conversations_type_of_answer_binds_its_runs_on_any_host(system, act):
+    async with Replicas(system, Model('{"n": 1}', "Two.", '{"n": 2}', '{"n": 3}')) as replicas:
+        first, second = await replicas.host(), await replicas.host()
+        assert (await visit(first, lambda chat: act(chat).result, output=Plain)).output == Plain(n=1)
+        assert (await visit(second, lambda chat: act(chat).result)).output == {"n": 2}
+        await visit(first, lambda chat: None, output=Checked)
+        assert (await visit(second, lambda chat: act(chat).result)).reason == "blocked"
+        assert (await visit(second, lambda chat: chat.run("go", output=Plain).result)).output == Plain(n=3)
+
+
+@options
+@pytest.mark.parametrize("is_prepared", [False, True])
+@virtual_time
+async def test_an_answer_has_its_type_though_the_run_has_slept_or_moved(system, is_prepared):
+    async with Replicas(system, Model(call("pay"), '{"n": 1}'), **Shop().options) as replicas:
+        await replicas.host(worker=True)
+        host = await replicas.host(prepare=(lambda id: {"output": Plain}) if is_prepared else None)
+        async with host.conversation(id="c", output=None if is_prepared else Plain) as chat:
+            run = chat.send("go")
+            await asyncio.sleep(5)
+            await chat.answer((await chat.prompts())[0].id, "once")
+            assert (await run.result).output == Plain(n=1)
+
+
+@options
+@virtual_time
+async def test_a_message_that_is_sent_again_gives_its_typed_answer_again(system):
+    async with Replicas(system, Model('{"n": 1}', '{"n": 2}')) as replicas:
+        chat = (await replicas.host()).conversation(id="c", output=Plain)
+        assert [(await chat.send("go", key=key).result).output.n for key in "aba"] == [1, 2, 1]
+
+
 @closed
 @pytest.mark.parametrize(
     ("changes", "named"),

@@ -43,6 +43,9 @@ class Admission:
             return self._block(reason, lasting=True)
         return self.block_for_lack(*await _lacking_to_go_on(self._root, has_output))
 
+    def obstacle_to_a_new_run(self, *, has_output: bool) -> Stop | None:
+        return self.block_for_lack(*_lacking_type(self._history.options.output, has_output))
+
     def block_for_lack(self, *also_lacking: str) -> Stop | None:
         if lacking := [*self.lacking, *also_lacking]:
             return self._block(f"this host lacks {', and '.join(lacking)}", lasting=False)
@@ -86,11 +89,22 @@ def _poison(history: History) -> str | None:
     return None
 
 
+def unfinished_output(history: History) -> r.AnswerType | None:
+    """Gives the type that the unfinished work must answer in: its own, or else the conversation's."""
+    terms = history.open_run.opened if history.open_run else next(iter(history.inbox.values()), None)
+    if terms and terms.output is not None:
+        return r.AnswerType(terms.output, terms.validates)
+    return history.options.output
+
+
+def _lacking_type(stored: r.AnswerType | None, has_output: bool) -> list[str]:
+    return ["the type of its answer, as output"] if stored and stored.validates and not has_output else []
+
+
 async def _lacking_to_go_on(root: AgentNode, has_output: bool) -> list[str]:
     """Lists what the unfinished run needs and this host does not have."""
     history, roster = root.transcript.history, root.tree.setup.roster
-    terms = history.open_run.opened if history.open_run else next(iter(history.inbox.values()), None)
-    lacking = ["the type of its answer, as output"] if terms and terms.validates and not has_output else []
+    lacking = _lacking_type(unfinished_output(history), has_output)
     histories = [own.history for _, own in at_work(root.transcript)]
     kinds = {
         child.terms.agent_type

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from retinue.agent_loop.opening import OUTPUT_RETRIES
 from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.mail import as_item, of_item
+from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
 from retinue.hosting.conversations.recording import place_of_message
 from retinue.hosting.conversations.stored import StoredConversation
@@ -35,7 +36,7 @@ from retinue.system.future import Future, Promise, call_on
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
-from retinue.transcript.reading import last_number
+from retinue.transcript.reading import encode, last_number
 from retinue.transcript.transcript import snapshot
 
 _RETRY_AFTER = 1.0
@@ -50,10 +51,12 @@ class Followed(Protocol):
     stored: StoredConversation
     audience: Audience
     outbox: Outbox
+    given: Given
     followers: dict["Follower", None]
 
     @property
     def live(self) -> RunCore | None: ...
+    async def prepare(self) -> Given: ...
     def reconsider(self) -> None: ...
 
 
@@ -165,7 +168,7 @@ class Follower:
                     if after is None:
                         after, history = await on_store_thread(self._find_place)
                         self._after = after
-                        self._end_if_over(history)
+                        await self._end_if_over(history)
                     return await self._read()
                 await asyncio.sleep(_RETRY_AFTER)
         except (TranscriptError, ValueError) as error:
@@ -204,7 +207,7 @@ class Follower:
             self.stream.run_id = event.run_id
         if not self.stream.run_id:
             if type(event) is RunEnded:
-                self._end_if_over(await on_store_thread(self._history))
+                await self._end_if_over(await on_store_thread(self._history))
         elif event.run_id != self.stream.run_id or isinstance(event, MessageRead | Replied):
             pass
         elif not isinstance(event, RunEnded):
@@ -213,11 +216,11 @@ class Follower:
             self._spent_before = add_spent(self._spent_before, event.spent)
         else:
             history = await on_store_thread(self._history)
-            self._end_as(
+            await self._end_as(
                 history, RunResult(event.outcome, event.text, event.reason, event.spent, event.detail)
             )
 
-    def _end_if_over(self, history: History) -> None:
+    async def _end_if_over(self, history: History) -> None:
         """Ends if its run was over before it looked, or was cancelled before it read the message."""
         if self._message_id:
             if self._message_id in history.inbox and not history.unfinished:
@@ -226,16 +229,29 @@ class Follower:
             self._end(NO_PROMPT)
         elif (run := history.run).closed and run.opened.run_id == self.stream.run_id:
             closed, spent = run.closed, spent_beyond(run.closed.spent, run.reported)
-            self._end_as(history, RunResult(closed.outcome, run.answer, closed.reason, spent, closed.detail))
+            await self._end_as(
+                history, RunResult(closed.outcome, run.answer, closed.reason, spent, closed.detail)
+            )
 
-    def _end_as(self, history: History, result: RunResult) -> None:
+    async def _end_as(self, history: History, result: RunResult) -> None:
         form, spent = self._format, add_spent(self._spent_before, result.spent)
         result = replace(result, spent=spent, seconds=self.loop.time() - self._began)
         if (run := history.run) and run.opened.run_id == self.stream.run_id:
             result = replace(result, tool_uses=run.tool_uses, denials=run.denials)
             if form is None and run.opened.output is not None:
-                form = AnswerFormat(run.opened.output, OUTPUT_RETRIES)
+                form = await self._format_of(run.opened.output)
+        elif form is None and (usual := history.options.output):  # a later run has taken its place on record
+            checked = (await self._format_of(usual.schema)).check(result)
+            result = checked if checked.outcome == "completed" else result
         self._end(form.check(result) if form else result)
+
+    async def _format_of(self, schema: dict[str, Any]) -> AnswerFormat:
+        """Gives the conversation's own type if that has the schema, so that the answer is one of those."""
+        own: AnswerFormat | None = self._conversation.given.output
+        if own is None:
+            with contextlib.suppress(Exception):  # the answer is still worth having, as plain data
+                own = (await self._conversation.prepare()).output
+        return own if own and encode(own.schema) == encode(schema) else AnswerFormat(schema, OUTPUT_RETRIES)
 
     def _publish(self, event: AnyEvent) -> None:
         self.stream.run_id = event.run_id

@@ -7,11 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from retinue.agent_loop.opening import OUTPUT_RETRIES
 from retinue.backends import ConfigurationError
 from retinue.hosting.agents.models import Model, listed
 from retinue.hosting.agents.tree import Setup, Terms
 from retinue.protocol import records as r
 from retinue.protocol.limits import check_prompt
+from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.budget import Budget
 from retinue.tools.approvals import PermissionHandler, leave_for_later
 
@@ -27,7 +29,7 @@ class Given:
     allow: Iterable[str] | None = None
     deny: Iterable[str] | None = None
     on_permission: PermissionHandler | None = None
-    output: Any = None
+    output: Any = None  # it is made into an `AnswerFormat`
     is_strangers: bool | None = None  # if so, its stored options grant nothing and choose no model
 
     def __post_init__(self) -> None:
@@ -35,6 +37,8 @@ class Given:
         check_callback(self.on_permission)
         if self.instructions is not None:
             check_prompt(self.instructions, "instructions")
+        if not isinstance(self.output, AnswerFormat | None):
+            object.__setattr__(self, "output", AnswerFormat(self.output, OUTPUT_RETRIES))
         for name in ("allow", "deny"):
             if (rules := getattr(self, name)) is not None:
                 object.__setattr__(self, name, (rules,) if rules and isinstance(rules, str) else tuple(rules))
@@ -79,6 +83,7 @@ class Given:
             budget=dataclasses.asdict(self.budget) if self.budget else None,
             instructions=self.instructions,
             model=self._specs,
+            output=self.output and r.AnswerType(self.output.schema, self.output.validates),
             needs_deps=self.deps is not None,
             has_person=self.on_permission is not None,
         )

@@ -8,7 +8,7 @@ from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
 from retinue.hosting.agents.dialects import Dialect
 from retinue.hosting.agents.node import AgentNode
 from retinue.hosting.agents.tree import Setup, Tree
-from retinue.hosting.conversations.admission import Admission
+from retinue.hosting.conversations.admission import Admission, unfinished_output
 from retinue.hosting.conversations.borrower import Holder
 from retinue.hosting.conversations.options import Given, terms_of
 from retinue.hosting.conversations.recording import Recorder
@@ -142,9 +142,9 @@ class Runner:
             if run.link or not (goes_on and self._borrower.store):
                 raise
             run.turn_back(Stop(MOVED))
-        history, output = self._transcript.history, self._held.given.output
-        if plan.answer_format is None and plan.mode != "compact" and output is not None:
-            plan = plan._replace(answer_format=AnswerFormat(output, OUTPUT_RETRIES))
+        history = self._transcript.history
+        if plan.answer_format is None and plan.mode != "compact":
+            plan = plan._replace(answer_format=self._held.given.output)
         if plan.mode == "resume" and not history.unfinished:
             return plan
         if plan.mode == "compact" and history.open_run:
@@ -152,17 +152,20 @@ class Runner:
         old = history.open_run if plan.mode == "new" else None
         if old and spares_sleeper and (old.waiting or old.is_woken):
             run.turn_back(Stop(BLOCKED, STILL_RUNNING))
+        has_output = plan.answer_format is not None or plan.mode == "compact"
         if goes_on:
             await self.read_children()
-            obstacle = await self._admission.obstacle(by_name=by_name, has_output=bool(plan.answer_format))
+            obstacle = await self._admission.obstacle(by_name=by_name, has_output=has_output)
         else:
-            obstacle = self._admission.block_for_lack()
+            obstacle = self._admission.obstacle_to_a_new_run(has_output=has_output)
         if obstacle:
             run.turn_back(obstacle)
         if goes_on and not by_name:
             await self._admission.wait_if_last_try()
         if old:  # for whoever follows it
             self.store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
+        if not has_output and (stored := unfinished_output(history) if goes_on else history.options.output):
+            return plan._replace(answer_format=AnswerFormat(stored.schema, OUTPUT_RETRIES))
         return plan
 
     async def is_obstructed(self) -> bool:
