@@ -107,7 +107,7 @@ def _delete(places: Places, old: list[Stored], unfinished_too: bool) -> Iterator
     for stored in old:
         place = places.of_id(stored.id)
         try:
-            claim = places.store.claim(stored.id, lambda: None)
+            claim = places.store.claim(stored.id, lambda: None, make=False)
             try:
                 status, history = place.status()
                 if (now := place.find()) and now.updated > stored.updated:

@@ -259,7 +259,7 @@ class Host:
                 conversation = registry.of_session(session, join=False)
             else:
                 conversation = registry.new(owner) if id is None else registry.by_id(id, owner)
-            chat = Chat(conversation, keep_running)
+            chat = Chat(conversation, keep_running, options)
             conversation.give(given, options)
             return chat
 

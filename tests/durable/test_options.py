@@ -9,6 +9,7 @@ import pytest
 
 from retinue import AgentType, Approve, Budget, Deny, Hooks, Tools, current_run
 from retinue.protocol import Reply, Spent, ToolCall
+from retinue.stores.base import StoreUnreachable
 
 from support.harness import Model, call, forever, virtual_time
 from support.projects import Cast, Pause, agent
@@ -131,6 +132,24 @@ async def test_entering_waits_until_new_options_are_stored(system):
         replicas.store = replicas.store.after_a_crash()
         (run,) = await (await replicas.host()).resume_all()
         assert (await run.result).outcome == "completed"
+    assert shop.paid == []
+
+
+@options
+@virtual_time
+async def test_options_whose_post_has_failed_go_with_the_next_message(system, monkeypatch):
+    def away(*arguments, **how):
+        raise StoreUnreachable("away")
+
+    shop, model = Shop(), Model("done", call("pay"))
+    async with Replicas(system, model, **shop.options | {"allow": ["pay"]}) as replicas:
+        host = await replicas.host()
+        await visit(host, lambda chat: chat.send("go").result, instructions="Be brief.")
+        chat = host.conversation(id="c", deny=["pay"])
+        with monkeypatch.context() as outage:
+            outage.setattr(replicas.store, "post", away)
+            assert (await chat.send("pay", key="k").result).reason == "transcript-error"
+        assert (await chat.send("pay", key="k").result).outcome == "completed"
     assert shop.paid == []
 
 

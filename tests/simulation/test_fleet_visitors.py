@@ -1,7 +1,7 @@
 """The fleet's scenarios, with a customer who also uses the rest of `Chat` and `Run`, through any host.
 
 Most of these acts change the right answer, so what is checked is that nobody waits for ever, that an
-acknowledged stop holds, and that nothing erased comes back.
+acknowledged stop or rule holds, and that nothing erased comes back.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import contextlib
 
 import pytest
 
+from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import Reply
 from retinue.stores.base import ClaimLost, InUse
 from retinue.testing.scenarios import served
@@ -19,7 +20,7 @@ from retinue.testing.simulator.loop import report
 
 
 class Restless(Customer):
-    has_changed_the_past = False
+    has_changed_the_past = has_forbidden = False
 
     async def _ask(self):
         await self._visit(self._send_brief)
@@ -32,6 +33,7 @@ class Restless(Customer):
             self._resume_all,
             self._run_afresh,
             self._change_the_past,
+            self._forbid,
         )
         for act in self._choose.choices(acts, k=self._choose.choice((1, 2, 3))):
             self._start(self._in_a_while(act))
@@ -115,7 +117,18 @@ class Restless(Customer):
         self.has_changed_the_past = True
         await self._visit(change)
 
+    async def _forbid(self):
+        async def forbid(host):
+            async with host.conversation(id=self._id, deny=["shred"], keep_running=True):
+                pass
+
+        await self._fleet.request(forbid)
+        self.has_forbidden = True
+
     def _check_at_end(self):
+        options = StoredConversation(self._id, None, self._store, self._store).read()[1].history.options
+        if self.has_forbidden and options.deny != ("shred",):
+            report("durable.options", f"{self._id} has lost a rule that was acknowledged")
         if not self.has_changed_the_past:
             super()._check_at_end()
 

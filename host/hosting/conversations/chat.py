@@ -37,8 +37,8 @@ class Chat(Handle[Conversation]):
     suspended, or cancelled if the transcript is temporary.
     """
 
-    def __init__(self, conversation: Conversation, keep_running: bool = False) -> None:
-        self._core, self._keeps_running = conversation, keep_running
+    def __init__(self, conversation: Conversation, keep_running: bool, options: r.Options | None) -> None:
+        self._core, self._keeps_running, self._options = conversation, keep_running, options
         self._left = self._wrote = False
         self._receipts: set[Callable[[], Awaitable[object]]] = set()
         conversation.hold()
@@ -171,7 +171,7 @@ class Chat(Handle[Conversation]):
 
     async def __aenter__(self) -> Self:
         try:
-            await spawn(self._loop, self._core.enter)
+            await spawn(self._loop, lambda: self._core.enter(self._options))
         except BaseException:
             await self.__aexit__()
             raise
@@ -183,7 +183,7 @@ class Chat(Handle[Conversation]):
 
     def __enter__(self) -> Self:
         try:
-            entered = spawn(self._loop, self._core.enter)
+            entered = spawn(self._loop, lambda: self._core.enter(self._options))
             if not on_loop(self._loop):
                 entered.get()
         except BaseException:

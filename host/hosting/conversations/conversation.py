@@ -6,7 +6,6 @@ claim is taken when there is work to do here, and given up when there is none. `
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Protocol, TypeVar
@@ -185,7 +184,7 @@ class Conversation:
         if self.held is held:
             self.held = None
             if self.store and self._rescue_options(held) and not self.closing:
-                self.chore(self.outbox.send_options)
+                self.chore(lambda: self.outbox.send_options(r.Options()))
         if self.store is None:
             self.closing = True
         elif held.is_open and not held.is_asleep and (self.closing or not self._chats):
@@ -323,17 +322,12 @@ class Conversation:
             self.outbox.put_back(options)
         return options is not None
 
-    async def enter(self) -> None:
-        """Refuses another owner's conversation, and sends new options to one that exists, wherever it is."""
-        if (held := self.held) and self.store is None:
-            await held.open()
-            return
-        if held and held.intake.has_unsaved_options:
-            with contextlib.suppress(TranscriptError):
-                await held.saved()
-            self._rescue_options(held)
-        if self.outbox.has_options:
-            await self.outbox.send_options()
+    async def enter(self, options: r.Options | None) -> None:
+        """Refuses another owner's conversation, and returns once one that exists has stored the options."""
+        if self.held and self.store is None:
+            await self.held.open()
+        elif options and not (self.staying and self.staying.has_stored(options)):
+            await self.outbox.send_options(options)
         elif self.owner is not None:
             await on_store_thread(self.stored.check_owner)
 

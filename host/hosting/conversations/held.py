@@ -14,7 +14,7 @@ from contextvars import Context
 from retinue.hosting.agents.tree import Setup
 from retinue.hosting.conversations.borrower import Borrower
 from retinue.hosting.conversations.intake import Intake
-from retinue.hosting.conversations.mail import Mail
+from retinue.hosting.conversations.mail import Mail, has_effect
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.runner import Runner
 from retinue.protocol import records as r
@@ -81,7 +81,8 @@ class Held:
         self._prepared = await self.borrower.prepare()
         options = self._prepared.checked(self._setup)
         await self._claim_and_read()
-        if self.transcript.history.options == r.Options() and (own := self.borrower.outbox.all_options):
+        own = self.borrower.outbox.all_options
+        if own and self.writer.makes and self.transcript.history.options == r.Options():
             options = (options or r.Options()) | own  # it is new, or has been erased since they were stored
         items, self.writer.mail_at_opening = self.writer.mail_at_opening, ()
         found = self.transcript.found_open
@@ -115,6 +116,10 @@ class Held:
     async def saved(self) -> None:
         if saving := self.writer.saved():
             await saving
+
+    def has_stored(self, options: r.Options) -> bool:
+        is_current = self.is_open and self.writer.holds_claim and not self.intake.has_unsaved_options
+        return is_current and not has_effect(self.transcript, options)
 
     async def take(self, mail: Mail) -> bool:
         """Stores mail for a conversation that has no mailbox. Gives False if it had no effect."""

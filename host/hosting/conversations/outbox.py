@@ -45,9 +45,14 @@ class Outbox:
         before = self._last_post
 
         async def in_turn() -> bool:
-            if before and not before.done():
-                await before  # if that one fails, so does this, which keeps the order
-            return await self._sender.post(mail, may_make=may_make)
+            try:
+                if before and not before.done():
+                    await before  # if that one fails, so does this, which keeps the order
+                return await self._sender.post(mail, may_make=may_make)
+            except Exception:
+                if isinstance(mail, r.Options):
+                    self.put_back(mail)
+                raise
 
         self._last_post = self._sender.errand(in_turn)
         return self._last_post
@@ -68,10 +73,6 @@ class Outbox:
 
     # Options
 
-    @property
-    def has_options(self) -> bool:
-        return self._unsent is not None
-
     def add_options(self, options: r.Options) -> None:
         self.all_options = (self.all_options or r.Options()) | options
         self._unsent = (self._unsent or r.Options()) | options
@@ -84,8 +85,8 @@ class Outbox:
         """Takes back options that could not be stored. Those that were added since then still win."""
         self._unsent = options | (self._unsent or r.Options())
 
-    async def send_options(self) -> None:
-        """Sends the options now if the conversation exists, and they would change it."""
+    async def send_options(self, wanted: r.Options) -> None:
+        """Returns once the store has the `wanted` and the unsent options, if the conversation exists."""
         stored, root = await on_store_thread(self._sender.stored.read, with_children=False)
-        if stored and (options := self.take_options()) and has_effect(root, options):
+        if stored and has_effect(root, options := wanted | (self.take_options() or r.Options())):
             await self.submit(options, may_make=False)
