@@ -199,12 +199,13 @@ class CallWithheld(Payload, frozen=True, kw_only=True):
 
 
 class CallDeferred(Payload, frozen=True, kw_only=True):
-    """The tool has returned `Later`. At `until` the result is `default`, or with none an error."""
+    """The tool has returned `Later`. At `until` the result is `default`, which may itself be an error."""
 
     TYPE = "tool-deferred"
     call_id: str
     until: float | None = None
     default: str | None = None
+    is_error: bool = False
 
 
 class CallSettled(Payload, frozen=True, kw_only=True):

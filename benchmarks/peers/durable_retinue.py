@@ -11,19 +11,10 @@ from retinue.stores import FileStore, PostgresStore
 
 
 @asynccontextmanager
-async def contestant(parent, child, place):
+async def hosted(model, place, **options):
+    """Gives the function that makes one run, in a new conversation."""
     store = PostgresStore(place) if workload.is_postgres(place) else FileStore(place, sync=True)
-    worker = AgentType("worker", "Does one job.", instructions="Do the job.", model=scripted(child))
-    model = scripted(parent)
-    host = Host(
-        model,
-        store=store,
-        workspace=False,
-        agents=[worker],
-        dialect="task",
-        max_live=10**6,
-        budget=Budget(max_agents=10**9),
-    )
+    host = Host(model, store=store, workspace=False, max_live=10**6, **options)
 
     async def run():
         async with host.conversation() as chat:
@@ -32,6 +23,11 @@ async def contestant(parent, child, place):
     async with host:
         yield run
     store.close()
+
+
+def contestant(parent, child, place):
+    worker = AgentType("worker", "Does one job.", instructions="Do the job.", model=scripted(child))
+    return hosted(scripted(parent), place, agents=[worker], dialect="task", budget=Budget(max_agents=10**9))
 
 
 if __name__ == "__main__":

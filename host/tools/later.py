@@ -8,6 +8,7 @@ from datetime import timedelta
 from retinue.protocol import ToolResult
 from retinue.protocol import records as r
 from retinue.protocol.limits import MAX_RESULT_CHARACTERS
+from retinue.protocol.text import describe
 from retinue.runs.context import awaiting
 from retinue.runs.core import RunCore, current_core
 from retinue.stores.base import StoreUnreachable
@@ -47,8 +48,11 @@ def defer(call_id: str, later: Later) -> None:
     if run is None or run.shared.post is None or run.transcript.history.open_call(call_id) is None:
         raise ToolError(wording.CANNOT_WAIT)
     until = None if later.seconds is None else world_of(run.loop).now() + later.seconds
-    default = None if later.default is None else as_result("Later", later.default)[0]
-    run.record(r.CallDeferred(call_id=call_id, until=until, default=default))
+    default = None if later.default is None else _as_late_result(later.default)
+    if default and default.attachments:
+        raise TypeError("the default of Later cannot hold an attachment")
+    text, is_error = (default.content, default.is_error) if default else (None, False)
+    run.record(r.CallDeferred(call_id=call_id, until=until, default=text, is_error=is_error))
 
 
 async def late_result(run: RunCore, call: OpenCall) -> ToolResult:
@@ -61,7 +65,7 @@ async def late_result(run: RunCore, call: OpenCall) -> ToolResult:
         while call.settled is None:
             left = None if deferred.until is None else deferred.until - world_of(run.loop).now()
             if left is not None and left <= 0:
-                text, is_error = deferred.default, deferred.default is None
+                text, is_error = deferred.default, deferred.is_error or deferred.default is None
                 with contextlib.suppress(StoreUnreachable):
                     await run.shared.post(
                         r.CallSettled(
@@ -79,19 +83,24 @@ async def late_result(run: RunCore, call: OpenCall) -> ToolResult:
 
 
 def as_settled(call_key: str, result: object) -> r.CallSettled:
-    """Makes the record of a late result: what a tool might return, a `ToolResult` or a `ToolError`."""
     if not (isinstance(call_key, str) and 0 < len(call_key.encode(errors="replace")) <= _LONGEST_KEY):
         raise ValueError(f"{repr(call_key)[:60]} is not the key of a call")
-    if isinstance(result, ToolError):
-        result = ToolResult("", str(result), True)
-    elif not isinstance(result, ToolResult):
-        try:
-            text, attachments = as_result("settle", result)
-        except ToolError as error:
-            raise TypeError(str(error)) from None
-        result = ToolResult("", text, False, tuple(attachments))
+    result = _as_late_result(result)
     if (size := len(result.content)) > MAX_RESULT_CHARACTERS:
         raise ValueError(f"the result has {size:,} characters, and the limit is {MAX_RESULT_CHARACTERS:,}")
     return r.CallSettled(
         key=call_key, result=result.content, is_error=result.is_error, attachments=result.attachments
     )
+
+
+def _as_late_result(value: object) -> ToolResult:
+    """Reads what a tool might have returned or raised, or a `ToolResult`."""
+    if isinstance(value, ToolResult):
+        return value
+    if isinstance(value, BaseException):
+        return ToolResult("", str(value) if isinstance(value, ToolError) else describe(value), True)
+    try:
+        text, attachments = as_result("settle", value)
+    except ToolError as error:
+        raise TypeError(str(error)) from None
+    return ToolResult("", text, False, tuple(attachments))

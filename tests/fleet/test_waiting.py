@@ -403,3 +403,20 @@ async def test_status_says_what_each_agent_waits_for(system):
         pytest.approx(began, abs=0.1),
         pytest.approx(began + DAY, abs=0.1),
     )
+
+
+@pytest.mark.guarantee("fleet.later")
+@pytest.mark.parametrize("is_default", [False, True])
+@pytest.mark.parametrize(
+    ("error", "text"), [(ToolError("No luck."), "No luck."), (KeyError("main"), "KeyError: 'main'")]
+)
+@virtual_time
+async def test_an_exception_as_a_late_result_is_an_error(system, is_default, error, text):
+    shop, model = Shop(timeout=60, default=error if is_default else None), Model(call("build"))
+    async with Replicas(system, model, **shop.options) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        run = chat.send("go")
+        await asyncio.sleep(1)
+        assert is_default or await chat.settle(shop.keys[0], error)
+        await run.result
+    assert [(each.content, each.is_error) for each in model.seen("tool")] == [(text, True)]

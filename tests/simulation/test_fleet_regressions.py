@@ -521,3 +521,21 @@ async def test_a_host_forgets_a_sleeper_that_another_has_ended_though_no_signal_
         await end(second)
         await asyncio.sleep(700)
         assert core_of(chat).closed.done()
+
+
+@pytest.mark.guarantee("fleet.asleep")
+@pytest.mark.parametrize("is_in_the_store", [False, True])
+@pytest.mark.parametrize("at", [0, 60], ids=["a message", "a timeout"])
+@virtual_time
+async def test_a_host_that_is_no_worker_tries_again_to_open_what_it_is_to_run(system, at, is_in_the_store):
+    def prepare(id):
+        is_due = at <= loop.time() - began < at + 3
+        replicas.store.away = is_due and is_in_the_store
+        if is_due and not is_in_the_store:
+            raise ConnectionError("the application's database is away")
+
+    loop, shop = asyncio.get_running_loop(), Shop(timeout=60)
+    began = loop.time()
+    async with Replicas(system, Model(call("build"), "Done."), prepare=prepare, **shop.options) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        assert (await chat.send("go", key="k").result).text == "Done."

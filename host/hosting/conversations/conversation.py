@@ -204,7 +204,7 @@ class Conversation:
         return self.chore(self.attend)
 
     def contest(self) -> None:
-        """Tries again for a claim that another process had, if the run is still this process's to do."""
+        """Tries again to open the conversation, if the run is still this process's to do."""
         if self.waking.was_refused and self._runs_it and not self.closing:
             self.attend_soon()
 

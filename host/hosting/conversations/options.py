@@ -17,6 +17,8 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.budget import Budget
 from retinue.tools.approvals import PermissionHandler, leave_for_later
 
+_NOT_OPTIONS = ("id", "owner", "keep_running")
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Given:
@@ -46,8 +48,12 @@ class Given:
     @classmethod
     def prepared(cls, options: Mapping[str, Any] | None) -> "Given":
         """Reads what `prepare` gave, which may be all that the application passes to `conversation`."""
-        not_options = ("id", "owner", "keep_running")
-        return cls(**{name: value for name, value in (options or {}).items() if name not in not_options})
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"prepare must give a dict of options or None, not {type(options).__name__}")
+        given = {name: value for name, value in (options or {}).items() if name not in _NOT_OPTIONS}
+        if unknown := given.keys() - cls.__slots__:
+            raise TypeError(f"prepare gave {unknown.pop()!r}, which is not an option of a conversation")
+        return cls(**given)
 
     def __or__(self, later: "Given") -> "Given":
         changes = {name: value for name in later.__slots__ if (value := getattr(later, name)) is not None}

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from retinue.stores.base import InUse
+from retinue.stores.base import NotFound
 from retinue.system.alarm import Alarm
 from retinue.system.world import world_of
 from retinue.transcript.history import History
@@ -12,7 +12,7 @@ _CLAIM_AGAIN_AFTER = (0.25, 0.5, 1, 2, 4, 4)  # and then at each poll: a lease e
 
 
 class Waking:
-    """It calls `wake` when a sleeper's time has come, and `contest` a while after a claim was refused."""
+    """It calls `wake` when a sleeper's time has come, and `contest` a while after a claim has failed."""
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, wake: Callable[[], object], contest: Callable[[], object]
@@ -20,7 +20,7 @@ class Waking:
         self._world, self._alarm, self._wake, self._contest = world_of(loop), Alarm(loop), wake, contest
         self.is_asleep_here = False  # it fell asleep here, so it is this process's to wake
         self._has_sleeping_run = False
-        self._refusals = 0  # how often in a row it wanted the claim, and another process had it
+        self._refusals = 0  # how often in a row it could not open the conversation
 
     @property
     def was_refused(self) -> bool:
@@ -32,8 +32,8 @@ class Waking:
         return self.is_asleep_here and self._has_sleeping_run
 
     def note_claim(self, error: BaseException | None) -> None:
-        """Takes the outcome of a try for the claim."""
-        self._refusals = self._refusals + 1 if isinstance(error, InUse) else 0
+        """Takes the outcome of a try to open it. Another holder, an outage or `prepare` may prevent that."""
+        self._refusals = 0 if isinstance(error, NotFound | None) else self._refusals + 1
         if 0 < self._refusals <= len(_CLAIM_AGAIN_AFTER):
             self._alarm.set(_CLAIM_AGAIN_AFTER[self._refusals - 1], self._contest)
 
