@@ -25,7 +25,7 @@ def choose_model(declared: str | None, *, anthropic: bool, agent_models: Mapping
     mapped = {alias.lower(): spec for alias, spec in agent_models.items()}.get(name)
     if mapped == "inherit":
         return ModelChoice(reason=f"agent_models maps {name} to the caller's model")
-    if mapped and re.fullmatch(r"[a-z]+:.+", mapped):
+    if mapped and re.fullmatch(r"[A-Za-z-]+:.+", mapped):
         return ModelChoice(mapped)
     if not (mapped or name in ALIASES or re.fullmatch(r"claude-[a-z0-9.-]+", name)):
         return ModelChoice(

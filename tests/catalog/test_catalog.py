@@ -202,6 +202,7 @@ def test_notes_in_any_letter_case_are_read_once(tmp_path):
         ("openai:gpt-5", {}, None, None),
         ("HAIKU", {"agent_models": {"Haiku": "ollama:q:4b"}}, "ollama:q:4b", "ollama:q:4b"),
         ("haiku", {"agent_models": {"haiku": "claude-x"}}, "anthropic:claude-x", None),
+        ("opus", {"agent_models": {"opus": "openai-chat:o"}}, "openai-chat:o", "openai-chat:o"),
         ("opus", {"agent_models": {"opus": "inherit"}}, None, None),
     ],
 )

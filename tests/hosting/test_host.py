@@ -166,6 +166,29 @@ async def test_each_agent_runs_on_its_own_model_or_its_callers(tmp_path, monkeyp
 
 
 @pytest.mark.guarantee("catalog.model")
+@pytest.mark.parametrize(
+    ("own", "other", "path"),
+    [
+        ("openai", "OpenAI", "/v1/chat/completions"),
+        ("openai", "openai-responses", "/v1/responses"),
+        ("openai-responses", "openai-chat", "/v1/chat/completions"),
+        ("pydantic-ai:anthropic", "pydantic-ai:anthropic", "/v1/messages"),
+    ],
+)
+async def test_another_model_of_the_same_provider_stays_on_the_hosts_endpoint(
+    tmp_path, monkeypatch, own, other, path
+):
+    project(tmp_path, small="model: haiku")
+    with ModelServer(delegating) as private, ModelServer() as public:
+        for name, value in public.env.items():
+            monkeypatch.setenv(name, value)
+        url, models = private.base_url(own.rpartition(":")[2]), {"haiku": f"{other}:tiny"}
+        await play(f"{own}:big", tmp_path, prompt="small > end", base_url=url, agent_models=models)
+    assert [seen.path.partition("?")[0] for seen in private.requests if seen.model == "tiny"] == [path]
+    assert not public.requests
+
+
+@pytest.mark.guarantee("catalog.model")
 async def test_a_resumed_agent_keeps_the_model_that_its_call_chose(tmp_path, monkeypatch):
     cast = Cast(agent("a", model="haiku"), send("general-purpose-1"))
     with ModelServer() as server:

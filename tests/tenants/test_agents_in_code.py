@@ -9,7 +9,7 @@ from retinue import AgentType, Deny, Host, Tools
 
 from support.harness import Model, answer, everywhere, on_threads, wait
 from support.memory import MemoryStore
-from support.projects import Cast, Pause, agent, project, tool
+from support.projects import Cast, Pause, agent, play, project, tool
 from support.tenants import WORKER, later, open_prompt, service, worker
 
 
@@ -166,3 +166,10 @@ async def test_a_model_is_told_to_delegate_only_if_it_can(options):
 def test_scripts_with_no_agent_to_start_are_refused():
     with pytest.raises(ValueError, match="scripts need agents"):
         Host(Model(), workspace=False, scripts=True)
+
+
+async def test_a_type_in_code_names_tools_as_a_file_or_a_rule_does(tmp_path):
+    cast = Cast(agent("job", "reader"))
+    await play(cast, tmp_path, agents=[AgentType("reader", "Reads.", tools=["Read", "grep", "Agent"])])
+    assert {"read_file", "grep", "agent"} <= set(cast.tools("job"))
+    assert "bash" not in cast.tools("job")

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from typing import Any, Literal, Unpack
+from collections.abc import Sequence
+from typing import Any, Literal, Self, Unpack
 
 from retinue.backends.openai import chat, responses
 from retinue.backends.remote import COMMON_EFFORT, Exchange, Keywords, RemoteBackend
@@ -13,6 +14,7 @@ from retinue.protocol import Request
 _OPENAIS_MODEL = re.compile(r"gpt-\d|o\d")
 _NEVER_REASONS = re.compile(r"(ft:)?(gpt-[34]|chatgpt)|.*-chat")
 _REASONS = re.compile(r"(?:^|[/:])(?:o[34]|o1(?!-mini|-preview)|gpt-(?:[5-9]|oss))(?!.*-chat)")
+Api = Literal["responses", "chat"]
 
 
 class OpenAI(RemoteBackend):
@@ -23,17 +25,26 @@ class OpenAI(RemoteBackend):
 
     _service = OPENAI
 
-    def __init__(
-        self, model: str, *, api: Literal["responses", "chat"] | None = None, **keywords: Unpack[Keywords]
-    ) -> None:
+    def __init__(self, model: str, *, api: Api | None = None, **keywords: Unpack[Keywords]) -> None:
         if api not in (None, "responses", "chat"):
             raise ConfigurationError(f'set api to "responses" or "chat", not {api!r}')
         super().__init__(model, **keywords)
-        self._api = api
+        self._as_given = self._options, self._provider
+        self._speak(api)
+
+    def _speak(self, api: Api | None) -> None:
+        self._api, (self._options, self._provider) = api, self._as_given
         self._uses_responses = api == "responses" or (api is None and self._prefers_responses())
         if self._uses_responses:
             self._options = responses.translated(self._options)
             self._provider = f"responses@{self._settings.host}"
+
+    def with_model(self, name: str, *, price: Sequence[float] | None = None, api: Api | None = None) -> Self:
+        """Give a backend for another model or `api`, with the same endpoint, options and connections."""
+        sibling = super().with_model(name, price=price)
+        if api not in (None, self._api):
+            sibling._speak(api)  # noqa: SLF001
+        return sibling
 
     @property
     def name(self) -> str:

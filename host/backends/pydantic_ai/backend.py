@@ -42,6 +42,13 @@ class PydanticAI(ServedBackend):
         self._price.given = None if price is None else Rates.given(price)
         # A provider's connections belong to the event loop that opened them.
         self._models: dict[asyncio.AbstractEventLoop, Any] = {}
+        self._siblings: dict[object, PydanticAI] = {}
+
+    def with_model(self, name: str, *, price: Sequence[float] | None = None) -> "PydanticAI":
+        """Give a backend for another `PROVIDER:NAME`. The same provider keeps its endpoint and its key."""
+        given = self._given if name.strip().partition(":")[0] == self.model.partition(":")[0] else {}
+        sibling = PydanticAI(name, options=self._options, price=price, **given)
+        return self._siblings.setdefault((sibling.name, *(price or ())), sibling)
 
     async def _send(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         if (model := self._models.get(asyncio.get_running_loop())) is None:
@@ -57,6 +64,8 @@ class PydanticAI(ServedBackend):
     async def aclose(self) -> None:
         if model := self._models.pop(asyncio.get_running_loop(), None):
             await model.close()
+        for sibling in self._siblings.values():
+            await sibling.aclose()
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

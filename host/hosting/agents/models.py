@@ -62,11 +62,15 @@ class Models:
 
     def _find(self, spec: str) -> Backend:
         """Makes the backend of a spec, on the host's own endpoint and key if that has the same provider."""
-        provider, _, name = spec.partition(":")
+        prefix, _, name = spec.partition(":")
+        provider, changes = prefix.strip().lower(), dict[str, Any]()
+        if provider in ("openai-chat", "openai-responses"):
+            provider, changes["api"] = provider.split("-")
+        if spec in self._prices:
+            changes["price"] = self._prices[spec]
         for backend in self.own:
             if backend.name.startswith((f"{provider}:", f"{provider}-")) and hasattr(backend, "with_model"):
-                priced = {"price": self._prices[spec]} if spec in self._prices else {}
-                sibling: Backend = backend.with_model(name, **priced)
+                sibling: Backend = backend.with_model(name, **changes)
                 return backend if sibling.name == backend.name else sibling
         return self._open(spec, None)
 

@@ -14,6 +14,7 @@ from retinue.protocol.names import STARTING
 from retinue.protocol.text import one_line
 from retinue.tools import Filtered, Provider, ToolRegistry, Tools
 from retinue.tools.repair import match_name
+from retinue.tools.rules_syntax import our_spelling
 from retinue.workflows.workflow import Kind
 
 
@@ -92,7 +93,8 @@ class Roster:
 
 
 def _as_agent(kind: AgentType) -> Agent:
-    names = None if kind.tools is None else tuple(tool for tool in kind.tools if isinstance(tool, str))
+    written = [tool for tool in kind.tools or () if isinstance(tool, str)]
+    names = None if kind.tools is None else tuple(dict.fromkeys([*written, *map(our_spelling, written)]))
     if kind.code is not None:
         if not inspect.iscoroutinefunction(kind.code):
             raise TypeError(f"the code of {kind.name!r} must be an `async def code(run, prompt)`")
