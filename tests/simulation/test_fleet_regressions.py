@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from retinue import Chat, Host
+from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.recording import KEYED
 from retinue.protocol import Reply, Spent
@@ -539,3 +540,19 @@ async def test_a_host_that_is_no_worker_tries_again_to_open_what_it_is_to_run(sy
     async with Replicas(system, Model(call("build"), "Done."), prepare=prepare, **shop.options) as replicas:
         chat = (await replicas.host()).conversation(id="c")
         assert (await chat.send("go", key="k").result).text == "Done."
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@virtual_time
+async def test_a_message_that_joins_a_resume_gets_its_own_answer_from_the_holder(system, monkeypatch):
+    async def slowly(conversation, mail, post=Conversation.post, **how):
+        await asyncio.sleep(1)
+        return await post(conversation, mail, **how)
+
+    monkeypatch.setattr(Conversation, "post", slowly)
+    async with Replicas(system, Model("First.", "Second.")) as replicas:
+        first, second = await replicas.host(), await replicas.host()
+        await first.conversation(id="c").send("go").result
+        chat = second.conversation(id="c")
+        chat.resume()
+        assert (await chat.send("more").result).text == "Second."

@@ -1,8 +1,9 @@
 """When this process takes a conversation's claim, and when it gives it up. Used on the host's loop.
 
-Whatever changes a conversation is mail. Its holder enters that at once, and others post it to the store. The
-claim is taken when there is work to do here, and given up when there is none. `running.py`, `asking.py` and
-`looking.py` have what the application does with a `Conversation`, and `news.py` what other hosts do.
+Whatever changes a conversation is mail. Its holder enters that at once, and others post it through their
+`outbox`. The claim is taken when there is work to do here, and given up when there is none, until `waking`
+says to come back. `running.py`, `asking.py` and `looking.py` have what the application does with a
+`Conversation`, and `news.py` what other hosts do.
 """
 
 import asyncio
@@ -392,9 +393,7 @@ class Conversation:
             is_wanted = (self._writers and not self._is_due_elsewhere(history)) if self.store else self._chats
             if not is_wanted:
                 held.close()
-        if self.held is None and not (
-            self._chats or self._errands or self.waking.is_asleep_here or self.followers
-        ):
+        if not (self.held or self._chats or self._errands or self.waking.is_asleep_here or self.followers):
             self.closing = True
         if self.closing and not (self.held or self._errands or self.closed.done()):
             self.waking.close()

@@ -48,9 +48,8 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
     earlier post, or if this host has no room. Otherwise this process takes the claim and enters it at once.
     """
     has_room = conversation.host.has_room or conversation.is_here
-    if conversation.store and (
-        message.id.startswith(KEYED) or conversation.outbox.is_posting or not has_room
-    ):
+    goes_by_mailbox = message.id.startswith(KEYED) or conversation.outbox.is_posting or not has_room
+    if conversation.store and goes_by_mailbox:
         posting = conversation.outbox.submit(message)
         receipts.add(receipt := lambda: posting)
         posting.add_done_callback(lambda _: None if failure_of(posting) else receipts.discard(receipt))
