@@ -72,6 +72,7 @@ if __name__ == "__main__":  # as a replica: STORE PORT
 
     async def serve(folder, port):
         async with Desk(pause=0.02).host(FileStore(folder)) as host:
-            await uvicorn.Server(uvicorn.Config(web(host), port=int(port), access_log=False)).serve()
+            app = web(host, owners_approve=True)  # or an owner's stream would not end at a file's edit
+            await uvicorn.Server(uvicorn.Config(app, port=int(port), access_log=False)).serve()
 
     asyncio.run(serve(*sys.argv[1:]))
