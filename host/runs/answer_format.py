@@ -44,6 +44,11 @@ class AnswerFormat:
             return bool(_PYDANTIC_CODE.search(repr(pydantic.TypeAdapter(self.output).core_schema)))
         return _has_post_init(msgspec.inspect.type_info(self.output), set())
 
+    def stands_for(self, schema: dict[str, Any]) -> bool:
+        """Whether that is its own schema, or one of its name, as from before a deploy changed the type."""
+        ours, theirs = (each.get("title") or each.get("$ref") for each in (self.schema, schema))
+        return ours == theirs if ours else msgspec.json.encode(self.schema) == msgspec.json.encode(schema)
+
     @property
     def instructions(self) -> str:
         schema = msgspec.json.encode(self.schema).decode()

@@ -249,6 +249,35 @@ async def test_a_message_that_is_sent_again_gives_its_typed_answer_again(system)
         assert [(await chat.send("go", key=key).result).output.n for key in "aba"] == [1, 2, 1]
 
 
+@options
+@pytest.mark.parametrize("usual", [None, list[int]])
+@pytest.mark.parametrize("output", [Plain, Checked])
+@pytest.mark.parametrize("is_worker", [False, True])
+@virtual_time
+async def test_a_run_keeps_its_own_type_of_answer_through_a_sleep(system, usual, output, is_worker):
+    async with Replicas(system, Model(call("pay"), '{"n": 2}'), **Shop().options) as replicas:
+        chat = (await replicas.host(worker=is_worker)).conversation(id="c", output=usual)
+        run = chat.run("go", output=output)
+        await asyncio.sleep(5)
+        await chat.answer((await chat.prompts())[0].id, "once")
+        async with asyncio.timeout(60):
+            assert (await run.result).output == output(n=2)
+
+
+@options
+@virtual_time
+async def test_a_main_agent_has_its_type_of_answer_and_the_conversations_instructions(system):
+    model = Model(call("pay"), "Two.", '{"n": 2}')
+    agents = [AgentType("main", "Counts.", instructions="Count.", output=Checked)]
+    async with Replicas(system, model, agents=agents, main_agent="main", **Shop().options) as replicas:
+        chat = (await replicas.host()).conversation(id="c", instructions="Be brief.")
+        run = chat.send("go")
+        await asyncio.sleep(5)
+        await chat.answer((await chat.prompts())[0].id, "once")
+        assert (await run.result).output == Checked(n=2)
+    assert model.seen("system")[0].content.startswith("Count.\n\nBe brief.")
+
+
 @closed
 @pytest.mark.parametrize(
     ("changes", "named"),

@@ -71,9 +71,12 @@ async def test_the_roots_typed_answer_is_an_object_after_a_correction_and_after_
     async with service(Model("It snowed.", pause), system, store=store) as host:
         host.conversation(id="ada").run("Why?", output=Diagnosis)
         await pause.reached.wait()
-    async with service(Model(DIAGNOSIS, "Plain.", *["No."] * 3), system, store=store) as host:
+    async with service(Model(DIAGNOSIS), system, store=store) as host:
         chat = host.conversation(id="ada")
         assert (await chat.resume(output=Diagnosis).result).output == Diagnosis("snow", 2)
+        assert (await chat.resume().result).output == Diagnosis("snow", 2)
+    async with service(Model("Plain.", *["No."] * 3), system, store=store) as host:
+        chat = host.conversation(id="ada")
         assert (await chat.resume().result).output == {"cause": "snow", "days": 2}
         plain = await chat.run("Thanks.").result
         assert (plain.text, plain.output) == ("Plain.", None)

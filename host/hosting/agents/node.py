@@ -154,9 +154,9 @@ class AgentNode:
         self, theirs: list[Provider], delegates: bool, is_small: bool, reads_files: bool
     ) -> str:
         project, role = self.tree.setup.project, self.role
-        body, is_ours = role.agent.body, role.agent.builtin
+        body, is_ours, given = role.agent.body, role.agent.builtin, self.tree.terms.instructions
         if role is PLAIN:
-            body = self.tree.terms.instructions
+            body = given
             if (is_ours := body == wording.parent(bool(project))) and not delegates:
                 body = wording.ALONE
         if project and is_small:
@@ -165,6 +165,8 @@ class AgentNode:
         else:
             parts = [body, wording.CHILD if self.shown_depth else ""]
             parts.append(f"Your working folder is {self.root}." if project else "")
+        if role is not PLAIN and not self.shown_depth and given != wording.parent(bool(project)):
+            parts.insert(1, given)
         parts += [*self.notes, self.memory.text if self.memory else ""]
         parts += [text for each in theirs if isinstance(text := getattr(each, "instructions", ""), str)]
         return "\n\n".join(filter(None, parts))

@@ -1,13 +1,14 @@
 """What the parts of a held conversation need of the objects above them."""
 
 import asyncio
-from typing import Protocol
+from typing import Any, Protocol
 
 from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
 from retinue.hosting.conversations.stored import StoredConversation
+from retinue.runs.answer_format import AnswerFormat
 from retinue.stores.base import Store
 from retinue.system.future import Future
 from retinue.transcript.transcript import Transcript
@@ -29,6 +30,7 @@ class Borrower(Protocol):
 
     async def prepare(self) -> Given: ...
     async def post(self, mail: Mail) -> bool: ...
+    def format_for(self, schema: dict[str, Any], prepared: Given) -> AnswerFormat | None: ...
     def has_new_message(self) -> None: ...
     def reconsider(self) -> None: ...
 

@@ -9,7 +9,7 @@ says to come back. `running.py`, `asking.py` and `looking.py` have what the appl
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import Context
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from loguru import logger
 
@@ -25,6 +25,7 @@ from retinue.hosting.conversations.signals import Signals
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.conversations.waking import Waking
 from retinue.protocol import records as r
+from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import RunCore
 from retinue.stores.base import Claim, InUse, Logs, NotFound, Store, TranscriptError
 from retinue.system.future import Future, Promise, call_and_wait, failure_of, spawn
@@ -48,7 +49,7 @@ class Surroundings(Protocol):
     def runs_nothing(self) -> bool: ...
     @property
     def has_room(self) -> bool: ...
-    def leaves_to_workers(self, given: Given) -> bool: ...
+    def leaves_to_workers(self, *, has_objects: bool) -> bool: ...
     def nudge(self) -> None: ...
     async def prepare(self, id: str) -> Given: ...
     def borrow(self, conversation: "Conversation", claim: Claim | None) -> Held: ...
@@ -68,6 +69,7 @@ class Conversation:
         self.stored = StoredConversation(id, owner, logs, store)
         self.loop, self.last_tries = host.setup.system.port.loop, host.last_tries
         self.given = Given()
+        self._run_format: AnswerFormat | None = None  # the last run's own, which it needs again after a sleep
         self.outbox, self.waking = Outbox(self), Waking(self.loop, self.attend_soon, self.contest)
         self.held: Held | None = None
         self.last_transcript: Transcript | None = None  # for a chat that is read after it was left
@@ -110,7 +112,8 @@ class Conversation:
 
     @property
     def is_left_to_workers(self) -> bool:
-        return self.host.leaves_to_workers(self.given)
+        needs_type = self._run_format is not None and self._run_format.validates
+        return self.host.leaves_to_workers(has_objects=needs_type or self.given.has_objects)
 
     @property
     def _is_run_by_others(self) -> bool:
@@ -278,9 +281,20 @@ class Conversation:
     def begin(self, held: Held, plan: Plan, *, by_name: bool) -> RunCore:
         spares_sleeper = self.waking.is_asleep_here or self.is_left_to_workers
         run = held.runner.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
-        self.waking.is_asleep_here = False
+        self.waking.is_asleep_here, self._run_format = False, plan.answer_format or self._run_format
         self.host.note(self)
         return run
+
+    def format_for(self, schema: dict[str, Any], prepared: Given) -> AnswerFormat | None:
+        """Finds the application's own type for a stored schema, so that the answer is one of those."""
+        known = (
+            self.given.output,
+            prepared.output,
+            self._run_format,
+            self.host.setup.roster.main.answer_format,
+        )
+        fitting = [each for each in known if each and each.stands_for(schema)]
+        return min(fitting, key=lambda each: each.schema != schema, default=None)
 
     def has_new_message(self) -> None:
         if (held := self.staying) and not (held.live or self.host.runs_nothing):

@@ -36,7 +36,7 @@ from retinue.system.future import Future, Promise, call_on
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
-from retinue.transcript.reading import encode, last_number
+from retinue.transcript.reading import last_number
 from retinue.transcript.transcript import snapshot
 
 _RETRY_AFTER = 1.0
@@ -51,12 +51,12 @@ class Followed(Protocol):
     stored: StoredConversation
     audience: Audience
     outbox: Outbox
-    given: Given
     followers: dict["Follower", None]
 
     @property
     def live(self) -> RunCore | None: ...
     async def prepare(self) -> Given: ...
+    def format_for(self, schema: dict[str, Any], prepared: Given) -> AnswerFormat | None: ...
     def reconsider(self) -> None: ...
 
 
@@ -246,12 +246,10 @@ class Follower:
         self._end(form.check(result) if form else result)
 
     async def _format_of(self, schema: dict[str, Any]) -> AnswerFormat:
-        """Gives the conversation's own type if that has the schema, so that the answer is one of those."""
-        own: AnswerFormat | None = self._conversation.given.output
-        if own is None:
+        if (own := self._conversation.format_for(schema, Given())) is None:
             with contextlib.suppress(Exception):  # the answer is still worth having, as plain data
-                own = (await self._conversation.prepare()).output
-        return own if own and encode(own.schema) == encode(schema) else AnswerFormat(schema, OUTPUT_RETRIES)
+                own = self._conversation.format_for(schema, await self._conversation.prepare())
+        return own or AnswerFormat(schema, OUTPUT_RETRIES)
 
     def _publish(self, event: AnyEvent) -> None:
         self.stream.run_id = event.run_id

@@ -179,9 +179,9 @@ class Registry:
     def _room(self) -> int:
         return (self._max_active or 0) - len(self._active)
 
-    def leaves_to_workers(self, given: Given) -> bool:
-        """Whether any worker could take up a conversation that was given these options."""
-        return self.worker is not None and (self.default_prepare is not None or not given.has_objects)
+    def leaves_to_workers(self, *, has_objects: bool) -> bool:
+        """Whether any worker could take up a conversation, which may have objects that no record holds."""
+        return self.worker is not None and (self.default_prepare is not None or not has_objects)
 
     def nudge(self) -> None:
         if self.worker:

@@ -143,10 +143,14 @@ class Runner:
                 raise
             run.turn_back(Stop(MOVED))
         history = self._transcript.history
-        if plan.answer_format is None and plan.mode != "compact":
-            plan = plan._replace(answer_format=self._held.given.output)
         if plan.mode == "resume" and not history.unfinished:
-            return plan
+            schema = history.run.opened.output if history.run else None
+            own = None if schema is None else self._borrower.format_for(schema, self._held.given)
+            return plan._replace(answer_format=plan.answer_format or own)
+        if plan.answer_format is None and plan.mode != "compact":
+            stored = unfinished_output(history) if goes_on else history.options.output
+            usual = None if run.link else self._root.role.answer_format
+            plan = plan._replace(answer_format=self._format_for(stored) if stored else usual)
         if plan.mode == "compact" and history.open_run:
             run.turn_back(Stop(BLOCKED, "a run is unfinished: resume or cancel it before you compact"))
         old = history.open_run if plan.mode == "new" else None
@@ -164,14 +168,19 @@ class Runner:
             await self._admission.wait_if_last_try()
         if old:  # for whoever follows it
             self.store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
-        if not has_output and (stored := unfinished_output(history) if goes_on else history.options.output):
-            return plan._replace(answer_format=AnswerFormat(stored.schema, OUTPUT_RETRIES))
         return plan
+
+    def _format_for(self, stored: r.AnswerType) -> AnswerFormat | None:
+        """Gives None if the type has checks in code, and this process does not have it."""
+        own = self._borrower.format_for(stored.schema, self._held.given)
+        return own or (None if stored.validates else AnswerFormat(stored.schema, OUTPUT_RETRIES))
 
     async def is_obstructed(self) -> bool:
         """Whether a run that nobody asked for by name would be turned back."""
         await self.read_children()
-        has_output = self._held.given.output is not None
+        has_output = bool(
+            (stored := unfinished_output(self._transcript.history)) and self._format_for(stored)
+        )
         return bool(await self._admission.obstacle(by_name=False, has_output=has_output))
 
     # Events
