@@ -102,10 +102,9 @@ class CompletionBus(Logic):
             bus.outstanding += bool(message.limit)
             self.changed(message.scope, bus)
         if message.owner:
-            opened = m.OperationOpened(
-                message.owner, message.ticket, message.scope, message.operation.id, refusal
+            self.tell(
+                "supervisor", m.OperationOpened(message.owner, message.ticket, message.operation.id, refusal)
             )
-            self.tell("supervisor", opened)
         else:
             self.tell("host", m.Objection(message.scope, message.ticket, refusal))
 
@@ -150,11 +149,6 @@ class CompletionBus(Logic):
             bus.close(operation)
         for operation in [name for name, (owner, _) in bus.held.items() if message.owner in (0, owner)]:
             bus.unhold(operation)
-        self.changed(message.scope, bus)
-
-    def on_revoke(self, message: m.Revoke) -> None:
-        bus = self.find(message.scope)
-        bus.close(message.operation)
         self.changed(message.scope, bus)
 
     # The queue

@@ -45,6 +45,7 @@ class Scope:
     queues: tuple[Queue, ...]
     slots: dict[int, "Slot"] = field(default_factory=dict)
     closing: bool = False
+    failed: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -79,11 +80,6 @@ class ChildSupervisor(Logic):
     def is_empty(self) -> bool:
         return not (self.pools or self.scopes or self.slots)
 
-    def may_retry(self, message: m.ActorMessage) -> bool:
-        # Nobody else knows of an operation that was opened for a scope which has been purged.
-        is_orphan = isinstance(message, m.OperationOpened) and message.child not in self.slots
-        return super().may_retry(message) or is_orphan
-
     # Scopes
 
     def on_open_scope(self, message: m.OpenScope) -> None:
@@ -112,14 +108,15 @@ class ChildSupervisor(Logic):
         own = [slot for slot in self.slots.values() if slot.scope.id == message.scope]
         scope = self.scopes.get(message.scope) or (own[0].scope if own else None)
         if scope is None:
-            self.tell("composer", m.ScopeClosed(message.scope, message.bus))
+            self.report_closed(message.scope, message.bus, failed=True)
             return
         for slot in own:
             slot.stopped = True
             if slot.child not in working:
                 slot.seated = False
                 del self.slots[slot.child]
-        scope.slots, scope.closing = {slot.child: slot for slot in own if slot.child in working}, True
+        scope.slots = {slot.child: slot for slot in own if slot.child in working}
+        scope.closing = scope.failed = True
         self.recount(scope.pool)
         self.close_if_idle(scope)
 
@@ -140,7 +137,14 @@ class ChildSupervisor(Logic):
     def close_if_idle(self, scope: Scope) -> None:
         if scope.closing and not scope.slots:
             self.scopes.pop(scope.id, None)
-            self.tell("composer", m.ScopeClosed(scope.id, scope.bus))
+            self.report_closed(scope.id, scope.bus, scope.failed)
+
+    def report_closed(self, scope: int, bus: int, failed: bool) -> None:
+        closed = m.ScopeClosed(scope, bus)
+        if bus and failed:  # behind any operation that is still opening, which the host will then close
+            self.tell("bus", m.Relay(bus, "composer", closed))
+        else:
+            self.tell("composer", closed)
 
     # Admission
 
@@ -172,10 +176,9 @@ class ChildSupervisor(Logic):
             self.admit(slot, None)
 
     def on_operation_opened(self, message: m.OperationOpened) -> None:
-        slot = self.slots.get(message.child)
-        if slot is None:  # its scope has failed, and the purge may have reached the bus first
-            self.tell("bus", m.Revoke(message.bus, message.operation))
-        elif message.refusal is None:
+        if (slot := self.slots.get(message.child)) is None:  # its scope has failed
+            return
+        if message.refusal is None:
             self.admit(slot, message.operation)
         else:
             if slot.brief in slot.scope.tally:

@@ -108,7 +108,7 @@ class CloseScope(ActorMessage, frozen=True):
 
 
 class ScopeClosed(ActorMessage, frozen=True):
-    """supervisor > composer > (bus > composer) > host, once every child has drained or is wedged."""
+    """supervisor > (bus) > composer > (bus > composer) > host, once every child has drained or is wedged."""
 
     bus: int = 0
 
@@ -387,7 +387,6 @@ class OpenOperation(Query, frozen=True):
 class OperationOpened(ChildMessage, frozen=True):
     """bus > supervisor."""
 
-    bus: int
     operation: str
     refusal: str | None = None
 
@@ -447,12 +446,6 @@ class Disown(ActorMessage, frozen=True):
 
     owner: int = 0
     turns: tuple[tuple[str, Deliverable], ...] = ()
-
-
-class Revoke(ActorMessage, frozen=True):
-    """supervisor > bus: close an operation that was opened for a scope that has failed since."""
-
-    operation: str
 
 
 class Clear(Query, frozen=True):
@@ -518,4 +511,4 @@ class Turns(QueryResult, frozen=True):
 
 
 # Nobody would notice their loss, and a second handling does no harm.
-REPEATABLE = (Purge, Disown, Revoke, Clear, ClosePool, UnqueuePrompt)
+REPEATABLE = (Purge, Disown, Clear, ClosePool, UnqueuePrompt)

@@ -156,7 +156,7 @@ class RunChildren:
             case m.Purge():
                 self._clear_up(message.reason)
             case m.ScopeClosed():
-                if self._fault:  # it may have overtaken the purge
+                if self._fault:  # an operation may have opened since the purge, or this may have overtaken it
                     self._clear_up(self._fault)
                 self._release_batches(wording.RUN_OVER)
                 self.questions.cancel_all(AGENT_ENDED)

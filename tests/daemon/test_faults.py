@@ -19,7 +19,7 @@ HANDLERS = [
     pytest.param(actor, kind, id=f"{address}-{kind.__name__}")
     for address, actor in ACTORS.items()
     for kind in actor.handlers
-    if kind not in (m.Purge, m.Disown, m.Revoke)  # only a fault leads to these
+    if kind not in (m.Purge, m.Disown)  # only a fault leads to these
 ]
 
 

@@ -299,33 +299,27 @@ def test_an_answer_that_a_call_carried_is_not_put_back_after_its_withdrawal_fail
     sabotaged(scenario, two_faults, range(100))
 
 
-def test_an_operation_opened_after_its_scopes_purge_closes_though_the_bus_fails_on_that():
+@pytest.mark.parametrize(
+    "second",
+    [
+        ("bus", m.OpenOperation, "raises as it sends"),
+        ("bus", m.Relay, "raises at once"),
+        ("supervisor", m.OperationOpened, "raises at once"),
+        ("supervisor", m.OperationOpened, "dies"),
+    ],
+    ids=lambda second: f"{second[0]} {second[2]} on {second[1].__name__}",
+)
+@pytest.mark.parametrize("latency", [0, 1])
+def test_an_operation_that_opens_as_its_scope_fails_is_closed_in_spite_of_a_second_fault(second, latency):
     async def scenario(system):
         stage = Stage(system)
-        loop = one_child(stage, answers, background=True)
-        await loop.run("go").result
-        loop.run("again")
+        await one_child(stage, answers, background=True).run("go").result
         await stage.finish()
 
     def two_faults():
-        first = Aimed("composer", m.Batch, "raises at its end")
-        return Aimed("bus", m.Revoke, "raises at once", first)
+        return Aimed(*second, Aimed("composer", m.Batch, "raises at its end"))
 
-    sabotaged(scenario, two_faults, range(150))
-
-
-def test_an_operation_opened_after_its_scopes_purge_closes_though_the_supervisor_fails_on_that():
-    async def scenario(system):
-        stage = Stage(system)
-        loop = one_child(stage, answers, background=True)
-        await loop.run("go").result
-        await stage.finish()
-
-    def two_faults():
-        first = Aimed("composer", m.Batch, "raises at its end")
-        return Aimed("supervisor", m.OperationOpened, "raises at once", first)
-
-    sabotaged(scenario, two_faults, range(150), latency=1)
+    sabotaged(scenario, two_faults, range(100), latency)
 
 
 def test_an_operation_closes_though_the_bus_fails_on_it_as_its_scope_closes():

@@ -63,7 +63,6 @@ _PHRASES: dict[type, Callable[[Any, str], str]] = {
     m.Survey: lambda it, _: f"how does bus {it.scope} stand?",
     m.AwaitNews: lambda it, _: f"wake me for bus {it.scope}",
     m.Disown: lambda it, _: f"close what the failed scope {it.owner} has on bus {it.scope}",
-    m.Revoke: lambda it, _: f"close {it.operation}, whose scope has failed",
     m.Hurry: lambda it, _: f"the person has spoken: release the calls of scope {it.scope}",
     m.QueuePrompt: lambda it, _: f"prompt {it.ticket} waits for its turn",
     m.UnqueuePrompt: lambda it, _: f"prompt {it.ticket} leaves the queue",
