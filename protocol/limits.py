@@ -37,3 +37,10 @@ def check_at_least(value: object, name: str, least: int) -> None:
 def check_positive(value: object, name: str) -> None:
     if not (isinstance(value, Real) and float(value) > 0):
         raise ValueError(f"{name} must be a positive number, not {value!r}")
+
+
+def check_switches(**switches: object) -> None:
+    """Refuses a value that would count as true by accident, such as "false" from the environment."""
+    for name, value in switches.items():
+        if not isinstance(value, int | None):
+            raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -23,6 +23,7 @@ from retinue.transcript.children import Delegated
 from retinue.transcript.run_state import RunState
 
 OUTPUT_RETRIES = 2
+Mode = Literal["new", "resume", "reply", "compact"]
 FindDelegators = Callable[[], Awaitable[Sequence[Delegator]]]
 
 
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
     `budget` is for this run alone. `admit` opens the transcript, and may amend the plan or end the run.
     """
 
-    mode: Literal["new", "resume", "reply", "compact"]
+    mode: Mode
     messages: Sequence[Message] = ()
     answer_format: AnswerFormat | None = None
     budget: Budget | None = None

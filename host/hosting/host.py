@@ -24,7 +24,7 @@ from retinue.hosting.conversations.options import Given, check_budget, check_cal
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.hosting.conversations.registry import SessionLike as SessionLike
 from retinue.protocol import Attachment, LiveAgent, Message, Spent
-from retinue.protocol.limits import check_at_least, check_prompt
+from retinue.protocol.limits import check_at_least, check_prompt, check_switches
 from retinue.runs.budget import Budget
 from retinue.runs.gate import Gate
 from retinue.runs.hooks import Hooks, as_tuple
@@ -108,6 +108,9 @@ class Host:
             raise ValueError(f'toolset must be "full" or "small", not {toolset!r}')
         if dialect not in ("agent", "task"):
             raise ValueError(f'dialect must be "agent" or "task", not {dialect!r}')
+        check_switches(
+            trust=trust, workspace=workspace, scripts=scripts, worker=worker, background=background
+        )
         check_at_least(max_live, "max_live", 1)
         check_at_least(max_depth, "max_depth", 0)
         check_at_least(max_active, "max_active", 0)

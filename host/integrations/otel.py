@@ -8,6 +8,7 @@ from loguru import logger
 
 from retinue import protocol as p
 from retinue.integrations.extras import needs_extra
+from retinue.protocol.limits import check_switches
 from retinue.protocol.spend import add_spent
 from retinue.protocol.text import excerpt
 from retinue.runs.run import Run, listen_to
@@ -52,6 +53,7 @@ def trace_run(
 
     What people, models and tools wrote is left out, unless `capture_content` is set.
     """
+    check_switches(capture_content=capture_content)
     tracer = trace.get_tracer("retinue", tracer_provider=tracer_provider)
     root = _AgentSpan(tracer, capture_content, trace.get_current_span(), name, run.id)
 

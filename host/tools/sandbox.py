@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from retinue.processes.launcher import launcher
+from retinue.protocol.limits import check_switches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +18,7 @@ class Sandbox:
     writable: Sequence[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.network, bool):  # a list of domains would otherwise open all of it
-            raise TypeError(f"network must be True or False, not {self.network!r}.")
+        check_switches(network=self.network)
         given = [self.writable] if isinstance(self.writable, str | os.PathLike) else self.writable
         object.__setattr__(self, "writable", tuple(os.path.abspath(os.path.expanduser(p)) for p in given))
 

@@ -371,9 +371,9 @@ class Transcript:
         return read_log(self.writer.store, self.writer.conversation, self.log, self.name)
 
 
-def in_file(path: Path, meta: Mapping[str, Any] | None = None) -> Transcript:
+def in_file(path: Path, meta: Mapping[str, Any] | None = None, owner: str | None = None) -> Transcript:
     files = SessionFiles(path)
-    return Transcript(Writer(Committer(files), files.id), "", meta)
+    return Transcript(Writer(Committer(files), files.id, owner), "", meta)
 
 
 def release(root: Transcript) -> None:

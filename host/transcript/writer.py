@@ -92,6 +92,7 @@ class Writer:
         """Claims the conversation, unless it has done so. It blocks."""
         if self.claim is None:
             self.claim = self.store.claim(self.conversation, self.lose_claim, self.owner, make=self.makes)
+            self.owner = self.claim.owner or self.owner  # an operator names none
         return self.claim
 
     @property

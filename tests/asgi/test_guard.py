@@ -132,6 +132,8 @@ async def test_by_default_only_an_operator_approves_a_call_that_reaches_the_serv
             assert (await client.post("/agent", json=ada.body() | {"resume": resume})).status_code == 403
         assert contents(store) == before and not following.done()
 
+        with pytest.raises(TypeError, match="owners_approve must be True or False"):
+            web(host, owners_approve="false")
         async with http(web(host, owners_approve=True), "ada") as client:
             assert (await client.post("/agent", json=ada.body() | {"resume": resume})).status_code == 200
         assert (await following)["result"] == "Edited."

@@ -12,7 +12,7 @@ from retinue.protocol import Reply, Spent, ToolCall
 from retinue.stores.base import StoreUnreachable
 
 from support.harness import Model, call, forever, virtual_time
-from support.projects import Cast, Pause, agent
+from support.projects import Cast, Pause, agent, send
 from support.replicas import Replicas, Shop, visit
 from support.restarts import paid, standstill
 
@@ -382,3 +382,17 @@ async def test_arguments_that_are_no_object_are_refused_and_leave_the_prompt_ope
         with pytest.raises(ValueError, match="one JSON object"):
             await chat.answer(prompt.id, Approve("[1]"))
         assert await chat.prompts() == [prompt]
+
+
+@options
+@virtual_time
+async def test_a_message_does_not_continue_an_agent_whose_type_is_denied_by_now(system):
+    model = Cast(agent("work", "clerk"), "Done.", send("clerk-1"), "Done.")
+    async with Replicas(system, model, agents=[AgentType("clerk", "Works.")]) as replicas:
+        host = await replicas.host()
+        async with host.conversation(id="c") as chat:
+            await chat.run("go").result
+        async with host.conversation(id="c", deny=["Agent(clerk)"]) as chat:
+            await chat.run("again").result
+            (refusal,) = [each for each in chat.messages if each.is_error]
+    assert "rules forbid" in refusal.content

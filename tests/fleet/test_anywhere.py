@@ -198,6 +198,33 @@ async def test_an_attachment_goes_by_the_mailbox_and_is_stored_once(system):
     assert [each.attachments for each in model.seen("user")] == [(picture,)] * 2
 
 
+@pytest.mark.parametrize("stored", [True, False], ids=["run by an operator", "with no store"])
+@virtual_time
+async def test_a_tool_learns_the_owner_of_its_conversation(system, stored):
+    owners = []
+
+    async def whose() -> None:
+        """Notes whose it is."""
+        owners.append(current_run().owner)
+
+    model, options = (
+        Model(call("whose"), "done", call("whose"), "done"),
+        {"tools": Tools(whose), "allow": ["whose"]},
+    )
+    async with (
+        Replicas(system, model, **options) as replicas,
+        Host(model, system=system, workspace=False, **options) as bare,
+    ):
+        host = await replicas.host()
+        for chat in (
+            lambda: host.conversation(id="c", owner="ada"),
+            lambda: host.conversation(id="c") if stored else bare.conversation(owner="ada"),
+        ):
+            async with chat() as opened:
+                await opened.send("go").result
+    assert owners == ["ada", "ada"]
+
+
 @pytest.mark.guarantee("fleet.owner")
 @pytest.mark.parametrize("held", [False, True])
 @virtual_time

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from retinue import Catalog, Host, Session, TranscriptError
-from retinue.backends import Anthropic
+from retinue import AgentType, Catalog, Host, Session, TranscriptError
+from retinue.backends import Anthropic, from_spec
+from retinue.testing import Scripted
 
 from support.harness import everywhere
 from support.model_server import ModelServer
@@ -69,6 +70,8 @@ def test_it_serves_a_program_with_no_event_loop_and_leaves_no_thread(tmp_path):
         ({"allow": ["Bash(git:*"]}, "allow"),
         ({"tools": [len]}, "tools"),
         ({"budget": 1000}, "budget"),
+        ({"trust": "false"}, "trust must be True or False"),
+        ({"workspace": "0"}, "workspace must be True or False"),
     ],
 )
 def test_nonsense_is_refused_when_it_is_built(tmp_path, options, cause):
@@ -186,6 +189,43 @@ async def test_another_model_of_the_same_provider_stays_on_the_hosts_endpoint(
         await play(f"{own}:big", tmp_path, prompt="small > end", base_url=url, agent_models=models)
     assert [seen.path.partition("?")[0] for seen in private.requests if seen.model == "tiny"] == [path]
     assert not public.requests
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "asked"),
+    [
+        ("openai:big", "openai:tiny", "openai:tiny"),
+        ("pydantic-ai:openai-chat:big", "pydantic-ai:anthropic:spare", "pydantic-ai:anthropic:tiny"),
+    ],
+)
+async def test_a_model_goes_to_the_endpoint_of_the_backend_that_is_most_like_it(
+    tmp_path, monkeypatch, first, second, asked
+):
+    project(tmp_path, small="model: haiku")
+    with ModelServer(delegating) as usual, ModelServer() as fallback, ModelServer() as public:
+        for name, value in public.env.items():
+            monkeypatch.setenv(name, value)
+        own = [
+            from_spec(spec, base_url=server.base_url("anthropic" if "anthropic" in spec else "openai"))
+            for spec, server in ((first, usual), (second, fallback))
+        ]
+        await play(own, tmp_path, prompt="small > end", agent_models={"haiku": asked})
+        for backend in own:
+            await backend.aclose()
+    assert [seen.model for seen in fallback.requests] == ["tiny"]
+    assert not public.requests
+
+
+@pytest.mark.parametrize("is_the_hosts", [False, True])
+async def test_a_conversations_model_replaces_that_of_the_main_agent(is_the_hosts):
+    hosts, agents, chosen = (
+        Scripted(lambda _, name=name: asyncio.sleep(0, name)) for name in ("host", "agent", "chat")
+    )
+    lead = AgentType("lead", "Leads.", model=agents)
+    async with Host(hosts, workspace=False, agents=[lead], main_agent="lead") as host:
+        assert (await host.run("Who?").result).text == "agent"
+        async with host.conversation(model=hosts if is_the_hosts else chosen) as chat:
+            assert (await chat.run("Who?").result).text == ("host" if is_the_hosts else "chat")
 
 
 @pytest.mark.guarantee("catalog.model")

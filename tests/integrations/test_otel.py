@@ -95,6 +95,12 @@ async def test_spans_nest_as_the_tree_does_and_follow_the_conventions():
     assert not any("secret" in span.to_json() for span in spans.values())
 
 
+async def test_the_text_false_does_not_ask_for_content():
+    async with System() as system:
+        with pytest.raises(TypeError, match="capture_content must be True or False"):
+            tree(system, Tracing(), depth=1, capture_content="false")
+
+
 async def test_content_is_there_when_asked_for():
     tracing = Tracing()
     async with System() as system:

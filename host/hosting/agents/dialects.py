@@ -1,6 +1,7 @@
 """The two ways in which a host's agents delegate. Both start the same assignments, in the same pool."""
 
 import itertools
+import json
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from retinue.protocol.text import one_line
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore, current_core
+from retinue.tools.wording import denied_by_rule
 from retinue.transcript.children import Delegated
 
 _NAMES = {
@@ -166,6 +168,11 @@ class Dialect(PoolTools):
             if run:
                 run.record(SubagentTold(agent_id=agent_id, call_id=call_id))
             return ToolResult(call_id, wording.DELIVERED.format(agent_id))
+        if (
+            caller.rules.judge(ToolCall("", AGENT, json.dumps({"subagent_type": role.name}))).verdict
+            == "deny"
+        ):
+            raise BadCall(denied_by_rule(f"the agent type {role.name}"))
         child = caller.transcript.history.children.get(agent_id) or child
         generation = 1 + max(child.generation, current.generation if current else 0)
         last = current.terms if current else child.terms

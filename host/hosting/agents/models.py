@@ -68,7 +68,7 @@ class Models:
             provider, changes["api"] = provider.split("-")
         if spec in self._prices:
             changes["price"] = self._prices[spec]
-        for backend in self.own:
+        for backend in sorted(self.own, key=lambda each: -_likeness(each.name.partition(":")[2], name)):
             if backend.name.startswith((f"{provider}:", f"{provider}-")) and hasattr(backend, "with_model"):
                 sibling: Backend = backend.with_model(name, **changes)
                 return backend if sibling.name == backend.name else sibling
@@ -79,6 +79,11 @@ class Models:
             from_spec(spec, base_url=base_url, options=self._options, price=self._prices.get(spec))
         )
         return self._opened[-1]
+
+
+def _likeness(model: str, other: str) -> int:
+    """Ranks the same model first, and then one that begins alike, as those of a Pydantic AI provider do."""
+    return (model == other.strip()) + (model.partition(":")[0] == other.strip().partition(":")[0])
 
 
 def listed(model: Model | Sequence[Model]) -> Sequence[Model]:

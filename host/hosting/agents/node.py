@@ -61,7 +61,10 @@ class AgentNode:
         notes = tuple(map(wording.skill, setup.skills_of(role.agent)))
         node = cls(tree, tree.transcript, role, tree.terms.backends, setup.root, notes)
         if role is not PLAIN:
-            node._take_up_role(None)
+            node._take_up_role()
+            node._choose_backends(
+                tree.terms.backends if tree.terms.has_own_model else node._declared_backends()
+            )
         return node
 
     def child(self, role: Role, transcript: Transcript, model: str | None) -> "AgentNode":
@@ -71,12 +74,15 @@ class AgentNode:
             return replace(self, transcript=transcript, depth=depth, live={})
         notes = () if self.root is tree.setup.root else self.notes  # those of a worktree
         node = AgentNode(tree, transcript, role, self.backends, self.root, notes, self.limits, depth, depth)
-        node._take_up_role(model)
+        node._take_up_role()
+        node._choose_backends(
+            tree.setup.models.named(model, self.backends) if model else node._declared_backends()
+        )
         tree.warn(*node.warnings)
         return node
 
-    def _take_up_role(self, model: str | None) -> None:
-        """Adds the role's own limit, memory and model to what the node has from its caller."""
+    def _take_up_role(self) -> None:
+        """Adds the role's own limit and memory to what the node has from its caller."""
         setup, agent = self.tree.setup, self.role.agent
         if limit := setup.settings.limit(agent):
             self.limits += (limit,)
@@ -85,12 +91,17 @@ class AgentNode:
             self.memory = agent_memory(agent, setup.root, trusted=setup.settings.trusted)
         elif agent.setup.memory:
             self.warnings += (f"{agent.name} has no memory, since the host has no workspace.",)
-        if self.role.model is not None and model is None:
-            self.backends = setup.models.given(self.role.model)
-        elif declared := model or agent.model:
-            self.backends = setup.models.named(declared, self.backends)
+
+    def _declared_backends(self) -> Sequence[Backend]:
+        models, in_code, in_file = self.tree.setup.models, self.role.model, self.role.agent.model
+        if in_code is not None:
+            return models.given(in_code)
+        return models.named(in_file, self.backends) if in_file else self.backends
+
+    def _choose_backends(self, usual: Sequence[Backend]) -> None:
+        """Sets its backends, at the role's effort where they take one."""
+        self.backends, agent = usual, self.role.agent
         if level := agent.setup.effort:
-            usual = self.backends
             chosen = [each.with_effort(level) if hasattr(each, "with_effort") else None for each in usual]
             if chosen[0] is None:
                 self.warnings += (f"The effort of {agent.name} has no effect: {usual[0].name} takes none.",)

@@ -52,6 +52,7 @@ class Terms(NamedTuple):
     backends: Sequence[Backend]
     budget: Budget | None
     prompt: PermissionHandler | None
+    has_own_model: bool = False  # the conversation chose `backends`, so a main agent's model gives way
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -98,7 +98,7 @@ class Registry:
         id = current_world().new_id("chat")
         if self.store:
             return self.by_id(id, owner)
-        transcript = in_file(self._folder / id / f"{id}.jsonl")
+        transcript = in_file(self._folder / id / f"{id}.jsonl", owner=owner)
 
         def remove() -> None:
             release(transcript)

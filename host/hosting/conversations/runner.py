@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
-from retinue.agent_loop.opening import OUTPUT_RETRIES, Plan
+from retinue.agent_loop.opening import OUTPUT_RETRIES, Mode, Plan
 from retinue.hosting.agents.dialects import Dialect
 from retinue.hosting.agents.node import AgentNode
 from retinue.hosting.agents.tree import Setup, Tree
@@ -143,14 +143,10 @@ class Runner:
                 raise
             run.turn_back(Stop(MOVED))
         history = self._transcript.history
+        if plan.answer_format is None:
+            plan = plan._replace(answer_format=self._answer_format(plan.mode, is_child=bool(run.link)))
         if plan.mode == "resume" and not history.unfinished:
-            schema = history.run.opened.output if history.run else None
-            own = None if schema is None else self._borrower.format_for(schema, self._held.given)
-            return plan._replace(answer_format=plan.answer_format or own)
-        if plan.answer_format is None and plan.mode != "compact":
-            stored = unfinished_output(history) if goes_on else history.options.output
-            usual = None if run.link else self._root.role.answer_format
-            plan = plan._replace(answer_format=self._format_for(stored) if stored else usual)
+            return plan
         if plan.mode == "compact" and history.open_run:
             run.turn_back(Stop(BLOCKED, "a run is unfinished: resume or cancel it before you compact"))
         old = history.open_run if plan.mode == "new" else None
@@ -170,17 +166,24 @@ class Runner:
             self.store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
         return plan
 
-    def _format_for(self, stored: r.AnswerType) -> AnswerFormat | None:
-        """Gives None if the type has checks in code, and this process does not have it."""
-        own = self._borrower.format_for(stored.schema, self._held.given)
+    def _answer_format(self, mode: Mode, *, is_child: bool = False) -> AnswerFormat | None:
+        """Gives the type of a run that was given none. A stored one with checks in code may be lacking."""
+        history, given = self._transcript.history, self._held.given
+        if mode == "compact":
+            return None
+        if mode == "resume" and not history.unfinished:  # it only reads the last run's answer
+            schema = history.run.opened.output if history.run else None
+            return None if schema is None else self._borrower.format_for(schema, given)
+        stored = unfinished_output(history) if mode in ("resume", "reply") else history.options.output
+        if stored is None:
+            return None if is_child else self._root.role.answer_format
+        own = self._borrower.format_for(stored.schema, given)
         return own or (None if stored.validates else AnswerFormat(stored.schema, OUTPUT_RETRIES))
 
     async def is_obstructed(self) -> bool:
         """Whether a run that nobody asked for by name would be turned back."""
         await self.read_children()
-        has_output = bool(
-            (stored := unfinished_output(self._transcript.history)) and self._format_for(stored)
-        )
+        has_output = self._answer_format("reply") is not None
         return bool(await self._admission.obstacle(by_name=False, has_output=has_output))
 
     # Events

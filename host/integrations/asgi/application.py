@@ -15,6 +15,7 @@ from retinue.hosting.host import Host
 from retinue.integrations.asgi.agent import Agent
 from retinue.integrations.asgi.console import Console
 from retinue.integrations.asgi.guard import OPERATOR, Authenticate, Guard, refusal, visitor_of
+from retinue.protocol.limits import check_switches
 from retinue.stores.base import NotFound, StoreUnreachable, TranscriptError
 
 LARGEST_BODY = 64 << 20  # bytes
@@ -34,6 +35,7 @@ def app(
         raise ValueError("the web application needs a Host with a store")
     if not callable(authenticate):
         raise TypeError("authenticate must be a function from a request to an owner, OPERATOR or None")
+    check_switches(owners_approve=owners_approve)
     agent, console = Agent(host, host.store, owners_approve), Console(host, host.store)
     return Starlette(
         routes=[
