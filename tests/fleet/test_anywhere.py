@@ -198,6 +198,28 @@ async def test_an_attachment_goes_by_the_mailbox_and_is_stored_once(system):
     assert [each.attachments for each in model.seen("user")] == [(picture,)] * 2
 
 
+@pytest.mark.guarantee("fleet.anywhere")
+@pytest.mark.parametrize("where", ["another host", "an operator on the same host"])
+@pytest.mark.parametrize("act", ["run", "rewind", "compact"])
+@virtual_time
+async def test_a_chat_that_is_open_between_runs_keeps_nobody_out(system, where, act):
+    async with Replicas(system, Model(*["done"] * 5)) as replicas:
+        first = await replicas.host()
+        other = await replicas.host() if where == "another host" else first
+        async with first.conversation(id="c", owner="ada") as idle, other.conversation(id="c") as chat:
+            for prompt in ("one " * 500, "two"):
+                await idle.run(prompt).result
+            if act == "rewind":
+                await chat.rewind()
+            else:
+                assert (
+                    await (chat.run("three").result if act == "run" else chat.compact())
+                ).outcome == "completed"
+            assert (await idle.run("four").result).outcome == "completed"
+            said = [each.content for each in idle.messages]
+    assert {"run": "three" in said, "rewind": "two" not in said, "compact": "one " * 500 not in said}[act]
+
+
 @pytest.mark.parametrize("stored", [True, False], ids=["run by an operator", "with no store"])
 @virtual_time
 async def test_a_tool_learns_the_owner_of_its_conversation(system, stored):

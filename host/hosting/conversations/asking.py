@@ -104,6 +104,7 @@ async def schedule(conversation: Conversation, scheduled: r.Scheduled) -> None:
 
 async def rewind(conversation: Conversation, turns: int) -> None:
     held = conversation.borrow(may_make=False)
+    held.insists = True
     try:
         await held.open()
     except NotFound:

@@ -21,7 +21,7 @@ from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
-from retinue.hosting.conversations.signals import Signals
+from retinue.hosting.conversations.signals import WANTED, Signals
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.conversations.waking import Waking
 from retinue.protocol import records as r
@@ -168,6 +168,18 @@ class Conversation:
             return Given()
         await self.host.signals.listening()
         return await self.host.prepare(self.id)
+
+    async def ask_idle_holder_to_let_go(self) -> bool:
+        """Gives False, and asks nothing, if the conversation has unfinished work."""
+        stored = await on_store_thread(self.stored.find)
+        if is_idle := stored is not None and stored.state == "idle":
+            self.host.signals.send(self.id, WANTED)
+        return is_idle
+
+    def let_go_if_idle(self) -> None:
+        held = self.held if self.is_here and not self._errands else None
+        if held and not (held.runner.undrained or held.transcript.history.unfinished):
+            held.close()
 
     def _opened(self, held: Held, opening: Future[None]) -> None:
         """If the claim could not be had, what was sent meanwhile goes to the store's mailbox instead."""

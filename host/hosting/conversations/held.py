@@ -25,7 +25,8 @@ from retinue.system.future import Future, Promise, call_on, failure_of, resolved
 from retinue.system.threads import on_store_thread
 from retinue.transcript.transcript import Transcript
 
-_CHILD_WAITS_FOR_CLAIM, _CLAIM_AGAIN_AFTER = 60.0, 0.5
+_CHILD_WAITS_FOR_CLAIM, _IDLE_HOLDER_GETS = 60.0, 3.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
 class Held:
@@ -53,6 +54,7 @@ class Held:
         self.forwarded: list[Future[bool]] = []  # the posts of what was sent, if it could not be opened
         self.is_open = self.closing = self.is_asleep = self._is_released = False
         self.closed: Promise[None] = Promise(self._loop)
+        self.insists = False  # its work cannot be posted, so a holder that is idle is asked to make way
         self.lingers_for = 0.0  # it keeps the claim that long if it cannot be opened
         self._lingering: asyncio.TimerHandle | None = None
         self.runner = Runner(self, setup, may_sleep=may_sleep)
@@ -92,16 +94,20 @@ class Held:
             self.intake.tell_of_cancel(found)
 
     async def _claim_and_read(self) -> None:
-        """A run that is another's child cannot move, so it waits for a dead holder's lease to end."""
-        deadline = self._loop.time() + _CHILD_WAITS_FOR_CLAIM
+        began, pause = self._loop.time(), _FIRST_PAUSE
         while True:
             try:
                 return await self.transcript.open()
             except InUse:
-                run = self.live
-                if self.closing or not (run and run.link) or self._loop.time() >= deadline:
+                if self.closing or not await self._waits_for_claim(self._loop.time() - began):
                     raise
-            await asyncio.sleep(_CLAIM_AGAIN_AFTER)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _waits_for_claim(self, waited: float) -> bool:
+        if self.live and self.live.link:  # another's child cannot move, so it waits out a dead holder's lease
+            return waited < _CHILD_WAITS_FOR_CLAIM
+        return self.insists and waited < _IDLE_HOLDER_GETS and await self.borrower.ask_idle_holder_to_let_go()
 
     def finish_opening(
         self, prepared: r.Options | None = None, waiting: dict[str, Mail] | None = None

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable
 
 from retinue.hosting.conversations.conversation import Conversation
+from retinue.hosting.conversations.signals import WANTED
 from retinue.stores.base import ERASED, POSTED, RELEASED, StoreUnreachable, TranscriptError
 from retinue.system.threads import on_store_thread
 
@@ -16,6 +17,8 @@ def hear(conversation: Conversation, signal: bytes) -> None:
         conversation.attend_soon()
     elif signal == RELEASED:
         conversation.contest()
+    elif signal == WANTED:
+        conversation.let_go_if_idle()
     elif signal == ERASED:
         conversation.chore(conversation.stop_if_erased)
 

@@ -17,6 +17,7 @@ def start(conversation: Conversation, plan: Plan, *, by_name: bool = True) -> Ru
     if plan.mode == "new" and is_running:
         raise RuntimeError(STILL_RUNNING)
     held = conversation.borrow(may_make=plan.mode == "new")
+    held.insists |= plan.mode in ("new", "compact")
     run = conversation.begin(held, plan, by_name=by_name)
     return _handle(conversation, run, receipt=held.passed_on, form=plan.answer_format)
 

@@ -1,4 +1,4 @@
-"""The signals that hosts send one another through their store. Each has a poll behind it."""
+"""The signals that hosts send one another through their store. Any of them may be lost."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,7 @@ from retinue.system.threads import on_store_thread
 # A reader says that it is there, so that events are signalled only while someone else reads them.
 READING, GONE = b"reading ", b"gone "  # each is followed by the reader's name
 HELLO = b"hello"  # from a host that has just begun to listen, and so knows of no reader
+WANTED = b"wanted"  # to a holder that keeps the claim between runs; it is repeated, and has no poll
 EVERYONE = "*"
 READER_LASTS = 100.0
 
