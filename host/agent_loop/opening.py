@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     messages: Sequence[Message] = ()
     answer_format: AnswerFormat | None = None
     budget: Budget | None = None
+    main_agent: str | None = None
     admit: "Callable[[RunCore], Awaitable[Plan | RunResult]] | None" = None
 
 
@@ -183,7 +184,15 @@ def _open(conversation: LoopConversation, plan: Plan) -> Opening:
         plan = _on_stored_terms(run, plan, next(iter(history.inbox.values())))
     form, call_id = plan.answer_format, run.link.call_id if run.link else None
     given = tuple([len(message.tool_calls) for message in plan.messages if message.tool_calls])
-    run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, given_rounds=given, **_terms(plan)))
+    run.record(
+        r.RunOpened(
+            run_id=run.stream.run_id,
+            call_id=call_id,
+            main_agent=plan.main_agent,
+            given_rounds=given,
+            **_terms(plan),
+        )
+    )
     if conversation.settings.facts and (plan.messages or history.inbox or history.facts is None):
         conversation.note_facts(conversation.settings.facts())
     if form:  # not in the instructions, which stay the same from run to run

@@ -11,10 +11,11 @@ from retinue import AgentType, Approve, Budget, Deny, Hooks, Tools, current_run
 from retinue.protocol import Reply, Spent, ToolCall
 from retinue.stores.base import StoreUnreachable
 
+from support.coded import led_by
 from support.harness import Model, call, forever, virtual_time
 from support.projects import Cast, Pause, agent, send
 from support.replicas import Replicas, Shop, visit
-from support.restarts import paid, standstill
+from support.restarts import WORKER, paid, standstill
 
 options = pytest.mark.guarantee("durable.options")
 closed = pytest.mark.guarantee("durable.closed")
@@ -287,6 +288,45 @@ async def test_a_main_agent_has_its_type_of_answer_and_the_conversations_instruc
 async def test_an_open_approval_outlasts_a_host_that_lacks_its_agent_or_tool(system, changes, named):
     shop = Shop()
     async with Replicas(system, Cast(agent("job", "worker"), job=[call("pay")]), **shop.options) as replicas:
+        await interrupted(replicas)
+        lacking = await replicas.host(**changes)
+        assert await lacking.resume_all() == []
+        assert named in (await visit(lacking, lambda chat: chat.status())).reason
+        (prompt,) = await visit(lacking, lambda chat: chat.prompts())
+        assert await visit(lacking, lambda chat: chat.answer(prompt.id, "once"))
+        await replicas.host(worker=True)
+        await standstill()
+        assert (shop.paid, (await visit(lacking, lambda chat: chat.status())).state) == ([1], "idle")
+
+
+async def _lead(run, prompt):
+    return (await run.delegate("worker", "job")).text
+
+
+_CONFINED = {"agents": [WORKER, AgentType("lead", "Leads.", tools=["Agent"])], "main_agent": "lead"}
+_TASK = call("task", **{"agent-type": "worker", "prompt": "job"})
+
+
+@closed
+@pytest.mark.parametrize(
+    ("start", "own", "changes", "named"),
+    [
+        (agent("job", "worker"), _CONFINED, {"main_agent": None}, "the main agent 'lead'"),
+        ("unused", led_by(_lead), {"main_agent": None}, "the main agent 'lead'"),
+        (agent("job", "worker"), {}, led_by(_lead), "a main agent that is a model"),
+        (agent("job", "worker"), {}, {"dialect": "task"}, "the dialect 'agent'"),
+        ("unused", led_by(_lead), {"dialect": "task"}, "the dialect 'agent'"),
+        (_TASK, {"dialect": "task"}, {"dialect": "agent"}, "the dialect 'task'"),
+        (_TASK, {"dialect": "task", "background": True}, {"background": False}, "background work"),
+    ],
+    ids=["confined", "coded", "not coded", "agent", "agent in code", "task", "background"],
+)
+@virtual_time
+async def test_a_run_waits_for_a_host_that_has_its_main_agent_and_its_way_to_delegate(
+    system, start, own, changes, named
+):
+    shop = Shop()
+    async with Replicas(system, Cast(start, job=[call("pay")]), **shop.options | own) as replicas:
         await interrupted(replicas)
         lacking = await replicas.host(**changes)
         assert await lacking.resume_all() == []

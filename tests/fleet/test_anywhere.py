@@ -12,7 +12,7 @@ from retinue.system.world import current_world
 
 from support.harness import Model, call, forever, of_type, virtual_time
 from support.projects import Cast, Pause, agent
-from support.replicas import Replicas, Shop, stored_events, visit
+from support.replicas import Replicas, Shop, kinds, stored_events, visit
 from support.restarts import Disk, paid, standstill
 from support.tenants import is_end, until_event
 
@@ -218,6 +218,19 @@ async def test_a_chat_that_is_open_between_runs_keeps_nobody_out(system, where, 
             assert (await idle.run("four").result).outcome == "completed"
             said = [each.content for each in idle.messages]
     assert {"run": "three" in said, "rewind": "two" not in said, "compact": "one " * 500 not in said}[act]
+
+
+@virtual_time
+async def test_a_run_that_has_slept_gives_no_event_that_is_only_for_stored_streams(system):
+    model = Cast(agent("job", "worker"), job=[call("pay")])
+    async with Replicas(system, model, **Shop().options) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        run = chat.run("go")
+        events = run.events()
+        await asyncio.sleep(5)
+        await chat.answer((await chat.prompts())[0].id, "once")
+        seen = kinds([event async for event in events])
+    assert "tool-ended" in seen and "replied" not in seen
 
 
 @pytest.mark.parametrize("stored", [True, False], ids=["run by an operator", "with no store"])

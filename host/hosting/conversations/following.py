@@ -19,7 +19,7 @@ from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.mail import as_item, of_item
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
-from retinue.hosting.conversations.recording import place_of_message
+from retinue.hosting.conversations.recording import innermost, place_of_message
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent
 from retinue.protocol import records as r
@@ -208,7 +208,7 @@ class Follower:
         if not self.stream.run_id:
             if type(event) is RunEnded:
                 await self._end_if_over(await on_store_thread(self._history))
-        elif event.run_id != self.stream.run_id or isinstance(event, MessageRead | Replied):
+        elif event.run_id != self.stream.run_id or isinstance(innermost(event), MessageRead | Replied):
             pass
         elif not isinstance(event, RunEnded):
             self._publish(replace(event, cursor=UNSET))
