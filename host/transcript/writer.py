@@ -217,7 +217,7 @@ class Writer:
         self._mark_ready()
         if not self.is_saved or (self.holds_claim and self._ready[2] != self._standing_stored):
             (failure,) = self.committer.write([self])
-            if failure:
+            if failure := failure or self.failure:
                 raise failure
 
     def close(self, instead: Callable[[TranscriptError], None] | None = None) -> None:
@@ -227,7 +227,8 @@ class Writer:
         try:
             self.flush()
         except TranscriptError as error:
-            self.failure = error
+            with self.writing:  # from now on no retry can add its lines after those that `instead` writes
+                self.failure = error
             logger.error("The last records of {} were not written: {}", self.conversation, error)
             if instead and self.holds_claim and not isinstance(error, ClaimLost | StoreUnreachable):
                 instead(error)
@@ -254,7 +255,9 @@ class Writer:
                 or self._blobs
                 or (standing, spent) != (self._standing_stored, self.spend_stored)
             )
-            if self.claim is None or (self.claim.held and not has_news):  # a write also renews a claim
+            if self.failure or self.claim is None:
+                return None
+            if self.claim.held and not has_news:  # a write also renews a claim
                 return None
             return Batch(self.claim, lines, dict(self._blobs), standing, taken, spent)
 
@@ -272,6 +275,7 @@ class Writer:
     def report(self, failure: TranscriptError | None) -> None:
         """Takes the outcome of a write, on the writer's loop, and tells those who wait for it."""
         assert self.loop is not None
+        failure = failure or self.failure
         if isinstance(failure, StoreUnreachable) and not self.closed:
             now = self.loop.time()
             self._away_since = now if self._away_since is None else self._away_since

@@ -14,8 +14,10 @@ from pathlib import Path
 import pytest
 
 from retinue import Budget, Catalog, Host, Session, Tools, TranscriptError
-from retinue.protocol import Reply, Spent
+from retinue.protocol import Message, Reply, Spent
+from retinue.protocol import records as r
 from retinue.testing import Scripted
+from retinue.transcript.transcript import in_file, release
 
 from support.mixed_run import (
     Snapshot,
@@ -74,6 +76,29 @@ def test_a_second_process_is_refused_until_the_first_is_killed(tmp_path):
         holder.kill()
     Session(path).close()
     assert path.read_bytes() == before
+
+
+@pytest.mark.guarantee("transcript.recovery")
+def test_lines_that_did_not_fit_are_not_joined_to_the_block_that_took_their_place(tmp_path, monkeypatch):
+    root = in_file(tmp_path / "session.jsonl")
+    root.load()
+    root.record(r.RunOpened(run_id="run"))
+    writer, append, batches = root.writer, root.writer.store.append, itertools.count(1)
+    writer.flush()
+    for text in ("lost", "follows what was lost"):
+        root.record(r.MessageAdded(message=Message("user", text)))
+
+    def append_to_a_full_disk(given):
+        if (number := next(batches)) == 1:
+            return [TranscriptError("the disk is full")]
+        failures = append(given)
+        if number == 2:  # the committer's thread still had the writer in its queue
+            writer.committer.write([writer])
+        return failures
+
+    monkeypatch.setattr(writer.store, "append", append_to_a_full_disk)
+    release(root)
+    assert [each["type"] for each in whole_records(root.path)] == ["session", "run-started", "run-blocked"]
 
 
 @pytest.mark.guarantee("transcript.recovery")
