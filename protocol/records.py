@@ -72,13 +72,14 @@ class RunOpened(Payload, frozen=True, kw_only=True):
     """A run has begun. For a child, `call_id` is the call that started it.
 
     `output` is the schema of a typed answer. With `validates`, its type has checks that no schema holds.
-    `given_rounds` has the number of calls in each round of tools that came with the prompt. `main_agent` is
-    the type that a host's root ran as, if any.
+    `given_rounds` has the number of calls in each round of tools that came with the prompt. A host's root has
+    its `dialect`, and any `main_agent` that it runs as.
     """
 
     TYPE = "run-started"
     run_id: str
     call_id: str | None = None
+    dialect: str | None = None
     main_agent: str | None = None
     given_rounds: tuple[int, ...] = ()
     validates: bool = False

@@ -31,12 +31,14 @@ class Plan(NamedTuple):
     """This is what a run is to do. With nothing unfinished, `reply` starts a run, and `resume` only for mail.
 
     `budget` is for this run alone. `admit` opens the transcript, and may amend the plan or end the run.
+    `dialect` and `main_agent` are a host's, and are only recorded.
     """
 
     mode: Mode
     messages: Sequence[Message] = ()
     answer_format: AnswerFormat | None = None
     budget: Budget | None = None
+    dialect: str | None = None
     main_agent: str | None = None
     admit: "Callable[[RunCore], Awaitable[Plan | RunResult]] | None" = None
 
@@ -184,15 +186,8 @@ def _open(conversation: LoopConversation, plan: Plan) -> Opening:
         plan = _on_stored_terms(run, plan, next(iter(history.inbox.values())))
     form, call_id = plan.answer_format, run.link.call_id if run.link else None
     given = tuple([len(message.tool_calls) for message in plan.messages if message.tool_calls])
-    run.record(
-        r.RunOpened(
-            run_id=run.stream.run_id,
-            call_id=call_id,
-            main_agent=plan.main_agent,
-            given_rounds=given,
-            **_terms(plan),
-        )
-    )
+    terms: dict[str, Any] = _terms(plan) | {"dialect": plan.dialect, "main_agent": plan.main_agent}
+    run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, given_rounds=given, **terms))
     if conversation.settings.facts and (plan.messages or history.inbox or history.facts is None):
         conversation.note_facts(conversation.settings.facts())
     if form:  # not in the instructions, which stay the same from run to run

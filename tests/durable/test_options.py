@@ -317,7 +317,7 @@ _TASK = call("task", **{"agent-type": "worker", "prompt": "job"})
         (agent("job", "worker"), {}, {"dialect": "task"}, "the dialect 'agent'"),
         ("unused", led_by(_lead), {"dialect": "task"}, "the dialect 'agent'"),
         (_TASK, {"dialect": "task"}, {"dialect": "agent"}, "the dialect 'task'"),
-        (_TASK, {"dialect": "task", "background": True}, {"background": False}, "background work"),
+        (_TASK, {"dialect": "task", "background": True}, {"background": False}, "in the background"),
     ],
     ids=["confined", "coded", "not coded", "agent", "agent in code", "task", "background"],
 )

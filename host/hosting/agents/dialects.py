@@ -168,10 +168,8 @@ class Dialect(PoolTools):
             if run:
                 run.record(SubagentTold(agent_id=agent_id, call_id=call_id))
             return ToolResult(call_id, wording.DELIVERED.format(agent_id))
-        if (
-            caller.rules.judge(ToolCall("", AGENT, json.dumps({"subagent_type": role.name}))).verdict
-            == "deny"
-        ):
+        as_a_start = ToolCall(call_id, AGENT, json.dumps({"subagent_type": role.name}))
+        if caller.rules.judge(as_a_start).verdict == "deny":
             raise BadCall(denied_by_rule(f"the agent type {role.name}"))
         child = caller.transcript.history.children.get(agent_id) or child
         generation = 1 + max(child.generation, current.generation if current else 0)

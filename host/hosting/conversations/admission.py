@@ -6,12 +6,10 @@ from collections.abc import Callable
 from contextvars import Context
 
 from retinue.hosting.agents.node import AgentNode
-from retinue.hosting.agents.roster import Role
-from retinue.hosting.agents.tree import Setup
 from retinue.hosting.small.wording import BACKGROUND
 from retinue.protocol import Log
 from retinue.protocol import records as r
-from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW, TASK
+from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW
 from retinue.runs.cancel_scope import BLOCKED, Stop
 from retinue.transcript.history import History
 from retinue.transcript.waiting import at_work
@@ -103,28 +101,16 @@ def _lacking_type(stored: r.AnswerType | None, has_output: bool) -> list[str]:
     return ["the type of its answer, as output"] if stored and stored.validates and not has_output else []
 
 
-def _lacking_main_agent(history: History, main: Role) -> list[str]:
-    """A run goes on only as the type that it began as, which may have had code, or fewer tools."""
-    if history.open_run is None:
-        return []
-    if began_as := history.open_run.opened.main_agent:
-        return [] if began_as == main.name else [f"the main agent {began_as!r}"]
-    return ["a main agent that is a model"] if main.code else []
-
-
-def _lacking_to_delegate(histories: list[History], setup: Setup) -> list[str]:
-    """Lists what the host's own children need in order to be heard."""
-    lacking = set()
-    for history in histories:
-        for call in history.open_calls():
-            child = history.children.by_key.get(call.child or "")
-            dialect = "task" if call.call.name == TASK else "agent"
-            if child and child.terms and dialect != setup.dialect:
-                lacking.add(f"the dialect {dialect!r}")
-        for child in () if setup.uses_bus else history.children.unsettled():
-            if child.terms and child.order and child.order.background:
-                lacking.add("background work")
-    return sorted(lacking)
+def _lacking_to_be_root(opened: r.RunOpened, root: AgentNode) -> list[str]:
+    """A run goes on as it began, or it could lose its children's answers, its code or its tools' limits."""
+    lacking = []
+    if opened.dialect not in (None, root.tree.setup.whole_dialect):
+        lacking.append(f"the dialect {opened.dialect!r}")
+    if opened.main_agent not in (None, root.role.name):
+        lacking.append(f"the main agent {opened.main_agent!r}")
+    elif opened.main_agent is None and root.role.code:
+        lacking.append("a main agent that is a model")
+    return lacking
 
 
 async def _lacking_to_go_on(root: AgentNode, has_output: bool) -> list[str]:
@@ -132,7 +118,7 @@ async def _lacking_to_go_on(root: AgentNode, has_output: bool) -> list[str]:
     history, roster = root.transcript.history, root.tree.setup.roster
     lacking = _lacking_type(unfinished_output(history), has_output)
     histories = [own.history for _, own in at_work(root.transcript)]
-    lacking += _lacking_main_agent(history, root.role) + _lacking_to_delegate(histories, root.tree.setup)
+    lacking += _lacking_to_be_root(history.open_run.opened, root) if history.open_run else []
     kinds = {
         child.terms.agent_type
         for each in histories

@@ -75,10 +75,13 @@ def generated(seed: int) -> Simulation[None]:
 class GeneratedScenario(Improviser):
     async def play(self) -> None:
         self._meddlers: list[asyncio.Task[None]] = []
+        self._is_finishing = False
         if self.happens("shutdown", 1):
             self._meddle("the system is left", self.system.__aexit__)
         await self._converse()
-        await asyncio.gather(*self._meddlers)
+        for meddler in self._meddlers:  # a slow spawn may add to them meanwhile
+            await meddler
+        self._is_finishing = True
         await self.finish()
 
     async def _converse(self) -> None:
@@ -104,7 +107,8 @@ class GeneratedScenario(Improviser):
                 with contextlib.suppress(SystemFailure, TranscriptError):  # a bus stores what it is given
                     await done
 
-        self._meddlers.append(asyncio.create_task(meddle()))
+        if not self._is_finishing:  # it could act after the last checks have cleared up
+            self._meddlers.append(asyncio.create_task(meddle()))
 
     def _budget(self) -> Budget | None:
         if not self.happens("budget runs out", 0.6):
