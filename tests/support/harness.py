@@ -14,7 +14,8 @@ from retinue import AgentLoop, AgentType, Child, Run, Subagents, System
 from retinue.protocol import Subagent, ToolCall
 from retinue.testing import Scripted
 
-SEEDS = (0, 1, 2)
+# `make test` runs the first, and `make test-sweeps` the others.
+SEEDS = (0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in (1, 2)))
 TYPES = (AgentType("worker", "Does a job."), AgentType("reviewer", "Reviews a diff."))
 _call_numbers = itertools.count(1)
 
