@@ -221,6 +221,7 @@ async def test_no_other_way_of_making_a_file_gets_round_that(root, command):
 
 @paths
 async def test_a_path_that_changes_while_it_is_checked_is_not_written(root):
+    """It tries until it has met both names, since the two threads may keep step for a while."""
     code = """
         import ctypes, os, threading
         name, libc = ctypes.create_string_buffer(b"_envrc"), ctypes.CDLL(None)
@@ -228,10 +229,10 @@ async def test_a_path_that_changes_while_it_is_checked_is_not_written(root):
             while True:
                 name[0] = b"." if name[0] == b"_" else b"_"
         threading.Thread(target=flip, daemon=True).start()
-        results = set()
-        for _ in range(60):
-            results.add(libc.open(name, os.O_CREAT | os.O_WRONLY, 0o644) < 0)
-        print(len(results))
+        refused = []
+        while len(refused) < 60 or (len(set(refused)) < 2 and len(refused) < 3000):
+            refused.append(libc.open(name, os.O_CREAT | os.O_WRONLY, 0o644) < 0)
+        print(len(set(refused)))
     """
     put(root, {"flip.py": textwrap.dedent(code)})
     assert await succeeds(Workspace(root), "bash", command=f"{PYTHON} flip.py") == "2"
