@@ -233,6 +233,22 @@ async def test_a_run_that_has_slept_gives_no_event_that_is_only_for_stored_strea
     assert "tool-ended" in seen and "replied" not in seen
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+@virtual_time
+async def test_a_run_that_sleeps_still_knows_its_conversation_and_its_spend(system, key):
+    model = Model(paid(call("pay"), 100), paid("Done.", 10))
+    async with Replicas(system, model, **Shop().options) as replicas:
+        chat = (await replicas.host()).conversation(id="c", owner="ada", deps="database")
+        run = chat.send("go", key=key)
+        await asyncio.sleep(5)
+        assert not replicas.is_held()
+        assert (run.conversation_id, run.owner, run.deps) == ("c", "ada", "database")
+        assert run.spent.total_tokens == 100
+        await chat.answer((await chat.prompts())[0].id, "once")
+        await run.result
+        assert (run.conversation_id, run.owner, run.spent.total_tokens) == ("c", "ada", 110)
+
+
 @pytest.mark.parametrize("stored", [True, False], ids=["run by an operator", "with no store"])
 @virtual_time
 async def test_a_tool_learns_the_owner_of_its_conversation(system, stored):

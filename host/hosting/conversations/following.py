@@ -1,12 +1,11 @@
-"""A `Run` that outlasts the process's hold on its conversation.
+"""Following a run beyond the process's hold on its conversation.
 
-It is told by the run itself while that works here. Once the run is asleep or on another host, it is told
-by the conversation's stored events.
+A follower is told by the run itself while that works here. Once the run is asleep or on another host, it is
+told by the conversation's stored events.
 """
 
 import asyncio
 import contextlib
-import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any, Protocol
@@ -21,18 +20,16 @@ from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
 from retinue.hosting.conversations.recording import innermost, place_of_message
 from retinue.hosting.conversations.stored import StoredConversation
-from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent
+from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult, RunStarted, Spent, Usage
 from retinue.protocol import records as r
-from retinue.protocol.limits import check_prompt
 from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.cancel_scope import MOVED, SUSPENDED
 from retinue.runs.core import RunCore
 from retinue.runs.results import NO_PROMPT, terminal_of
-from retinue.runs.run import Run
 from retinue.runs.stream import Stream
 from retinue.stores.base import EVENTS, Store, StoreUnreachable, TranscriptError
-from retinue.system.future import Future, Promise, call_on
+from retinue.system.future import Promise, call_on
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
@@ -47,6 +44,7 @@ class Followed(Protocol):
     """This is what a `Follower` needs of its `Conversation`."""
 
     id: str
+    given: Given
     store: Store | None
     stored: StoredConversation
     audience: Audience
@@ -71,7 +69,7 @@ class Follower:
         answer_format: AnswerFormat | None,
         receipt: Receipt | None,
     ) -> None:
-        self._conversation, self.loop = conversation, loop
+        self.conversation, self.loop = conversation, loop
         self._message_id, self._format, self._receipt = message_id, answer_format, receipt
         self.result: Promise[RunResult] = Promise(loop)
         self.drained: Promise[None] = Promise(loop)
@@ -80,6 +78,7 @@ class Follower:
         self.began_here = self.is_awaited = self._is_dropped = False
         self.task: asyncio.Task[None] | None = None
         self._began, self._after = loop.time(), 0
+        self.spent_so_far: Spent | None = None  # by the events that it has seen
         self._spent_before: Spent | None = None  # what the suspends that it passed over reported
 
     def watch(self, run: RunCore) -> None:
@@ -106,7 +105,7 @@ class Follower:
         if after is None:
             self.stream.run_id = ""
         if self.is_awaited or not self._is_dropped:
-            self._conversation.followers[self] = None
+            self.conversation.followers[self] = None
             self.task = self.loop.create_task(self._follow(after), context=Context())
             self.task.add_done_callback(self._let_go)
 
@@ -131,7 +130,7 @@ class Follower:
 
     async def end_if_erased(self) -> None:
         """Ends if its unread message has gone. Once a run has read that, the events show an erasure."""
-        store, id, message = self._conversation.store, self._conversation.id, self._message_id
+        store, id, message = self.conversation.store, self.conversation.id, self._message_id
         if not (store and message and self.is_stored) or self.stream.run_id:
             return
 
@@ -154,8 +153,8 @@ class Follower:
 
     def _let_go(self, _: object) -> None:
         self._end(RunResult("cancelled", reason=SUSPENDED))
-        self._conversation.followers.pop(self, None)
-        self._conversation.reconsider()
+        self.conversation.followers.pop(self, None)
+        self.conversation.reconsider()
 
     async def _follow(self, after: int | None) -> None:
         self._after = after or 0
@@ -176,7 +175,7 @@ class Follower:
 
     def _find_place(self) -> tuple[int, History]:
         """Finds the cursor to read from. It blocks, and reads the last event first, so as to miss none."""
-        store, id = self._conversation.store, self._conversation.id
+        store, id = self.conversation.store, self.conversation.id
         assert store is not None
         last = last_number(store.read_back(id, EVENTS), id)
         mail = [] if self._message_id else store.mail(id)
@@ -191,13 +190,13 @@ class Follower:
         return int(place) if place else last, history
 
     def _history(self) -> History:
-        stored = self._conversation.stored
+        stored = self.conversation.stored
         history = snapshot(stored.logs, stored.id, with_children=False).history
         stored.check_owner()  # afterwards, or another owner could make the conversation in between
         return history
 
     async def _read(self) -> None:
-        async with contextlib.aclosing(self._conversation.audience.read(self._after)) as events:
+        async with contextlib.aclosing(self.conversation.audience.read(self._after)) as events:
             while not self.result.done() and (event := await anext(events, None)):
                 await self._take(event)
                 self._after = int(str(event.cursor).partition(".")[0])
@@ -246,13 +245,15 @@ class Follower:
         self._end(form.check(result) if form else result)
 
     async def _format_of(self, schema: dict[str, Any]) -> AnswerFormat:
-        if (own := self._conversation.format_for(schema, Given())) is None:
+        if (own := self.conversation.format_for(schema, Given())) is None:
             with contextlib.suppress(Exception):  # the answer is still worth having, as plain data
-                own = self._conversation.format_for(schema, await self._conversation.prepare())
+                own = self.conversation.format_for(schema, await self.conversation.prepare())
         return own or AnswerFormat(schema, OUTPUT_RETRIES)
 
     def _publish(self, event: AnyEvent) -> None:
         self.stream.run_id = event.run_id
+        if type(inner := innermost(event)) is Usage:
+            self.spent_so_far = add_spent(self.spent_so_far, inner.spent)
         if type(event) is RunStarted:
             self.stream.begin()
         else:
@@ -274,74 +275,22 @@ class Follower:
         elif self.result.done():
             pass
         elif self.stream.run_id:
-            self._conversation.outbox.insist(r.RunCancelled(run_id=self.stream.run_id))
+            self.conversation.outbox.insist(r.RunCancelled(run_id=self.stream.run_id))
         else:  # this ends whichever run there is, so it must not arrive late
-            self._conversation.outbox.submit(r.RunCancelled())
+            self.conversation.outbox.submit(r.RunCancelled())
 
     def _post_cancel_if_unsaved(self, run: RunCore) -> None:
         """Another host goes on with a run whose end has not reached the store."""
         if (writer := run.transcript.writer) and not writer.is_saved:
-            self._conversation.outbox.insist(r.RunCancelled(run_id=run.stream.run_id))
+            self.conversation.outbox.insist(r.RunCancelled(run_id=run.stream.run_id))
 
     def steer(self, text: str) -> None:
-        self._conversation.outbox.insist(r.Posted(id=world_of(self.loop).new_id("message"), text=text))
+        self.conversation.outbox.insist(r.Posted(id=world_of(self.loop).new_id("message"), text=text))
 
     def working_here(self) -> RunCore | None:
-        live = self._conversation.live
+        live = self.conversation.live
         return self.local or (live if live and live.stream.run_id == self.stream.run_id else None)
 
 
 def _has_moved(run: RunCore) -> bool:
     return run.cancel_scope.cause is not None and run.cancel_scope.cause.reason == MOVED
-
-
-class FollowedRun(Run):
-    """The `Run` of a `Follower`. It has a `session` and a `bus` only while the run works here."""
-
-    __slots__ = ("_away", "_defer", "_follower")
-
-    def __init__(self, follower: Follower, away: Callable[[], RunCore], defer: Callable[..., Any]) -> None:
-        self._follower, self._away, self._defer = follower, away, defer
-        if run := follower.local:
-            run.handle = weakref.ref(self)
-            run.pin(self)
-
-    def __del__(self) -> None:
-        # A `weakref.finalize` would hold the whole host, and so this run too if the host's tools refer to it.
-        self._defer(self._follower.drop)
-
-    @property
-    def _core(self) -> RunCore:  # type: ignore[override]
-        return self._follower.working_here() or self._away()
-
-    def _awaited(self) -> Follower:
-        self._follower.is_awaited = True
-        return self._follower
-
-    def _source(self) -> tuple[asyncio.AbstractEventLoop, Stream]:
-        return self._follower.loop, self._awaited().stream
-
-    @property
-    def id(self) -> str:
-        return (self._follower.local or self._follower).stream.run_id
-
-    @property
-    def result(self) -> Future[RunResult]:
-        return self._awaited().result
-
-    @property
-    def drained(self) -> Future[None]:
-        return self._awaited().drained
-
-    def steer(self, message: str) -> bool:
-        if self._follower.local:
-            return super().steer(message)
-        check_prompt(message, "a steering message")
-        return not self._follower.result.done() and call_on(
-            self._follower.loop, self._follower.steer, message
-        )
-
-    def cancel(self) -> None:
-        if local := self._follower.local:
-            local.cancel_scope.stop()
-        call_on(self._follower.loop, self._follower.cancel)

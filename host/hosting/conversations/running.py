@@ -2,7 +2,8 @@
 
 from retinue.agent_loop.opening import Plan
 from retinue.hosting.conversations.conversation import Conversation
-from retinue.hosting.conversations.following import FollowedRun, Follower, Receipt
+from retinue.hosting.conversations.followed_run import FollowedRun
+from retinue.hosting.conversations.following import Follower, Receipt
 from retinue.hosting.conversations.recording import KEYED
 from retinue.hosting.conversations.runner import STILL_RUNNING
 from retinue.protocol import records as r
