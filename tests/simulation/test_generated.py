@@ -127,3 +127,14 @@ def test_the_checker_does_not_take_a_guessed_id_for_one_that_the_model_was_told(
     steps = [str(each) for each in core_of(simulation.trace)]
     assert any("no agent with the id 'worker-2'" in step for step in steps)
     assert any("Admitted(" in step and "worker-2" in step for step in steps)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [8005503, 8026630, 12321626],
+    ids=["a late meddler", "a meddler after the last check", "a slot that crosses its scope's purge"],
+)
+def test_a_rare_ordering_raises_no_false_alarm(seed):
+    simulation = generated(seed)
+    simulation.run()
+    assert simulation.core.wound_down

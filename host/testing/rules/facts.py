@@ -21,6 +21,7 @@ class ScopeFacts:
     parent: "ChildFacts | None"
     stopped: bool = False
     failed: bool = False
+    kept: tuple[int, ...] = ()  # the children that the host still had when it failed
     unended: dict[int, "ChildFacts"] = field(default_factory=dict)
     open_batches: dict[int, "BatchFacts"] = field(default_factory=dict)
     open_questions: dict[int, "QuestionFacts"] = field(default_factory=dict)
@@ -153,7 +154,7 @@ class Facts:
             case m.Stop() | m.CloseScope():
                 scope.stopped = True
             case m.Purge():
-                scope.failed = True
+                scope.failed, scope.kept = True, message.working
                 slots = self.slots[scope.pool.id]
                 idle = slots.difference(message.working)  # the rest keep their slots until they have drained
                 slots -= {child for child in idle if self.children[child].scope is scope}
@@ -177,7 +178,7 @@ class Facts:
                     slots.add(message.child)
             case m.Dequeued():
                 child.queued = False
-                if not (scope.failed or child.end):
+                if not child.end and (not scope.failed or message.child in scope.kept):
                     slots.add(message.child)
             case m.StopChild() | m.StopSignal():
                 child.told_to_stop = True
