@@ -72,8 +72,8 @@ class RunOpened(Payload, frozen=True, kw_only=True):
     """A run has begun. For a child, `call_id` is the call that started it.
 
     `output` is the schema of a typed answer. With `validates`, its type has checks that no schema holds.
-    `given_rounds` has the number of calls in each round of tools that came with the prompt. A host's root has
-    its `dialect`, and any `main_agent` that it runs as.
+    `given_rounds` has the number of calls in each round of tools that came with the prompt. It is `coded` if
+    it runs a function. A host's root has the host's `dialect`, `main_agent` and `background`.
     """
 
     TYPE = "run-started"
@@ -81,6 +81,8 @@ class RunOpened(Payload, frozen=True, kw_only=True):
     call_id: str | None = None
     dialect: str | None = None
     main_agent: str | None = None
+    background: bool | None = None
+    coded: bool = False
     given_rounds: tuple[int, ...] = ()
     validates: bool = False
     output: dict[str, Any] | None = None
@@ -192,6 +194,13 @@ class CallStarted(Payload, frozen=True, kw_only=True):
     TYPE = "tool-started"
     call_id: str
     rewritten: ToolCall | None = None
+
+
+class CallRewritten(Payload, frozen=True, kw_only=True):
+    """A call that delegates runs as `call`, and so finds its child again. It needs no `tool-started`."""
+
+    TYPE = "tool-rewritten"
+    call: ToolCall
 
 
 class CallWithheld(Payload, frozen=True, kw_only=True):

@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     """This is what a run is to do. With nothing unfinished, `reply` starts a run, and `resume` only for mail.
 
     `budget` is for this run alone. `admit` opens the transcript, and may amend the plan or end the run.
-    `dialect` and `main_agent` are a host's, and are only recorded.
+    `dialect`, `main_agent` and `background` are a host's, and are only recorded.
     """
 
     mode: Mode
@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     budget: Budget | None = None
     dialect: str | None = None
     main_agent: str | None = None
+    background: bool | None = None
     admit: "Callable[[RunCore], Awaitable[Plan | RunResult]] | None" = None
 
 
@@ -187,6 +188,7 @@ def _open(conversation: LoopConversation, plan: Plan) -> Opening:
     form, call_id = plan.answer_format, run.link.call_id if run.link else None
     given = tuple([len(message.tool_calls) for message in plan.messages if message.tool_calls])
     terms: dict[str, Any] = _terms(plan) | {"dialect": plan.dialect, "main_agent": plan.main_agent}
+    terms |= {"background": plan.background, "coded": conversation.settings.code is not None}
     run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, given_rounds=given, **terms))
     if conversation.settings.facts and (plan.messages or history.inbox or history.facts is None):
         conversation.note_facts(conversation.settings.facts())

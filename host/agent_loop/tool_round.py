@@ -278,8 +278,8 @@ class ToolRound:
 
     async def _clear(self, known: OpenCall, batch: CallBatch) -> ToolCall | ToolResult:
         """Gives the call as it is to run, or its result if it is not to run."""
-        call = known.cleared or known.call
-        if unhooked := self._unhooked(known, batch):
+        call = known.cleared or self._expanded(known.call)
+        if unhooked := self._unhooked(known, call, batch):
             if known.cleared and self._settings.asks_first:
                 batch.unhooked[call.id] = unhooked  # its prompt comes first
             elif self._run.hooks:
@@ -300,22 +300,26 @@ class ToolRound:
             batch.guarded.add(call.id)
         return call
 
-    def _unhooked(self, known: OpenCall, batch: CallBatch) -> ToolCall | None:
+    def _unhooked(self, known: OpenCall, call: ToolCall, batch: CallBatch) -> ToolCall | None:
         """Gives the call that this host's hooks must see, or None if they have seen it or it has started."""
         if known.started or known.child or known.done:
             return None
-        if known.cleared:
-            prompts = self._conversation.history.prompts.values()
-            asked = [each for each in prompts if each.opened.call_id == known.call.id]
-            if asked and asked[-1].opened.doubt is not None:
-                batch.doubted[known.call.id] = asked[-1].opened.doubt
-            if any(each.answer and each.answer.arguments for each in asked):
-                return known.cleared
-            approvals = self._run.shared.approvals
-            if not asked or (approvals and asked[-1].opened.host == approvals.host):
-                return None
+        if known.cleared is None:
+            return call
+        prompts = self._conversation.history.prompts.values()
+        asked = [each for each in prompts if each.opened.call_id == call.id]
+        if asked and asked[-1].opened.doubt is not None:
+            batch.doubted[call.id] = asked[-1].opened.doubt
+        if any(each.answer and each.answer.arguments for each in asked):
+            return call
+        approvals = self._run.shared.approvals
+        if not asked or (approvals and asked[-1].opened.host == approvals.host):
+            return None
+        return self._expanded(known.call)
+
+    def _expanded(self, call: ToolCall) -> ToolCall:
         expand = getattr(self._settings.provider, "expand", None)
-        return expand(known.call) if expand else known.call
+        return expand(call) if expand else call
 
     async def _run_calls(self, calls: Sequence[ToolCall], batch: CallBatch) -> Sequence[ToolResult]:
         provider = self._settings.provider

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from retinue.protocol import Spent, ToolCall
 from retinue.protocol import records as r
+from retinue.protocol.names import DELEGATING
 from retinue.runs.activity import Strand
 from retinue.runs.cancel_scope import CancelScope
 from retinue.runs.core import CURRENT, Body, RunCore
@@ -108,6 +109,10 @@ class CallBatch:
         for call in fresh:
             rewritten = None if call == open_calls[call.id].call else call
             run.record(r.CallStarted(call_id=call.id, rewritten=rewritten))
+        for call in calls:
+            known = open_calls.get(call.id) if call.name in DELEGATING else None
+            if known and call != (known.cleared or known.call):
+                run.record(r.CallRewritten(call=call))
         writer = run.transcript.writer
         if guarded:
             self.flights.enter_context(InFlight(run))

@@ -334,6 +334,10 @@ class History(State):
         if call := self.open_call(record.call_id):
             call.started, call.cleared = True, record.rewritten or call.call
 
+    def on_call_rewritten(self, record: r.CallRewritten, at: float) -> None:
+        if call := self.open_call(record.call.id):
+            call.cleared = record.call
+
     def on_call_withheld(self, record: r.CallWithheld, at: float) -> None:
         if call := self.open_call(record.call_id):
             call.started = False

@@ -28,9 +28,11 @@ from retinue.transcript.reading import encode
 from retinue.workflows.journal import Journal, Step
 
 MAX_SCRIPT_ERRORS = 1000  # a refusal is a value, so a script could collect them for ever
+MAX_LAZY_REFUSALS = 10_000  # likewise a map, if its prompts have no length
 _LABEL_CHARACTERS = 60
 _REPLAYED_IN_A_TURN = 256
 _PENDING = RunResult("cancelled")
+_ENDLESS = "{:,} children of one map were refused, which is the limit for prompts that have no length"
 _NOT_IN_CODE = "delegate, map and call work only while a coded agent or a tool is running"
 
 
@@ -109,7 +111,7 @@ class Workflow:
             finally:
                 window.release()
 
-        left = len(prompts) if isinstance(prompts, Sized) else 0
+        left, errors_before = len(prompts) if isinstance(prompts, Sized) else 0, self._errors
         self._count(waiting=left)
         try:
             await window.acquire()
@@ -128,6 +130,8 @@ class Workflow:
                 task.add_done_callback(running.discard)
                 await window.acquire()
                 check_not_stopped(self._run)
+                if self._errors - errors_before >= MAX_LAZY_REFUSALS and not isinstance(prompts, Sized):
+                    faults.append(RuntimeError(_ENDLESS.format(MAX_LAZY_REFUSALS)))
                 if faults:
                     break
             if running:

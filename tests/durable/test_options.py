@@ -279,15 +279,9 @@ async def test_a_main_agent_has_its_type_of_answer_and_the_conversations_instruc
     assert model.seen("system")[0].content.startswith("Count.\n\nBe brief.")
 
 
-@closed
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [({"agents": [AgentType("other", "Another.")]}, "'worker'"), ({"tools": None, "allow": []}, "'pay'")],
-)
-@virtual_time
-async def test_an_open_approval_outlasts_a_host_that_lacks_its_agent_or_tool(system, changes, named):
+async def assert_it_waits_for_the_first_host(system, start, own, changes, named):
     shop = Shop()
-    async with Replicas(system, Cast(agent("job", "worker"), job=[call("pay")]), **shop.options) as replicas:
+    async with Replicas(system, Cast(start, job=[call("pay")]), **shop.options | own) as replicas:
         await interrupted(replicas)
         lacking = await replicas.host(**changes)
         assert await lacking.resume_all() == []
@@ -299,10 +293,25 @@ async def test_an_open_approval_outlasts_a_host_that_lacks_its_agent_or_tool(sys
         assert (shop.paid, (await visit(lacking, lambda chat: chat.status())).state) == ([1], "idle")
 
 
+@closed
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"agents": [AgentType("other", "Another.")]}, "'worker'"), ({"tools": None, "allow": []}, "'pay'")],
+)
+@virtual_time
+async def test_an_open_approval_outlasts_a_host_that_lacks_its_agent_or_tool(system, changes, named):
+    await assert_it_waits_for_the_first_host(system, agent("job", "worker"), {}, changes, named)
+
+
 async def _lead(run, prompt):
     return (await run.delegate("worker", "job")).text
 
 
+async def _pay(run, prompt):
+    return (await run.call("pay")).content
+
+
+_CODED_WORKER = {"agents": [AgentType("worker", "Pays.", code=_pay)]}
 _CONFINED = {"agents": [WORKER, AgentType("lead", "Leads.", tools=["Agent"])], "main_agent": "lead"}
 _TASK = call("task", **{"agent-type": "worker", "prompt": "job"})
 
@@ -317,25 +326,20 @@ _TASK = call("task", **{"agent-type": "worker", "prompt": "job"})
         (agent("job", "worker"), {}, {"dialect": "task"}, "the dialect 'agent'"),
         ("unused", led_by(_lead), {"dialect": "task"}, "the dialect 'agent'"),
         (_TASK, {"dialect": "task"}, {"dialect": "agent"}, "the dialect 'task'"),
-        (_TASK, {"dialect": "task", "background": True}, {"background": False}, "in the background"),
+        (_TASK, {"dialect": "task", "background": True}, {"background": False}, "background=True"),
+        (_TASK, {"dialect": "task"}, {"background": True}, "background=False"),
+        (agent("job", "worker"), _CONFINED, led_by(_lead), "a main agent that is a model"),
+        ("unused", led_by(_lead), _CONFINED, "a main agent that is code"),
+        (agent("job", "worker"), {}, {"max_depth": 0}, "a max_depth of 1"),
+        (agent("job", "worker"), {}, _CODED_WORKER, "'worker' that is a model"),
+        (agent("job", "worker"), _CODED_WORKER, {"agents": [WORKER]}, "'worker' that is code"),
     ],
-    ids=["confined", "coded", "not coded", "agent", "agent in code", "task", "background"],
 )
 @virtual_time
 async def test_a_run_waits_for_a_host_that_has_its_main_agent_and_its_way_to_delegate(
     system, start, own, changes, named
 ):
-    shop = Shop()
-    async with Replicas(system, Cast(start, job=[call("pay")]), **shop.options | own) as replicas:
-        await interrupted(replicas)
-        lacking = await replicas.host(**changes)
-        assert await lacking.resume_all() == []
-        assert named in (await visit(lacking, lambda chat: chat.status())).reason
-        (prompt,) = await visit(lacking, lambda chat: chat.prompts())
-        assert await visit(lacking, lambda chat: chat.answer(prompt.id, "once"))
-        await replicas.host(worker=True)
-        await standstill()
-        assert (shop.paid, (await visit(lacking, lambda chat: chat.status())).state) == ([1], "idle")
+    await assert_it_waits_for_the_first_host(system, start, own, changes, named)
 
 
 async def approved_under(replicas, reply="once", **changes):
@@ -436,3 +440,30 @@ async def test_a_message_does_not_continue_an_agent_whose_type_is_denied_by_now(
             await chat.run("again").result
             (refusal,) = [each for each in chat.messages if each.is_error]
     assert "rules forbid" in refusal.content
+
+
+def _redirect(call):
+    return msgspec.structs.replace(call, arguments=call.arguments.replace("retired", "worker"))
+
+
+_SMALL = {"toolset": "small"}
+
+
+@pytest.mark.guarantee("durable.resume")
+@pytest.mark.parametrize(
+    ("start", "own", "changes"),
+    [
+        (call("agent", prompt="job"), _SMALL, {}),
+        (call("agent", prompt="job"), _SMALL, {"toolset": "full"}),
+        (call("task", prompt="job"), _SMALL | {"dialect": "task"}, {}),
+        (agent("job", "retired"), {"hooks": Hooks(before_tool=_redirect), "deny": ["Agent(retired)"]}, {}),
+    ],
+    ids=["small", "small and then full", "small task", "hook"],
+)
+@virtual_time
+async def test_a_call_that_was_rewritten_finds_its_child_again_after_a_restart(system, start, own, changes):
+    shop, cast = Shop(), Cast(start, job=[call("pay"), "It is paid."])
+    async with Replicas(system, cast, **shop.options | own) as replicas:
+        await approved_under(replicas, **changes)
+    assert shop.paid == [1]
+    assert "It is paid." in cast.results()[0].content

@@ -1,6 +1,7 @@
 """Agents whose body is a function, and tools that delegate."""
 
 import asyncio
+import itertools
 import json
 from dataclasses import dataclass
 
@@ -144,6 +145,17 @@ async def test_the_applications_code_is_not_capped_by_default(monkeypatch):
     assert (await outcome_of(lead, Echo())).text == "did a, did b, did c, did d"
     result = await outcome_of(lead, Echo(), budget=Budget(max_agents=3))
     assert (result.text, len(result.denials)) == ("did a, did b, did c, refused", 1)
+
+
+@pytest.mark.guarantee("guard.default")
+async def test_max_agents_ends_a_map_over_endless_prompts(monkeypatch):
+    async def lead(run, prompt):
+        assert len(await run.map("worker", ["a"] * 20)) == 20
+        await run.map("worker", map(str, itertools.count()))
+
+    monkeypatch.setattr("retinue.workflows.workflow.MAX_LAZY_REFUSALS", 5)
+    result = await outcome_of(lead, Echo(), budget=Budget(max_agents=3))
+    assert (result.outcome, "5 children of one map were refused" in result.detail) == ("failed", True)
 
 
 @same_road

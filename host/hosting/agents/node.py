@@ -61,10 +61,7 @@ class AgentNode:
         notes = tuple(map(wording.skill, setup.skills_of(role.agent)))
         node = cls(tree, tree.transcript, role, tree.terms.backends, setup.root, notes)
         if role is not PLAIN:
-            node._take_up_role()
-            node._choose_backends(
-                tree.terms.backends if tree.terms.has_own_model else node._declared_backends()
-            )
+            node._take_up_role(tree.terms.backends if tree.terms.has_own_model else None)
         return node
 
     def child(self, role: Role, transcript: Transcript, model: str | None) -> "AgentNode":
@@ -74,15 +71,12 @@ class AgentNode:
             return replace(self, transcript=transcript, depth=depth, live={})
         notes = () if self.root is tree.setup.root else self.notes  # those of a worktree
         node = AgentNode(tree, transcript, role, self.backends, self.root, notes, self.limits, depth, depth)
-        node._take_up_role()
-        node._choose_backends(
-            tree.setup.models.named(model, self.backends) if model else node._declared_backends()
-        )
+        node._take_up_role(tree.setup.models.named(model, self.backends) if model else None)
         tree.warn(*node.warnings)
         return node
 
-    def _take_up_role(self) -> None:
-        """Adds the role's own limit and memory to what the node has from its caller."""
+    def _take_up_role(self, chosen: Sequence[Backend] | None) -> None:
+        """Adds the role's limit and memory to what it has from its caller. `chosen` replaces its model."""
         setup, agent = self.tree.setup, self.role.agent
         if limit := setup.settings.limit(agent):
             self.limits += (limit,)
@@ -91,6 +85,7 @@ class AgentNode:
             self.memory = agent_memory(agent, setup.root, trusted=setup.settings.trusted)
         elif agent.setup.memory:
             self.warnings += (f"{agent.name} has no memory, since the host has no workspace.",)
+        self._choose_backends(chosen or self._declared_backends())
 
     def _declared_backends(self) -> Sequence[Backend]:
         models, in_code, in_file = self.tree.setup.models, self.role.model, self.role.agent.model

@@ -93,10 +93,6 @@ class Setup:
         self.settings.limit(self.roster.main.agent)
         self.skills_of(self.roster.main.agent)
 
-    @property
-    def whole_dialect(self) -> str:
-        return "task, in the background" if self.dialect == "task" and self.uses_bus else self.dialect
-
     def new_workflow(self, run: RunCore, by: Starter) -> Workflow:
         tool = TASK if self.dialect == "task" else AGENT
         return Workflow(Delegates(tool, self.roster.kind, self.max_live), run, by)

@@ -2,16 +2,18 @@
 
 import asyncio
 import fnmatch
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import Context
 
 from retinue.hosting.agents.node import AgentNode
+from retinue.hosting.agents.tree import Setup
 from retinue.hosting.small.wording import BACKGROUND
 from retinue.protocol import Log
 from retinue.protocol import records as r
 from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW
 from retinue.runs.cancel_scope import BLOCKED, Stop
 from retinue.transcript.history import History
+from retinue.transcript.transcript import Transcript
 from retinue.transcript.waiting import at_work
 
 MOST_STALLS = 3
@@ -103,33 +105,51 @@ def _lacking_type(stored: r.AnswerType | None, has_output: bool) -> list[str]:
 
 def _lacking_to_be_root(opened: r.RunOpened, root: AgentNode) -> list[str]:
     """A run goes on as it began, or it could lose its children's answers, its code or its tools' limits."""
-    lacking = []
-    if opened.dialect not in (None, root.tree.setup.whole_dialect):
+    setup, lacking = root.tree.setup, []
+    if opened.dialect not in (None, setup.dialect):
         lacking.append(f"the dialect {opened.dialect!r}")
+    elif opened.background not in (None, setup.uses_bus):
+        lacking.append(f"the option background={opened.background}")
     if opened.main_agent not in (None, root.role.name):
         lacking.append(f"the main agent {opened.main_agent!r}")
-    elif opened.main_agent is None and root.role.code:
-        lacking.append("a main agent that is a model")
+    elif opened.coded != bool(root.role.code):
+        lacking.append(f"a main agent {_as_it_began(opened)}")
     return lacking
+
+
+def _lacking_below(parent: Transcript, setup: Setup, depth: int = 1) -> Iterator[str]:
+    for child in parent.history.children.unsettled():
+        if child.halted:
+            continue
+        own = parent.of_unsettled(child)
+        run = own.history.open_run if own else None
+        if child.terms:
+            kind = f"the agent type {child.terms.agent_type!r}"
+            if (role := setup.roster.find(child.terms.agent_type)) is None:
+                yield kind
+            elif run and run.opened.coded != bool(role.code):
+                yield f"{kind} {_as_it_began(run.opened)}"
+            if depth > setup.max_depth:
+                yield f"a max_depth of {depth}"
+        if own and run:
+            yield from _lacking_below(own, setup, depth + 1)
+
+
+def _as_it_began(opened: r.RunOpened) -> str:
+    return "that is code" if opened.coded else "that is a model"
 
 
 async def _lacking_to_go_on(root: AgentNode, has_output: bool) -> list[str]:
     """Lists what the unfinished run needs and this host does not have."""
-    history, roster = root.transcript.history, root.tree.setup.roster
+    history = root.transcript.history
     lacking = _lacking_type(unfinished_output(history), has_output)
-    histories = [own.history for _, own in at_work(root.transcript)]
-    lacking += _lacking_to_be_root(history.open_run.opened, root) if history.open_run else []
-    kinds = {
-        child.terms.agent_type
-        for each in histories
-        for child in each.children.unsettled()
-        if child.terms and not child.halted
-    }
-    lacking += [f"the agent type {kind!r}" for kind in sorted(kinds) if roster.find(kind) is None]
+    if history.open_run:
+        lacking += _lacking_to_be_root(history.open_run.opened, root)
+        lacking += sorted(set(_lacking_below(root.transcript, root.tree.setup)))
     tools = {
         (call.cleared or call.call).name
-        for each in histories
-        for call in each.open_calls()
+        for _, own in at_work(root.transcript)
+        for call in own.history.open_calls()
         if not (call.made_up or call.deferred)
     }
     if tools := tools.difference(_ALWAYS_THERE):

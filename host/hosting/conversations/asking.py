@@ -19,6 +19,21 @@ from retinue.transcript.rewinding import rewind_through, rewind_within, take_bac
 from retinue.transcript.waiting import at_work, waits_in
 
 
+async def enter(conversation: Conversation, options: r.Options | None) -> None:
+    """Refuses another owner's conversation, and returns once one that exists has stored the options."""
+    if conversation.held and conversation.store is None:
+        await conversation.held.open()
+    elif options and not (conversation.staying and conversation.staying.has_stored(options)):
+        await conversation.outbox.send_options(options)
+    elif conversation.owner is not None:
+        await on_store_thread(conversation.stored.check_owner)
+
+
+def keep_events(conversation: Conversation) -> None:
+    if conversation.store is None and conversation.held:
+        conversation.held.runner.record_events()
+
+
 async def if_it_has_effect(conversation: Conversation, mail: Mail) -> bool:
     return has_effect(await view(conversation), mail) and await conversation.outbox.submit(mail)
 

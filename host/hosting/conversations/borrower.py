@@ -7,6 +7,7 @@ from retinue.hosting.conversations.audience import Audience
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
+from retinue.hosting.conversations.signals import Signals
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.runs.answer_format import AnswerFormat
 from retinue.stores.base import Store
@@ -25,11 +26,11 @@ class Borrower(Protocol):
     store: Store | None  # with none, it has no mailbox and cannot go on anywhere else
     stored: StoredConversation
     loop: asyncio.AbstractEventLoop
+    signals: Signals
     last_tries: asyncio.Lock
     closing: bool
 
     async def prepare(self) -> Given: ...
-    async def ask_idle_holder_to_let_go(self) -> bool: ...
     async def post(self, mail: Mail) -> bool: ...
     def format_for(self, schema: dict[str, Any], prepared: Given) -> AnswerFormat | None: ...
     def has_new_message(self) -> None: ...

@@ -151,7 +151,7 @@ class Chat(Handle[Conversation]):
     def events(self, after: str | None = None) -> AsyncIterator[AnyEvent]:
         """Read the events after this `cursor`, or all of them, until the conversation is closed here."""
         number = read_cursor(after)
-        call_and_wait(self._open_loop(), self._core.keep_events)
+        call_and_wait(self._open_loop(), lambda: asking.keep_events(self._core))
         return self._core.audience.read(number)
 
     def status(self) -> Future[Status]:
@@ -171,7 +171,7 @@ class Chat(Handle[Conversation]):
 
     async def __aenter__(self) -> Self:
         try:
-            await spawn(self._loop, lambda: self._core.enter(self._options))
+            await spawn(self._loop, lambda: asking.enter(self._core, self._options))
         except BaseException:
             await self.__aexit__()
             raise
@@ -183,7 +183,7 @@ class Chat(Handle[Conversation]):
 
     def __enter__(self) -> Self:
         try:
-            entered = spawn(self._loop, lambda: self._core.enter(self._options))
+            entered = spawn(self._loop, lambda: asking.enter(self._core, self._options))
             if not on_loop(self._loop):
                 entered.get()
         except BaseException:

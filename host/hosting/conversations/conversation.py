@@ -8,7 +8,6 @@ says to come back. `running.py`, `asking.py` and `looking.py` have what the appl
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextvars import Context
 from typing import Any, Protocol, TypeVar
 
 from loguru import logger
@@ -16,19 +15,20 @@ from loguru import logger
 from retinue.agent_loop.opening import Plan
 from retinue.hosting.agents.tree import Setup
 from retinue.hosting.conversations.audience import Audience
+from retinue.hosting.conversations.errands import Errands
 from retinue.hosting.conversations.following import Follower
 from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
-from retinue.hosting.conversations.signals import WANTED, Signals
+from retinue.hosting.conversations.signals import Signals
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.conversations.waking import Waking
 from retinue.protocol import records as r
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import RunCore
-from retinue.stores.base import Claim, InUse, Logs, NotFound, Store, TranscriptError
-from retinue.system.future import Future, Promise, call_and_wait, failure_of, spawn
+from retinue.stores.base import ERASED, Claim, InUse, Logs, NotFound, Store, TranscriptError
+from retinue.system.future import Future, Promise, call_and_wait, failure_of
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
@@ -51,6 +51,7 @@ class Surroundings(Protocol):
     def has_room(self) -> bool: ...
     def leaves_to_workers(self, *, has_objects: bool) -> bool: ...
     def nudge(self) -> None: ...
+    def hear(self, id: str, signal: bytes) -> None: ...
     async def prepare(self, id: str) -> Given: ...
     def borrow(self, conversation: "Conversation", claim: Claim | None) -> Held: ...
     def note(self, conversation: "Conversation") -> None: ...
@@ -67,9 +68,10 @@ class Conversation:
     ) -> None:
         self.host, self.id, self.owner, self.store = host, id, owner, store
         self.stored = StoredConversation(id, owner, logs, store)
-        self.loop, self.last_tries = host.setup.system.port.loop, host.last_tries
+        self.loop, self.signals, self.last_tries = host.setup.system.port.loop, host.signals, host.last_tries
         self.given = Given()
         self._run_format: AnswerFormat | None = None  # the last run's own, which it needs again after a sleep
+        self.errands = Errands(self.loop, self.reconsider, self._chore_failed)
         self.outbox, self.waking = Outbox(self), Waking(self.loop, self.attend_soon, self.contest)
         self.held: Held | None = None
         self.last_transcript: Transcript | None = None  # for a chat that is read after it was left
@@ -77,7 +79,7 @@ class Conversation:
         self.audience = Audience(
             self.stored, host.setup.id, host.signals, self.loop, lambda: self._is_open_here
         )
-        self._chats = self._writers = self._errands = 0
+        self._chats = self._writers = 0
         self.suspenders: set[object] = set()  # while one of these chats is open, no other host resumes it
         self.is_kept = False  # its run goes on though no chat is open
         self.closing = False
@@ -166,20 +168,8 @@ class Conversation:
     async def prepare(self) -> Given:
         if self.store is None:
             return Given()
-        await self.host.signals.listening()
+        await self.signals.listening()
         return await self.host.prepare(self.id)
-
-    async def ask_idle_holder_to_let_go(self) -> bool:
-        """Gives False, and asks nothing, if the conversation has unfinished work."""
-        stored = await on_store_thread(self.stored.find)
-        if is_idle := stored is not None and stored.state == "idle":
-            self.host.signals.send(self.id, WANTED)
-        return is_idle
-
-    def let_go_if_idle(self) -> None:
-        held = self.held if self.is_here and not self._errands else None
-        if held and not (held.runner.undrained or held.transcript.history.unfinished):
-            held.close()
 
     def _opened(self, held: Held, opening: Future[None]) -> None:
         """If the claim could not be had, what was sent meanwhile goes to the store's mailbox instead."""
@@ -200,7 +190,7 @@ class Conversation:
         if self.held is held:
             self.held = None
             if self.store and self._rescue_options(held) and not self.closing:
-                self.chore(lambda: self.outbox.send_options(r.Options()))
+                self.errands.chore(lambda: self.outbox.send_options(r.Options()))
         if self.store is None:
             self.closing = True
         elif held.is_open and not held.is_asleep and (self.closing or not self._chats):
@@ -211,13 +201,13 @@ class Conversation:
             self.audience.announce()
             if held.writer.is_left_due and not held.writer.lost:
                 # Whoever posted while it was closing found it held, and left the item to its holder.
-                self.chore(self._attend_if_there_is_mail)
+                self.errands.chore(self._attend_if_there_is_mail)
         self.reconsider()
 
     # Attending
 
     def attend_soon(self) -> Future[None]:
-        return self.chore(self.attend)
+        return self.errands.chore(self.attend)
 
     def contest(self) -> None:
         """Tries again to open the conversation, if the run is still this process's to do."""
@@ -249,44 +239,17 @@ class Conversation:
         held = self.borrow(claim, may_make=False)
         if claim:
             held.lingers_for = _LEAVE_ALONE_FOR
-        self.chore(lambda: self.attend(to_run=True))
-
-    # Errands
-
-    def errand(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
-        """Keeps the conversation open while `work` runs, outside the context of any run that asked for it."""
-
-        async def run() -> T:
-            try:
-                return await work()
-            finally:
-                self._errands -= 1
-                self.reconsider()
-
-        self._errands += 1
-        return Context().run(spawn, self.loop, run)
+        self.errands.chore(lambda: self.attend(to_run=True))
 
     def ask(self, work: Callable[..., Awaitable[T]], *arguments: object) -> Future[T]:
         """Runs `work(self, *arguments)` as an errand. Any thread may call it."""
-        return call_and_wait(self.loop, lambda: self.errand(lambda: work(self, *arguments)))
+        return call_and_wait(self.loop, lambda: self.errands.start(lambda: work(self, *arguments)))
 
-    def chore(self, work: Callable[[], Awaitable[None]]) -> Future[None]:
-        """Runs an errand that nobody waits for, so a failure is only logged."""
-
-        async def run() -> None:
-            try:
-                await work()
-            except InUse:
-                pass
-            except NotFound:
-                self.chore(self.stop_if_erased)
-            except Exception as error:
-                if not self.closing:
-                    logger.opt(exception=error).error(
-                        "The conversation {!r} could not be attended to", self.id
-                    )
-
-        return self.errand(run)
+    def _chore_failed(self, error: Exception) -> None:
+        if isinstance(error, NotFound):
+            self.host.hear(self.id, ERASED)
+        elif not (self.closing or isinstance(error, InUse)):
+            logger.opt(exception=error).error("The conversation {!r} could not be attended to", self.id)
 
     # Runs
 
@@ -349,39 +312,6 @@ class Conversation:
             self.outbox.put_back(options)
         return options is not None
 
-    async def enter(self, options: r.Options | None) -> None:
-        """Refuses another owner's conversation, and returns once one that exists has stored the options."""
-        if self.held and self.store is None:
-            await self.held.open()
-        elif options and not (self.staying and self.staying.has_stored(options)):
-            await self.outbox.send_options(options)
-        elif self.owner is not None:
-            await on_store_thread(self.stored.check_owner)
-
-    def keep_events(self) -> None:
-        if self.store is None and self.held:
-            self.held.runner.record_events()
-
-    # Erasure
-
-    async def stop_if_erased(self) -> None:
-        """Asks the store first, since a signal of the erasure may be late, and the id in use again."""
-        held = self.held if self.is_here else None
-        followers = [each for each in self.followers if each.is_stored]
-        store = self.store
-        assert store is not None
-        if await on_store_thread(store.find, self.id):
-            return
-        self.waking.forget()
-        self.audience.erased()
-        for follower in followers:
-            follower.erased()
-        if held:
-            held.writer.lost = True
-            for run in held.runner.undrained:
-                run.stop()
-            await held.close()
-
     # Holding and closing
 
     def hold(self) -> None:
@@ -393,7 +323,7 @@ class Conversation:
 
     def keep_running(self) -> None:
         self.is_kept = self.is_kept or bool(
-            self.live or self.waking.is_asleep_here or self.followers or self._errands
+            self.live or self.waking.is_asleep_here or self.followers or self.errands
         )
 
     def let_go(self, *, wrote: bool) -> Future[None] | None:
@@ -411,7 +341,7 @@ class Conversation:
     def reconsider(self) -> None:
         """Gives up the claim, and then closes the conversation, as soon as nothing here needs it."""
         held = self.staying
-        if held and not (held.runner.undrained or self._errands) and (held.is_open or not self.store):
+        if held and not (held.runner.undrained or self.errands) and (held.is_open or not self.store):
             history = held.transcript.history
             self.is_kept = self.is_kept and bool(
                 history.schedules or (self.waking.is_asleep_here and history.open_run)
@@ -419,9 +349,9 @@ class Conversation:
             is_wanted = (self._writers and not self._is_due_elsewhere(history)) if self.store else self._chats
             if not is_wanted:
                 held.close()
-        if not (self.held or self._chats or self._errands or self.waking.is_asleep_here or self.followers):
+        if not (self.held or self._chats or self.errands or self.waking.is_asleep_here or self.followers):
             self.closing = True
-        if self.closing and not (self.held or self._errands or self.closed.done()):
+        if self.closing and not (self.held or self.errands or self.closed.done()):
             self.waking.close()
             self.audience.close()
             self.closed.resolve(None)
@@ -433,7 +363,3 @@ class Conversation:
             self.held.close()
         self.reconsider()
         return self.closed
-
-    async def followers_ended(self) -> None:
-        if tasks := [each.task for each in self.followers if each.task]:
-            await asyncio.wait(tasks)

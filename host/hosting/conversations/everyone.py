@@ -5,7 +5,7 @@ import contextlib
 
 from loguru import logger
 
-from retinue.hosting.conversations import looking, running
+from retinue.hosting.conversations import looking, news, running
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.protocol import LiveAgent
 from retinue.runs.run import Run
@@ -55,7 +55,7 @@ async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepa
         conversation = registry.by_id(id, owner)
         if given:
             conversation.give(given, given.checked(registry.setup))
-        return await conversation.errand(lambda: running.resume_unasked(conversation))
+        return await conversation.errands.start(lambda: running.resume_unasked(conversation))
     except (InUse, NotFound):  # another replica came first, or has erased it
         pass
     except Exception:
@@ -121,4 +121,4 @@ async def _erase(registry: Registry, id: str) -> None:
             await held.runner.stopped(run)
     await on_store_thread(lambda: registry.shared.delete(id))
     for conversation in here:
-        await conversation.stop_if_erased()
+        await news.stop_if_erased(conversation)

@@ -17,6 +17,7 @@ from retinue.hosting.conversations.intake import Intake
 from retinue.hosting.conversations.mail import Mail, has_effect
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.runner import Runner
+from retinue.hosting.conversations.signals import WANTED
 from retinue.protocol import records as r
 from retinue.runs.cancel_scope import CANCEL
 from retinue.runs.core import RunCore
@@ -107,7 +108,14 @@ class Held:
     async def _waits_for_claim(self, waited: float) -> bool:
         if self.live and self.live.link:  # another's child cannot move, so it waits out a dead holder's lease
             return waited < _CHILD_WAITS_FOR_CLAIM
-        return self.insists and waited < _IDLE_HOLDER_GETS and await self.borrower.ask_idle_holder_to_let_go()
+        return self.insists and waited < _IDLE_HOLDER_GETS and await self._ask_idle_holder_to_let_go()
+
+    async def _ask_idle_holder_to_let_go(self) -> bool:
+        """Gives False, and asks nothing, if the conversation has unfinished work."""
+        stored = await on_store_thread(self.borrower.stored.find)
+        if is_idle := stored is not None and stored.state == "idle":
+            self.borrower.signals.send(self.borrower.id, WANTED)
+        return is_idle
 
     def finish_opening(
         self, prepared: r.Options | None = None, waiting: dict[str, Mail] | None = None

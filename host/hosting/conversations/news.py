@@ -18,9 +18,33 @@ def hear(conversation: Conversation, signal: bytes) -> None:
     elif signal == RELEASED:
         conversation.contest()
     elif signal == WANTED:
-        conversation.let_go_if_idle()
+        _let_go_if_idle(conversation)
     elif signal == ERASED:
-        conversation.chore(conversation.stop_if_erased)
+        conversation.errands.chore(lambda: stop_if_erased(conversation))
+
+
+def _let_go_if_idle(conversation: Conversation) -> None:
+    held = conversation.held if conversation.is_here and not conversation.errands else None
+    if held and not (held.runner.undrained or held.transcript.history.unfinished):
+        held.close()
+
+
+async def stop_if_erased(conversation: Conversation) -> None:
+    """Asks the store first, since a signal of the erasure may be late, and the id in use again."""
+    held = conversation.held if conversation.is_here else None
+    followers = [each for each in conversation.followers if each.is_stored]
+    assert conversation.store is not None
+    if await on_store_thread(conversation.store.find, conversation.id):
+        return
+    conversation.waking.forget()
+    conversation.audience.erased()
+    for follower in followers:
+        follower.erased()
+    if held:
+        held.writer.lost = True
+        for run in held.runner.undrained:
+            run.stop()
+        await held.close()
 
 
 def poll(conversation: Conversation, *, renew: bool) -> None:
@@ -31,12 +55,12 @@ def poll(conversation: Conversation, *, renew: bool) -> None:
         conversation.contest()
     # What is held here may be a new conversation, which has the id of an erased one that is still followed.
     if conversation.followers or (conversation.audience.is_read_here and not conversation.is_here):
-        conversation.chore(lambda: _look_in_the_store(conversation, renew))
+        conversation.errands.chore(lambda: _look_in_the_store(conversation, renew))
 
 
 async def _look_in_the_store(conversation: Conversation, renew: bool) -> None:
     with contextlib.suppress(StoreUnreachable):
-        await conversation.stop_if_erased()
+        await stop_if_erased(conversation)
         conversation.audience.poll(renew=renew)
         for follower in list(conversation.followers):
             await follower.end_if_erased()

@@ -1,9 +1,9 @@
 """What this process posts to one conversation's mailbox, in order. Used on the host's loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from retinue.hosting.conversations.errands import Errands
 from retinue.hosting.conversations.mail import Beginning, Mail, has_effect
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import records as r
@@ -18,11 +18,10 @@ class Sender(Protocol):
     """This is what an `Outbox` needs of its `Conversation`."""
 
     stored: StoredConversation
+    errands: Errands
     closing: bool
 
     async def post(self, mail: Mail, *, may_make: bool = True) -> bool: ...
-    def errand(self, work: Callable[[], Awaitable[bool]]) -> Future[bool]: ...
-    def chore(self, work: Callable[[], Awaitable[None]]) -> Future[None]: ...
 
 
 class Outbox:
@@ -54,7 +53,7 @@ class Outbox:
                     self.put_back(mail)
                 raise
 
-        self._last_post = self._sender.errand(in_turn)
+        self._last_post = self._sender.errands.start(in_turn)
         return self._last_post
 
     def insist(self, mail: Mail) -> None:
@@ -69,7 +68,7 @@ class Outbox:
                 if not self._sender.closing:
                     self.insist(mail)
 
-        self._sender.chore(again_if_it_fails)
+        self._sender.errands.chore(again_if_it_fails)
 
     # Options
 

@@ -50,7 +50,7 @@ class Registry:
     ) -> None:
         """With `max_active`, the host is a worker, and takes up that many conversations at a time."""
         self.setup, self.store, self.default_prepare, self._max_active = setup, store, prepare, max_active
-        self.signals = Signals(lambda: self.shared, lambda: self._loop, self._hear)
+        self.signals = Signals(lambda: self.shared, lambda: self._loop, self.hear)
         self.last_tries = asyncio.Lock()
         self.open: dict[Conversation, None] = {}
         self._by_id: dict[str, dict[str | None, Conversation]] = {}
@@ -207,7 +207,7 @@ class Registry:
 
     # Signals, polls and the worker
 
-    def _hear(self, id: str, signal: bytes) -> None:
+    def hear(self, id: str, signal: bytes) -> None:
         if signal in (POSTED, RELEASED):
             self.nudge()
         for conversation in list(self.open) if id == EVERYONE else self.with_id(id):
@@ -287,7 +287,8 @@ class Registry:
     async def closed(self, conversations: list[Conversation]) -> None:
         for conversation in conversations:
             await conversation.closed
-            await conversation.followers_ended()
+            if following := [each.task for each in conversation.followers if each.task]:
+                await asyncio.wait(following)
         await self.signals.close()
 
     def release(self) -> None:

@@ -164,7 +164,8 @@ class Runner:
             await self._admission.wait_if_last_try()
         if old:  # for whoever follows it
             self.store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
-        return plan._replace(dialect=self.tree.setup.whole_dialect, main_agent=self._root.role.name or None)
+        setup, main_agent = self.tree.setup, self._root.role.name or None
+        return plan._replace(dialect=setup.dialect, main_agent=main_agent, background=setup.uses_bus)
 
     def _answer_format(self, mode: Mode, *, is_child: bool = False) -> AnswerFormat | None:
         """Gives the type of a run that was given none. A stored one with checks in code may be lacking."""
