@@ -100,6 +100,14 @@ class RunResumed(Payload, frozen=True, kw_only=True):
     run_id: str
 
 
+class RunAtLimit(Payload, frozen=True, kw_only=True):
+    """The run will fail for this `reason`, once its model has had a last word."""
+
+    TYPE = "run-at-limit"
+    reason: str
+    detail: str
+
+
 class RunWaiting(Payload, frozen=True, kw_only=True):
     """The whole tree sleeps, `until` a time or until it has mail."""
 
@@ -160,7 +168,7 @@ class MessageAdded(Payload, frozen=True, kw_only=True):
     """`spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail.
 
     `made_up` has the ids of its calls to tools that the model was not offered. A call that was one of
-    a batch `ran` from one time to another.
+    a batch `ran` from one time to another. One that `never_ran` is no use of a tool.
     """
 
     TYPE = "message"
@@ -169,6 +177,7 @@ class MessageAdded(Payload, frozen=True, kw_only=True):
     posted: str | None = None
     made_up: tuple[str, ...] = ()
     ran: tuple[float, float] | None = None
+    never_ran: bool = False
 
 
 class Posted(Payload, frozen=True, kw_only=True):

@@ -28,8 +28,11 @@ async def prepare_request(conversation: LoopConversation) -> None:
             )
         else:
             added += given
+    newest = takewhile(lambda each: each.origin == _ADDED, reversed(history.window.messages))
+    before_a_restart = {each.content for each in newest}
     for text in (*(each for each in added if isinstance(each, str)), *_new_notes(conversation)):
-        conversation.add_notice(_ADDED.kind, wording.added_context(text))
+        if (notice := wording.added_context(text)) not in before_a_restart:
+            conversation.add_notice(_ADDED.kind, notice)
     if refusals and len(refusals) == len(prompts) and not (history.run and history.run.replied):
         raise LimitReached("denied", refusals[0])
     for reason in refusals:

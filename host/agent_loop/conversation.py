@@ -92,7 +92,11 @@ class LoopConversation:
         return count
 
     def add_result(
-        self, result: ToolResult, origin: Origin | None = None, ran: tuple[float, float] | None = None
+        self,
+        result: ToolResult,
+        origin: Origin | None = None,
+        ran: tuple[float, float] | None = None,
+        never_ran: bool = False,
     ) -> str:
         known = self.history.calls.get(result.call_id)
         limit = SKILL_LIMIT if known and known.call.name == SKILL else RESULT_LIMIT
@@ -103,7 +107,7 @@ class LoopConversation:
             after = len(origin.footer) if result.content.endswith(origin.footer) else 0  # a hook may edit it
             message = replace(message, origin=replace(origin, footer=""), envelope=(0, after))
         message = self.memory.long_texts.fit(message, limit)
-        self.run.record(r.MessageAdded(message=message, ran=ran))
+        self.run.record(r.MessageAdded(message=message, ran=ran, never_ran=never_ran))
         return message.content
 
     def add_turn(self, turn: Deliverable) -> None:
@@ -137,7 +141,8 @@ class LoopConversation:
                 origin: Origin | None = child.origin_of_result
             else:
                 result, origin = ToolResult(call.id, unknown if call.id in started else never_ran, True), None
-            closed.append((call, replace(result, content=self.add_result(result, origin))))
+            text = self.add_result(result, origin, never_ran=not (origin or call.id in started))
+            closed.append((call, replace(result, content=text)))
         return closed
 
     def close_side_calls(self) -> None:
@@ -147,7 +152,7 @@ class LoopConversation:
                 if known.call.id in self.history.side_calls:  # or it has ended with the call that it was in
                     self.run.record(r.CallEnded(result=ToolResult(known.call.id, "", True), abandoned=True))
                 continue
-            text = wording.OUTCOME_UNKNOWN if known.started else wording.NEVER_RAN
+            text = wording.OUTCOME_UNKNOWN if known.may_have_started else wording.NEVER_RAN
             self.run.record(r.CallEnded(result=ToolResult(known.call.id, "", True)))
             self.add_notice("outcome", f"{wording.outcome_of(known.call, True)}\n{text}")
 

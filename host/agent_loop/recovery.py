@@ -59,7 +59,7 @@ async def settle_left_behind(run: RunCore) -> None:
 
 
 def may_have_started(history: History) -> set[str]:
-    return {call.call.id for call in history.open_calls() if call.started or call.done or call.child}
+    return {call.call.id for call in history.open_calls() if call.may_have_started}
 
 
 def _delegator_of(child: Delegated, delegators: Sequence[Delegator]) -> Delegator | None:

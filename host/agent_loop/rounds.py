@@ -57,8 +57,8 @@ class Rounds:
 
     __slots__ = (
         "_aside", "_compactor", "_conversation", "_delegators", "_format", "_futile", "_interrupted", "_mail",
-        "_open", "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tool_uses", "_tools",
-        "_workflow", "has_begun", "is_resumed",
+        "_open", "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tools", "_workflow",
+        "has_begun", "is_resumed",
     )  # fmt: skip
 
     def __init__(self, conversation: LoopConversation, plan: Plan) -> None:
@@ -66,7 +66,7 @@ class Rounds:
         self._plan, self._repeats = plan, replies.Repeats()
         self._compactor: Compactor | None = None
         self._open, self.has_begun, self.is_resumed = True, False, False
-        self._rounds = self._futile = self._tool_uses = 0
+        self._rounds = self._futile = 0
         self._tools: Mapping[str, ToolSpec] = {}
         self._format: AnswerFormat | None = None
         self._delegators: list[Delegator] | None = None  # while they are being asked for
@@ -183,10 +183,10 @@ class Rounds:
     def _result(
         self, outcome: Outcome, reason: str | None = None, detail: str | None = None, text: str = ""
     ) -> RunResult:
-        state = self._conversation.history.run if self.has_begun else None
-        return RunResult(
-            outcome, text or (state.text if state else ""), reason, None, detail, self._tool_uses
-        )
+        history = self._conversation.history
+        state = history.run if self.has_begun else None
+        last_text, tool_uses = (state.text, state.tool_uses - len(history.calls)) if state else ("", 0)
+        return RunResult(outcome, text or last_text, reason, None, detail, tool_uses)
 
     async def _take_up_calls(self) -> None:
         """Notes the calls that a restart left open, and makes again those that had been set aside."""
@@ -194,7 +194,6 @@ class Rounds:
         assert history.run is not None
         self._replayed, self._interrupted = {*history.calls, *history.side_calls}, may_have_started(history)
         self._rounds = history.run.rounds - len(history.run.opened.given_rounds) - bool(history.calls)
-        self._tool_uses = history.run.tool_uses - len(history.calls)
         await self._declare()
         for known in list(history.side_calls.values()):
             if not known.by:  # code makes its own again
@@ -219,6 +218,8 @@ class Rounds:
     async def _converse(self, opening: Opening) -> RunResult:
         run, conversation, history = self._run, self._conversation, self._conversation.history
         owed, queued = opening.owed, opening.queued
+        if history.run and (limit := history.run.at_limit):
+            await self._last_words(limit.reason, limit.detail)
         while True:
             if history.calls:
                 await self._act()
@@ -350,12 +351,13 @@ class Rounds:
             conversation.close_calls((), "", wording.NEVER_RAN)
             conversation.add(Message("assistant", words))
             raise LimitReached("circling", "it kept starting agents, and they got no further", words)
-        self._round = self.new_round()
+        self._round, calls = self.new_round(), list(conversation.history.calls.values())
         try:
             await self._round.execute(wording.REPEATING if 1 < repeats == limits.max_identical_calls else "")
         finally:
-            self._tool_uses += self._round.attempted
             self._round = None
+        if any(call.deferred for call in calls):  # to wait for the next late result is no loop
+            self._repeats = replies.Repeats()
         results = conversation.history.window.messages[-len(reply.tool_calls) :] if only_starts else ()
         is_futile = only_starts and all(each.is_error and not each.origin for each in results)
         self._futile = self._futile + 1 if is_futile else 0
@@ -366,7 +368,10 @@ class Rounds:
     async def _last_words(self, reason: str, detail: str) -> NoReturn:
         """Makes one more request, with no tools, so that what the agent has found comes back."""
         conversation = self._conversation
+        self._run.record(r.RunAtLimit(reason=reason, detail=detail))
         conversation.close_calls((), "", wording.at_limit(detail))
+        if (last := conversation.last) and last.role == "assistant":  # it had them before a restart
+            raise LimitReached(reason, detail, last.content)
         try:
             reply, _ = await self._request(())
         except (BackendError, LimitReached):

@@ -85,14 +85,12 @@ class ToolRound:
         self._tools, self._interrupted, self._keep_aside = tools, interrupted, keep_aside
         self._flight: _Flight | None = None
         self.answers: dict[str, Origin | None] = {}
-        self.attempted = 0
 
     async def execute(self, remark: str = "") -> None:
         """Runs the batches in order, and adds `remark` to the last result."""
         batches = _batches(self._conversation.history.calls.values(), self._settings.concurrent_tools)
         for calls in batches:
             check_may_go_on(self._run)
-            self.attempted += len(calls)
             for each in calls:
                 self._run.publish(ToolStarted(each.call.id, each.call.name, each.call.arguments))
             if not await self._execute_batch(calls, remark if calls is batches[-1] else ""):

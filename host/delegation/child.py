@@ -168,7 +168,7 @@ class Delegation(Reported):
         if is_first_spawn := not (self.earlier and self.earlier.spawn):
             self._record_spawn(path)
         if self.ending is None:
-            self.show("working")
+            self.show("working", again=not is_first_spawn)
             if self.background:
                 self._send(m.Started)
         self.session_path = path

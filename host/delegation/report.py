@@ -65,20 +65,20 @@ class Reported(Link[RunCore]):
 
     # Events
 
-    def show(self, state: State, outcome: str | None = None, text: str | None = None) -> None:
+    def show(
+        self, state: State, outcome: str | None = None, text: str | None = None, *, again: bool = False
+    ) -> None:
         if self.parent:
             news = AgentChanged(
                 self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text
             )
-            self.parent.publish(news, self.earlier is not None and self._was_shown(self.earlier, state))
+            self.parent.publish(news, again or bool(self.earlier and self._was_shown(self.earlier, state)))
 
     def _was_shown(self, earlier: Delegated, state: State) -> bool:
         """Whether the parent's stream had this state of the child before a restart."""
         if state == "asking":
             return earlier.asked is not None and earlier.asked.answer is None and self.run is None
-        if state == "working":
-            return earlier.spawn is not None and self.session_path is None
-        return state in ("queued", "starting")
+        return state == "queued" or (state == "starting" and not earlier.is_queued)
 
     # Records
 

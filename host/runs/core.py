@@ -222,7 +222,7 @@ class RunCore:
     def note_denial(self, denial: Denial) -> None:
         for run in self.lineage():
             run.denials = with_denial(run.denials, denial)
-        run.record(r.CallDenied(denial=denial))
+            run.record(r.CallDenied(denial=denial))
 
     async def save(self) -> None:
         """Waits until the store has all records so far: its own, or else its nearest ancestor's."""

@@ -180,6 +180,10 @@ class History(State):
             run.suspended, run.waiting, run.is_woken = False, None, False
             run.stalls += 1
 
+    def on_run_at_limit(self, record: r.RunAtLimit, at: float) -> None:
+        if self.run:
+            self.run.at_limit = record
+
     def on_run_waiting(self, record: r.RunWaiting, at: float) -> None:
         if run := self.open_run:
             run.waiting, run.stalls = record, 0
@@ -228,7 +232,7 @@ class History(State):
         if message.role == "assistant":
             self._note_reply(record, at)
         elif message.role == "tool":
-            self._note_result(message.tool_call_id or "")
+            self._note_result(message.tool_call_id or "", record.never_ran)
         elif message.role == "user" and origin is None:
             self._note_request(record)
         if record.posted:
@@ -251,8 +255,10 @@ class History(State):
             self.call_ids.add(call.id)
         self._charge(record.spent)
 
-    def _note_result(self, call_id: str) -> None:
+    def _note_result(self, call_id: str, never_ran: bool) -> None:
         if call := self.calls.pop(call_id, None):
+            if never_ran and (run := self.open_run) and call.key.startswith(run.opened.run_id):
+                run.tool_uses -= 1
             for agent_id in call.carries:
                 self._note_shown(agent_id)
             if call_id not in self.side_calls:

@@ -33,6 +33,10 @@ class OpenCall(State):
     within: str = ""
     runs_code: bool = False
 
+    @property
+    def may_have_started(self) -> bool:
+        return bool(self.started or self.done or self.child or self.deferred)
+
 
 class AskedPrompt(State):
     opened: r.PromptOpened
@@ -54,6 +58,7 @@ class RunState(State):
     closed: r.RunClosed | None = None
     suspended: bool = False
     waiting: r.RunWaiting | None = None
+    at_limit: r.RunAtLimit | None = None
     is_woken: bool = False
     due_since: float = 0.0
     stalls: int = 0

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from retinue import AgentLoop, Budget, Later, ToolError, Tools, current_run
+from retinue import AgentLoop, Budget, Host, Later, ToolError, Tools, current_run
 from retinue.backends import BackendError
 from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.schedules import next_time
@@ -420,3 +420,13 @@ async def test_an_exception_as_a_late_result_is_an_error(system, is_default, err
         assert is_default or await chat.settle(shop.keys[0], error)
         await run.result
     assert [(each.content, each.is_error) for each in model.seen("tool")] == [(text, True)]
+
+
+@virtual_time
+async def test_to_wait_for_one_late_result_after_another_is_no_loop(system):
+    model = Model(*[call("build") for _ in range(8)])
+    async with Host(
+        model, system=system, workspace=False, **Shop(timeout=5, default="built").options
+    ) as host:
+        result = await host.run("go").result
+    assert (result.outcome, result.tool_uses) == ("completed", 8)

@@ -83,11 +83,15 @@ class Disk(MemoryStore):
 
     def after_a_crash(self, last_line=None):
         """A copy, which ends with the first line that holds `last_line`."""
-        copy = Disk()
         if last_line is None:
+            copy = Disk()
             copy.batches = list(self.batches)
             return self.copy_to(copy)
-        for batch in self.batches:
+        return self.after_writes(len(self.batches), last_line)
+
+    def after_writes(self, count, last_line=None):
+        copy = Disk()
+        for batch in self.batches[:count]:
             ends = [n for n, line in enumerate(batch.lines, 1) if last_line and last_line in line.data]
             claim = copy.claim(batch.claim.conversation, None)
             lines = batch.lines[: min(ends, default=None)]

@@ -1,0 +1,148 @@
+"""Whatever features a run uses, neither a sleep nor a crash after any write changes what happens."""
+
+import asyncio
+import json
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from retinue import AgentType, Budget, Deny, Hooks, Host, Tools, current_run
+from retinue.protocol import Reply, Spent, ToolCall
+from retinue.testing import Scripted
+
+from support.harness import answer, call, task, virtual_time, wait
+from support.projects import agent, background, project, send
+from support.replicas import stored_events
+from support.restarts import WORKER, Disk
+
+PAY, ASK = call("pay"), call("ask_parent", question="Which?")
+CHILDREN = {"job": [PAY, "one"], "other job": [PAY, "two"], "query": [ASK, PAY, "three"]}
+
+
+class Troupe(Scripted):
+    """It has no memory. The last line of a prompt names a script, and each reply since is one turn."""
+
+    def __init__(self, scripts):
+        super().__init__(self._turn)
+        self._scripts, self.requests = CHILDREN | scripts, set()
+
+    async def _turn(self, request):
+        await asyncio.sleep(0.01)
+        read = [re.sub(r"duration_ms: \d+", "", each.content) for each in request.messages]
+        self.requests.add((*read, *(tool.name for tool in request.tools)))
+        for each in request.messages:
+            if each.role == "user" and (last_line := each.content.splitlines()[-1]) in self._scripts:
+                turns = iter(self._scripts[last_line])
+            elif each.role == "assistant":
+                next(turns, None)
+        turn = next(turns, "done")
+        turn = [turn] if isinstance(turn, ToolCall) else turn
+        reply = Reply(turn) if isinstance(turn, str) else Reply("", tuple(turn))
+        return replace(reply, spent=Spent(input_tokens=10, output_tokens=0))
+
+
+async def pay(amount: int = 1) -> str:
+    """Pays."""
+    await asyncio.sleep(0.01)
+    return f"paid {amount}"
+
+
+async def fan_out() -> list[str]:
+    """Starts two agents."""
+    return [each.text for each in await current_run().map("worker", ["job", "other job"])]
+
+
+async def lead(run, prompt):
+    first = await run.delegate("worker", "job")
+    return [first.text, len(first.denials), first.spent.total_tokens, (await run.call("pay")).content]
+
+
+async def rewrite(made):
+    given = json.loads(made.arguments)
+    changes = {key: f"Take care.\n{given[key]}" for key in ("prompt", "message") if key in given}
+    changes |= {"amount": given.get("amount", 1) + 1} if made.name == "pay" else {}
+    return replace(made, arguments=json.dumps(given | changes))
+
+
+async def mark(_, result):
+    return f"{getattr(result, 'content', None) or result.text} (seen)"
+
+
+async def add_context():
+    return "It is noon."
+
+
+async def want_more(run, result):
+    return Deny("Go on.") if result.text == "draft" else None
+
+
+# Each of them would show if it were applied twice, or not at all.
+HOOKS = Hooks(before_tool=rewrite, after_tool=mark, child_ended=mark, add_context=add_context)
+SMALL, CODED = {"toolset": "small"}, {"agents": [WORKER, AgentType("lead", "Leads.", code=lead)]}
+FEATURES = {
+    "queue": ({"go": [[agent("job", "worker"), agent("other job", "worker")]]}, {"max_live": 1}),
+    "background": ({"go": [background("job", "worker"), "Waiting."]}, {}),
+    "continued": ({"go": [agent("job", "worker", name="clerk"), send("clerk", "other job"), "Waiting."]}, {}),
+    "question": ({"go": [task("query"), answer("worker-1", "red"), wait("worker-1")]}, {"dialect": "task"}),
+    "small": ({"go": [call("agent", prompt="query"), send("1", "red"), "OK"]}, SMALL),
+    "small background": ({"go": [call("background_agent", prompt="job"), "OK"]}, SMALL),
+    "typed": (
+        {"go": [agent("job", "worker")], "job": [PAY, "seven", PAY, "7"]},
+        {"agents": [AgentType("worker", "Counts.", output=int)]},
+    ),
+    "budget": ({"go": [agent("job", "worker")]}, {"child_budget": Budget(max_total_tokens=10)}),
+    "sent back": (
+        {"go": [agent("job", "worker")], "job": ["draft", PAY]},
+        {"hooks": [Hooks(child_ended=want_more)]},
+    ),
+    "tool that delegates": ({"go": [call("fan_out")]}, {}),
+    "code": ({"job": [call("fan_out"), PAY]}, CODED | {"main_agent": "lead", "deny": ["fan_out"]}),
+    "coded child": ({"go": [agent("lead them", "lead")]}, CODED),
+    "fork": ({"go": [PAY, agent("job", "fork")]}, {"workspace": True}),
+    "limit of rounds": (
+        {"go": [agent("job", "brief")], "job": [PAY, PAY, "all I know"]},
+        {"workspace": True},
+    ),
+}
+
+
+async def live(store, model, options, *, reply="once", resume=False):
+    """Gives what the application sees of the run: its result, and each start of a child."""
+
+    async def on_permission(request):
+        return reply
+
+    async with Host(model, store=store, on_permission=on_permission, **options) as host:
+        async with host.conversation(id="c") as chat:
+            run = chat.resume() if resume else chat.run("go")
+            while not run.result.done():
+                await asyncio.sleep(0.5)
+                for prompt in await chat.prompts():
+                    await chat.answer(prompt.id, "once")
+        events = [each for each in await stored_events(host) if each.type == "agent"]
+    result, starts = (
+        await run.result,
+        [each.state for each in events if each.state in ("starting", "working")],
+    )
+    return result.outcome, result.text, result.spent.total_tokens, len(result.denials), sorted(starts)
+
+
+@pytest.mark.guarantee("durable.resume")
+@pytest.mark.parametrize("hooks", [pytest.param([], marks=pytest.mark.sweep), [HOOKS]], ids=["bare", "hooks"])
+@pytest.mark.parametrize("feature", FEATURES)
+@virtual_time
+async def test_neither_a_sleep_nor_a_crash_changes_what_agents_read(system, tmp_path, feature, hooks):
+    scripts, own = FEATURES[feature]
+    tools = Tools(pay, fan_out, safe_to_repeat=["pay", "fan_out"])
+    options = {"workspace": False, "root": project(tmp_path, brief="maxTurns: 1"), "agents": [WORKER]} | own
+    options |= {"system": system, "tools": tools, "allow": ["fan_out"], "hooks": own.get("hooks", []) + hooks}
+    store, model = Disk(), Troupe({"go": []} | scripts)
+    expected = await live(store, model, options)
+    requests = set(model.requests)
+    assert expected[0] == "completed"
+    assert await live(Disk(), model, options, reply="later") == expected
+    assert model.requests == requests
+    for writes in range(1, len(store.batches)):
+        assert await live(store.after_writes(writes), model, options, resume=True) == expected, writes
+        assert model.requests == requests, writes
