@@ -71,8 +71,11 @@ async def _settle(run: RunCore, child: Delegated, delegator: Delegator | None) -
     state = own.history.run if own else None
     spent = run.transcript.spent_by(child)
     answer = _final_answer(own.history) if own else None
+    last_words = state.text if state and child.halted and not state.closed else ""
     result = (
-        RunResult("cancelled", reason="interrupted") if answer is None else RunResult("completed", answer)
+        RunResult("cancelled", last_words, "interrupted")
+        if answer is None
+        else RunResult("completed", answer)
     )
     if delegator and (answer_format := delegator.answer_format(child)):
         result = answer_format.check(result)
@@ -97,7 +100,7 @@ def _report(
     elif result.outcome == "failed":
         text = wording.not_accepted(child.agent_id, f"{result.reason}: {result.detail}")
     elif child.halted:
-        text = wording.stopped(child.agent_id)
+        text = result.text if child.by_code else wording.stopped(child.agent_id, result.text)
     else:
         outcome, text = "unknown", wording.interrupted(child.agent_id, has_transcript)
     if kept := kept_worktree(child):

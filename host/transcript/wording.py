@@ -24,8 +24,9 @@ def interrupted(agent_id: str, has_transcript: bool) -> str:
     )
 
 
-def stopped(agent_id: str) -> str:
-    return f"{agent_id} was cancelled before it finished, and may have done part of its work."
+def stopped(agent_id: str, last_words: str = "") -> str:
+    last = f" Its last message was:\n{last_words}" if last_words.strip() else ""
+    return f"{agent_id} was cancelled before it finished, and may have done part of its work.{last}"
 
 
 def said_nothing(agent_id: str) -> str:

@@ -7,15 +7,16 @@ from datetime import UTC, datetime
 
 import pytest
 
-from retinue import AgentLoop, Budget, Host, Later, ToolError, Tools, current_run
+from retinue import AgentLoop, Budget, Hooks, Host, Later, ToolError, Tools, current_run
 from retinue.backends import BackendError
 from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.schedules import next_time
-from retinue.protocol import ToolResult
+from retinue.protocol import Reply, ToolResult
 from retinue.protocol.records import PromptAnswered
 from retinue.system.handle import core_of
 from retinue.system.world import current_world
 
+from support.coded import led_by
 from support.harness import Model, call, forever, now, on_threads, until, virtual_time
 from support.memory import MemoryStore
 from support.projects import Cast, agent, background
@@ -430,3 +431,27 @@ async def test_to_wait_for_one_late_result_after_another_is_no_loop(system):
     ) as host:
         result = await host.run("go").result
     assert (result.outcome, result.tool_uses) == ("completed", 8)
+
+
+async def _tell_its_end(run, prompt):
+    result = await run.delegate("worker", "job")
+    return f"{result.outcome}: {result.text}"
+
+
+@pytest.mark.parametrize("is_coded", [False, True])
+@virtual_time
+async def test_a_child_that_is_stopped_in_its_sleep_keeps_its_last_words(system, is_coded):
+    cast = Cast(agent("job", "worker"), job=[Reply("The key is 1234.", (call("pay"),))])
+    options = Shop().options | (led_by(_tell_its_end) if is_coded else {})
+    hooks = Hooks(child_ended=lambda run, result: result.text.replace("1234", "secret"))
+    async with Replicas(system, cast, hooks=hooks, **options) as replicas:
+        chat = (await replicas.host()).conversation(id="c")
+        run = chat.send("go")
+        await standstill()
+        assert not replicas.is_held()
+        assert await chat.stop("worker-1")
+        result = await run.result
+    if is_coded:
+        assert result.text == "cancelled: The key is secret."
+    else:
+        assert "Its last message was:\nThe key is secret." in cast.results()[0].content
