@@ -1,6 +1,6 @@
 """Reading a model's reply: mending its calls, and telling an answer from what only looks like one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import msgspec
 
@@ -8,15 +8,12 @@ from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.text_calls import calls_in_text
 from retinue.protocol import Message, Origin, Reply, ToolCall, ToolSpec
-from retinue.protocol.names import TASK_ANSWER, TASK_WAIT
 from retinue.runs.calls import LimitReached
-from retinue.tools.base import matches
 from retinue.tools.repair import repair_call
 from retinue.transcript.run_state import TRUNCATED
 
 MALFORMED = Origin(kind="malformed-call")
 _MOST_IN_A_ROW = 3
-_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 def read_reply(
@@ -53,37 +50,9 @@ def ask_for_a_real_call(conversation: LoopConversation) -> None:
         raise LimitReached("malformed-call", "it kept writing a tool call as text that could not be read")
 
 
-class Repeats(msgspec.Struct):
-    """Counts the rounds in a row that made the same calls, whatever the spacing and the order of keys."""
-
-    calls: Sequence[tuple[str, str]] = ()
-    rounds: int = 0
-
-    def count(self, calls: Sequence[ToolCall], exempt: Sequence[str]) -> int:
-        passed = {
-            name for name in {call.name for call in calls} if matches(name, (TASK_WAIT, TASK_ANSWER, *exempt))
-        }
-        counted = [(call.name, call.arguments) for call in calls if call.name not in passed]
-        if not counted:
-            return 0
-        self.rounds = self.rounds + 1 if _same_calls(counted, self.calls) else 1
-        self.calls = counted
-        return self.rounds
-
-
-def _same_calls(first: Sequence[tuple[str, str]], second: Sequence[tuple[str, str]]) -> bool:
-    try:
-        return len(first) == len(second) and all(
-            name == other_name and (text == other or msgspec.json.decode(text) == msgspec.json.decode(other))
-            for (name, text), (other_name, other) in zip(first, second, strict=True)
-        )
-    except _UNREADABLE:
-        return False
-
-
 def _is_whole(call: ToolCall) -> bool:
     try:
         msgspec.json.decode(call.arguments)
-    except _UNREADABLE:
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return False
     return True

@@ -22,12 +22,13 @@ from retinue.agent_loop.parking import park, take_arrivals
 from retinue.agent_loop.recovery import may_have_started, settle_left_behind
 from retinue.agent_loop.replies import MALFORMED
 from retinue.agent_loop.requests import Requester
+from retinue.agent_loop.round_limits import RoundLimits
 from retinue.agent_loop.tool_round import ToolRound
 from retinue.backends.base import BackendError
 from retinue.protocol import Message, Origin, Reply, Request, RunResult, ToolSpec
 from retinue.protocol import records as r
 from retinue.protocol.limits import MAX_CALLS_IN_REPLY
-from retinue.protocol.names import ASK_USER, STARTING
+from retinue.protocol.names import ASK_USER
 from retinue.protocol.outcomes import Outcome
 from retinue.protocol.text import describe
 from retinue.runs import hooks
@@ -43,7 +44,6 @@ from retinue.system.future import release
 from retinue.system.port import SystemFailure
 from retinue.transcript.run_state import TRUNCATED
 
-MAX_FUTILE_ROUNDS = 5  # in a row, in which it only asks for children and none starts
 _MAX_REFUSALS = 40
 _MAX_ROOT_SENT_BACK = 8
 
@@ -56,17 +56,15 @@ class Rounds:
     """
 
     __slots__ = (
-        "_aside", "_compactor", "_conversation", "_delegators", "_format", "_futile", "_interrupted", "_mail",
-        "_open", "_plan", "_repeats", "_replayed", "_round", "_rounds", "_run", "_tools", "_workflow",
-        "has_begun", "is_resumed",
+        "_aside", "_compactor", "_conversation", "_delegators", "_format", "_interrupted", "_limits", "_mail",
+        "_open", "_plan", "_replayed", "_round", "_run", "_tools", "_workflow", "has_begun", "is_resumed",
     )  # fmt: skip
 
     def __init__(self, conversation: LoopConversation, plan: Plan) -> None:
         self._conversation, self._run = conversation, conversation.run
-        self._plan, self._repeats = plan, replies.Repeats()
+        self._plan, self._limits = plan, RoundLimits()
         self._compactor: Compactor | None = None
         self._open, self.has_begun, self.is_resumed = True, False, False
-        self._rounds = self._futile = 0
         self._tools: Mapping[str, ToolSpec] = {}
         self._format: AnswerFormat | None = None
         self._delegators: list[Delegator] | None = None  # while they are being asked for
@@ -193,7 +191,7 @@ class Rounds:
         history = self._conversation.history
         assert history.run is not None
         self._replayed, self._interrupted = {*history.calls, *history.side_calls}, may_have_started(history)
-        self._rounds = history.run.rounds - len(history.run.opened.given_rounds) - bool(history.calls)
+        self._limits.rounds = history.run.rounds - len(history.run.opened.given_rounds) - bool(history.calls)
         await self._declare()
         for known in list(history.side_calls.values()):
             if not known.by:  # code makes its own again
@@ -218,8 +216,8 @@ class Rounds:
     async def _converse(self, opening: Opening) -> RunResult:
         run, conversation, history = self._run, self._conversation, self._conversation.history
         owed, queued = opening.owed, opening.queued
-        if history.run and (limit := history.run.at_limit):
-            await self._last_words(limit.reason, limit.detail)
+        if history.run and history.run.at_limit:
+            await self._last_words(history.run.at_limit)
         while True:
             if history.calls:
                 await self._act()
@@ -330,22 +328,11 @@ class Rounds:
 
     async def _act(self) -> None:
         conversation, settings = self._conversation, self._conversation.settings
-        limits, messages = settings.limits, conversation.history.window.messages
+        messages = conversation.history.window.messages
         reply = next(each for each in reversed(messages) if each.role == "assistant")
-        self._rounds += 1
-        repeats = self._repeats.count(reply.tool_calls, settings.identical_call_exempt)
-        if self._rounds > limits.max_rounds:
-            await self._last_words("max-rounds", f"it used its {limits.max_rounds} rounds of tool calls")
-        if repeats > limits.max_identical_calls:
-            name = self._repeats.calls[0][0]
-            await self._last_words(
-                "repeated-calls", f"it called {name} with the same arguments in {repeats} rounds in a row"
-            )
-        only_starts = all(call.name in STARTING for call in reply.tool_calls)
-        if only_starts and self._futile >= MAX_FUTILE_ROUNDS:
-            await self._last_words(
-                "repeated-calls", f"it was refused agents in {self._futile} rounds in a row"
-            )
+        if limit := self._limits.begin(reply.tool_calls, settings):
+            self._run.record(limit)
+            await self._last_words(limit)
         giving_up = getattr(settings.provider, "giving_up", None)
         if giving_up and (words := giving_up(messages)):
             conversation.close_calls((), "", wording.NEVER_RAN)
@@ -353,22 +340,17 @@ class Rounds:
             raise LimitReached("circling", "it kept starting agents, and they got no further", words)
         self._round, calls = self.new_round(), list(conversation.history.calls.values())
         try:
-            await self._round.execute(wording.REPEATING if 1 < repeats == limits.max_identical_calls else "")
+            await self._round.execute(self._limits.warning)
         finally:
             self._round = None
-        if any(call.deferred for call in calls):  # to wait for the next late result is no loop
-            self._repeats = replies.Repeats()
-        results = conversation.history.window.messages[-len(reply.tool_calls) :] if only_starts else ()
-        is_futile = only_starts and all(each.is_error and not each.origin for each in results)
-        self._futile = self._futile + 1 if is_futile else 0
+        self._limits.end(calls, conversation.history.window.messages[-len(calls) :])
         self._replayed, self._interrupted = {*self._replayed} & conversation.history.side_calls.keys(), ()
         if reply.origin == TRUNCATED:
             conversation.add_notice("cut-off-call", wording.CUT_OFF)
 
-    async def _last_words(self, reason: str, detail: str) -> NoReturn:
+    async def _last_words(self, limit: r.RunAtLimit) -> NoReturn:
         """Makes one more request, with no tools, so that what the agent has found comes back."""
-        conversation = self._conversation
-        self._run.record(r.RunAtLimit(reason=reason, detail=detail))
+        conversation, reason, detail = self._conversation, limit.reason, limit.detail
         conversation.close_calls((), "", wording.at_limit(detail))
         if (last := conversation.last) and last.role == "assistant":  # it had them before a restart
             raise LimitReached(reason, detail, last.content)
