@@ -312,10 +312,11 @@ class Unscheduled(Payload, frozen=True, kw_only=True):
 
 
 class CallDenied(Payload, frozen=True, kw_only=True):
-    """A call at any depth was refused. This is on the root's transcript."""
+    """A call of this agent, which has `call_id`, or of one below it was refused."""
 
     TYPE = "denied"
     denial: Denial
+    call_id: str | None = None
 
 
 class PromptOpened(Payload, frozen=True, kw_only=True):

@@ -54,4 +54,5 @@ def note_refusal(run: RunCore, child: Delegation, reason: str) -> None:
     """Lists a child that a limit refused in the result's `denials`."""
     order = {"agent-type": child.agent_type, "prompt": excerpt(child.prompt, EXCERPT_LIMIT)}
     arguments = msgspec.json.encode(order).decode()
-    run.note_denial(Denial(child.tool, arguments, reason, run.link.agent_id if run.link else None))
+    agent_id = run.link.agent_id if run.link else None
+    run.note_denial(Denial(child.tool, arguments, reason, agent_id), child.call_id)

@@ -192,7 +192,9 @@ def denied(call: ToolCall, reason: str, text: str) -> str:
     """Lists the call in the run's result, and gives back what the model is told."""
     if run := current_core():
         arguments = excerpt(call.arguments, _ARGUMENTS_LISTED)
-        run.note_denial(Denial(call.name, arguments, reason, run.link.agent_id if run.link else None))
+        run.note_denial(
+            Denial(call.name, arguments, reason, run.link.agent_id if run.link else None), call.id
+        )
     return text
 
 

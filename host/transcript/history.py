@@ -400,6 +400,8 @@ class History(State):
     def on_denied(self, record: r.CallDenied, at: float) -> None:
         if self.run:
             self.run.denials = with_denial(self.run.denials, record.denial)
+        if call := self.open_call(record.call_id):
+            call.denied = True
 
     # Children
 

@@ -15,7 +15,8 @@ class OpenCall(State):
 
     `cleared` is the call as the hooks let it pass, `child` the key of the child that it started, and
     `carries` the agents whose questions its result will show. With `done`, it has had its effect on a child.
-    `by` and `within` are as in its record, and one that `runs_code` has had such calls within it.
+    `by` and `within` are as in its record, and one that `runs_code` has had such calls within it. One that
+    is `denied` waits for the rest of its batch, and is already among the run's denials.
     """
 
     call: ToolCall
@@ -25,6 +26,7 @@ class OpenCall(State):
     deferred: r.CallDeferred | None = None
     settled: r.CallSettled | None = None
     cleared: ToolCall | None = None
+    denied: bool = False
     started: bool = False
     child: str | None = None
     carries: tuple[str, ...] = ()

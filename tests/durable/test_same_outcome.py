@@ -92,6 +92,14 @@ FEATURES = {
         {"agents": [AgentType("worker", "Counts.", output=int)]},
     ),
     "budget": ({"go": [agent("job", "worker")]}, {"child_budget": Budget(max_total_tokens=10)}),
+    "refused by a rule": (
+        {"go": [agent("split", "worker")], "split": [[agent("other job", "lead"), agent("job", "worker")]]},
+        CODED | {"deny": ["Agent(lead)"]},
+    ),
+    "refused by a cap": (
+        {"go": [[agent("job", "worker"), agent("other job", "worker")]]},
+        {"budget": Budget(max_agents=1)},
+    ),
     "sent back": (
         {"go": [agent("job", "worker")], "job": ["draft", PAY]},
         {"hooks": [Hooks(child_ended=want_more)]},
