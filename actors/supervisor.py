@@ -8,16 +8,14 @@ slot to its own children, and gets it back from the last of them. So every branc
 slot, and nobody waits to get one back.
 """
 
-import hashlib
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from retinue.actors import wording
 from retinue.actors.logic import Logic
 from retinue.protocol import messages as m
+from retinue.protocol.briefs import Tally, count_brief, digest_of
 from retinue.protocol.outcomes import Operation
-
-BRIEFS_TALLIED = 10_000
 
 Queue = OrderedDict[int, "Slot"]  # a plain dict gets slow at finding its first key
 
@@ -30,7 +28,7 @@ class PoolState:
     last_number: int = 0
     live: int = 0
     queue: Queue = field(default_factory=OrderedDict)
-    tally: dict[bytes, int] = field(default_factory=dict)
+    tally: Tally = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +38,7 @@ class Scope:
     id: int
     pool: PoolState
     bus: int
-    tally: dict[bytes, int]
+    tally: Tally
     parent: "Slot | None"
     queues: tuple[Queue, ...]
     slots: dict[int, "Slot"] = field(default_factory=dict)
@@ -55,7 +53,7 @@ class Slot:
     child: int
     scope: Scope
     agent_id: str
-    brief: bytes | None
+    brief: str | None
     queued: bool = False
     seated: bool = False
     stopped: bool = False
@@ -86,6 +84,8 @@ class ChildSupervisor(Logic):
         pool = self.pools.setdefault(message.pool.id, PoolState(message.pool))
         pool.last_number = max(pool.last_number, message.last_number)
         tally = pool.tally if message.pool.tally_for_life else {}
+        for brief, count in message.tally:
+            tally[brief] = max(count, tally.get(brief, 0))
         parent = self.slots.get(message.parent) if message.pool.queues else None
         queues = (parent.queue, pool.queue) if parent else (pool.queue,)
         self.scopes[message.scope] = Scope(message.scope, pool, message.bus, tally, parent, queues)
@@ -151,8 +151,8 @@ class ChildSupervisor(Logic):
     def on_delegate(self, message: m.Delegate) -> None:
         if (scope := self.scopes.get(message.scope)) is None:
             return
-        pool, tally = scope.pool, scope.tally
-        brief = None if message.agent_id or message.by_code else _digest(message.agent_type, message.prompt)
+        pool = scope.pool
+        brief = None if message.agent_id or message.by_code else digest_of(message.agent_type, message.prompt)
         if refusal := _refusal(scope, message, brief):
             self.tell("composer", m.NotAdmitted(scope.id, message.child, refusal))
             return
@@ -160,9 +160,7 @@ class ChildSupervisor(Logic):
             pool.last_number += 1
             agent_id = f"{message.agent_type}-{pool.last_number}"
         if brief:
-            tally[brief] = tally.get(brief, 0) + 1
-            if len(tally) > BRIEFS_TALLIED:
-                del tally[next(iter(tally))]
+            count_brief(scope.tally, brief)
         slot = Slot(message.child, scope, agent_id, brief)
         self.slots[slot.child] = scope.slots[slot.child] = slot
         if not pool.rules.queues:
@@ -258,7 +256,7 @@ class ChildSupervisor(Logic):
         self.tell("composer", m.StopSignal(message.scope, message.child))
 
 
-def _refusal(scope: Scope, call: m.Delegate, brief: bytes | None) -> str | None:
+def _refusal(scope: Scope, call: m.Delegate, brief: str | None) -> str | None:
     rules = scope.pool.rules
     if brief and scope.tally.get(brief, 0) >= rules.max_identical:
         return wording.too_many_identical(call.agent_type, rules.max_identical)
@@ -270,8 +268,3 @@ def _refusal(scope: Scope, call: m.Delegate, brief: bytes | None) -> str | None:
 def _has_room_for(slot: Slot) -> bool:
     pool, parent = slot.scope.pool, slot.scope.parent
     return pool.live < pool.rules.max_live or (parent is not None and parent.is_counted)
-
-
-def _digest(agent_type: str, prompt: str) -> bytes:
-    brief = f"{agent_type}\0{prompt.strip()}".encode(errors="surrogatepass")
-    return hashlib.blake2b(brief, digest_size=16).digest()

@@ -90,13 +90,15 @@ class Question(Value, frozen=True, gc=False):
 class OpenScope(ActorMessage, frozen=True):
     """host > composer > supervisor. `bus` is 0 for none; agent numbers go on from `last_number`.
 
-    `parent` is the child whose run this is, if that is in the same pool.
+    `parent` is the child whose run this is, if that is in the same pool. `tally` counts the briefs that the
+    run had given before a sleep or a restart.
     """
 
     pool: PoolRules
     bus: int = 0
     last_number: int = 0
     parent: int = 0
+    tally: tuple[tuple[str, int], ...] = ()
 
 
 class Stop(ActorMessage, frozen=True):

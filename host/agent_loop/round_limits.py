@@ -1,6 +1,7 @@
 """The limits on a run's rounds of tool calls: how many there are, and how many in a row get nowhere."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import msgspec
 
@@ -10,7 +11,7 @@ from retinue.protocol import Message, ToolCall
 from retinue.protocol.names import STARTING, TASK_ANSWER, TASK_WAIT
 from retinue.protocol.records import RunAtLimit
 from retinue.tools.base import matches
-from retinue.transcript.run_state import OpenCall
+from retinue.transcript.history import History
 
 MAX_FUTILE_ROUNDS = 5  # in a row, in which it only asks for children and none starts
 
@@ -23,6 +24,19 @@ class RoundLimits(msgspec.Struct):
     repeats: int = 0
     last_calls: Sequence[tuple[str, str]] = ()
     warning: str = ""  # for the model, with the results of this round
+
+    def take_up(self, history: History, settings: LoopSettings) -> None:
+        """Counts the rounds that a run had finished before a sleep or a restart."""
+        run, messages = history.run, history.window.messages
+        assert run is not None
+        unfinished, given = bool(history.calls), len(run.opened.given_rounds)
+        self.rounds = run.rounds - given - unfinished
+        latest = max(0, run.rounds - max(given, run.last_deferred_round))
+        replies = (at for at in reversed(range(len(messages))) if messages[at].tool_calls)
+        for at in reversed(list(islice(replies, unfinished, latest))):
+            calls = messages[at].tool_calls
+            self._count_repeats(calls, settings.identical_call_exempt)
+            self._count_futile(calls, messages[at + 1 : at + 1 + len(calls)])
 
     def begin(self, calls: Sequence[ToolCall], settings: LoopSettings) -> RunAtLimit | None:
         """Counts a round, and gives the limit that keeps it from running, if there is one."""
@@ -42,13 +56,14 @@ class RoundLimits(msgspec.Struct):
             return None
         return RunAtLimit(reason="repeated-calls", detail=detail)
 
-    def end(self, calls: Sequence[OpenCall], results: Sequence[Message]) -> None:
-        if any(each.deferred for each in calls):  # to wait for the next late result is no loop
-            self.last_calls = ()
+    def end(self, calls: Sequence[ToolCall], history: History) -> None:
+        if history.run and history.run.last_deferred_round == history.run.rounds:
+            self.last_calls = ()  # to wait for the next late result is no loop
+        self._count_futile(calls, history.window.messages[-len(calls) :])
+
+    def _count_futile(self, calls: Sequence[ToolCall], results: Sequence[Message]) -> None:
         were_refused = all(each.is_error and not each.origin for each in results)
-        self.futile = (
-            self.futile + 1 if were_refused and all(each.call.name in STARTING for each in calls) else 0
-        )
+        self.futile = self.futile + 1 if were_refused and all(call.name in STARTING for call in calls) else 0
 
     def _count_repeats(self, calls: Sequence[ToolCall], exempt: Sequence[str]) -> int:
         passed = {

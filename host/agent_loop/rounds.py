@@ -189,9 +189,8 @@ class Rounds:
     async def _take_up_calls(self) -> None:
         """Notes the calls that a restart left open, and makes again those that had been set aside."""
         history = self._conversation.history
-        assert history.run is not None
         self._replayed, self._interrupted = {*history.calls, *history.side_calls}, may_have_started(history)
-        self._limits.rounds = history.run.rounds - len(history.run.opened.given_rounds) - bool(history.calls)
+        self._limits.take_up(history, self._conversation.settings)
         await self._declare()
         for known in list(history.side_calls.values()):
             if not known.by:  # code makes its own again
@@ -338,12 +337,12 @@ class Rounds:
             conversation.close_calls((), "", wording.NEVER_RAN)
             conversation.add(Message("assistant", words))
             raise LimitReached("circling", "it kept starting agents, and they got no further", words)
-        self._round, calls = self.new_round(), list(conversation.history.calls.values())
+        self._round = self.new_round()
         try:
             await self._round.execute(self._limits.warning)
         finally:
             self._round = None
-        self._limits.end(calls, conversation.history.window.messages[-len(calls) :])
+        self._limits.end(reply.tool_calls, conversation.history)
         self._replayed, self._interrupted = {*self._replayed} & conversation.history.side_calls.keys(), ()
         if reply.origin == TRUNCATED:
             conversation.add_notice("cut-off-call", wording.CUT_OFF)

@@ -50,9 +50,8 @@ class RunChildren:
             self.bus.use()
             self.bus.listeners.append(self._note_drained)
         last_number = run.transcript.history.children.last_number if run else 0
-        self._send(
-            m.OpenScope(self.id, self.rules, self._bus_id, last_number, parent.key if parent and above else 0)
-        )
+        parent_key = parent.key if parent and above else 0
+        self._send(m.OpenScope(self.id, self.rules, self._bus_id, last_number, parent_key, _tally_of(run)))
 
     @classmethod
     def of(cls, pool: Pool, run: RunCore | None) -> "RunChildren":
@@ -287,3 +286,8 @@ class RunChildren:
         self._release_batches(wording.SHUTTING_DOWN)
         self._closed()
         return names
+
+
+def _tally_of(run: RunCore | None) -> tuple[tuple[str, int], ...]:
+    state = run.transcript.history.open_run if run else None
+    return tuple(state.briefs.items()) if run and state and state.opened.run_id == run.stream.run_id else ()

@@ -13,6 +13,7 @@ import msgspec
 
 from retinue.protocol import Deliverable, Message, Origin, Spent, ToolCall
 from retinue.protocol import records as r
+from retinue.protocol.briefs import count_brief, digest_of
 from retinue.protocol.handlers import handlers_by_type
 from retinue.protocol.outcomes import is_worth_a_turn
 from retinue.protocol.spend import add_spent, spent_beyond
@@ -351,6 +352,8 @@ class History(State):
     def on_call_deferred(self, record: r.CallDeferred, at: float) -> None:
         if call := self.open_call(record.call_id):
             call.deferred, call.since = record, at
+        if self.run and record.call_id in self.calls:
+            self.run.last_deferred_round = self.run.rounds
 
     def on_call_settled(self, record: r.CallSettled, at: float) -> None:
         for call in self.open_calls():
@@ -416,6 +419,7 @@ class History(State):
 
     def on_child_started(self, record: r.SubagentAdmitted | r.SubagentSpawned, at: float) -> None:
         child = self._child(record, at)
+        is_new = record.generation == 1 and child.order is None
         if isinstance(record, r.SubagentSpawned):
             child.spawn, child.path, child.start = record, record.child_path, None
         else:
@@ -425,6 +429,8 @@ class History(State):
                 child.by_code = child.delivered = True  # its answer is never the model's
                 self._count_agent_by(call.by)
             call.child = key_of(child.agent_id, child.generation)
+        if self.run and is_new and not child.by_code:
+            count_brief(self.run.briefs, digest_of(record.agent_type, record.prompt or ""))
 
     def on_enrolled(self, record: r.AgentEnrolled, at: float) -> None:
         self._child(record, at).terms = record

@@ -2,6 +2,7 @@
 
 from retinue.protocol import Denial, Message, Origin, Spent, ToolCall
 from retinue.protocol import records as r
+from retinue.protocol.briefs import Tally
 from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.transcript.children import State
@@ -73,9 +74,11 @@ class RunState(State):
     text: str = ""
     text_is_cut: bool = False
     rounds: int = 0
+    last_deferred_round: int = 0
     tool_uses: int = 0
     agents: int = 0
     agents_by: dict[r.Starter, int] = {}  # noqa: RUF012 (msgspec copies it)
+    briefs: Tally = {}  # noqa: RUF012
     denials: tuple[Denial, ...] = ()
     narrowed: tuple[str, ...] = ()
 

@@ -108,6 +108,12 @@ FEATURES = {
     "code": ({"job": [call("fan_out"), PAY]}, CODED | {"main_agent": "lead", "deny": ["fan_out"]}),
     "coded child": ({"go": [agent("lead them", "lead")]}, CODED),
     "fork": ({"go": [PAY, agent("job", "fork")]}, {"workspace": True}),
+    "repeated calls": ({"go": [agent("job", "worker")], "job": [PAY] * 8}, {}),
+    "identical spawns": ({"go": [task("job")] * 5}, {"dialect": "task"}),
+    "futile rounds": (
+        {"go": [agent("job", "worker")], "job": [agent(f"job {n}", "lead") for n in range(8)]},
+        CODED | {"deny": ["Agent(lead)"]},
+    ),
     "limit of rounds": (
         {"go": [agent("job", "brief")], "job": [PAY, PAY, "all I know"]},
         {"workspace": True},

@@ -236,7 +236,7 @@ async def test_a_server_keeps_nothing_of_old_calls(monkeypatch):
     """What is kept up to a bound gets a small one, so that it has stopped growing before the count."""
     for bound in (
         "actors.composer.ANSWERS_KEPT",
-        "actors.supervisor.BRIEFS_TALLIED",
+        "protocol.briefs.BRIEFS_TALLIED",
         "runs.stream.BACKLOG",
     ):
         monkeypatch.setattr(f"retinue.{bound}", 8)
