@@ -442,7 +442,7 @@ class Checkpoint(Payload, frozen=True, kw_only=True):
 
 
 class Numbered(Payload, frozen=True, kw_only=True):
-    """This id has been given out further down the tree. The record is on the root's transcript."""
+    """An agent has been admitted further down the tree. Its id is empty if another pool gave it out."""
 
     TYPE = "numbered"
     agent_id: str

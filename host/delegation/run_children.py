@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextvars import Context
+from itertools import islice
 from typing import Any
 
 from loguru import logger
@@ -17,6 +18,7 @@ from retinue.delegation.questions import SHUT_DOWN, Questions
 from retinue.delegation.quota import Quota, note_refusal
 from retinue.protocol import Deliverable, Log, QuestionOutcome
 from retinue.protocol import messages as m
+from retinue.protocol.records import Numbered
 from retinue.runs.core import RunCore
 from retinue.runs.hooks import watching_children
 from retinue.system.future import Future, Promise
@@ -168,7 +170,17 @@ class RunChildren:
             child.slot = Promise(self.port.loop)
         if child.earlier:
             self.questions.reopen(child)
+        elif child.is_new_agent and self.run:
+            self._tell_ancestors(self.run, child)
         child.start()
+
+    def _tell_ancestors(self, parent: RunCore, child: Delegation) -> None:
+        """After a restart they must not give its id out again, and their `max_agents` must still count it."""
+        for run in islice(parent.lineage(), 1, None):
+            if run in self.pool.scopes:
+                run.record(Numbered(agent_id=child.agent_id, by=child.order.by if child.order else None))
+            else:
+                run.record(Numbered(agent_id="", by="code"))
 
     def _drop(self, child: Delegation) -> None:
         if self.run and child.is_new_agent:

@@ -110,6 +110,14 @@ FEATURES = {
     "fork": ({"go": [PAY, agent("job", "fork")]}, {"workspace": True}),
     "repeated calls": ({"go": [agent("job", "worker")], "job": [PAY] * 8}, {}),
     "identical spawns": ({"go": [task("job")] * 5}, {"dialect": "task"}),
+    "a child's cap on agents": (
+        {
+            "go": [agent("split", "worker")],
+            "split": [agent("deep", "worker"), agent("other job", "worker")],
+            "deep": [agent("job", "worker")],
+        },
+        {"child_budget": Budget(max_agents=2)},
+    ),
     "futile rounds": (
         {"go": [agent("job", "worker")], "job": [agent(f"job {n}", "lead") for n in range(8)]},
         CODED | {"deny": ["Agent(lead)"]},

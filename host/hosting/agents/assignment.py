@@ -93,10 +93,6 @@ class Assignment(Delegation):
 
     def _begin_transcript(self, transcript: Transcript) -> None:
         transcript.begin()
-        if self.caller.depth:
-            self.caller.tree.transcript.record(
-                r.Numbered(agent_id=self.agent_id, by=self.order.by if self.order else None)
-            )
         if self.role is FORK:
             history = self.caller.transcript.history
             results = (
