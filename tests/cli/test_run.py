@@ -179,7 +179,8 @@ def test_an_endpoint_that_is_not_there_is_one_line(project):
         done = retinue("run", "Go", "--model", "ollama:x", "--base-url", url, "--session", project / "s")
 
     assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
+    # A slow machine takes long enough for the retries to be shown.
+    (line,) = (each for each in done.stderr.splitlines() if "main: retrying" not in each)
     assert "ollama serve" in line
 
 

@@ -33,6 +33,16 @@ def is_inert(shown):
     return not any(unicodedata.category(char) in ("Cc", "Cs") or char in BIDI for char in shown)
 
 
+@pytest.mark.parametrize(("seconds", "lines"), [(2.0, 0), (11.0, 1)])
+def test_retries_of_the_first_request_are_shown_only_once_they_take_long(seconds, lines):
+    now, progress = 0.0, Progress(stream := io.StringIO())
+    progress.follower = Follower(lambda: now)
+    now = seconds
+    for event in [p.RequestStarted("m"), p.RequestEnded("refused")] * 3:
+        progress.take(event)
+    assert stream.getvalue().count("retrying: refused") == lines
+
+
 def test_a_child_goes_through_its_states():
     follower = Follower(lambda: 0.0)
     story = [

@@ -107,6 +107,9 @@ async def test_a_fault_comes_back_and_starts_nothing(script, words, monkeypatch)
     monkeypatch.setattr("retinue.workflows.workflow.MAX_SCRIPT_ERRORS", 5)
     if words == "time limit":
         monkeypatch.setitem(LIMITS, "max_turn_duration_secs", 0.1)
+    else:  # on a busy machine, time would run out first
+        monkeypatch.setitem(LIMITS, "max_turn_duration_secs", 50)
+        monkeypatch.setitem(LIMITS, "max_feed_duration_secs", 50)
     await play(author := Author(script, "2"))
     assert [each.is_error for each in author.heard] == [True, False]
     assert (words in author.heard[0].content, author.children.asked) == (True, []), author.heard[0].content
