@@ -312,11 +312,15 @@ class Unscheduled(Payload, frozen=True, kw_only=True):
 
 
 class CallDenied(Payload, frozen=True, kw_only=True):
-    """A call of this agent, which has `call_id`, or of one below it was refused."""
+    """A call of this agent or of one below it was refused.
+
+    For the agent's own call it has the `call_id`, and if that settles the call, the `result` for the model.
+    """
 
     TYPE = "denied"
     denial: Denial
     call_id: str | None = None
+    result: str = ""
 
 
 class PromptOpened(Payload, frozen=True, kw_only=True):

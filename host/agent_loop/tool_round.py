@@ -243,6 +243,7 @@ class ToolRound:
     async def _call(self, open_calls: Sequence[OpenCall], batch: CallBatch) -> list[ToolResult]:
         BATCH.set(batch)
         refusals: dict[str, ToolResult] = {}
+        ran: dict[str, tuple[ToolCall, ToolResult]] = {}
         calls = []
         for each in open_calls:
             CALL_ID.set(each.call.id)
@@ -250,11 +251,13 @@ class ToolRound:
                 cleared = await self._clear(each, batch)
                 if isinstance(cleared, ToolResult):
                     refusals[cleared.call_id] = cleared
+                elif each.denied and each.denied.result:  # before a sleep or a restart, and that stands
+                    ran[cleared.id] = cleared, ToolResult(cleared.id, each.denied.result, True)
                 else:
                     calls.append(cleared)
         CALL_ID.set(calls[0].id if len(calls) == 1 else None)
         given = zip(calls, await self._run_calls(calls, batch), strict=True)
-        ran = {call.id: (batch.as_run.get(call.id, call), result) for call, result in given}
+        ran |= {call.id: (batch.as_run.get(call.id, call), result) for call, result in given}
         return [refusals.get(each.call.id) or await self._finish(each, ran, batch) for each in open_calls]
 
     async def _finish(

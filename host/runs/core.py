@@ -219,13 +219,14 @@ class RunCore:
     def post(self, text: str, urgent: bool = False) -> bool:
         return self.rounds is not None and self.rounds.post(text, urgent)
 
-    def note_denial(self, denial: Denial, call_id: str | None = None) -> None:
+    def note_denial(self, denial: Denial, call_id: str | None = None, result: str = "") -> None:
         """Lists a call once, though a sleep or a restart has it refused again with the rest of its batch."""
         if (call := self.transcript.history.open_call(call_id)) and call.denied:
             return
+        own = r.CallDenied(denial=denial, call_id=call_id, result=result)
         for run in self.lineage():
             run.denials = with_denial(run.denials, denial)
-            run.record(r.CallDenied(denial=denial, call_id=call_id if run is self else None))
+            run.record(own if run is self else r.CallDenied(denial=denial))
 
     async def save(self) -> None:
         """Waits until the store has all records so far: its own, or else its nearest ancestor's."""

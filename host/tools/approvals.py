@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 
-from retinue.protocol import ToolCall
+from retinue.protocol import Log, ToolCall
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
 from retinue.protocol.limits import check_prompt
@@ -150,6 +150,8 @@ class Approvals:
         opened = known.opened if known else msgspec.structs.replace(asked, id=id, host=self.host)
         if run and not known:
             run.record(opened)
+        if run and opened.doubt:
+            run.publish(Log("warning", opened.doubt), again=known is not None)
         waiter = self._waiters[id] = _Waiter(run, opened, Promise(None), is_granted)
         try:
             with awaiting((id,), person=True):

@@ -147,8 +147,6 @@ class Guard:
                     batch.run.publish(Log("warning", why))
                 text = wording.UNCONFIRMED.format(doubt) if doubt else wording.nobody_to_ask(call.name, rules)
                 return denied(call, NOBODY_TO_ASK, text)
-            if batch and doubt:
-                batch.run.publish(Log("warning", doubt))
             asked = r.PromptOpened(
                 id="",
                 call_id=call.id,
@@ -192,9 +190,8 @@ def denied(call: ToolCall, reason: str, text: str) -> str:
     """Lists the call in the run's result, and gives back what the model is told."""
     if run := current_core():
         arguments = excerpt(call.arguments, _ARGUMENTS_LISTED)
-        run.note_denial(
-            Denial(call.name, arguments, reason, run.link.agent_id if run.link else None), call.id
-        )
+        denial = Denial(call.name, arguments, reason, run.link.agent_id if run.link else None)
+        run.note_denial(denial, call.id, text)
     return text
 
 

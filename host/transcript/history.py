@@ -404,7 +404,7 @@ class History(State):
         if self.run:
             self.run.denials = with_denial(self.run.denials, record.denial)
         if call := self.open_call(record.call_id):
-            call.denied = True
+            call.denied = record
 
     # Children
 

@@ -27,7 +27,7 @@ class OpenCall(State):
     deferred: r.CallDeferred | None = None
     settled: r.CallSettled | None = None
     cleared: ToolCall | None = None
-    denied: bool = False
+    denied: r.CallDenied | None = None
     started: bool = False
     child: str | None = None
     carries: tuple[str, ...] = ()

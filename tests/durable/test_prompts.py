@@ -5,11 +5,13 @@ import gc
 
 import pytest
 
-from retinue import AgentLoop, Budget, Deny, Policy, Tools, current_run
+from retinue import AgentLoop, AgentType, Budget, Deny, Hooks, Policy, Tools, current_run
+from retinue.hosting.conversations.events import stored_events
+from retinue.runs.hooks import Ask
 
 from support.harness import Model, call, virtual_time
 from support.projects import Cast, agent, background
-from support.restarts import Lives, delegate, every_dialect, every_way, later, standstill
+from support.restarts import WORKER, Lives, delegate, every_dialect, every_way, later, standstill
 
 pytestmark = pytest.mark.guarantee("durable.prompt")
 
@@ -75,6 +77,47 @@ async def test_a_refusal_holds_though_a_later_grant_covers_the_call(system, how)
         await chat.answer(second.id, "always")
         assert [denial.reason for denial in (await lives.resumed()).denials] == ["Not that one."]
     assert ran == [("worker-2", 2), ("worker-2", 3)]
+
+
+@pytest.mark.parametrize(
+    "refusing",
+    [
+        {"deny": ["Agent(scout)"]},
+        {"hooks": Hooks(before_tool=lambda made: Deny() if "scout" in made.arguments else None)},
+    ],
+    ids=["rule", "hook"],
+)
+@virtual_time
+async def test_a_refused_call_stays_refused_while_the_rest_of_its_batch_waits(system, refusing):
+    def ask_for_a_worker(made):
+        return Ask() if "worker" in made.arguments else None
+
+    cast = Cast([agent("a", "scout"), agent("b", "worker")], a=["scouted"], b=["worked"])
+    hooks = [Hooks(before_tool=ask_for_a_worker), refusing.get("hooks", Hooks())]
+    options = refusing | {"agents": [WORKER, AgentType("scout", "Looks.")], "hooks": hooks}
+    async with Lives(system, cast, on_permission=later, **options) as lives:
+        lives.chat.run("go")
+        chat = await lives.restart(deny=[], hooks=None)
+        await chat.answer((await chat.prompts())[0].id, "once")
+        assert len((await lives.resumed()).denials) == 1
+        assert ("scouted" in lives.heard(), "worked" in lives.heard()) == (False, True)
+
+
+@every_way
+@virtual_time
+async def test_the_reason_for_each_prompt_of_a_batch_is_stored_once(system, how):
+    calls = [agent("a", "worker"), agent("b", "worker")]
+    hooks = Hooks(before_tool=lambda made: Ask(f"Look at {made.id}."))
+    cast = Cast(calls, a=["one"], b=["two"])
+    async with Lives(system, cast, how, on_permission=later, hooks=hooks) as lives:
+        lives.chat.run("go")
+        for _ in calls:
+            chat = await lives.restart()
+            await chat.answer((await chat.prompts())[0].id, "once")
+            run = chat.resume()
+        await run.result
+    warnings = [each.message for each in stored_events(lives.store, "c") if each.type == "log"]
+    assert warnings == [f"Look at {each.id}." for each in calls]
 
 
 @every_way
