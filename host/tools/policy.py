@@ -111,7 +111,8 @@ class Guard:
                 call = approved = outcome
             elif batch and (unhooked := batch.unhooked.pop(call.id, None)):
                 ruling = await hooks.before_tool(batch.run, call)
-                if isinstance(ruling, ToolCall) and ruling != call != unhooked:
+                rewritten = ruling.call if isinstance(ruling, hooks.Ask) else ruling
+                if isinstance(rewritten, ToolCall) and rewritten != call != unhooked:
                     # The hooks have now rewritten it twice, so they start again from the original.
                     ruling = await hooks.before_tool(batch.run, unhooked)
                 if isinstance(ruling, hooks.Ask):
