@@ -283,12 +283,11 @@ class Delegation(Reported):
 
     def _settle(self, result: RunResult) -> None:
         assert self.ending is not None
-        outcome = "unknown" if result.reason in ("unstoppable", "worker-lost") else result.outcome
-        self.verdict, turn = self._record_end(result, outcome)
+        self.verdict, turn = self._record_end(result)
         if turn and not self._is_awaited:
             turn = None  # a run that is ending closes what is open
         drained = not self.is_busy
-        self.show("done" if drained else "draining", outcome)
+        self.show("done" if drained else "draining")
         self.home.port.send(
             "composer", m.Ended(self.home.id, self.key, self.verdict, turn, self.ending, drained)
         )

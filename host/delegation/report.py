@@ -42,6 +42,7 @@ class Reported(Link[RunCore]):
     order: Order | None = None  # if code has started it
     operation: str | None = None  # on its parent's bus
     session_path: str | None = None  # once it has a run
+    outcome: str | None = None  # once it has ended
 
     def __init__(self, call_id: str, spec: Spec, answer_format: AnswerFormat | None) -> None:
         super().__init__(None, spec.agent_type, spec.label, call_id, answer_format)
@@ -65,12 +66,10 @@ class Reported(Link[RunCore]):
 
     # Events
 
-    def show(
-        self, state: State, outcome: str | None = None, text: str | None = None, *, again: bool = False
-    ) -> None:
+    def show(self, state: State, text: str | None = None, *, again: bool = False) -> None:
         if self.parent:
             news = AgentChanged(
-                self.agent_id, self.agent_type, self.label, self.call_id, state, outcome, text
+                self.agent_id, self.agent_type, self.label, self.call_id, state, self.outcome, text
             )
             self.parent.publish(news, again or bool(self.earlier and self._was_shown(self.earlier, state)))
 
@@ -103,8 +102,10 @@ class Reported(Link[RunCore]):
             )
             self.parent.record(start)
 
-    def _record_end(self, result: RunResult, outcome: str) -> tuple[m.Verdict, Deliverable | None]:
+    def _record_end(self, result: RunResult) -> tuple[m.Verdict, Deliverable | None]:
         """Gives the end as a call carries it, and as a turn on the bus."""
+        outcome = "unknown" if result.reason in ("unstoppable", "worker-lost") else result.outcome
+        self.outcome = outcome
         text = result.text if self.order else self.word_result(result)
         turn = self._turn(result, text) if self.operation and not self.order else None
         footer = text.removeprefix(wording.result_text(self.agent_id, result))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from retinue import AgentType, Budget, Deny, Hooks, Host, Tools, current_run
 from retinue.protocol import Reply, Spent, ToolCall
+from retinue.runs.hooks import Ask
 from retinue.testing import Scripted
 
 from support.harness import answer, call, task, virtual_time, wait
@@ -104,6 +105,10 @@ FEATURES = {
         {"go": [agent("job", "worker")], "job": ["draft", PAY]},
         {"hooks": [Hooks(child_ended=want_more)]},
     ),
+    "asked by a hook": (
+        {"go": [[agent("job", "worker"), agent("other job", "worker")]]},
+        {"hooks": [Hooks(before_tool=lambda made: Ask("Look first."))]},
+    ),
     "tool that delegates": ({"go": [call("fan_out")]}, {}),
     "code": ({"job": [call("fan_out"), PAY]}, CODED | {"main_agent": "lead", "deny": ["fan_out"]}),
     "coded child": ({"go": [agent("lead them", "lead")]}, CODED),
@@ -130,7 +135,7 @@ FEATURES = {
 
 
 async def live(store, model, options, *, reply="once", resume=False):
-    """Gives what the application sees of the run: its result, and each start of a child."""
+    """Gives what the application sees of the run: its result, and each start and end of a child."""
 
     async def on_permission(request):
         return reply
@@ -143,11 +148,11 @@ async def live(store, model, options, *, reply="once", resume=False):
                 for prompt in await chat.prompts():
                     await chat.answer(prompt.id, "once")
         events = [each for each in await stored_events(host) if each.type == "agent"]
-    result, starts = (
-        await run.result,
-        [each.state for each in events if each.state in ("starting", "working")],
-    )
-    return result.outcome, result.text, result.spent.total_tokens, len(result.denials), sorted(starts)
+    result = await run.result
+    starts = sorted(each.state for each in events if each.state in ("starting", "working"))
+    ends = {(each.agent_id, each.outcome) for each in events if each.state in ("draining", "done")}
+    assert all(outcome for _, outcome in ends)
+    return result.outcome, result.text, result.spent.total_tokens, len(result.denials), starts, ends
 
 
 @pytest.mark.guarantee("durable.resume")
