@@ -131,8 +131,13 @@ def test_the_checker_does_not_take_a_guessed_id_for_one_that_the_model_was_told(
 
 @pytest.mark.parametrize(
     "seed",
-    [8005503, 8026630, 12321626],
-    ids=["a late meddler", "a meddler after the last check", "a slot that crosses its scope's purge"],
+    [8005503, 8026630, 12321626, 32050284],
+    ids=[
+        "a late meddler",
+        "a meddler after the last check",
+        "a slot that crosses its scope's purge",
+        "a slot that crosses the wedging of a lender",
+    ],
 )
 def test_a_rare_ordering_raises_no_false_alarm(seed):
     simulation = generated(seed)

@@ -51,9 +51,14 @@ def never_over_max_live(facts: Facts, message: m.Admitted | m.Dequeued) -> Probl
         return
     if lender and lender.delegation.wedged:
         return  # the slot was lent before the supervisor heard of that, and the child will never start
-    before, after = facts.holders(pool.id), facts.holders(pool.id, message.child)
-    if len(after) > max(pool.max_live, len(before)):
-        holders = ", ".join(child.agent_id for child in before)
+
+    def is_over(*seated: int) -> bool:
+        before, after = facts.holders(pool.id, *seated), facts.holders(pool.id, *seated, message.child)
+        return len(after) > max(pool.max_live, len(before))
+
+    # Until the supervisor hears that a lender is wedged, that one still passes on its own parent's slot.
+    if is_over() and is_over(*facts.wedged_lenders(pool.id)):
+        holders = ", ".join(child.agent_id for child in facts.holders(pool.id))
         yield f"a child got a slot beside {holders}, and max_live is {pool.max_live}"
 
 

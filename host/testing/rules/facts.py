@@ -213,6 +213,11 @@ class Facts:
         lenders = {child.scope.parent for child in seated}
         return [child for child in seated if child not in lenders]
 
+    def wedged_lenders(self, pool: int) -> list[int]:
+        """Lists the wedged children that have a child with a slot."""
+        lenders = {self.children[child].scope.parent for child in self.slots[pool]}
+        return [key for key, child in self.children.items() if child in lenders and child.delegation.wedged]
+
     def question_in(self, turn: Deliverable) -> QuestionFacts | None:
         return self.questions.get(turn.origin.question or 0) if turn.origin else None
 
