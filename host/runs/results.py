@@ -32,5 +32,10 @@ def unsaved(result: RunResult, transcript: Transcript, error: TranscriptError) -
     return result
 
 
+def is_cut_off(result: RunResult) -> bool:
+    """Whether the store suspended the run, by an outage or a lost claim. Only then is there a `detail`."""
+    return result.reason == SUSPENDED and result.detail is not None
+
+
 def terminal_of(result: RunResult) -> RunEnded:
     return RunEnded(result.outcome, result.text, result.reason, result.spent, result.detail)

@@ -6,9 +6,11 @@ import json
 import pytest
 
 from retinue import Host, Tools
+from retinue.system.world import current_world
 
 from support.harness import call, forever, now, virtual_time
-from support.projects import Cast, Pause, agent, send, tool
+from support.projects import Cast, Pause, agent, background, send, tool
+from support.replicas import Shop
 from support.restarts import Lives, paid, standstill
 
 
@@ -144,3 +146,73 @@ async def test_a_run_that_an_outage_suspends_reports_no_token_twice(system, how)
     assert [result.reason for result in results] == ["suspended", None]
     assert sum(each.spent.total_tokens for each in results if each.spent) == stored
     assert stored in ((200, 300) if how == "crash" else (300,))  # a crash may lose the second reply
+
+
+@pytest.mark.guarantee("store.outage")
+@virtual_time
+async def test_a_tree_does_not_fall_asleep_before_its_last_records_are_stored(system):
+    async def leave_open(request):
+        lives.store.away = True
+        return thinking.releasing("later")(None)
+
+    thinking, shop = Pause(paid("Waiting.")), Shop()
+    cast = Cast(paid(background("job", "worker")), thinking, job=[paid(call("pay"))])
+    async with Lives(system, cast, **shop.options | {"on_permission": leave_open}) as lives:
+        run = lives.chat.run("go")
+        await asyncio.sleep(10)
+        lives.store.away = False
+        await asyncio.sleep(2)
+        assert not lives.store.find("c").held
+        (prompt,) = await lives.chat.prompts()
+        await lives.chat.answer(prompt.id, "once")
+        result = await run.result
+        assert (result.outcome, result.spent.total_tokens, shop.paid) == ("completed", 300, [1])
+        assert "Waiting." in [message.content for message in lives.chat.messages]
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@pytest.mark.parametrize("trouble", ["outage", "lapse", "silent lapse"])
+@pytest.mark.parametrize("followed", ["after a sleep", "by its key"])
+@pytest.mark.parametrize("reply", ["Done.", call("build")], ids=["answer", "call"])
+@virtual_time
+async def test_a_followed_run_that_the_store_suspends_needs_no_worker(system, followed, trouble, reply):
+    current_world().loses_signals = True  # so that hosts poll, as they do outside a simulation
+    thinking, shop = Pause(reply), Shop(timeout=1)
+    cast = Cast(*([call("pay")] if followed == "after a sleep" else []), thinking, "Again.")
+    async with Lives(system, cast, **shop.options) as lives:
+        run = lives.chat.send("go", key="k" if followed == "by its key" else None)
+        await standstill()
+        for prompt in await lives.chat.prompts():
+            await lives.chat.answer(prompt.id, "once")
+        await thinking.reached.wait()
+        if trouble == "outage":
+            lives.store.away = True
+        else:
+            lives.store.expire(tell=trouble == "lapse")
+        thinking.releasing()(None)
+        await asyncio.sleep(200)
+        lives.store.away = False
+        assert (await asyncio.wait_for(run.result, 600)).outcome == "completed"
+
+
+@pytest.mark.guarantee("store.outage")
+@virtual_time
+async def test_an_answer_to_a_prompt_that_was_never_stored_does_not_use_up_the_next_ones(system):
+    shop, thinking = Shop(), Pause(pay := call("pay"))
+    async with Lives(system, Cast(thinking, pay), **shop.options) as lives:
+        lives.chat.run("go")
+        await standstill()
+        lives.store.away = True  # its mailbox is not
+        thinking.releasing()(None)
+        await standstill()
+        (prompt,) = await lives.chat.prompts()
+        early = lives.chat.answer(prompt.id, "once")
+        await standstill()
+        lives.store.expire(tell=False)
+        lives.store.away = False
+        await standstill()
+        assert await early is False
+        run = lives.chat.resume()
+        await standstill()
+        assert await lives.chat.answer(prompt.id, "once")
+        assert ((await run.result).outcome, shop.paid) == ("completed", [1])

@@ -50,6 +50,12 @@ async def answer(
         for prompt in own.history.open_prompts()
         if prompt.opened.id in replies
     ]
+    if answers and (held := conversation.held) and held.transcript is root:
+        # A prompt takes one answer by mail, which would be wasted if a crash lost the prompt itself.
+        try:
+            await held.saved()
+        except ClaimLost:
+            return await answer(conversation, choose)
     return any([await conversation.outbox.submit(each) for each in answers])
 
 

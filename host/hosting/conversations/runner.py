@@ -20,11 +20,11 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.cancel_scope import BLOCKED, MOVED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Shared
-from retinue.runs.results import NO_PROMPT
+from retinue.runs.results import NO_PROMPT, is_cut_off
 from retinue.runs.run import function_body
 from retinue.stores.base import InUse, NotFound
 from retinue.system.alarm import Alarm
-from retinue.system.future import call_on
+from retinue.system.future import call_on, failure_of
 from retinue.system.threads import on_store_thread
 from retinue.tools import Provider
 from retinue.transcript.transcript import Transcript
@@ -48,6 +48,7 @@ class Runner:
         self._sleep_alarm = Alarm(held.borrower.loop)
         self.undrained: dict[RunCore, None] = {}
         self.recorder: Recorder | None = None
+        self.was_cut_off = False  # trouble in the store suspended its last run
         held.writer.on_message = self._note_message
 
     @property
@@ -120,7 +121,7 @@ class Runner:
         return run
 
     def _shared(self) -> Shared:
-        activity = Activity(self._borrower.loop, lambda: self._sleep_alarm.set(SLEEP_AFTER, self._try_sleep))
+        activity = Activity(self._borrower.loop, self._try_sleep_soon)
         return Shared(self._held.given.deps, self.tree.approvals, activity, self._borrower.post)
 
     def _track(self, run: RunCore) -> None:
@@ -212,26 +213,34 @@ class Runner:
 
     # Sleeping and ending
 
+    def _try_sleep_soon(self) -> None:
+        self._sleep_alarm.set(SLEEP_AFTER, self._try_sleep)
+
     def _try_sleep(self) -> None:
-        run, root = self.live, self._transcript
+        run, root, writer = self.live, self._transcript, self._held.writer
         if not (run and run.shared.activity) or run.shared.activity.working or run.shared.busy:
             return
-        if self._held.writer.asking_since or only_waits(root):
+        if writer.asking_since or only_waits(root):
             self._admission.note_progress()
         is_free = not (run.link or run.caller or run.shared.on_idle)
-        if self._may_sleep and is_free and can_sleep(root, self.tree.setup.max_live):
-            run.record_working_time()
-            for _, own in at_work(root):
-                if below := self.run_of(own):
-                    below.record_working_time()
-            until = min((wait.until for wait in waits_in(root) if wait.until), default=None)
-            root.record(r.RunWaiting(until=until))
-            run.stop(Stop(MOVED))
-            self._held.fall_asleep()
+        if not (self._may_sleep and is_free and can_sleep(root, self.tree.setup.max_live)):
+            return
+        if not writer.is_saved and (saving := writer.saved()):  # to let go in an outage would lose records
+            saving.add_done_callback(lambda _: None if failure_of(saving) else self._try_sleep_soon())
+            return
+        run.record_working_time()
+        for _, own in at_work(root):
+            if below := self.run_of(own):
+                below.record_working_time()
+        until = min((wait.until for wait in waits_in(root) if wait.until), default=None)
+        root.record(r.RunWaiting(until=until))
+        run.stop(Stop(MOVED))
+        self._held.fall_asleep()
 
     def _drained(self, run: RunCore) -> None:
         self.undrained.pop(run, None)
         self._admission.end_last_try()
+        self.was_cut_off = run.result.done() and is_cut_off(run.result.get())
         state = self._transcript.history.open_run
         if self._may_sleep and not self.undrained and state and (state.waiting or state.is_woken):
             self._held.fall_asleep()  # the run was turned back, and the one that it found sleeps on

@@ -20,7 +20,7 @@ class Waking:
         self._world, self._alarm, self._wake, self._contest = world_of(loop), Alarm(loop), wake, contest
         self.is_asleep_here = False  # it fell asleep here, so it is this process's to wake
         self._has_sleeping_run = False
-        self._refusals = 0  # how often in a row it could not open the conversation
+        self._refusals = 0  # how often in a row it could not open the conversation, or keep it
 
     @property
     def was_refused(self) -> bool:
@@ -33,8 +33,14 @@ class Waking:
 
     def note_claim(self, error: BaseException | None) -> None:
         """Takes the outcome of a try to open it. Another holder, an outage or `prepare` may prevent that."""
-        self._refusals = 0 if isinstance(error, NotFound | None) else self._refusals + 1
-        if 0 < self._refusals <= len(_CLAIM_AGAIN_AFTER):
+        if isinstance(error, NotFound | None):
+            self._refusals = 0
+        else:
+            self.try_again()
+
+    def try_again(self) -> None:
+        self._refusals += 1
+        if self._refusals <= len(_CLAIM_AGAIN_AFTER):
             self._alarm.set(_CLAIM_AGAIN_AFTER[self._refusals - 1], self._contest)
 
     def note_release(self, history: History, *, fell_asleep: bool, is_wanted: bool) -> None:
