@@ -12,6 +12,7 @@ WORKFLOW = "workflow"
 SKILL = "skill"
 READ_OVERFLOW = "read_overflow"
 
+READING = ("read_file", "list_files", "glob", "grep")
 STARTING = (AGENT, TASK)
 CONCURRENT = (TASK, TASK_ANSWER, TASK_WAIT, TASK_STOP, AGENT)
 DELEGATING = (*CONCURRENT, SEND_MESSAGE, ASK_PARENT)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from retinue.protocol import ToolCall
-from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW
+from retinue.protocol.names import ASK_USER, DELEGATING, READ_OVERFLOW, READING
 from retinue.tools.rules_paths import path_restricted, restricted_patterns
 from retinue.tools.rules_subjects import subject_of
-from retinue.tools.rules_syntax import READING, Rule, our_spelling, read_rule, read_rules
+from retinue.tools.rules_syntax import Rule, our_spelling, read_rule, read_rules
 
 Verdict = Literal["allow", "ask", "deny"]
 Folder = str | os.PathLike[str]

@@ -9,11 +9,11 @@ from itertools import takewhile
 from urllib.parse import urlsplit
 
 from retinue.protocol import ToolCall
-from retinue.protocol.names import AGENT, STARTING
+from retinue.protocol.names import AGENT, READING, STARTING
 from retinue.protocol.text import decode_object
 from retinue.tools import shell_commands
 from retinue.tools.rules_paths import path_allowed, path_restricted
-from retinue.tools.rules_syntax import EDITING, READING, Rule
+from retinue.tools.rules_syntax import EDITING, Rule
 from retinue.tools.shell_options import acting_options
 
 _WILDCARD = re.compile(r"(?<!\\)\*")

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from retinue.protocol.names import AGENT, ASK_USER, SEND_MESSAGE, STARTING
+from retinue.protocol.names import AGENT, ASK_USER, READING, SEND_MESSAGE, STARTING
 
 CLAUDE_CODE_NAMES = {
     "Read": "read_file",
@@ -27,7 +27,6 @@ CLAUDE_CODE_NAMES = {
     "AskUserQuestion": ASK_USER,
     "ExitPlanMode": "exit_plan_mode",
 }
-READING = ("read_file", "list_files", "glob", "grep")
 EDITING = ("edit_file", "write_file")
 
 _ANY_CASE = {name.lower(): ours for name, ours in CLAUDE_CODE_NAMES.items()} | {

@@ -124,9 +124,6 @@ class History(State):
     def call_key(self, call_id: str | None) -> str | None:
         return call.key if (call := self.open_call(call_id)) and call.key else None
 
-    def may_be_next_call(self, key: str) -> bool:
-        return (run := self.open_run) is not None and key.startswith(run.key_of("", run.rounds + 1))
-
     def owed(self) -> list[Delegated]:
         """Lists the children whose end the model has not heard of, and should."""
         return [child for child in self.children.by_key.values() if child.settled and not self.is_over(child)]

@@ -117,6 +117,11 @@ class Writer:
     def charge(self, spent: Spent) -> None:
         self.spent = add_spent(self.spent, spent)
 
+    def try_again(self) -> None:
+        """Offers the store what it has failed to take, such as the end of a run that an outage outlasted."""
+        if not (self.is_saved or self.lost):
+            self._write_soon()
+
     def _write_soon(self) -> None:
         if self._timer is None and (loop := running_loop()):
             self.loop = loop

@@ -40,6 +40,30 @@ async def test_a_call_that_had_started_is_repeated_only_if_that_is_safe(system, 
 
 
 @pytest.mark.guarantee("durable.effects")
+@pytest.mark.parametrize("caller", ["go", "job"], ids=["root", "child"])
+@virtual_time
+async def test_a_crash_as_a_safe_call_begins_gives_it_no_second_key(system, caller):
+    keys, crashed = [], []
+
+    async def charge() -> str:
+        """Charges."""
+        keys.append(current_run().call_key)
+        crashed.append(lives.store.after_a_crash())
+        return "charged"
+
+    def charge_once(request):
+        return "Done." if request.messages[-1].role == "tool" else call("charge")
+
+    cast = Cast(agent("job", "worker"))
+    cast[caller].turns = [charge_once] * 4
+    async with Lives(system, cast, tools=Tools(charge, safe_to_repeat=["charge"]), allow=["charge"]) as lives:
+        await lives.chat.run("go").result
+    async with Host(cast, store=crashed[0], **lives.options) as host, host.conversation(id="c") as chat:
+        assert (await chat.resume().result).outcome == "completed"
+    assert (len(keys), len(set(keys))) == (2, 1)
+
+
+@pytest.mark.guarantee("durable.effects")
 @virtual_time
 async def test_no_call_follows_one_that_passed_its_deadline(system):
     async def write() -> str:

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from retinue import Host, Tools
+from retinue.backends import BackendError
 from retinue.system.world import current_world
 
 from support.harness import call, forever, now, virtual_time
@@ -173,9 +174,15 @@ async def test_a_tree_does_not_fall_asleep_before_its_last_records_are_stored(sy
 @pytest.mark.guarantee("fleet.anywhere")
 @pytest.mark.parametrize("trouble", ["outage", "lapse", "silent lapse"])
 @pytest.mark.parametrize("followed", ["after a sleep", "by its key"])
-@pytest.mark.parametrize("reply", ["Done.", call("build")], ids=["answer", "call"])
+@pytest.mark.parametrize(
+    ("reply", "after_an_outage"),
+    [("Done.", "Done."), (call("build"), "Again."), (BackendError("No."), "model-error")],
+    ids=["answer", "call", "failure"],
+)
 @virtual_time
-async def test_a_followed_run_that_the_store_suspends_needs_no_worker(system, followed, trouble, reply):
+async def test_a_followed_run_that_the_store_suspends_needs_no_worker(
+    system, followed, trouble, reply, after_an_outage
+):
     current_world().loses_signals = True  # so that hosts poll, as they do outside a simulation
     thinking, shop = Pause(reply), Shop(timeout=1)
     cast = Cast(*([call("pay")] if followed == "after a sleep" else []), thinking, "Again.")
@@ -192,7 +199,9 @@ async def test_a_followed_run_that_the_store_suspends_needs_no_worker(system, fo
         thinking.releasing()(None)
         await asyncio.sleep(200)
         lives.store.away = False
-        assert (await asyncio.wait_for(run.result, 600)).outcome == "completed"
+        result = await asyncio.wait_for(run.result, 600)
+    # A run's end that the first holder can still store is not asked for again.
+    assert (result.reason or result.text) == (after_an_outage if trouble == "outage" else "Again.")
 
 
 @pytest.mark.guarantee("store.outage")

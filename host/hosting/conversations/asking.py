@@ -60,12 +60,8 @@ async def answer(
 
 
 async def settle(conversation: Conversation, settled: r.CallSettled) -> bool:
-    """Posts a late result. A quick webhook may come before the reply that made the call is stored."""
     root = await view(conversation)
-    is_next = not conversation.live and any(
-        own.history.may_be_next_call(settled.key) for _, own in at_work(root)
-    )
-    if not (is_next or has_effect(root, settled)):
+    if not has_effect(root, settled):
         return False
     for _, own in at_work(root):
         if opened := own.history.operation(settled.key):

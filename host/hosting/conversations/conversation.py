@@ -132,10 +132,6 @@ class Conversation:
             return not self.suspenders and (self._is_run_by_others or bool(self.followers))
         return self._is_run_by_others or bool(run and (run.is_woken or run.waiting))
 
-    def _strands_followers(self, held: Held) -> bool:
-        """Whether they wait for a run that the store has suspended, which goes on only under a new claim."""
-        return held.runner.was_cut_off and bool(self.store and self.followers)
-
     # The claim
 
     def hold_for_good(self, held: Held) -> None:
@@ -202,7 +198,7 @@ class Conversation:
         if self.store and held.is_open and not self.closing and self.held is None:
             is_wanted = bool(self._chats or self.is_kept) and not self.is_left_to_workers
             self.waking.note_release(held.transcript.history, fell_asleep=held.is_asleep, is_wanted=is_wanted)
-            if self._strands_followers(held):
+            if held.runner.was_cut_off and self.followers:  # with no worker, they would wait for ever
                 self.waking.try_again()
             self.audience.announce()
             if held.writer.is_left_due and not held.writer.lost:
@@ -353,7 +349,7 @@ class Conversation:
                 history.schedules or (self.waking.is_asleep_here and history.open_run)
             )
             is_wanted = (self._writers and not self._is_due_elsewhere(history)) if self.store else self._chats
-            if not is_wanted or self._strands_followers(held):
+            if not is_wanted:
                 held.close()
         if not (self.held or self._chats or self.errands or self.waking.is_asleep_here or self.followers):
             self.closing = True

@@ -49,7 +49,8 @@ async def stop_if_erased(conversation: Conversation) -> None:
 
 def poll(conversation: Conversation, *, renew: bool) -> None:
     """With `renew`, the holder is told again that the conversation has readers here."""
-    if conversation.is_here:
+    if conversation.held and conversation.is_here:
+        conversation.held.writer.try_again()
         conversation.attend_soon()
     else:
         conversation.contest()

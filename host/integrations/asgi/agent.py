@@ -26,14 +26,14 @@ from retinue.hosting.host import Host
 from retinue.integrations.asgi import inputs
 from retinue.integrations.asgi.guard import OPERATOR, Visitor, visitor_of
 from retinue.integrations.asgi.thread import Thread
-from retinue.protocol.names import ASK_USER
+from retinue.protocol.names import ASK_USER, READING
 from retinue.protocol.text import json_object
 from retinue.runs.hooks import Deny
 from retinue.stores.base import NotFound, Store, Stored, TranscriptError
 from retinue.system.handle import core_of
 from retinue.system.threads import on_store_thread
 from retinue.tools.approvals import Answer, PermissionRequest, open_prompts
-from retinue.tools.rules_syntax import EDITING, READING
+from retinue.tools.rules_syntax import EDITING
 
 MOST_NEW_MESSAGES = 100
 # No event says that a tree has come to rest, so a stream looks in the store, soon after any sign of it.
