@@ -6,7 +6,7 @@ from retinue.protocol import Reply, Request, ToolCall
 
 
 class Scripted:
-    """`function(request)` returns text, a list of `ToolCall`, or a whole `Reply`, which can carry usage."""
+    """The async `function(request)` returns text, a list of `ToolCall`, or a whole `Reply` with usage."""
 
     free = True  # so a reply with no usage does not make a cap on cost unsafe
 

@@ -54,6 +54,7 @@ def test_the_fixed_seeds_break_no_rule_and_cover_every_kind_of_trouble():
 
 
 @pytest.mark.sweep
+@pytest.mark.timeout(300)
 def test_further_seeds_break_no_rule():
     for seed in range(150, 600):
         crashed(seed).run()
