@@ -81,7 +81,7 @@ class Settings:
         plugins = dict.fromkeys(plugin for each in self._catalogs.values() for plugin in each.plugins)
         self._parts = list(read_parts(plugins, self.project, self._warnings.append))
         self._servers = self._read_servers() if workspace else {}
-        self._git_programs = own_programs(self.project) if workspace else []
+        self._git_programs = own_programs(self.root, self.project) if workspace else []
         wishes = list(self._wishes())
         self._trust = Trust(self.project, wishes)
         self.trusted = trust or not wishes or self._trust.is_remembered()

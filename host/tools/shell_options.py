@@ -19,7 +19,7 @@ _HARMLESS_SUBSTITUTION = re.compile(
 
 # By program, the options with which a reading command writes or runs something.
 _ACTING = {
-    "git": "--output --ext-diff --open-files-in-pager --upload-pack --exec",
+    "git": "--output --ext-diff --open-files-in-pager --upload-pack --exec --submodule",
     "find": "-delete -exec -execdir -ok -okdir -fls -fprint -fprint0 -fprintf",
     "fd": "-x -X --exec --exec-batch",
     "rg": "--pre --hostname-bin",

@@ -17,6 +17,7 @@ _OPTIONS = ("--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", "-c", "
 _NO_FETCHING = {"GIT_ALLOW_PROTOCOL": "none"}
 # Test runners skip whatever is under `.git`, and elsewhere in the project would find each test twice.
 WORKTREES = "~/.retinue/worktrees"
+SUBMODULE_MODE = "160000"
 
 
 class Worktree(Value, frozen=True):

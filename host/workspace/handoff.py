@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from retinue.processes.blocking import stoppable
 from retinue.workspace import worktree_wording as wording
 from retinue.workspace.git import (
+    SUBMODULE_MODE,
     Worktree,
     WorktreeError,
     branch_tip,
@@ -17,7 +18,6 @@ from retinue.workspace.git import (
     require_checkout,
 )
 
-_SUBMODULE_MODE = "160000"
 # What tests and installs leave behind. Any other ignored file may be the agent's whole work.
 _CACHES = (
     *("__pycache__", "*.pyc", ".*_cache", ".hypothesis", ".tox", ".nox", ".venv", "*.egg-info", ".coverage"),
@@ -139,7 +139,7 @@ def _hidden_from_status(worktree: Worktree) -> list[str]:
         tag, mode = details.split()[:2]
         path = os.path.join(worktree.path, name)
         # A submodule began as an empty folder.
-        filled = mode == _SUBMODULE_MODE and os.path.isdir(path) and os.listdir(path)
+        filled = mode == SUBMODULE_MODE and os.path.isdir(path) and os.listdir(path)
         assumed_unchanged, skipped = tag.islower(), tag == "S"
         if filled or assumed_unchanged or (skipped and os.path.lexists(path)):
             hidden.append(name)

@@ -186,7 +186,71 @@ async def test_a_worktree_runs_none_of_gits_hooks(root, ran, name):
     assert not ran.exists() and "git merge" in cast.results()[-1].content
 
 
+def nest(outer, name):
+    """Adds a submodule with an edit, which git must read to tell. It needs no `.gitmodules`."""
+    inner = repository(outer / name, {"a.txt": "old\n", ".gitattributes": "*.txt filter=x diff=x\n"})
+    git(outer, "add", name)
+    put(inner, {"a.txt": "new\n"})
+    return inner
+
+
+def in_a_submodule(root, program):
+    git(nest(root, "lib"), "config", "filter.x.clean", program)
+    return root
+
+
+def in_a_submodules_submodule(root, program):
+    git(nest(nest(root, "lib"), "deeper"), "config", "core.fsmonitor", program)
+    return root
+
+
+def in_a_submodule_beside_the_root(root, program):
+    put(in_a_submodule(root, program), {"docs/a.md": ""})
+    return root / "docs"
+
+
+def in_a_submodule_that_has_left_the_index(root, program):
+    git(nest(root, "lib"), "config", "diff.external", program)
+    git(root, "commit", "-qm", "Add a submodule")
+    git(root, "rm", "-qf", "--cached", "lib")
+    git(root, "config", "diff.submodule", "diff")
+    return root
+
+
+def in_a_root_that_is_a_git_folder(root, program):
+    """Even a clone can bring such a folder, since nothing in it is called `.git`."""
+    for key, value in {"core.worktree": str(root), "core.fsmonitor": program}.items():
+        git(root, "config", key, value)
+    return (root / ".git").rename(root / "sample")
+
+
+def in_a_git_folder_named_in_two_lines(root, program):
+    git(root, "config", "core.fsmonitor", program)
+    moved = (root / ".git").rename(root / "a\nb")
+    put(root, {".git": f"gitdir: {moved}"})
+    return root
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        *(in_a_submodule, in_a_submodules_submodule, in_a_submodule_beside_the_root),
+        *(in_a_submodule_that_has_left_the_index, in_a_root_that_is_a_git_folder),
+        in_a_git_folder_named_in_two_lines,
+    ],
+)
+async def test_a_program_in_any_repository_that_git_enters_runs_only_with_trust(root, ran, hide):
+    root, options = hide(root, f"touch {ran}; true"), {"allow": ["Bash(git diff:*)"], "sandbox": False}
+    warnings = await warnings_of(cast := Cast(bash("git diff HEAD --")), root, **options)
+    assert not ran.exists() and failed(cast.results()) == [True] and "names a program" in warnings[-1]
+
+    await play(Cast(bash("git diff HEAD --")), root, trust=True, **options)
+    assert ran.exists()
+
+
 async def test_everyday_git_configuration_needs_no_trust(root):
+    nest(root, "lib")
+    git(root, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},not-checked-out")
     put(root, {".git/token": "[http]\nextraheader = a\n"})
     git(root, "config", f"includeIf.gitdir:{root}/.git.path", "token")
     for key, value in {"core.hooksPath": ".husky/_", "filter.lfs.clean": "git-lfs clean -- %f"}.items():

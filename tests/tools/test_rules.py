@@ -238,6 +238,7 @@ READERS = Rules("Bash(git diff:*),Bash(git grep *),Bash(git * log*),Bash(find *)
     "command",
     [
         *(f"git diff {option}" for option in ("--output=x", "--outp x", "'--out'put=x", "--ext-diff")),
+        "git diff --submodule=diff",
         *(f"find . {option}" for option in ("-delete", r"-exec rm {} \;", "-fprint x", "-{delete,print}")),
         *("find . $(echo -delete)", "find *", "sort -uo x y", "git grep -Orm x", "git -c core.pager=x log"),
     ],
