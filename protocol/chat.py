@@ -13,13 +13,15 @@ from retinue.protocol.value import Value
 class ToolSpec(Value, frozen=True):
     """A tool as it is declared to a model. `parameters` is a JSON Schema.
 
-    With `safe_to_repeat`, a call that a crash cut short is run again.
+    With `safe_to_repeat`, a call that a crash cut short is run again. Such a call is stored first, so
+    that it keeps its `call_key`. A `keyless` tool gives that key to nobody, and so need not wait.
     """
 
     name: str
     description: str
     parameters: dict[str, Any]
     safe_to_repeat: bool = False
+    keyless: bool = False
 
 
 class ToolCall(Value, frozen=True, gc=False):

@@ -299,6 +299,8 @@ class ToolRound:
             if copies_an_excerpt(call):
                 return ToolResult(call.id, wording.COPIED_EXCERPT, True)
             batch.guarded.add(call.id)
+        elif not tool.keyless:
+            batch.may_use_key = True
         return call
 
     def _unhooked(self, known: OpenCall, call: ToolCall, batch: CallBatch) -> ToolCall | None:

@@ -66,7 +66,7 @@ def declare(name: str, description: str, kind: type, changes: dict[str, Any] | N
         for key, each in schema["properties"].items()
         if changes.get(key, 0) is not None
     }
-    return ToolSpec(name, description, schema | {"properties": kept}, safe_to_repeat=True)
+    return ToolSpec(name, description, schema | {"properties": kept}, safe_to_repeat=True, keyless=True)
 
 
 def read(call: ToolCall, kind: type[A]) -> A:

@@ -9,15 +9,13 @@ from msgspec import Struct
 
 from retinue.protocol import Spent, ToolCall
 from retinue.protocol import records as r
-from retinue.protocol.names import DELEGATING, READING
+from retinue.protocol.names import DELEGATING
 from retinue.runs.activity import Strand
 from retinue.runs.cancel_scope import CancelScope
 from retinue.runs.core import CURRENT, Body, RunCore
 from retinue.runs.countdown import Countdown
 from retinue.runs.parts import Order, Workflow
 from retinue.system.future import call_on, release
-
-_KEYLESS = frozenset((*DELEGATING, *READING))  # our own tools, which give their `call_key` to nobody
 
 
 class LimitReached(Exception):
@@ -68,6 +66,7 @@ class CallBatch:
         self.cancel_scope = CancelScope(run.cancel_scope)
         self.guarded: set[str] = set()
         self.started: set[str] = set()
+        self.may_use_key = False  # then its calls are stored first, or a crash would give them other keys
         self.doubted: dict[str, str] = {}  # why a hook wants a person to approve a call, by its id
         self.prompts: list[str] = []  # the id of the call, for each prompt so far
         # By id, the calls that are to pass the hooks once they are approved, and each call as it is run.
@@ -115,12 +114,11 @@ class CallBatch:
             known = open_calls.get(call.id) if call.name in DELEGATING else None
             if known and call != (known.cleared or known.call):
                 run.record(r.CallRewritten(call=call))
-        # Even a call that is safe to repeat must be stored, or a crash would give it a second `call_key`.
-        writer, may_use_key = run.transcript.writer, any(call.name not in _KEYLESS for call in calls)
+        writer = run.transcript.writer
         if guarded:
             self.flights.enter_context(InFlight(run))
         try:
-            if guarded or may_use_key or (writer and not writer.holds_claim):
+            if guarded or (calls and self.may_use_key) or (writer and not writer.holds_claim):
                 await run.save()
             if self.cancel_scope.stopped and (task := asyncio.current_task()):
                 task.cancel()  # a bare CancelledError would pass for the tool's own failure

@@ -27,6 +27,8 @@ class Tools:
     short is run again only if its tool is named in `safe_to_repeat`.
     """
 
+    _keyless = False  # a subclass sets this if none of its functions reads `call_key`
+
     def __init__(self, *functions: Callable[..., Any], safe_to_repeat: Iterable[str] = ()) -> None:
         self._tools: dict[str, tuple[Callable[..., Any], Signature]] = {}
         for function in functions:
@@ -38,7 +40,7 @@ class Tools:
             if name not in self._tools:
                 raise ValueError(f"safe_to_repeat names {name!r}, which is none of these tools.")
             function, signature = self._tools[name]
-            spec = msgspec.structs.replace(signature.spec, safe_to_repeat=True)
+            spec = msgspec.structs.replace(signature.spec, safe_to_repeat=True, keyless=self._keyless)
             self._tools[name] = (function, signature._replace(spec=spec))
 
     async def tools_for_llm(self) -> list[ToolSpec]:

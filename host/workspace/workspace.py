@@ -36,6 +36,8 @@ class Workspace(Tools):
     `pass_env` names the variables that commands get although they look like secrets.
     """
 
+    _keyless = True
+
     def __init__(
         self,
         root: str | os.PathLike[str],

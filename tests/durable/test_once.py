@@ -41,8 +41,9 @@ async def test_a_call_that_had_started_is_repeated_only_if_that_is_safe(system, 
 
 @pytest.mark.guarantee("durable.effects")
 @pytest.mark.parametrize("caller", ["go", "job"], ids=["root", "child"])
+@pytest.mark.parametrize("name", ["charge", "grep"], ids=["its own name", "the name of one of ours"])
 @virtual_time
-async def test_a_crash_as_a_safe_call_begins_gives_it_no_second_key(system, caller):
+async def test_a_crash_as_a_safe_call_begins_gives_it_no_second_key(system, caller, name):
     keys, crashed = [], []
 
     async def charge() -> str:
@@ -52,11 +53,12 @@ async def test_a_crash_as_a_safe_call_begins_gives_it_no_second_key(system, call
         return "charged"
 
     def charge_once(request):
-        return "Done." if request.messages[-1].role == "tool" else call("charge")
+        return "Done." if request.messages[-1].role == "tool" else call(name)
 
+    charge.__name__ = name
     cast = Cast(agent("job", "worker"))
     cast[caller].turns = [charge_once] * 4
-    async with Lives(system, cast, tools=Tools(charge, safe_to_repeat=["charge"]), allow=["charge"]) as lives:
+    async with Lives(system, cast, tools=Tools(charge, safe_to_repeat=[name]), allow=[name]) as lives:
         await lives.chat.run("go").result
     async with Host(cast, store=crashed[0], **lives.options) as host, host.conversation(id="c") as chat:
         assert (await chat.resume().result).outcome == "completed"
