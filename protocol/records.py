@@ -255,6 +255,7 @@ class CallEnded(Payload, frozen=True, kw_only=True):
     """A call that was set aside has ended. `child` is how its child ended, less the text.
 
     Code that has `abandoned` a call stopped it before it had any effect, and so may make it again.
+    If code has cancelled a call, `cancelled_after` is how many seconds that code had been running.
     """
 
     TYPE = "tool-ended"
@@ -262,6 +263,7 @@ class CallEnded(Payload, frozen=True, kw_only=True):
     by: Starter | None = None
     child: RunResult | None = None
     abandoned: bool = False
+    cancelled_after: float | None = None
 
 
 class CodeCompleted(Payload, frozen=True, kw_only=True):

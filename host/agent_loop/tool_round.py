@@ -195,26 +195,33 @@ class ToolRound:
         if order.within and run.rounds:
             run.rounds.hurry()
         run.hold()
+        cancelled_after = None
         try:
             with no_deadline(), resting():
                 while not flight.is_over:
                     await flight.news()
+        except asyncio.CancelledError:
+            if not run.cancel_scope.stopped:
+                cancelled_after = round(run.loop.time() - order.began, 3)
+            raise
         finally:
-            ended = self._end_aside(flight, known)
+            ended = self._end_aside(flight, known, cancelled_after)
             run.release()
         check_not_stopped(run)
         if not flight.is_late:
             flight.task.result()  # the store may have failed
         return ended
 
-    def _end_aside(self, flight: _Flight, known: OpenCall) -> r.CallEnded:
+    def _end_aside(self, flight: _Flight, known: OpenCall, cancelled_after: float | None) -> r.CallEnded:
         run, history, call = self._run, self._conversation.history, known.call
         results, summary = flight.end(), None
         result = results[0] if results else ToolResult(call.id, self._unknown(flight), True)
         if (child := history.children.by_key.get(known.child or "")) and child.settled:
             summary = child.settled.summary or RunResult("cancelled", reason="interrupted")
         is_abandoned = not (results or flight.is_late or known.started)
-        ended = r.CallEnded(result=result, by=known.by, child=summary, abandoned=is_abandoned)
+        ended = r.CallEnded(
+            result=result, by=known.by, child=summary, abandoned=is_abandoned, cancelled_after=cancelled_after
+        )
         if history.side_calls.get(call.id) is known:
             run.record(ended)
         run.publish(ToolEnded(call.id, call.name, excerpt(result.content, RESULT_LIMIT), result.is_error))

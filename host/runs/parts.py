@@ -27,10 +27,12 @@ class Order(NamedTuple):
     """This is what code says of a call beside its arguments.
 
     `relay` passes a question on. It takes the asker's id, its words, a schema and the key of its call.
+    `began` is the loop's time when the code started.
     """
 
     by: Starter
     within: str
+    began: float
     relay: Callable[[str, str, Any, str | None], Coroutine[Any, Any, QuestionOutcome]]
     answer_format: AnswerFormat | None = None
     attachments: tuple[Attachment, ...] = ()

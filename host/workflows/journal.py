@@ -71,6 +71,7 @@ class Journal:
         self._transcript, self._by = transcript, by
         self.attempt = _digest(attempt)[:12]
         self._content_of_key: dict[str, str] = {}
+        self._cancelled: dict[str, list[float]] = {}  # by id, newest first, since a key can be tried again
         self._database, self._has_past = _Database(), False
 
     def step(self, content: object, key: str | None = None) -> Step:
@@ -90,6 +91,10 @@ class Journal:
                 return _decode(row[0])
         return None
 
+    def take_cancel(self, step: Step) -> float | None:
+        """If the code had cancelled this step, gives how long it had run by then. Each is given once."""
+        return times.pop() if (times := self._cancelled.get(step.id)) else None
+
     async def load(self) -> None:
         """Reads the past, before the first step. All that has been recorded must be in the store by now."""
         writer = self._transcript.writer
@@ -106,14 +111,18 @@ class Journal:
 
     def _read(self, writer: Writer) -> Iterator[tuple[str, r.CallEnded]]:
         """Yields the calls that can be reused, with their ids, from the newest."""
-        inherits = self._by != "tool"
+        inherits, self._cancelled = self._by != "tool", {}
         for line in writer.store.read_back(writer.conversation, self._transcript.log):
             if not _TYPE.match(line):
                 continue
             (record,) = read_records([line], self._transcript.name, blob=writer.blob)
             match payload_of(record):
-                case r.CallEnded(by=self._by, abandoned=False) as ended:
+                case r.CallEnded(by=self._by) as ended:
                     step = Step(*ended.result.call_id.split("-"))
+                    if step.attempt == self.attempt and ended.cancelled_after is not None:
+                        self._cancelled.setdefault(step.id, []).append(ended.cancelled_after)
+                    if ended.abandoned:
+                        continue
                     if step.attempt == self.attempt:
                         self._note_key(step)
                         yield step.id, ended

@@ -13,14 +13,16 @@ from msgspec.structs import replace
 
 from retinue.agent_loop.opening import OUTPUT_RETRIES
 from retinue.agent_loop.rounds import Rounds
-from retinue.protocol import Attachment, Backlog, QuestionOutcome, RunResult, ToolCall, ToolResult
+from retinue.protocol import Attachment, Backlog, Log, QuestionOutcome, RunResult, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.protocol.attachments import as_attachments
 from retinue.protocol.limits import check_count, check_key, check_prompt
 from retinue.protocol.names import ASK_PARENT, ASK_USER, CONCURRENT, SEND_MESSAGE, TASK
 from retinue.protocol.text import one_line
+from retinue.runs.activity import Strand
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.calls import CALL_ID, check_not_stopped
+from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Order
 from retinue.system.future import Promise
@@ -31,8 +33,10 @@ MAX_SCRIPT_ERRORS = 1000  # a refusal is a value, so a script could collect them
 MAX_LAZY_REFUSALS = 10_000  # likewise a map, if its prompts have no length
 _LABEL_CHARACTERS = 60
 _REPLAYED_IN_A_TURN = 256
+_CANCEL_MARGIN = 1.0  # seconds
 _PENDING = RunResult("cancelled")
 _ENDLESS = "{:,} children of one map were refused, which is the limit for prompts that have no length"
+_CANCELLED_BEFORE = "The code had cancelled a call of {}, and has {:,.0f} s to cancel it again."
 _NOT_IN_CODE = "delegate, map and call work only while a coded agent or a tool is running"
 
 
@@ -72,7 +76,7 @@ class Workflow:
             if (attempt := history.call_key(within) or "") == "":
                 raise RuntimeError(_NOT_IN_CODE)
             has_past = by == "script" or self._rounds.is_replay(within)
-        self._order = Order(by, within, self._relay)
+        self._order = Order(by, within, run.loop.time(), self._relay)
         self._journal = Journal(run.transcript, attempt, by)
         self._is_loaded, self._loading = not has_past, asyncio.Lock()
         self._keyed: dict[Step, Promise[r.CallEnded | None]] = {}
@@ -216,7 +220,7 @@ class Workflow:
 
     async def _perform(self, request: _Request) -> r.CallEnded:
         self._check_open()
-        if ended := self._recall(request.step):
+        if (ended := self._recall(request.step)) and ended.cancelled_after is None:
             return ended
         if self._order.by == "script" and self._errors >= MAX_SCRIPT_ERRORS:
             raise RuntimeError(f"{self._errors:,} steps were refused or gave an error, which is the limit")
@@ -225,12 +229,31 @@ class Workflow:
         assert task is not None
         self._tasks.add(task)
         try:
-            ended = await self._rounds.new_round().run_aside(request.call, request.order)
+            await self._wait_for_the_same_cancel(request)
+            ended = ended or await self._rounds.new_round().run_aside(request.call, request.order)
         finally:
             self._tasks.discard(task)
         if ended.result.is_error and ended.child is None:
             self._errors += 1
         return ended
+
+    async def _wait_for_the_same_cancel(self, request: _Request) -> None:
+        """Idles in a step that the code had cancelled, so that its timeout or race ends as it did before.
+
+        It returns only if the code lets the step live longer this time, as it may after an edit.
+        """
+        run, seconds = self._run, self._journal.take_cancel(request.step)
+        if seconds is None or run.transcript.history.open_call(request.call.id):
+            return
+        seconds += _CANCEL_MARGIN
+        run.publish(Log("info", _CANCELLED_BEFORE.format(request.call.name, seconds)), again=True)
+        strand = run.shared.activity and Strand(run.shared.activity)  # a sleep would stop the code's timers
+        try:
+            with no_deadline():
+                await asyncio.sleep(seconds)
+        finally:
+            if strand:
+                strand.end()
 
     async def _perform_once(self, request: _Request) -> r.CallEnded:
         """Gives a repeated key the first call's result, or takes over if that one is cancelled."""

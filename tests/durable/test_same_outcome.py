@@ -1,8 +1,9 @@
-"""Whatever features a run uses, neither a sleep nor a crash after any write changes what happens."""
+"""Whatever features a run uses, no sleep, and no crash or outage after any write, changes what happens."""
 
 import asyncio
 import json
 import re
+from contextlib import suppress
 
 import pytest
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from retinue import AgentType, Budget, Deny, Hooks, Host, Tools, current_run
 from retinue.protocol import Reply, Spent, ToolCall
 from retinue.runs.hooks import Ask
+from retinue.stores import StoreUnreachable
 from retinue.testing import Scripted
 
 from support.harness import answer, call, task, virtual_time, wait
@@ -17,6 +19,7 @@ from support.projects import agent, background, project, send
 from support.replicas import stored_events
 from support.restarts import WORKER, Disk
 
+OUTAGE = 3  # seconds, which a run sits out
 PAY, ASK = call("pay"), call("ask_parent", question="Which?")
 CHILDREN = {"job": [PAY, "one"], "other job": [PAY, "two"], "query": [ASK, PAY, "three"]}
 
@@ -134,6 +137,17 @@ FEATURES = {
 }
 
 
+def options_of(feature, system, root, hooks):
+    own, tools = FEATURES[feature][1], Tools(pay, fan_out, safe_to_repeat=["pay", "fan_out"])
+    options = {"workspace": False, "root": project(root, brief="maxTurns: 1"), "agents": [WORKER]} | own
+    return options | {
+        "system": system,
+        "tools": tools,
+        "allow": ["fan_out"],
+        "hooks": own.get("hooks", []) + hooks,
+    }
+
+
 async def live(store, model, options, *, reply="once", resume=False):
     """Gives what the application sees of the run: its result, and each start and end of a child."""
 
@@ -145,8 +159,10 @@ async def live(store, model, options, *, reply="once", resume=False):
             run = chat.resume() if resume else chat.run("go")
             while not run.result.done():
                 await asyncio.sleep(0.5)
-                for prompt in await chat.prompts():
-                    await chat.answer(prompt.id, "once")
+                with suppress(StoreUnreachable):
+                    for prompt in await chat.prompts():
+                        await chat.answer(prompt.id, "once")
+            await asyncio.sleep(OUTAGE)
         events = [each for each in await stored_events(host) if each.type == "agent"]
     result = await run.result
     starts = sorted(each.state for each in events if each.state in ("starting", "working"))
@@ -160,11 +176,8 @@ async def live(store, model, options, *, reply="once", resume=False):
 @pytest.mark.parametrize("feature", FEATURES)
 @virtual_time
 async def test_neither_a_sleep_nor_a_crash_changes_what_agents_read(system, tmp_path, feature, hooks):
-    scripts, own = FEATURES[feature]
-    tools = Tools(pay, fan_out, safe_to_repeat=["pay", "fan_out"])
-    options = {"workspace": False, "root": project(tmp_path, brief="maxTurns: 1"), "agents": [WORKER]} | own
-    options |= {"system": system, "tools": tools, "allow": ["fan_out"], "hooks": own.get("hooks", []) + hooks}
-    store, model = Disk(), Troupe({"go": []} | scripts)
+    options = options_of(feature, system, tmp_path, hooks)
+    store, model = Disk(), Troupe({"go": []} | FEATURES[feature][0])
     expected = await live(store, model, options)
     requests = set(model.requests)
     assert expected[0] == "completed"
@@ -173,3 +186,34 @@ async def test_neither_a_sleep_nor_a_crash_changes_what_agents_read(system, tmp_
     for writes in range(1, len(store.batches)):
         assert await live(store.after_writes(writes), model, options, resume=True) == expected, writes
         assert model.requests == requests, writes
+
+
+class Flaky(Disk):
+    """It goes away at one write, which it may have taken without being able to say so."""
+
+    def __init__(self, write, is_taken):
+        super().__init__()
+        self._write, self._is_taken, self._loop = write, is_taken, asyncio.get_running_loop()
+
+    def append(self, batches):
+        if self._write is not None and len(self.batches) >= self._write:
+            if self._is_taken:
+                super().append(batches)
+            self._write, self.away = None, True
+            self._loop.call_soon_threadsafe(self._loop.call_later, OUTAGE, setattr, self, "away", False)
+        return super().append(batches)
+
+
+@pytest.mark.sweep
+@pytest.mark.guarantee("store.outage")
+@pytest.mark.parametrize("is_taken", [False, True], ids=["refused", "unacknowledged"])
+@pytest.mark.parametrize("feature", FEATURES)
+@virtual_time
+async def test_a_short_outage_changes_nothing_that_agents_read(system, tmp_path, feature, is_taken):
+    options = options_of(feature, system, tmp_path, [HOOKS])
+    store, model = Disk(), Troupe({"go": []} | FEATURES[feature][0])
+    expected = await live(store, model, options, reply="later")
+    requests = set(model.requests)
+    for write in range(1, len(store.batches)):
+        assert await live(Flaky(write, is_taken), model, options, reply="later") == expected, write
+        assert model.requests == requests, write
