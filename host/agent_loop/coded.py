@@ -47,6 +47,7 @@ async def _call(conversation: LoopConversation, workflow: Workflow) -> RunResult
     assert code is not None
     await run.save()  # it may have effects of its own, so its start is stored first
     try:
+        await workflow.load()  # now, or a slow store would use up the code's own timeouts
         answer = await code(run_of(run), conversation.history.window.request[-1][1])
     finally:
         workflow.close()

@@ -1,5 +1,6 @@
 """Running a model's script in pydantic-monty, in a process of its own that has no files and no network."""
 
+import asyncio
 import datetime
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,8 +21,13 @@ class ScriptFault(Exception):
     """A script has failed. The message has the fault's line, if there is one."""
 
 
-async def run_script(script: str, functions: Sequence[Callable[..., Any]], *, seed: str, now: float) -> str:
-    """Runs a script, whose clock stands at `now`. Gives what it printed, then its last expression."""
+async def run_script(
+    script: str, functions: Sequence[Callable[..., Any]], at_rest: asyncio.Event, *, seed: str, now: float
+) -> str:
+    """Runs a script, whose clock stands at `now`. Gives what it printed, then its last expression.
+
+    `at_rest` is set each time that the script can do no more without a result.
+    """
     if len(script) > MAX_SCRIPT_CHARACTERS:
         raise ScriptFault(f"it has {len(script):,} characters, and the limit is {MAX_SCRIPT_CHARACTERS:,}")
     named = {function.__name__: function for function in functions}
@@ -32,8 +38,15 @@ async def run_script(script: str, functions: Sequence[Callable[..., Any]], *, se
     try:
         async with monty.AsyncMonty() as pool, pool.checkout(limits=LIMITS, os_policy=policy) as session:
             # As inputs too, since only those come before a built-in name such as `map`.
-            last = await session.feed_run(script, inputs=named, external_lookup=named, print_callback=printed)
-        last = plain(last, MAX_OUTPUT_CHARACTERS)
+            point = await session.feed_start(
+                script, inputs=named, external_lookup=named, print_callback=printed
+            )
+            while not isinstance(point, monty.MontyComplete):
+                if _waits_at(point):
+                    at_rest.set()
+                point = await point.resume_auto()
+                at_rest.clear()
+        last = plain(point.output, MAX_OUTPUT_CHARACTERS)
     except (monty.MontySyntaxError, monty.MontyRuntimeError) as error:
         raise ScriptFault(error.display()) from None
     except (monty.MontyError, TypeError, ValueError) as error:
@@ -41,6 +54,12 @@ async def run_script(script: str, functions: Sequence[Callable[..., Any]], *, se
     if last is None:
         return printed.output
     return printed.output + (last if isinstance(last, str) else msgspec.json.encode(last).decode())
+
+
+def _waits_at(point: monty.AsyncSnapshot) -> bool:
+    if isinstance(point, monty.AsyncFunctionSnapshot):
+        return point.allow_eager_await
+    return isinstance(point, monty.AsyncFutureSnapshot)
 
 
 def plain(value: Any, characters: int = MAX_PASSED_CHARACTERS) -> Any:

@@ -27,7 +27,7 @@ CREATE TABLE occurrences (content TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID
 CREATE TABLE ended (step TEXT, record BLOB);
 """
 _COUNT = "INSERT INTO occurrences VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count"
-_NEWEST = "SELECT record FROM ended WHERE step = ? ORDER BY rowid LIMIT 1"
+_NEWEST = "SELECT -rowid, record FROM ended WHERE step = ? ORDER BY rowid LIMIT 1"
 _decode = msgspec.msgpack.Decoder(r.CallEnded).decode
 
 
@@ -45,6 +45,13 @@ class Step(NamedTuple):
     @property
     def inherited_id(self) -> str:
         return f"-{self.name}-{self.content}"
+
+
+class Recalled(NamedTuple):
+    """`place` is one more for each result that the code was given later."""
+
+    place: int
+    ended: r.CallEnded
 
 
 class _Database(sqlite3.Connection):
@@ -84,11 +91,11 @@ class Journal:
         (occurrence,) = self._database.execute(_COUNT, (digest,)).fetchone()
         return Step(self.attempt, f"{digest}_{occurrence}")
 
-    def recall(self, step: Step) -> r.CallEnded | None:
+    def recall(self, step: Step) -> Recalled | None:
         """Gives how the step ended in this attempt, or else in one that it inherits from."""
         for id in (step.id, step.inherited_id) if self._has_past else ():
             if row := self._database.execute(_NEWEST, (id,)).fetchone():
-                return _decode(row[0])
+                return Recalled(row[0], _decode(row[1]))
         return None
 
     def take_cancel(self, step: Step) -> float | None:

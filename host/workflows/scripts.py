@@ -1,5 +1,6 @@
 """The tool `workflow`, with which a model runs a script of its own."""
 
+import asyncio
 import itertools
 from typing import Any, NamedTuple
 
@@ -51,10 +52,14 @@ async def workflow(script: str) -> str:
     run = current_core()
     assert run and run.rounds and run.transcript.history.run
     steps, state = run.rounds.workflow("script"), run.transcript.history.run
+    steps.pace_by(at_rest := asyncio.Event())
     try:
         with no_deadline():  # its own time is capped, and its children's is theirs
+            await steps.load()
             # The same throughout the run, so that a corrected script draws the same prompts.
-            text = await run_script(script, _functions(run, steps), seed=state.opened.run_id, now=state.at)
+            text = await run_script(
+                script, _functions(run, steps), at_rest, seed=state.opened.run_id, now=state.at
+            )
     except ScriptFault as fault:
         raise ToolError(f"The script failed:\n{fault}") from None
     steps.complete()

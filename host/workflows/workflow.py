@@ -13,30 +13,27 @@ from msgspec.structs import replace
 
 from retinue.agent_loop.opening import OUTPUT_RETRIES
 from retinue.agent_loop.rounds import Rounds
-from retinue.protocol import Attachment, Backlog, Log, QuestionOutcome, RunResult, ToolCall, ToolResult
+from retinue.protocol import Attachment, Backlog, QuestionOutcome, RunResult, ToolCall, ToolResult
 from retinue.protocol import records as r
 from retinue.protocol.attachments import as_attachments
 from retinue.protocol.limits import check_count, check_key, check_prompt
 from retinue.protocol.names import ASK_PARENT, ASK_USER, CONCURRENT, SEND_MESSAGE, TASK
 from retinue.protocol.text import one_line
-from retinue.runs.activity import Strand
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.calls import CALL_ID, check_not_stopped
-from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Order
 from retinue.system.future import Promise
 from retinue.transcript.reading import encode
-from retinue.workflows.journal import Journal, Step
+from retinue.workflows.journal import Journal, Recalled, Step
+from retinue.workflows.pacing import Pacing
 
 MAX_SCRIPT_ERRORS = 1000  # a refusal is a value, so a script could collect them for ever
 MAX_LAZY_REFUSALS = 10_000  # likewise a map, if its prompts have no length
 _LABEL_CHARACTERS = 60
 _REPLAYED_IN_A_TURN = 256
-_CANCEL_MARGIN = 1.0  # seconds
 _PENDING = RunResult("cancelled")
 _ENDLESS = "{:,} children of one map were refused, which is the limit for prompts that have no length"
-_CANCELLED_BEFORE = "The code had cancelled a call of {}, and has {:,.0f} s to cancel it again."
 _NOT_IN_CODE = "delegate, map and call work only while a coded agent or a tool is running"
 
 
@@ -77,7 +74,7 @@ class Workflow:
                 raise RuntimeError(_NOT_IN_CODE)
             has_past = by == "script" or self._rounds.is_replay(within)
         self._order = Order(by, within, run.loop.time(), self._relay)
-        self._journal = Journal(run.transcript, attempt, by)
+        self._journal, self._pacing = Journal(run.transcript, attempt, by), Pacing(run)
         self._is_loaded, self._loading = not has_past, asyncio.Lock()
         self._keyed: dict[Step, Promise[r.CallEnded | None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -90,7 +87,7 @@ class Workflow:
         self, type: str, prompt: str, key: str | None, output: Any, attachments: Sequence[Attachment]
     ) -> RunResult:
         kind, attachments = self._kind(type, output), as_attachments(attachments)
-        await self._load()
+        await self.load()
         step = self._child_step(kind, prompt, None if key is None else check_key(key), attachments)
         request = self._child(step, kind, prompt, attachments)
         ended = await (self._perform(request) if key is None else self._perform_once(request))
@@ -101,7 +98,7 @@ class Workflow:
     ) -> list[RunResult]:
         kind = self._kind(type, output)
         _check_map(prompts, limit)
-        await self._load()
+        await self.load()
         results: list[RunResult] = []
         faults: list[Exception] = []
         running: set[asyncio.Task[None]] = set()
@@ -116,6 +113,7 @@ class Workflow:
                 window.release()
 
         left, errors_before = len(prompts) if isinstance(prompts, Sized) else 0, self._errors
+        latest: int | None = None  # the place of the last result that is reused
         self._count(waiting=left)
         try:
             await window.acquire()
@@ -124,8 +122,9 @@ class Workflow:
                 if left:
                     left -= 1
                     self._count(waiting=-1)
-                if ended := self._recall(step):
-                    results.append(_result_of(ended, kind))
+                if recalled := self._recall(step):
+                    latest = recalled.place if latest is None else max(latest, recalled.place)
+                    results.append(_result_of(recalled.ended, kind))
                     if len(results) % _REPLAYED_IN_A_TURN == 0:
                         await asyncio.sleep(0)
                     continue
@@ -140,6 +139,8 @@ class Workflow:
                     break
             if running:
                 await asyncio.wait(running)
+            if latest is not None:
+                await self._pacing.turn_of(latest)
         finally:
             for task in running:
                 task.cancel()
@@ -157,10 +158,22 @@ class Workflow:
             plain = msgspec.to_builtins(arguments, order="sorted")
         except TypeError as error:
             raise TypeError(f"the arguments of {tool} must be JSON: {error}") from None
-        await self._load()
+        await self.load()
         step = self._step(["call", tool, plain], key)
         call = ToolCall(step.id, tool, check_prompt(encode(plain).decode(), f"the call of {tool}"))
         return (await self._perform(_Request(step, call, self._order))).result
+
+    async def load(self) -> None:
+        """Reads what earlier attempts were given. The first step does so, unless it has been done."""
+        if not self._is_loaded:
+            async with self._loading:
+                if not self._is_loaded:
+                    await self._run.save()
+                    await self._journal.load()
+                    self._is_loaded = True
+
+    def pace_by(self, at_rest: asyncio.Event) -> None:
+        self._pacing.at_rest = at_rest
 
     def complete(self) -> None:
         """Records that the code has ended well, so that no later attempt inherits its children."""
@@ -170,6 +183,7 @@ class Workflow:
         """Stops whatever the code has left running, now that it has ended."""
         self._is_closed = True
         self._journal.close()
+        self._pacing.close()
         for task in self._tasks:
             task.cancel()
 
@@ -205,55 +219,43 @@ class Workflow:
         order = self._order._replace(answer_format=kind.answer_format, attachments=attachments)
         return _Request(step, ToolCall(step.id, self._delegates.tool, encode(arguments).decode()), order)
 
-    async def _load(self) -> None:
-        if not self._is_loaded:
-            async with self._loading:
-                if not self._is_loaded:
-                    await self._run.save()
-                    await self._journal.load()
-                    self._is_loaded = True
-
-    def _recall(self, step: Step) -> r.CallEnded | None:
-        if (ended := self._journal.recall(step)) and ended.child:
+    def _recall(self, step: Step) -> Recalled | None:
+        self._pacing.note_asking()
+        if (recalled := self._journal.recall(step)) and recalled.ended.child:
             self._count(reused=1)
-        return ended
+        return recalled
 
     async def _perform(self, request: _Request) -> r.CallEnded:
         self._check_open()
-        if (ended := self._recall(request.step)) and ended.cancelled_after is None:
-            return ended
-        if self._order.by == "script" and self._errors >= MAX_SCRIPT_ERRORS:
-            raise RuntimeError(f"{self._errors:,} steps were refused or gave an error, which is the limit")
-        self._tell_backlog()
         task = asyncio.current_task()
         assert task is not None
         self._tasks.add(task)
         try:
-            await self._wait_for_the_same_cancel(request)
-            ended = ended or await self._rounds.new_round().run_aside(request.call, request.order)
+            return await self._replay(request) or await self._make_call(request)
         finally:
             self._tasks.discard(task)
+
+    async def _replay(self, request: _Request) -> r.CallEnded | None:
+        """Lets a step end as it did before. Gives None if it has yet to end."""
+        recalled = self._recall(request.step)
+        has_ended = recalled and recalled.ended.cancelled_after is None
+        is_open = self._run.transcript.history.open_call(request.call.id)
+        if not (has_ended or is_open) and (seconds := self._journal.take_cancel(request.step)) is not None:
+            await self._pacing.wait_for_cancel(request.call.name, seconds)
+        if recalled is None:
+            return None
+        await self._pacing.turn_of(recalled.place)
+        return recalled.ended
+
+    async def _make_call(self, request: _Request) -> r.CallEnded:
+        if self._order.by == "script" and self._errors >= MAX_SCRIPT_ERRORS:
+            raise RuntimeError(f"{self._errors:,} steps were refused or gave an error, which is the limit")
+        self._tell_backlog()
+        ended = await self._rounds.new_round().run_aside(request.call, request.order)
         if ended.result.is_error and ended.child is None:
             self._errors += 1
+        await self._pacing.caught_up()
         return ended
-
-    async def _wait_for_the_same_cancel(self, request: _Request) -> None:
-        """Idles in a step that the code had cancelled, so that its timeout or race ends as it did before.
-
-        It returns only if the code lets the step live longer this time, as it may after an edit.
-        """
-        run, seconds = self._run, self._journal.take_cancel(request.step)
-        if seconds is None or run.transcript.history.open_call(request.call.id):
-            return
-        seconds += _CANCEL_MARGIN
-        run.publish(Log("info", _CANCELLED_BEFORE.format(request.call.name, seconds)), again=True)
-        strand = run.shared.activity and Strand(run.shared.activity)  # a sleep would stop the code's timers
-        try:
-            with no_deadline():
-                await asyncio.sleep(seconds)
-        finally:
-            if strand:
-                strand.end()
 
     async def _perform_once(self, request: _Request) -> r.CallEnded:
         """Gives a repeated key the first call's result, or takes over if that one is cancelled."""

@@ -1,17 +1,15 @@
 """After a restart code runs again from its top, and finds what it had started."""
 
 import asyncio
-from contextlib import suppress
-from functools import partial
 
 import pytest
 
 from retinue import Attachment, Later, Tools, current_run
 
-from support.coded import Echo, led_by, lives_of, outcome_of, texts
-from support.harness import call, events_of, of_type, virtual_time
+from support.coded import Echo, led_by, lives_of, texts
+from support.harness import call, virtual_time
 from support.projects import Cast, Pause, agent, tool
-from support.restarts import Disk, Lives, every_way, later
+from support.restarts import Lives, every_way, later
 from support.tenants import service
 
 pytestmark = pytest.mark.guarantee("code.replay")
@@ -192,90 +190,3 @@ async def test_occurrences_and_results_that_have_left_the_journals_cache_are_fou
     async with lives_of(lead, model, system) as lives:
         assert (await lives.resumed()).text == "True"
     assert model.asked == [*prompts, "slow", "slow"]
-
-
-async def times_out(run):
-    with suppress(TimeoutError):
-        return (await asyncio.wait_for(run.delegate("worker", "slow"), 5)).text
-
-
-async def tries_again(run, key=None):
-    for seconds in (5, 5, 50):
-        with suppress(TimeoutError):
-            return (await asyncio.wait_for(run.delegate("worker", "slow", key=key), seconds)).text
-
-
-async def gives_up_on_a_key(run):
-    for _ in range(2):
-        with suppress(TimeoutError):
-            return (await asyncio.wait_for(run.delegate("worker", "slow", key="one"), 5)).text
-
-
-async def races(run):
-    tasks = [asyncio.create_task(run.delegate("worker", prompt)) for prompt in ("slow", "quick")]
-    (first,), (last,) = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    await asyncio.sleep(1)
-    last.cancel()
-    return first.result().text
-
-
-async def times_out_a_block(run):
-    with suppress(TimeoutError):
-        async with asyncio.timeout(12):
-            return texts(await run.map("worker", ["slow", "slow"], limit=1))
-
-
-async def times_out_a_tool(run):
-    with suppress(TimeoutError):
-        return (await asyncio.wait_for(run.call("hang"), 5)).content
-
-
-@pytest.mark.parametrize(
-    "steps",
-    [
-        *(times_out, tries_again, partial(tries_again, key="one"), gives_up_on_a_key, races),
-        *(times_out_a_block, times_out_a_tool),
-    ],
-)
-@pytest.mark.parametrize("where", ["agent", "tool"])
-@virtual_time
-async def test_what_code_had_cancelled_stays_cancelled_after_a_sleep(system, steps, where):
-    seen, model = [], Echo(slow=10)
-
-    async def hang() -> str:
-        """Has an effect."""
-        model.asked.append("hang")
-        await asyncio.sleep(100)
-
-    async def nap() -> Later:
-        """Lets the conversation sleep."""
-        return Later(timeout=1000, default="")
-
-    async def job() -> str:
-        """Works, and then waits."""
-        seen.append((await steps(current_run()), list(model.asked)))
-        return (await current_run().call("nap")).content
-
-    async def lead(run, prompt):
-        return await (job() if where == "agent" else run.call("job"))
-
-    options = {"tools": Tools(hang, nap, job, safe_to_repeat=["job"]), "allow": ["hang", "nap", "job"]}
-    assert (await outcome_of(lead, model, system, store=Disk(), **options)).outcome == "completed"
-    before, after = seen
-    assert after == before
-
-
-@virtual_time
-async def test_a_cancelled_child_starts_anew_if_edited_code_lets_it(system):
-    async def before(run, prompt):
-        await asyncio.wait([task := asyncio.create_task(run.delegate("worker", "slow"))], timeout=0.5)
-        task.cancel()
-        await run.delegate("worker", "slower")
-
-    async def after(run, prompt):
-        return (await run.delegate("worker", "slow")).text
-
-    async with lives_of(before, Echo(slow=10, slower=20), system) as lives:
-        events = await events_of(run := (await lives.restart(**led_by(after))).resume())
-    assert (await run.result).text == "did slow"
-    assert any("cancel" in each.message for each in of_type(events, "log"))

@@ -1,6 +1,7 @@
 """A model's script, run by the tool `workflow`."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -147,3 +148,40 @@ first = await delegate("worker", f"{random.random()} {time.time()}")
         author.children = Echo()
         assert (await lives.resumed()).outcome == "completed"
     assert (author.heard[0].content, set(author.children.asked)) == ("did slow", {"slow"})
+
+
+@on_threads
+async def test_after_a_restart_each_branch_of_a_script_gets_its_own_results(system):
+    script = """
+import asyncio
+async def branch(prompt):
+    await delegate("worker", prompt)
+    number = (await call("count")).content
+    return (await delegate("worker", f"{prompt} has {number}")).text
+found = await asyncio.gather(branch("last"), branch("first"))
+await delegate("worker", "slow")
+found
+"""
+    numbers, counted, slow = itertools.count(), asyncio.Event(), asyncio.Event()
+
+    async def count() -> int:
+        """Gives a new number each time."""
+        counted.set()
+        return next(numbers)
+
+    async def order(made):
+        if made.name == "agent" and '"last"' in made.arguments:
+            await counted.wait()
+
+    author = Author(script, slow=60)
+    hooks = Hooks(
+        before_tool=order, child_started=lambda child: slow.set() if child.agent_id == "worker-5" else None
+    )
+    options = {"scripts": True, "allow": ["workflow", "count"], "tools": Tools(count), "hooks": hooks}
+    async with Lives(system, author, "leave", **options) as lives:
+        lives.chat.run("go")
+        await slow.wait()
+        author.children = Echo()
+        await (await lives.restart(at_once=True)).resume().result
+    assert json.loads(author.heard[0].content) == ["did last has 1", "did first has 0"]
+    assert set(author.children.asked) == {"slow"}

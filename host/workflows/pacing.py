@@ -1,0 +1,102 @@
+"""When code that runs again is given each result, so that it takes the path that it took before.
+
+Results that were all ready at once would change the winner of a race, and nothing would ever time out.
+"""
+
+import asyncio
+import heapq
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from retinue.protocol import Log
+from retinue.runs.activity import Strand
+from retinue.runs.context import no_deadline
+from retinue.runs.core import RunCore
+
+# Turns of the loop in which code gets from a result to its next step. Each nested task or gather takes 3.
+_TURNS_TO_REACT = 24
+_CANCEL_MARGIN = 1.0  # seconds
+_CANCELLED_BEFORE = "The code had cancelled a call of {}, and has {:,.0f} s to cancel it again."
+
+
+class Pacing:
+    """A result's `place` counts the results before it. Edited code may never ask for some of them.
+
+    Code that runs in another process sets `at_rest` whenever it can do no more without a result.
+    """
+
+    def __init__(self, run: RunCore) -> None:
+        self._run, self._arrivals = run, itertools.count()
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []  # a heap, by place
+        self._releasing: asyncio.Task[None] | None = None
+        self._next: tuple[int, object] | None = None  # the place, and the task that had the one before it
+        self.at_rest: asyncio.Event | None = None
+        self._has_asked = False
+
+    def note_asking(self) -> None:
+        """Notes that the code is still reacting, so it may yet ask for an earlier result."""
+        self._has_asked = True
+
+    async def turn_of(self, place: int) -> None:
+        """Waits until the code has had, and has acted on, the earlier results that it asks for."""
+        task = asyncio.current_task()
+        if self._waiting or self._next != (place, task):
+            waiter = self._run.loop.create_future()
+            heapq.heappush(self._waiting, (place, next(self._arrivals), waiter))
+            self._releasing = self._releasing or asyncio.create_task(self._release_in_order())
+            await waiter
+        self._next = place + 1, task
+
+    async def caught_up(self) -> None:
+        """Holds back a new result until the code has had the old ones."""
+        if self._releasing:
+            await asyncio.wait([self._releasing])
+
+    async def wait_for_cancel(self, tool: str, seconds: float) -> None:
+        """Idles in a step that the code had cancelled after running that long, so that it can do so again.
+
+        It returns only if the code lets the step live longer this time, as it may after an edit.
+        """
+        seconds += _CANCEL_MARGIN
+        self._run.publish(Log("info", _CANCELLED_BEFORE.format(tool, seconds)), again=True)
+        with self._awake(), no_deadline():
+            await asyncio.sleep(seconds)
+
+    def close(self) -> None:
+        for *_, waiter in self._waiting:
+            waiter.cancel()
+        if self._releasing:
+            self._releasing.cancel()
+
+    async def _release_in_order(self) -> None:
+        with self._awake():
+            await self._let_the_code_react()
+            while self._waiting:
+                *_, waiter = heapq.heappop(self._waiting)
+                if waiter.cancelled():
+                    continue
+                waiter.set_result(None)
+                if self.at_rest:
+                    self.at_rest.clear()
+                await self._let_the_code_react()
+        self._releasing = None
+
+    async def _let_the_code_react(self) -> None:
+        if self.at_rest:
+            await self.at_rest.wait()
+        quiet_turns = 0
+        while quiet_turns < _TURNS_TO_REACT:
+            self._has_asked = False
+            await asyncio.sleep(0)
+            quiet_turns = 0 if self._has_asked else quiet_turns + 1
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        """Keeps the conversation from sleeping, though another step may be waiting for a person."""
+        strand = Strand(activity) if (activity := self._run.shared.activity) else None
+        try:
+            yield
+        finally:
+            if strand:
+                strand.end()
