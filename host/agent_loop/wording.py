@@ -38,7 +38,7 @@ COPIED_EXCERPT = (
 
 SET_ASIDE = (
     "STATUS: interim\nThis call is still waiting, for an approval or for its result. Its outcome will "
-    "arrive by itself, so do not make it again. The user has sent a message, which follows."
+    "arrive by itself, so do not make it again. Attend to the message that follows."
 )
 NOT_RUN_YET = (
     "An earlier call of this turn is still waiting, so this one never ran. Make it again if it is needed."

@@ -47,8 +47,8 @@ class Step(NamedTuple):
         return f"-{self.name}-{self.content}"
 
 
-class Recalled(NamedTuple):
-    """`place` is one more for each result that the code was given later."""
+class Placed(NamedTuple):
+    """`place` orders the ends of steps. Those that are read back count up to -1, and new ones from 0."""
 
     place: int
     ended: r.CallEnded
@@ -91,11 +91,11 @@ class Journal:
         (occurrence,) = self._database.execute(_COUNT, (digest,)).fetchone()
         return Step(self.attempt, f"{digest}_{occurrence}")
 
-    def recall(self, step: Step) -> Recalled | None:
+    def recall(self, step: Step) -> Placed | None:
         """Gives how the step ended in this attempt, or else in one that it inherits from."""
         for id in (step.id, step.inherited_id) if self._has_past else ():
             if row := self._database.execute(_NEWEST, (id,)).fetchone():
-                return Recalled(row[0], _decode(row[1]))
+                return Placed(row[0], _decode(row[1]))
         return None
 
     def take_cancel(self, step: Step) -> float | None:

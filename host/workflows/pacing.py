@@ -1,6 +1,6 @@
-"""When code that runs again is given each result, so that it takes the path that it took before.
+"""Code gets its results one at a time, in the order of their records, so it takes the same path each time.
 
-Results that were all ready at once would change the winner of a race, and nothing would ever time out.
+After a restart they are all ready at once, and that would otherwise change the winner of a race.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ _CANCELLED_BEFORE = "The code had cancelled a call of {}, and has {:,.0f} s to c
 
 
 class Pacing:
-    """A result's `place` counts the results before it. Edited code may never ask for some of them.
+    """A result's `place` is one more than the previous one's. Edited code may never ask for some of them.
 
     Code that runs in another process sets `at_rest` whenever it can do no more without a result.
     """
@@ -48,11 +48,6 @@ class Pacing:
             await waiter
         self._next = place + 1, task
 
-    async def caught_up(self) -> None:
-        """Holds back a new result until the code has had the old ones."""
-        if self._releasing:
-            await asyncio.wait([self._releasing])
-
     async def wait_for_cancel(self, tool: str, seconds: float) -> None:
         """Idles in a step that the code had cancelled after running that long, so that it can do so again.
 
@@ -64,6 +59,7 @@ class Pacing:
             await asyncio.sleep(seconds)
 
     def close(self) -> None:
+        self.at_rest = None
         for *_, waiter in self._waiting:
             waiter.cancel()
         if self._releasing:

@@ -5,6 +5,7 @@ which the agent's model would start a child.
 """
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from retinue.runs.core import RunCore
 from retinue.runs.parts import Order
 from retinue.system.future import Promise
 from retinue.transcript.reading import encode
-from retinue.workflows.journal import Journal, Recalled, Step
+from retinue.workflows.journal import Journal, Placed, Step
 from retinue.workflows.pacing import Pacing
 
 MAX_SCRIPT_ERRORS = 1000  # a refusal is a value, so a script could collect them for ever
@@ -76,7 +77,8 @@ class Workflow:
         self._order = Order(by, within, run.loop.time(), self._relay)
         self._journal, self._pacing = Journal(run.transcript, attempt, by), Pacing(run)
         self._is_loaded, self._loading = not has_past, asyncio.Lock()
-        self._keyed: dict[Step, Promise[r.CallEnded | None]] = {}
+        self._keyed: dict[Step, Promise[Placed | None]] = {}
+        self._places = itertools.count()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_closed, self._errors = False, 0
         self._backlog = self._backlog_told = Backlog()
@@ -90,7 +92,8 @@ class Workflow:
         await self.load()
         step = self._child_step(kind, prompt, None if key is None else check_key(key), attachments)
         request = self._child(step, kind, prompt, attachments)
-        ended = await (self._perform(request) if key is None else self._perform_once(request))
+        place, ended = await (self._perform(request) if key is None else self._perform_once(request))
+        await self._pacing.turn_of(place)
         return _result_of(ended, kind)
 
     async def map(
@@ -103,17 +106,22 @@ class Workflow:
         faults: list[Exception] = []
         running: set[asyncio.Task[None]] = set()
         window = asyncio.Semaphore(limit or self._delegates.max_live)
+        last_place: int | None = None
+
+        def put(index: int, place: int, ended: r.CallEnded) -> None:
+            nonlocal last_place
+            results[index] = _result_of(ended, kind)
+            last_place = place if last_place is None else max(last_place, place)
 
         async def fill(index: int, step: Step, prompt: str) -> None:
             try:
-                results[index] = _result_of(await self._perform(self._child(step, kind, prompt)), kind)
+                put(index, *await self._perform(self._child(step, kind, prompt)))
             except Exception as fault:  # such as a spent budget; what is under way may still finish
                 faults.append(fault)
             finally:
                 window.release()
 
         left, errors_before = len(prompts) if isinstance(prompts, Sized) else 0, self._errors
-        latest: int | None = None  # the place of the last result that is reused
         self._count(waiting=left)
         try:
             await window.acquire()
@@ -122,13 +130,12 @@ class Workflow:
                 if left:
                     left -= 1
                     self._count(waiting=-1)
+                results.append(_PENDING)
                 if recalled := self._recall(step):
-                    latest = recalled.place if latest is None else max(latest, recalled.place)
-                    results.append(_result_of(recalled.ended, kind))
+                    put(len(results) - 1, *recalled)
                     if len(results) % _REPLAYED_IN_A_TURN == 0:
                         await asyncio.sleep(0)
                     continue
-                results.append(_PENDING)
                 running.add(task := asyncio.create_task(fill(len(results) - 1, step, prompt)))
                 task.add_done_callback(running.discard)
                 await window.acquire()
@@ -139,8 +146,8 @@ class Workflow:
                     break
             if running:
                 await asyncio.wait(running)
-            if latest is not None:
-                await self._pacing.turn_of(latest)
+            if last_place is not None:
+                await self._pacing.turn_of(last_place)
         finally:
             for task in running:
                 task.cancel()
@@ -151,17 +158,10 @@ class Workflow:
             raise faults[0]
         return results
 
-    async def call(self, tool: str, arguments: Mapping[str, Any], key: str | None = None) -> ToolResult:
-        if check_prompt(tool, "a tool's name") in (*CONCURRENT, SEND_MESSAGE):
-            raise ValueError(f"code cannot call {tool}: start an agent with delegate or map")
-        try:
-            plain = msgspec.to_builtins(arguments, order="sorted")
-        except TypeError as error:
-            raise TypeError(f"the arguments of {tool} must be JSON: {error}") from None
-        await self.load()
-        step = self._step(["call", tool, plain], key)
-        call = ToolCall(step.id, tool, check_prompt(encode(plain).decode(), f"the call of {tool}"))
-        return (await self._perform(_Request(step, call, self._order))).result
+    async def call(self, tool: str, arguments: Mapping[str, Any]) -> ToolResult:
+        place, ended = await self._call(tool, arguments)
+        await self._pacing.turn_of(place)
+        return ended.result
 
     async def load(self) -> None:
         """Reads what earlier attempts were given. The first step does so, unless it has been done."""
@@ -219,13 +219,25 @@ class Workflow:
         order = self._order._replace(answer_format=kind.answer_format, attachments=attachments)
         return _Request(step, ToolCall(step.id, self._delegates.tool, encode(arguments).decode()), order)
 
-    def _recall(self, step: Step) -> Recalled | None:
+    async def _call(self, tool: str, arguments: Mapping[str, Any], key: str | None = None) -> Placed:
+        if check_prompt(tool, "a tool's name") in (*CONCURRENT, SEND_MESSAGE):
+            raise ValueError(f"code cannot call {tool}: start an agent with delegate or map")
+        try:
+            plain = msgspec.to_builtins(arguments, order="sorted")
+        except TypeError as error:
+            raise TypeError(f"the arguments of {tool} must be JSON: {error}") from None
+        await self.load()
+        step = self._step(["call", tool, plain], key)
+        call = ToolCall(step.id, tool, check_prompt(encode(plain).decode(), f"the call of {tool}"))
+        return await self._perform(_Request(step, call, self._order))
+
+    def _recall(self, step: Step) -> Placed | None:
         self._pacing.note_asking()
         if (recalled := self._journal.recall(step)) and recalled.ended.child:
             self._count(reused=1)
         return recalled
 
-    async def _perform(self, request: _Request) -> r.CallEnded:
+    async def _perform(self, request: _Request) -> Placed:
         self._check_open()
         task = asyncio.current_task()
         assert task is not None
@@ -235,37 +247,33 @@ class Workflow:
         finally:
             self._tasks.discard(task)
 
-    async def _replay(self, request: _Request) -> r.CallEnded | None:
+    async def _replay(self, request: _Request) -> Placed | None:
         """Lets a step end as it did before. Gives None if it has yet to end."""
         recalled = self._recall(request.step)
         has_ended = recalled and recalled.ended.cancelled_after is None
         is_open = self._run.transcript.history.open_call(request.call.id)
         if not (has_ended or is_open) and (seconds := self._journal.take_cancel(request.step)) is not None:
             await self._pacing.wait_for_cancel(request.call.name, seconds)
-        if recalled is None:
-            return None
-        await self._pacing.turn_of(recalled.place)
-        return recalled.ended
+        return recalled
 
-    async def _make_call(self, request: _Request) -> r.CallEnded:
+    async def _make_call(self, request: _Request) -> Placed:
         if self._order.by == "script" and self._errors >= MAX_SCRIPT_ERRORS:
             raise RuntimeError(f"{self._errors:,} steps were refused or gave an error, which is the limit")
         self._tell_backlog()
         ended = await self._rounds.new_round().run_aside(request.call, request.order)
         if ended.result.is_error and ended.child is None:
             self._errors += 1
-        await self._pacing.caught_up()
-        return ended
+        return Placed(next(self._places), ended)
 
-    async def _perform_once(self, request: _Request) -> r.CallEnded:
+    async def _perform_once(self, request: _Request) -> Placed:
         """Gives a repeated key the first call's result, or takes over if that one is cancelled."""
         while first := self._keyed.get(request.step):
-            if ended := await first:
-                return ended
+            if placed := await first:
+                return placed
         promise = self._keyed[request.step] = Promise(None)
         try:
-            promise.resolve(ended := await self._perform(request))
-            return ended
+            promise.resolve(placed := await self._perform(request))
+            return placed
         finally:
             if not promise.done():
                 del self._keyed[request.step]
@@ -294,7 +302,7 @@ class Workflow:
             for each in transcript.history.side_calls.values()
         ):
             await transcript.changed()
-        answer = await self.call(tool, {"question": text}, key and f"{key} {text}")
+        answer = (await self._call(tool, {"question": text}, key and f"{key} {text}")).ended.result
         if answer.is_error:
             return QuestionOutcome("cancel", reason="nobody above you could answer")
         if schema is None:

@@ -10,8 +10,8 @@ from retinue import Hooks, Tools
 from retinue.testing import Scripted
 
 from support.coded import Echo
-from support.harness import events_of, of_type, on_threads
-from support.projects import tool
+from support.harness import call, events_of, of_type, on_threads
+from support.projects import Cast, send, tool
 from support.restarts import Lives
 from support.tenants import service
 
@@ -185,3 +185,14 @@ found
         await (await lives.restart(at_once=True)).resume().result
     assert json.loads(author.heard[0].content) == ["did last has 1", "did first has 0"]
     assert set(author.children.asked) == {"slow"}
+
+
+async def test_a_script_goes_on_after_its_child_has_asked_a_question():
+    turns = (
+        tool("workflow", script='(await delegate("worker", "a")).text'),
+        send("worker-1", "red"),
+        "Waiting.",
+    )
+    await play(cast := Cast(*turns, a=[call("ask_parent", question="Which?"), "It is red."]))
+    assert "user" not in cast.results()[0].content
+    assert cast.root.seen("user")[-1].content.endswith("It is red.")
