@@ -35,7 +35,7 @@ class Pacing:
         self._has_asked = False
 
     def note_asking(self) -> None:
-        """Notes that the code is still reacting, so it may yet ask for an earlier result."""
+        """Notes that the code is still going through its past, and may yet ask for an earlier result."""
         self._has_asked = True
 
     async def turn_of(self, place: int) -> None:

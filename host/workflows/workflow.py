@@ -171,6 +171,7 @@ class Workflow:
                     await self._run.save()
                     await self._journal.load()
                     self._is_loaded = True
+            self._pacing.note_asking()  # the lock lets its waiters through one by one
 
     def pace_by(self, at_rest: asyncio.Event) -> None:
         self._pacing.at_rest = at_rest
@@ -232,9 +233,10 @@ class Workflow:
         return await self._perform(_Request(step, call, self._order))
 
     def _recall(self, step: Step) -> Placed | None:
-        self._pacing.note_asking()
-        if (recalled := self._journal.recall(step)) and recalled.ended.child:
-            self._count(reused=1)
+        if recalled := self._journal.recall(step):
+            self._pacing.note_asking()
+            if recalled.ended.child:
+                self._count(reused=1)
         return recalled
 
     async def _perform(self, request: _Request) -> Placed:
