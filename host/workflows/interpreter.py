@@ -2,6 +2,8 @@
 
 import asyncio
 import datetime
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,11 +28,11 @@ async def run_script(
 ) -> str:
     """Runs a script, whose clock stands at `now`. Gives what it printed, then its last expression.
 
-    `at_rest` is set each time that the script can do no more without a result.
+    `at_rest` is set while the script can do no more without a result.
     """
     if len(script) > MAX_SCRIPT_CHARACTERS:
         raise ScriptFault(f"it has {len(script):,} characters, and the limit is {MAX_SCRIPT_CHARACTERS:,}")
-    named = {function.__name__: function for function in functions}
+    named = {function.__name__: _ending_rest(function, at_rest) for function in functions}
     printed = monty.CollectString(MAX_OUTPUT_CHARACTERS)
     policy = monty.OSPolicy(
         datetime=datetime.datetime.fromtimestamp(now, datetime.UTC), sleep="zero", random_start={"seed": seed}
@@ -54,6 +56,18 @@ async def run_script(
     if last is None:
         return printed.output
     return printed.output + (last if isinstance(last, str) else msgspec.json.encode(last).decode())
+
+
+def _ending_rest(function: Callable[..., Any], at_rest: asyncio.Event) -> Callable[..., Any]:
+    """Has an async function clear the event as soon as its result is on the way to the script."""
+
+    @functools.wraps(function)
+    async def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        result = await function(*arguments, **keywords)
+        at_rest.clear()
+        return result
+
+    return wrapped if inspect.iscoroutinefunction(function) else function
 
 
 def _waits_at(point: monty.AsyncSnapshot) -> bool:

@@ -23,7 +23,7 @@ _CANCELLED_BEFORE = "The code had cancelled a call of {}, and has {:,.0f} s to c
 class Pacing:
     """A result's `place` is one more than the previous one's. Edited code may never ask for some of them.
 
-    Code that runs in another process sets `at_rest` whenever it can do no more without a result.
+    Code that runs in another process has `at_rest` set while it can do no more without a result.
     """
 
     def __init__(self, run: RunCore) -> None:
@@ -35,13 +35,13 @@ class Pacing:
         self._has_asked = False
 
     def note_asking(self) -> None:
-        """Notes that the code is still going through its past, and may yet ask for an earlier result."""
+        """Notes that the code is still reacting, and may yet ask for an earlier result."""
         self._has_asked = True
 
     async def turn_of(self, place: int) -> None:
         """Waits until the code has had, and has acted on, the earlier results that it asks for."""
         task = asyncio.current_task()
-        if self._waiting or self._next != (place, task):
+        if self._next != (place, task) or (self._waiting and self._waiting[0][0] < place):
             waiter = self._run.loop.create_future()
             heapq.heappush(self._waiting, (place, next(self._arrivals), waiter))
             self._releasing = self._releasing or asyncio.create_task(self._release_in_order())
@@ -69,22 +69,19 @@ class Pacing:
         with self._awake():
             await self._let_the_code_react()
             while self._waiting:
-                *_, waiter = heapq.heappop(self._waiting)
-                if waiter.cancelled():
-                    continue
-                waiter.set_result(None)
-                if self.at_rest:
-                    self.at_rest.clear()
-                await self._let_the_code_react()
+                if not (waiter := heapq.heappop(self._waiting)[-1]).cancelled():
+                    waiter.set_result(None)
+                    await self._let_the_code_react()
         self._releasing = None
 
     async def _let_the_code_react(self) -> None:
-        if self.at_rest:
-            await self.at_rest.wait()
         quiet_turns = 0
         while quiet_turns < _TURNS_TO_REACT:
             self._has_asked = False
             await asyncio.sleep(0)
+            if self.at_rest and not self.at_rest.is_set():
+                await self.at_rest.wait()
+                self.note_asking()
             quiet_turns = 0 if self._has_asked else quiet_turns + 1
 
     @contextmanager
@@ -96,3 +93,27 @@ class Pacing:
         finally:
             if strand:
                 strand.end()
+
+
+class Window:
+    """Has the steps of a map that are under way. Each leaves in its turn, so prompts are drawn in turn too."""
+
+    def __init__(self, pacing: Pacing, size: int) -> None:
+        self._pacing, self._size, self._under_way = pacing, size, 0
+        self._ended: asyncio.PriorityQueue[int] = asyncio.PriorityQueue()
+
+    async def add(self) -> None:
+        """Counts a step that has begun, and waits until there is room for another."""
+        self._under_way += 1
+        await self._shrink_to(self._size - 1)
+
+    def end(self, place: int) -> None:
+        self._ended.put_nowait(place)
+
+    async def empty(self) -> None:
+        await self._shrink_to(0)
+
+    async def _shrink_to(self, most: int) -> None:
+        while self._under_way > most:
+            await self._pacing.turn_of(await self._ended.get())
+            self._under_way -= 1

@@ -27,7 +27,7 @@ from retinue.runs.parts import Order
 from retinue.system.future import Promise
 from retinue.transcript.reading import encode
 from retinue.workflows.journal import Journal, Placed, Step
-from retinue.workflows.pacing import Pacing
+from retinue.workflows.pacing import Pacing, Window
 
 MAX_SCRIPT_ERRORS = 1000  # a refusal is a value, so a script could collect them for ever
 MAX_LAZY_REFUSALS = 10_000  # likewise a map, if its prompts have no length
@@ -105,49 +105,42 @@ class Workflow:
         results: list[RunResult] = []
         faults: list[Exception] = []
         running: set[asyncio.Task[None]] = set()
-        window = asyncio.Semaphore(limit or self._delegates.max_live)
-        last_place: int | None = None
-
-        def put(index: int, place: int, ended: r.CallEnded) -> None:
-            nonlocal last_place
-            results[index] = _result_of(ended, kind)
-            last_place = place if last_place is None else max(last_place, place)
+        window = Window(self._pacing, limit or self._delegates.max_live)
 
         async def fill(index: int, step: Step, prompt: str) -> None:
+            place = None
             try:
-                put(index, *await self._perform(self._child(step, kind, prompt)))
+                place, ended = await self._perform(self._child(step, kind, prompt))
+                results[index] = _result_of(ended, kind)
             except Exception as fault:  # such as a spent budget; what is under way may still finish
                 faults.append(fault)
             finally:
-                window.release()
+                window.end(next(self._places) if place is None else place)
 
         left, errors_before = len(prompts) if isinstance(prompts, Sized) else 0, self._errors
         self._count(waiting=left)
         try:
-            await window.acquire()
             async for prompt in _each(prompts):
                 step = self._child_step(kind, prompt)
                 if left:
                     left -= 1
                     self._count(waiting=-1)
-                results.append(_PENDING)
                 if recalled := self._recall(step):
-                    put(len(results) - 1, *recalled)
+                    results.append(_result_of(recalled.ended, kind))
+                    window.end(recalled.place)
                     if len(results) % _REPLAYED_IN_A_TURN == 0:
                         await asyncio.sleep(0)
-                    continue
-                running.add(task := asyncio.create_task(fill(len(results) - 1, step, prompt)))
-                task.add_done_callback(running.discard)
-                await window.acquire()
+                else:
+                    results.append(_PENDING)
+                    running.add(task := asyncio.create_task(fill(len(results) - 1, step, prompt)))
+                    task.add_done_callback(running.discard)
+                await window.add()
                 check_not_stopped(self._run)
                 if self._errors - errors_before >= MAX_LAZY_REFUSALS and not isinstance(prompts, Sized):
                     faults.append(RuntimeError(_ENDLESS.format(MAX_LAZY_REFUSALS)))
                 if faults:
                     break
-            if running:
-                await asyncio.wait(running)
-            if last_place is not None:
-                await self._pacing.turn_of(last_place)
+            await window.empty()
         finally:
             for task in running:
                 task.cancel()
@@ -165,13 +158,12 @@ class Workflow:
 
     async def load(self) -> None:
         """Reads what earlier attempts were given. The first step does so, unless it has been done."""
-        if not self._is_loaded:
-            async with self._loading:
-                if not self._is_loaded:
-                    await self._run.save()
-                    await self._journal.load()
-                    self._is_loaded = True
-            self._pacing.note_asking()  # the lock lets its waiters through one by one
+        async with self._loading:  # always, so that no step overtakes one that has waited here
+            if not self._is_loaded:
+                await self._run.save()
+                await self._journal.load()
+                self._is_loaded = True
+        self._pacing.note_asking()
 
     def pace_by(self, at_rest: asyncio.Event) -> None:
         self._pacing.at_rest = at_rest

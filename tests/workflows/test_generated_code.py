@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from retinue import Later, Tools
+from retinue import Later, Tools, current_run
 from retinue.testing import Scripted
 
 from support.coded import led_by, texts
@@ -31,7 +31,7 @@ async def step(run, kind, number, known):
     """What a step asks for depends on all that its branch has been given."""
     prompt = f"{number} {zlib.crc32(known.encode())}"
     if kind == "map":
-        return texts(await run.map("worker", [prompt, "common"]))
+        return texts(await run.map("worker", [prompt, "common", "common"], limit=1 + (number > 0.5)))
     if kind in ("count", "nap"):
         return (await run.call(kind)).content
     key = prompt if kind == "keyed child" else None
@@ -81,12 +81,17 @@ async def test_each_time_that_it_runs_again_it_ends_the_same(system, number):
     async def answer(request):
         return await count()
 
+    async def job() -> None:
+        """Runs the program, and then sleeps."""
+        ends.append(await play(current_run(), *code))
+        await current_run().call("nap")
+
     async def lead(run, prompt):
-        ends.append(await play(run, *code))
-        await run.call("nap")
+        await (job() if number % 2 else run.call("job"))
 
     model, store = Scripted(answer), Disk()
-    options = {"tools": Tools(count, nap), "allow": ["count", "nap"], "max_live": 3, **led_by(lead)}
+    tools = Tools(count, nap, job, safe_to_repeat=["job"])
+    options = {"tools": tools, "allow": ["count", "nap", "job"], "max_live": 3, **led_by(lead)}
     async with service(model, system, store=store, **options) as host, host.conversation(id="c") as chat:
         assert (await chat.run("go").result).outcome == "completed"
     assert len(ends) > 1 and len(set(ends)) == 1
