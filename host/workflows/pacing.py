@@ -14,7 +14,7 @@ from retinue.runs.activity import Strand
 from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore
 
-# Turns of the loop in which code gets from a result to its next step. Each nested task or gather takes 3.
+# Turns of the loop in which code gets from a result to its next step. A nested task takes a few.
 _TURNS_TO_REACT = 24
 _CANCEL_MARGIN = 1.0  # seconds
 _CANCELLED_BEFORE = "The code had cancelled a call of {}, and has {:,.0f} s to cancel it again."
@@ -32,7 +32,7 @@ class Pacing:
         self._releasing: asyncio.Task[None] | None = None
         self._next: tuple[int, object] | None = None  # the place, and the task that had the one before it
         self.at_rest: asyncio.Event | None = None
-        self._has_asked = False
+        self._has_asked = self._is_closed = False
 
     def note_asking(self) -> None:
         """Notes that the code is still reacting, and may yet ask for an earlier result."""
@@ -40,6 +40,8 @@ class Pacing:
 
     async def turn_of(self, place: int) -> None:
         """Waits until the code has had, and has acted on, the earlier results that it asks for."""
+        if self._is_closed:  # the code has ended, and left this step running
+            raise asyncio.CancelledError
         task = asyncio.current_task()
         if self._next != (place, task) or (self._waiting and self._waiting[0][0] < place):
             waiter = self._run.loop.create_future()
@@ -59,7 +61,7 @@ class Pacing:
             await asyncio.sleep(seconds)
 
     def close(self) -> None:
-        self.at_rest = None
+        self._is_closed = True
         for *_, waiter in self._waiting:
             waiter.cancel()
         if self._releasing:
@@ -96,7 +98,7 @@ class Pacing:
 
 
 class Window:
-    """Has the steps of a map that are under way. Each leaves in its turn, so prompts are drawn in turn too."""
+    """Counts the steps of a map that are under way. Each leaves in its turn, and so makes room in turn."""
 
     def __init__(self, pacing: Pacing, size: int) -> None:
         self._pacing, self._size, self._under_way = pacing, size, 0

@@ -196,3 +196,37 @@ async def test_a_script_goes_on_after_its_child_has_asked_a_question():
     await play(cast := Cast(*turns, a=[call("ask_parent", question="Which?"), "It is red."]))
     assert "user" not in cast.results()[0].content
     assert cast.root.seen("user")[-1].content.endswith("It is red.")
+
+
+@pytest.mark.parametrize(
+    "leaving",
+    [
+        'forgotten = delegate("worker", "left")',
+        """
+async def fail():
+    await delegate("worker", "first")
+    raise ValueError("on purpose")
+try:
+    await asyncio.gather(delegate("worker", "left"), fail())
+except ValueError:
+    pass""",
+    ],
+    ids=["never awaited", "in a gather that failed"],
+)
+async def test_a_step_that_a_script_has_left_behind_holds_up_no_other(leaving):
+    has_ended, is_waiting = asyncio.Event(), asyncio.Event()
+
+    async def order(made, result):
+        if made.name == "agent" and '"left"' in made.arguments:
+            await is_waiting.wait()
+            has_ended.set()
+
+    async def outlast() -> str:
+        """Returns after the step that was left behind."""
+        is_waiting.set()
+        await has_ended.wait()
+        return "outlasted"
+
+    author = Author(f'import asyncio\n{leaving}\n(await call("outlast")).content')
+    await play(author, tools=Tools(outlast), allow=["workflow", "outlast"], hooks=Hooks(after_tool=order))
+    assert author.heard[0].content == "outlasted"
