@@ -14,7 +14,7 @@ from functools import cache
 from retinue.processes import gatekeeper
 from retinue.processes.caller import c_call
 from retinue.processes.gatekeeper import on_this_machine
-from retinue.processes.helper import Helper
+from retinue.processes.helper import Helper, file_in_memory
 from retinue.processes.terms import Terms
 
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
@@ -46,7 +46,7 @@ def start_behind_gate(
 
     Bubblewrap gets a second filter, which allows all. When it sets that, we know that its set-up is over.
     """
-    with ThreadPoolExecutor(1) as thread, open(os.memfd_create("filter"), "w+b") as second:
+    with ThreadPoolExecutor(1) as thread, file_in_memory() as second:
         second.write(struct.pack("HBBI", *_ALLOW))
         second.seek(0)
         listener = thread.submit(_set_filter).result()

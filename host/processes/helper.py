@@ -7,6 +7,9 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from io import BufferedRandom
+
+from retinue.processes.caller import c_call
 
 # Resolved now, since a command could point the link in a project's virtual environment elsewhere.
 BARE_PYTHON = (os.path.realpath(sys.executable), "-I", "-S")
@@ -19,6 +22,12 @@ main = importlib.import_module(sys.argv[2]).main
 if not os.fork():
     main(socket.socket(fileno=0))
 """
+_CLOSE_ON_EXEC = 1
+
+
+def file_in_memory() -> BufferedRandom:
+    """Asks the C library, since a Python that is built for old systems, such as conda's, lacks this call."""
+    return open(c_call("memfd_create", b"retinue", _CLOSE_ON_EXEC), "w+b")
 
 
 class Helper:
@@ -35,7 +44,7 @@ class Helper:
 
     def send(self, text: Callable[[], str], *files: int) -> None:
         """Sends a message. `text` is called in its turn, so that the latest message has the latest news."""
-        with self._lock, open(os.memfd_create("message"), "w+b") as message:
+        with self._lock, file_in_memory() as message:
             message.write(text().encode())
             message.seek(0)
             if self._socket is not None:

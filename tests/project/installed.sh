@@ -16,6 +16,7 @@ for python in "${@:-python3}"; do
     "$python" -m venv --clear "$scratch/venv"
     "$scratch/venv/bin/python" -m pip install -q --disable-pip-version-check "retinue[asgi] @ $source"
     "$scratch/venv/bin/retinue" --version
+    "$scratch/venv/bin/python" -I tests/project/installed_workspace.py
     INSTALLED_PYTHON="$scratch/venv/bin/python" "$PYTHON" -m pytest -q -m sweep -k 'tutorial or readme' tests/project
   done
 done

@@ -4,7 +4,10 @@ import sys
 import psutil
 import pytest
 
+from retinue import Workspace
+
 from support.stores import eventually, program
+from support.tool_calls import succeeds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the watchdog reads /proc")
 
@@ -75,3 +78,8 @@ def test_only_what_is_still_tied_is_ended_and_a_forked_child_does_not_delay_it(s
         host.kill()
         eventually(lambda: ended(tied))
         assert not ended(untied) and not ended(forked)
+
+
+async def test_a_command_runs_on_a_python_that_was_built_without_memfd(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert "ran" in await succeeds(Workspace(tmp_path), "bash", command="echo ran")
