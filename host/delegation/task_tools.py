@@ -27,10 +27,9 @@ from retinue.protocol import Log, ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
 from retinue.protocol.names import TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT
 from retinue.runs.answer_format import AnswerFormat
-from retinue.runs.calls import current_batch
+from retinue.runs.calls import current_order
 from retinue.runs.context import no_deadline, resting
 from retinue.runs.core import RunCore, current_core
-from retinue.runs.parts import Order
 from retinue.system.future import on_loop
 from retinue.tools.base import Provider, execute_safely
 from retinue.transcript.children import Delegated
@@ -91,7 +90,7 @@ class PoolTools:
             return read_control(call)
         given = read(call, TaskArguments)
         background = self.pool.rules.uses_bus and run is not None and run.bus is not None
-        if self.pool.rules.uses_bus and run and not (background or _order()):
+        if self.pool.rules.uses_bus and run and not (background or current_order()):
             run.publish(Log("error", wording.NO_BUS))
         return Spec(TASK, given.agent_type, given.prompt, unless_blank(given.label), background)
 
@@ -179,7 +178,7 @@ class PoolTools:
             if verdict := _recorded_verdict(child):
                 return as_result(run, key, verdict)
             spec = spec if spec.earlier else self._on_record(child, background)
-        order = _order()
+        order = current_order()
         delegation = self.build(key, replace(spec, background=False) if order else spec)
         if order:
             delegation.order, delegation.answer_format = order, order.answer_format
@@ -236,7 +235,3 @@ def _recorded_verdict(child: Delegated) -> m.Verdict | None:
 async def _with_record(run: RunCore, wait: m.Wait) -> m.Wait:
     child = await run.transcript.find_child(wait.agent_id)
     return replace(wait, recorded=_recorded_verdict(child)) if child else wait
-
-
-def _order() -> Order | None:
-    return batch.order if (batch := current_batch()) else None

@@ -65,8 +65,7 @@ def contents_of(result: types.CallToolResult) -> tuple[str, tuple[Attachment, ..
                 attach(block.type, block.mime_type, block.data)
     if result.structured_content is not None and not _is_said(result.structured_content, parts):
         parts.append(json.dumps(result.structured_content, ensure_ascii=False, separators=(",", ":")))
-    text = "\n".join(parts).encode(errors="replace").decode()
-    return text if text or attachments else wording.NO_CONTENT, tuple(attachments)
+    return "\n".join(parts).encode(errors="replace").decode(), tuple(attachments)
 
 
 def _is_said(structured: object, parts: list[str]) -> bool:

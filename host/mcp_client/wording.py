@@ -2,7 +2,6 @@
 
 from retinue.protocol.text import excerpt
 
-NO_CONTENT = "The tool returned no content."
 LONGEST_INSTRUCTIONS = 8000
 
 

@@ -182,6 +182,11 @@ def current_batch() -> CallBatch | None:
     return batch if batch and batch.open and batch.run is CURRENT.get() else None
 
 
+def current_order() -> Order | None:
+    """Gives what code said of the call in progress, or None if a model made that call."""
+    return batch.order if (batch := current_batch()) else None
+
+
 def start_run(run: RunCore, body: Body) -> None:
     if run.link is None and (batch := current_batch()):
         batch.nest(run)

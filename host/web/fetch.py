@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 from msgspec import Meta
 
 from retinue.protocol.text import describe, one_line
+from retinue.runs.calls import current_order
 from retinue.runs.context import in_thread
 from retinue.tools import ToolError, Tools
 from retinue.tools.rules_subjects import domain_of
@@ -69,12 +70,19 @@ class _Fetcher:
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
             raise ToolError(wording.UNREACHABLE.format(one_line(describe(error), 300))) from None
         if page.location:
-            return wording.MOVED.format(one_line(page.location, 4000))
+            moved = wording.MOVED.format(one_line(page.location, 4000))
+            if current_order():  # code would take any note for the page's text
+                raise ToolError(moved)
+            return moved
         text = await in_thread(lambda: _markdown(page.text)) if page.is_html else page.text
         if page.status >= 400:
             raise ToolError(wording.REFUSED.format(page.status, one_line(text, 500)).strip())
         if offset and offset >= len(text):
             raise ToolError(wording.PAST_END.format(len(text)))
+        if current_order():
+            if page.is_cut:
+                raise ToolError(wording.TOO_LARGE.format(BYTES >> 20))
+            return text[offset:]
         if (end := offset + PAGE_CHARACTERS) < len(text):
             return text[offset:end] + wording.MORE.format(end)
         return (text[offset:] or wording.EMPTY) + (wording.CUT.format(BYTES >> 20) if page.is_cut else "")

@@ -19,14 +19,14 @@ _SNIFFED_BYTES = 8192
 # With no anchor or repetition, a pattern that is nowhere in a file's whole text is in none of its lines.
 _PLAIN = re.compile(r"(?:[^\\^$*+?{]|\\[^AZzB])*")
 
-Row = tuple[str, int, str, int]
+Row = tuple[str, int, str, int]  # a kind, a line's number and text, and where its match begins
 
 
-def _row(kind: str, number: int, line: str, focus: int = 0) -> Row:
+def _cut(line: str, focus: int) -> tuple[str, int]:
     if len(line) <= _SHOWN_CHARACTERS:
-        return kind, number, line, 0
+        return line, 0
     start = max(0, focus - _SHOWN_CHARACTERS // 4)
-    return kind, number, line[start : start + _SHOWN_CHARACTERS], start + 1
+    return line[start : start + _SHOWN_CHARACTERS], start + 1
 
 
 def _whole_text(raw: io.BufferedReader) -> str:
@@ -39,7 +39,7 @@ def _search(path: str, pattern: re.Pattern[str], context: int, largest: int) -> 
             if b"\0" in raw.read(_SNIFFED_BYTES):
                 return
             if raw.seek(0, os.SEEK_END) > largest:
-                yield _row("skipped", 0, "")
+                yield "skipped", 0, "", 0
                 return
             raw.seek(0)
             if _PLAIN.fullmatch(pattern.pattern) and not pattern.search(_whole_text(raw)):
@@ -51,15 +51,15 @@ def _search(path: str, pattern: re.Pattern[str], context: int, largest: int) -> 
                 line = line.removesuffix("\n")
                 if match := pattern.search(line):
                     while before:
-                        yield _row("context", *before.popleft())
-                    yield _row("match", number, line, match.start())
+                        yield "context", *before.popleft(), 0
+                    yield "match", number, line, match.start()
                     shown_until = number + context
                 elif number <= shown_until:
-                    yield _row("context", number, line)
+                    yield "context", number, line, 0
                 elif context:
                     before.append((number, line))
     except OSError:
-        yield _row("skipped", 0, "")
+        yield "skipped", 0, "", 0
 
 
 def main() -> None:
@@ -70,13 +70,18 @@ def main() -> None:
     except (re.error, RecursionError, OverflowError) as error:
         print(json.dumps(["invalid", 0, 0, str(error), 0]))
         return
-    to_skip, wanted = request["offset"], request["rows"]
+    to_skip, wanted, room = request["offset"], request["rows"], request["room"]
     for index, path in enumerate(request["files"]):
-        for kind, *rest in _search(path, pattern, request["context"], request["largest"]):
+        for kind, number, line, focus in _search(path, pattern, request["context"], request["largest"]):
             if kind != "skipped" and to_skip:
                 to_skip -= 1
             else:
-                print(json.dumps([kind, index, *rest]), flush=True)
+                line = "" if request["files_only"] else line
+                text, column = (line, 0) if request["whole_lines"] else _cut(line, focus)
+                if (room := room - len(text)) < 0:
+                    print(json.dumps(["too-much", 0, 0, "", 0]))
+                    return
+                print(json.dumps([kind, index, number, text, column]), flush=True)
                 wanted -= kind != "skipped"
                 if not wanted:
                     return

@@ -3,6 +3,7 @@
 PAGE_CHARACTERS = 15_000  # with its notes, a result stays under 16,000
 PAGE_ROWS = 1000
 WHOLE_ROWS = 200_000  # of a search for code, which gets no pages
+WHOLE_BYTES = 32 * 2**20  # of a search or a command for code
 PATH_CHARACTERS = 4096
 GLOB_CHARACTERS = 1000
 GLOB_ALTERNATIVES = 256

@@ -24,6 +24,7 @@ from retinue.workspace.paths import Bounds, explained, require_regular
 _WORKER = os.path.join(os.path.dirname(__file__), "grep_worker.py")
 _TURNS_OF_PROCESS = BoundedSemaphore(limits.SEARCHES_IN_PROCESS)
 _TURNS_OF_CONVERSATION: WeakValueDictionary[object, BoundedSemaphore] = WeakValueDictionary()
+_Row = tuple[str, int, int, str, int]  # as grep_worker.py writes it
 
 
 class Query(NamedTuple):
@@ -79,11 +80,13 @@ class Search:
             else:
                 require_regular(start.stat(), path)
                 files = [str(start)]
-            found, finished = _match(files, query, self._offset, self._most_rows, deadline, stop)
+            found, finished = self._match(files, query, deadline, stop)
         rows, skipped = [], []
         for kind, index, number, text, column in found:
             if kind == "invalid":
                 raise ToolError(wording.BAD_REGEX.format(one_line(text, 300)))
+            if kind == "too-much":
+                raise ToolError(wording.TOO_MUCH_FOR_CODE.format(limits.WHOLE_BYTES >> 20, "MiB"))
             name, mark = self._name(files[index]), ":" if kind == "match" else "-"
             if kind == "skipped":
                 skipped.append(name)
@@ -99,6 +102,25 @@ class Search:
         if skipped and self._whole:  # code would not notice a note
             raise ToolError("\n".join(parts))
         return "\n".join(parts)
+
+    def _match(self, files: list[str], query: Query, deadline: float, stop: Event) -> tuple[list[_Row], bool]:
+        """Gives the worker's rows, with one too many if there are more, and whether it finished."""
+        seconds = deadline - time.monotonic()
+        request = query._asdict() | {
+            "files": files,
+            "context": 0 if query.files_only else query.context,
+            "offset": self._offset,
+            "rows": self._most_rows + 1,
+            "whole_lines": self._whole,
+            "room": limits.WHOLE_BYTES,
+            "largest": limits.SEARCHED_FILE_BYTES,
+            "seconds": max(int(seconds), 0) + 5,
+        }
+        job = Job([*BARE_PYTHON, _WORKER], os.sep, seconds)
+        code, output, errors = capture(job, stop, json.dumps(request).encode())
+        if code:
+            raise ToolError(wording.SEARCH_FAILED.format(one_line(errors[-300:], 300) or f"exit code {code}"))
+        return [json.loads(line) for line in output.split(b"\n")[:-1]], code is not None
 
     @contextmanager
     def _turn(self, stop: Event) -> Iterator[float]:
@@ -156,26 +178,6 @@ class Search:
         if shown or self._whole:
             return "\n".join(shown)
         return wording.PAST_LAST_ENTRY.format(self._offset) if self._offset else if_none
-
-
-def _match(
-    files: list[str], query: Query, offset: int, rows: int, deadline: float, stop: Event
-) -> tuple[list[tuple[str, int, int, str, int]], bool]:
-    """Gives the worker's rows, with one beyond `rows` if there are more, and whether it finished."""
-    seconds = deadline - time.monotonic()
-    request = query._asdict() | {
-        "files": files,
-        "context": 0 if query.files_only else query.context,
-        "offset": offset,
-        "rows": rows + 1,
-        "largest": limits.SEARCHED_FILE_BYTES,
-        "seconds": max(int(seconds), 0) + 5,
-    }
-    job = Job([*BARE_PYTHON, _WORKER], os.sep, seconds)
-    code, output, errors = capture(job, stop, json.dumps(request).encode())
-    if code:
-        raise ToolError(wording.SEARCH_FAILED.format(one_line(errors[-300:], 300) or f"exit code {code}"))
-    return [json.loads(line) for line in output.split(b"\n")[:-1]], code is not None
 
 
 def _sorted_entries(folder: str | Path) -> list[os.DirEntry[str]]:

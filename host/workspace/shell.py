@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from threading import Event
+from typing import NamedTuple
 
 from loguru import logger
 
@@ -40,48 +41,60 @@ _REFUSED = re.compile(
 _warn_once = cache(logger.warning)
 
 
-class _Ends:
-    """Keeps the start and the end of a stream of any length."""
+class Command(NamedTuple):
+    """One call of `bash`. With `whole`, code gets all the output, and no notes unless the command fails."""
 
-    def __init__(self) -> None:
-        self._head = b""
-        self._tail = b""
-        self._size = 0
+    line: str
+    timeout: float
+    outside_sandbox: bool
+    whole: bool
+
+
+class _Ends:
+    """Keeps the first `head` bytes and the last `tail` bytes of a stream of any length."""
+
+    def __init__(self, head: int, tail: int) -> None:
+        self._head, self._tail = bytearray(), bytearray()
+        self._head_size, self._tail_size = head, tail
+        self.left_out = 0
 
     def add(self, chunk: bytes) -> None:
-        self._size += len(chunk)
-        room = limits.COMMAND_HEAD_BYTES - len(self._head)
+        room = self._head_size - len(self._head)
         self._head += chunk[:room]
-        self._tail = (self._tail + chunk[room:])[-limits.COMMAND_TAIL_BYTES :]
+        self._tail += chunk[room:]
+        excess = max(0, len(self._tail) - self._tail_size)
+        del self._tail[:excess]
+        self.left_out += excess
 
     def text(self) -> str:
-        missing = self._size - len(self._head) - len(self._tail)
-        gap = wording.OUTPUT_LEFT_OUT.format(missing).encode() if missing else b""
+        gap = wording.OUTPUT_LEFT_OUT.format(self.left_out).encode() if self.left_out else b""
         return (self._head + gap + self._tail).decode(errors="replace")
 
 
-def run_command(
-    bounds: Bounds, shell: Shell, command: str, timeout: float, outside: bool, stop: Event
-) -> str:
-    sandbox = _sandbox_for(shell, command, outside)
-    output, notes = _Ends(), list[str]()
+def run_command(bounds: Bounds, shell: Shell, command: Command, stop: Event) -> str:
+    sandbox = _sandbox_for(shell, command.line, command.outside_sandbox)
+    sizes = (limits.COMMAND_HEAD_BYTES, limits.COMMAND_TAIL_BYTES)
+    output, notes = _Ends(limits.WHOLE_BYTES, 0) if command.whole else _Ends(*sizes), list[str]()
     variables = environment(shell.passed) | dict(shell.variables)
     withheld = {name: os.environ[name] for name in os.environ.keys() - variables.keys()}
-    job = Job(["bash", "-c", "--", command], str(bounds.root), timeout, variables)
+    job = Job(["bash", "-c", "--", command.line], str(bounds.root), command.timeout, variables)
     if sandbox is None:
         code = run_process(job, stop, output.add)
     else:
         fence = Fence(bounds, shell, sandbox, stop)
         with tempfile.TemporaryDirectory(prefix="retinue-", ignore_cleanup_errors=True) as scratch:
             code = run_process(_confined(job, fence, Path(scratch), stop), stop, output.add)
-        if causes := list(_causes(fence, command, output.text(), code)):
-            notes = [wording.stopped_by_sandbox(causes, may_leave=shell.may_leave)]
+        if code != 0 or not command.whole:
+            causes = list(_causes(fence, command.line, output.text(), code))
+            notes = [wording.stopped_by_sandbox(causes, may_leave=shell.may_leave)] if causes else []
     if code != 0:
-        notes.insert(0, wording.command_failed(code, timeout))
+        notes.insert(0, wording.command_failed(code, command.timeout))
+    if command.whole and output.left_out:
+        raise ToolError("\n".join([wording.TOO_MUCH_OUTPUT.format(limits.WHOLE_BYTES >> 20), *notes]))
     text = "\n".join(filter(None, [without_secrets(output.text(), withheld).rstrip("\n"), *notes]))
     if code != 0:
         raise ToolError(text)
-    return text or wording.NO_OUTPUT
+    return text if text or command.whole else wording.NO_OUTPUT
 
 
 def _sandbox_for(shell: Shell, command: str, outside: bool) -> Sandbox | None:

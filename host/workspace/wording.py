@@ -75,6 +75,7 @@ SEARCH_TIMED_OUT = (
 # Commands
 NO_OUTPUT = "[No output.]"
 OUTPUT_LEFT_OUT = "\n[{} bytes left out. To see them all, send the output to a file and read that.]\n"
+TOO_MUCH_OUTPUT = "The command ran, but printed over {} MiB, which is more than one call can give."
 STAND_IN = "# The sandbox hides this file."
 SANDBOX_FILES = (
     "It lets a command write only in the working folder and $TMPDIR, and never to denied or protected "

@@ -13,7 +13,7 @@ from msgspec import UNSET, Meta, UnsetType
 from retinue.processes.blocking import stoppable
 from retinue.protocol import Attachment
 from retinue.protocol.records import FileSeen
-from retinue.runs.calls import current_batch
+from retinue.runs.calls import current_order
 from retinue.runs.core import current_core
 from retinue.tools import Tools
 from retinue.tools.sandbox import Sandbox, Shell
@@ -73,8 +73,7 @@ def protecting(terms: Shell, root: Path, scripts: Iterable[Path] = ()) -> Shell:
 
 
 def _is_for_code() -> bool:
-    """Whether a workflow has made the call in progress, and not a model."""
-    return bool((batch := current_batch()) and batch.order)
+    return current_order() is not None
 
 
 class _Tools:
@@ -178,6 +177,5 @@ class _Tools:
         run = current_core()
         transcripts = filter(None, (each.transcript.path for each in run.lineage())) if run else ()
         terms = self._terms._replace(hidden=(*self._terms.hidden, *with_companions(transcripts)))
-        return await stoppable(
-            partial(shell.run_command, self._bounds, terms, command, timeout, outside_sandbox)
-        )
+        asked = shell.Command(command, timeout, outside_sandbox, _is_for_code())
+        return await stoppable(partial(shell.run_command, self._bounds, terms, asked))

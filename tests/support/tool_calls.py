@@ -4,7 +4,9 @@ import asyncio
 import json
 import subprocess
 
+from retinue import AgentType, Host
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
+from retinue.testing import Scripted
 from retinue.workspace import plan_worktree, reopen_worktree
 
 
@@ -83,3 +85,17 @@ def repository(folder, files):
 
 async def new_worktree(folder, name):
     return await reopen_worktree(await plan_worktree(folder, name))
+
+
+async def results_for_code(root, *calls, **options):
+    """Has a coded agent make each call, which is a tool's name and its arguments."""
+    results = []
+
+    async def lead(run, prompt):
+        results.extend([await run.call(tool, **arguments) for tool, arguments in calls])
+        return "done"
+
+    agents = [AgentType("lead", "Leads.", code=lead)]
+    async with Host(Scripted(lambda _: ""), root=root, agents=agents, main_agent="lead", **options) as host:
+        await host.run("go").result
+    return results

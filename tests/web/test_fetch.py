@@ -10,7 +10,7 @@ import pytest
 from retinue import Policy
 from retinue.web import WebFetch, addresses, fetch
 
-from support.tool_calls import fails, succeeds
+from support.tool_calls import fails, results_for_code, succeeds
 
 PUBLIC = "93.184.216.34"
 
@@ -145,3 +145,14 @@ async def test_a_page_that_never_ends_times_out(names, monkeypatch):
     monkeypatch.setattr(fetch, "SECONDS", 0.2)
     async with serving(names, b"HTTP/1.1 200 OK\r\n\r\nslow") as url:
         assert "0.2 s" in await fails(WebFetch(allow_private=["local.test"]), "web_fetch", url=url)
+
+
+async def test_code_gets_a_whole_page_or_an_error(web, tmp_path):
+    pages = {"/long": "x" * 3 * fetch.PAGE_CHARACTERS, "/empty": "", "/too-long": "x" * (fetch.BYTES + 1)}
+    web.update({path: httpx2.Response(200, text=text) for path, text in pages.items()})
+    web["/moved"] = redirect("http://b.test/")
+    calls = [("web_fetch", {"url": f"http://a.test{path}"}) for path in web]
+    long, empty, too_long, moved = await results_for_code(tmp_path, *calls, allow=["web_fetch"])
+    assert (long.content, empty.content) == (pages["/long"], "")
+    assert too_long.is_error and "2 MiB" in too_long.content
+    assert moved.is_error and "http://b.test/" in moved.content

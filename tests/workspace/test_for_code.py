@@ -1,27 +1,12 @@
-"""Code that calls the file tools gets whole results, where a model gets pages and notes."""
+"""Code that calls the workspace's tools gets whole results, where a model gets pages and notes."""
 
 import pytest
 
-from retinue import AgentType, Host
-from retinue.testing import Scripted
 from retinue.workspace import limits
 
-from support.tool_calls import put
+from support.tool_calls import put, results_for_code
 
 NAMES = sorted(f"a_long_name_for_module_{number}.py" for number in range(1200))
-
-
-async def results_of(root, *calls):
-    results = []
-
-    async def lead(run, prompt):
-        results.extend([await run.call(tool, **arguments) for tool, arguments in calls])
-        return "done"
-
-    agents = [AgentType("lead", "Leads.", code=lead)]
-    async with Host(Scripted(lambda _: ""), root=root, agents=agents, main_agent="lead") as host:
-        await host.run("go").result
-    return results
 
 
 async def test_a_search_gives_every_row_and_nothing_else(tmp_path):
@@ -32,7 +17,7 @@ async def test_a_search_gives_every_row_and_nothing_else(tmp_path):
         ("grep", {"pattern": "n", "files_only": True}),
     ]
     missing = [("glob", {"pattern": "*.rs"}), ("grep", {"pattern": "hay"})]
-    results = await results_of(root, *found, *missing)
+    results = await results_for_code(root, *found, *missing)
     assert [result.content.splitlines() for result in results] == [NAMES] * 3 + [[]] * 2
 
 
@@ -42,7 +27,7 @@ async def test_a_file_is_read_whole_or_up_to_the_limit_given(tmp_path):
     calls = [
         ("read_file", each) for each in ({"path": "long"}, {"path": "long", "limit": 1}, {"path": "empty"})
     ]
-    whole, first, empty = (result.content for result in await results_of(tmp_path, *calls))
+    whole, first, empty = (result.content for result in await results_for_code(tmp_path, *calls))
     assert [row.partition("\t")[2] for row in whole.split("\n")] == lines
     assert (first, empty) == (f"1\t{NAMES[0]}", "")
 
@@ -51,5 +36,28 @@ async def test_a_file_is_read_whole_or_up_to_the_limit_given(tmp_path):
 async def test_a_result_that_cannot_be_whole_is_an_error(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 1)
     put(tmp_path, {"a": "needle\nneedle\n"})
-    [result] = await results_of(tmp_path, ("grep", {"pattern": "needle"}))
+    [result] = await results_for_code(tmp_path, ("grep", {"pattern": "needle"}))
     assert result.is_error
+
+
+async def test_a_match_in_a_long_line_is_not_cut(tmp_path):
+    put(tmp_path, {"a": (line := "x" * 5000 + "needle" + "y" * 5000)})
+    [result] = await results_for_code(tmp_path, ("grep", {"pattern": "needle"}))
+    assert result.content == f"a:1:{line}"
+
+
+async def test_a_command_gives_all_that_it_printed_and_nothing_else(tmp_path):
+    commands = ["seq 100000", "true", "echo 'rm: Permission denied'", "seq 100000; exit 3"]
+    calls = [("bash", {"command": each}) for each in commands]
+    long, silent, quoting, failed = await results_for_code(tmp_path, *calls, allow=["Bash"])
+    assert long.content.split("\n") == [str(number) for number in range(1, 100_001)]
+    assert (silent.content, quoting.content) == ("", "rm: Permission denied")
+    assert failed.is_error and failed.content == f"{long.content}\n[Exit code 3.]"
+
+
+@pytest.mark.parametrize("call", [("bash", {"command": "cat a"}), ("grep", {"pattern": "needle"})])
+async def test_more_text_than_code_can_be_given_is_an_error(tmp_path, monkeypatch, call):
+    monkeypatch.setattr(limits, "WHOLE_BYTES", 2**20)
+    put(tmp_path, {"a": f"needle{'x' * 2**10}\n" * 2**10})
+    [result] = await results_for_code(tmp_path, call, allow=["Bash"])
+    assert result.is_error and "1 MiB" in result.content and len(result.content) < 200

@@ -89,17 +89,17 @@ async def test_slow_searches_hold_up_only_their_own_conversation(tmp_path, monke
         asyncio.get_running_loop(),
         asyncio.Queue(),
         threading.Event(),
-        searching._match,
+        searching.Search._match,
     )
 
-    def slow_match(files, query, *rest):
+    def slow_match(search, files, query, *rest):
         if query.pattern != "slow":
-            return match(files, query, *rest)
+            return match(search, files, query, *rest)
         loop.call_soon_threadsafe(stuck.put_nowait, None)
         go_on.wait()
         return [], True
 
-    monkeypatch.setattr(searching, "_match", slow_match)
+    monkeypatch.setattr(searching.Search, "_match", slow_match)
     busy = Workspace(tmp_path)
     slow = asyncio.gather(
         *(call(busy, "grep", pattern="slow") for _ in range(limits.SEARCHES_IN_PROCESS + 1))
