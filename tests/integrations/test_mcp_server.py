@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import contextlib
 import gc
 import json
@@ -18,6 +19,7 @@ from retinue.system.handle import core_of
 from retinue.testing import Scripted
 
 from support import mcp_served_host
+from support.model_media import pdf, png
 from support.model_server import ModelServer, Stall
 
 pytestmark = pytest.mark.sweep
@@ -333,3 +335,15 @@ async def test_the_serve_command_with_several_agents_that_ask_at_once(tmp_path, 
     records = [json.loads(line) for line in (tmp_path / "s.jsonl").read_text().splitlines()]
     outcomes = [record["payload"]["outcome"] for record in records if record["type"] == "run-ended"]
     assert outcomes == ["completed"]  # it left in order, although an agent was still running
+
+
+@pytest.mark.guarantee("media.whole")
+async def test_a_tools_pictures_and_documents_reach_the_client():
+    def scan() -> list:
+        return ["Two files.", png(), pdf()]
+
+    async with Client(mcp_server(Tools(scan))) as client:
+        text, picture, document = (await client.call_tool("scan", {})).content
+    assert (text.text, picture.mime_type) == ("Two files.", "image/png")
+    assert document.resource.mime_type == "application/pdf"
+    assert [base64.b64decode(each) for each in (picture.data, document.resource.blob)] == [png(), pdf()]

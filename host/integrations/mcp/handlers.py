@@ -1,13 +1,15 @@
 """A provider behind the official SDK's server."""
 
 import asyncio
+import base64
 import contextlib
 import contextvars
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from mcp import types
@@ -19,6 +21,7 @@ from retinue.integrations.foreign_calls import execute
 from retinue.integrations.mcp import wording
 from retinue.integrations.mcp.prompts import PROMPTS, ClientPrompts
 from retinue.protocol import AgentChanged, AnyEvent, RequestStarted, Subagent, ToolCall, ToolStarted
+from retinue.protocol.attachments import PDF, Attachment
 from retinue.protocol.text import one_line
 from retinue.runs.core import CURRENT, RunCore, current_core
 from retinue.tools.approvals import Answer
@@ -169,7 +172,7 @@ class Handlers:
                 if job.task.cancelled():
                     return _result(wording.CANCELLED, True)
                 [result] = job.task.result()
-                return _result(self._without_keys(result.content), result.is_error)
+                return _result(self._without_keys(result.content), result.is_error, result.attachments)
             if self._prompts.queue and job.tool not in _NEVER_CARRY:
                 if job.prompts < MAX_PROMPTS:
                     return self._carry_prompt(job)
@@ -215,5 +218,14 @@ def _answer_in(response: object) -> Answer:
     return "always" if (response.content or {}).get("always") is True else "once"
 
 
-def _result(text: str, is_error: bool) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
+def _result(text: str, is_error: bool, attachments: Iterable[Attachment] = ()) -> types.CallToolResult:
+    content = [types.TextContent(text=text), *map(_attached, attachments)]
+    return types.CallToolResult(content=content, is_error=is_error)
+
+
+def _attached(attachment: Attachment) -> types.ContentBlock:
+    data, media_type = base64.b64encode(attachment.data).decode(), attachment.media_type
+    if media_type != PDF:
+        return types.ImageContent(data=data, mime_type=media_type)
+    uri = f"attachment:{quote(attachment.name)}"
+    return types.EmbeddedResource(resource=types.BlobResourceContents(uri=uri, mime_type=PDF, blob=data))
