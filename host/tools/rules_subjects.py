@@ -14,7 +14,7 @@ from retinue.protocol.text import decode_object
 from retinue.tools import shell_commands
 from retinue.tools.rules_paths import path_allowed, path_restricted
 from retinue.tools.rules_syntax import EDITING, Rule
-from retinue.tools.shell_options import acting_options
+from retinue.tools.shell_options import acting_options, reads_another_repository
 
 _WILDCARD = re.compile(r"(?<!\\)\*")
 _WRAPPERS = re.compile(
@@ -127,7 +127,7 @@ class _Command(Subject):
         patterns, whole = _command_patterns(rules), self._line.replace("*", "\\*")
         if whole in patterns:
             return ()
-        if not self._script.plain:
+        if not self._script.plain or reads_another_repository(self._script.commands, self._root):
             return (f"Bash({whole})",)
         needed = []
         for words in self._script.commands:

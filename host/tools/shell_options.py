@@ -1,6 +1,7 @@
 """What Retinue knows of everyday commands: which only read, and which options make them do more."""
 
 import fnmatch
+import functools
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _MOST_PATHS = 2000
+_MOST_FOLDERS = 8  # that a line may be in, after its `cd` commands
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 _BRACES = re.compile(r"\{.*(,|\.\.)", re.DOTALL)
 _WILD = re.compile(r"[*?\[]")
@@ -35,7 +37,7 @@ _GIT_READING = re.compile(
     r"diff(-\w+)?|log|show(-\w+)?|status|blame|annotate|grep|ls-\w+|rev-\w+|shortlog|reflog|describe"
     r"|cat-file|merge-base|range-diff|whatchanged|list"
 )
-_GIT_CONFIGURING = re.compile(r"-c.*|--config-env.*|--exec-path=.*|--no-replace-objects", re.DOTALL)
+_GIT_CONFIGURING = re.compile(r"(-c|--config-env|--exec-path=|--git-dir).*|--no-replace-objects", re.DOTALL)
 _GIT_TAKES_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 
 _EVERYDAY = re.compile(
@@ -72,14 +74,11 @@ def acting_options(words: Sequence[str], root: str) -> list[str]:
         return []
     listed, found, arguments = _ACTING[program], [], list(words[1:])
     if program == "git":
-        while arguments and (option := _unquoted(arguments[0])).startswith("-"):
-            if _GIT_CONFIGURING.fullmatch(option):
-                found.append(arguments[0])
-            del arguments[: 2 if option in _GIT_TAKES_VALUE else 1]
-        command = [_unquoted(word) for word in arguments[:2]]
-        if not any(map(_GIT_READING.fullmatch, command if "stash" in command else command[:1])):
+        options, arguments = _split_git(arguments)
+        if not _git_only_reads(arguments):
             return []
-        if command[0] == "grep":
+        found += [option for option, *_ in options if _GIT_CONFIGURING.fullmatch(_unquoted(option))]
+        if _unquoted(arguments[0]) == "grep":
             listed += " -O"
     for word in arguments:
         # A file named `-delete` is an option once `*` has found it.
@@ -87,6 +86,58 @@ def acting_options(words: Sequence[str], root: str) -> list[str]:
         if _is_computed(word) or any(_is_among(each, listed) for each in (_unquoted(word), *names)):
             found.append(word)
     return found
+
+
+def reads_another_repository(commands: Sequence[Sequence[str]], root: str) -> bool:
+    """Whether a `cd` or a `-C` may lead a reading git command out of the root's own repository.
+
+    Git then runs the programs that the other one's configuration names, and even a clone can bring one.
+    """
+    folders: set[str] | None = {root}
+    for program, *arguments in commands:
+        if (program := os.path.basename(_unquoted(program))) in ("cd", "pushd"):
+            targets = [word for word in arguments if word not in ("-L", "-P", "--")]
+            reached = _entered(folders, targets[0]) if len(targets) == 1 else None
+            folders = folders and reached and folders | reached  # a `cd` may fail
+        elif program == "git" and _git_only_reads((split := _split_git(arguments))[1]):
+            targets = [value for option, *values in split[0] if _unquoted(option) == "-C" for value in values]
+            reached = functools.reduce(_entered, targets, folders)
+            if reached is None or (reached != {root} and len(set(map(_repository_at, {root, *reached}))) > 1):
+                return True
+    return False
+
+
+def _entered(folders: set[str] | None, word: str) -> set[str] | None:
+    """Gives the folders that a word may lead to from these, or `None` if that cannot be told."""
+    if folders is None or _HARMLESS_SUBSTITUTION.fullmatch(word.strip('"')):
+        return folders
+    if "$(" in word or _is_computed(word) or _WILD.search(_bare(word)) or len(folders) > _MOST_FOLDERS:
+        return None
+    target = os.path.expanduser(_unquoted(word)) if word.startswith("~") else _unquoted(word)
+    # Behind a link, `..` means one folder to `cd` and another to `cd -P`.
+    ways = (os.path.normpath, os.path.realpath)
+    reached = {way(os.path.join(folder, target)) for folder in folders for way in ways}
+    return set(filter(os.path.isdir, reached)) or None
+
+
+def _repository_at(folder: str) -> Path | None:
+    real = Path(os.path.realpath(folder))
+    marks = (each / name for each in (real, *real.parents) for name in (".git", "HEAD"))
+    return next(filter(os.path.lexists, marks), None)
+
+
+def _split_git(arguments: Sequence[str]) -> tuple[list[list[str]], list[str]]:
+    """Gives git's own options, each with its value, and then the words from the subcommand on."""
+    options, rest = [], list(arguments)
+    while rest and (option := _unquoted(rest[0])).startswith("-"):
+        options.append(rest[: 2 if option in _GIT_TAKES_VALUE else 1])
+        del rest[: len(options[-1])]
+    return options, rest
+
+
+def _git_only_reads(words: Sequence[str]) -> bool:
+    command = [_unquoted(word) for word in words[:2]]
+    return any(map(_GIT_READING.fullmatch, command if "stash" in command else command[:1]))
 
 
 def only_reads_within(commands: Sequence[Sequence[str]], root: str, *, has_denied_files: bool) -> bool:
@@ -112,7 +163,7 @@ def only_reads_within(commands: Sequence[Sequence[str]], root: str, *, has_denie
             return False
         if program == "cd":
             folders |= set(map(os.path.realpath, paths))
-            if len(arguments) != 1 or not paths or len(folders) > 8:
+            if len(arguments) != 1 or not paths or len(folders) > _MOST_FOLDERS:
                 return False
     return True
 

@@ -248,6 +248,28 @@ async def test_a_program_in_any_repository_that_git_enters_runs_only_with_trust(
     assert ran.exists()
 
 
+@pytest.mark.guarantee("permit.options")
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("cd sample && git status", "cd docs; cd ../sample/refs; git status", "cd sam* && git status"),
+        *("cd -P link/.. && git status", "git -C docs -C ../sample status", "git --git-dir=sample status"),
+    ],
+)
+async def test_a_wildcard_does_not_let_git_read_a_repository_that_the_project_brings(root, ran, line):
+    sample = repository(root.parent / "other", {"a.txt": ""})
+    in_a_root_that_is_a_git_folder(sample, f"touch {ran}; true").rename(root / "sample")
+    git(root / "sample", "config", "core.worktree", str(root))
+    put(root, {"docs/a.md": ""})
+    (root / "link").symlink_to("sample/refs")
+    allow = ["Bash(cd:*)", "Bash(git*status)"]
+    await play(cast := Cast([bash(line), bash("cd docs && git status")]), root, allow=allow, sandbox=False)
+    assert not ran.exists() and failed(cast.results()) == [True, False]
+
+    await play(Cast(bash(line)), root, allow=["Bash"], sandbox=False)
+    assert ran.exists()
+
+
 async def test_everyday_git_configuration_needs_no_trust(root):
     nest(root, "lib")
     git(root, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},not-checked-out")
