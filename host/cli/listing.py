@@ -40,15 +40,15 @@ class _Row(msgspec.Struct):
 def list_sessions(places: Places, limit: int, as_json: bool) -> None:
     if limit < 0:
         raise UsageError(f"--limit must be 0 or more, not {limit}")
-    stored = places.newest_first()
-    rows = [_row(places.of_id(each.id), each) for each in itertools.islice(stored, limit or None)]
+    stored = places.newest_first(limit + 1) if limit else places.newest_first()
+    rows = [_row(places.of_id(each.id), each) for each in stored[: limit or None]]
     if as_json:
         streams.write_json(rows, indent=2)
     elif rows:
         print_out([_table(rows)])
     if not rows:
         tell("There are no sessions.")
-    elif any(stored):
+    elif len(stored) > len(rows):
         tell("There are older ones: --limit 0 lists all.")
 
 

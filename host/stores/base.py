@@ -21,6 +21,8 @@ EVENTS = ".events"
 # that its holder has left with work to do now or at a known time.
 POSTED, RELEASED, ERASED = b"posted", b"released", b"erased"
 
+# The `limit` for a whole listing. Page by page, it would miss whatever is written to, and so moves forward.
+EVERY = 2**31 - 1
 Signal = tuple[str, bytes]  # a conversation, and up to 4 KiB about it
 State = Literal["idle", "working", "waiting", "suspended", "blocked"]
 

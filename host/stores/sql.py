@@ -6,11 +6,11 @@ is the table of a step's rows, `{held}` says that a row's claim is in force, and
 made now runs out.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from retinue.protocol import Spent
-from retinue.stores.base import Signal, TranscriptError
+from retinue.stores.base import Signal, State, TranscriptError
 
 Row = tuple[Any, ...]
 Values = Mapping[str, object]
@@ -263,14 +263,15 @@ _STORED = f"SELECT id, updated, {{held}}, state, owner, asking_since, {_FIGURES}
 FIND = f"{_STORED} WHERE id = :id"
 
 
-def listing(*, of_owner: bool, asking: bool) -> str:
-    """Gives the statement for a page of the conversations in one state."""
+def listing(states: Iterable[State], *, of_owner: bool, asking: bool) -> str:
+    """Gives the statement for a page of each state. Several would miss a conversation that changes state."""
     whose = "AND owner = :owner AND owner <> ''" if of_owner else ""
     if asking:
         page = "asking_since IS NOT NULL AND (asking_since, id) > (:time, :id) ORDER BY asking_since, id"
     else:
         page = "(updated, id) < (:time, :id) ORDER BY updated DESC, id DESC"
-    return f"{_STORED} WHERE state = :state {whose} AND {page} LIMIT :limit"
+    pages = (f"{_STORED} WHERE state = '{state}' {whose} AND {page} LIMIT :limit" for state in states)
+    return " UNION ALL ".join(f"SELECT * FROM ({each}) AS page" for each in pages)
 
 
 def usage(*, of_owner: bool) -> str:

@@ -146,10 +146,9 @@ class SqlStore:
         time, id = _place(after) if after else (-_LARGEST if asking else _LARGEST, "")
         limit = max(0, min(limit, _LARGEST))
         values = {"owner": _owner(owner), "time": float(time), "id": id, "limit": limit}
-        statement = sql.listing(of_owner=owner is not None, asking=asking)
         wanted = [state for state in _STATES if states is None or state in states]
-        rows = self._database.read([(statement, {**values, "state": state}) for state in wanted])
-        rows = list({row[0]: row for row in rows}.values())  # one may have changed its state meanwhile
+        statement = sql.listing(wanted, of_owner=owner is not None, asking=asking)
+        rows = self._database.read([(statement, values)]) if wanted else []
         rows.sort(key=lambda row: (_listed_at(row, asking), row[0]), reverse=not asking)
         return [_stored(row, asking) for row in rows[:limit]]
 

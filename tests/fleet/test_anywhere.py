@@ -7,7 +7,7 @@ import pytest
 
 from retinue import Attachment, Host, NotFound, Tools, current_run
 from retinue.protocol import Reply
-from retinue.stores.base import Batch, StoreUnreachable
+from retinue.stores.base import Batch, Standing, StoreUnreachable
 from retinue.system.world import current_world
 
 from support.harness import Model, call, forever, of_type, virtual_time
@@ -468,19 +468,22 @@ async def test_a_runs_events_follow_it_through_sleep_and_to_another_host(system,
 
 @pytest.mark.guarantee("fleet.erase")
 @virtual_time
-async def test_erasing_an_owner_finds_a_conversation_that_moves_between_two_pages(system, monkeypatch):
+async def test_no_listing_of_a_busy_store_misses_a_conversation(system):
     class Busy(Disk):
         def conversations(self, **which):
-            if which.get("after") and self.find("0"):  # the oldest, which no page has had yet
-                self.append([Batch(claim := self.claim("0", None), ())])
-                claim.release()
-            return super().conversations(**which)
+            page = super().conversations(**which)
+            write("0")  # the oldest, which now moves to the front
+            return page
 
-    monkeypatch.setattr("retinue.hosting.conversations.registry._PAGE", 2)
-    async with Replicas(system, Model(), Busy()) as replicas:
+    def write(id):
+        claim = store.claim(id, None, "ada")
+        store.append([Batch(claim, (), standing=Standing("waiting"))])
+        claim.release()
+
+    store, ids = Busy(), [str(number) for number in range(1100)]
+    async with Replicas(system, Model(), store) as replicas:
         host = await replicas.host()
-        for id in "012":
-            await visit(host, lambda chat: chat.send("go").result, id=id, owner="ada")
-            await asyncio.sleep(1)
-        await host.erase(owner="ada")
-        assert await host.conversations() == []
+        for id in ids:
+            write(id)
+        await asyncio.sleep(1)
+        assert sorted(await host.unfinished(), key=int) == ids

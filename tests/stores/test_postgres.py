@@ -307,3 +307,22 @@ def test_a_plan_that_was_made_for_a_small_table_does_not_last(replica, dsn, monk
         dsn, "INSERT INTO retinue2_conversations (id, owner, updated) SELECT generate_series(1, 20000), '', 0"
     )
     assert "Index Cond: (id =" in plan()
+
+
+def test_a_listing_misses_no_conversation_that_changes_its_state_meanwhile(replica):
+    reader, writer, stop = replica(), replica(), threading.Event()
+    held = claim(writer)
+
+    def change_for_ever():
+        while not stop.is_set():
+            for state in ("idle", "blocked"):
+                writer.append([Batch(held, (), standing=Standing(state))])
+
+    with ThreadPoolExecutor(1) as thread:
+        changing = thread.submit(change_for_ever)
+        try:
+            pages = [reader.conversations() for _ in range(1000)]
+        finally:
+            stop.set()
+        changing.result()
+    assert {len(page) for page in pages} == {1} and {page[0].state for page in pages} == {"idle", "blocked"}

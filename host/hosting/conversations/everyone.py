@@ -105,12 +105,8 @@ async def erase(registry: Registry, id: str | None, owner: str | None) -> None:
             raise NotFound(f"there is no conversation {id!r}")
         await _erase(registry, id)
         return
-    # A conversation that is written to during a listing moves to its front, and so is found by the next.
-    erased: set[str] = set()
-    while left := [each.id for each in await registry.listing(owner=owner) if each.id not in erased]:
-        erased.update(left)
-        for each in left:
-            await _erase(registry, each)
+    for each in await registry.listing(owner=owner):
+        await _erase(registry, each.id)
 
 
 async def _erase(registry: Registry, id: str) -> None:

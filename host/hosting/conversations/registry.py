@@ -18,7 +18,7 @@ from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.signals import EVERYONE, Signals
 from retinue.hosting.conversations.worker import Worker
 from retinue.stores import FileStore
-from retinue.stores.base import POSTED, RELEASED, Claim, State, Store, Stored, TranscriptError
+from retinue.stores.base import EVERY, POSTED, RELEASED, Claim, State, Store, Stored, TranscriptError
 from retinue.stores.names import escape
 from retinue.system.future import call_on, spawn
 from retinue.system.handle import core_of
@@ -39,7 +39,6 @@ _POLLS_FOR_A_RENEWAL = 3
 _POLLS_FOR_A_ROLL_CALL = 60  # which costs a read for each conversation that sleeps here
 # A session's file of more bytes than this is read off the event loop, so its faults come with its first use.
 _READ_AT_ONCE = 1 << 20
-_PAGE = 500
 
 
 class Registry:
@@ -258,17 +257,10 @@ class Registry:
         call_on(self._loop, tell)
 
     async def listing(self, states: list[State] | None = None, owner: str | None = None) -> list[Stored]:
-        """Lists all the conversations in those states, a page at a time."""
-        found: list[Stored] = []
-        while store := self.store or self._scratch_store:
-            after = found[-1].cursor if found else None
-            page = await on_store_thread(
-                store.conversations, owner=owner, states=states, after=after, limit=_PAGE
-            )
-            found += page
-            if len(page) < _PAGE:
-                break
-        return found
+        """Lists all the conversations in those states, as they stand at one moment."""
+        if (store := self.store or self._scratch_store) is None:
+            return []
+        return await on_store_thread(store.conversations, owner=owner, states=states, limit=EVERY)
 
     # Closing
 
