@@ -1,6 +1,7 @@
 """Where a session is: in a file, or under an id in a store."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import shlex
@@ -18,8 +19,8 @@ from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import Status
 from retinue.protocol.records import Payload, SessionOpened
 from retinue.stores import FileStore, Stored
-from retinue.stores.base import TranscriptError
-from retinue.stores.names import is_id
+from retinue.stores.base import EVERY, TranscriptError
+from retinue.stores.names import escape, is_id
 from retinue.stores.opening import open_store
 from retinue.stores.session_files import SessionFiles
 from retinue.stores.sql_store import SqlStore
@@ -28,6 +29,8 @@ from retinue.transcript.history import History
 from retinue.transcript.reading import payloads, read_log
 from retinue.transcript.transcript import Transcript, snapshot
 from retinue.transcript.writer import Writer
+
+_LIKELY_RECENT = 100  # sessions, which are searched before all are listed
 
 
 def _usual_folder() -> Path:
@@ -50,6 +53,13 @@ class Place:
     @property
     def file(self) -> Path | None:
         return self.logs.locate(self.id)
+
+    @property
+    def portable_path(self) -> Path | None:
+        """Names it by a path if it could have been handed over, as a file or in a folder of its own."""
+        if isinstance(self.logs, FileStore) and self.logs.folder != _usual_folder():
+            return self.logs.folder / escape(self.id)
+        return self.file
 
     @property
     def name(self) -> str:
@@ -80,9 +90,13 @@ class Place:
     def history(self) -> History:
         return snapshot(self.logs, self.id, with_children=False).history if self.find() else History()
 
+    def tree(self) -> Transcript:
+        """Reads the root and its unsettled descendants, with the mail entered."""
+        return StoredConversation(self.id, None, self.logs, self.store).read()[1]
+
     def status(self) -> tuple[Status, History]:
         """Gives what `Chat.status()` would, and the history with its mail entered."""
-        _, root = StoredConversation(self.id, None, self.logs, self.store).read()
+        root = self.tree()
         return status_of(self.find(), root), root.history
 
     def recording(self, *, live: bool = False) -> Recording:
@@ -118,11 +132,8 @@ class Places:
     def of_id(self, id: str) -> Place:
         return Place(self.store, id, self._named)
 
-    def newest_first(self) -> Iterator[Stored]:
-        page = self.store.conversations()
-        while page:
-            yield from page
-            page = self.store.conversations(after=page[-1].cursor)
+    def newest_first(self, limit: int = EVERY) -> list[Stored]:
+        return self.store.conversations(limit=limit)
 
     def named(self, session: str | None) -> Place:
         """Gives the session of that id or path, which need not exist. With no name, it is a new one."""
@@ -146,7 +157,8 @@ class Places:
 
     def latest(self, root: Path) -> Place:
         """Finds the last conversation that the command had in this project."""
-        for stored in self.newest_first():
+        pages = map(self.newest_first, (_LIKELY_RECENT, EVERY))
+        for stored in itertools.chain.from_iterable(pages):
             first = None
             with contextlib.suppress(TranscriptError):
                 first = next(self.of_id(stored.id).payloads(), None)

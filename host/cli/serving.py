@@ -7,7 +7,7 @@ import socket
 from pathlib import Path
 from typing import Any, NoReturn
 
-from retinue.cli import remembering, sessions, streams
+from retinue.cli import remembering, sessions, streams, vouching
 from retinue.cli.options import Options
 from retinue.cli.places import Places
 from retinue.cli.plan import Plan, as_bad_usage
@@ -20,6 +20,7 @@ from retinue.integrations.mcp import serve_host
 
 def serve_mcp(options: Options, places: Places) -> int:
     plan, place = Plan(options), places.named(options.session)
+    vouching.require_trust(place, options)
     plan.warn()
     for warning in plan.settings.warnings():
         streams.warn(warning)
@@ -34,6 +35,7 @@ def serve_mcp(options: Options, places: Places) -> int:
                 streams.warn(str(error))
                 return streams.FAILED
             finally:
+                vouching.remember_as_own(place, options)
                 sessions.tell_of_worktrees(place)
         return streams.COMPLETED
 

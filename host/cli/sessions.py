@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from retinue.cli import remembering, streams
+from retinue.cli import remembering, streams, vouching
 from retinue.cli.options import Options
 from retinue.cli.places import Place, Places
 from retinue.cli.plan import Plan, as_bad_usage
@@ -52,6 +52,7 @@ class Chosen:
                 stack.callback(interrupts.cut_next_wait)
             host = plan.host(person.permit if person else None, tools, place.store)
             stack.callback(tell_of_worktrees, place)
+            stack.callback(vouching.remember_as_own, place, plan.options)
             await stack.enter_async_context(host)
             await asyncio.to_thread(place.begin, remembering.to_meta(plan.options))
             if plan.options.session is None:
@@ -80,11 +81,12 @@ def choose(options: Options, places: Places, go_on_with: str) -> Chosen:
                 f"{place.name} already holds a conversation: go on with `{place.command(go_on_with)}`, "
                 "or name a new one"
             )
+    vouching.require_trust(place, options, _agrees)
     return Chosen(plan, place, history)
 
 
 def _agrees(question: str) -> bool:
-    """Asks whether to trust the project. That comes first, since trust decides what a prompt means."""
+    """Asks for the person's trust. That comes before any run, since trust decides what a prompt means."""
 
     async def ask() -> int:
         return await Person(progress.for_stderr(live=False)).trusts(question)

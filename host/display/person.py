@@ -33,7 +33,7 @@ class Person:
     async def trusts(self, summary: str) -> bool:
         self._say(summary, "yellow")
         try:
-            return await self._agrees("Trust this project until that changes?")
+            return await self._agrees("Trust it until that changes?")
         except EOFError:
             return False
 

@@ -40,6 +40,18 @@ async def plan_worktree(caller_root: str | os.PathLike[str], name: str) -> Workt
     return await stoppable(partial(_plan, os.path.abspath(caller_root), name))
 
 
+async def require_own(worktree: Worktree, caller_root: str | os.PathLike[str]) -> None:
+    """Refuses a record that no plan could have made here. Git would run, and delete, wherever it said."""
+    planned, (folder, name) = await plan_worktree(caller_root, ""), os.path.split(worktree.path)
+    if not (
+        (folder, worktree.repository) == (os.path.dirname(planned.path), planned.repository)
+        and worktree.source in ("", planned.source)
+        and Path(os.path.normpath(worktree.root)).is_relative_to(worktree.path)
+        and re.fullmatch(r"retinue-([a-z0-9-]+) \1 [0-9a-f]+", f"{worktree.branch} {name} {worktree.base}")
+    ):
+        raise WorktreeError(f"{worktree.path} is not one of this project's worktrees.")
+
+
 async def reopen_worktree(worktree: Worktree) -> Worktree:
     """Makes a planned, removed or half-made worktree from its branch or base. A whole one stays."""
     return await _all_or_nothing(partial(_reopen, worktree))

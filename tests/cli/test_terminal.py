@@ -169,6 +169,28 @@ def test_a_prompt_shows_what_always_grants_or_a_diff_and_takes_a_reason(tmp_path
     assert terminal.text.count("wants to use") == 3 and "a + b" in (tmp_path / "sums.py").read_text()
 
 
+@pytest.mark.guarantee("durable.options")
+def test_a_sessions_grants_hold_for_the_person_who_gave_them_and_a_copy_asks_for_trust(tmp_path):
+    def model(seen):
+        is_new = seen.body["messages"][-1]["role"] == "user"
+        return [call("write_file", path=f"new-{server.count}", content="")] if is_new else "Done."
+
+    def answering(question, keys, *arguments):
+        with Terminal(*arguments, "Go", *MODEL, server=server, cwd=tmp_path) as terminal:
+            if question:
+                terminal.expect(question)
+                terminal.type(f"{keys}\n")
+            return terminal.wait(), len(list(tmp_path.glob("new-*")))
+
+    with ModelServer(model) as server:
+        assert answering("Allow main to use write_file", "a", "run", "--session", "s.jsonl") == (0, 1)
+        assert answering(None, None, "resume", "s.jsonl") == (0, 2)
+        (tmp_path / "copy.jsonl").write_bytes((tmp_path / "s.jsonl").read_bytes())
+        question = r"copy.jsonl\s+allows write_file[\s\S]*Trust it"
+        assert answering(question, "n", "resume", "copy.jsonl") == (2, 2)
+        assert answering(question, "y", "resume", "copy.jsonl") == (0, 3)
+
+
 @pytest.mark.guarantee("permit.settings")
 def test_trust_is_asked_once_and_again_when_the_project_grants_more(tmp_path):
     def writes(rules, answer):
@@ -176,7 +198,7 @@ def test_trust_is_asked_once_and_again_when_the_project_grants_more(tmp_path):
         put(tmp_path, {".claude/settings.json": json.dumps({"permissions": {"allow": rules}})})
         with Terminal("run", "Go", *MODEL, server=server, cwd=tmp_path) as terminal:
             if answer:
-                terminal.expect(rf"allows {rules[-1]}[\s\S]*Trust this project")
+                terminal.expect(rf"allows {rules[-1]}[\s\S]*Trust it until")
                 terminal.type(f"{answer}\n")
             if answer == "n":
                 terminal.expect("Allow main to use write_file")

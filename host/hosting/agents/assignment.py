@@ -26,7 +26,7 @@ from retinue.transcript.wording import worktree_kept
 from retinue.workspace import Worktree, WorktreeError, release_worktree, reopen_worktree
 from retinue.workspace.handoff import hand_over
 from retinue.workspace.worktree_wording import in_worktree
-from retinue.workspace.worktrees import plan_worktree
+from retinue.workspace.worktrees import plan_worktree, require_own
 
 
 class _Started(NamedTuple):
@@ -114,6 +114,8 @@ class Assignment(Delegation):
                 )
                 assert self.parent is not None
                 await self.parent.save()  # or a crash could leave one that no transcript names
+            elif self.caller.tree.terms.is_strangers:
+                await require_own(msgspec.convert(self.terms.worktree, Worktree), self.caller.root)
             self._kept = msgspec.convert(self.terms.worktree, Worktree)
             self._kept = await reopen_worktree(self._kept)
             node.root, node.notes = Path(self._kept.root), (in_worktree(self._kept),)

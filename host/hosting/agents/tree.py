@@ -53,6 +53,7 @@ class Terms(NamedTuple):
     budget: Budget | None
     prompt: PermissionHandler | None
     has_own_model: bool = False  # the conversation chose `backends`, so a main agent's model gives way
+    is_strangers: bool = False  # anyone may have written its records
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -119,6 +119,7 @@ def terms_of(setup: Setup, stored: r.Options, given: Given) -> tuple[Terms, list
         instructions=terms.instructions if stored.instructions is None else stored.instructions,
         budget=terms.budget if stored.budget is None else Budget(**stored.budget),
         has_own_model=stored.model is not None,
+        is_strangers=bool(given.is_strangers),
         prompt=given.on_permission or terms.prompt or (leave_for_later if stored.has_person else None),
     )
     return terms, lacking

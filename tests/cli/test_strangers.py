@@ -1,0 +1,91 @@
+"""A session's file or folder may come from anyone, so what it says was permitted does not count by itself."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+
+from retinue import Host, Session
+from retinue.stores import FileStore
+
+from support.command import call
+from support.model_server import in_turn
+from support.tool_calls import git, repository
+
+pytestmark = pytest.mark.guarantee("durable.options")
+TOUCH = call("bash", command="touch made")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("resume", "s.jsonl", "Go"), ("run", "Go", "--session", "s.jsonl"), ("serve", "--session", "s.jsonl")],
+)
+def test_a_grant_in_a_strangers_file_needs_trust(retinue, server, command):
+    with Session("s.jsonl") as session:
+        session.append("grant", {"tool": "bash"})
+    server.handler = in_turn([TOUCH], "Done.")
+    code, _, err = retinue(*command)
+    assert code == 2 and "allows bash" in err and "--trust" in err and not server.requests
+
+    assert retinue("resume", "s.jsonl", "Go", "--trust")[0] == 0 and Path("made").exists()
+    assert retinue("resume", "s.jsonl", "Go")[0] == 2
+
+
+@pytest.mark.parametrize("in_a_child", [False, True])
+@pytest.mark.parametrize("in_a_folder", [False, True])
+def test_a_call_that_a_strangers_session_has_approved_needs_trust(retinue, server, in_a_folder, in_a_child):
+    def model(seen):
+        if seen.results:
+            return "Done."
+        is_child = seen.body["messages"][-1]["content"] == "Touch"
+        return [call("agent", description="d", prompt="Touch") if in_a_child and not is_child else TOUCH]
+
+    async def prepare():
+        asked, store = asyncio.Event(), FileStore("state")
+
+        async def later(request):
+            asked.set()
+            return "later"
+
+        async with (
+            Host("openai:test-model", store=store, on_permission=later) as host,
+            host.conversation(**({"id": "s"} if in_a_folder else {"session": "s.jsonl"})) as chat,
+        ):
+            chat.run("Go")
+            await asked.wait()
+            await chat.suspend()
+            [prompt] = await chat.prompts()
+            assert await chat.answer(prompt.id, "once")
+        store.close()
+
+    server.handler = model
+    asyncio.run(prepare())
+    command = ("resume", "s", "--store", "state") if in_a_folder else ("resume", "s.jsonl")
+    code, _, err = retinue(*command, "--model", "openai:test-model")
+    assert code == 2 and "approves bash" in err and "touch made" in err and not Path("made").exists()
+
+    assert retinue(*command, "--model", "openai:test-model", "--trust")[0] == 0 and Path("made").exists()
+
+
+@pytest.mark.parametrize("is_forged", [False, True])
+def test_a_session_cannot_name_a_worktree_outside_the_projects_own(retinue, server, tmp_path, is_forged):
+    root, ran = repository(tmp_path / "project", {"a.txt": "a\n"}), tmp_path / "ran"
+    theirs = repository(tmp_path / "theirs", {"a.txt": "a\n", ".gitattributes": "*.txt filter=x\n"})
+    git(theirs, "config", "filter.x.smudge", f"touch {ran}; cat")
+
+    def model(seen):
+        said = seen.body["messages"][-1]["content"]
+        if said == "Go":
+            return [call("agent", description="d", prompt="Look", name="ada", isolation="worktree")]
+        return [call("send_message", to="ada", message="More")] if said == "Again" else "Done."
+
+    server.handler = model
+    assert retinue("run", "Go", "--root", root, "--session", "s.jsonl")[0] == 0
+    records = [json.loads(line) for line in Path("s.jsonl").read_text().splitlines()]
+    for worktree in filter(None, (each["payload"].get("worktree") for each in records if is_forged)):
+        worktree.update(repository=str(theirs / ".git"), base=git(theirs, "rev-parse", "HEAD").strip())
+    Path("s.jsonl").write_text("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in records))
+
+    assert retinue("resume", "s.jsonl", "Again")[0] == 0 and not ran.exists()
+    assert ("is not one of this project" in str(server.requests[-1].body)) == is_forged
