@@ -12,6 +12,7 @@ from retinue.catalog.files import CatalogError, MayRead, read_text, real_path
 from retinue.catalog.listing import CHILD_SIZE, listing, search
 from retinue.catalog.skills import Skill, narrow_run, warn_of_unapplied, where_its_files_are
 from retinue.protocol.text import one_line
+from retinue.runs.calls import current_order
 from retinue.tools import ToolError
 
 PAGE_CHARACTERS = 40_000
@@ -46,7 +47,7 @@ def skill_tool(
             raise ToolError(f"{one_line(file or chosen.name, 200)}: {error}") from error
         narrow_run(chosen.denies)
         if file:
-            end = offset + PAGE_CHARACTERS
+            end = len(text) if current_order() else offset + PAGE_CHARACTERS  # code is given no pages
             more = f"\n\n[There is more: call again with offset={end}.]" if end < len(text) else ""
             return text[offset:end] + more
         warn_of_unapplied(chosen)

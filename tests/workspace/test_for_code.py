@@ -2,6 +2,7 @@
 
 import pytest
 
+from retinue.catalog import Catalog
 from retinue.workspace import limits
 
 from support.tool_calls import put, results_for_code
@@ -61,3 +62,11 @@ async def test_more_text_than_code_can_be_given_is_an_error(tmp_path, monkeypatc
     put(tmp_path, {"a": f"needle{'x' * 2**10}\n" * 2**10})
     [result] = await results_for_code(tmp_path, call, allow=["Bash"])
     assert result.is_error and "1 MiB" in result.content and len(result.content) < 200
+
+
+async def test_a_long_file_of_a_skill_is_read_whole(tmp_path):
+    skill = "---\ndescription: Ties rope.\n---\nTie it."
+    put(tmp_path / "kit/skills/knots", {"SKILL.md": skill, "list.txt": (text := "\n".join(NAMES * 2))})
+    call = ("skill", {"name": "knots", "file": "list.txt"})
+    [result] = await results_for_code(tmp_path, call, catalog=Catalog(plugins=[tmp_path / "kit"]))
+    assert result.content == text
