@@ -18,6 +18,8 @@ Key = tuple[Literal["answer", "about", "news"], str | int]
 
 @dataclass(slots=True, eq=False)
 class Bus:
+    """The state of one bus. `open` is the work that was promised, and `queue` the turns to show."""
+
     open: dict[str, m.OpenOperation] = field(default_factory=dict)
     outstanding: int = 0
     queue: dict[Key, Deliverable] = field(default_factory=dict)

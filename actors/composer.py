@@ -43,7 +43,7 @@ class Call:
 
 @dataclass(slots=True, eq=False)
 class OpenBatch:
-    """`held` has the operations whose answers its results carry."""
+    """A batch that has not returned yet. `held` has the operations whose answers its results carry."""
 
     id: int
     hurried: bool

@@ -22,7 +22,7 @@ Queue = OrderedDict[int, "Slot"]  # a plain dict gets slow at finding its first 
 
 @dataclass(slots=True, eq=False)
 class PoolState:
-    """`live` counts the slots that are in use, and `tally` the children that have had each brief."""
+    """One pool's state. `live` counts the slots in use, and `tally` the children given each brief."""
 
     rules: m.PoolRules
     last_number: int = 0

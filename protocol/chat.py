@@ -25,7 +25,7 @@ class ToolSpec(Value, frozen=True):
 
 
 class ToolCall(Value, frozen=True, gc=False):
-    """`arguments` is JSON text, as the model wrote it."""
+    """A model's request to run a tool. `arguments` is JSON text, as the model wrote it."""
 
     id: str
     name: str
@@ -76,7 +76,10 @@ class Excerpt(Value, frozen=True, gc=False):
 
 
 class Message(Value, frozen=True, gc=False):
-    """`envelope` counts our own characters before and after its body. `excerpt` says how that was cut."""
+    """One message of a conversation.
+
+    `envelope` counts our own characters before and after its body. `excerpt` says how that was cut.
+    """
 
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""

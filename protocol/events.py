@@ -10,7 +10,7 @@ from retinue.protocol.value import Value
 
 
 class Event(Value, frozen=True, kw_only=True, tag_field="type", gc=False, omit_defaults=False):
-    """`seq` counts a run's events from 1. Only the events of `Chat.events` have a `cursor`."""
+    """What every event has. `seq` counts a run's from 1. Only those of `Chat.events` have a `cursor`."""
 
     run_id: str = ""
     seq: int = 0
@@ -58,7 +58,7 @@ class MessageRead(Event, frozen=True, tag="message"):
 
 
 class RequestEnded(Event, frozen=True, tag="request-ended"):
-    """With `error`, the attempt failed, and the tokens since it started are `discarded`."""
+    """A request is over. With `error` the attempt failed, and its tokens are `discarded`."""
 
     error: str | None = None
     discarded: bool = False

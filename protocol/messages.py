@@ -68,9 +68,10 @@ class Verdict(Value, frozen=True, gc=False):
 
 
 class Question(Value, frozen=True, gc=False):
-    """`schema` is JSON text. `escape` is for a dialect with markup, which the text must not pass for.
+    """A child's question for its parent.
 
-    `shown` counts the times that the model saw it before a restart.
+    `schema` is JSON text. `escape` is for a dialect with markup, which the text must not pass for. `shown`
+    counts the times that the model saw it before a restart.
     """
 
     token: int
@@ -164,7 +165,7 @@ class Delegate(ActorMessage, frozen=True):
 
 
 class Wait(Value, frozen=True, tag=True, gc=False):
-    """`recorded` is the transcript's answer, for an agent that the composer no longer knows."""
+    """A call that waits for a child. `recorded` is the answer for one that the composer no longer knows."""
 
     call_id: str
     agent_id: str
@@ -177,7 +178,10 @@ class Halt(Value, frozen=True, tag=True, gc=False):
 
 
 class Answer(Value, frozen=True, tag=True, gc=False):
-    """`text` is prose, JSON or a reason, as `form` says. `seen` is the question that it is meant for."""
+    """A call that answers a child's question.
+
+    `text` is prose, JSON or a reason, as `form` says. `seen` is the question that it is meant for.
+    """
 
     call_id: str
     agent_id: str

@@ -64,7 +64,7 @@ class LiveAgent(Value, frozen=True, gc=False):
 
 
 class PendingQuestion(Value, frozen=True, gc=False):
-    """`message` is one line, and `asked_at` is in seconds since the epoch."""
+    """A question with no answer yet. `message` is one line, and `asked_at` is in seconds since the epoch."""
 
     agent_id: str
     token: str

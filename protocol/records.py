@@ -19,7 +19,7 @@ Starter = Literal["code", "tool", "script"]
 
 
 class Record(Value, frozen=True):
-    """`id` counts the lines from 1, and `ts` is in seconds since the epoch."""
+    """One line of a log. `id` counts the lines from 1, and `ts` is in seconds since the epoch."""
 
     v: int
     id: int
@@ -38,7 +38,7 @@ class SessionOpened(Payload, frozen=True, kw_only=True):
 
 
 class AnswerType(Value, frozen=True):
-    """With `validates`, the type has checks in code, which its `schema` cannot stand for."""
+    """The type of an answer. With `validates`, it has checks in code that its `schema` cannot stand for."""
 
     schema: dict[str, Any]
     validates: bool = False
@@ -130,7 +130,7 @@ class RunBlocked(Payload, frozen=True, kw_only=True):
 
 
 class RunCancelled(Payload, frozen=True, kw_only=True):
-    """With no `run_id`, no run had begun. Unread messages stay, and wait for the next run."""
+    """A cancel. With no `run_id`, no run had begun. Unread messages stay, and wait for the next run."""
 
     TYPE = "run-cancelled"
     run_id: str | None = None
@@ -153,7 +153,10 @@ class Paused(Payload, frozen=True, kw_only=True):
 
 
 class RunClosed(Payload, frozen=True, kw_only=True):
-    """`text` is the answer, where the messages do not give it. With `reviewed`, the hooks have seen it."""
+    """A run has ended.
+
+    `text` is the answer, where the messages do not give it. With `reviewed`, the hooks have seen it.
+    """
 
     TYPE = "run-ended"
     outcome: Outcome
@@ -165,10 +168,11 @@ class RunClosed(Payload, frozen=True, kw_only=True):
 
 
 class MessageAdded(Payload, frozen=True, kw_only=True):
-    """`spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail.
+    """A message has joined the conversation.
 
-    `made_up` has the ids of its calls to tools that the model was not offered. A call that was one of
-    a batch `ran` from one time to another. One that `never_ran` is no use of a tool.
+    `spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail.
+    `made_up` has the ids of its calls to tools that the model was not offered. A call that was one of a batch
+    `ran` from one time to another. One that `never_ran` is no use of a tool.
     """
 
     TYPE = "message"
@@ -198,7 +202,7 @@ class Posted(Payload, frozen=True, kw_only=True):
 
 
 class CallStarted(Payload, frozen=True, kw_only=True):
-    """`rewritten` is the call as it runs, if that is not as the model wrote it."""
+    """A call is about to run. `rewritten` is the call as it runs, if that is not as the model wrote it."""
 
     TYPE = "tool-started"
     call_id: str
@@ -284,7 +288,10 @@ class OperationOpened(Payload, frozen=True, kw_only=True):
 
 
 class OperationClosed(Payload, frozen=True, kw_only=True):
-    """`turn` waits on the bus. With no `id` nobody promised it. `collected` withdraws an earlier one."""
+    """Work on the bus has ended.
+
+    `turn` waits on the bus. With no `id` nobody promised it. `collected` withdraws an earlier one.
+    """
 
     TYPE = "operation-closed"
     id: str | None = None
@@ -326,9 +333,10 @@ class CallDenied(Payload, frozen=True, kw_only=True):
 
 
 class PromptOpened(Payload, frozen=True, kw_only=True):
-    """`schema` is a digest of the tool's parameters, and `host` names the host whose hooks saw the call.
+    """A call waits for the person.
 
-    With a `doubt`, a hook or a safeguard wants the person's word whatever the rules allow.
+    `schema` is a digest of the tool's parameters, and `host` names the host whose hooks saw the call. With a
+    `doubt`, a hook or a safeguard wants the person's word whatever the rules allow.
     """
 
     TYPE = "prompt"
@@ -350,7 +358,10 @@ class PromptLeft(Payload, frozen=True, kw_only=True):
 
 
 class PromptAnswered(Payload, frozen=True, kw_only=True):
-    """`text` is the answer to `ask_user`, or the reason for a denial. `arguments` replace the call's."""
+    """The person has replied to a prompt.
+
+    `text` is the answer to `ask_user`, or the reason for a denial. `arguments` replace the call's.
+    """
 
     TYPE = "prompt-answered"
     id: str
@@ -367,7 +378,7 @@ class Briefed(Payload, frozen=True, kw_only=True):
 
 
 class LoadedSkill(Value, frozen=True):
-    """`index` is that of the message which brought it."""
+    """A skill that the model has read. `index` is that of the message which brought it."""
 
     index: int
     text: str
@@ -411,7 +422,7 @@ class Shrunk(Payload, frozen=True, kw_only=True):
 
 
 class Summarised(Payload, frozen=True, kw_only=True):
-    """`head`, which holds the summary `text`, stands in for the first `before` messages."""
+    """The past is shortened. `head`, which holds the summary `text`, replaces the first `before` messages."""
 
     TYPE = "summary"
     before: int
@@ -504,7 +515,7 @@ class SubagentAdmitted(Payload, frozen=True, kw_only=True):
 
 
 class SubagentSpawned(Payload, frozen=True, kw_only=True):
-    """`child_path` is relative to this transcript's folder when it lies below it."""
+    """A child is admitted. `child_path` is relative to this transcript's folder when it lies below it."""
 
     TYPE = "subagent-spawned"
     agent_id: str
@@ -532,7 +543,7 @@ class AgentEnrolled(Payload, frozen=True, kw_only=True):
 
 
 class SubagentQuestion(Payload, frozen=True, kw_only=True):
-    """`asked_in` is the key of the child's own call, by which it finds the question again."""
+    """A child has asked. `asked_in` is the key of its own call, by which it finds the question again."""
 
     TYPE = "subagent-question"
     agent_id: str
@@ -544,7 +555,10 @@ class SubagentQuestion(Payload, frozen=True, kw_only=True):
 
 
 class SubagentAnswered(Payload, frozen=True, kw_only=True):
-    """`content` is an excerpt of the answer's JSON. `whole` is given if a resumed child could need more."""
+    """A child's question has had its reply.
+
+    `content` is an excerpt of the answer's JSON. `whole` is given if a resumed child could need more.
+    """
 
     TYPE = "subagent-answered"
     agent_id: str

@@ -23,7 +23,7 @@ class Wait(Value, frozen=True, gc=False):
 
 
 class Status(Value, frozen=True):
-    """`reason` says why it is `blocked`."""
+    """A conversation's state, what it waits for, and its spend. `reason` says why it is `blocked`."""
 
     state: Literal["new", "idle", "working", "waiting", "suspended", "blocked"]
     waits: tuple[Wait, ...] = ()

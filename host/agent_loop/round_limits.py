@@ -17,7 +17,10 @@ MAX_FUTILE_ROUNDS = 5  # in a row, in which it only asks for children and none s
 
 
 class RoundLimits(msgspec.Struct):
-    """`repeats` counts the rounds in a row that made `last_calls`, whatever the spacing and order of keys."""
+    """What one run has used of those limits.
+
+    `repeats` counts the rounds in a row that made `last_calls`, whatever the spacing and order of keys.
+    """
 
     rounds: int = 0
     futile: int = 0

@@ -48,12 +48,13 @@ shared_limits = functools.lru_cache(maxsize=64)(Limits)
 
 
 class LoopSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """`facts` gives what may change under a conversation, such as the date, each as a paragraph by name.
+    """An agent's models, tools, instructions and limits.
 
-    `notes_near` gives the standing instructions that apply where a call works.
-    A provider that `asks_first` stores a call's start itself, once the person has agreed. With
-    `reads_long_texts`, the model is offered the tool for that. With `code`, that function answers in place of
-    a model. `new_workflow` is a host's, and lets code delegate.
+    `facts` gives what may change under a conversation, such as the date, each as a paragraph by name.
+    `notes_near` gives the standing instructions that apply where a call works. A provider that `asks_first`
+    stores a call's start itself, once the person has agreed. With `reads_long_texts`, the model is offered
+    the tool for that. With `code`, that function answers in place of a model. `new_workflow` is a host's, and
+    lets code delegate.
     """
 
     backends: tuple[Backend, ...]

@@ -42,7 +42,10 @@ _read_json = json.JSONDecoder(strict=False).raw_decode  # not strict: models put
 
 
 class TextCalls(NamedTuple):
-    """These calls have no ids. With none, the text only looks like a call, and the model is asked again."""
+    """The calls that were found in a reply, and the rest of its text.
+
+    These calls have no ids. With none, the text only looks like a call, and the model is asked again.
+    """
 
     calls: tuple[ToolCall, ...]
     rest: str
@@ -210,7 +213,7 @@ def _parts(value: Any) -> tuple[str, Any] | None:
 
 
 def _is_call_without_wrapper(value: Any, tools: Mapping[str, ToolSpec]) -> bool:
-    """Is stricter than for a call in a wrapper, since an answer may be JSON with a `name`."""
+    """The test is stricter than for a call in a wrapper, since an answer may be JSON with a `name`."""
     parts = _parts(value)
     if parts is None or parts[1] is None or not tools:
         return False

@@ -14,7 +14,7 @@ _PATIENCE = 120.0  # seconds: it must outlast a quota by the minute
 
 
 class Health(msgspec.Struct):
-    """This lasts as long as its backend. `failures` counts the attempts in a row that found it down."""
+    """Whether a backend is up. `failures` counts the attempts in a row that found it down."""
 
     has_answered: bool = False
     has_price: bool = False

@@ -255,7 +255,7 @@ class _Block(msgspec.Struct):
 
 
 class _EventReader(Reader[_Event]):
-    """`fingerprint` stands for all that the model has read, and is kept with its thinking."""
+    """Builds a reply. `fingerprint` stands for all that the model has read, and is kept with its thinking."""
 
     def __init__(self, fingerprint: str, cap: int | None) -> None:
         super().__init__(_DECODER, cap)

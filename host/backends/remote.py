@@ -44,9 +44,10 @@ class Exchange(NamedTuple):
 
 
 class RemoteBackend(ServedBackend):
-    """`secret` is its key, for transcripts to keep out. With `native_calls`, a call never comes as text.
+    """A backend that asks a server through its provider's SDK.
 
-    A `local` server is on this machine, where it may be slow and serve one request at a time.
+    `secret` is its key, for transcripts to keep out. With `native_calls`, a call never comes as text. A
+    `local` server is on this machine, where it may be slow and serve one request at a time.
     """
 
     _service: ClassVar[Service]

@@ -18,7 +18,7 @@ class ConfigurationError(ValueError):
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
-    """With no `default_url`, the SDK finds the address and the credentials of its cloud."""
+    """A kind of provider. With no `default_url`, the SDK finds its cloud's address and credentials."""
 
     prefix: str
     sdk: Literal["openai", "anthropic"]
@@ -88,9 +88,10 @@ OLLAMA = Service(
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings:
-    """`url_source` is what a person changes to get another URL.
+    """One backend's address and key.
 
-    `route` is the end of the URL as it was given, if that named one of OpenAI's protocols.
+    `url_source` is what a person changes to get another URL. `route` is the end of the URL as it was given,
+    if that named one of OpenAI's protocols.
     """
 
     service: Service

@@ -94,7 +94,7 @@ class Agent(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def offers(agent: Agent, tool_name: str) -> bool:
-    """Is like `Agent.allows`, for a caller that also enforces `setup.only` and `setup.never` on each call."""
+    """Like `Agent.allows`, for a caller that also enforces `setup.only` and `setup.never` on each call."""
     setup = agent.setup
     limited = tuple(filter(None, map(tool_names.tool_of, setup.only)))
     denied = setup.denied_whole if setup.never else agent.disallowed + agent.unknown_denials

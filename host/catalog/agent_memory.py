@@ -17,7 +17,7 @@ REMEMBER = "remember"
 
 
 class AgentMemory(NamedTuple):
-    """`text` belongs in the agent's instructions, and `remember` among its tools. `folder` may not exist."""
+    """An agent's memory, as `text` for its instructions and a tool to `remember`. `folder` may not exist."""
 
     folder: Path
     text: str

@@ -38,7 +38,7 @@ def read_text(path: Path) -> str:
 
 
 def read_named(path: Path) -> str:
-    """Is like `read_text`, but puts the file's name in the error."""
+    """Reads like `read_text`, but puts the file's name in the error."""
     try:
         return read_text(path)
     except CatalogError as error:

@@ -8,7 +8,7 @@ ALIASES = ("sonnet", "opus", "haiku")
 
 
 class ModelChoice(NamedTuple):
-    """It has either `model`, a spec such as `anthropic:sonnet`, or the `reason` for using the caller's."""
+    """Either a `model`, as a spec such as `anthropic:sonnet`, or the `reason` for using the caller's."""
 
     model: str | None = None
     reason: str | None = None

@@ -30,7 +30,7 @@ _NOT_APPLIED = ("allowed-tools", "hooks", "model", "context", "agent")
 
 
 class Skill(msgspec.Struct, frozen=True, kw_only=True):
-    """`text` is the skill's instructions, without its frontmatter.
+    """One skill. `text` is its instructions, without the frontmatter.
 
     `denies` are the rules of its `disallowed-tools`, and `not_applied` its keys that have no effect here.
     """

@@ -24,7 +24,7 @@ _WAITS_SHOWN = 3
 
 
 class _Row(msgspec.Struct):
-    """`updated` is in seconds since the epoch. `outcome` is the last run's, and `prompt` starts the first."""
+    """A session. `updated` is a Unix time, `outcome` is the last run's, and `prompt` starts the first."""
 
     id: str
     state: str

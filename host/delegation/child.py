@@ -94,7 +94,7 @@ class Delegation(Reported):
         """Does any work between the result and its report, on every way out but a suspend."""
 
     def forgotten(self) -> None:
-        """Is called once the child has been refused, or has drained."""
+        """This is called once the child has been refused, or has drained."""
 
     async def wait_for_slot(self) -> None:
         """In a pool that queues, `spawn` must await this before it starts any work."""

@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class Pool:
-    """`children` are those that have not drained, and `by_id` has the newest generation of each agent."""
+    """The host's side of one of the supervisor's pools.
+
+    `children` are those that have not drained, and `by_id` has the newest generation of each agent.
+    """
 
     def __init__(self, system: SystemCore, rules: m.PoolRules) -> None:
         self.system, self.port = system, system.port

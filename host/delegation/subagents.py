@@ -97,6 +97,8 @@ class _Task(Delegation):
 
 
 class _TaskTools(PoolTools):
+    """The `task` tools over a pool, whose children come from the application's `spawn` and `resume`."""
+
     def __init__(
         self,
         pool: Pool,

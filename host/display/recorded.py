@@ -26,7 +26,10 @@ _STOPS = {"died": "Stopped, as its process died", "suspended": "Suspended", "asl
 
 @dataclass(slots=True)
 class Recording:
-    """`skipped` are the agents whose own transcripts were not wanted. `unread` messages wait for the root."""
+    """A tree as it was read at the time `now`.
+
+    `skipped` are the agents whose own transcripts were not wanted. `unread` messages wait for the root.
+    """
 
     root: Node
     now: float

@@ -16,7 +16,7 @@ DELEGATING_TOOLS = frozenset({"agent", "task", "task_wait"})
 
 @dataclass(slots=True)
 class Span:
-    """In this stretch an agent ran. It has no `end` yet, or a `stop` if it left its run unfinished."""
+    """A stretch in which an agent ran. It has no `end` yet, or a `stop` if it left its run unfinished."""
 
     start: float
     end: float | None = None

@@ -64,6 +64,8 @@ def _last_word(state: Any) -> object:
 
 
 class _Reporting(BaseCallbackHandler):
+    """Reports a graph's model requests and tool calls as its run's own."""
+
     raise_error = True  # so that a cap or a stop prevents the request
     run_inline = True
 

@@ -52,6 +52,8 @@ def start(
 
 
 class _Reporting(AbstractCapability[Any]):
+    """Reports an agent's model requests and tool calls as its run's own."""
+
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
 

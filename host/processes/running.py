@@ -36,7 +36,7 @@ class Job(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """`code` is `None` if the time ran out."""
+    """How a process ended, and what it printed. `code` is `None` if the time ran out."""
 
     code: int | None
     output: bytes

@@ -7,7 +7,7 @@ from retinue.runs.countdown import Countdown
 
 
 class Activity:
-    """`clock` runs while any strand works, and `on_rest` is called when the last one stops."""
+    """A tree's strands of work. `clock` runs while any works, and `on_rest` is called when the last stops."""
 
     __slots__ = ("clock", "on_rest", "working")
 

@@ -26,9 +26,10 @@ class OperationRefused(Exception):
 
 
 class BusCore:
-    """`listeners` see each turn that is drained. Until the bus is `used`, it is known to be quiet.
+    """The state behind a `CompletionBus`.
 
-    With the `transcript` of its last run, what the application opens and settles outlives a restart.
+    `listeners` see each turn that is drained. Until the bus is `used`, it is known to be quiet. With the
+    `transcript` of its last run, what the application opens and settles outlives a restart.
     """
 
     def __init__(self, system: SystemCore, limit: int) -> None:

@@ -59,7 +59,10 @@ class InFlight(Struct):
 
 
 class CallBatch:
-    """`guarded` are the ids of the calls that are not safe to repeat, and `started` of those let through."""
+    """The calls of one round, and the runs and threads that they have started.
+
+    `guarded` are the ids of the calls that are not safe to repeat, and `started` of those let through.
+    """
 
     def __init__(self, run: RunCore) -> None:
         self.run, self.deadline = run, Countdown(run.loop)
@@ -100,7 +103,7 @@ class CallBatch:
         self.flights.close()
 
     async def starting(self, calls: Sequence[ToolCall]) -> None:
-        """Is the last step before calls run. It stores the start of each that has effects."""
+        """Stores the start of each call that has effects, as the last step before the calls run."""
         run, history = self.run, self.run.transcript.history
         open_calls = {call.id: known for call in calls if (known := history.open_call(call.id))}
         self.as_run.update((call.id, call) for call in calls)

@@ -72,7 +72,7 @@ class Feed:
 
 
 class EventIterator:
-    """It is subscribed from when it is made until it is dropped. A cancelled read loses nothing."""
+    """An iterator, subscribed from when it is made until it is dropped. A cancelled read loses nothing."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed

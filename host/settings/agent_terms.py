@@ -13,7 +13,7 @@ from retinue.tools.rules import Rules
 
 
 class AgentTerms(NamedTuple):
-    """`refusal` says why the agent cannot be started."""
+    """The limit and the hooks of an agent's file. `refusal` says why the agent cannot be started."""
 
     limit: Rules | None = None
     hooks: tuple[CommandHook, ...] = ()

@@ -36,7 +36,7 @@ _RUNS_REMEMBERED = 10_000
 
 @dataclass(slots=True)
 class _OfRun:
-    """`context` is what hooks have said since the run's last request."""
+    """What is kept for one run. `context` is what hooks have said since its last request."""
 
     sent_back: bool = False
     context: list[str] = field(default_factory=list)

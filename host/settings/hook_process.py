@@ -24,7 +24,7 @@ _PRINTS_CONTEXT = ("SessionStart", "UserPromptSubmit")
 
 
 class Reply(NamedTuple):
-    """`failure` says why the hook gave no verdict at all, and `halts` why the whole run must stop."""
+    """A hook's verdict. `failure` says why it gave none at all, and `halts` why the whole run must stop."""
 
     blocks: str | None = None
     asks: str | None = None

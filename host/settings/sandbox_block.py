@@ -33,7 +33,7 @@ class _Written(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Block(NamedTuple):
-    """`denials` are deny rules, which bind the file tools too."""
+    """One file's block. `denials` are deny rules, which bind the file tools too."""
 
     written: _Written = _Written()
     writable: tuple[str, ...] = ()

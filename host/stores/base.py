@@ -58,7 +58,7 @@ class Claim(Protocol):
 
     @property
     def held(self) -> bool:
-        """Is False from the moment that another writer could have it. It does no I/O."""
+        """This is False from the moment that another writer could have it. It does no I/O."""
 
     def mend(self, log: str) -> str | None:
         """Makes a log that a crash has torn fit to append to, and says what was dropped."""
@@ -123,7 +123,7 @@ class Stored(msgspec.Struct, frozen=True):
 
 
 class Glance(msgspec.Struct, frozen=True):
-    """This has what `mail` and then `read_back` would give. `logs` may leave out any log."""
+    """What `mail` and then `read_back` would give, in one read. `logs` may leave out any log."""
 
     mail: Sequence[Item] = ()
     logs: Mapping[str, Iterator[bytes]] = {}

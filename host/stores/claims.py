@@ -36,7 +36,7 @@ def not_found(conversation: str) -> NotFound:
 
 
 class SqlClaim:
-    """`id` is the conversation's as it is stored, and `token` what its row has while the claim is its own."""
+    """One claim. `id` is the conversation's as stored, and its row has `token` while the claim holds."""
 
     def __init__(self, claims: "Claims", id: str, token: str, on_lost: Callable[[], None]) -> None:
         self.id, self.token, self.on_lost = id, token, on_lost
@@ -72,7 +72,7 @@ class SqlClaim:
 
 
 class Claims:
-    """`on_due` hears of each conversation that is released with work to do."""
+    """Takes, renews and releases claims. `on_due` hears of a conversation released with work to do."""
 
     def __init__(self, database: sql.Database, on_due: Callable[[str], None]) -> None:
         self._database, self._on_due = database, on_due

@@ -122,7 +122,7 @@ def _page_before(path: str, end: int | None, size: int) -> tuple[int, bytes]:
 
 
 class End(msgspec.Struct, frozen=True, gc=False):
-    """`number` is the last line's, or None if the file is not one that this release may add to."""
+    """Where a log ends. `number` is the last line's, or None if this release may not add to the file."""
 
     size: int
     number: int | None

@@ -48,7 +48,7 @@ _decode_signal = msgspec.json.Decoder(tuple[str, str, bytes]).decode
 
 
 class PostgresStore(SqlStore):
-    """This store connects and makes its tables on first use. An unrenewed claim lasts `lease` seconds.
+    """A store that connects and makes its tables on first use. An unrenewed claim lasts `lease` seconds.
 
     If `dsn` leads to a pooler, `listen` is the server's own address, for one connection that hears signals.
     """

@@ -89,7 +89,7 @@ def _wait(events: int, seconds: float, *descriptors: int) -> bool:
 
 
 class _Statement:
-    """Has the forms in which a statement is sent. `in_full` and `by_name` have a `%b` for each value."""
+    """The forms in which a statement is sent. `in_full` and `by_name` have a `%b` for each value."""
 
     def __init__(self, text: str) -> None:
         self.parameters: list[str] = _PARAMETER.findall(text)

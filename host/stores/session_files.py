@@ -20,7 +20,7 @@ _REMEMBERED_ENDS = 4096
 
 
 class SessionFiles:
-    """`path` is the root's log, and `id` the one conversation's. `base.Logs` says what each method does."""
+    """A `base.Logs` in files. `path` is the root's log, and `id` the one conversation's."""
 
     def __init__(self, path: str | os.PathLike[str], *, sync: bool = True) -> None:
         self.path = Path(path).resolve()
@@ -125,6 +125,8 @@ class SessionFiles:
 
 
 class _Claim:
+    """The lock on a session's files, through which its one writer adds to them."""
+
     owner = None
 
     def __init__(

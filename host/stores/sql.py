@@ -23,7 +23,10 @@ class Refused(TranscriptError):
 
 
 class Database(Protocol):
-    """`lease` is how long a claim lasts unless it is renewed, or None if it lasts as long as its process."""
+    """What a dialect gives the store.
+
+    `lease` is how long a claim lasts unless it is renewed, or None if it lasts as long as its process.
+    """
 
     lease: float | None
 

@@ -33,7 +33,7 @@ _STATES: tuple[State, ...] = get_args(State)
 
 
 class SqlStore:
-    """`base.Store` says what each method does."""
+    """A store that runs its calls as SQL. `base.Store` says what each method does."""
 
     def __init__(self, database: sql.Database) -> None:
         self._database = database

@@ -100,7 +100,7 @@ def _using(place: object) -> Iterator[None]:
 
 
 class _Connection:
-    """It is opened at its first use, and one thread uses it at a time."""
+    """A connection that is opened at its first use, and that one thread uses at a time."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

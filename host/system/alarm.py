@@ -6,7 +6,7 @@ from contextvars import Context
 
 
 class Alarm:
-    """It rings outside the context of whoever set it, so it keeps no run in memory."""
+    """A timer that rings outside the context of whoever set it, so that it keeps no run in memory."""
 
     __slots__ = ("_is_closed", "_loop", "_timer")
 

@@ -56,7 +56,7 @@ class ToolRegistry:
 
 
 class Filtered:
-    """Has only those tools of a provider whose names `allows` accepts. Others are hidden and refused."""
+    """Only those tools of a provider whose names `allows` accepts. Others are hidden and refused."""
 
     def __init__(self, provider: Provider, allows: Callable[[str], bool]) -> None:
         self._provider = provider

@@ -23,7 +23,7 @@ _REMEMBERED_TOOLS = 4096  # a model can make up any number of names
 
 
 class Judgement(NamedTuple):
-    """With "ask", `rules` are what a prompt shows, and what "always" adds to the grants.
+    """What the rules say of a call. With "ask", a prompt shows `rules`, and "always" grants them.
 
     `why` is given if no allow rule could spare the prompt.
     """

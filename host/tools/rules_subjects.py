@@ -107,6 +107,8 @@ def _command_patterns(rules: Sequence[Rule]) -> set[str]:
 
 
 class _Command(Subject):
+    """A command line. A rule that restricts is tried on the whole, and on each command in it."""
+
     def __init__(self, line: str, root: str) -> None:
         self._line, self._root = line.strip(" \t\n"), root
         self._script = shell_commands.parse(line)

@@ -40,7 +40,7 @@ _DOMAIN = re.compile(r"domain:\s*((?:[\w*-]{1,63}\.)*[\w*-]{1,63}\.?|\[[\da-fA-F
 
 
 class Rule(NamedTuple):
-    """`tools` are names and patterns. `root` and `project` are the folders that a path starts from."""
+    """A parsed rule. `tools` are names and patterns, and a path starts from `root` or `project`."""
 
     written: str
     tools: tuple[str, ...]

@@ -14,7 +14,7 @@ _PLAIN_DEFAULTS = frozenset({str, int, float, bool, type(None)})
 
 
 class Signature(NamedTuple):
-    """It holds no reference to its function, so caching it keeps no closure or instance alive."""
+    """A signature with no reference to its function, so a cache of it keeps no closure or instance alive."""
 
     spec: ToolSpec
     decoder: "msgspec.json.Decoder[Any]"

@@ -65,7 +65,7 @@ class Delegated(State):
 
     @property
     def origin_of_result(self) -> Origin:
-        """Is the origin for a call that carries the recorded end, so that it is cut as it was before."""
+        """Gives the origin for a call that carries the recorded end, so that it is cut as it was before."""
         end = self.settled
         return msgspec.structs.replace(
             self.origin, footer=end.result[-end.footer :] if end and end.footer else ""
@@ -73,7 +73,7 @@ class Delegated(State):
 
 
 class Children(State):
-    """`by_key` is in order of admission. `retired` counts those that have left it for the store."""
+    """An agent's children, in order of admission. `retired` counts those that only the store still has."""
 
     by_key: dict[str, Delegated] = {}
     newest: dict[str, str] = {}

@@ -16,7 +16,7 @@ _STUCK_AFTER = 0.25
 
 
 class Writer(Protocol):
-    """Has a conversation's records on their way to the store. `writing` is held while the store has some."""
+    """A conversation's records on their way to the store. `writing` is held while the store has some."""
 
     writing: threading.Lock
     loop: asyncio.AbstractEventLoop | None

@@ -12,12 +12,12 @@ _DENIALS_KEPT = 10_000
 
 
 class OpenCall(State):
-    """This call has no result yet. A server may use an id again, so its `key` also counts the run's rounds.
+    """A call with no result yet. A server may use an id again, so its `key` also counts the run's rounds.
 
     `cleared` is the call as the hooks let it pass, `child` the key of the child that it started, and
     `carries` the agents whose questions its result will show. With `done`, it has had its effect on a child.
-    `by` and `within` are as in its record, and one that `runs_code` has had such calls within it. One that
-    is `denied` waits for the rest of its batch, and is already among the run's denials.
+    `by` and `within` are as in its record, and one that `runs_code` has had such calls within it. One that is
+    `denied` waits for the rest of its batch, and is already among the run's denials.
     """
 
     call: ToolCall

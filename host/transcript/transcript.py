@@ -43,7 +43,10 @@ _CHECKPOINT = re.compile(rb'\{"v":%d,[^{]{0,80}"type":"checkpoint"' % r.FORMAT_V
 
 
 class Transcript:
-    """With a `writer`, it must be opened before its history is read. With none, it is only the history."""
+    """A `History` that takes each new record, and passes it on to be stored.
+
+    With a `writer`, it must be opened before its history is read. With none, it is only the history.
+    """
 
     __slots__ = (
         "__weakref__", "_changed", "_children", "_early", "_loading", "_opened_at", "_opening", "_owed_bytes",

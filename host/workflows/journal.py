@@ -48,7 +48,10 @@ class Step(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """`place` orders the ends of steps. Those that are read back count up to -1, and new ones from 0."""
+    """The end of a step, with its turn among the others.
+
+    `place` orders the ends of steps. Those that are read back count up to -1, and new ones from 0.
+    """
 
     place: int
     ended: r.CallEnded

@@ -60,7 +60,7 @@ class _Request(NamedTuple):
 
 
 class Workflow:
-    """It must be made in the task of the code itself, or of the tool call that the code is in."""
+    """The steps of one attempt. It must be made in the code's own task, or that of its tool call."""
 
     def __init__(self, delegates: Delegates, run: RunCore, by: r.Starter) -> None:
         assert isinstance(run.rounds, Rounds)

@@ -21,7 +21,7 @@ SUBMODULE_MODE = "160000"
 
 
 class Worktree(Value, frozen=True):
-    """`path` is the checkout, and `root` the caller's folder within it.
+    """An agent's own checkout. `path` is its top, and `root` the caller's folder within it.
 
     `base` is the commit that `branch` began at. `repository` is the git directory that all checkouts share.
     `source` is the top of the caller's checkout.

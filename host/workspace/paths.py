@@ -23,7 +23,7 @@ def _is_named_by(place: str, path: Path) -> bool:
 
 
 class Bounds(NamedTuple):
-    """`root` has no symlink in it. Every path given back is resolved in the same way."""
+    """Checks the tools' paths. `root` has no symlink in it, and nor has any path that is given back."""
 
     root: Path
     readable: tuple[str, ...]

@@ -14,7 +14,10 @@ _LONGEST_FILE = 2**20
 
 
 class Repository(NamedTuple):
-    """`own` has the HEAD and index of the checkout at `top`. In a linked worktree it is not `shared`."""
+    """The git folders of one checkout.
+
+    `own` has the HEAD and index of the checkout at `top`. In a linked worktree it is not `shared`.
+    """
 
     top: Path
     own: Path

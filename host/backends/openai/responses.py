@@ -48,6 +48,8 @@ def translated(options: Json) -> Json:
 
 
 class Items:
+    """Turns a conversation into the items of a request to one model."""
+
     valid_id = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
     def __init__(self, provider: str, model: str) -> None:

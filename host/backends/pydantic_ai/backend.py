@@ -15,7 +15,10 @@ from retinue.transcript.secrets import without_sent
 
 
 class PydanticAI(ServedBackend):
-    """`options` are Pydantic AI's model settings. Its provider finds its own key, unless it is given one."""
+    """A backend for a model of Pydantic AI.
+
+    `options` are Pydantic AI's model settings. Its provider finds its own key, unless it is given one.
+    """
 
     def __init__(
         self,

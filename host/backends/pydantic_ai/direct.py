@@ -21,7 +21,7 @@ _VALID_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 class DirectModel:
-    """`given` are arguments for its provider."""
+    """A model of Pydantic AI with its provider, to which the arguments in `given` are passed."""
 
     def __init__(self, name: str, model: str, given: Mapping[str, str], settings: Mapping[str, Any]) -> None:
         self._name, self._settings = name, cast(Any, settings)

@@ -22,7 +22,7 @@ _ABOUT_THE_MACHINE = ("Lang", "Package-Version", "OS", "Arch", "Runtime", "Runti
 
 
 class Client:
-    """It is made on a thread with no event loop, and then used on one loop."""
+    """Posts requests through an SDK. It is made on a thread with no event loop, then used on one loop."""
 
     def __init__(
         self, settings: BackendSettings, headers: Mapping[str, str], connections: int, connect_seconds: float

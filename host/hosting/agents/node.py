@@ -36,7 +36,7 @@ _narrowed = functools.lru_cache(maxsize=64)(functools.partial(functools.reduce, 
 
 @dataclass(eq=False, slots=True)
 class AgentNode:
-    """`live` holds its children, by id, until they have drained.
+    """One agent of a conversation. `live` holds its children, by id, until they have drained.
 
     A fork is a copy of its parent, so it is shown the tools of the depth `shown_depth`. `notes` are further
     paragraphs of its instructions, and `warnings` say what in its file has no effect.

@@ -17,7 +17,7 @@ from retinue.transcript.writer import Writer
 
 
 class Borrower(Protocol):
-    """This is the `Conversation`, which outlasts the claim."""
+    """What the parts need of the `Conversation`, which outlasts the claim."""
 
     id: str
     given: Given
@@ -38,7 +38,7 @@ class Borrower(Protocol):
 
 
 class Holder(Protocol):
-    """This is the `Held`, which lasts as long as the claim."""
+    """What the parts need of the `Held`, which lasts as long as the claim."""
 
     borrower: Borrower
     transcript: Transcript

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Errands:
-    """It calls `ended` after each errand, and `failed` with the error of one that nobody waits for."""
+    """Runs errands. It calls `ended` after each, and `failed` with an error that nobody waits for."""
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, ended: Callable[[], None], failed: Callable[[Exception], None]

@@ -42,7 +42,7 @@ class _Reader:
 
 
 class Readers:
-    """These read one conversation in this process, and a slow one holds up nobody.
+    """All who read one conversation in this process. A slow one holds up nobody.
 
     `check` is `StoredConversation.check_owner`, and `on_join` is told of each new reader.
     """

@@ -131,7 +131,7 @@ class Runner:
             self.recorder.follow(run)
 
     async def _admit(self, run: RunCore, plan: Plan, by_name: bool, spares_sleeper: bool) -> Plan | RunResult:
-        """Is the first step of every run. A run that it turns back leaves everything as it found it."""
+        """This is the first step of every run. A run that it turns back leaves everything as it found it."""
         goes_on = plan.mode in ("resume", "reply")
         try:
             if not self._held.is_open:

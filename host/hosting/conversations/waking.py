@@ -12,7 +12,7 @@ _CLAIM_AGAIN_AFTER = (0.25, 0.5, 1, 2, 4, 4)  # and then at each poll: a lease e
 
 
 class Waking:
-    """It calls `wake` when a sleeper's time has come, and `contest` a while after a claim has failed."""
+    """Timers that call `wake` when a sleeper's time has come, and `contest` a while after a failed claim."""
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, wake: Callable[[], object], contest: Callable[[], object]

@@ -18,7 +18,7 @@ _SOONEST = 0.02
 
 
 class Worker:
-    """`room()` is how many more it may take, and `take_up(claim)` runs one."""
+    """Claims due conversations. `room()` is how many more it may take, and `take_up(claim)` runs one."""
 
     def __init__(
         self,

@@ -48,7 +48,7 @@ class _Present(NamedTuple):
 
 
 class _Act(inputs.Body):
-    """`target` is the id of the prompt or the agent, or the key of the message."""
+    """What an operator does. `target` is the id of the prompt or the agent, or the key of the message."""
 
     action: Literal["send", "answer", "stop", "cancel", "retry"]
     target: str = ""

@@ -19,7 +19,10 @@ Events = Iterator[ui.BaseEvent]
 
 @dataclass(slots=True)
 class _Agent:
-    """`opening` announces a child for as long as it runs. `request` is the id of its latest message."""
+    """What the thread has shown of one agent.
+
+    `opening` announces a child for as long as it runs. `request` is the id of its latest message.
+    """
 
     id: str | None = None
     opening: ui.SubagentStartedEvent | None = None

@@ -25,7 +25,10 @@ class Terms(NamedTuple):
 
 
 class SharedPolicy(NamedTuple):
-    """`grants` and `permit` lead to the process that has the policy. The current run is the one that asks."""
+    """A policy as a worker has it.
+
+    `grants` and `permit` lead to the process that has the policy. The current run is the one that asks.
+    """
 
     terms: Terms
     grants: Callable[[], Awaitable[set[str]]]
@@ -97,7 +100,7 @@ class _Judged:
 
 
 class _NoQueue:
-    """It lets every prompt through, since prompts take their turns in the parent's queue."""
+    """A queue that lets every prompt through, since prompts take their turns in the parent's queue."""
 
     def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
         return contextlib.nullcontext()

@@ -35,7 +35,7 @@ class WorkerLost(Exception):
 
 
 class Proxy(RunCore):
-    """It ends when the remote run ends, and drains when that has drained. A stop only passes through.
+    """A run that ends when the remote one ends, and drains when that has. A stop only passes through.
 
     So a remote child that will not stop is unstoppable, and then wedged, by the parent's usual rules.
     """

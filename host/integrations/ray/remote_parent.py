@@ -146,7 +146,7 @@ class RemoteParent(RunCore):
 
 
 class _Cap(Cap):
-    """It counts here too, so that a run sees at once when its own spend reaches the cap."""
+    """A cap of the parent's, counted here too so that a run sees at once when its own spend reaches it."""
 
     def __init__(self, budget: Budget, index: int, connection: Connection) -> None:
         super().__init__(budget)

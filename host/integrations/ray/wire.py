@@ -37,10 +37,11 @@ class Standing(NamedTuple):
 
 
 class Start(NamedTuple):
-    """`order` is the spec and the answer's format, pickled apart so that a fault in it fails only this child.
+    """All that a worker needs to start one child.
 
-    `hooks` names those that are set, for each of the parent's `Hooks`. `in_force` are the rules about
-    paths that the delegating call ran under.
+    `order` is the spec and the answer's format, pickled apart so that a fault in it fails only this child.
+    `hooks` names those that are set, for each of the parent's `Hooks`. `in_force` are the rules about paths
+    that the delegating call ran under.
     """
 
     order: bytes

@@ -34,7 +34,7 @@ _TOOLS = [
 
 
 class Application:
-    """It stands outside every process, and so outlasts them. Reading its `store` never fails."""
+    """The users' side, which outlasts every process. Reading its `store` never fails."""
 
     store: Store
     _room: int | None = None  # of a small window

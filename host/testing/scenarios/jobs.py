@@ -31,7 +31,10 @@ _MAX_DEPTH = 3
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """`name` begins its call's id. `job` is the one that it hands out, and `to` the start of its agent."""
+    """One thing that a job's agent does.
+
+    `name` begins its call's id. `job` is the one that it hands out, and `to` the start of its agent.
+    """
 
     name: str
     kind: Kind
@@ -68,7 +71,7 @@ class Job:
 
 
 class Plan:
-    """`prompts` are the root's jobs, one for each run or conversation."""
+    """The jobs of one seed. `prompts` are the root's, one for each run or conversation."""
 
     def __init__(self, choose: random.Random) -> None:
         self._choose, self._number = choose, itertools.count(1).__next__

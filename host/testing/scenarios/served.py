@@ -28,6 +28,8 @@ def served(seed: int) -> Fleet[None]:
 
 
 class _Service(Application):
+    """The application of one seed, with its fleet and a customer for each conversation."""
+
     def __init__(self, seed: int) -> None:
         super().__init__(seed, "fleet scenario")
         hosts, faults = self.choose.choice((1, 2, 2, 3)), self.choose.choice((0, 1, 2, 3, 5, 8))

@@ -19,7 +19,7 @@ _NO_HOOKS: dict[str, Any] = {"on_child_park": None, "on_child_unpark": None}
 
 
 class Small(NamedTuple):
-    """With `latency`, a timer that is due within so many seconds races the messages."""
+    """One scenario. With `latency`, a timer that is due within so many seconds races the messages."""
 
     play: Callable[[Stage], Awaitable[None]]
     latency: float = 0.0

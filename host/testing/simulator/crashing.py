@@ -46,7 +46,10 @@ def simulate(
 
 
 class Crashing(Generic[T]):
-    """`span` is about how many steps the scenario takes, if known. `history` has the crashes so far."""
+    """Runs a scenario, and starts it again in a new process after each crash.
+
+    `span` is about how many steps the scenario takes, if known. `history` has the crashes so far.
+    """
 
     def __init__(
         self, scenario: Durable[T], world: VirtualWorld, crashes: int, latency: float = 0.0, span: int = 0

@@ -30,7 +30,10 @@ State = tuple[HostNode, tuple["_ActorNode", ...], tuple[Post, ...]]  # the posts
 
 @dataclass(frozen=True, slots=True)
 class Exploration:
-    """`orderings` counts the complete runs that the `states` stand for. Unless `finished`, more exist."""
+    """How much was explored.
+
+    `orderings` counts the complete runs that the `states` stand for. Unless `finished`, more exist.
+    """
 
     states: int
     orderings: int

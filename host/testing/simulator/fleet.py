@@ -44,7 +44,7 @@ def simulate_fleet(
 
 
 class _Replica(Simulation[None]):
-    """`serving` is what the application gave, for as long as it takes requests."""
+    """One process of a fleet. `serving` is what the application gave, while it takes requests."""
 
     def __init__(self, start: Start, version: int, server: Server, name: str) -> None:
         super().__init__(

@@ -12,7 +12,7 @@ _MOST_FOLDERS = 30_000  # the user's editor needs some of the kernel's watches t
 
 
 class Changes:
-    """It uses inotify. Where that is missing or runs out, it reports a change every time."""
+    """Counts changes with inotify. Where that is missing or runs out, it reports a change every time."""
 
     def __init__(self) -> None:
         self._lock, self._count = threading.Lock(), 0

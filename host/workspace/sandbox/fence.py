@@ -36,9 +36,10 @@ _expression_of = lru_cache(maxsize=256)(expression_of)
 
 
 class Fence:
-    """`hidden` cannot be read, and `read_only` cannot be written. Of two paths, the deeper decides.
+    """The paths that one command's sandbox is built from.
 
-    Those and `writable` are real paths that exist. `terms` also guard what does not exist yet.
+    `hidden` cannot be read, and `read_only` cannot be written. Of two paths, the deeper decides. Those and
+    `writable` are real paths that exist. `terms` also guard what does not exist yet.
     """
 
     def __init__(self, bounds: Bounds, shell: Shell, sandbox: Sandbox, stop: Event) -> None:

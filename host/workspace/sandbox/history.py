@@ -16,7 +16,7 @@ _CHANGES = ("diff-tree", "--stdin", "-r", "-c", "--raw", "--root", "--no-commit-
 
 
 class History:
-    """It reads only the commits that are new since it last looked, unless those touch a denied file."""
+    """A search that reads only the commits since it last looked, unless those touch a denied file."""
 
     def __init__(self, repository: Repository, denied: frozenset[str]) -> None:
         self._repository, self._is_denied = repository, lru_cache(2**16)(matcher_of(denied))

@@ -48,7 +48,7 @@ class _Listing(NamedTuple):
 
 
 class Survey:
-    """It lists a folder again only when that has changed, so a later search costs one `stat` a folder.
+    """A search that lists a folder again only when it has changed, so a later one costs a `stat` a folder.
 
     Most folders are those of installed packages, and the kernel says when any of them needs even that.
     """
