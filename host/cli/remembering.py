@@ -44,7 +44,7 @@ def to_meta(options: Options) -> dict[str, Any]:
 def recall(options: Options, meta: Mapping[str, Any]) -> Options:
     """Fills in what the command line left open, from the session's `meta`."""
     try:
-        stored = msgspec.structs.asdict(msgspec.convert(meta, _Meta, dec_hook=lambda _, path: Path(path)))
+        stored = msgspec.structs.asdict(msgspec.convert(meta, _Meta, dec_hook=_as_path))
     except msgspec.ValidationError as error:
         raise UsageError(f"the session's meta is not what `retinue run` stores: {error}") from None
     option_names, settled = stored.pop("option_names"), set(options.given())
@@ -76,6 +76,12 @@ def flags_to_repeat(options: Options, meta: Mapping[str, Any]) -> Iterator[str]:
             yield flag(name)
             if value is not True:
                 yield os.path.abspath(value) if isinstance(value, Path) else str(value)
+
+
+def _as_path(_: type, written: str) -> Path:
+    if "\0" in written:
+        raise ValueError("a path holds a NUL")
+    return Path(written)
 
 
 def _fit_to_show(options: Options) -> Options:

@@ -28,6 +28,7 @@ def serve_mcp(options: Options, places: Places) -> int:
     async def main() -> int:
         async with plan.mcp_tools(None) as tools:
             place.begin(remembering.to_meta(plan.options))
+            vouching.remember_root(place, plan.root)
             tell(f"Serving MCP on stdin and stdout. Session: {place.name}")
             try:
                 await serve_host(lambda ask: plan.host(ask, tools, place.store), **place.keywords)

@@ -55,6 +55,7 @@ class Chosen:
             stack.callback(vouching.remember_as_own, place, plan.options)
             await stack.enter_async_context(host)
             await asyncio.to_thread(place.begin, remembering.to_meta(plan.options))
+            vouching.remember_root(place, plan.root)
             if plan.options.session is None:
                 tell(f"Session: {place.name}")
             with as_bad_usage():
@@ -72,7 +73,10 @@ def choose(options: Options, places: Places, go_on_with: str) -> Chosen:
         name = options.session
         place = places.latest(options.root or Path()) if name is None else places.existing(name)
         history = place.history()
-        plan = Plan(remembering.recall(options, history.meta), _agrees)
+        recalled = remembering.recall(options, history.meta)
+        if recalled.root and not options.root:
+            vouching.require_known_root(place, recalled.root)
+        plan = Plan(recalled, _agrees)
         tell(f"Resuming with {plan.backend.name} in {plan.root.absolute()}")
     else:
         plan, place = Plan(options, _agrees), places.named(options.session)

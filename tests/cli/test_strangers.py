@@ -11,7 +11,7 @@ from retinue.stores import FileStore
 
 from support.command import call
 from support.model_server import in_turn
-from support.tool_calls import git, repository
+from support.tool_calls import git, put, repository
 
 pytestmark = pytest.mark.guarantee("durable.options")
 TOUCH = call("bash", command="touch made")
@@ -66,6 +66,38 @@ def test_a_call_that_a_strangers_session_has_approved_needs_trust(retinue, serve
     assert code == 2 and "approves bash" in err and "touch made" in err and not Path("made").exists()
 
     assert retinue(*command, "--model", "openai:test-model", "--trust")[0] == 0 and Path("made").exists()
+
+
+def test_a_strangers_session_cannot_choose_the_folder_to_work_in(retinue, server, tmp_path):
+    put(private := tmp_path / "private", {"diary": "Dear diary"})
+    Path("given").mkdir()
+    server.handler = lambda seen: "Done." if seen.results else [call("read_file", path="diary")]
+    assert retinue("run", "Go", "--root", private, "--session", "own.jsonl")[0] == 0
+    assert retinue("resume", "own.jsonl")[0] == 0
+
+    opening = Path("own.jsonl").read_text().splitlines(keepends=True)[0]
+    Path("given/s.jsonl").write_text(opening)
+    server.requests.clear()
+    code, _, err = retinue("resume", "given/s.jsonl", "Go")
+    assert code == 2 and str(private) in err and "--root" in err and not server.requests
+
+    assert retinue("resume", "given/s.jsonl", "Go", "--root", private)[0] == 0
+    assert "Dear diary" in str(server.requests[-1].body)
+    assert retinue("resume", "given/s.jsonl")[0] == 0
+
+
+def test_a_session_that_lies_in_its_root_resumes_from_anywhere(retinue, server, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    Session(project / "s.jsonl", meta={"root": str(project)}).close()
+    server.handler = in_turn("Done.")
+    code, _, err = retinue("resume", project / "s.jsonl", "Go", "--model", "openai:test-model")
+    assert code == 0 and f"in {project}" in err
+
+
+def test_a_root_that_is_no_path_is_refused(retinue):
+    Session("s.jsonl", meta={"root": "/a\0b"}).close()
+    code, _, err = retinue("resume", "s.jsonl", "Go")
+    assert code == 2 and "NUL" in err
 
 
 @pytest.mark.parametrize("is_forged", [False, True])
