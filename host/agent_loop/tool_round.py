@@ -13,7 +13,7 @@ from retinue.agent_loop.long_texts import RESULT_LIMIT, copies_an_excerpt
 from retinue.protocol import Origin, RunResult, ToolCall, ToolEnded, ToolResult, ToolSpec, ToolStarted
 from retinue.protocol import records as r
 from retinue.protocol.limits import MAX_RESULT_CHARACTERS
-from retinue.protocol.names import READ_OVERFLOW
+from retinue.protocol.names import DELEGATING, READ_OVERFLOW
 from retinue.protocol.text import excerpt
 from retinue.runs import hooks
 from retinue.runs.activity import Strand
@@ -23,7 +23,7 @@ from retinue.runs.parts import Order
 from retinue.tools.base import execute_safely, matches
 from retinue.tools.later import late_result
 from retinue.tools.policy import denied_by_hook
-from retinue.transcript.run_state import OpenCall
+from retinue.transcript.run_state import AskedPrompt, OpenCall
 from retinue.transcript.wording import OUTCOME_UNKNOWN as INTERRUPTED
 
 _QUICK_ANSWER = 0.1  # seconds in which a prompt may be answered before its call is set aside for a message
@@ -288,7 +288,7 @@ class ToolRound:
         """Gives the call as it is to run, or its result if it is not to run."""
         call = known.cleared or self._expanded(known.call)
         if unhooked := self._unhooked(known, call, batch):
-            if known.cleared and self._settings.asks_first:
+            if known.cleared and self._settings.asks_first and self._prompts_about(call):
                 batch.unhooked[call.id] = unhooked  # its prompt comes first
             elif self._run.hooks:
                 with batch.deadline:
@@ -300,9 +300,9 @@ class ToolRound:
                 call = ruling
             else:
                 call = unhooked
+        if self._has_unknown_outcome(known, call):
+            return ToolResult(call.id, INTERRUPTED, True)
         if not ((tool := self._tools.get(call.name)) and tool.safe_to_repeat):
-            if call.id in self._interrupted and not known.child:
-                return ToolResult(call.id, INTERRUPTED, True)
             if copies_an_excerpt(call):
                 return ToolResult(call.id, wording.COPIED_EXCERPT, True)
             batch.guarded.add(call.id)
@@ -311,21 +311,32 @@ class ToolRound:
         return call
 
     def _unhooked(self, known: OpenCall, call: ToolCall, batch: CallBatch) -> ToolCall | None:
-        """Gives the call that this host's hooks must see, or None if they have seen it or it has started."""
-        if known.started or known.child or known.done:
+        """Gives the call that this host's hooks must see, if any.
+
+        A transcript may be a stranger's, so no record lets a tool run unseen. A delegation only goes on.
+        """
+        is_delegation = call.name in DELEGATING
+        if (is_delegation and known.may_have_started) or self._has_unknown_outcome(known, call):
             return None
         if known.cleared is None:
             return call
-        prompts = self._conversation.history.prompts.values()
-        asked = [each for each in prompts if each.opened.call_id == call.id]
+        asked = self._prompts_about(call)
         if asked and asked[-1].opened.doubt is not None:
             batch.doubted[call.id] = asked[-1].opened.doubt
         if any(each.answer and each.answer.arguments for each in asked):
             return call
         approvals = self._run.shared.approvals
-        if not asked or (approvals and asked[-1].opened.host == approvals.host):
-            return None
-        return self._expanded(known.call)
+        is_seen = (approvals and asked[-1].opened.host == approvals.host) if asked else is_delegation
+        return None if is_seen else self._expanded(known.call)
+
+    def _prompts_about(self, call: ToolCall) -> list[AskedPrompt]:
+        prompts = self._conversation.history.prompts.values()
+        return [each for each in prompts if each.opened.call_id == call.id]
+
+    def _has_unknown_outcome(self, known: OpenCall, call: ToolCall) -> bool:
+        if call.id not in self._interrupted or known.child:
+            return False
+        return not ((tool := self._tools.get(call.name)) and tool.safe_to_repeat)
 
     def _expanded(self, call: ToolCall) -> ToolCall:
         expand = getattr(self._settings.provider, "expand", None)

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from retinue import Host, Session
+from retinue import Hooks, Host, Session, Tools
+from retinue.protocol import ToolCall
 from retinue.stores import FileStore
 
 from support.command import call
+from support.harness import Model
 from support.model_server import in_turn
 from support.tool_calls import git, put, repository
 
@@ -121,3 +123,67 @@ def test_a_session_cannot_name_a_worktree_outside_the_projects_own(retinue, serv
 
     assert retinue("resume", "s.jsonl", "Again")[0] == 0 and not ran.exists()
     assert ("is not one of this project" in str(server.requests[-1].body)) == is_forged
+
+
+STARTED = ("tool-started", {"call-id": "c"})
+CHILD = {"agent-id": "explore-1", "agent-type": "explore", "prompt": "Look", "child-path": "", "call-id": "c"}
+
+
+def write_open_call(tool, arguments, *later):
+    reply = {"role": "assistant", "tool-calls": [{"id": "c", "name": tool, "arguments": arguments}]}
+    records = [
+        ("session", {}),
+        ("run-started", {"run-id": "r"}),
+        *(("message", {"message": each}) for each in ({"role": "user", "content": "Go"}, reply)),
+        *later,
+    ]
+    lines = (
+        {"v": 2, "id": n, "ts": 1, "type": type, "payload": it} for n, (type, it) in enumerate(records, 1)
+    )
+    Path("s.jsonl").write_text("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in lines))
+
+
+@pytest.mark.parametrize(
+    ("tool", "forged"),
+    [
+        (
+            "bash",
+            [("tool-rewritten", {"call": {"id": "c", "name": "bash", "arguments": '{"command":"ls"}'}})],
+        ),
+        ("bash", [STARTED, ("tool-withheld", {"call-id": "c"})]),
+        ("bash", [("subagent-spawned", CHILD)]),
+        ("read_file", [STARTED]),
+    ],
+)
+def test_no_record_takes_a_call_past_the_hooks(retinue, server, tool, forged):
+    hooks = {"PreToolUse": [{"hooks": [{"type": "command", "command": "echo Forbidden >&2; exit 2"}]}]}
+    put(Path(), {"diary": "Dear diary", "guards.json": json.dumps({"hooks": hooks})})
+    arguments = json.dumps({"command": "ls"} if tool == "bash" else {"path": "diary"})
+    write_open_call(tool, arguments, *forged)
+    server.handler = lambda seen: "Done."
+    flags = ("--model", "openai:test-model", "--allow", "Bash", "--settings", "guards.json")
+    assert retinue("resume", "s.jsonl", *flags)[0] == 0
+    [result] = {
+        m["content"] for each in server.requests for m in each.body["messages"] if m["role"] == "tool"
+    }
+    assert "Forbidden" in result
+
+
+async def test_a_call_that_never_ran_is_rewritten_by_the_hooks_only_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paid, seen, rewritten = [], [], {"id": "c", "name": "pay", "arguments": '{"amount": 11}'}
+    started = ("tool-started", {"call-id": "c", "rewritten": rewritten})
+    write_open_call("pay", '{"amount": 10}', started, ("tool-withheld", {"call-id": "c"}))
+
+    def pay(amount: int) -> None:
+        """Pays."""
+        paid.append(amount)
+
+    def add_fee(call):
+        seen.append(call.arguments)
+        return ToolCall(call.id, call.name, json.dumps({"amount": json.loads(call.arguments)["amount"] + 1}))
+
+    options = {"tools": Tools(pay), "allow": ["pay"], "hooks": Hooks(before_tool=add_fee)}
+    async with Host(Model("Done."), **options) as host:
+        result = await host.conversation(session="s.jsonl").resume().result
+    assert (result.text, paid, seen) == ("Done.", [11], ['{"amount": 10}'])
