@@ -17,7 +17,8 @@ def require_trust(place: Place, options: Options, agrees: Callable[[str], bool] 
     """Refuses a session that permits what this user is not known to have permitted, unless they agree now."""
     trust = None if options.trust else _trust_for(place)
     if trust and not trust.is_remembered() and not (agrees and agrees(trust.summary())):
-        raise UsageError(f"{trust.summary()}\nPass --trust if you trust it.")
+        permits = "; ".join(wish.text for wish in trust.wishes)
+        raise UsageError(f"to trust what {place.name} says was permitted, pass --trust. It {permits}")
 
 
 def require_known_root(place: Place, root: Path) -> None:

@@ -32,7 +32,7 @@ class Trust:
     """The wishes of a project or a session, and whether the user has agreed to exactly those."""
 
     def __init__(self, project: Path, wishes: Sequence[Wish], kind: str = "project") -> None:
-        self._project, self._wishes, self._kind = project, wishes, kind
+        self._project, self.wishes, self._kind = project, wishes, kind
         facts = sorted([str(wish.file), wish.text, *_script_digests(wish, project)] for wish in wishes)
         self._marker = trust_folder() / hashlib.sha256(json.dumps([str(project), facts]).encode()).hexdigest()
 
@@ -46,7 +46,7 @@ class Trust:
     def summary(self) -> str:
         """Words the wishes for a person. Nothing is cut short, and nothing can move a terminal's cursor."""
         lines, last = [f"The {self._kind} in {self._project} asks for your trust."], None
-        for file, text, _ in self._wishes:
+        for file, text, _ in self.wishes:
             if file != last:
                 lines.append(f"  {os.path.relpath(file, self._project)}")
             lines.append(f"    {text}")
