@@ -105,7 +105,8 @@ def test_the_readmes_fan_out_pays_for_no_finished_review_after_a_kill(tmp_path):
         eventually(lambda: "done" in str(programs.run("-m", "retinue", "show", "audit-1", "--store", "jobs")))
         first.process.kill()
         first.process.wait()
-        assert programs.run("-c", program_of("README.md", 1)) == ["a.py is fine.", "b.py is fine."]
+        printed = programs.run("-c", program_of("README.md", 1))
+        assert printed == ["completed: a.py is fine.", "completed: b.py is fine."]
     assert sorted(asked) == ["a.py", "b.py", "b.py"]
 
 
