@@ -14,5 +14,6 @@ READ_OVERFLOW = "read_overflow"
 
 READING = ("read_file", "list_files", "glob", "grep")
 STARTING = (AGENT, TASK)
+TYPE_KEYS = {AGENT: "subagent_type", TASK: "agent-type"}  # the argument that names the child's type
 CONCURRENT = (TASK, TASK_ANSWER, TASK_WAIT, TASK_STOP, AGENT)
 DELEGATING = (*CONCURRENT, SEND_MESSAGE, ASK_PARENT)

@@ -20,7 +20,7 @@ from retinue.runs.activity import Strand
 from retinue.runs.calls import BATCH, CALL_ID, CallBatch, check_may_go_on, check_not_stopped
 from retinue.runs.context import no_deadline, resting
 from retinue.runs.parts import Order
-from retinue.tools.base import execute_safely, matches
+from retinue.tools.base import execute_safely, expanded, matches
 from retinue.tools.later import late_result
 from retinue.tools.policy import denied_by_hook
 from retinue.transcript.run_state import AskedPrompt, OpenCall
@@ -286,7 +286,7 @@ class ToolRound:
 
     async def _clear(self, known: OpenCall, batch: CallBatch) -> ToolCall | ToolResult:
         """Gives the call as it is to run, or its result if it is not to run."""
-        call = known.cleared or self._expanded(known.call)
+        call = known.cleared or expanded(self._settings.provider, known.call)
         if unhooked := self._unhooked(known, call, batch):
             if known.cleared and self._settings.asks_first and self._prompts_about(call):
                 batch.unhooked[call.id] = unhooked  # its prompt comes first
@@ -327,7 +327,7 @@ class ToolRound:
             return call
         approvals = self._run.shared.approvals
         is_seen = (approvals and asked[-1].opened.host == approvals.host) if asked else is_delegation
-        return None if is_seen else self._expanded(known.call)
+        return None if is_seen else expanded(self._settings.provider, known.call)
 
     def _prompts_about(self, call: ToolCall) -> list[AskedPrompt]:
         prompts = self._conversation.history.prompts.values()
@@ -337,10 +337,6 @@ class ToolRound:
         if call.id not in self._interrupted or known.child:
             return False
         return not ((tool := self._tools.get(call.name)) and tool.safe_to_repeat)
-
-    def _expanded(self, call: ToolCall) -> ToolCall:
-        expand = getattr(self._settings.provider, "expand", None)
-        return expand(call) if expand else call
 
     async def _run_calls(self, calls: Sequence[ToolCall], batch: CallBatch) -> Sequence[ToolResult]:
         provider = self._settings.provider

@@ -34,12 +34,9 @@ def skill_tool(
         file: Annotated[str, Meta(description=_FILE)] = "",
         offset: Annotated[int, Meta(ge=0, description="The character to start at, for a later page.")] = 0,
     ) -> str:
-        name = name.strip().removeprefix("/")
-        meant = [name] if name in by_name else [full for full in by_name if full.endswith(f":{name}")]
-        if len(meant) != 1:
+        if (chosen := by_name.get(name)) is None:
             nearest = search(described, name)
             raise ToolError(f"No single skill is called {one_line(name, 80)!r}. Choose from:\n{nearest}")
-        chosen = by_name[meant[0]]
         try:
             path = _own_file(chosen, file, may_read)
             text = read_text(path) if file else with_arguments(chosen.text, arguments)

@@ -7,7 +7,7 @@ from retinue.protocol import ToolCall, ToolResult
 from retinue.runs import hooks
 from retinue.runs.calls import BATCH, CALL_ID, CallBatch
 from retinue.runs.core import RunCore
-from retinue.tools.base import Provider, execute_safely
+from retinue.tools.base import Provider, execute_safely, expanded
 from retinue.tools.policy import denied_by_hook
 
 
@@ -26,6 +26,7 @@ def calling(run: RunCore) -> Iterator[None]:
 
 async def execute(run: RunCore | None, provider: Provider, calls: Sequence[ToolCall]) -> list[ToolResult]:
     """Runs calls between the run's hooks, and under its tree's rules. It needs a task of its own."""
+    calls = [expanded(provider, call) for call in calls]
     if run is None:
         return await execute_safely(provider, calls)
     if guard := run.shared.guard:

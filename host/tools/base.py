@@ -28,6 +28,12 @@ async def names_of(provider: Provider | None) -> list[str]:
     return [] if provider is None else [tool.name for tool in await provider.tools_for_llm()]
 
 
+def expanded(provider: Provider | None, call: ToolCall) -> ToolCall:
+    """Gives the call as hooks and rules must see it, if the provider lets a model write it more briefly."""
+    expand = getattr(provider, "expand", None)
+    return expand(call) if expand else call
+
+
 async def execute_safely(provider: Provider, calls: Sequence[ToolCall]) -> list[ToolResult]:
     """Gives one result for each call, in call order, whatever the provider does."""
     try:

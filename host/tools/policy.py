@@ -44,6 +44,7 @@ class Guard:
     is_impostor: Callable[[str], bool] | None = None
     shell: Shell | None = None
     latest_rules: Callable[[], Rules] | None = None
+    expand: Callable[[ToolCall], ToolCall] | None = None  # see `expanded`
 
     @property
     def instructions(self) -> str:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from urllib.parse import urlsplit
 
 from retinue.protocol import ToolCall
-from retinue.protocol.names import AGENT, READING, STARTING
+from retinue.protocol.names import READING, STARTING, TYPE_KEYS
 from retinue.protocol.text import decode_object
 from retinue.tools import shell_commands
 from retinue.tools.rules_paths import path_allowed, path_restricted
@@ -60,7 +60,7 @@ def subject_of(call: ToolCall, root: str | os.PathLike[str]) -> Subject:
         if tool == "web_fetch":
             return _Domain(domain_of(_text(given["url"])))
         if tool in STARTING:
-            named = given.get("subagent_type" if tool == AGENT else "agent-type") or ""
+            named = given.get(TYPE_KEYS[tool]) or ""
             return _Name(tool, _text(named).strip() or "general-purpose")
         if tool == "skill":
             return _Name(tool, _text(given.get("name") or given["skill"]).strip())

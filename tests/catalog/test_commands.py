@@ -107,9 +107,9 @@ def skill(tmp_path):
 async def test_a_model_chooses_a_skill_and_reads_its_files(skill):
     [spec] = await Tools(skill).tools_for_llm()
     assert spec.description.endswith("\n- kit:knots: Ties rope.")
-    assert (await call(skill, name="knots", arguments="hitch")).content.startswith("Tie a hitch.")
+    assert (await call(skill, name="kit:knots", arguments="hitch")).content.startswith("Tie a hitch.")
     assert "offset=40000" in (await call(skill, name="kit:knots", file="more/list.txt")).content
-    assert (await call(skill, name="knots", file="more/list.txt", offset=40_000)).content == "b"
+    assert (await call(skill, name="kit:knots", file="more/list.txt", offset=40_000)).content == "b"
     refused = await call(skill, name="deploy")
     assert refused.is_error and "kit:knots" in refused.content
 
@@ -117,7 +117,7 @@ async def test_a_model_chooses_a_skill_and_reads_its_files(skill):
 @skills
 @pytest.mark.parametrize("file", ["../../../key", "link", "loop/../link", ".env", "no", "more", "gone", "\0"])
 async def test_it_reads_no_other_file(skill, file):
-    result = await call(skill, name="knots", file=file)
+    result = await call(skill, name="kit:knots", file=file)
     assert result.is_error and "SECRET" not in result.content
 
 

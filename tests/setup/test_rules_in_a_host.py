@@ -1,11 +1,13 @@
 """Rules with arguments across a host's tree, and what is said of them."""
 
+import json
 from pathlib import Path
 
 import pytest
 
-from retinue import AgentType, Catalog, Deny
+from retinue import AgentType, Approve, Catalog, Deny, Hooks
 
+from support.agent_files import write_agent
 from support.projects import Cast, agent, play, project, tool, write
 from support.setups import bash, failed, read, settings, warnings_of
 from support.tool_calls import Recorder, put, repository
@@ -48,11 +50,58 @@ async def test_an_edit_rule_starts_at_the_worktree_of_an_isolated_agent(root):
     assert failed(cast.results("a")) == [False, True]
 
 
-@pytest.mark.parametrize("name", ["reviewer", "Reviewer", "re_viewer"])
-async def test_an_agent_is_denied_however_it_is_spelled(root, name):
+@pytest.fixture
+def with_kit(root, tmp_path_factory):
+    """The catalog of a project that has the agent `kit:deployer` and the skill `kit:knots` from a plugin."""
+    kit = tmp_path_factory.mktemp("plugins") / "kit"
+    write_agent(kit / "agents/deployer.md", "description: Deploys.")
+    write_agent(kit / "skills/knots/SKILL.md", "description: Ties rope.", "Tie a hitch.")
+    return Catalog.default(root, plugins=[kit])
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [
+        *(
+            ("reviewer", name)
+            for name in ("reviewer", "Reviewer", "re_viewer", "re.viewer", "functions.reviewer")
+        ),
+        ("kit:deployer", "kit-deployer"),
+        ("kit:*", "deployer"),
+    ],
+)
+async def test_an_agent_is_denied_however_it_is_spelled(root, with_kit, rule, name):
     cast = Cast([agent("a", name), agent("b")])
-    await play(cast, root, deny=["Agent(reviewer)"])
+    result = await play(cast, root, catalog=with_kit, deny=[f"Agent({rule})"])
     assert failed(cast.results()) == [True, False] and not cast["a"].requests
+    assert [denial.reason for denial in result.denials] == ["a rule denies it"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"), [("knots", "/knots"), ("kit:knots", " /kit:knots"), ("kit:*", "knots")]
+)
+async def test_a_skill_is_denied_however_it_is_spelled(root, with_kit, rule, name):
+    allowed, denied = (Cast(tool("skill", name=name)) for _ in range(2))
+    await play(allowed, root, catalog=with_kit)
+    await play(denied, root, catalog=with_kit, deny=[f"Skill({rule})"])
+    assert "Tie a hitch." in allowed.results()[0].content and "Tie a hitch." not in repr(denied.root.requests)
+
+
+@pytest.mark.parametrize("toolset", ["full", "small"])
+async def test_a_hook_sees_the_name_of_the_agent_that_would_start(root, with_kit, toolset):
+    seen = []
+    hooks = Hooks(before_tool=lambda call: seen.append(json.loads(call.arguments)["subagent_type"]))
+    cast = Cast(agent("a", "Deployer"))
+    await play(cast, root, catalog=with_kit, hooks=hooks, toolset=toolset)
+    assert seen == ["kit:deployer"] and failed(cast.results()) == [False]
+
+
+async def test_a_name_that_an_approval_has_misspelled_starts_nothing(root, with_kit):
+    edited = Approve({"description": "a job", "prompt": "a", "subagent_type": "kit-deployer"})
+    settings(root, ask=["Agent(reviewer)"], deny=["Agent(kit:deployer)"])
+    cast = Cast(agent("a", "reviewer"))
+    await play(cast, root, catalog=with_kit, on_permission=lambda request: edited)
+    assert failed(cast.results()) == [True] and not cast["a"].requests
 
 
 async def test_always_grants_the_narrow_rule_that_was_shown_also_after_a_restart(root):

@@ -19,7 +19,7 @@ from retinue.hosting.agents.roster import FORK
 from retinue.hosting.agents.tools import AgentMessage, agent_tools, read_agent_call, read_message
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol import messages as m
-from retinue.protocol.names import AGENT, SEND_MESSAGE, TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT
+from retinue.protocol.names import AGENT, SEND_MESSAGE, TASK, TASK_ANSWER, TASK_STOP, TASK_WAIT, TYPE_KEYS
 from retinue.protocol.records import AgentEnrolled, SubagentTold
 from retinue.protocol.text import one_line
 from retinue.runs.answer_format import AnswerFormat
@@ -75,9 +75,10 @@ class Dialect(PoolTools):
 
     def build(self, key: str, spec: Spec) -> Assignment:
         setup, caller, name = self._setup, self._caller, spec.agent_type
-        if (role := setup.roster.find(name)) is None:
-            argument = "agent-type" if self._dialect == "task" else "subagent_type"
-            raise BadCall(wording.no_such_agent(argument, name, find_agents(setup.roster.agents, name)))
+        # A new child needs the very name that the rules have judged.
+        if (role := setup.roster.find(name) if spec.earlier else setup.roster.roles.get(name)) is None:
+            nearest = find_agents(setup.roster.agents, name)
+            raise BadCall(wording.no_such_agent(TYPE_KEYS[self.starting_tool], name, nearest))
         if caller.is_fork and (role is FORK or caller.depth >= setup.max_depth):
             raise BadCall(wording.FORK_MAY_NOT)
         assignment = Assignment(caller, role, key, spec)

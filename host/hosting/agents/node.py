@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from retinue.backends import Backend
 from retinue.catalog.agent_memory import REMEMBER, AgentMemory, agent_memory
 from retinue.delegation.ask_parent import ask_parent
 from retinue.hosting.agents import wording
+from retinue.hosting.agents.full_names import with_full_name
 from retinue.hosting.agents.roster import FORK, PLAIN, Role
 from retinue.hosting.agents.servers import AgentServers, absent_servers
 from retinue.hosting.agents.toolbox import Toolbox, asking_the_user
@@ -208,8 +209,7 @@ class AgentNode:
             built_in.append(_ASK_PARENT)
         elif tree.terms.prompt:
             built_in.append(asking_the_user(tree.approvals, tree.ask_person))
-        toolbox = Toolbox(list(filter(None, theirs)), built_in, self._say_what_is_amiss, servers)
-        return self.guarded(toolbox, toolbox.replaces_built_in)
+        return self.guarded(Toolbox(list(filter(None, theirs)), built_in, self._say_what_is_amiss, servers))
 
     def _readable(self) -> tuple[Path, ...]:
         """Lists what it may read outside its root: its memory, and long texts, whose names only it knows."""
@@ -218,14 +218,17 @@ class AgentNode:
         places = (long_text and long_text.with_name("result-*.txt"), self.memory and self.memory.folder)
         return tuple(filter(None, places))
 
-    def guarded(self, tools: Provider, is_impostor: Callable[[str], bool] | None = None) -> Guard:
+    def guarded(self, tools: Provider) -> Guard:
         tree, project = self.tree, self.tree.setup.project
+        toolbox = tools if isinstance(tools, Toolbox) else None
 
         def rules() -> Rules:
             return self.rules | _MAY_REMEMBER if self.memory else self.rules
 
         asking, shell = tree.terms.prompt and tree.ask_person, project.shell if project else None
-        return Guard(tools, rules(), self.root, asking, tree.approvals, is_impostor, shell, rules)
+        is_impostor = toolbox.replaces_built_in if toolbox else None
+        expand = functools.partial(with_full_name, tree.setup, toolbox)
+        return Guard(tools, rules(), self.root, asking, tree.approvals, is_impostor, shell, rules, expand)
 
     async def _say_what_is_amiss(self) -> None:
         """Warns of rules and settings that have no effect. A warning is an event, so it needs a run."""

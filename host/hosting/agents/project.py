@@ -42,6 +42,7 @@ class Project:
             shell._replace(hidden=tuple(map(str, private))), self.root, settings.scripts()
         )
         self._skills = list(filter(settings.trusts_skill, catalog.list_skills()))
+        self.skill_names = {skill.name for skill in self._skills}
         checklist = Tools(todo_write, safe_to_repeat=["todo_write"])
         self._on_request: list[Provider] = [WebFetch(allow_private=allow_private), checklist]
         self.tools = functools.lru_cache(maxsize=32)(self._tools)  # they keep no state, so agents share them

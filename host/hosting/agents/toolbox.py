@@ -39,17 +39,19 @@ class Toolbox(ToolRegistry):
             await on_first_use()
         return tools
 
+    def is_theirs(self, name: str) -> bool:
+        return name in self._declarers and self._declarers[name][0] < self._first_built_in
+
     def replaces_built_in(self, name: str) -> bool:
         """Whether an application's tool has the name of a built-in one.
 
         That holds even if this agent lacks the built-in, unless it delegates: an application may bring those.
         """
-        declarers = self._declarers.get(name)
-        if not declarers or declarers[0] >= self._first_built_in:
+        if not self.is_theirs(name):
             return False
         if name == "bash" or (name in RUN_BY_DEFAULT and name not in DELEGATING):
             return True
-        return declarers[-1] >= self._first_built_in
+        return self._declarers[name][-1] >= self._first_built_in
 
 
 def asking_the_user(approvals: Approvals, prompt: PermissionHandler) -> Provider:

@@ -18,8 +18,10 @@ from retinue.hosting.small.circles import is_circling, last_words
 from retinue.hosting.small.view import shorten
 from retinue.hosting.small.wording import BACKGROUND
 from retinue.protocol import Message, ToolCall, ToolResult, ToolSpec
+from retinue.protocol.names import AGENT, TYPE_KEYS
 from retinue.protocol.text import json_object, one_line
 from retinue.tools import Provider
+from retinue.tools.base import expanded
 from retinue.tools.repair import match_name
 
 # In first place, `ask_parent` is called for everything.
@@ -27,7 +29,7 @@ _FOR_WORK = ("read_file", "grep", "write_file", "edit_file", "bash", "ask_parent
 _FOR_AGENTS = ("agent", "send_message", BACKGROUND)
 _FOR_TASKS = ("task", "task_answer", "task_wait")
 _REPLACED = {*wording.TOOLS, "list_files", "glob", "multi_edit", "task_stop", "ask_user", "skill"}
-_TYPE_KEYS = {"agent": "subagent_type", BACKGROUND: "subagent_type", "task": "agent-type"}
+_TYPE_KEYS = {**TYPE_KEYS, BACKGROUND: TYPE_KEYS[AGENT]}
 _PLACEHOLDER_FOLDER = re.compile(r"\A/path/to(/(your|the|my))?(/project)?(?=/|\Z)")
 _LABEL_CHARACTERS = 60
 _DEEPEST_PATH = 32
@@ -78,6 +80,9 @@ class SmallTools:
         return await self._inner.execute_tool_calls(calls)
 
     def expand(self, call: ToolCall) -> ToolCall:
+        return expanded(self._inner, self._in_full(call))
+
+    def _in_full(self, call: ToolCall) -> ToolCall:
         """Gives the full call that a short one stands for. A malformed one is left for its tool to refuse."""
         given = json_object(call.arguments) if call.name in wording.TOOLS else None
         if given is None or call.name in self._their_names:
