@@ -4,7 +4,7 @@ Whatever is still wrong afterwards is left as the model wrote it, for the tool t
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -27,7 +27,8 @@ _JSON_TYPES: dict[type, tuple[str, ...]] = {
     list: ("array",),
     type(None): ("null",),
 }
-_SEPARATORS = re.compile(r"[\s_\-.:/]+")
+# Only those between words count. At an end or between digits one has a meaning, as in `-date` and `1.5`.
+_SEPARATORS = re.compile(r"(?<=[^\W\d_])[\s_.:/-]++(?=\w)|(?<=\d)[\s_.:/-]++(?=[^\W\d])")
 _PREFIX_END = re.compile(r":|__")  # `plugin:agent`, `mcp__server__tool`
 _MODEL_NAMESPACE = re.compile(r"^(functions|default_api)[.:]")  # how GPT and Gemini see their tools
 _MAX_ALTERNATIVES = 64
@@ -39,7 +40,7 @@ def match_name(given: str, known: Collection[str]) -> str | None:
         return given
     if not (wanted := _fold(_MODEL_NAMESPACE.sub("", given))):
         return None
-    found = [name for name in known if _fold(name) == wanted] or [
+    found = _spelled_like(wanted, known) or [
         name
         for name in known
         if any(_fold(name[end.end() :]) == wanted for end in _PREFIX_END.finditer(name))
@@ -57,7 +58,11 @@ def repair_call(call: ToolCall, tools: Mapping[str, ToolSpec]) -> ToolCall:
 
 
 def _fold(name: str) -> str:
-    return _SEPARATORS.sub("", name).casefold()
+    return _SEPARATORS.sub("", name.strip()).casefold()
+
+
+def _spelled_like(folded: str, known: Iterable[str]) -> list[str]:
+    return [name for name in known if _fold(name) == folded]
 
 
 def _repair_arguments(text: str, schema: Schema) -> str:
@@ -97,7 +102,8 @@ def _repair(value: Any, schema: Any, root: Schema) -> Any:
     if isinstance(value, str):
         if all("enum" in option for option in fitting):
             choices = {each for option in fitting for each in option["enum"] if isinstance(each, str)}
-            return match_name(value, choices) or value
+            meant = _spelled_like(_fold(value), choices)
+            return meant[0] if len(meant) == 1 and value not in choices else value
     elif len(fitting) == 1:
         if isinstance(value, dict):
             return _repair_object(value, fitting[0], root)

@@ -1,6 +1,7 @@
 """What a function returns, as the result that a model reads."""
 
 import dataclasses
+import re
 from typing import Any
 
 import msgspec
@@ -9,6 +10,8 @@ from retinue.protocol import Attachment
 from retinue.protocol.attachments import media_type_of
 from retinue.protocol.text import describe
 from retinue.tools import wording
+
+_ONLY_AN_ADDRESS = re.compile(r"<.* at 0x[0-9a-f]+>")  # as Python shows an iterator, or a plain object
 
 
 class ToolError(Exception):
@@ -45,4 +48,8 @@ def as_result(tool: str, value: object) -> tuple[str, list[Attachment]]:
 
 def _plain(value: Any) -> object:
     """Pydantic models give their fields. Paths and other strangers to JSON give their text."""
-    return value.model_dump() if hasattr(value, "model_dump") else str(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if _ONLY_AN_ADDRESS.fullmatch(text := str(value)):
+        raise TypeError(f"a {type(value).__name__} has no text of its own, so return a list or a dict")
+    return text

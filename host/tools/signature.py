@@ -1,7 +1,9 @@
 """A function's signature, as a declaration for a model and a decoder of its arguments."""
 
 import inspect
+import math
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple, get_type_hints
 from weakref import WeakKeyDictionary
 
@@ -11,6 +13,7 @@ from retinue.protocol import ToolSpec
 
 _ARGUMENTS = "RetinueToolArguments"
 _PLAIN_DEFAULTS = frozenset({str, int, float, bool, type(None)})
+_TIMES = (datetime, timedelta)
 
 
 class Signature(NamedTuple):
@@ -22,8 +25,35 @@ class Signature(NamedTuple):
     is_async: bool
 
     def decode(self, arguments: str) -> tuple[list[Any], dict[str, Any]]:
-        named = msgspec.structs.asdict(self.decoder.decode(arguments.strip() or "{}"))
+        try:
+            named = msgspec.structs.asdict(self.decoder.decode(arguments.strip() or "{}"))
+        except msgspec.ValidationError:
+            named = self._decode_loosely(arguments.strip() or "{}")
         return [named.pop(name) for name in self.positional], named
+
+    def _decode_loosely(self, arguments: str) -> dict[str, Any]:
+        """Takes `"5"` for 5, as small models write it."""
+        named = msgspec.structs.asdict(msgspec.json.decode(arguments, type=self.decoder.type, strict=False))
+        for name, written in msgspec.json.decode(arguments).items():
+            try:
+                _refuse_guesses(
+                    written, msgspec.to_builtins(named[name], builtin_types=_TIMES, str_keys=True)
+                )
+            except msgspec.ValidationError as error:
+                raise msgspec.ValidationError(f"{error} - in `$.{name}`") from None
+        return named
+
+
+def _refuse_guesses(written: Any, read: object) -> None:
+    """A loose reading takes `2024` for a moment in 1970, `30` for seconds and `"NaN"` for a number."""
+    if isinstance(read, dict):
+        for key, each in written.items():
+            _refuse_guesses(each, read.get(key))
+    elif isinstance(read, list | tuple):
+        for pair in zip(written, read, strict=False):
+            _refuse_guesses(*pair)
+    elif isinstance(read, _TIMES) or (isinstance(read, float) and not math.isfinite(read)):
+        msgspec.convert(written, type(read))
 
 
 # Each is a pair: for plain functions, and for methods.
@@ -66,6 +96,8 @@ def _read(tool: Callable[..., Any]) -> Signature:
     name = getattr(tool, "__name__", "")
     if not callable(tool) or not name or name == "<lambda>":
         raise TypeError(f"A tool must be a named function or method, not {tool!r}. Write it with `def`.")
+    if inspect.isgeneratorfunction(tool) or inspect.isasyncgenfunction(tool):
+        raise TypeError(f"The tool {name} yields, so a call would not run it. Have it return a list.")
     parameters = inspect.signature(tool).parameters.values()
     for parameter in parameters:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -74,8 +106,7 @@ def _read(tool: Callable[..., Any]) -> Signature:
         hints = get_type_hints(tool, include_extras=True)
         fields = [(p.name, hints.get(p.name, Any), _default(p.default)) for p in parameters]
         struct = msgspec.defstruct(_ARGUMENTS, fields, kw_only=True, forbid_unknown_fields=True)
-        # Not strict, because small models write "5" for 5.
-        decoder = msgspec.json.Decoder(struct, strict=False)
+        decoder = msgspec.json.Decoder(struct)
         definitions = msgspec.json.schema(struct)["$defs"]
     except (NameError, TypeError) as error:
         raise TypeError(f"The types of the tool {name} cannot be made into a schema: {error}") from error

@@ -56,7 +56,7 @@ TOOLS = {
         ("read_file", {"path": 7, "ratio": "0.5"}, {"path": "7", "ratio": 0.5}),
         ("read_file", {"path": "a", "offset": None, "mode": None}, {"path": "a"}),
         ("read_file", {"mode": "explore"}, {"mode": "Explore"}),
-        ("read_file", {"mode": "Review"}, {"mode": "kit:review"}),
+        ("read_file", {"mode": " Kit Review"}, {"mode": "kit:review"}),
         ("read_file", {"spans": '[{"first-line": "3"}]'}, {"spans": [{"first_line": 3}]}),
         ("read_file", {"path": "a", "description": "Read it", "junk": 1}, {"path": "a", "junk": 1}),
         ("task_wait", {"agent_id": "x", "now": "True"}, {"agent-id": "x", "now": True}),
@@ -90,6 +90,27 @@ def test_arguments_that_can_mean_one_thing_are_mended(name, given, right):
 def test_a_call_that_is_right_or_past_mending_is_left_alone(name, arguments):
     call = ToolCall("c", name, arguments)
     assert repair_call(call, TOOLS) is call
+
+
+@pytest.mark.guarantee("model.repair")
+@pytest.mark.parametrize(
+    ("given", "choice"),
+    [
+        ("1.5m", "15m"),
+        ("2024-1-12", "2024-11-2"),
+        ("-1", "1"),
+        (".5", "5"),
+        ("-date", "date"),
+        ("A-", "A"),
+        ("../logs", "logs"),
+        ("30", "09:30"),
+        ("users", "delete:users"),
+    ],
+)
+def test_a_value_that_means_something_else_is_not_made_into_a_choice(given, choice):
+    tools = {"pick": spec("pick", properties={"one": {"type": "string", "enum": [choice]}})}
+    call = ToolCall("c", "pick", json.dumps({"one": given}))
+    assert repair_call(call, tools) is call
 
 
 def test_mending_keeps_the_digits_of_other_numbers():

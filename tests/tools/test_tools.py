@@ -7,6 +7,8 @@ import json
 import sys
 import threading
 import weakref
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -72,6 +74,49 @@ async def test_bad_arguments_are_named(arguments, cause):
 
 
 @pytest.mark.guarantee("provider.batch")
+@dataclass
+class Period:
+    since: datetime
+
+
+def purge(
+    periods: list[Period] | None = None,
+    older_than: timedelta | None = None,
+    shares: dict[int, float] | None = None,
+    most: int = 0,
+) -> str:
+    return repr((periods, older_than, shares, most))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"periods": [{"since": "2024"}]},
+        {"periods": [{"since": 20240101}]},
+        {"older_than": 30},
+        {"shares": {"1": "NaN"}},
+        {"shares": {"1": "-inf"}},
+    ],
+)
+async def test_no_time_is_guessed_from_a_number_and_no_number_from_a_word(arguments):
+    assert f"`$.{next(iter(arguments))}`" in await fails(Tools(purge), "purge", **arguments)
+
+
+async def test_a_number_in_quotes_is_accepted_beside_times():
+    arguments = {"periods": [{"since": "2024-01-02T03:04:05"}], "older_than": "P30D", "shares": {"1": "0.5"}}
+    assert await succeeds(Tools(purge), "purge", most="5", **arguments) == repr(
+        ([Period(datetime(2024, 1, 2, 3, 4, 5))], timedelta(days=30), {1: 0.5}, 5)
+    )
+
+
+@pytest.mark.parametrize("value", [iter([1]), {"rows": map(str, [1])}, [object()]])
+async def test_a_value_with_no_text_of_its_own_is_not_passed_off_as_a_result(value):
+    def find():
+        return value
+
+    assert "find ran, but its result cannot be written" in await fails(Tools(find), "find")
+
+
 async def test_every_failure_is_an_error_result_in_call_order():
     def crash():
         raise KeyError("k")
@@ -195,6 +240,15 @@ def test_nonsense_is_refused_when_built():
 
     def odd(lock: threading.Thread): ...
 
+    def rows():
+        yield 1
+
+    async def lines():
+        yield 1
+
+    for tool in (rows, lines):
+        with pytest.raises(TypeError, match="yields"):
+            Tools(tool)
     with pytest.raises(ValueError, match="Two tools are named move"):
         Tools(move, move)
     for tool, cause in [(loose, "anything"), (odd, "odd"), (lambda: 1, "named"), ([move], "named")]:
