@@ -216,12 +216,12 @@ class Workflow:
         if check_prompt(tool, "a tool's name") in (*CONCURRENT, SEND_MESSAGE):
             raise ValueError(f"code cannot call {tool}: start an agent with delegate or map")
         try:
-            plain = msgspec.to_builtins(arguments, order="sorted")
+            content = msgspec.to_builtins(arguments, order="sorted")  # a set's order differs in each process
         except TypeError as error:
             raise TypeError(f"the arguments of {tool} must be JSON: {error}") from None
         await self.load()
-        step = self._step(["call", tool, plain], key)
-        call = ToolCall(step.id, tool, check_prompt(encode(plain).decode(), f"the call of {tool}"))
+        step = self._step(["call", tool, content], key)
+        call = ToolCall(step.id, tool, check_prompt(encode(arguments).decode(), f"the call of {tool}"))
         return await self._perform(_Request(step, call, self._order))
 
     def _recall(self, step: Step) -> Placed | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +25,7 @@ from retinue.workspace.paths import Bounds, explained, require_regular
 _WORKER = os.path.join(os.path.dirname(__file__), "grep_worker.py")
 _TURNS_OF_PROCESS = BoundedSemaphore(limits.SEARCHES_IN_PROCESS)
 _TURNS_OF_CONVERSATION: WeakValueDictionary[object, BoundedSemaphore] = WeakValueDictionary()
+_BREAKS_A_ROW = re.compile(r"[\x00-\x1f\x85\u2028\u2029\ud800-\udfff]")  # the last are bytes that are no text
 _Row = tuple[str, int, int, str, int]  # as grep_worker.py writes it
 
 
@@ -53,7 +55,7 @@ class Search:
     def list_folder(self, path: str, stop: Event) -> str:
         with explained(path):
             entries = list(filter(self._bounds.shows, _sorted_entries(self._bounds.for_listing(path))))
-        names = (_one_row(each.name) + ("/" if os.path.isdir(each) else "") for each in entries)
+        names = (self._one_row(each.name) + ("/" if os.path.isdir(each) else "") for each in entries)
         return self._page(islice(names, self._offset, None), wording.EMPTY_FOLDER)
 
     def find_files(self, pattern: str, path: str, stop: Event) -> str:
@@ -160,7 +162,12 @@ class Search:
         return os.path.isfile(entry.path) and self._bounds.may_read(Path(os.path.realpath(entry.path)))
 
     def _name(self, path: str) -> str:
-        return _one_row(self._bounds.shown(path))
+        return self._one_row(self._bounds.shown(path))
+
+    def _one_row(self, name: str) -> str:
+        """Quotes a name that could pass for two, and for a model one with an invisible character."""
+        is_plain = not _BREAKS_A_ROW.search(name) if self._whole else name.isprintable()
+        return excerpt(name if is_plain else json.dumps(name), limits.PATH_CHARACTERS)
 
     def _page(self, rows: Iterable[str], if_none: str) -> str:
         shown: list[str] = []
@@ -193,8 +200,3 @@ def _ignored(folder: str, stop: Event) -> set[str]:
     except WorktreeError:
         return set()
     return set() if "./" in names else {os.path.join(folder, name.rstrip("/")) for name in names}
-
-
-def _one_row(name: str) -> str:
-    """Quotes a name that has a newline in it, so that it cannot pass for two."""
-    return excerpt(name if name.isprintable() else json.dumps(name), limits.PATH_CHARACTERS)

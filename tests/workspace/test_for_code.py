@@ -2,6 +2,7 @@
 
 import pytest
 
+from retinue import Tools
 from retinue.catalog import Catalog
 from retinue.workspace import limits
 
@@ -20,6 +21,22 @@ async def test_a_search_gives_every_row_and_nothing_else(tmp_path):
     missing = [("glob", {"pattern": "*.rs"}), ("grep", {"pattern": "hay"})]
     results = await results_for_code(root, *found, *missing)
     assert [result.content.splitlines() for result in results] == [NAMES] * 3 + [[]] * 2
+
+
+async def test_a_name_comes_as_it_is_unless_it_would_break_its_row(tmp_path):
+    names = ["a\u3000b.txt", "shot 1\u202fPM.txt"]
+    put(root := tmp_path / "project", dict.fromkeys([*names, "two\nrows.txt"], ""))
+    [result] = await results_for_code(root, ("glob", {"pattern": "*.txt"}))
+    assert result.content.splitlines() == [*names, '"two\\nrows.txt"']
+
+
+async def test_a_tool_gets_a_mapping_in_the_order_that_the_code_gave(tmp_path):
+    def header(row: dict[str, int]) -> str:
+        return ",".join(row)
+
+    call = ("header", {"row": {"year": 1, "age": 2}})
+    [result] = await results_for_code(tmp_path, call, tools=Tools(header), allow=["header"])
+    assert result.content == "year,age"
 
 
 async def test_a_file_is_read_whole_or_up_to_the_limit_given(tmp_path):
