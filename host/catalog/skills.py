@@ -20,6 +20,7 @@ from retinue.catalog.files import (
     real_path,
 )
 from retinue.catalog.plugins import Plugin
+from retinue.protocol.names import AGENT, TASK
 from retinue.protocol.records import Narrowed
 from retinue.protocol.text import one_line
 from retinue.runs.core import current_core
@@ -84,7 +85,7 @@ class SkillSource(NamedTuple):
             file=file,
             text=text,
             description=fields.text("description") or text.partition("\n\n")[0].strip(),
-            denies=(*tools.denied_whole, *limited),
+            denies=(*tools.denied_whole, *limited, *([TASK] if AGENT in tools.denied_whole else [])),
             not_applied=tuple(key for key in _NOT_APPLIED if canonical(key) in fields),
         )
         return skill, fields

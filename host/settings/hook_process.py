@@ -102,7 +102,7 @@ def _read(printed: str) -> Reply:
         logger.warning("{}", excerpt(output.system_message, _REASON_CHARACTERS))
     specific = output.hook_specific_output or _Specific()
     reason = excerpt(specific.permission_decision_reason or output.reason or "", _REASON_CHARACTERS)
-    decisions = {specific.permission_decision, output.decision}
+    decisions = {each.strip().lower() for each in (specific.permission_decision, output.decision) if each}
     result = (
         specific.updated_mcp_output if specific.updated_tool_output is None else specific.updated_tool_output
     )

@@ -47,7 +47,7 @@ def readable_restrictions(entries: Iterable[str], warn: Warn) -> list[str]:
         if _PARAMETER.match(rule):
             warn(f"the rule {rule!r} names a parameter, which is not supported, so it has no effect")
         elif read_rule(rule, restricts=True):
-            rules += [rule, *_ALSO.get(rule, ())]
+            rules += [rule, *_ALSO.get(rule.capitalize(), ())]
         elif rule.endswith(")") and read_rule(tool, restricts=True):
             warn(f"the argument of {rule!r} cannot be read, so the rule covers all of {tool}")
             rules.append(tool)

@@ -94,6 +94,8 @@ def read_rule(written: str, restricts: bool = False) -> Rule | None:
         tools = [name, *(STARTING if ours == AGENT and name not in STARTING else [ours])]
         if name.startswith("mcp__") and name.count("__") == 1 and not name.endswith("*"):
             tools.append(f"{name}__*")
+        if restricts and argument:  # every path is no less than some
+            tools += _family(ours, restricts) if ours in (*READING, *EDITING) else ()
         if restricts and "*" in name:
             tools += [tool for theirs, tool in CLAUDE_CODE_NAMES.items() if fnmatchcase(theirs, name)]
         return Rule(written, tuple(tools))

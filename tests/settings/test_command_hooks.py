@@ -56,6 +56,7 @@ async def test_a_hook_reads_the_call_in_claude_codes_terms(tmp_path):
         ),
         (prints(hookSpecificOutput={"permissionDecision": "ask"}), {}, "confirm"),
         (prints(decision="block", reason="Old form"), {}, "Old form"),
+        (prints(hookSpecificOutput={"permissionDecision": "Deny"}), {}, "blocked"),
         (prints(**{"continue": False}), {}, "blocked"),
         (prints(decision="block", reason="In JSON") + "; exit 2", {}, "In JSON"),
         (prints(decision="approve") + "; exit 2", {}, "blocked"),

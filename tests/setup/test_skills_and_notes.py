@@ -27,6 +27,14 @@ async def test_a_skill_denies_its_disallowed_tools_to_the_agent_and_its_children
 
 
 @pytest.mark.guarantee("hook.parity")
+async def test_a_skill_that_denies_delegating_does_so_in_the_task_dialect_too(tmp_path):
+    put(tmp_path, {".claude/skills/alone/SKILL.md": "---\ndisallowed-tools: Task\n---\nWork alone."})
+    cast = Cast(tool("skill", name="alone"), tool("task", prompt="a", **{"agent-type": "general-purpose"}))
+    await play(cast, tmp_path, dialect="task")
+    assert failed(cast.results()) == [False, True] and not cast["a"].requests
+
+
+@pytest.mark.guarantee("hook.parity")
 async def test_a_skills_denials_outlive_a_restart(tmp_path):
     put(root := tmp_path / "project", AUDIT)
     cast = Cast(tool("skill", name="audit"), lambda _: chat.suspend() and write("one"), write("two"))

@@ -198,6 +198,15 @@ def test_agents_in_both_dialects(tool, key):
     assert [judge(rules, tool, **{key: name}).verdict for name in names] == ["deny"] * 4 + ["allow"]
 
 
+def test_a_restriction_on_every_path_covers_the_tools_that_one_on_some_paths_does():
+    for rule, tool in [("Read", "grep"), ("Read", "glob"), ("Edit", "write_file")]:
+        verdicts = [
+            judge(Rules(deny=f"{rule}({paths})", default="allow"), tool, path="a", pattern="a").verdict
+            for paths in ("a", "*")
+        ]
+        assert verdicts == ["deny"] * 2
+
+
 def test_layers_add_up_but_a_deny_or_an_ask_in_either_binds():
     host = Rules("Bash(git diff:*)", "Write", "mcp__git")
     for both in (host | Rules("Bash(ls),Write,mcp__git__log"), Rules("Bash(ls),Write,mcp__git__log") | host):
