@@ -85,6 +85,10 @@ def _without_remark(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]
         return arguments
     if "description" in schema["properties"] or _takes_any_key(schema):
         return arguments
+    left_out = (each for key, each in schema["properties"].items() if key not in arguments)
+    options = (option for each in left_out for option in _alternatives(each, schema))
+    if any(_has_type(remark, option) and "enum" not in option for option in options):
+        return arguments  # it may be meant for that argument, such as a ticket's `body`
     return {key: value for key, value in arguments.items() if key != "description"}
 
 

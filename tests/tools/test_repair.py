@@ -26,6 +26,9 @@ def read_file(
 ): ...
 
 
+def ticket(title: str, body: str | None = None, kind: Literal["bug", "wish"] = "bug"): ...
+
+
 def spec(name, **schema):
     return ToolSpec(name, "", {"type": "object", **schema})
 
@@ -34,6 +37,7 @@ TOOLS = {
     each.name: each
     for each in [
         signature_of(read_file).spec,
+        signature_of(ticket).spec,
         spec("task_wait", properties={"agent-id": {"type": "string"}, "now": {"type": "boolean"}}),
         spec("mcp__git__log", properties={"description": {"type": "string"}}),
         spec("open", properties={"a-b": {}}, additionalProperties=True),
@@ -58,7 +62,8 @@ TOOLS = {
         ("read_file", {"mode": "explore"}, {"mode": "Explore"}),
         ("read_file", {"mode": " Kit Review"}, {"mode": "kit:review"}),
         ("read_file", {"spans": '[{"first-line": "3"}]'}, {"spans": [{"first_line": 3}]}),
-        ("read_file", {"path": "a", "description": "Read it", "junk": 1}, {"path": "a", "junk": 1}),
+        ("task_wait", {"agent-id": "x", "description": "Wait", "junk": 1}, {"agent-id": "x", "junk": 1}),
+        ("ticket", {"title": "a", "body": "b", "description": "File it"}, {"title": "a", "body": "b"}),
         ("task_wait", {"agent_id": "x", "now": "True"}, {"agent-id": "x", "now": True}),
         ("task_wait", {"agentId": "x", "now": "false"}, {"agent-id": "x", "now": False}),
     ],
@@ -76,6 +81,7 @@ def test_arguments_that_can_mean_one_thing_are_mended(name, given, right):
         ("read_file", '{"path": null, "offset": "many", "mode": "other", "junk": null}'),
         ("read_file", '{"offset": "1.5"}'),
         ("read_file", '{"description": "A body\\nof text"}'),
+        ("ticket", '{"title": "Login fails", "description": "Only in Safari"}'),
         ("read_file", '{"path": "a'),
         ("read_file", '"words"'),
         ("read_file", ""),
