@@ -11,12 +11,12 @@ import msgspec
 from retinue.catalog.agent import Agent, read_agent
 from retinue.catalog.builtins import BUILTINS
 from retinue.catalog.commands import read_command
-from retinue.catalog.fields import canonical
 from retinue.catalog.files import CatalogError, StrPath, absolute, markdown_files, printable_path
 from retinue.catalog.models import choose_model
 from retinue.catalog.places import is_projects, project_folders, user_folders
 from retinue.catalog.plugins import Plugin, PluginLike, read_plugins
 from retinue.catalog.skills import Skill, SkillSource, list_skills, load_skill
+from retinue.tools.repair import fold_name
 
 
 class Shadowed(msgspec.Struct, frozen=True, kw_only=True):
@@ -163,7 +163,7 @@ class Catalog:
     def _settle(self, giving_way: Collection[Path] = ()) -> None:
         """Gives each name to the first agent that has it. Those in `giving_way` lose to any like name."""
         rivals = {
-            canonical(name): agent
+            fold_name(name): agent
             for agent in reversed(self._found if giving_way else ())
             if agent.file not in giving_way
             for name in (agent.name, agent.name.rpartition(":")[2])
@@ -171,7 +171,7 @@ class Catalog:
         self._by_name: dict[str, Agent] = {}
         shadowed = []
         for agent in (*self._found, *self._builtins):
-            keeper = rivals.get(canonical(agent.name)) if agent.file in giving_way else None
+            keeper = rivals.get(fold_name(agent.name)) if agent.file in giving_way else None
             if (keeper := keeper or self._by_name.setdefault(agent.name, agent)) is not agent:
                 shadowed.append(
                     Shadowed(name=agent.name, source=agent.source, file=agent.file, by=keeper.source)

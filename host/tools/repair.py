@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from retinue.protocol import ToolCall, ToolSpec
+from retinue.protocol.names import DELEGATING, READING
 
 Schema = dict[str, Any]
 
@@ -38,12 +39,12 @@ def match_name(given: str, known: Collection[str]) -> str | None:
     """Finds the one known name that `given` can mean, apart from case, separators and a plugin's prefix."""
     if given in known:
         return given
-    if not (wanted := _fold(_MODEL_NAMESPACE.sub("", given))):
+    if not (wanted := fold_name(_MODEL_NAMESPACE.sub("", given))):
         return None
     found = _spelled_like(wanted, known) or [
         name
         for name in known
-        if any(_fold(name[end.end() :]) == wanted for end in _PREFIX_END.finditer(name))
+        if any(fold_name(name[end.end() :]) == wanted for end in _PREFIX_END.finditer(name))
     ]
     return found[0] if len(found) == 1 else None
 
@@ -53,41 +54,43 @@ def repair_call(call: ToolCall, tools: Mapping[str, ToolSpec]) -> ToolCall:
     name = match_name(call.name, tools)
     if name is None:
         return call
-    arguments = _repair_arguments(call.arguments, tools[name].parameters)
+    arguments = _repair_arguments(call.arguments, tools[name])
     return call if name == call.name and arguments is call.arguments else ToolCall(call.id, name, arguments)
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
+    """Spells a name in one way, so that all that a model may mean by it are equal."""
     return _SEPARATORS.sub("", name.strip()).casefold()
 
 
 def _spelled_like(folded: str, known: Iterable[str]) -> list[str]:
-    return [name for name in known if _fold(name) == folded]
+    return [name for name in known if fold_name(name) == folded]
 
 
-def _repair_arguments(text: str, schema: Schema) -> str:
+def _repair_arguments(text: str, tool: ToolSpec) -> str:
     try:
         given = arguments = _decode(text)
         while isinstance(arguments, str):
             arguments = _decode(arguments)
         if not isinstance(arguments, dict):
             return "{}" if arguments is None else text
-        arguments = _without_remark(_repair(arguments, schema, schema), schema)
+        arguments = _without_remark(_repair(arguments, tool.parameters, tool.parameters), tool)
         return text if arguments is given else _encode(arguments).decode()
     except (*_UNREADABLE, TypeError, AttributeError):  # the last two: a server's schema may be malformed
         return text
 
 
-def _without_remark(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+def _without_remark(arguments: dict[str, Any], tool: ToolSpec) -> dict[str, Any]:
     """Drops the one-line `description` in which models trained on other hosts say what a call is for."""
-    remark = arguments.get("description")
+    remark, schema = arguments.get("description"), tool.parameters
     if not isinstance(remark, str) or "\n" in remark or "properties" not in schema:
         return arguments
     if "description" in schema["properties"] or _takes_any_key(schema):
         return arguments
     left_out = (each for key, each in schema["properties"].items() if key not in arguments)
     options = (option for each in left_out for option in _alternatives(each, schema))
-    if any(_has_type(remark, option) and "enum" not in option for option in options):
+    could_take_it = any(_has_type(remark, option) and "enum" not in option for option in options)
+    if could_take_it and tool.name not in (*READING, *DELEGATING):
         return arguments  # it may be meant for that argument, such as a ticket's `body`
     return {key: value for key, value in arguments.items() if key != "description"}
 
@@ -106,7 +109,7 @@ def _repair(value: Any, schema: Any, root: Schema) -> Any:
     if isinstance(value, str):
         if all("enum" in option for option in fitting):
             choices = {each for option in fitting for each in option["enum"] if isinstance(each, str)}
-            meant = _spelled_like(_fold(value), choices)
+            meant = _spelled_like(fold_name(value), choices)
             return meant[0] if len(meant) == 1 and value not in choices else value
     elif len(fitting) == 1:
         if isinstance(value, dict):

@@ -86,6 +86,7 @@ HOOKS = Hooks(before_tool=rewrite, after_tool=mark, child_ended=mark, add_contex
 SMALL, CODED = {"toolset": "small"}, {"agents": [WORKER, AgentType("lead", "Leads.", code=lead)]}
 FEATURES = {
     "queue": ({"go": [[agent("job", "worker"), agent("other job", "worker")]]}, {"max_live": 1}),
+    "loose name": ({"go": [agent("job", "Worker"), background("other job", "WORKER"), "Waiting."]}, {}),
     "background": ({"go": [background("job", "worker"), "Waiting."]}, {}),
     "continued": ({"go": [agent("job", "worker", name="clerk"), send("clerk", "other job"), "Waiting."]}, {}),
     "question": ({"go": [task("query"), answer("worker-1", "red"), wait("worker-1")]}, {"dialect": "task"}),

@@ -75,7 +75,13 @@ def files_of(owner, folder=".claude/", name="reviewer"):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [("user", "reviewer"), ("kit", "reviewer"), ("kit", "kit:reviewer"), ("kit", "Reviewer")],
+    [
+        ("user", "reviewer"),
+        ("kit", "reviewer"),
+        ("kit", "kit:reviewer"),
+        ("kit", "Reviewer"),
+        ("kit", "re.viewer"),
+    ],
 )
 @pytest.mark.parametrize("trust", [False, True])
 async def test_a_project_replaces_an_agent_a_command_or_a_skill_only_once_trusted(root, owner, name, trust):

@@ -62,7 +62,7 @@ TOOLS = {
         ("read_file", {"mode": "explore"}, {"mode": "Explore"}),
         ("read_file", {"mode": " Kit Review"}, {"mode": "kit:review"}),
         ("read_file", {"spans": '[{"first-line": "3"}]'}, {"spans": [{"first_line": 3}]}),
-        ("task_wait", {"agent-id": "x", "description": "Wait", "junk": 1}, {"agent-id": "x", "junk": 1}),
+        ("read_file", {"path": "a", "description": "Read it", "junk": 1}, {"path": "a", "junk": 1}),
         ("ticket", {"title": "a", "body": "b", "description": "File it"}, {"title": "a", "body": "b"}),
         ("task_wait", {"agent_id": "x", "now": "True"}, {"agent-id": "x", "now": True}),
         ("task_wait", {"agentId": "x", "now": "false"}, {"agent-id": "x", "now": False}),
