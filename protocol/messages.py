@@ -516,5 +516,6 @@ class Turns(QueryResult, frozen=True):
     value: tuple[Deliverable, ...]
 
 
-# Nobody would notice their loss, and a second handling does no harm.
-REPEATABLE = (Purge, Disown, Clear, ClosePool, UnqueuePrompt)
+# A second handling of these does no harm, so a fault in one purges nothing. Nobody would notice the loss of
+# most, and a queue of prompts outlives its faults, so a purge could take later prompts with it.
+REPEATABLE = (Purge, Disown, Clear, ClosePool, QueuePrompt, UnqueuePrompt)

@@ -10,10 +10,13 @@ from retinue.agent_loop.parking import take_arrivals
 from retinue.protocol import ToolResult
 from retinue.protocol import messages as m
 from retinue.system.handle import core_of
+from retinue.system.port import SystemFailure
 from retinue.testing import any_moment, explore, settle, simulate
 from retinue.testing.scenarios.stage import CountingSession, Stage
+from retinue.testing.simulator.sabotage import HANDLER_FAULTS
 from retinue.testing.simulator.simulation import Simulation
 from retinue.testing.simulator.world import VirtualWorld
+from retinue.tools.approvals import BrokerQueue
 
 from support.aimed import Aimed
 from support.harness import call, forever, virtual_time, wait
@@ -529,3 +532,23 @@ def test_a_call_does_not_unpark_if_the_composer_failed_to_say_that_it_parked():
         return isinstance(batch.calls[0], m.Wait)
 
     sabotaged(scenario, lambda: Aimed("composer", m.Batch, "raises as it sends", when=is_a_wait))
+
+
+@pytest.mark.guarantee("agent.permissions")
+@pytest.mark.parametrize("harm", HANDLER_FAULTS)
+def test_a_fault_in_a_queue_of_prompts_strands_no_later_prompt_and_lets_no_two_be_put_at_once(harm):
+    async def scenario(system):
+        queue, being_put = BrokerQueue(core_of(system).port), []
+
+        async def ask(number):
+            await any_moment(f"prompt {number} opens")
+            with contextlib.suppress(SystemFailure):
+                async with queue.turn():
+                    being_put.append(number)
+                    await any_moment(f"prompt {number} is answered")
+                    assert being_put == [number]
+                    being_put.clear()
+
+        await asyncio.gather(*map(ask, range(4)))
+
+    sabotaged(scenario, lambda: Aimed("broker", m.QueuePrompt, harm))
