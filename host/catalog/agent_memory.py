@@ -11,6 +11,7 @@ from msgspec import Meta
 from retinue.catalog.agent import Agent, needs_trust
 from retinue.catalog.files import CatalogError, printable_path, read_named, real_path
 from retinue.catalog.places import claude_folder, project_folders
+from retinue.stores.disk import replace_whole
 
 MAX_LINES, MAX_CHARACTERS = 200, 25_000
 REMEMBER = "remember"
@@ -41,8 +42,12 @@ def agent_memory(agent: Agent, root: Path, *, trusted: bool) -> AgentMemory | No
         """Add a short note to your memory, for later jobs. With `replace`, the text becomes all of it."""
         refuse_links()
         index.parent.mkdir(parents=True, exist_ok=True)
-        with index.open("w" if replace else "a", encoding="utf-8") as file:
-            file.write(f"\n{text.strip()}\n" if file.tell() else f"{text.strip()}\n")
+        note = f"{text.strip()}\n".encode()
+        with index.open("ab") as file:  # also for `replace`, so that a read-only file is refused
+            if replace:
+                replace_whole(str(real_path(index)), note, sync=True, private=False)
+            else:
+                file.write(b"\n" + note if file.tell() else note)
         return "Saved."
 
     refuse_links()

@@ -4,6 +4,8 @@ import contextlib
 import errno
 import fcntl
 import os
+import secrets
+import stat
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -57,12 +59,17 @@ def create_private(path: str, flags: int = 0) -> int:
         return open_private(path, flags)
 
 
-def replace_whole(path: str, data: bytes, *, sync: bool) -> None:
-    folder, name = os.path.split(path)
-    draft = f"{folder}/.{name}"
+def replace_whole(path: str, data: bytes, *, sync: bool, private: bool = True) -> None:
+    """Writes all of a file or none of it. One that is not `private` keeps its owner and its mode."""
+    old = None if private or not os.path.exists(path) else os.stat(path)
+    draft = f"{os.path.dirname(path)}/.retinue-{secrets.token_hex(8)}.tmp"
     try:
-        with open(create_private(draft, os.O_TRUNC), "wb", buffering=0) as file:
+        with open(create_private(draft, os.O_EXCL) if private or old else draft, "xb", buffering=0) as file:
             write_at(file.fileno(), data, 0)
+            if old:
+                with contextlib.suppress(PermissionError):
+                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
             if sync:
                 sync_file(file.fileno())
         os.replace(draft, path)

@@ -3,14 +3,12 @@
 import hashlib
 import os
 import re
-import secrets
-import stat
 import threading
 from bisect import bisect_left
 from collections.abc import MutableMapping
-from contextlib import suppress
 from pathlib import Path
 
+from retinue.stores.disk import replace_whole
 from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.paths import Bounds, explained, open_text_file, require_regular
@@ -96,23 +94,8 @@ def _substitute(data: bytes, plain: bytes, before: bytes, after: bytes) -> bytes
 
 
 def _replace(real: Path, path: str, data: bytes) -> None:
-    old = real.stat() if os.path.lexists(real) else None
-    if old is not None:
-        require_regular(old, path)
+    if os.path.lexists(real):
+        require_regular(real.stat(), path)
         if not os.access(real, os.W_OK):  # a rename would get around the file's mode
             raise wording.refusal(wording.READ_ONLY, path)
-    draft = real.with_name(f".retinue-{secrets.token_hex(8)}.tmp")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            if old is not None:
-                with suppress(PermissionError):
-                    os.fchown(descriptor, old.st_uid, old.st_gid)
-                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-            os.fsync(descriptor)
-        os.replace(draft, real)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
+    replace_whole(str(real), data, sync=True, private=False)

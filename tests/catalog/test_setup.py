@@ -119,6 +119,18 @@ def test_an_agent_finds_what_it_remembered(tmp_path, scope):
     assert agent_memory(agent, tmp_path, trusted=True).text.endswith("says:\n\nSpaces.")
 
 
+def test_a_full_disk_leaves_a_memory_as_it_was(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    memory = agent_memory(agent_of(tmp_path, "description: A.\nmemory: project"), tmp_path, trusted=True)
+    memory.remember("Tabs here.")
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        memory.remember("Spaces.", replace=True)
+    assert [file.read_text() for file in memory.folder.iterdir()] == ["Tabs here.\n"]
+
+
 def test_a_projects_memory_is_not_behind_a_link(tmp_path):
     agent = agent_of(tmp_path, "description: A.\nmemory: project")
     memory = agent_memory(agent, tmp_path, trusted=True)
