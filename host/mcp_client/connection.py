@@ -29,6 +29,7 @@ from retinue.protocol.text import describe, one_line
 
 MAX_PAGES = 1000
 MAX_QUESTIONS = 100  # in one call
+PAUSE_AFTER_FAILED_LISTING = 60  # seconds, so that a server which hangs does not hold up every round
 _CONNECT_SECONDS = 30
 _STDERR_KEPT = 2**20
 _STDERR_SHOWN = 600
@@ -46,7 +47,8 @@ class Connection:
         self.instructions = ""
         self.usable = True
         self._process: ServerProcess | None = None
-        self._tools_changed = False
+        self._changes = self._changes_listed = 0  # to its tools
+        self._next_listing = 0.0  # the earliest time for one
         self._listing = asyncio.Lock()
         self._calls: list[Call] = []
         self._turn: asyncio.Lock | None = None
@@ -79,13 +81,15 @@ class Connection:
         self._starting.cancel()
 
     async def refresh_tools(self, timeout: float) -> None:
-        """Lists the tools again if they have changed. A server that cannot say keeps those that it had."""
+        """Lists the tools again if they have changed. Until a server can say, it keeps those that it had."""
         async with self._listing:
-            if self._tools_changed and self.usable and self._client:
+            is_due = self._changes > self._changes_listed and anyio.current_time() >= self._next_listing
+            if is_due and self.usable and self._client:
                 try:
                     async with asyncio.timeout(timeout):
                         await self._list_tools(self._client)
                 except Exception as error:
+                    self._next_listing = anyio.current_time() + PAUSE_AFTER_FAILED_LISTING
                     logger.warning("{} did not list its tools: {}", self.name, self._cause(error))
 
     async def call(self, call_id: str, tool: str, arguments: dict[str, Any], timeout: float) -> ToolResult:
@@ -205,8 +209,7 @@ class Connection:
         return result
 
     async def _list_tools(self, client: Client) -> None:
-        self._tools_changed = False
-        tools, cursor = dict[str, types.Tool](), None
+        changes, tools, cursor = self._changes, dict[str, types.Tool](), None
         for _ in range(MAX_PAGES) if client.server_capabilities.tools is not None else ():
             page = await client.list_tools(cursor=cursor)
             tools |= {tool.name: tool for tool in page.tools}
@@ -216,10 +219,11 @@ class Connection:
             raise ValueError(f"its list of tools has more than {MAX_PAGES} pages")
         names = public_names(prefix_of(self.name), tools)
         self.tools = {names[own]: (own, _spec(names[own], tool)) for own, tool in tools.items()}
+        self._changes_listed = changes
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
-            self._tools_changed = True
+            self._changes += 1
 
     async def _on_question(self, context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
         assert isinstance(params, types.ElicitRequestFormParams)  # the SDK refuses undeclared modes

@@ -282,6 +282,25 @@ async def test_a_tool_that_a_server_adds_is_listed():
         assert "mcp__s__fresh" in [spec.name for spec in await tools.tools_for_llm()]
 
 
+@pytest.mark.parametrize(("pause", "is_listed"), [(0, True), (3600, False)])
+async def test_a_list_of_tools_that_failed_is_asked_for_again_after_a_pause(pause, is_listed, monkeypatch):
+    monkeypatch.setattr("retinue.mcp_client.connection.PAUSE_AFTER_FAILED_LISTING", pause)
+    async with McpTools({"s": stdio("old")}) as tools:
+        before = await tools.tools_for_llm()
+        await ask(tools, "echo", add="not yet")
+        assert await tools.tools_for_llm() == before
+        assert ("mcp__s__at_last" in [spec.name for spec in await tools.tools_for_llm()]) == is_listed
+
+
+async def test_a_cancel_does_not_lose_the_news_of_a_new_tool():
+    async with McpTools({"s": stdio("old")}) as tools:
+        await ask(tools, "echo", add="fresh")
+        listing = asyncio.create_task(tools.tools_for_llm())
+        await asyncio.sleep(0)
+        assert listing.cancel()
+        assert "mcp__s__fresh" in [spec.name for spec in await tools.tools_for_llm()]
+
+
 async def test_an_agent_file_selects_a_server_s_tools(tmp_path):
     folder = tmp_path / ".retinue" / "agents"
     folder.mkdir(parents=True)

@@ -21,6 +21,9 @@ hung = []
 
 
 async def list_tools(context, params):
+    if NAMES[-1] == "not yet":
+        NAMES[-1] = "at_last"
+        raise MCPError(types.INTERNAL_ERROR, "try again")
     start = int(params.cursor) if params and params.cursor else 0
     page = [types.Tool(name=name, input_schema={"type": "object"}) for name in NAMES[start : start + 3]]
     return types.ListToolsResult(tools=page, next_cursor=str(start + 3) if start + 3 < len(NAMES) else None)
