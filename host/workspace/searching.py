@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from threading import BoundedSemaphore, Event
@@ -49,6 +49,7 @@ class Search:
     def __init__(self, bounds: Bounds, conversation: object, offset: int, whole: bool) -> None:
         self._bounds, self._offset, self._whole = bounds, offset, whole
         self._most_rows = limits.WHOLE_ROWS if whole else limits.PAGE_ROWS
+        self._skipped: list[str] = []  # the names of what could not be searched
         turns = BoundedSemaphore(limits.SEARCHES_AT_ONCE)
         self._turns = _TURNS_OF_CONVERSATION.setdefault(conversation, turns)
 
@@ -71,7 +72,8 @@ class Search:
                 found = [str(start / wild)]
             else:
                 found = self._walk(start, glob, deadline, stop, reading=False)
-            return self._page(map(self._name, islice(found, self._offset, None)), wording.NO_FILES)
+            page = self._page(map(self._name, islice(found, self._offset, None)), wording.NO_FILES)
+        return self._with_skipped([page])
 
     def find_text(self, query: Query, path: str, glob: str, stop: Event) -> str:
         start = self._bounds.for_reading(path)
@@ -83,7 +85,7 @@ class Search:
                 require_regular(start.stat(), path)
                 files = [str(start)]
             found, finished = self._match(files, query, deadline, stop)
-        rows, skipped = [], []
+        rows = []
         for kind, index, number, text, column in found:
             if kind == "invalid":
                 raise ToolError(wording.BAD_REGEX.format(one_line(text, 300)))
@@ -91,12 +93,15 @@ class Search:
                 raise ToolError(wording.TOO_MUCH_FOR_CODE.format(limits.WHOLE_BYTES >> 20, "MiB"))
             name, mark = self._name(files[index]), ":" if kind == "match" else "-"
             if kind == "skipped":
-                skipped.append(name)
+                self._skipped.append(name)
             else:
                 text = wording.CUT_LINE.format(text, column) if column else text
                 rows.append(name if query.files_only else f"{name}{mark}{number}{mark}{text}")
         parts = [self._page(rows, wording.NO_MATCHES)] if rows or finished else []
-        if skipped:
+        return self._with_skipped(parts, finished)
+
+    def _with_skipped(self, parts: list[str], finished: bool = True) -> str:
+        if skipped := self._skipped:
             size, listed = limits.SEARCHED_FILE_BYTES >> 20, excerpt(", ".join(skipped), 300)
             parts.append(wording.NOT_SEARCHED.format(size, len(skipped), listed))
         if not finished:
@@ -153,8 +158,11 @@ class Search:
             elif glob.may_match_under(here) and not bounds.hides(Path(entry), reading=reading):
                 if os.path.lexists(os.path.join(entry.path, ".git")):  # it has ignore rules of its own
                     ignored |= _ignored(entry.path, stop)
-                with suppress(OSError):
+                try:
                     pending += _sorted_entries(entry.path)[::-1]
+                except OSError:
+                    if os.path.isdir(entry.path):  # or it has just been deleted
+                        self._skipped.append(f"{self._name(entry.path)}/")
 
     def _is_file(self, entry: os.DirEntry[str]) -> bool:
         if not entry.is_symlink():

@@ -129,6 +129,18 @@ async def test_what_grep_cannot_do_is_named(root, monkeypatch):
     assert "(1): src/a.py]" in await succeeds(Workspace(root), "grep", pattern="one")
 
 
+@pytest.mark.parametrize(("tool", "pattern"), [("grep", "needle"), ("glob", "**/*.py")])
+async def test_a_folder_that_cannot_be_read_is_named(root, monkeypatch, tool, pattern):
+    def scandir(folder, real=os.scandir):  # a mode would not keep root out
+        if str(folder).endswith("/src"):
+            raise PermissionError
+        return real(folder)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    found = await succeeds(Workspace(root), tool, pattern=pattern)
+    assert found.startswith("top.py") and found.endswith("(1): src/]")
+
+
 async def test_a_name_cannot_pose_as_two(tmp_path):
     put(tmp_path, {"a\nb": "x"})
     assert await succeeds(Workspace(tmp_path), "grep", pattern="x") == '"a\\nb":1:x'
