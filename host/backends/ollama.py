@@ -6,13 +6,12 @@ Ollama's Python client can say neither `truncate` nor a nested schema, so OpenAI
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import msgspec
 
-from retinue.backends.base import BackendError, Refused, tell, well_formed
-from retinue.backends.openai.backend import OpenAI
-from retinue.backends.remote import COMMON_EFFORT, Exchange
+from retinue.backends.base import BackendError, Refused, well_formed
+from retinue.backends.remote import COMMON_EFFORT, Exchange, Keywords, RemoteBackend
 from retinue.backends.reply.calls import Draft, as_json
 from retinue.backends.reply.failures import reported
 from retinue.backends.reply.reader import PART_SIZE, Reader
@@ -27,6 +26,10 @@ DEFAULT_WINDOW = 16_384
 _ANY_ID = re.compile(r"[!-~]{1,40}")
 _REQUEST_FIELDS = ("think", "format", "keep_alive")  # Every other option is a parameter of the model.
 _NUM_CTX = re.compile(r"(?m)^num_ctx\s+(\d+)")
+_NO_OWN_ROUTES = (
+    "does not serve Ollama's /api/show. On its OpenAI routes, Ollama silently drops messages that do not "
+    "fit. Let /api/show and /api/chat through, or use openai:NAME with a window that is large enough"
+)
 
 
 class _Model(NamedTuple):
@@ -34,25 +37,15 @@ class _Model(NamedTuple):
     sees: bool
 
 
-class _Server(msgspec.Struct):
-    """This is what has been learned of a server. Backends made by `with_model` share it."""
-
-    native: bool | None = None
-    models: dict[str, _Model] = msgspec.field(default_factory=dict)
-
-
-class Ollama(OpenAI):
-    """Speaks to Ollama. `options` are its own, such as `num_ctx`, `temperature` or `think`.
-
-    An address that serves only the OpenAI routes is spoken to through those.
-    """
+class Ollama(RemoteBackend):
+    """Speaks to Ollama. `options` are its own, such as `num_ctx`, `temperature` or `think`."""
 
     _service = OLLAMA
 
-    def __init__(self, model: str, **settings: Any) -> None:
-        super().__init__(model, **settings)
+    def __init__(self, model: str, **keywords: Unpack[Keywords]) -> None:
+        super().__init__(model, **keywords)
         self.local = True  # wherever it runs, Ollama by default serves one request at a time
-        self._server = _Server()
+        self._models: dict[str, _Model] = {}  # backends made by `with_model` share it
         self._root = self._settings.shown_url.removesuffix("/v1")
         self._chosen_window = _chosen_window(self._options.pop("num_ctx", None))
 
@@ -64,7 +57,7 @@ class Ollama(OpenAI):
     @property
     def context_window(self) -> int:
         """Gives the window in tokens. The first request may change it, to the model's own limit."""
-        known = self._server.models.get(self.model)
+        known = self._models.get(self.model)
         return known.window if known else self._chosen_window or DEFAULT_WINDOW
 
     def _choose(self, model: str, price: Sequence[float] | None) -> None:
@@ -77,45 +70,38 @@ class Ollama(OpenAI):
         return {"think": COMMON_EFFORT.get(level, level)} if "gpt-oss" in self.model else None
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
-        if self._server.native is not False and self.model not in self._server.models:
+        if self.model not in self._models:
             with self._finished_errors():
-                await self._describe()
+                self._models[self.model] = await self._describe()
         try:
-            reply = await super().complete(request, on_text)
+            return await super().complete(request, on_text)
         except BackendError as error:
-            if error.kind == "overflow" and self._server.native:
+            if error.kind == "overflow":
                 error.window = self.context_window
             if isinstance(error, Refused) and error.status == 500:
                 error.down = False  # It is how Ollama says that it cannot load a model, or read its call.
             raise
-        if self._server.native is None:
-            self._server.native = False
-            tell("warning", f"{self!r} has only the OpenAI routes, so it may drop messages that do not fit.")
-        return reply
 
-    async def _describe(self) -> None:
-        """Learns the model's window, and whether it sees, unless the server has no native routes."""
+    async def _describe(self) -> _Model:
         try:
             answer = await self._endpoint.fetch(f"{self._root}/api/show", encode({"model": self.model}))
         except Refused as refusal:
             if refusal.status == 404 and re.search(r"model .* not found", str(refusal.body)):
                 advice = f"has no model {self.model!r}: run `ollama pull {self.model}`"
                 raise BackendError(advice) from None
-            if self._server.native or not (refusal.status in range(400, 429) or refusal.status == 501):
-                raise
-            return
+            if refusal.status in (404, 405, 501):
+                raise BackendError(_NO_OWN_ROUTES) from None
+            raise
         shown = json_object(answer.decode(errors="replace")) or {}
-        if shown.keys() & {"model_info", "details", "template"}:
-            facts, own = shown.get("model_info") or {}, _NUM_CTX.search(shown.get("parameters") or "")
-            window = self._chosen_window or (int(own[1]) if own else DEFAULT_WINDOW)
-            trained = facts.get(f"{facts.get('general.architecture')}.context_length")
-            sees = "vision" in (shown.get("capabilities") or ["vision"])
-            self._server.models[self.model] = _Model(min(window, trained or window), sees)
-            self._server.native = True
+        if not shown.keys() & {"model_info", "details", "template"}:
+            raise BackendError(_NO_OWN_ROUTES)
+        facts, own = shown.get("model_info") or {}, _NUM_CTX.search(shown.get("parameters") or "")
+        window = self._chosen_window or (int(own[1]) if own else DEFAULT_WINDOW)
+        trained = facts.get(f"{facts.get('general.architecture')}.context_length")
+        return _Model(min(window, trained or window), "vision" in (shown.get("capabilities") or ["vision"]))
 
     def _exchange(self, request: Request) -> Exchange:
-        if (model := self._server.models.get(self.model)) is None:
-            return super()._exchange(request)
+        model = self._models[self.model]
         options = {key: value for key, value in self._options.items() if value is not None}
         if cap := options.pop("max_tokens", self._max_output_tokens):
             options.setdefault("num_predict", cap)

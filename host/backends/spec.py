@@ -19,7 +19,7 @@ def _local(model: str, *, base_url: str | None, api_key: Key | None, **settings:
     return Local(model, **settings)
 
 
-_BACKENDS: dict[str, Callable[..., OpenAI | Anthropic | Local | PydanticAI]] = {
+_BACKENDS: dict[str, Callable[..., OpenAI | Anthropic | Ollama | Local | PydanticAI]] = {
     "openai": OpenAI,
     "openai-responses": partial(OpenAI, api="responses"),
     "openai-chat": partial(OpenAI, api="chat"),
@@ -40,7 +40,7 @@ def from_spec(
     api_key: Key | None = None,
     options: Mapping[str, Any] | None = None,
     price: Sequence[float] | None = None,
-) -> OpenAI | Anthropic | Local | PydanticAI:
+) -> OpenAI | Anthropic | Ollama | Local | PydanticAI:
     """Make the backend of a spec such as `openai:NAME`, or raise `ConfigurationError`.
 
     `api_key` may be a function, sync or async, which is called for each request. `options` are further

@@ -30,10 +30,11 @@ async def test_the_window_is_set_and_nothing_may_be_dropped():
 
 
 @pytest.mark.guarantee("model.untruncated")
-async def test_an_address_with_only_the_openai_routes_works():
+async def test_an_address_with_only_the_openai_routes_is_sent_no_conversation():
     with ModelServer("Hi") as server:
-        backend = ollama(server)
-        assert [(await ask(backend)).text for _ in range(2)] == ["Hi", "Hi"]
+        error = await failure_of(ollama(server))
+    assert error.kind == "permanent" and "use openai:NAME" in str(error)
+    assert not any("messages" in request.body for request in server.requests)
 
 
 @pytest.mark.parametrize(

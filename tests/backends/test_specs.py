@@ -10,6 +10,7 @@ from retinue.backends.aliases import ANTHROPIC_ALIASES
 
 from support.asking import ask, both_wires
 from support.model_server import ModelServer
+from support.ollama_server import OllamaServer, done
 
 
 @pytest.mark.parametrize(
@@ -96,9 +97,9 @@ async def test_a_new_backend_can_be_sent_to_another_process(wire):
 async def test_ollama_is_not_sent_openais_key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     monkeypatch.setenv("OPENAI_ADMIN_KEY", "made-up")
-    with ModelServer() as server:
+    with OllamaServer([done()]) as server:
         await ask(from_spec("ollama:m", base_url=server.url))
-    assert "made-up" not in str(server.requests[0].headers)
+    assert "made-up" not in str(server.headers[0])
 
 
 def test_making_a_backend_imports_no_sdk():
