@@ -19,6 +19,7 @@ from retinue.runs.ending import review_answer
 from retinue.runs.hooks import Deny
 from retinue.runs.run import Run
 from retinue.system.handle import core_of
+from retinue.tools.results import for_json
 
 Send = Callable[["Reporter", str], Awaitable[str]]
 
@@ -142,18 +143,23 @@ def awaits_approval(tools: Iterable[str]) -> RuntimeError:
     return RuntimeError(f"the agent stopped for approval of {', '.join(tools)}, which did not run")
 
 
-def as_text(output: object) -> str:
-    """Makes text of an answer. A structured one becomes JSON."""
+def as_answer(output: object) -> str:
+    """Makes text of an answer. A structured one becomes JSON, or raises if it cannot."""
     if output is None or isinstance(output, str):
         return output or ""
+    return msgspec.json.encode(output, enc_hook=_in_json).decode()
+
+
+def _in_json(value: Any) -> object:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else for_json(value)
+
+
+def as_text(value: object) -> str:
+    """Makes text of what is only shown, and so need not be whole."""
     try:
-        return msgspec.json.encode(output, enc_hook=_plain).decode()
+        return as_answer(value)
     except (TypeError, ValueError, RecursionError):
-        return str(output)
-
-
-def _plain(value: Any) -> Any:
-    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+        return str(value)
 
 
 def priced(spent: Spent, model: str, provider: str, *, cached_for_an_hour: int | None = None) -> Spent:

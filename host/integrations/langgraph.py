@@ -6,7 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from retinue.integrations.extras import needs_extra
-from retinue.integrations.foreign import Reporter, as_text, priced, start_foreign
+from retinue.integrations.foreign import Reporter, as_answer, as_text, priced, start_foreign
 from retinue.protocol import Spent
 from retinue.protocol.text import describe
 from retinue.runs.budget import Budget
@@ -49,7 +49,7 @@ def start(
             if stops := state.get("__interrupt__"):
                 raise RuntimeError(f"the graph stopped at an interrupt: {as_text(stops[0].value)}")
             history[:] = state.get("messages") or ()
-        return as_text((to_answer or _last_word)(state))
+        return as_answer((to_answer or _last_word)(state))
 
     return start_foreign(send, prompt, budget)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from retinue.integrations.extras import needs_extra
-from retinue.integrations.foreign import Reporter, as_text, awaits_approval, priced, start_foreign
+from retinue.integrations.foreign import Reporter, as_answer, awaits_approval, priced, start_foreign
 from retinue.protocol import Spent
 from retinue.runs.budget import Budget
 from retinue.runs.run import Run
@@ -37,7 +37,7 @@ def start(agent: Agent[Any], prompt: str, *, budget: Budget | None = None, **opt
         if result.interruptions:
             raise awaits_approval(call.name or "a tool" for call in result.interruptions)
         history, agent = [] if keeps_history else result.to_input_list(), result.last_agent
-        return as_text(result.final_output)
+        return as_answer(result.final_output)
 
     return start_foreign(send, prompt, budget)
 

@@ -8,7 +8,7 @@ import msgspec
 import pydantic
 
 from retinue.integrations.extras import needs_extra
-from retinue.integrations.foreign import Reporter, as_text, awaits_approval, priced, start_foreign
+from retinue.integrations.foreign import Reporter, as_answer, awaits_approval, priced, start_foreign
 from retinue.integrations.foreign_calls import execute
 from retinue.protocol import Spent, ToolCall, ToolResult
 from retinue.protocol.spend import spent_beyond
@@ -46,7 +46,7 @@ def start(
         if isinstance(result.output, ai.DeferredToolRequests) and result.output.approvals:
             raise awaits_approval(call.tool_name for call in result.output.approvals)
         options["message_history"] = result.all_messages()
-        return as_text(result.output)
+        return as_answer(result.output)
 
     return start_foreign(send, prompt, budget)
 

@@ -47,9 +47,14 @@ def as_result(tool: str, value: object) -> tuple[str, list[Attachment]]:
 
 
 def _plain(value: Any) -> object:
-    """Pydantic models give their fields. Paths and other strangers to JSON give their text."""
-    if hasattr(value, "model_dump"):
-        return value.model_dump()
+    return value.model_dump() if hasattr(value, "model_dump") else for_json(value)
+
+
+def for_json(value: Any) -> object:
+    """Gives the text of a stranger to JSON, such as a path. An array or a table gives its data."""
+    for method in ("to_dict", "tolist", "to_list") if hasattr(value, "__array__") else ():
+        if hasattr(value, method):  # its text would round the numbers, and leave most of them out
+            return getattr(value, method)()
     if _ONLY_AN_ADDRESS.fullmatch(text := str(value)):
         raise TypeError(f"a {type(value).__name__} has no text of its own, so return a list or a dict")
     return text

@@ -351,6 +351,11 @@ async def test_a_graph_with_a_state_of_its_own_and_one_that_interrupts():
     assert stopped.outcome == "failed" and "Sure?" in stopped.detail
 
 
+async def test_an_answer_with_no_text_of_its_own_fails_the_run():
+    result = await langgraph.start(one_node(lambda state: {}), "go", to_answer=lambda _: iter([1])).result
+    assert result.outcome == "failed" and "no text of its own" in result.detail
+
+
 async def test_a_sync_node_starts_no_request_after_a_cancel():
     entered, cancelled, left = threading.Event(), threading.Event(), threading.Event()
     unsaid = iter(["never"])

@@ -117,6 +117,16 @@ async def test_a_value_with_no_text_of_its_own_is_not_passed_off_as_a_result(val
     assert "find ran, but its result cannot be written" in await fails(Tools(find), "find")
 
 
+@pytest.mark.parametrize("method", ["tolist", "to_list", "to_dict"])
+async def test_an_array_or_a_table_is_not_given_as_its_shortened_text(method):
+    members = {"__array__": None, "__str__": lambda _: "[0 ... 2]", method: lambda _: [0, 1, 2]}
+
+    def find():
+        return {"rows": type("Array", (), members)()}
+
+    assert await succeeds(Tools(find), "find") == '{"rows":[0,1,2]}'
+
+
 async def test_every_failure_is_an_error_result_in_call_order():
     def crash():
         raise KeyError("k")
