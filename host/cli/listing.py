@@ -11,7 +11,7 @@ from rich.text import Text
 
 from retinue.cli import streams
 from retinue.cli.places import Place, Places
-from retinue.cli.showing import local_time, print_out, why_it_waits
+from retinue.cli.showing import print_out, why_it_waits
 from retinue.cli.streams import UsageError, tell
 from retinue.display import text
 from retinue.display.recorded import worktree_notes
@@ -81,7 +81,7 @@ def _table(rows: list[_Row]) -> Table:
     table.add_column("prompt")
     for row in rows:
         state = row.state if row.outcome in (None, "completed") else f"{row.state} ({row.outcome})"
-        cells = (row.id, state, local_time(row.updated), text.tokens(row.spent), text.cost(row.spent))
+        cells = (row.id, state, text.date(row.updated), text.tokens(row.spent), text.cost(row.spent))
         # That a parent waits for its child says nothing of why the tree does.
         causes = Status("waiting", tuple(wait for wait in row.waits if wait.kind != "child"), row.reason)
         said = [text.line(row.prompt, 60), *itertools.islice(why_it_waits(causes), _WAITS_SHOWN)]

@@ -7,7 +7,6 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -63,13 +62,9 @@ def why_it_waits(status: Status) -> Iterator[str]:
     if status.reason:
         yield text.line(status.reason, 2000)
     for wait in status.waits:
-        until = f" until {local_time(wait.until)}" if wait.until else ""
+        until = f" until {text.date(wait.until)}" if wait.until else ""
         what = f"{wait.agent_id or ROOT} waits for {_WAITED_FOR[wait.kind]} ({text.line(wait.what, 80)})"
-        yield text.line(f"{what} since {local_time(wait.since)}{until}", 400)
-
-
-def local_time(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+        yield text.line(f"{what} since {text.date(wait.since)}{until}", 400)
 
 
 def _find(root: Node, agent_id: str) -> Node:

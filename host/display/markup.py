@@ -4,7 +4,7 @@ import base64
 import contextlib
 import hashlib
 import json
-from datetime import UTC, datetime
+from datetime import UTC
 
 import jinja2
 import msgspec
@@ -18,13 +18,6 @@ LONGEST_TEXT = 20_000
 def _shown(value: object) -> object:
     """Makes plain text inert. Markup that a template has made is not a plain `str`, and stays."""
     return text.inert(value) if type(value) is str else value
-
-
-def _date(at: float) -> str:
-    try:
-        return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
-    except (ValueError, OverflowError, OSError):
-        return ""
 
 
 def _cut(words: str) -> str:
@@ -62,7 +55,7 @@ templates = jinja2.Environment(
 )
 templates.globals.update(readable=calls.readable, call_summary=text.call_summary, script_hash=script_hash)
 templates.filters.update(
-    date=_date,
+    date=lambda at: text.date(at, UTC),
     cut=_cut,
     nested=_nested,
     editable=_editable,

@@ -1,6 +1,7 @@
 """Text from models, files and servers, made safe to show, and figures made short."""
 
 import re
+from datetime import datetime, tzinfo
 
 from retinue.protocol import Compacted, Spent
 from retinue.protocol.text import excerpt, json_object
@@ -43,6 +44,14 @@ def duration(seconds: float) -> str:
         return "{}d{:02}h".format(*divmod(int(seconds // 3600), 24))
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def date(at: float, zone: tzinfo | None = None) -> str:
+    """Gives the minute in local time, or in a zone that it then names."""
+    try:
+        return f"{datetime.fromtimestamp(at, zone):%Y-%m-%d %H:%M %Z}".rstrip()
+    except (ValueError, OverflowError, OSError):  # as for a timeout that stands for "never"
+        return "a distant date"
 
 
 def tokens(spent: Spent | None) -> str:

@@ -6,16 +6,20 @@ import json
 import os
 import shutil
 import signal
+import sys
+from datetime import timedelta
 from pathlib import Path
 
 import msgspec
 import pytest
 
-from retinue import Host, Session
+from retinue import Host, Later, Session, Tools
 from retinue.cli.places import Places
+from retinue.protocol import ToolCall
 from retinue.stores import FileStore
 from retinue.stores.base import Batch
 from retinue.stores.opening import open_store
+from retinue.testing import Scripted
 
 from support.command import call
 from support.first_stores import story
@@ -260,3 +264,24 @@ def test_pruning_spares_a_session_that_is_used_after_it_was_listed(retinue, serv
         _, out, err = retinue("sessions", "--store", "state", "--prune", 0)
 
     assert (out, list(listed(retinue, "--store", "state"))) == ("", ["old"]) and "just been used" in err
+
+
+@pytest.mark.parametrize("timeout", [timedelta.max, sys.maxsize])
+def test_a_timeout_that_stands_for_never_can_be_listed(retinue, timeout):
+    async def build():
+        return Later(timeout=timeout)
+
+    async def model(request):
+        return [ToolCall("1", "build", "{}")]
+
+    async def main(store):
+        async with Host(Scripted(model), store=store, tools=Tools(build), allow=["build"]) as host:
+            async with host.conversation(id="far", keep_running=True) as chat:
+                chat.send("Begin.")
+            while (stored := store.find("far")).held or stored.state != "waiting":
+                await asyncio.sleep(0.01)
+
+    with contextlib.closing(FileStore("state")) as store:
+        asyncio.run(main(store))
+    for command in (["sessions"], ["show", "far"]):
+        assert "until a distant date" in retinue(*command, "--store", "state")[1]
