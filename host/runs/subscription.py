@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from loguru import logger
 
 from retinue.protocol import AnyEvent, Missed, RunEnded
-from retinue.protocol.limits import check_at_least
+from retinue.protocol.limits import check_count
 from retinue.runs.stream import Listener, Stream
 from retinue.system.future import Future, Promise, call_on
 from retinue.system.world import world_of
@@ -27,7 +27,7 @@ class Feed:
     """A queue that the run's loop fills and one reader empties. When it is full, the oldest event goes."""
 
     def __init__(self, buffer: int, loop: asyncio.AbstractEventLoop, stream: Stream) -> None:
-        check_at_least(buffer, "buffer", 1)
+        check_count(buffer, "buffer")
         self.loop, self._stream = loop, stream
         self._events: deque[AnyEvent] = deque(maxlen=buffer)
         self._last_seq = 0

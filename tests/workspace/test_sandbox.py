@@ -102,6 +102,31 @@ async def test_what_is_denied_or_a_credential_is_hidden_once_it_exists(root, rul
     assert SECRET not in text and "\na\n" in f"{text}\n" and file.read_text() == SECRET
 
 
+@pytest.mark.parametrize(
+    ("variable", "place", "name"),
+    [
+        ("CLAUDE_CONFIG_DIR", "", ".credentials.json"),
+        ("XDG_CONFIG_HOME", "", "gh/hosts.yml"),
+        ("DOCKER_CONFIG", "", "config.json"),
+        ("PGPASSFILE", "passwords", "passwords"),
+    ],
+)
+async def test_a_credential_that_a_variable_has_moved_is_hidden(root, monkeypatch, variable, place, name):
+    folder = Path.home() / "elsewhere"
+    put(folder, {name: SECRET})
+    monkeypatch.setenv(variable, str(folder / place))
+    command = f"cat {shlex.quote(str(folder / name))}"
+    assert SECRET in await printed(Workspace(root, sandbox=False), command)
+    assert SECRET not in await printed(shell(root, "Read(./nothing)"), command)
+
+
+@pytest.mark.parametrize("place", ["/dev/null", "/tmp", "{root}", "{home}"])
+async def test_a_variable_cannot_hide_what_every_command_needs(root, monkeypatch, place):
+    monkeypatch.setenv("DOCKER_CONFIG", place.format(root=root, home=Path.home()))
+    command = "ls ~ > /dev/null && mktemp > /dev/null && cat a.txt"
+    assert await succeeds(shell(root, "Read(./nothing)"), "bash", command=command) == "a"
+
+
 @paths
 @pytest.mark.parametrize("name", ["src/.env", "node_modules/a/b/.env", "node_modules/a/b/new/.env"])
 async def test_a_folder_that_was_listed_before_is_listed_again_when_it_changes(root, monkeypatch, name):

@@ -14,22 +14,9 @@ from retinue.tools.sandbox import Sandbox, Shell
 from retinue.workspace.git import WORKTREES
 from retinue.workspace.paths import Bounds
 from retinue.workspace.repository import repository_of
+from retinue.workspace.sandbox.credentials import credentials
 from retinue.workspace.sandbox.survey import ANY_DEPTH, Kind, Scope, reach_of, survey_of
 
-_IN_HOME = """
-    .ssh .gnupg .aws .azure .kube .docker .oci .config/gcloud .config/gh .config/hub .config/glab-cli
-    .config/op .config/doctl .config/rclone .config/sops .config/anthropic .config/github-copilot
-    .config/git/credentials .git-credentials .netrc .npmrc .yarnrc.yml .pypirc .pgpass .my.cnf .s3cfg .boto
-    .vault-token .password-store .cargo/credentials .cargo/credentials.toml .gem/credentials
-    .m2/settings.xml .gradle/gradle.properties .terraform.d/credentials.tfrc.json .cache/huggingface/token
-    .cache/huggingface/stored_tokens .ollama/id_ed25519 .local/share/keyrings .mozilla .config/google-chrome
-    .config/chromium Library/Keychains Library/Cookies .bash_history .zsh_history .psql_history
-    .codex/auth.json .claude.json .claude/.credentials.json .claude/projects .claude/history.jsonl
-    .claude/settings.json .claude/settings.local.json .retinue/sessions .retinue/trusted
-    .retinue/settings.json .retinue/settings.local.json
-"""
-_OF_SYSTEM = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssl/private")
-_NAMING_CREDENTIALS = ("KUBECONFIG", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_SHARED_CREDENTIALS_FILE", "NETRC")
 _MOST_STEPS = 4096  # links may form a loop
 
 _expression_of = lru_cache(maxsize=256)(expression_of)
@@ -55,7 +42,7 @@ class Fence:
         for scope in self._scopes(bounds):
             for path, kind in survey_of(scope).run(stop).items():
                 self._note(path, kind)
-        for path in (*shell.hidden, *_credentials()):
+        for path in (*shell.hidden, *credentials(self.root)):
             if os.path.lexists(path) or self.is_writable(path):
                 self._note(path, "hidden")
         # By path, each place that the kernel passes on its way there.
@@ -169,13 +156,3 @@ def _way_to(path: str) -> list[str]:
                 here = "" if target.startswith("/") else here.rpartition("/")[0]
                 passed.append(here or "/")
     return passed
-
-
-def _credentials() -> list[str]:
-    home = os.path.expanduser("~")
-    named = (path for name in _NAMING_CREDENTIALS for path in os.environ.get(name, "").split(os.pathsep))
-    return [
-        *(os.path.join(home, name) for name in _IN_HOME.split()),
-        *_OF_SYSTEM,
-        *map(os.path.abspath, filter(os.path.isfile, named)),
-    ]
