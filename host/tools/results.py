@@ -12,6 +12,8 @@ from retinue.protocol.text import describe
 from retinue.tools import wording
 
 _ONLY_AN_ADDRESS = re.compile(r"<.* at 0x[0-9a-f]+>")  # as Python shows an iterator, or a plain object
+_GIVING_DATA = ("to_csv", "tolist", "to_list", "to_dict")  # pandas's `to_dict` drops rows that share a label
+_TIMES = ("M", "m")  # as NumPy calls those kinds
 
 
 class ToolError(Exception):
@@ -52,8 +54,10 @@ def _plain(value: Any) -> object:
 
 def for_json(value: Any) -> object:
     """Gives the text of a stranger to JSON, such as a path. An array or a table gives its data."""
-    for method in ("to_dict", "tolist", "to_list") if hasattr(value, "__array__") else ():
-        if hasattr(value, method):  # its text would round the numbers, and leave most of them out
+    if hasattr(value, "__array__"):  # its text would round the numbers, and leave most of them out
+        if getattr(getattr(value, "dtype", None), "kind", None) in _TIMES:
+            value = value.astype(str)  # or they would become bare counts of nanoseconds
+        if method := next((each for each in _GIVING_DATA if hasattr(value, each)), None):
             return getattr(value, method)()
     if _ONLY_AN_ADDRESS.fullmatch(text := str(value)):
         raise TypeError(f"a {type(value).__name__} has no text of its own, so return a list or a dict")

@@ -10,6 +10,7 @@ import weakref
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import jsonschema
@@ -117,14 +118,32 @@ async def test_a_value_with_no_text_of_its_own_is_not_passed_off_as_a_result(val
     assert "find ran, but its result cannot be written" in await fails(Tools(find), "find")
 
 
-@pytest.mark.parametrize("method", ["tolist", "to_list", "to_dict"])
-async def test_an_array_or_a_table_is_not_given_as_its_shortened_text(method):
-    members = {"__array__": None, "__str__": lambda _: "[0 ... 2]", method: lambda _: [0, 1, 2]}
+def array(**members):
+    """Stands for one of NumPy's, pandas's or Polars's, whose text is shortened."""
+    return type("Array", (), {"__array__": None, "__str__": lambda _: "[0 ... 2]", **members})()
 
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (array(tolist=lambda _: [0, 1, 2]), "[0,1,2]"),
+        (array(to_dict=lambda _: {"a": array(to_list=lambda _: [0, 1, 2])}), '{"a":[0,1,2]}'),
+        (array(to_csv=lambda _: "x,1\nx,2\n", to_dict=lambda _: {"x": 2}), '"x,1\\nx,2\\n"'),
+        (
+            array(
+                dtype=SimpleNamespace(kind="M"),
+                tolist=lambda _: [0],
+                astype=lambda *_: array(tolist=lambda _: ["1970-01-01"]),
+            ),
+            '["1970-01-01"]',
+        ),
+    ],
+)
+async def test_an_array_or_a_table_is_given_whole(value, text):
     def find():
-        return {"rows": type("Array", (), members)()}
+        return value
 
-    assert await succeeds(Tools(find), "find") == '{"rows":[0,1,2]}'
+    assert await succeeds(Tools(find), "find") == text
 
 
 async def test_every_failure_is_an_error_result_in_call_order():
