@@ -18,6 +18,7 @@ from retinue.runs.core import current_core
 from retinue.tools import Tools
 from retinue.tools.sandbox import Sandbox, Shell
 from retinue.workspace import reading, searching, shell, writing
+from retinue.workspace.credentials import hiding_credentials
 from retinue.workspace.paths import Bounds
 from retinue.workspace.private import with_companions
 from retinue.workspace.repository import run_by_git
@@ -55,6 +56,8 @@ class Workspace(Tools):
         if not isinstance(sandbox, Shell):
             sandbox = protecting(Shell.given(sandbox, pass_env), self.root)
         self.shell = sandbox
+        if not sandbox.waived:
+            hidden = hiding_credentials(hidden, str(self.root))
         tools = _Tools(
             Bounds(self.root, tuple(os.path.abspath(folder) for folder in folders), hidden), sandbox
         )

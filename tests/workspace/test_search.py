@@ -1,5 +1,6 @@
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -139,6 +140,16 @@ async def test_a_folder_that_cannot_be_read_is_named(root, monkeypatch, tool, pa
     monkeypatch.setattr(os, "scandir", scandir)
     found = await succeeds(Workspace(root), tool, pattern=pattern)
     assert found.startswith("top.py") and found.endswith("(1): src/]")
+
+
+async def test_the_file_tools_leave_out_the_credentials_in_a_home_folder():
+    put(Path.home(), {".ssh/id_ed25519": "key", ".netrc": "key", ".netrc.md": "key"})
+    home = Workspace(Path.home())
+    assert await succeeds(home, "grep", pattern="key") == ".netrc.md:1:key"
+    assert "kept from" in await fails(home, "read_file", path=".ssh/id_ed25519")
+    assert "kept from" in await fails(home, "write_file", path=".ssh/authorized_keys", content="key")
+    for chosen in (Workspace(Path.home() / ".ssh"), Workspace(Path.home(), sandbox=False)):
+        assert "id_ed25519:1:key" in await succeeds(chosen, "grep", pattern="key")
 
 
 async def test_a_name_cannot_pose_as_two(tmp_path):

@@ -11,10 +11,10 @@ from retinue.tools.protected import PROTECTED_NAME
 from retinue.tools.rules import IN_FORCE
 from retinue.tools.rules_paths import expression_of
 from retinue.tools.sandbox import Sandbox, Shell
+from retinue.workspace.credentials import credentials
 from retinue.workspace.git import WORKTREES
 from retinue.workspace.paths import Bounds
 from retinue.workspace.repository import repository_of
-from retinue.workspace.sandbox.credentials import credentials
 from retinue.workspace.sandbox.survey import ANY_DEPTH, Kind, Scope, reach_of, survey_of
 
 _MOST_STEPS = 4096  # links may form a loop

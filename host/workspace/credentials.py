@@ -1,7 +1,8 @@
-"""Where the usual programs keep their credentials, which no sandboxed command may read."""
+"""Where programs keep their credentials, which neither a sandboxed command nor a file tool reads."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from retinue.processes.terms import is_within
 
@@ -55,6 +56,15 @@ def credentials(root: str) -> Iterator[str]:
         is_needed = any(is_within(os.path.realpath(each), real) for each in (root, home, "/tmp"))
         if os.path.isfile(real) or (os.path.isdir(real) and not is_needed):
             yield path
+
+
+def hiding_credentials(hidden: Callable[[Path], bool] | None, root: str) -> Callable[[Path], bool] | None:
+    """Adds to `hidden` those that lie below the root, as they do where that is the home folder."""
+    places = (real for real in map(os.path.realpath, credentials(root)) if real != root)
+    below = tuple(f"{real}/".lower() for real in places if is_within(real, root))
+    if not below:
+        return hidden
+    return lambda path: f"{path}/".lower().startswith(below) or bool(hidden and hidden(path))
 
 
 def _moved() -> Iterator[str]:
