@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from retinue import Chat, Host
+from retinue.hosting.conversations import news
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.recording import KEYED
@@ -556,3 +557,28 @@ async def test_a_message_that_joins_a_resume_gets_its_own_answer_from_the_holder
         chat = second.conversation(id="c")
         chat.resume()
         assert (await chat.send("more").result).text == "Second."
+
+
+@pytest.mark.parametrize("is_erased", [False, True])
+@virtual_time
+async def test_a_late_finding_that_there_is_no_conversation_suspends_no_run(system, monkeypatch, is_erased):
+    async def slow(request):
+        await asyncio.sleep(100)
+        return "Done."
+
+    async def found_nothing_a_while_ago(*_):
+        monkeypatch.undo()
+        await asyncio.sleep(5)
+
+    async with Replicas(system, Model(slow), MemoryStore(), worker=True) as replicas:
+        await replicas.host()
+        chat = (await replicas.host(max_active=0)).conversation(id="c")
+        monkeypatch.setattr(news, "on_store_thread", found_nothing_a_while_ago)
+        looking = asyncio.ensure_future(news.stop_if_erased(core_of(chat)))
+        await asyncio.sleep(1)
+        run = chat.send("go")
+        await looking
+        if is_erased:
+            replicas.store.delete("c")
+        result = await run.result
+        assert (result.outcome, result.reason) == ("cancelled" if is_erased else "completed", None)

@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncGenerator, Callable
 from contextvars import Context
 
-from retinue.hosting.conversations.events import NEWS, Readers, as_signals
+from retinue.hosting.conversations.events import NEWS, Reader, Readers, as_signals
 from retinue.hosting.conversations.recording import Placed
 from retinue.hosting.conversations.signals import GONE, HELLO, READING, Signals
 from retinue.hosting.conversations.stored import StoredConversation
@@ -90,8 +90,8 @@ class Audience:
         if renew and self._readers and not self._is_held_here():
             self._say_it_is_read()
 
-    def erased(self) -> None:
-        self._readers.erased()
+    def readers_here(self) -> list[Reader]:
+        return self._readers.listed()
 
     def close(self) -> None:
         self._readers.close()

@@ -33,12 +33,17 @@ _decode_news = msgspec.json.Decoder(tuple[int, list[tuple[int, AnyEvent]]]).deco
 
 
 @dataclass(eq=False, slots=True)
-class _Reader:
+class Reader:
     events: deque[Placed] = field(default_factory=deque)
     news: Promise[None] = field(default_factory=lambda: Promise(None))
     stored: float = math.inf  # it reads from the store until it has come this far
     is_erased: bool = False
     run_id: str | None = None  # of the event at its cursor, once it has read that
+
+    def erased(self) -> None:
+        """Ends it if it has read anything, since its cursor no longer means anything."""
+        self.is_erased = True
+        self.news.resolve(None)
 
 
 class Readers:
@@ -51,7 +56,7 @@ class Readers:
         self, store: Logs, id: str, check: Callable[[], bool], on_join: Callable[[], object]
     ) -> None:
         self._store, self._id, self._check, self._on_join = store, id, check, on_join
-        self._readers: dict[_Reader, None] = {}
+        self._readers: dict[Reader, None] = {}
         self._closed = self._is_owned = False
 
     def __bool__(self) -> bool:
@@ -74,11 +79,8 @@ class Readers:
         except msgspec.DecodeError:  # another release may word it differently, and the store has what counts
             self.tell((), math.inf)
 
-    def erased(self) -> None:
-        """Ends the readers that have read anything, since their cursors no longer mean anything."""
-        for reader in list(self._readers):
-            reader.is_erased = True
-            reader.news.resolve(None)
+    def listed(self) -> list[Reader]:
+        return list(self._readers)
 
     def close(self) -> None:
         self._closed = True
@@ -86,7 +88,7 @@ class Readers:
 
     async def read(self, after: int) -> AsyncGenerator[AnyEvent, None]:
         """Gives the events after a cursor, on any event loop, until the conversation is closed here."""
-        self._readers[reader := _Reader()] = None
+        self._readers[reader := Reader()] = None
         self._on_join()
         try:
             while True:
@@ -117,7 +119,7 @@ class Readers:
         finally:
             del self._readers[reader]
 
-    async def _fetch(self, reader: _Reader, after: int) -> list[AnyEvent | None]:
+    async def _fetch(self, reader: Reader, after: int) -> list[AnyEvent | None]:
         reader.stored = 0
         page = await on_store_thread(self._page, after, reader.run_id)
         if len(page) == _PAGE:
@@ -166,7 +168,7 @@ def _event(id: str, line: bytes, number: int) -> AnyEvent | None:
     return event
 
 
-def _tokens_at(reader: _Reader, place: int) -> Iterator[AnyEvent]:
+def _tokens_at(reader: Reader, place: int) -> Iterator[AnyEvent]:
     """Gives the queued tokens at that place. The other events up to it are about to come from the store."""
     while reader.events and reader.events[0][0] <= place:
         before, event = reader.events.popleft()

@@ -30,14 +30,19 @@ def _let_go_if_idle(conversation: Conversation) -> None:
 
 
 async def stop_if_erased(conversation: Conversation) -> None:
-    """Asks the store first, since a signal of the erasure may be late, and the id in use again."""
+    """Asks the store first, since a signal of the erasure may be late, and the id in use again.
+
+    Whoever begins to read while it asks may be reading a new conversation, and is left to the next poll.
+    """
     held = conversation.held if conversation.is_here else None
     followers = [each for each in conversation.followers if each.is_stored]
+    readers = conversation.audience.readers_here()
     assert conversation.store is not None
     if await on_store_thread(conversation.store.find, conversation.id):
         return
     conversation.waking.forget()
-    conversation.audience.erased()
+    for reader in readers:
+        reader.erased()
     for follower in followers:
         follower.erased()
     if held:
