@@ -19,6 +19,7 @@ from retinue.testing.scenarios.application import Application
 from retinue.testing.scenarios.jobs import Job
 from retinue.testing.simulator.fleet import Fleet
 from retinue.testing.simulator.loop import any_moment, report
+from retinue.transcript.transcript import snapshot
 
 _PATIENCE = 800.0  # seconds, which is less than any timeout of the host's
 _SETTLED = re.compile(r"#(\w+) by (\w+)")
@@ -227,6 +228,11 @@ class Customer:
     def _usage(self) -> int:
         return self._store.usage(owner=self._owner).output_tokens or 0
 
+    def _left_for_next_run(self) -> int:
+        """A stopped agent's descendant may get a reply after the last result, and the next one has that."""
+        run = snapshot(self._store, self._id).history.run if "stop" in self.tried else None
+        return (run.unreported.output_tokens or 0) if run and run.unreported else 0
+
     def _check_at_end(self) -> None:
         id, application, reads = self._id, self._application, self._reads()
         for text, (least, most) in self._due.items():
@@ -244,5 +250,6 @@ class Customer:
             report(
                 "fleet.usage", f"{id} has a usage of {usage} for {kept} replies, of {least} to {most} given"
             )
-        if (billed := application.billed(id)) != kept and "cancel" not in self.tried:
+        billed = application.billed(id) + self._left_for_next_run()
+        if billed != kept and "cancel" not in self.tried:
             report("durable.spend", f"the results of {id} add up to {billed} tokens for {kept} spent")
