@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from retinue import Catalog, Child, CompletionBus, Host, Run, Tools
+from retinue import Catalog, Child, CompletionBus, Host, Run, Tools, current_run
 from retinue.agent_loop.parking import take_arrivals
 from retinue.protocol import ToolResult
 from retinue.protocol import messages as m
@@ -552,3 +552,32 @@ def test_a_fault_in_a_queue_of_prompts_strands_no_later_prompt_and_lets_no_two_b
         await asyncio.gather(*map(ask, range(4)))
 
     sabotaged(scenario, lambda: Aimed("broker", m.QueuePrompt, harm))
+
+
+def test_an_asker_is_let_go_though_the_bus_loses_the_news_that_its_question_was_cancelled():
+    async def scenario(system):
+        stage, asked = Stage(system), []
+
+        async def child():
+            asked.append(current_run().ask_parent("Which way?"))
+            await asyncio.Event().wait()
+
+        async def script(run, messages):
+            return [stage.task("job")] if len(messages) == 1 else await thinking(messages)
+
+        async def thinking(messages):
+            if "Which way?" in messages[-1].content:
+                await asyncio.Event().wait()
+            return "Waiting."
+
+        subagents = stage.subagents(lambda spec: Child(Run.start(child, system=system)), background=True)
+        run = stage.loop(script, provider=subagents, bus=CompletionBus(system)).run("go")
+        await asyncio.sleep(1)
+        run.cancel()
+        await stage.finish()
+        assert [each.get().action for each in asked] == ["cancel"]
+
+    def resolves(relay):
+        return isinstance(relay.message, m.Resolved)
+
+    sabotaged(scenario, lambda: Aimed("bus", m.Relay, "raises as it sends", when=resolves), range(150))
