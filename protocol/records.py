@@ -543,7 +543,10 @@ class AgentEnrolled(Payload, frozen=True, kw_only=True):
 
 
 class SubagentQuestion(Payload, frozen=True, kw_only=True):
-    """A child has asked. `asked_in` is the key of its own call, by which it finds the question again."""
+    """A child has asked. `asked_in` is the key of its own call, by which it finds the question again.
+
+    `message` is an excerpt. `whole` is given if a resumed parent could need more.
+    """
 
     TYPE = "subagent-question"
     agent_id: str
@@ -552,12 +555,14 @@ class SubagentQuestion(Payload, frozen=True, kw_only=True):
     message: str
     schema: dict[str, Any] | None
     asked_in: str | None = None
+    whole: str | None = None
 
 
 class SubagentAnswered(Payload, frozen=True, kw_only=True):
     """A child's question has had its reply.
 
-    `content` is an excerpt of the answer's JSON. `whole` is given if a resumed child could need more.
+    `content` is an excerpt of the answer's JSON, and `reason` of a refusal. `whole` is given if a resumed
+    child could need more of either.
     """
 
     TYPE = "subagent-answered"

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -66,12 +66,13 @@ class Questions:
         if not (asked and key and own and any(key == call.key for call in own.history.open_calls())):
             return
         promise = self._from_before[key] = Promise[QuestionOutcome](self._port.loop)
-        if answer := asked.answer:
-            action: Literal["accept", "decline"] = "decline" if answer.action == "decline" else "accept"
-            promise.resolve(QuestionOutcome(action, _decoded(answer.whole or answer.content), answer.reason))
+        if (answer := asked.answer) and answer.action == "decline":
+            promise.resolve(QuestionOutcome("decline", reason=answer.whole or answer.reason))
+        elif answer:
+            promise.resolve(QuestionOutcome("accept", _decoded(answer.whole or answer.content)))
         else:
-            schema = _checked(asked.question.message, asked.question.schema)
-            self._post(child, asked.question.message, schema, promise, key, asked.shown)
+            message = asked.question.whole or asked.question.message
+            self._post(child, message, _checked(message, asked.question.schema), promise, key, asked.shown)
 
     def _post(
         self,
@@ -133,6 +134,7 @@ class Questions:
                 message=excerpt(question.message, EXCERPT_LIMIT),
                 schema=_decoded(question.schema),
                 asked_in=asked_in,
+                whole=_whole(question.message, asked_in),
             )
             self._run.record(record)
 
@@ -158,7 +160,7 @@ class Questions:
                 action=end.action,
                 content=end.content and excerpt(end.content, EXCERPT_LIMIT),
                 reason=end.reason and excerpt(end.reason, EXCERPT_LIMIT),
-                whole=end.content if asked.asked_in and len(end.content or "") > EXCERPT_LIMIT else None,
+                whole=_whole(end.content or end.reason, asked.asked_in),
             )
             self._run.record(record)
         if asked.child.ending is None:
@@ -172,6 +174,11 @@ class Questions:
 
 def cancelled(reason: str) -> QuestionOutcome:
     return QuestionOutcome("cancel", reason=reason)
+
+
+def _whole(text: str | None, asked_in: str | None) -> str | None:
+    """Gives a text that its excerpt does not hold, if the call that asked can go on after a restart."""
+    return text if asked_in and len(text or "") > EXCERPT_LIMIT else None
 
 
 def _decoded(text: str | None) -> Any:

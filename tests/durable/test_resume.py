@@ -181,3 +181,23 @@ async def test_a_large_transcript_is_read_off_the_event_loop(tmp_path, monkeypat
     async with Host(Model(), workspace=False) as host:
         assert (await host.run("go", session=path).result).text == "done"
     assert readers and threading.current_thread() not in readers
+
+
+@pytest.mark.parametrize("last_line", [b"subagent-question", b"subagent-answered"])
+@virtual_time
+async def test_a_crash_shortens_neither_a_long_question_nor_a_long_refusal(system, last_line):
+    question, refusal = "Which? " * 500 + "Say.", "None. " * 500 + "Stop."
+    decline = answer("worker-1", decline=True, reason=refusal)
+
+    def parent(request):
+        heard = [message for message in request.messages if message.role == "tool"]
+        return [task("job", "worker"), decline, wait("worker-1"), "done"][len(heard)]
+
+    cast = Cast(*[parent] * 8, job=[call("ask_parent", question=question), relay, relay])
+    async with Lives(system, cast, dialect="task") as first:
+        await first.chat.run("go").result
+    second = Lives(system, cast, dialect="task")
+    second.store = first.store.after_a_crash(last_line)
+    async with second:
+        assert (await second.chat.resume().result).text == "done"
+        assert question in second.heard() and refusal in second.chat.messages[-2].content
