@@ -43,10 +43,10 @@ def agent_memory(agent: Agent, root: Path, *, trusted: bool) -> AgentMemory | No
         refuse_links()
         index.parent.mkdir(parents=True, exist_ok=True)
         note = f"{text.strip()}\n".encode()
-        with index.open("ab") as file:  # also for `replace`, so that a read-only file is refused
-            if replace:
-                replace_whole(str(real_path(index)), note, sync=True, private=False)
-            else:
+        if replace:
+            replace_whole(str(real_path(index)), note, sync=True, private=False)
+        else:
+            with index.open("ab") as file:
                 file.write(b"\n" + note if file.tell() else note)
         return "Saved."
 

@@ -62,6 +62,8 @@ def create_private(path: str, flags: int = 0) -> int:
 def replace_whole(path: str, data: bytes, *, sync: bool, private: bool = True) -> None:
     """Writes all of a file or none of it. One that is not `private` keeps its owner and its mode."""
     old = None if private or not os.path.exists(path) else os.stat(path)
+    if old and not os.access(path, os.W_OK):  # a rename would get around the file's mode
+        raise PermissionError(errno.EACCES, "The file is read-only", path)
     draft = f"{os.path.dirname(path)}/.retinue-{secrets.token_hex(8)}.tmp"
     try:
         with open(create_private(draft, os.O_EXCL) if private or old else draft, "xb", buffering=0) as file:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from retinue.processes.terms import is_within
+from retinue.workspace.private import lying_in
 
 _IN_HOME = """
     .ssh .gnupg .aws .azure .kube .docker .oci .config/gcloud .config/gh .config/hub .config/glab-cli
@@ -50,21 +51,23 @@ def credentials(root: str) -> Iterator[str]:
     home = os.path.expanduser("~")
     yield from _OF_SYSTEM
     yield from (os.path.join(home, name) for name in _IN_HOME.split())
+    # A variable may name `/dev/null` to say "none", or a folder that a command cannot do without.
+    needed = [os.path.realpath(each) for each in (root, home, "/tmp")]
     for path in map(os.path.abspath, _moved()):
         real = os.path.realpath(path)
-        # A variable may name `/dev/null` to say "none", or a folder that a command cannot do without.
-        is_needed = any(is_within(os.path.realpath(each), real) for each in (root, home, "/tmp"))
-        if os.path.isfile(real) or (os.path.isdir(real) and not is_needed):
+        if os.path.isfile(real) or (
+            os.path.isdir(real) and not any(is_within(each, real) for each in needed)
+        ):
             yield path
 
 
 def hiding_credentials(hidden: Callable[[Path], bool] | None, root: str) -> Callable[[Path], bool] | None:
     """Adds to `hidden` those that lie below the root, as they do where that is the home folder."""
     places = (real for real in map(os.path.realpath, credentials(root)) if real != root)
-    below = tuple(f"{real}/".lower() for real in places if is_within(real, root))
-    if not below:
+    if not (below := [real for real in places if is_within(real, root)]):
         return hidden
-    return lambda path: f"{path}/".lower().startswith(below) or bool(hidden and hidden(path))
+    is_credential = lying_in(below)
+    return lambda path: is_credential(path) or bool(hidden and hidden(path))
 
 
 def _moved() -> Iterator[str]:

@@ -18,14 +18,19 @@ def with_companions(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
     ]
 
 
+def lying_in(places: Iterable[str]) -> Callable[[Path], bool]:
+    """Makes a test for being at or below any of them, in any letter case, which some file systems ignore."""
+    prefixes = tuple(f"{place}/".lower() for place in places)
+    return lambda path: f"{path}/".lower().startswith(prefixes)
+
+
 def private_paths(*paths: str | os.PathLike[str]) -> Callable[[Path], bool]:
     """Makes the test for `Workspace(hidden=...)`. `paths` are hidden too, and need not exist yet."""
-    given = tuple(f"{path}/".lower() for path in with_companions(paths))
+    is_given = lying_in(with_companions(paths))
 
     def is_private(path: Path) -> bool:
         name = os.fspath(path)
-        folded = f"{name}/".lower()  # some file systems ignore letter case
-        if folded.startswith(given) or _BY_NAME.search(folded):
+        if is_given(path) or _BY_NAME.search(f"{name}/".lower()):
             return True
         owners = (name[: suffix.start()] for suffix in _BESIDE_TRANSCRIPT.finditer(name))
         return _is_transcript(name) or any(map(_is_transcript, owners))

@@ -31,7 +31,6 @@ BINARY = "{} is binary, not UTF-8 text."
 INSIDE_GIT = "{} is part of .git, which cannot be written with this tool."
 NOT_SEEN = "{} exists and you have not read it, so it was not replaced. Use read_file first."
 CHANGED_SINCE = "{} has changed since you read it, so it was not replaced. Read it again first."
-READ_ONLY = "{} is read-only, so it was not changed."
 TOO_LARGE_TO_EDIT = "{} is over {} MiB, too large to edit."
 EMPTY_OLD_STRING = "old_string is empty. Give the text to replace, or use write_file for a new file."
 SAME_STRINGS = "old_string and new_string are the same, so there is nothing to change."
@@ -44,6 +43,7 @@ AMBIGUOUS_TEXT = (
     "Include more of the text around it, or set replace_all."
 )
 WROTE = "Wrote {} bytes to {}."
+WROTE_AS_BEFORE = f"{WROTE} It keeps its line endings, and its byte order mark if it had one."
 EDITED = "Replaced {} occurrence{} in {}."
 
 # Reading

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from bisect import bisect_left
+from codecs import BOM_UTF8
 from collections.abc import MutableMapping
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.paths import Bounds, explained, open_text_file, require_regular
 
+_SAMPLED_BYTES = 2**16
 # For the whole process, since each agent may have a Workspace of its own on the same folder.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
 
@@ -37,15 +39,33 @@ def _digest(data: bytes) -> str:
 def write(bounds: Bounds, path: str, content: str, seen: MutableMapping[str, str]) -> str:
     """Writes a file. `seen` has the digests of the files as this agent knows them, and is updated."""
     real = bounds.for_writing(path)
-    data = content.encode()
     with explained(path), _lock_for(real):
-        name = bounds.shown(str(real))
+        name, data = bounds.shown(str(real)), _in_the_manner_of(real, given := content.encode())
         if digest_of(real) not in (None, seen.get(name), _digest(data)):
             raise wording.refusal(wording.CHANGED_SINCE if name in seen else wording.NOT_SEEN, path)
         real.parent.mkdir(parents=True, exist_ok=True)
         _replace(real, path, data)
         seen[name] = digest_of(real) or ""
-    return wording.WROTE.format(len(data), wording.named(path))
+    return (wording.WROTE if data == given else wording.WROTE_AS_BEFORE).format(
+        len(data), wording.named(path)
+    )
+
+
+def _in_the_manner_of(real: Path, data: bytes) -> bytes:
+    """Keeps a text file's CRLF and byte order mark, since `read_file` shows neither."""
+    if not (data and real.is_file()):
+        return data
+    with real.open("rb") as file:
+        old = file.read(_SAMPLED_BYTES)
+    if b"\0" in old:
+        return data
+    if b"\r" not in data and _is_mostly_crlf(old):
+        data = data.replace(b"\n", b"\r\n")
+    return BOM_UTF8 + data.removeprefix(BOM_UTF8) if old.startswith(BOM_UTF8) else data
+
+
+def _is_mostly_crlf(data: bytes) -> bool:
+    return 2 * data.count(b"\r\n") >= data.count(b"\n") > 0
 
 
 def edit(
@@ -80,8 +100,7 @@ def _substitute(data: bytes, plain: bytes, before: bytes, after: bytes) -> bytes
     if len(data) == len(plain):
         return data.replace(before, after)
     dropped = [match.start() - index for index, match in enumerate(re.finditer(b"\r\n", data))]
-    mostly_crlf = 2 * len(dropped) >= plain.count(b"\n")
-    after_crlf = after.replace(b"\n", b"\r\n")
+    mostly_crlf, after_crlf = _is_mostly_crlf(data), after.replace(b"\n", b"\r\n")
     result = bytearray()
     copied = searched = 0
     while (found := plain.find(before, searched)) >= 0:
@@ -96,6 +115,4 @@ def _substitute(data: bytes, plain: bytes, before: bytes, after: bytes) -> bytes
 def _replace(real: Path, path: str, data: bytes) -> None:
     if os.path.lexists(real):
         require_regular(real.stat(), path)
-        if not os.access(real, os.W_OK):  # a rename would get around the file's mode
-            raise wording.refusal(wording.READ_ONLY, path)
     replace_whole(str(real), data, sync=True, private=False)

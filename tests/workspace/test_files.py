@@ -107,6 +107,33 @@ async def test_a_write_makes_folders_keeps_the_mode_and_follows_a_link(root):
     assert (root / "link").is_symlink() and (root / "x/y/z.txt").read_bytes() == b"a\r\n"
 
 
+@pytest.mark.parametrize(
+    ("old", "content", "new"),
+    [
+        (b"\xef\xbb\xbfa\r\nb\r\n", "x\ny\n", b"\xef\xbb\xbfx\r\ny\r\n"),
+        (b"\xef\xbb\xbfa\r\n", "\ufeffx\r\ny\n", b"\xef\xbb\xbfx\r\ny\n"),
+        (b"\xef\xbb\xbfa\r\n", "", b""),
+        (b"a\nb\r\nc\n", "x\n", b"x\n"),
+        (b"a", "x\n", b"x\n"),
+        (b"\r\n\0", "x\n", b"x\n"),
+    ],
+)
+async def test_a_write_keeps_what_a_read_does_not_show(root, old, content, new):
+    (root / "a.txt").write_bytes(old)
+    await (fails if b"\0" in old else succeeds)(workspace := Workspace(root), "read_file", path="a.txt")
+    for writer in (workspace, Workspace(root)):  # the second is a repeat, as after a restart
+        said = await succeeds(writer, "write_file", path="a.txt", content=content)
+        assert ((root / "a.txt").read_bytes(), "keeps" in said) == (new, new != content.encode())
+
+
+async def test_a_file_that_may_not_be_written_is_not_replaced(root, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # as root, no mode would bind
+    assert "read-only" in await fails(
+        Workspace(root), "edit_file", path="a.txt", old_string="one", new_string=""
+    )
+    assert (root / "a.txt").read_text() == "one\ntwo\nthree\n"
+
+
 async def test_a_failed_write_leaves_the_old_file_and_nothing_else(root, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
