@@ -19,7 +19,6 @@ from retinue.testing.scenarios.application import Application
 from retinue.testing.scenarios.jobs import Job
 from retinue.testing.simulator.fleet import Fleet
 from retinue.testing.simulator.loop import any_moment, report
-from retinue.transcript.transcript import snapshot
 
 _PATIENCE = 800.0  # seconds, which is less than any timeout of the host's
 _SETTLED = re.compile(r"#(\w+) by (\w+)")
@@ -46,7 +45,15 @@ class Customer:
         self._winners: dict[str, str] = {}  # whose reply to a prompt or call counted
 
     async def play(self) -> None:
-        self._start(self._ask())
+        await self._see_through(self._ask())
+        if self.tried == {"stop"} and self._application.billed(self._id) < self._usage():
+            # A stopped agent's descendant may get a reply after the last result. The next result must have it.
+            await self._see_through(self._send("note at the end"))
+        if "erase" not in self.tried:
+            self._check_at_end()
+
+    async def _see_through(self, work: Coroutine[Any, Any, Any]) -> None:
+        self._start(work)
         while (waiting := [task for task in self._tasks if not task.done()]) or self._has_work():
             stored = self._store.find(self._id)
             if self._world.time > _PATIENCE:
@@ -57,8 +64,6 @@ class Customer:
             await asyncio.sleep(2 + self._world.time / 10)
         for task in self._tasks:
             task.result()
-        if "erase" not in self.tried:
-            self._check_at_end()
 
     def see_request(self, run: Run) -> None:
         if run.agent_id:
@@ -81,7 +86,7 @@ class Customer:
         for who in ("one", "another")[: self._choose.choice((1, 2))]:
             self._start(reply(who))
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start(self, work: Coroutine[Any, Any, Any]) -> None:
         self._tasks.append(self._fleet.loop.create_task(work, context=Context()))
 
     def _has_work(self) -> bool:
@@ -228,11 +233,6 @@ class Customer:
     def _usage(self) -> int:
         return self._store.usage(owner=self._owner).output_tokens or 0
 
-    def _left_for_next_run(self) -> int:
-        """A stopped agent's descendant may get a reply after the last result, and the next one has that."""
-        run = snapshot(self._store, self._id).history.run if "stop" in self.tried else None
-        return (run.unreported.output_tokens or 0) if run and run.unreported else 0
-
     def _check_at_end(self) -> None:
         id, application, reads = self._id, self._application, self._reads()
         for text, (least, most) in self._due.items():
@@ -250,6 +250,6 @@ class Customer:
             report(
                 "fleet.usage", f"{id} has a usage of {usage} for {kept} replies, of {least} to {most} given"
             )
-        billed = application.billed(id) + self._left_for_next_run()
+        billed = application.billed(id)
         if billed != kept and "cancel" not in self.tried:
             report("durable.spend", f"the results of {id} add up to {billed} tokens for {kept} spent")
