@@ -11,7 +11,7 @@ from msgspec import Meta
 from retinue.catalog.agent import Agent, needs_trust
 from retinue.catalog.files import CatalogError, printable_path, read_named, real_path
 from retinue.catalog.places import claude_folder, project_folders
-from retinue.stores.disk import replace_whole
+from retinue.stores.disk import replace_whole, turn_at
 
 MAX_LINES, MAX_CHARACTERS = 200, 25_000
 REMEMBER = "remember"
@@ -42,16 +42,24 @@ def agent_memory(agent: Agent, root: Path, *, trusted: bool) -> AgentMemory | No
         """Add a short note to your memory, for later jobs. With `replace`, the text becomes all of it."""
         refuse_links()
         index.parent.mkdir(parents=True, exist_ok=True)
-        note = f"{text.strip()}\n".encode()
-        if replace:
-            replace_whole(str(real_path(index)), note, sync=True, private=False)
-        else:
-            with index.open("ab") as file:
-                file.write(b"\n" + note if file.tell() else note)
-        return "Saved."
+        note, unseen = text.strip(), []
+        with turn_at(str(index.parent)):  # agents of one type work side by side, and share the file
+            if replace:
+                known = {line.strip() for each in (*seen, note) for line in each.splitlines()} | {""}
+                unseen = [line for line in read().splitlines() if line.strip() not in known]
+                data = "\n".join([note, *unseen, ""]).encode()
+                replace_whole(str(real_path(index)), data, sync=True, private=False)
+            else:
+                with index.open("ab") as file:
+                    file.write((f"\n{note}\n" if file.tell() else f"{note}\n").encode())
+        seen.append(note)
+        return "Saved, with the notes that others have added meanwhile." if unseen else "Saved."
+
+    def read() -> str:
+        return read_named(index).strip() if os.path.lexists(index) else ""
 
     refuse_links()
-    whole = read_named(index).strip() if os.path.lexists(index) else ""
+    seen = [whole := read()]
     shown = "\n".join(whole.split("\n")[:MAX_LINES])[:MAX_CHARACTERS]
     text = (
         f"You have a memory that outlasts this job: {printable_path(index)}, which the remember tool writes. "

@@ -31,6 +31,10 @@ BINARY = "{} is binary, not UTF-8 text."
 INSIDE_GIT = "{} is part of .git, which cannot be written with this tool."
 NOT_SEEN = "{} exists and you have not read it, so it was not replaced. Use read_file first."
 CHANGED_SINCE = "{} has changed since you read it, so it was not replaced. Read it again first."
+NOT_UTF8 = (
+    "{} has bytes that are not UTF-8, which you saw as \ufffd. This would lose them, so it was not replaced. "
+    "Use edit_file on the text between them."
+)
 TOO_LARGE_TO_EDIT = "{} is over {} MiB, too large to edit."
 EMPTY_OLD_STRING = "old_string is empty. Give the text to replace, or use write_file for a new file."
 SAME_STRINGS = "old_string and new_string are the same, so there is nothing to change."

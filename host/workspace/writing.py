@@ -14,7 +14,7 @@ from retinue.tools import ToolError
 from retinue.workspace import limits, wording
 from retinue.workspace.paths import Bounds, explained, open_text_file, require_regular
 
-_SAMPLED_BYTES = 2**16
+_UNREADABLE = "\ufffd".encode()
 # For the whole process, since each agent may have a Workspace of its own on the same folder.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
 
@@ -40,7 +40,7 @@ def write(bounds: Bounds, path: str, content: str, seen: MutableMapping[str, str
     """Writes a file. `seen` has the digests of the files as this agent knows them, and is updated."""
     real = bounds.for_writing(path)
     with explained(path), _lock_for(real):
-        name, data = bounds.shown(str(real)), _in_the_manner_of(real, given := content.encode())
+        name, data = bounds.shown(str(real)), _in_the_manner_of(real, path, given := content.encode())
         if digest_of(real) not in (None, seen.get(name), _digest(data)):
             raise wording.refusal(wording.CHANGED_SINCE if name in seen else wording.NOT_SEEN, path)
         real.parent.mkdir(parents=True, exist_ok=True)
@@ -51,14 +51,19 @@ def write(bounds: Bounds, path: str, content: str, seen: MutableMapping[str, str
     )
 
 
-def _in_the_manner_of(real: Path, data: bytes) -> bytes:
-    """Keeps a text file's CRLF and byte order mark, since `read_file` shows neither."""
+def _in_the_manner_of(real: Path, path: str, data: bytes) -> bytes:
+    """Keeps a text file's CRLF and byte order mark, since `read_file` shows neither.
+
+    It shows a byte that is not UTF-8 as U+FFFD, so writing that back would lose the byte.
+    """
     if not (data and real.is_file()):
         return data
     with real.open("rb") as file:
-        old = file.read(_SAMPLED_BYTES)
+        old = file.read(limits.EDITED_FILE_BYTES)
     if b"\0" in old:
         return data
+    if _UNREADABLE in data and old.decode(errors="replace").encode() != old:
+        raise wording.refusal(wording.NOT_UTF8, path)
     if b"\r" not in data and _is_mostly_crlf(old):
         data = data.replace(b"\n", b"\r\n")
     return BOM_UTF8 + data.removeprefix(BOM_UTF8) if old.startswith(BOM_UTF8) else data

@@ -1,5 +1,6 @@
 """What an agent's file asks of its host, and what a parent is told of it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,22 @@ def test_an_agent_finds_what_it_remembered(tmp_path, scope):
     assert "Tabs here." in text and "The end." not in text and "only its start" in text
     memory.remember("Spaces.", replace=True)
     assert agent_memory(agent, tmp_path, trusted=True).text.endswith("says:\n\nSpaces.")
+
+
+def test_agents_side_by_side_lose_none_of_each_others_notes(tmp_path):
+    agent = agent_of(tmp_path, "description: A.\nmemory: project")
+    agent_memory(agent, tmp_path, trusted=True).remember("Outdated.")
+    memories = [agent_memory(agent, tmp_path, trusted=True) for _ in range(40)]
+
+    def work(number):
+        memories[number].remember(f"Draft {number}.")
+        return memories[number].remember(f"Note {number}.", replace=True)
+
+    with ThreadPoolExecutor(8) as pool:
+        said = list(pool.map(work, range(40)))
+    lines = (memories[0].folder / "MEMORY.md").read_text().splitlines()
+    assert sorted(lines) == sorted(f"Note {number}." for number in range(40))
+    assert sum("others have added" in each for each in said) >= 39
 
 
 def test_a_full_disk_leaves_a_memory_as_it_was(tmp_path, monkeypatch):

@@ -126,6 +126,15 @@ async def test_a_write_keeps_what_a_read_does_not_show(root, old, content, new):
         assert ((root / "a.txt").read_bytes(), "keeps" in said) == (new, new != content.encode())
 
 
+async def test_a_write_does_not_put_back_the_marks_for_bytes_that_could_not_be_read(root):
+    (root / "a.txt").write_bytes(old := "café".encode("latin-1"))
+    read = await succeeds(workspace := Workspace(root), "read_file", path="a.txt")
+    assert "not UTF-8" in await fails(workspace, "write_file", path="a.txt", content=read.split("\t")[1])
+    assert (root / "a.txt").read_bytes() == old
+    for content in ("café", "caf\ufffd"):
+        await succeeds(workspace, "write_file", path="a.txt", content=content)
+
+
 async def test_a_file_that_may_not_be_written_is_not_replaced(root, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # as root, no mode would bind
     assert "read-only" in await fails(
