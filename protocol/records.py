@@ -543,7 +543,7 @@ class AgentEnrolled(Payload, frozen=True, kw_only=True):
 
 
 class SubagentQuestion(Payload, frozen=True, kw_only=True):
-    """A child has asked. `asked_in` is the key of its own call, by which it finds the question again.
+    """A child has asked. `asked_in` is the key of its own call or function, which will ask again.
 
     `message` is an excerpt. `whole` is given if a resumed parent could need more.
     """

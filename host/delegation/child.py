@@ -48,7 +48,7 @@ class Home(Protocol):
 
 
 class Asked(msgspec.Struct):
-    """This is a child's open question. `asked_in` is the key of the child's call that asks."""
+    """This is a child's open question. `asked_in` is the key of the call or function that asks."""
 
     question: m.Question
     child: "Delegation"

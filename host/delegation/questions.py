@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,9 +20,19 @@ from retinue.runs.core import RunCore
 from retinue.system.future import Future, Promise, resolved, spawn
 from retinue.system.port import Port
 from retinue.system.world import world_of
+from retinue.transcript import children
+from retinue.transcript.run_state import OpenCall
 
 SHUT_DOWN = "the system has shut down"
 NO_QUESTION = -1
+
+
+class _Kept(NamedTuple):
+    """This is a question from before a restart, with the outcome that it has had or will have."""
+
+    message: str
+    schema: Any
+    outcome: Future[QuestionOutcome]
 
 
 class Questions:
@@ -30,7 +41,8 @@ class Questions:
     def __init__(self, port: Port, scope: int, bus: int, run: RunCore | None) -> None:
         self._port, self._scope, self._bus, self._run = port, scope, bus, run
         self.open: dict[int, Asked] = {}
-        self._from_before: dict[str | None, Future[QuestionOutcome]] = {}  # by the key of the call that asks
+        self._from_before: dict[str | None, list[_Kept]] = {}  # by asker, until that asks them again
+        self._relayed: Counter[tuple[str | None, str]] = Counter()
 
     # Asking
 
@@ -42,15 +54,24 @@ class Questions:
             return resolved(cancelled(str(refusal)))
         call_id = CALL_ID.get()
 
-        def post(promise: Promise[QuestionOutcome]) -> None:
-            asked_in = child.run.transcript.history.call_key(call_id) if child.run else None
-            if kept := self._from_before.pop(asked_in, None):
+        def post(promise: Promise[QuestionOutcome], waited_in: OpenCall | None = None) -> None:
+            history = child.run.transcript.history if child.run else None
+            call = history.open_call(call_id) if history else None
+            asked_in = (history.call_key(call_id) or history.code_key) if history else None
+            if waited_in and not call:
+                promise.resolve(cancelled("the call that asked has ended"))
+            elif kept := self._take_kept(asked_in, message, _decoded(schema_text)):
                 kept.add_done_callback(lambda outcome: promise.resolve(outcome.get()))
+            elif child.asked and ((call and call.by) or self._is_kept(child.asked)):
+                # Code passes on its children's questions in turn, and one from before a restart is first.
+                child.asked.promise.add_done_callback(lambda _: post(promise, call))
             elif child.ending or child.asked:
                 promise.resolve(cancelled(AGENT_ENDED if child.ending else ALREADY_ASKING))
             elif child.order and not self._bus:
                 # Its parent has no model, or no way to reach it during a call.
-                relay = functools.partial(child.order.relay, child.agent_id, message, schema, asked_in)
+                self._relayed[asked_in, message] += 1
+                key = asked_in and f"{asked_in} {self._relayed[asked_in, message]}"
+                relay = functools.partial(child.order.relay, child.agent_id, message, schema, key)
                 relayed = child.context.copy().run(spawn, self._port.loop, relay)
                 relayed.add_done_callback(lambda _: promise.resolve(_outcome_or_cancel(relayed)))
             else:
@@ -59,20 +80,38 @@ class Questions:
         return self._port.hand_over(post, cancelled(SHUT_DOWN))
 
     def reopen(self, child: Delegation) -> None:
-        """Puts a resumed child's question again, as the parent may answer before the child asks anew."""
+        """Keeps what a resumed child's call or function was answered, since it will ask again from its top.
+
+        An open question is put again at once, as the parent may answer before the child has got that far.
+        """
         assert child.earlier and self._run
-        asked, own = child.earlier.asked, self._run.transcript.of_unsettled(child.earlier)
-        key = asked and asked.question.asked_in
-        if not (asked and key and own and any(key == call.key for call in own.history.open_calls())):
+        if (last := child.earlier.asked) is None:
             return
-        promise = self._from_before[key] = Promise[QuestionOutcome](self._port.loop)
-        if (answer := asked.answer) and answer.action == "decline":
+        key, own = last.question.asked_in, self._run.transcript.of_unsettled(child.earlier)
+        if key and own and key in (own.history.code_key, *(call.key for call in own.history.open_calls())):
+            self._from_before[key] = [self._keep(child, each) for each in (*last.before, last)]
+        if child.asked is None:  # so that an answer to the last one cannot reach the next
+            child.question_seen = NO_QUESTION
+
+    def _keep(self, child: Delegation, recorded: children.Asked) -> _Kept:
+        question, answer = recorded.question, recorded.answer
+        message, promise = question.whole or question.message, Promise[QuestionOutcome](self._port.loop)
+        if answer is None:
+            schema = _checked(message, question.schema)
+            self._post(child, message, schema, promise, question.asked_in, recorded.shown)
+        elif answer.action == "decline":
             promise.resolve(QuestionOutcome("decline", reason=answer.whole or answer.reason))
-        elif answer:
-            promise.resolve(QuestionOutcome("accept", _decoded(answer.whole or answer.content)))
         else:
-            message = asked.question.whole or asked.question.message
-            self._post(child, message, _checked(message, asked.question.schema), promise, key, asked.shown)
+            promise.resolve(QuestionOutcome("accept", _decoded(answer.whole or answer.content)))
+        return _Kept(message, question.schema, promise)
+
+    def _take_kept(self, asked_in: str | None, message: str, schema: Any) -> Future[QuestionOutcome] | None:
+        kept = self._from_before.get(asked_in, [])
+        same = (index for index, each in enumerate(kept) if (each.message, each.schema) == (message, schema))
+        return None if (index := next(same, None)) is None else kept.pop(index).outcome
+
+    def _is_kept(self, asked: Asked) -> bool:
+        return any(each.outcome is asked.promise for each in self._from_before.get(asked.asked_in, ()))
 
     def _post(
         self,

@@ -14,12 +14,16 @@ class State(msgspec.Struct, omit_defaults=True, rename="kebab"):
 
 
 class Asked(State):
-    """A child's open question. `shown` counts the messages that have brought it to the parent's model."""
+    """A child's last question. `shown` counts the messages that have brought it to the parent's model.
+
+    `before` has the earlier questions of the same call or function that were answered.
+    """
 
     question: r.SubagentQuestion
     since: float = 0.0
     shown: int = 0
     answer: r.SubagentAnswered | None = None
+    before: list["Asked"] = []
 
 
 class Delegated(State):

@@ -124,6 +124,12 @@ class History(State):
     def call_key(self, call_id: str | None) -> str | None:
         return call.key if (call := self.open_call(call_id)) and call.key else None
 
+    @property
+    def code_key(self) -> str | None:
+        """Names a coded agent's work on its prompt, as a call's key names the call."""
+        run, request = self.open_run, self.window.request
+        return f"{run.opened.run_id} {request[-1][0]}" if run and run.opened.coded and request else None
+
     def owed(self) -> list[Delegated]:
         """Lists the children whose end the model has not heard of, and should."""
         return [child for child in self.children.by_key.values() if child.settled and not self.is_over(child)]
@@ -454,7 +460,11 @@ class History(State):
 
     def on_question(self, record: r.SubagentQuestion, at: float) -> None:
         if child := self.children.get(record.agent_id):
-            child.asked = Asked(record, at)
+            last, child.asked = child.asked, Asked(record, at)
+            if last and record.asked_in and last.question.asked_in == record.asked_in:
+                child.asked.before = last.before
+                if last.answer:
+                    last.before.append(Asked(last.question, answer=last.answer))
             if call := self.calls.get(record.call_id or ""):
                 call.carries += (record.agent_id,)
 

@@ -67,7 +67,7 @@ class Workflow:
         self._delegates, self._run, self._rounds = delegates, run, run.rounds
         history = run.transcript.history
         if by == "code":
-            within, attempt = "", f"{run.stream.run_id} {history.window.request[-1][0]}"
+            within, attempt = "", history.code_key or ""
             has_past = self._rounds.is_resumed or history.length > 1
         else:
             within = CALL_ID.get() or ""
@@ -285,17 +285,10 @@ class Workflow:
 
     async def _relay(self, agent_id: str, question: str, schema: Any, key: str | None) -> QuestionOutcome:
         """Passes a child's question to the code's own parent or to the person, as code cannot answer."""
-        transcript, tool = self._run.transcript, ASK_PARENT if self._run.link else ASK_USER
+        tool = ASK_PARENT if self._run.link else ASK_USER
         text = f"From {agent_id}: {question}"
         if schema:
             text += f"\n\nAnswer with JSON that fits this schema: {encode(schema).decode()}"
-        arguments = encode({"question": text}).decode()
-        # An agent has one question open at a time, and after a restart the one on record is first.
-        while tool == ASK_PARENT and any(
-            each.call.name == tool and each.call.arguments != arguments
-            for each in transcript.history.side_calls.values()
-        ):
-            await transcript.changed()
         answer = (await self._call(tool, {"question": text}, key and f"{key} {text}")).ended.result
         if answer.is_error:
             return QuestionOutcome("cancel", reason="nobody above you could answer")

@@ -6,14 +6,14 @@ import threading
 
 import pytest
 
-from retinue import AgentLoop, Child, CompletionBus, Host, Session, current_run
+from retinue import AgentLoop, AgentType, Child, CompletionBus, Host, Session, Tools, current_run
 from retinue.stores.session_files import SessionFiles
 from retinue.testing import Scripted
 from retinue.transcript import transcript
 
 from support.harness import Model, answer, call, forever, subagents, task, virtual_time, wait
 from support.projects import Cast, Pause, agent, background, send, stop
-from support.restarts import Lives, delegate, every_dialect, every_way, standstill
+from support.restarts import WORKER, Lives, delegate, every_dialect, every_way, standstill
 
 pytestmark = pytest.mark.guarantee("durable.resume")
 
@@ -201,3 +201,54 @@ async def test_a_crash_shortens_neither_a_long_question_nor_a_long_refusal(syste
     async with second:
         assert (await second.chat.resume().result).text == "done"
         assert question in second.heard() and refusal in second.chat.messages[-2].content
+
+
+@pytest.mark.parametrize("is_passed_on", [False, True])
+@pytest.mark.parametrize("is_repeated", [False, True])
+@virtual_time
+async def test_the_answer_to_a_question_from_before_a_crash_reaches_no_other(
+    system, is_repeated, is_passed_on
+):
+    questions, outcomes = iter(["Delete 3 files?", "Delete 300 files?"]), {}
+
+    async def confirm() -> None:
+        """Asks."""
+        outcomes[question] = await current_run().ask_parent(question := next(questions))
+
+    async def lead(run, prompt):
+        await run.delegate("worker", prompt)
+
+    name = "lead" if is_passed_on else "worker"
+    turns = [turn for text in ("Yes.", "No.") for turn in (answer(f"{name}-1", text), wait(f"{name}-1"))]
+    cast = Cast(task("job", name), forever, *turns, job=[call("confirm")] * (2 - is_repeated))
+    tools, agents = (
+        Tools(confirm, safe_to_repeat=["confirm"] * is_repeated),
+        [WORKER, AgentType("lead", "Leads.", code=lead)],
+    )
+    async with Lives(system, cast, dialect="task", tools=tools, allow=["confirm"], agents=agents) as lives:
+        lives.chat.run("go")
+        assert (await lives.resumed()).outcome == "completed"
+    assert outcomes["Delete 300 files?"].content == {"answer": "No."}
+
+
+@virtual_time
+async def test_an_answer_does_not_reach_the_question_that_follows_one_that_nobody_asks_again(system):
+    outcomes = []
+
+    async def ask(run):
+        if len(outcomes) < 2:
+            outcomes.append(run.ask_parent(["Delete 3 files?", "Delete 300 files?"][len(outcomes)]))
+
+    async def slowly(request):
+        await asyncio.sleep(0.5)
+        return answer("worker-1", "Yes.")
+
+    async def working(request):
+        await ask(current_run())
+        await forever()
+
+    cast = Cast(task("job"), forever, slowly, wait("worker-1"), answer("worker-1", "No."), job=[working] * 2)
+    async with Lives(system, cast, dialect="task") as lives:
+        lives.chat.run("go")
+        await lives.resumed()
+    assert outcomes[1].get().content == {"answer": "No."}

@@ -62,6 +62,26 @@ async def lead(run, prompt):
     return [first.text, len(first.denials), first.spent.total_tokens, (await run.call("pay")).content]
 
 
+async def interview(run, prompt):
+    return [(await run.ask_parent(each)).content for each in ("Which?", "Why? " * 500, "Which?")]
+
+
+async def survey() -> list[dict]:
+    """Asks three questions."""
+    return await interview(current_run(), "")
+
+
+async def pass_on(run, prompt):
+    return (await run.delegate(prompt.splitlines()[-1], "poll")).text
+
+
+def three_questions(agent_type, prompt):
+    turns = [turn for text in "ABC" for turn in (answer(f"{agent_type}-1", text), wait(f"{agent_type}-1"))]
+    coded = [AgentType("asker", "Asks.", code=interview), AgentType("relay", "Passes on.", code=pass_on)]
+    scripts = {"go": [task(prompt, agent_type), *turns], "poll": [call("survey")]}
+    return scripts, {"dialect": "task", "agents": [WORKER, *coded]}
+
+
 async def rewrite(made):
     given = json.loads(made.arguments)
     changes = {key: f"Take care.\n{given[key]}" for key in ("prompt", "message") if key in given}
@@ -90,6 +110,10 @@ FEATURES = {
     "background": ({"go": [background("job", "worker"), "Waiting."]}, {}),
     "continued": ({"go": [agent("job", "worker", name="clerk"), send("clerk", "other job"), "Waiting."]}, {}),
     "question": ({"go": [task("query"), answer("worker-1", "red"), wait("worker-1")]}, {"dialect": "task"}),
+    "questions of a tool": three_questions("worker", "poll"),
+    "questions of code": three_questions("asker", "poll"),
+    "questions of a tool, passed on": three_questions("relay", "worker"),
+    "questions of code, passed on": three_questions("relay", "asker"),
     "small": ({"go": [call("agent", prompt="query"), send("1", "red"), "OK"]}, SMALL),
     "small background": ({"go": [call("background_agent", prompt="job"), "OK"]}, SMALL),
     "typed": (
@@ -139,12 +163,15 @@ FEATURES = {
 
 
 def options_of(feature, system, root, hooks):
-    own, tools = FEATURES[feature][1], Tools(pay, fan_out, safe_to_repeat=["pay", "fan_out"])
+    own, tools = (
+        FEATURES[feature][1],
+        Tools(pay, fan_out, survey, safe_to_repeat=["pay", "fan_out", "survey"]),
+    )
     options = {"workspace": False, "root": project(root, brief="maxTurns: 1"), "agents": [WORKER]} | own
     return options | {
         "system": system,
         "tools": tools,
-        "allow": ["fan_out"],
+        "allow": ["fan_out", "survey"],
         "hooks": own.get("hooks", []) + hooks,
     }
 
