@@ -139,13 +139,13 @@ class Composer(Logic):
 
     def control(self, scope: Waits, batch: OpenBatch, index: int, call: m.Control) -> m.Verdict | None:
         """Carries out a call about an earlier child, and gives its result if that is known at once."""
-        if (child := scope.by_id.get(call.agent_id)) is None:
-            recorded = call.recorded if isinstance(call, m.Wait) else None
-            return recorded or m.Verdict(wording.unknown_agent(call.agent_id), True)
-        if child.verdict:
-            _hand_over(scope, child)
-            ended = m.Verdict(wording.already_ended(child.agent_id), True)
-            return child.verdict if isinstance(call, m.Wait) else ended
+        child = scope.by_id.get(call.agent_id)
+        if end := child.verdict if child else call.recorded:
+            if child:
+                _hand_over(scope, child)
+            return end if isinstance(call, m.Wait) else m.Verdict(wording.already_ended(call.agent_id), True)
+        if child is None:
+            return m.Verdict(wording.unknown_agent(call.agent_id), True)
         if isinstance(call, m.Halt):
             self.stop_child(scope, child)
             return m.Verdict(wording.stopping(child.agent_id))

@@ -165,7 +165,7 @@ class Delegate(ActorMessage, frozen=True):
 
 
 class Wait(Value, frozen=True, tag=True, gc=False):
-    """A call that waits for a child. `recorded` is the answer for one that the composer no longer knows."""
+    """A call that waits for a child. `recorded` is the end of one that the composer no longer knows."""
 
     call_id: str
     agent_id: str
@@ -175,6 +175,7 @@ class Wait(Value, frozen=True, tag=True, gc=False):
 class Halt(Value, frozen=True, tag=True, gc=False):
     call_id: str
     agent_id: str
+    recorded: Verdict | None = None
 
 
 class Answer(Value, frozen=True, tag=True, gc=False):
@@ -188,6 +189,7 @@ class Answer(Value, frozen=True, tag=True, gc=False):
     form: Literal["answer", "fields", "decline"]
     text: str
     seen: int = 0
+    recorded: Verdict | None = None
 
 
 Control = Wait | Halt | Answer

@@ -138,7 +138,7 @@ class PoolTools:
                 )
             if run and run.loop is loop:
                 steps = [
-                    await _with_record(run, step) if isinstance(step, m.Wait) else step for step in steps
+                    await _with_record(run, step) if isinstance(step, m.Control) else step for step in steps
                 ]
             refusal = self._refusal(run)
             steps = [self._checked(run, step, refusal) for step in steps]
@@ -232,6 +232,6 @@ def _recorded_verdict(child: Delegated) -> m.Verdict | None:
     return m.Verdict(end.result, end.outcome != "completed", child.origin_of_result) if end else None
 
 
-async def _with_record(run: RunCore, wait: m.Wait) -> m.Wait:
-    child = await run.transcript.find_child(wait.agent_id)
-    return replace(wait, recorded=_recorded_verdict(child)) if child else wait
+async def _with_record(run: RunCore, call: m.Control) -> m.Control:
+    child = await run.transcript.find_child(call.agent_id)
+    return replace(call, recorded=_recorded_verdict(child)) if child else call

@@ -15,7 +15,7 @@ from retinue.stores import StoreUnreachable
 from retinue.testing import Scripted
 
 from support.harness import answer, call, task, virtual_time, wait
-from support.projects import agent, background, project, send
+from support.projects import agent, background, project, send, stop
 from support.replicas import stored_events
 from support.restarts import WORKER, Disk
 
@@ -110,6 +110,7 @@ FEATURES = {
     "background": ({"go": [background("job", "worker"), "Waiting."]}, {}),
     "continued": ({"go": [agent("job", "worker", name="clerk"), send("clerk", "other job"), "Waiting."]}, {}),
     "question": ({"go": [task("query"), answer("worker-1", "red"), wait("worker-1")]}, {"dialect": "task"}),
+    "too late": ({"go": [agent("job", "worker"), answer("worker-1", "red"), stop("worker-1")]}, {}),
     "questions of a tool": three_questions("worker", "poll"),
     "questions of code": three_questions("asker", "poll"),
     "questions of a tool, passed on": three_questions("relay", "worker"),

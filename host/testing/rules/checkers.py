@@ -133,7 +133,9 @@ def no_request_in_a_stopped_run(facts: Facts, run: RunFacts, event: RequestStart
 @checks("question.swept", AT_REST)
 def no_question_outlives_its_child(facts: Facts, scope: ScopeFacts) -> Problems:
     for question in scope.open_questions.values():
-        if (question.child.end or question.child.told_to_stop) and not question.outcome.done():
+        # A fault in the bus can lose the sweep's news, and the host then lets the asker go by itself.
+        is_lost = question.outcome.done() and any(fault.scope == scope.bus for fault in facts.faults)
+        if (question.child.end or question.child.told_to_stop) and not is_lost:
             yield f"{question.child.agent_id} has ended or been stopped, and its question is still open"
 
 

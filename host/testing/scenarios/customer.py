@@ -47,7 +47,7 @@ class Customer:
     async def play(self) -> None:
         await self._see_through(self._ask())
         if self.tried == {"stop"} and self._application.billed(self._id) < self._usage():
-            # A stopped agent's descendant may get a reply after the last result. The next result must have it.
+            # A stopped agent's descendant may get a reply after the last result. The next must have it.
             await self._see_through(self._send("note at the end"))
         if "erase" not in self.tried:
             self._check_at_end()
