@@ -9,6 +9,7 @@ from retinue.delegation import wording
 from retinue.protocol import AgentChanged, Deliverable, Origin, RunResult, Spent
 from retinue.protocol import messages as m
 from retinue.protocol import records as r
+from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import RunCore
 from retinue.runs.link import Link
@@ -105,12 +106,14 @@ class Reported(Link[RunCore]):
     def _record_end(self, result: RunResult) -> tuple[m.Verdict, Deliverable | None]:
         """Gives the end as a call carries it, and as a turn on the bus."""
         outcome = "unknown" if result.reason in ("unstoppable", "worker-lost") else result.outcome
-        self.outcome = outcome
+        self.outcome, spent = outcome, self.run.ledger.spent if self.run else None
+        if self.earlier and self.parent:  # it may have ended before it took up what it had spent
+            spent = add_spent(spent, spent_beyond(self.parent.transcript.spent_by(self.earlier), spent))
+            result = msgspec.structs.replace(result, spent=spent)
         text = result.text if self.order else self.word_result(result)
         turn = self._turn(result, text) if self.operation and not self.order else None
         footer = text.removeprefix(wording.result_text(self.agent_id, result))
         if parent := self.parent:
-            spent_earlier = parent.transcript.spent_by(self.earlier) if self.earlier else None
             end = r.SubagentSettled(
                 agent_id=self.agent_id,
                 generation=self.generation,
@@ -120,7 +123,7 @@ class Reported(Link[RunCore]):
                 turn=turn,
                 footer=len(footer),
                 summary=self._summary(result) if self.order else None,
-                spent=self.run.ledger.spent if self.run else spent_earlier,
+                spent=spent,
             )
             parent.record(end)
             if self.run and self.run.is_working:

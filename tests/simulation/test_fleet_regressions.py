@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from retinue import Chat, Host
+from retinue import Chat, Host, Tools
 from retinue.hosting.conversations import news
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.mail import as_item
@@ -21,7 +21,7 @@ from support.harness import Model, call, forever, virtual_time
 from support.memory import MemoryStore, Silent
 from support.projects import Cast, agent
 from support.replicas import Replicas, Shop, visit
-from support.restarts import WORKER, Disk
+from support.restarts import WORKER, Disk, Lives, paid
 
 
 def in_a_fleet(scenario, *turns, worker=True):
@@ -582,3 +582,26 @@ async def test_a_late_finding_that_there_is_no_conversation_suspends_no_run(syst
             replicas.store.delete("c")
         result = await run.result
         assert (result.outcome, result.reason) == ("cancelled" if is_erased else "completed", None)
+
+
+@pytest.mark.guarantee("durable.spend")
+@pytest.mark.parametrize("seconds", [0.05, 0.15, 0.25, 0.35, 0.45])
+@virtual_time
+async def test_an_agent_that_is_stopped_as_it_resumes_keeps_what_it_had_spent(system, seconds):
+    class SlowToList(Tools):
+        async def tools_for_llm(self):
+            await asyncio.sleep(0.1)
+            return []
+
+    cast = Cast(
+        paid(agent("middle", "worker")),
+        forever,
+        middle=[paid(agent("leaf", "worker"))],
+        leaf=[paid(call("unknown")), forever, forever],
+    )
+    async with Lives(system, cast, tools=SlowToList()) as lives:
+        lives.chat.run("go")
+        (await lives.restart()).resume()
+        await asyncio.sleep(seconds)
+        assert await lives.chat.stop("worker-1")
+        assert (await lives.resumed()).spent.input_tokens == 300
