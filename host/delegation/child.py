@@ -114,6 +114,8 @@ class Delegation(Reported):
         return self.generation == 1 and self.earlier is None
 
     def start(self) -> None:
+        if self.earlier and self.background:  # no call is left to carry its end, so that must come as a turn
+            self._send(m.Started)
         if self.cancel_scope.stopped or (self.earlier and self.earlier.halted):
             self._conclude_unstarted()
             return

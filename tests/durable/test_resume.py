@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from retinue import AgentLoop, AgentType, Child, CompletionBus, Host, Session, Tools, current_run
+from retinue.hosting.agents.assignment import Assignment
 from retinue.stores.session_files import SessionFiles
 from retinue.testing import Scripted
 from retinue.transcript import transcript
@@ -252,3 +253,18 @@ async def test_an_answer_does_not_reach_the_question_that_follows_one_that_nobod
         lives.chat.run("go")
         await lives.resumed()
     assert outcomes[1].get().content == {"answer": "No."}
+
+
+@pytest.mark.parametrize("dialect", ["agent", "task-background"])
+@virtual_time
+async def test_a_parent_hears_of_a_background_child_that_fails_to_resume(system, dialect, monkeypatch):
+    def spawn(_):
+        raise OSError("its disk has gone")
+
+    start = background("job", "worker") if dialect == "agent" else task("job")
+    async with Lives(system, Cast(start, "Waiting.", job=[forever]), dialect=dialect) as lives:
+        lives.chat.run("go")
+        chat = await lives.restart()
+        monkeypatch.setattr(Assignment, "spawn", spawn)
+        assert (await chat.resume().result).outcome == "completed"
+        assert lives.heard().count("its disk has gone") == 1
