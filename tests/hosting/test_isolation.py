@@ -194,3 +194,20 @@ async def test_outside_a_repository_it_is_an_error_result(root, start):
     await play(cast, root)
     assert cast.results()[0].is_error and "git repository" in cast.results()[0].content
     assert not cast["a"].requests
+
+
+@pytest.mark.parametrize("start", [agent, background])
+async def test_the_worktree_of_an_agent_that_fails_to_resume_is_named(root, tmp_path, start):
+    working, session = Pause(), tmp_path / "s.jsonl"
+    cast = Cast(start("a", "fixer"), a=[READ, write("notes.txt"), working])
+    async with (
+        Host(cast, root=root, allow=["write_file"]) as host,
+        host.conversation(session=session) as chat,
+    ):
+        chat.run("go")
+        await working.reached.wait()
+    project(root, fixer="isolation: container")
+    async with Host(cast, root=root) as host, host.conversation(session=session) as chat:
+        await chat.resume().result
+        (failure,) = [each.content for each in chat.messages if "only `worktree` exists" in each.content]
+    assert (kept_in(failure, root) / "notes.txt").read_text() == "new\n"

@@ -9,6 +9,7 @@ import msgspec
 from loguru import logger
 
 from retinue.agent_loop.opening import Plan
+from retinue.agent_loop.recovery import kept_worktree
 from retinue.catalog import CatalogError
 from retinue.delegation.child import Delegation
 from retinue.delegation.report import Spec
@@ -180,7 +181,10 @@ class Assignment(Delegation):
         return True
 
     def _worktree_words(self) -> str:
-        return self._handoff or (worktree_kept(self._kept.path, self._kept.branch) if self._kept else "")
+        if self._kept:
+            return self._handoff or worktree_kept(self._kept.path, self._kept.branch)
+        # One that ends before it has resumed has not opened its worktree again.
+        return (kept_worktree(self.earlier) or "") if self.earlier and self.run is None else ""
 
     def remarks(self) -> list[str]:
         no_tools = wording.HAD_NO_TOOLS.format(self.role.name) if self.has_no_tools else ""
@@ -190,7 +194,7 @@ class Assignment(Delegation):
         text = super().word_result(result)
         if self.tool == TASK:
             return "\n\n".join([text, *self.remarks()])
-        if self.run is None and not self._kept:
+        if self.run is None and not self._worktree_words():
             return text
         return wording.report(
             text, None if self.role.agent.one_shot else self.agent_id, result, self.remarks()
