@@ -86,9 +86,9 @@ async def begin(
     else:
         if must_recover:
             await start_afresh(conversation, delegators)
-        # No bus tells of a host's agents that were stopped with the last run.
+        # No bus tells of a host's agents that ended as the last run did, or after it.
         for child in history.owed() if has_past else ():
-            if child.terms and child.settled and child.settled.outcome in ("cancelled", "unknown"):
+            if child.terms:
                 conversation.add_answer(child)
         opening = _open(conversation, plan)
     if history.operations:

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from retinue import AgentLoop, AgentType, Child, CompletionBus, Host, Session, Tools, current_run
+from retinue import AgentLoop, AgentType, Child, CompletionBus, Hooks, Host, Session, Tools, current_run
 from retinue.hosting.agents.assignment import Assignment
 from retinue.stores.session_files import SessionFiles
 from retinue.testing import Scripted
@@ -268,3 +268,23 @@ async def test_a_parent_hears_of_a_background_child_that_fails_to_resume(system,
         monkeypatch.setattr(Assignment, "spawn", spawn)
         assert (await chat.resume().result).outcome == "completed"
         assert lives.heard().count("its disk has gone") == 1
+
+
+@every_dialect
+@pytest.mark.parametrize("restarts", [False, True])
+@virtual_time
+async def test_the_next_run_hears_an_answer_that_was_being_reviewed_at_a_cancel(system, dialect, restarts):
+    async def lead(run, prompt):
+        return "THE ANSWER"
+
+    async def review(run, result):
+        await asyncio.sleep(2)
+
+    options = {"agents": [AgentType("lead", "Leads.", code=lead)], "hooks": Hooks(child_ended=review)}
+    async with Lives(system, Cast(delegate(dialect, "job", "lead")), "leave", dialect, **options) as lives:
+        lives.chat.run("go")
+        await standstill()
+        await lives.chat.cancel()
+        await asyncio.sleep(5)
+        await (await lives.restart() if restarts else lives.chat).run("again").result
+        assert lives.heard().count("THE ANSWER") == 1
