@@ -324,6 +324,11 @@ class Composer(Logic):
         child.stopped = True
         self.sweep(scope, child, wording.AGENT_STOPPED)
 
+    def on_sweep(self, message: m.Sweep) -> None:
+        scope = self.scopes.get(message.scope)
+        if scope and (child := scope.running.get(message.child)):
+            self.sweep(scope, child, message.reason)
+
     def sweep(self, scope: Waits, child: Child, reason: str) -> None:
         if scope.asking.pop(child.key, None):
             self.tell("broker", m.Sweep(scope.id, child.key, reason))

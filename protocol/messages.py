@@ -301,7 +301,7 @@ class Ask(ActorMessage, frozen=True):
 
 
 class Sweep(ChildMessage, frozen=True):
-    """composer > broker."""
+    """composer > broker, and before that host > composer if the call that asked has ended."""
 
     reason: str
 

@@ -559,7 +559,7 @@ class SubagentQuestion(Payload, frozen=True, kw_only=True):
 
 
 class SubagentAnswered(Payload, frozen=True, kw_only=True):
-    """A child's question has had its reply.
+    """A child's question has had its reply. A `cancel` came from no call, and the child went on without one.
 
     `content` is an excerpt of the answer's JSON, and `reason` of a refusal. `whole` is given if a resumed
     child could need more of either.
@@ -569,7 +569,7 @@ class SubagentAnswered(Payload, frozen=True, kw_only=True):
     agent_id: str
     token: str
     call_id: str
-    action: str
+    action: Literal["accept", "decline", "cancel"]
     content: str | None
     reason: str | None = None
     whole: str | None = None

@@ -58,12 +58,14 @@ class _Flight:
 
     def end(self) -> list[ToolResult] | None:
         """Gives its results if it has returned, and otherwise stops it."""
-        task = self.task
+        task, run = self.task, self.batch.run
         returned = task.done() and not task.cancelled() and not task.exception()
         self.is_late = self.is_late and not returned  # it may return in the very turn of its deadline
         self.batch.end(returned)
         if task.cancel():
-            self.batch.run.hold_task(task)
+            run.hold_task(task)
+        if run.link and not run.cancel_scope.stopped:
+            run.link.withdraw_questions([each.key for each in self.calls])
         return task.result() if returned else None
 
 

@@ -9,7 +9,7 @@ import contextvars
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from loguru import logger
@@ -48,7 +48,10 @@ class Home(Protocol):
 
 
 class Asked(msgspec.Struct):
-    """This is a child's open question. `asked_in` is the key of the call or function that asks."""
+    """This is a child's open question. `asked_in` is the key of the call or function that asks.
+
+    The child's next question is refused, unless this one is from before a restart or is being withdrawn.
+    """
 
     question: m.Question
     child: "Delegation"
@@ -56,6 +59,16 @@ class Asked(msgspec.Struct):
     asked_in: str | None
     recorded: bool
     in_view: bool  # shown to the model since it last ended its turn
+    lets_next_wait: bool = False
+
+
+class KeptQuestion(NamedTuple):
+    """This is a question from before a restart, with the outcome that it has had or will have."""
+
+    asked_in: str | None
+    message: str
+    schema: Any
+    outcome: Future[QuestionOutcome]
 
 
 class Delegation(Reported):
@@ -67,6 +80,7 @@ class Delegation(Reported):
     admitted = False
     slot: Promise[None] | None = None  # only one that was queued has to wait for it
     asked: Asked | None = None
+    kept_questions: list[KeptQuestion] | None = None  # until it asks them again
     question_seen = 0  # the token of the last that its parent's model was shown
     ending: m.Ending | None = None
     verdict: m.Verdict | None = None
@@ -286,6 +300,7 @@ class Delegation(Reported):
     def _settle(self, result: RunResult) -> None:
         assert self.ending is not None
         self.verdict, turn = self._record_end(result)
+        self.withdraw_questions()
         if turn and not self._is_awaited:
             turn = None  # a run that is ending closes what is open
         drained = not self.is_busy

@@ -1,14 +1,13 @@
 """The host side of a scope's questions: their futures, their records, and what the model has seen."""
 
 import asyncio
-import functools
 from collections import Counter
 from typing import Any, NamedTuple
 
 import msgspec
 
 from retinue.actors.wording import AGENT_ENDED, ALREADY_ASKING
-from retinue.delegation.child import Asked, Delegation
+from retinue.delegation.child import Asked, Delegation, KeptQuestion
 from retinue.protocol import QuestionOutcome
 from retinue.protocol import messages as m
 from retinue.protocol.names import TASK
@@ -17,22 +16,25 @@ from retinue.protocol.schemas import schema_problem
 from retinue.protocol.text import excerpt
 from retinue.runs.calls import CALL_ID
 from retinue.runs.core import RunCore
-from retinue.system.future import Future, Promise, resolved, spawn
+from retinue.runs.parts import Order
+from retinue.system.future import Future, Promise, resolved
 from retinue.system.port import Port
 from retinue.system.world import world_of
 from retinue.transcript import children
-from retinue.transcript.run_state import OpenCall
 
 SHUT_DOWN = "the system has shut down"
+CALL_ENDED = "the call that asked has ended"
 NO_QUESTION = -1
 
 
-class _Kept(NamedTuple):
-    """This is a question from before a restart, with the outcome that it has had or will have."""
+class _Asking(NamedTuple):
+    """This is a question on its way to the parent. `schema` is JSON text, and the rest is as in `Asked`."""
 
+    child: Delegation
     message: str
-    schema: Any
-    outcome: Future[QuestionOutcome]
+    schema: str | None
+    asked_in: str | None
+    promise: Promise[QuestionOutcome]
 
 
 class Questions:
@@ -41,7 +43,6 @@ class Questions:
     def __init__(self, port: Port, scope: int, bus: int, run: RunCore | None) -> None:
         self._port, self._scope, self._bus, self._run = port, scope, bus, run
         self.open: dict[int, Asked] = {}
-        self._from_before: dict[str | None, list[_Kept]] = {}  # by asker, until that asks them again
         self._relayed: Counter[tuple[str | None, str]] = Counter()
 
     # Asking
@@ -54,30 +55,65 @@ class Questions:
             return resolved(cancelled(str(refusal)))
         call_id = CALL_ID.get()
 
-        def post(promise: Promise[QuestionOutcome], waited_in: OpenCall | None = None) -> None:
+        def arrive(promise: Promise[QuestionOutcome]) -> None:
             history = child.run.transcript.history if child.run else None
             call = history.open_call(call_id) if history else None
             asked_in = (history.call_key(call_id) or history.code_key) if history else None
-            if waited_in and not call:
-                promise.resolve(cancelled("the call that asked has ended"))
-            elif kept := self._take_kept(asked_in, message, _decoded(schema_text)):
+            asking = _Asking(child, message, schema_text, asked_in, promise)
+            if kept := _take_kept(asking):
                 kept.add_done_callback(lambda outcome: promise.resolve(outcome.get()))
-            elif child.asked and ((call and call.by) or self._is_kept(child.asked)):
-                # Code passes on its children's questions in turn, and one from before a restart is first.
-                child.asked.promise.add_done_callback(lambda _: post(promise, call))
-            elif child.ending or child.asked:
-                promise.resolve(cancelled(AGENT_ENDED if child.ending else ALREADY_ASKING))
-            elif child.order and not self._bus:
-                # Its parent has no model, or no way to reach it during a call.
-                self._relayed[asked_in, message] += 1
-                key = asked_in and f"{asked_in} {self._relayed[asked_in, message]}"
-                relay = functools.partial(child.order.relay, child.agent_id, message, schema, key)
-                relayed = child.context.copy().run(spawn, self._port.loop, relay)
-                relayed.add_done_callback(lambda _: promise.resolve(_outcome_or_cancel(relayed)))
             else:
-                self._post(child, message, schema_text, promise, asked_in)
+                self._route(asking, by_code=bool(call and call.by))
 
-        return self._port.hand_over(post, cancelled(SHUT_DOWN))
+        return self._port.hand_over(arrive, cancelled(SHUT_DOWN))
+
+    def _route(self, asking: _Asking, by_code: bool) -> None:
+        """Code passes on its children's questions in turn, so those wait where another would be refused."""
+        child, promise = asking.child, asking.promise
+        if promise.done():  # it was withdrawn while it waited
+            return
+        if child.asked and (by_code or child.asked.lets_next_wait):
+            child.note_question(promise, asking.asked_in, lambda: promise.resolve(cancelled(CALL_ENDED)))
+            child.asked.promise.add_done_callback(lambda _: self._route(asking, by_code))
+        elif child.ending or child.asked:
+            promise.resolve(cancelled(AGENT_ENDED if child.ending else ALREADY_ASKING))
+        elif child.order and not self._bus:  # its parent has no model, or no way to reach it during a call
+            self._relay(asking, child.order)
+        else:
+            self._post(asking)
+
+    def _relay(self, asking: _Asking, order: Order) -> None:
+        child, message, schema, asked_in, promise = asking
+        self._relayed[asked_in, message] += 1
+        key = asked_in and f"{asked_in} {self._relayed[asked_in, message]}"
+        relay = order.relay(child.agent_id, message, _decoded(schema), key)
+        task = self._port.loop.create_task(relay, context=child.context.copy())
+        task.add_done_callback(lambda _: promise.resolve(_outcome_or_cancel(task)))
+        child.note_question(promise, asked_in, task.cancel)
+
+    def _post(self, asking: _Asking, shown: int = 0) -> Asked:
+        child, message, schema, asked_in, promise = asking
+        run, now, escape = self._run, world_of(self._port.loop).now(), child.tool != TASK
+        may_ask_user = bool(run and run.rounds and run.rounds.may_ask_user)
+        token = self._port.new_id()
+        question = m.Question(
+            token, child.key, child.agent_id, message, schema, now, escape, may_ask_user, shown
+        )
+        child.show("asking", text=message)
+        asked = Asked(question, child, promise, asked_in, recorded=shown > 0, in_view=shown > 0)
+        self.open[token] = child.asked = asked
+        child.note_question(promise, asked_in, lambda: self._withdraw(asked))
+        self._port.send("composer", m.Ask(self._scope, question, self._bus, child.operation))
+        if run and run.rounds and run.transcript.history.side_calls:
+            run.rounds.hurry()
+        return asked
+
+    def _withdraw(self, asked: Asked) -> None:
+        if asked.child.ending is None:  # or the composer sweeps it with the child's end
+            asked.lets_next_wait = True
+            self._port.send("composer", m.Sweep(self._scope, asked.question.child, CALL_ENDED))
+
+    # After a restart
 
     def reopen(self, child: Delegation) -> None:
         """Keeps what a resumed child's call or function was answered, since it will ask again from its top.
@@ -89,50 +125,24 @@ class Questions:
             return
         key, own = last.question.asked_in, self._run.transcript.of_unsettled(child.earlier)
         if key and own and key in (own.history.code_key, *(call.key for call in own.history.open_calls())):
-            self._from_before[key] = [self._keep(child, each) for each in (*last.before, last)]
+            child.kept_questions = [self._keep(child, each) for each in (*last.before, last)]
+        elif last.answer is None:
+            end = m.Resolved(self._scope, 0, "cancel", reason=CALL_ENDED)
+            self._record_outcome(child.agent_id, last.question.token, end, key)
         if child.asked is None:  # so that an answer to the last one cannot reach the next
             child.question_seen = NO_QUESTION
 
-    def _keep(self, child: Delegation, recorded: children.Asked) -> _Kept:
+    def _keep(self, child: Delegation, recorded: children.Asked) -> KeptQuestion:
         question, answer = recorded.question, recorded.answer
         message, promise = question.whole or question.message, Promise[QuestionOutcome](self._port.loop)
         if answer is None:
-            schema = _checked(message, question.schema)
-            self._post(child, message, schema, promise, question.asked_in, recorded.shown)
-        elif answer.action == "decline":
-            promise.resolve(QuestionOutcome("decline", reason=answer.whole or answer.reason))
-        else:
+            asking = _Asking(child, message, _checked(message, question.schema), question.asked_in, promise)
+            self._post(asking, recorded.shown).lets_next_wait = True
+        elif answer.action == "accept":
             promise.resolve(QuestionOutcome("accept", _decoded(answer.whole or answer.content)))
-        return _Kept(message, question.schema, promise)
-
-    def _take_kept(self, asked_in: str | None, message: str, schema: Any) -> Future[QuestionOutcome] | None:
-        kept = self._from_before.get(asked_in, [])
-        same = (index for index, each in enumerate(kept) if (each.message, each.schema) == (message, schema))
-        return None if (index := next(same, None)) is None else kept.pop(index).outcome
-
-    def _is_kept(self, asked: Asked) -> bool:
-        return any(each.outcome is asked.promise for each in self._from_before.get(asked.asked_in, ()))
-
-    def _post(
-        self,
-        child: Delegation,
-        message: str,
-        schema: str | None,
-        promise: Promise[QuestionOutcome],
-        asked_in: str | None,
-        shown: int = 0,
-    ) -> None:
-        run, now, escape = self._run, world_of(self._port.loop).now(), child.tool != TASK
-        may_ask_user = bool(run and run.rounds and run.rounds.may_ask_user)
-        token = self._port.new_id()
-        question = m.Question(
-            token, child.key, child.agent_id, message, schema, now, escape, may_ask_user, shown
-        )
-        child.show("asking", text=message)
-        self.open[token] = child.asked = Asked(question, child, promise, asked_in, shown > 0, shown > 0)
-        self._port.send("composer", m.Ask(self._scope, question, self._bus, child.operation))
-        if run and run.rounds and run.transcript.history.side_calls:
-            run.rounds.hurry()
+        else:
+            promise.resolve(QuestionOutcome(answer.action, reason=answer.whole or answer.reason))
+        return KeptQuestion(question.asked_in, message, question.schema, promise)
 
     # What the model has seen
 
@@ -191,20 +201,26 @@ class Questions:
         asked.child.asked = None
         if end.call_id is not None:
             self._note_seen(asked, None)
-        if end.call_id is not None and self._run:
-            record = SubagentAnswered(
-                agent_id=asked.question.agent_id,
-                token=str(end.token),
-                call_id=end.call_id,
-                action=end.action,
-                content=end.content and excerpt(end.content, EXCERPT_LIMIT),
-                reason=end.reason and excerpt(end.reason, EXCERPT_LIMIT),
-                whole=_whole(end.content or end.reason, asked.asked_in),
-            )
-            self._run.record(record)
+        # A question that is swept with its child needs no record, since the child's end closes it.
+        goes_on = not (asked.child.ending or asked.child.cancel_scope.stopped)
+        if asked.recorded and (goes_on or end.call_id is not None):
+            self._record_outcome(asked.question.agent_id, str(end.token), end, asked.asked_in)
         if asked.child.ending is None:
             asked.child.show("working")
         asked.promise.resolve(QuestionOutcome(end.action, _decoded(end.content), end.reason))
+
+    def _record_outcome(self, agent_id: str, token: str, end: m.Resolved, asked_in: str | None) -> None:
+        if self._run:
+            record = SubagentAnswered(
+                agent_id=agent_id,
+                token=token,
+                call_id=end.call_id or "",
+                action=end.action,
+                content=end.content and excerpt(end.content, EXCERPT_LIMIT),
+                reason=end.reason and excerpt(end.reason, EXCERPT_LIMIT),
+                whole=_whole(end.content or end.reason, asked_in),
+            )
+            self._run.record(record)
 
     def cancel_all(self, reason: str) -> None:
         for token in list(self.open):
@@ -213,6 +229,17 @@ class Questions:
 
 def cancelled(reason: str) -> QuestionOutcome:
     return QuestionOutcome("cancel", reason=reason)
+
+
+def _take_kept(asking: _Asking) -> Future[QuestionOutcome] | None:
+    """Finds the outcome of the same question from before a restart. Each is given once."""
+    if not (kept := asking.child.kept_questions):
+        return None
+    wanted = asking.asked_in, asking.message, _decoded(asking.schema)
+    for index, each in enumerate(kept):
+        if (each.asked_in, each.message, each.schema) == wanted:
+            return kept.pop(index).outcome
+    return None
 
 
 def _whole(text: str | None, asked_in: str | None) -> str | None:
@@ -224,12 +251,11 @@ def _decoded(text: str | None) -> Any:
     return msgspec.json.decode(text) if text else None
 
 
-def _outcome_or_cancel(relayed: Future[QuestionOutcome]) -> QuestionOutcome:
-    """Gives a cancel if the code that passed the question on has ended, or its budget has."""
-    try:
-        return relayed.get()
-    except (Exception, asyncio.CancelledError):
-        return cancelled("your parent is stopping")
+def _outcome_or_cancel(relayed: asyncio.Task[QuestionOutcome]) -> QuestionOutcome:
+    """Gives a cancel if it was withdrawn, or if the code that passed it on has ended or spent its budget."""
+    if relayed.cancelled() or relayed.exception():
+        return cancelled("your parent no longer passes this question on")
+    return relayed.result()
 
 
 def _checked(message: object, schema: object) -> str | None:

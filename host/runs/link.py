@@ -1,6 +1,7 @@
 """What ties a child's run to its parent."""
 
 import asyncio
+from collections.abc import Callable, Collection
 from typing import Any, Generic, TypeVar
 
 from retinue.protocol import QuestionOutcome
@@ -19,8 +20,8 @@ class Link(Generic[R]):
     """
 
     __slots__ = (
-        "agent_id", "agent_type", "answer_format", "call_id", "cancel_scope", "greeting", "hooks", "label",
-        "parent", "reviewed", "run", "used",
+        "_questions", "agent_id", "agent_type", "answer_format", "call_id", "cancel_scope", "greeting",
+        "hooks", "label", "parent", "reviewed", "run", "used",
     )  # fmt: skip
 
     def __init__(
@@ -39,6 +40,20 @@ class Link(Generic[R]):
         self.used = self.reviewed = False
         self.hooks: tuple[Any, ...] = ()
         self.greeting: asyncio.Future[Any] | None = None
+        self._questions: dict[object, tuple[str | None, Callable[[], object]]] = {}
 
     def ask(self, message: str, schema: dict[str, Any] | None = None) -> Future[QuestionOutcome]:
         raise NotImplementedError
+
+    def note_question(
+        self, outcome: Future[Any] | asyncio.Future[Any], call_key: str | None, withdraw: Callable[[], object]
+    ) -> None:
+        """Notes which call has asked a question, and how to withdraw it while it has no outcome."""
+        self._questions[outcome] = call_key, withdraw
+        outcome.add_done_callback(lambda _: self._questions.pop(outcome, None))
+
+    def withdraw_questions(self, call_keys: Collection[str] | None = None) -> None:
+        """Withdraws the questions of calls that have ended, or else all, as nobody would hear the answer."""
+        for key, withdraw in list(self._questions.values()):
+            if call_keys is None or key in call_keys:
+                withdraw()

@@ -63,7 +63,8 @@ async def test_a_question_that_came_as_a_turn_names_no_call(system):
     ).result
     [record] = payloads(session, "subagent-question")
     assert "call-id" not in record
-    assert payloads(session, "subagent-answered") == []
+    [end] = payloads(session, "subagent-answered")
+    assert (end["action"], end["call-id"]) == ("cancel", "")
 
 
 @everywhere

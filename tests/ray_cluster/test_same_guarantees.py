@@ -281,6 +281,19 @@ async def test_an_open_question_is_cancelled_with_the_parent(system, spawn, log)
     assert await noted(log, 3) == ["cancel"] * 3
 
 
+@guarantee("question.swept")
+async def test_a_question_ends_with_its_call(system, spawn):
+    async with Parent(system, spawn) as parent:
+        [result] = await parent.calls(task(child.asks_twice))
+        while "Second?" not in result.content:
+            assert result.content.startswith("STATUS: interim")
+            [result] = await parent.calls(call("task_wait", agent_id="worker-1"))
+        _, result = await parent.calls(
+            call("task_answer", agent_id="worker-1", answer="main"), call("task_wait", agent_id="worker-1")
+        )
+    assert result.content == "main"
+
+
 @guarantee("loop.steer")
 async def test_steering_reaches_the_child(system, spawn):
     spawned = []

@@ -192,6 +192,21 @@ def asks(place):
     return using(ask_parent, question="Which branch?")
 
 
+def asks_twice(place):
+    async def ask_in_passing() -> str:
+        """Asks, and does not wait."""
+        current_run().ask_parent("First?")
+        await asyncio.sleep(0)
+        return "Asked."
+
+    async def script(request):
+        results = [each.content for each in request.messages if each.role == "tool"]
+        turns = [call("ask_in_passing")], [call("ask_parent", question="Second?")]
+        return results[-1] if results[1:] else turns[len(results)]
+
+    return AgentLoop([Scripted(script)], provider=Tools(ask_in_passing, ask_parent)).run("Go.")
+
+
 def asks_with_schema(place, log):
     async def body(run):
         schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}

@@ -96,9 +96,11 @@ class Services:
         if (asked := self._asked_before.pop((message, schema), None)) is None:
             asked = run_of(self._run).ask_parent(message, msgspec.json.decode(schema) if schema else None)
         self._questions[_TICKET.get()] = (message, schema), asked
-        outcome = await asked
-        del self._questions[_TICKET.get()]
-        return outcome
+        try:
+            return await asked
+        finally:
+            if self._questions.pop(_TICKET.get(), None) and not asked.done() and self._run.link:
+                self._run.link.withdraw_questions()
 
     async def call_hook(self, index: int, name: str, subject: Who, arguments: list[Any]) -> Any:
         """`index` says which of the parent's `Hooks`. A hook about a child is given the run `subject`."""

@@ -13,13 +13,14 @@ import msgspec
 
 from retinue.actors.wording import AGENT_ENDED
 from retinue.delegation.child import adopt
-from retinue.delegation.questions import cancelled
+from retinue.delegation.questions import CALL_ENDED, cancelled
 from retinue.delegation.subagents import SpawnSpec
 from retinue.integrations.ray import wire
 from retinue.integrations.ray.remote_parent import Closed, Connection, RemoteParent
 from retinue.processes.ties import ends_with_us
 from retinue.protocol import QuestionOutcome, RunResult
 from retinue.protocol.text import describe
+from retinue.runs.calls import CALL_ID
 from retinue.runs.cancel_scope import Stop
 from retinue.runs.core import CURRENT, RunCore
 from retinue.runs.hooks import watching_children
@@ -95,8 +96,12 @@ class _Child(Link[RunCore]):
             return resolved(cancelled(f"the schema is not a valid JSON Schema: {error}"))
 
         async def put() -> QuestionOutcome:
+            if self.run and (task := asyncio.current_task()):
+                self.note_question(task, self.run.transcript.history.call_key(CALL_ID.get()), task.cancel)
             try:
                 return await self._connection.request.ask_parent(text, encoded)
+            except asyncio.CancelledError:
+                return cancelled(CALL_ENDED)
             except Closed:
                 return cancelled(AGENT_ENDED)
             except RuntimeError as error:
