@@ -335,8 +335,9 @@ class CallDenied(Payload, frozen=True, kw_only=True):
 class PromptOpened(Payload, frozen=True, kw_only=True):
     """A call waits for the person.
 
-    `schema` is a digest of the tool's parameters, and `host` names the host whose hooks saw the call. With a
-    `doubt`, a hook or a safeguard wants the person's word whatever the rules allow.
+    `schema` is a digest of the tool's parameters and of any root that it works in. `host` names the host
+    whose hooks saw the call. With a `doubt`, a hook or a safeguard wants the person's word whatever the rules
+    allow.
     """
 
     TYPE = "prompt"

@@ -86,9 +86,9 @@ async def begin(
     else:
         if must_recover:
             await start_afresh(conversation, delegators)
-        # No bus tells of a host's agents that ended as the last run did, or after it.
+        # These ended as the last run did, or after it. A bus has only the answers from the background.
         for child in history.owed() if has_past else ():
-            if child.terms:
+            if child.terms or ((end := child.settled) and end.outcome == "completed" and not end.turn):
                 conversation.add_answer(child)
         opening = _open(conversation, plan)
     if history.operations:

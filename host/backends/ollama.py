@@ -28,7 +28,7 @@ _REQUEST_FIELDS = ("think", "format", "keep_alive")  # Every other option is a p
 _NUM_CTX = re.compile(r"(?m)^num_ctx\s+(\d+)")
 _NO_OWN_ROUTES = (
     "does not serve Ollama's /api/show. On its OpenAI routes, Ollama silently drops messages that do not "
-    "fit. Let /api/show and /api/chat through, or use openai:NAME with a window that is large enough"
+    "fit. Let /api/show and /api/chat through, or use openai:NAME and set OLLAMA_CONTEXT_LENGTH"
 )
 
 
@@ -47,7 +47,7 @@ class Ollama(RemoteBackend):
         self.local = True  # wherever it runs, Ollama by default serves one request at a time
         self._models: dict[str, _Model] = {}  # backends made by `with_model` share it
         self._root = self._settings.shown_url.removesuffix("/v1")
-        self._chosen_window = _chosen_window(self._options.pop("num_ctx", None))
+        self._chosen_window = chosen_window(self._options.pop("num_ctx", None))
 
     @property
     def free(self) -> bool:
@@ -140,7 +140,7 @@ class Ollama(RemoteBackend):
         return sent
 
 
-def _chosen_window(option: object) -> int | None:
+def chosen_window(option: object) -> int | None:
     source, given = ("num_ctx", option) if option is not None else ("OLLAMA_CONTEXT_LENGTH", None)
     if given is None and not (given := variable(source)):
         return None

@@ -301,8 +301,10 @@ class Delegation(Reported):
         assert self.ending is not None
         self.verdict, turn = self._record_end(result)
         self.withdraw_questions()
-        if turn and not self._is_awaited:
-            turn = None  # a run that is ending closes what is open
+        if turn and not self._is_awaited:  # a run that is ending closes what is open
+            if result.outcome == "completed" and not self.cancel_scope.suspension:
+                self.home.push(turn)  # for the next run
+            turn = None
         drained = not self.is_busy
         self.show("done" if drained else "draining")
         self.home.port.send(

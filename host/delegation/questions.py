@@ -129,8 +129,8 @@ class Questions:
         elif last.answer is None:
             end = m.Resolved(self._scope, 0, "cancel", reason=CALL_ENDED)
             self._record_outcome(child.agent_id, last.question.token, end, key)
-        if child.asked is None:  # so that an answer to the last one cannot reach the next
-            child.question_seen = NO_QUESTION
+        # An answer to the last one must not reach the next.
+        child.question_seen = child.asked.question.token if child.asked else NO_QUESTION
 
     def _keep(self, child: Delegation, recorded: children.Asked) -> KeptQuestion:
         question, answer = recorded.question, recorded.answer

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import os
 from collections.abc import Callable, Iterable, MutableSet, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import msgspec
 
 from retinue.protocol import Denial, Log, ToolCall, ToolResult, ToolSpec
 from retinue.protocol import records as r
+from retinue.protocol.names import READING
 from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.protocol.text import describe, excerpt
 from retinue.runs import hooks
@@ -21,10 +23,12 @@ from retinue.tools.approvals import Approvals, LoopQueue, PermissionHandler, lea
 from retinue.tools.base import Provider
 from retinue.tools.registry import JointGrants, execute_unrefused
 from retinue.tools.rules import Folder, Judgement, Rules, Verdict
+from retinue.tools.rules_syntax import EDITING
 from retinue.tools.safeguards import safeguarded
 from retinue.tools.sandbox import Shell
 
 _ARGUMENTS_LISTED = 2048
+_WORK_IN_ROOT = (*READING, *EDITING, "bash")
 _ASKING = Rules(default="ask")
 
 
@@ -81,14 +85,18 @@ class Guard:
         deny = [rule for state in states if state for rule in state.narrowed]
         return self._own_rules().narrowed(Rules(deny=deny, default="allow") if deny else None)
 
-    def _judge(self, call: ToolCall, approvals: Approvals) -> Judgement:
+    @property
+    def _root(self) -> Folder:
         root = self.root or getattr(self.inner, "root", None)
+        return root if isinstance(root, str | Path) else "."
+
+    def _judge(self, call: ToolCall, approvals: Approvals) -> Judgement:
         grants = approvals.grants | self.own_approvals.grants
         rules = self._rules_now()
         rules = rules | _ASKING if self.is_impostor and self.is_impostor(call.name) else rules
         shell = self.shell or getattr(self.inner, "shell", None)
         shell = shell if isinstance(shell, Shell) else None
-        return safeguarded(rules, shell, call, grants, root if isinstance(root, str | Path) else ".")
+        return safeguarded(rules, shell, call, grants, self._root)
 
     async def _clear(self, call: ToolCall) -> ToolCall | str:
         """Gives the call as it may run, or the words of its refusal.
@@ -155,7 +163,7 @@ class Guard:
                 tool=call.name,
                 arguments=call.arguments,
                 rules=() if is_doubted else rules,  # no grant answers for the person
-                schema=_digest(tools[call.name]),
+                schema=_digest(tools[call.name], self._root),
                 doubt=doubt or "" if is_doubted else None,
             )
             while True:
@@ -176,8 +184,10 @@ class Guard:
             return denied(call, f"asking failed: {cause}", wording.nobody_to_ask(call.name, rules, cause))
 
 
-def _digest(tool: ToolSpec) -> str:
-    return hashlib.sha256(msgspec.json.encode(tool.parameters, order="sorted")).hexdigest()[:16]
+def _digest(tool: ToolSpec, root: Folder) -> str:
+    """Sums up what gives a call's arguments their meaning, so that an approval holds only for that."""
+    place = os.fsencode(os.path.realpath(root)) if tool.name in _WORK_IN_ROOT else b""
+    return hashlib.sha256(msgspec.json.encode(tool.parameters, order="sorted") + place).hexdigest()[:16]
 
 
 def denied_by_hook(call: ToolCall, ruling: hooks.Deny) -> str:

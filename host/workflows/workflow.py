@@ -67,7 +67,8 @@ class Workflow:
         self._delegates, self._run, self._rounds = delegates, run, run.rounds
         history = run.transcript.history
         if by == "code":
-            within, attempt = "", history.code_key or ""
+            assert history.code_key is not None
+            within, attempt = "", history.code_key
             has_past = self._rounds.is_resumed or history.length > 1
         else:
             within = CALL_ID.get() or ""

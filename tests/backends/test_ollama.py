@@ -9,7 +9,7 @@ from retinue.backends import ConfigurationError, from_spec
 from retinue.protocol import Message, Spent, ToolCall, ToolSpec
 
 from support.asking import HELLO, ask, failure_of, stored
-from support.model_server import ModelServer
+from support.model_server import ModelServer, Raw
 from support.ollama_server import OllamaServer, called, done, said
 
 HI = [said("H"), said("i"), done()]
@@ -35,6 +35,37 @@ async def test_an_address_with_only_the_openai_routes_is_sent_no_conversation():
         error = await failure_of(ollama(server))
     assert error.kind == "permanent" and "use openai:NAME" in str(error)
     assert not any("messages" in request.body for request in server.requests)
+
+
+AS_OPENAI = Raw(
+    [{"system_fingerprint": "fp_ollama", "choices": [{"delta": {"content": "Hi"}, "finish_reason": "stop"}]}]
+)
+
+
+@pytest.mark.guarantee("model.untruncated")
+async def test_its_openai_route_is_refused_while_the_window_is_unknown():
+    with ModelServer(AS_OPENAI) as server:
+        error = await failure_of(server.backend())
+    assert error.kind == "permanent" and "Use ollama:NAME" in str(error)
+
+
+@pytest.mark.guarantee("model.untruncated")
+@pytest.mark.parametrize(("options", "variable"), [({"num_ctx": 100}, ""), ({}, "100")])
+async def test_its_openai_route_works_within_a_window_that_is_given(options, variable, monkeypatch):
+    monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", variable)
+    with ModelServer(AS_OPENAI) as server:
+        backend = server.backend(options=options)
+        error = await failure_of(backend, Message("user", "word " * 100))
+        assert (await ask(backend)).text == "Hi"
+    assert (error.kind, error.window, backend.context_window) == ("overflow", 100, 100)
+
+
+async def test_ollamas_variable_binds_no_other_server(monkeypatch):
+    monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", "100")
+    with ModelServer("Hi") as server:
+        backend = server.backend()
+        assert (await ask(backend, Message("user", "word " * 100))).text == "Hi"
+    assert backend.context_window is None
 
 
 @pytest.mark.parametrize(

@@ -388,6 +388,20 @@ async def test_the_person_is_asked_again_only_if_the_call_would_now_mean_somethi
 
 
 @recheck
+@pytest.mark.parametrize(("root", "times"), [("first", 1), ("link", 1), ("second", 2)])
+@virtual_time
+async def test_the_person_is_asked_again_if_an_edit_would_land_in_another_root(system, tmp_path, root, times):
+    for name in "first", "second":
+        (tmp_path / name).mkdir()
+    (tmp_path / "link").symlink_to("first")
+    model = Model(call("write_file", path="a.txt", content="x"))
+    options = Shop().options | {"workspace": True, "root": tmp_path / "first"}
+    async with Replicas(system, model, **options) as replicas:
+        assert len(await approved_under(replicas, root=tmp_path / root)) == times
+    assert (tmp_path / root / "a.txt").read_text() == "x"
+
+
+@recheck
 @pytest.mark.parametrize(("amount", "paid_out"), [(3, [3]), (666, [])])
 @virtual_time
 async def test_an_edited_call_passes_the_hooks_again(system, amount, paid_out):

@@ -12,7 +12,7 @@ from retinue.stores.session_files import SessionFiles
 from retinue.testing import Scripted
 from retinue.transcript import transcript
 
-from support.harness import Model, answer, call, forever, subagents, task, virtual_time, wait
+from support.harness import Model, answer, call, forever, held, subagents, task, virtual_time, wait
 from support.projects import Cast, Pause, agent, background, send, stop
 from support.restarts import WORKER, Lives, delegate, every_dialect, every_way, standstill
 
@@ -268,6 +268,27 @@ async def test_a_parent_hears_of_a_background_child_that_fails_to_resume(system,
         monkeypatch.setattr(Assignment, "spawn", spawn)
         assert (await chat.resume().result).outcome == "completed"
         assert lives.heard().count("its disk has gone") == 1
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("pause", [0, 5])
+@virtual_time
+async def test_a_loops_next_run_hears_an_answer_that_was_being_reviewed_at_a_cancel(
+    system, background, pause
+):
+    model, hooks = Model(task("job")), Hooks(child_ended=lambda run, result: asyncio.sleep(2))
+    provider, children = held(system, background=background)
+    children.release("job")
+    bus = CompletionBus(system) if background else None
+    loop = AgentLoop([model], provider=provider, bus=bus, hooks=hooks)
+    run = loop.run("go")
+    await asyncio.sleep(1)
+    run.cancel()
+    await run.result
+    await asyncio.sleep(pause)
+    for prompt in "again", "and again":
+        await loop.run(prompt).result
+        assert sum("answer to job" in each.content for each in model.requests[-1].messages) == 1
 
 
 @every_dialect

@@ -55,6 +55,15 @@ async def test_a_reply_that_fills_ollamas_window_is_an_overflow(kind):
     assert caught.value.spent.output_tokens > 0
 
 
+@pytest.mark.parametrize("kind", ["ollama"], indirect=True)
+async def test_ollama_is_recognised_on_its_chat_route(kind):
+    route = {"base_url": "http://127.0.0.1:11434/v1"}
+    assert "Use ollama:NAME" in str(await failure_of(from_spec("openai:smollm2", **route)))
+    backend = from_spec("openai:smollm2", options={"num_ctx": 2048, "max_tokens": 4}, **route)
+    assert (await ask(backend, STORY, tools=())).text
+    assert backend.context_window == 2048
+
+
 async def test_the_backend_works_on_after_a_cancel(make_backend):
     backend, heard = make_backend(32), asyncio.Event()
     asking = asyncio.create_task(ask(backend, STORY, tools=(), on_text=lambda text: text and heard.set()))

@@ -18,6 +18,7 @@ from retinue import (
     Subagents,
     SystemFailure,
     Tools,
+    current_run,
 )
 from retinue.protocol import Deliverable, ToolCall
 from retinue.testing import Scripted
@@ -31,6 +32,16 @@ def task(prompt):
 
 def control(tool, agent_id, **more):
     return ToolCall(tool, tool, json.dumps({"agent-id": agent_id, **more}))
+
+
+async def ask_in_passing() -> str:
+    """Asks, and does not wait."""
+    current_run().ask_parent("Which one?")
+    return "Asked."
+
+
+async def _hasty(request):
+    return [ToolCall("1", "ask_in_passing")] if len(request.messages) == 1 else "Done."
 
 
 class Cast:
@@ -94,6 +105,8 @@ class Cast:
         async def later():
             return Child(self.start(child))
 
+        if spec.prompt == "hasty":
+            return Child(self.keep(AgentLoop([Scripted(_hasty)], provider=Tools(ask_in_passing)).run("Go.")))
         return later() if spec.prompt.endswith("later") else Child(self.start(child))
 
 
@@ -122,6 +135,14 @@ async def ignored_question(cast):
 
     loop = AgentLoop([Scripted(model)], provider=cast.subagents, bus=CompletionBus(cast.system))
     await cast.keep(loop.run("Go.")).result
+
+
+async def withdrawn_question(cast):
+    async def parent():
+        await cast.call(task("hasty"))
+        await cast.call(control("task_wait", cast.ids.get("hasty", "nobody")))
+
+    await cast.start(parent).result
 
 
 async def cancelled_parent(cast):
@@ -222,6 +243,7 @@ async def interrupted_host(cast):
 STORIES = [
     (answered_question, False),
     (ignored_question, True),
+    (withdrawn_question, False),
     (cancelled_parent, False),
     (abandoned_calls, True),
     (used_bus, False),

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import msgspec
@@ -133,6 +133,7 @@ class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+    system_fingerprint: Any = None
 
 
 _LABELS = ("type", "format", "index")
@@ -140,8 +141,11 @@ _DECODER = msgspec.json.Decoder(_Chunk, strict=False)
 
 
 class ChunkReader(Reader[_Chunk]):
-    def __init__(self, tools: Collection[str], cap: int | None) -> None:
+    """It calls `on_ollama` before the first text, if the server names itself as that."""
+
+    def __init__(self, tools: Collection[str], cap: int | None, on_ollama: Callable[[], None]) -> None:
         super().__init__(_DECODER, cap)
+        self._on_ollama = on_ollama
         self._calls, self._is_at_cap = CallAssembler(tools), False
         self._reasoning: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[list[dict[str, Any]]] = []
@@ -156,6 +160,8 @@ class ChunkReader(Reader[_Chunk]):
 
     def _read(self, events: Iterable[_Chunk]) -> None:
         for chunk in events:
+            if not self.size and chunk.system_fingerprint == "fp_ollama":
+                self._on_ollama()
             if usage := chunk.usage:
                 self.spent = usage.as_spent()
                 # Thinking that is counted apart may not be under the cap, so with it only a hit counts.
