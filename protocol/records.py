@@ -546,7 +546,8 @@ class AgentEnrolled(Payload, frozen=True, kw_only=True):
 class SubagentQuestion(Payload, frozen=True, kw_only=True):
     """A child has asked. `asked_in` is the key of its own call or function, which will ask again.
 
-    `message` is an excerpt. `whole` is given if a resumed parent could need more.
+    `beside` has the keys of its others that have asked, and are still at work. `message` is an excerpt.
+    `whole` is given if a resumed parent could need more.
     """
 
     TYPE = "subagent-question"
@@ -556,6 +557,7 @@ class SubagentQuestion(Payload, frozen=True, kw_only=True):
     message: str
     schema: dict[str, Any] | None
     asked_in: str | None = None
+    beside: tuple[str, ...] = ()
     whole: str | None = None
 
 

@@ -25,6 +25,7 @@ from retinue.transcript import children
 SHUT_DOWN = "the system has shut down"
 CALL_ENDED = "the call that asked has ended"
 NO_QUESTION = -1
+_WITHDRAWN = m.Resolved(0, 0, "cancel", reason=CALL_ENDED)
 
 
 class _Asking(NamedTuple):
@@ -111,6 +112,8 @@ class Questions:
     def _withdraw(self, asked: Asked) -> None:
         if asked.child.ending is None:  # or the composer sweeps it with the child's end
             asked.lets_next_wait = True
+            # It may be on its way to the model, whose answer must not reach the next.
+            asked.child.question_seen = asked.child.question_seen or NO_QUESTION
             self._port.send("composer", m.Sweep(self._scope, asked.question.child, CALL_ENDED))
 
     # After a restart
@@ -121,15 +124,14 @@ class Questions:
         An open question is put again at once, as the parent may answer before the child has got that far.
         """
         assert child.earlier and self._run
-        if (last := child.earlier.asked) is None:
-            return
-        key, own = last.question.asked_in, self._run.transcript.of_unsettled(child.earlier)
-        if key and own and key in (own.history.code_key, *(call.key for call in own.history.open_calls())):
-            child.kept_questions = [self._keep(child, each) for each in (*last.before, last)]
-        elif last.answer is None:
-            end = m.Resolved(self._scope, 0, "cancel", reason=CALL_ENDED)
-            self._record_outcome(child.agent_id, last.question.token, end, key)
-        # An answer to the last one must not reach the next.
+        if last := child.earlier.asked:
+            own = self._run.transcript.of_unsettled(child.earlier)
+            at_work = own.history.keys_at_work() if own else set()
+            kept = (each for each in (*last.before, last) if each.question.asked_in in at_work)
+            child.kept_questions = [self._keep(child, each) for each in kept]
+            if not (last.answer or child.asked):
+                self._record_outcome(child.agent_id, last.question.token, _WITHDRAWN, None)
+        # An answer to one from before must not reach the next.
         child.question_seen = child.asked.question.token if child.asked else NO_QUESTION
 
     def _keep(self, child: Delegation, recorded: children.Asked) -> KeptQuestion:
@@ -146,11 +148,14 @@ class Questions:
 
     # What the model has seen
 
-    def carried(self, question: m.Question, call_id: str) -> None:
+    def carried(self, question: m.Question, call_id: str, child: Delegation | None) -> None:
         if question.token in self.open:
             self.shown(question.token, call_id)
-        else:  # it closed while the result was on its way, but the model reads it all the same
-            self._record_question(question, call_id, None)
+            return
+        # It closed while the result was on its way, but the model reads it all the same.
+        self._record_question(question, call_id, None, child)
+        if child and _goes_on(child):
+            self._record_outcome(child.agent_id, str(question.token), _WITHDRAWN, None)
 
     def listed(self, token: int) -> None:
         """Notes a question that the model has seen in one line, and may answer before its full text."""
@@ -172,10 +177,16 @@ class Questions:
         asked.child.question_seen = asked.question.token
         if not asked.recorded:
             asked.recorded = True
-            self._record_question(asked.question, call_id, asked.asked_in)
+            self._record_question(asked.question, call_id, asked.asked_in, asked.child)
 
-    def _record_question(self, question: m.Question, call_id: str | None, asked_in: str | None) -> None:
+    def _record_question(
+        self, question: m.Question, call_id: str | None, asked_in: str | None, child: Delegation | None
+    ) -> None:
         if self._run:
+            known = self._run.transcript.history.children.get(question.agent_id)
+            earlier = (*known.asked.before, known.asked) if known and known.asked else ()
+            at_work = child.run.transcript.history.keys_at_work() if child and child.run else set()
+            beside = at_work.intersection(each.question.asked_in for each in earlier) - {asked_in}
             record = SubagentQuestion(
                 agent_id=question.agent_id,
                 token=str(question.token),
@@ -183,6 +194,7 @@ class Questions:
                 message=excerpt(question.message, EXCERPT_LIMIT),
                 schema=_decoded(question.schema),
                 asked_in=asked_in,
+                beside=tuple(sorted(beside)),
                 whole=_whole(question.message, asked_in),
             )
             self._run.record(record)
@@ -201,9 +213,7 @@ class Questions:
         asked.child.asked = None
         if end.call_id is not None:
             self._note_seen(asked, None)
-        # A question that is swept with its child needs no record, since the child's end closes it.
-        goes_on = not (asked.child.ending or asked.child.cancel_scope.stopped)
-        if asked.recorded and (goes_on or end.call_id is not None):
+        if asked.recorded and (_goes_on(asked.child) or end.call_id is not None):
             self._record_outcome(asked.question.agent_id, str(end.token), end, asked.asked_in)
         if asked.child.ending is None:
             asked.child.show("working")
@@ -229,6 +239,11 @@ class Questions:
 
 def cancelled(reason: str) -> QuestionOutcome:
     return QuestionOutcome("cancel", reason=reason)
+
+
+def _goes_on(child: Delegation) -> bool:
+    """If it does not, the record of its end also closes its question."""
+    return not (child.ending or child.cancel_scope.stopped)
 
 
 def _take_kept(asking: _Asking) -> Future[QuestionOutcome] | None:

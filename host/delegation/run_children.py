@@ -119,7 +119,7 @@ class RunChildren:
     def _take(self, calls: Sequence[Delegation | m.Control], done: m.BatchDone) -> None:
         self._send(m.Taken(self.id, done.batch))
         for question, index in done.carried:
-            self.questions.carried(question, calls[index].call_id)
+            self.questions.carried(question, calls[index].call_id, self.children.get(question.child))
         for token in done.listed:
             self.questions.listed(token)
         rounds = self.run.rounds if self.run else None

@@ -16,7 +16,7 @@ class State(msgspec.Struct, omit_defaults=True, rename="kebab"):
 class Asked(State):
     """A child's last question. `shown` counts the messages that have brought it to the parent's model.
 
-    `before` has the earlier questions of the same call or function that were answered.
+    `before` has the answered questions of the calls and the function that were still at work.
     """
 
     question: r.SubagentQuestion

@@ -130,6 +130,10 @@ class History(State):
         run, request = self.open_run, self.window.request
         return f"{run.opened.run_id} {request[-1][0]}" if run and run.opened.coded and request else None
 
+    def keys_at_work(self) -> set[str]:
+        """Gives the keys of the open calls, and that of the agent's function while it runs."""
+        return {key for key in (self.code_key, *(call.key for call in self.open_calls())) if key}
+
     def owed(self) -> list[Delegated]:
         """Lists the children whose end the model has not heard of, and should."""
         return [child for child in self.children.by_key.values() if child.settled and not self.is_over(child)]
@@ -461,10 +465,9 @@ class History(State):
     def on_question(self, record: r.SubagentQuestion, at: float) -> None:
         if child := self.children.get(record.agent_id):
             last, child.asked = child.asked, Asked(record, at)
-            if last and record.asked_in and last.question.asked_in == record.asked_in:
-                child.asked.before = last.before
-                if last.answer:
-                    last.before.append(Asked(last.question, answer=last.answer))
+            earlier = (*last.before, Asked(last.question, answer=last.answer)) if last else ()
+            kept = {record.asked_in, *record.beside} - {None}
+            child.asked.before = [each for each in earlier if each.answer and each.question.asked_in in kept]
             if call := self.calls.get(record.call_id or ""):
                 call.carries += (record.agent_id,)
 

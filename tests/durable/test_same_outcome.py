@@ -66,6 +66,11 @@ async def interview(run, prompt):
     return [(await run.ask_parent(each)).content for each in ("Which?", "Why? " * 500, "Which?")]
 
 
+async def mixed_interview(run, prompt):
+    first, second = await run.ask_parent("Which?"), await run.call("ask_parent", question="Why?")
+    return [first.content, second.content, (await run.ask_parent("When?")).content]
+
+
 async def survey() -> list[dict]:
     """Asks three questions."""
     return await interview(current_run(), "")
@@ -78,6 +83,7 @@ async def pass_on(run, prompt):
 def three_questions(agent_type, prompt):
     turns = [turn for text in "ABC" for turn in (answer(f"{agent_type}-1", text), wait(f"{agent_type}-1"))]
     coded = [AgentType("asker", "Asks.", code=interview), AgentType("relay", "Passes on.", code=pass_on)]
+    coded.append(AgentType("mixer", "Asks in two ways.", code=mixed_interview))
     scripts = {"go": [task(prompt, agent_type), *turns], "poll": [call("survey")]}
     return scripts, {"dialect": "task", "agents": [WORKER, *coded]}
 
@@ -113,6 +119,7 @@ FEATURES = {
     "too late": ({"go": [agent("job", "worker"), answer("worker-1", "red"), stop("worker-1")]}, {}),
     "questions of a tool": three_questions("worker", "poll"),
     "questions of code": three_questions("asker", "poll"),
+    "questions of code and its calls": three_questions("mixer", "poll"),
     "questions of a tool, passed on": three_questions("relay", "worker"),
     "questions of code, passed on": three_questions("relay", "asker"),
     "small": ({"go": [call("agent", prompt="query"), send("1", "red"), "OK"]}, SMALL),
