@@ -308,6 +308,10 @@ class Composer(Logic):
         scope.asking[asker.key] = question.token
         self.tell("broker", message)
 
+    def on_ignored(self, message: m.Ignored) -> None:
+        """Passes it on, so that it cannot overtake a question that was put again after a restart."""
+        self.tell("broker", message)
+
     def on_question_opened(self, message: m.QuestionOpened) -> None:
         scope = self.scopes.get(message.scope)
         if scope and message.child in scope.asking:

@@ -13,6 +13,7 @@ from retinue.protocol.value import Value
 
 FORMAT_VERSION = 2
 EXCERPT_LIMIT = 2048
+REPLACED = "replaced"  # why an unfinished run has ended, if a new one has taken its place
 
 # What starts a child or a call in place of a model: an agent's own function, a tool, or a model's script.
 Starter = Literal["code", "tool", "script"]
@@ -202,11 +203,15 @@ class Posted(Payload, frozen=True, kw_only=True):
 
 
 class CallStarted(Payload, frozen=True, kw_only=True):
-    """A call is about to run. `rewritten` is the call as it runs, if that is not as the model wrote it."""
+    """A call is about to run. `rewritten` is the call as it runs, if that is not as the model wrote it.
+
+    One that is `repeatable` is made again on resuming, but may have had an effect if its run is given up.
+    """
 
     TYPE = "tool-started"
     call_id: str
     rewritten: ToolCall | None = None
+    repeatable: bool = False
 
 
 class CallRewritten(Payload, frozen=True, kw_only=True):

@@ -19,6 +19,7 @@ from retinue.runs.budget import Budget
 from retinue.runs.cancel_scope import BLOCKED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Delegator
+from retinue.runs.results import NO_PROMPT
 from retinue.transcript.children import Delegated
 from retinue.transcript.run_state import RunState
 
@@ -70,6 +71,8 @@ async def begin(
     state = history.open_run if plan.mode in ("resume", "reply") else None
     if plan.mode == "resume" and not history.unfinished:
         state = history.run
+        if state is None and history.runs:  # it was rewound, and the turn before that is over
+            return NO_PROMPT
     if state:
         run.stream.run_id, run.is_catching_up = state.opened.run_id, True
     run.stream.begin(again=state is not None)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.wording import NEVER_RAN
-from retinue.protocol import RunResult, Spent
+from retinue.protocol import AgentChanged, RunResult, Spent
 from retinue.protocol import records as r
 from retinue.runs.core import RunCore
 from retinue.runs.ending import review
@@ -54,7 +54,11 @@ async def take_up(conversation: LoopConversation, delegators: Sequence[Delegator
 async def settle_left_behind(run: RunCore) -> None:
     """Settles the children that code started before a restart, and did not ask for again afterwards."""
     for child in run.transcript.history.children.unsettled():
-        if child.by_code and child.halted and not any(scope.child(child.agent_id) for scope in run.scopes):
+        if (
+            child.by_code
+            and child.halted
+            and not any(each.has_entered(child.agent_id) for each in run.scopes)
+        ):
             await _settle(run, child, None)
 
 
@@ -88,7 +92,18 @@ async def _settle(run: RunCore, child: Delegated, delegator: Delegator | None) -
         result = await asyncio.ensure_future(review(link, result))
     answers_the_model = not child.by_code and run.transcript.history.open_call(child.call_id)
     footer = delegator.footer(child) if delegator and answers_the_model else ""
-    run.record(_report(child, result, spent, run.transcript.kept_for(child) is not None, footer))
+    end = _report(child, result, spent, run.transcript.kept_for(child) is not None, footer)
+    run.record(end)
+    if child.order and _is_of(run, child):
+        kind, label = child.order.agent_type, child.order.label
+        run.publish(AgentChanged(child.agent_id, kind, label, child.call_id or "", "done", end.outcome))
+
+
+def _is_of(run: RunCore, child: Delegated) -> bool:
+    """Whether this very run started the child, and so has its events."""
+    history = run.transcript.history
+    state = history.open_run
+    return state is not None and state.opened.run_id == run.stream.run_id and child.run == history.runs
 
 
 def _report(

@@ -366,12 +366,13 @@ class Rounds:
     async def _has_news(self) -> bool:
         """Waits for the children and calls that are still under way, if any."""
         run, history = self._run, self._conversation.history
-        quiet = True
+        quiet, self._mail = True, run.loop.create_future()
         if run.bus and run.bus.used and not history.inbox:
-            self._mail = run.loop.create_future()
             quiet = await park(run, run.bus, self._conversation.settings, self._mail)
         if quiet and history.side_calls and not history.inbox:
-            self._mail, quiet = run.loop.create_future(), False
+            quiet = False
+            for scope in run.scopes:
+                scope.turn_ended()
             with run.clock, resting():
                 await self._mail
         check_not_stopped(run)  # an ancestor's stop quiets the bus too, and may do so before it gets here

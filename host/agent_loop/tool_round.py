@@ -159,7 +159,7 @@ class ToolRound:
     def _keeps_someone_waiting(self, calls: Sequence[OpenCall]) -> bool:
         history, run = self._conversation.history, self._run
         runs_code = any(call.runs_code for call in calls)
-        if runs_code and run.bus and any(scope.has_open_question() for scope in run.scopes):
+        if runs_code and any(scope.has_open_question() for scope in run.scopes):
             return True
         has_spoken = any(posted.urgent for posted in history.inbox.values())
         return has_spoken and (runs_code or any(map(history.is_waiting, calls)))
@@ -191,7 +191,7 @@ class ToolRound:
             check_may_go_on(run)
             run.record(r.CallSetAside(call=call, by=order.by, within=order.within))
         known = side_calls[call.id]
-        self._interrupted = (call.id,) if known.started else ()
+        self._interrupted = (call.id,) if known.started or known.tried else ()
         run.publish(ToolStarted(call.id, call.name, call.arguments), again=not is_new)
         flight = self._launch_aside(known, order)
         if order.within and run.rounds:
@@ -309,7 +309,7 @@ class ToolRound:
                 return ToolResult(call.id, wording.COPIED_EXCERPT, True)
             batch.guarded.add(call.id)
         elif not tool.keyless:
-            batch.may_use_key = True
+            batch.repeatable.add(call.id)
         return call
 
     def _unhooked(self, known: OpenCall, call: ToolCall, batch: CallBatch) -> ToolCall | None:

@@ -24,6 +24,7 @@ from retinue.transcript import children
 
 SHUT_DOWN = "the system has shut down"
 CALL_ENDED = "the call that asked has ended"
+TURN_ENDED = "the parent has ended its turn"
 NO_QUESTION = -1
 _WITHDRAWN = m.Resolved(0, 0, "cancel", reason=CALL_ENDED)
 
@@ -107,6 +108,7 @@ class Questions:
         self._port.send("composer", m.Ask(self._scope, question, self._bus, child.operation))
         if run and run.rounds and run.transcript.history.side_calls:
             run.rounds.hurry()
+            run.rounds.wake()  # it may be waiting for the very call whose child this is
         return asked
 
     def _withdraw(self, asked: Asked) -> None:
@@ -171,7 +173,12 @@ class Questions:
         for token, asked in self.open.items():
             if asked.in_view:
                 asked.in_view = False
-                self._port.send("broker", m.Ignored(self._scope, asked.question.child, token))
+                self._port.send("composer", m.Ignored(self._scope, asked.question.child, token))
+
+    def give_up(self) -> None:
+        """With no bus, no question reaches a model that has ended its turn. Its asker may hold a slot."""
+        for asked in self.open.values():
+            self._port.send("composer", m.Sweep(self._scope, asked.question.child, TURN_ENDED))
 
     def _note_seen(self, asked: Asked, call_id: str | None) -> None:
         asked.child.question_seen = asked.question.token

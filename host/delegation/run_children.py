@@ -193,6 +193,10 @@ class RunChildren:
         child = self.pool.by_id.get(agent_id)
         return child if child and child.home is self else None
 
+    def has_entered(self, agent_id: str) -> bool:
+        """Whether the child is here, though it may have yet to be admitted."""
+        return any(child.agent_id == agent_id for child in self.children.values())
+
     def ask(self, child: Delegation, message: str, schema: Any) -> Future[QuestionOutcome]:
         return self.questions.ask(child, message, schema)
 
@@ -218,7 +222,9 @@ class RunChildren:
         return bool(self.questions.open)
 
     def turn_ended(self) -> None:
-        if self.bus and not self.rules.keeps_ignored:
+        if self.bus is None:
+            self.questions.give_up()
+        elif not self.rules.keeps_ignored:
             self.questions.report_ignored()
 
     def hurry(self) -> None:

@@ -190,8 +190,6 @@ class PoolTools:
         await self.execute(
             run, [self.start(run, child.call_id or "", self._on_record(child, True)) for child in children]
         )
-        if any(child.asked for child in children):  # on the questions' road, so the broker has them first
-            await self.pool.pending_questions()
 
     def _on_record(self, child: Delegated, background: bool) -> Spec:
         given = child.order
@@ -216,6 +214,11 @@ def child_of(run: RunCore | None, call_id: str) -> Delegated | None:
     return run.transcript.history.children.by_key.get(known.child or "") if run and known else None
 
 
+def is_paused(run: RunCore, child: Delegated) -> bool:
+    """Whether a restart cut the child short, and the code that started it has yet to come back to it."""
+    return child.by_code and not (child.settled or any(scope.child(child.agent_id) for scope in run.scopes))
+
+
 def as_result(run: RunCore | None, call_id: str, verdict: m.Verdict) -> ToolResult:
     """Makes the result of a call that is answered without the actors."""
     if run and run.rounds:
@@ -232,6 +235,8 @@ def _recorded_verdict(child: Delegated) -> m.Verdict | None:
     return m.Verdict(end.result, end.outcome != "completed", child.origin_of_result) if end else None
 
 
-async def _with_record(run: RunCore, call: m.Control) -> m.Control:
+async def _with_record(run: RunCore, call: m.Control) -> m.Control | ToolResult:
     child = await run.transcript.find_child(call.agent_id)
+    if child and is_paused(run, child):
+        return as_result(run, call.call_id, m.Verdict(wording.not_yet_resumed(call.agent_id), True))
     return replace(call, recorded=_recorded_verdict(child)) if child else call

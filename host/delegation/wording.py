@@ -142,3 +142,7 @@ def no_answer(action: str, reason: str | None) -> str:
     what = "Your parent declined to answer" if action == "decline" else "No answer came"
     why = f" ({reason})" if reason else ""
     return f"{what}{why}. Go on as best you can, and say in your report what you assumed."
+
+
+def not_yet_resumed(agent_id: str) -> str:
+    return f"{agent_id} is paused until the call that started it takes it up again. Try again in a moment."

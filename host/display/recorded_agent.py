@@ -232,6 +232,8 @@ def _dated(records: Iterable[r.Record]) -> list[tuple[float, r.Payload]]:
     """Gives each record a time. What a new run wrote for a crashed one is dated back to the crash."""
     dated: list[tuple[float, r.Payload]] = []
     for record, payload in payloads(each for each in records if each.type != r.Checkpoint.TYPE):
+        if isinstance(payload, r.RunClosed) and payload.reason == r.REPLACED:
+            continue  # it had stopped before, at its last sign of life
         first = len(dated)
         while isinstance(payload, r.RunOpened) and first > 1 and _is_recovery(*dated[first - 1], record.ts):
             first -= 1

@@ -361,9 +361,9 @@ class Host:
         registry, system = self._registry, self._setup.system
         if not system.port.started:
             return await self._setup.models.aclose()
-        conversations, began = list(registry.open), system.port.loop.time()
+        began = system.port.loop.time()
         try:
-            await spawn(system.port.loop, registry.stop_runs)
+            conversations = await spawn(system.port.loop, registry.stop_runs)
             if self._owns_system:  # the wait for tools on threads has used some of its grace
                 system.grace = max(system.grace - (system.port.loop.time() - began), _LEAST_GRACE)
                 await self._system.__aexit__()

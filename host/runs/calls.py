@@ -16,6 +16,7 @@ from retinue.runs.core import CURRENT, Body, RunCore
 from retinue.runs.countdown import Countdown
 from retinue.runs.parts import Order, Workflow
 from retinue.system.future import call_on, release
+from retinue.transcript.run_state import OpenCall
 
 
 class LimitReached(Exception):
@@ -61,15 +62,16 @@ class InFlight(Struct):
 class CallBatch:
     """The calls of one round, and the runs and threads that they have started.
 
-    `guarded` are the ids of the calls that are not safe to repeat, and `started` of those let through.
+    Of the calls that may have effects, `repeatable` has the ids of those that are safe to repeat, and
+    `guarded` of the rest. `started` has those of all that were let through.
     """
 
     def __init__(self, run: RunCore) -> None:
         self.run, self.deadline = run, Countdown(run.loop)
         self.cancel_scope = CancelScope(run.cancel_scope)
         self.guarded: set[str] = set()
+        self.repeatable: set[str] = set()
         self.started: set[str] = set()
-        self.may_use_key = False  # then its calls are stored first, or a crash would give them other keys
         self.doubted: dict[str, str] = {}  # why a hook wants a person to approve a call, by its id
         self.prompts: list[str] = []  # the id of the call, for each prompt so far
         # By id, the calls that are to pass the hooks once they are approved, and each call as it is run.
@@ -108,31 +110,37 @@ class CallBatch:
         open_calls = {call.id: known for call in calls if (known := history.open_call(call.id))}
         self.as_run.update((call.id, call) for call in calls)
         await halt_if_winding_down(run)
-        guarded = [call for call in calls if call.id in self.guarded and call.id in open_calls]
-        fresh = [call for call in guarded if not open_calls[call.id].started]
-        for call in fresh:
-            rewritten = None if call == open_calls[call.id].call else call
-            run.record(r.CallStarted(call_id=call.id, rewritten=rewritten))
-        for call in calls:
-            known = open_calls.get(call.id) if call.name in DELEGATING else None
-            if known and call != (known.cleared or known.call):
-                run.record(r.CallRewritten(call=call))
+        fresh = [
+            call for call in calls if call.id in open_calls and self._note_start(call, open_calls[call.id])
+        ]
         writer = run.transcript.writer
-        if guarded:
+        if is_guarded := not self.guarded.isdisjoint(open_calls):
             self.flights.enter_context(InFlight(run))
         try:
-            if guarded or (calls and self.may_use_key) or (writer and not writer.holds_claim):
+            if is_guarded or (calls and self.repeatable) or (writer and not writer.holds_claim):
                 await run.save()
             if self.cancel_scope.stopped and (task := asyncio.current_task()):
                 task.cancel()  # a bare CancelledError would pass for the tool's own failure
                 await asyncio.sleep(0)
         except BaseException:
             for call in fresh:
-                if (known := history.open_call(call.id)) and known.started:
+                if (known := history.open_call(call.id)) and (known.started or known.tried):
                     # Straight to the transcript, since a suspended run records nothing.
                     run.transcript.record(r.CallWithheld(call_id=call.id))
             raise
         self.started.update(call.id for call in calls)
+
+    def _note_start(self, call: ToolCall, known: OpenCall) -> bool:
+        """Records how the call runs. Gives whether that is the first record of its start."""
+        if call.name in DELEGATING and call != (known.cleared or known.call):
+            self.run.record(r.CallRewritten(call=call))
+        if call.id in self.guarded and not known.started:
+            self.run.record(r.CallStarted(call_id=call.id, rewritten=None if call == known.call else call))
+        elif call.id in self.repeatable and not known.may_have_started:
+            self.run.record(r.CallStarted(call_id=call.id, repeatable=True))
+        else:
+            return False
+        return True
 
     def nest(self, run: RunCore) -> None:
         """A run that a tool has started is billed to the tool's run, and stopped with the call."""

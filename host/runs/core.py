@@ -432,7 +432,7 @@ class RunCore:
 
     def _answer(self, result: RunResult) -> None:
         if not self.result.done():
-            self.stream.close(terminal_of(result))
+            self.stream.close(terminal_of(result), again=self.repeats_result)
             self.result.resolve(result)
             if not self.holds:
                 self._drain_once_stored()

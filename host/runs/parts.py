@@ -21,6 +21,7 @@ class RunScope(Protocol):
     def hurry(self) -> None: ...
     def leave_bus(self) -> None: ...
     def child(self, agent_id: str) -> object: ...
+    def has_entered(self, agent_id: str) -> bool: ...
     def has_open_question(self) -> bool: ...
 
 
@@ -81,7 +82,7 @@ class Rounds(Protocol):
         """Tells the loop of a message that is in its inbox. Gives False if it will read no more."""
 
     def wake(self) -> None:
-        """Ends the loop's wait, since there is mail in its inbox."""
+        """Ends the loop's wait, since it has mail or a child has asked."""
 
     def hurry(self) -> None:
         """The person has spoken or a child has asked, so a call that only waits should make way."""

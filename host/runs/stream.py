@@ -62,8 +62,8 @@ class Stream:
             )
             stream = parent
 
-    def close(self, terminal: AnyEvent) -> None:
-        self.last = self.publish(terminal)
+    def close(self, terminal: AnyEvent, again: bool = False) -> None:
+        self.last = self.publish(terminal, again)
         self.listeners, self.recorder = (), None
 
     def attach(self, parent: "Stream", link: Link[Any]) -> None:

@@ -345,7 +345,9 @@ class History(State):
     # Calls and prompts
 
     def on_call_started(self, record: r.CallStarted, at: float) -> None:
-        if call := self.open_call(record.call_id):
+        if (call := self.open_call(record.call_id)) and record.repeatable:
+            call.tried = True
+        elif call:
             call.started, call.cleared = True, record.rewritten or call.call
 
     def on_call_rewritten(self, record: r.CallRewritten, at: float) -> None:
@@ -354,7 +356,7 @@ class History(State):
 
     def on_call_withheld(self, record: r.CallWithheld, at: float) -> None:
         if call := self.open_call(record.call_id):
-            call.started = False
+            call.started = call.tried = False
 
     def on_call_deferred(self, record: r.CallDeferred, at: float) -> None:
         if call := self.open_call(record.call_id):
@@ -506,15 +508,22 @@ class History(State):
         self._reshape(record.head)
 
     def on_rewound(self, record: r.Rewound, at: float) -> None:
+        self.inbox, self.prompts, self.run, self.blocked, self.unreported = (
+            {},
+            {},
+            None,
+            None,
+            record.unreported,
+        )
+        if record.window is None and record.to == self.length:
+            return  # only an unread prompt was taken back, so the last turn's open calls and news stay
         window = self.window = record.window or self.window
         del window.messages[record.to - window.base :]
         window.turns = [index for index in window.turns if index < record.to]
         window.request = [
             (index, window.messages[index - window.base].content) for index in window.turns[-1:]
         ]
-        self.calls, self.told, self.inbox, self.prompts, self.run = {}, {}, {}, {}, None
-        self.side_calls, self.queued, self.blocked, self.unreported = {}, {}, None, record.unreported
-        self.seen = {}
+        self.calls, self.side_calls, self.queued, self.told, self.seen = {}, {}, {}, {}, {}
         for child in self.children.by_key.values():  # what was taken back does not come again as news
             child.delivered = True
         self._reshape(None)

@@ -17,7 +17,8 @@ class OpenCall(State):
     `cleared` is the call as the hooks let it pass, `child` the key of the child that it started, and
     `carries` the agents whose questions its result will show. With `done`, it has had its effect on a child.
     `by` and `within` are as in its record, and one that `runs_code` has had such calls within it. One that is
-    `denied` waits for the rest of its batch, and is already among the run's denials.
+    `denied` waits for the rest of its batch, and is already among the run's denials. One that is safe to
+    repeat is `tried` where another is `started`.
     """
 
     call: ToolCall
@@ -29,6 +30,7 @@ class OpenCall(State):
     cleared: ToolCall | None = None
     denied: r.CallDenied | None = None
     started: bool = False
+    tried: bool = False
     child: str | None = None
     carries: tuple[str, ...] = ()
     done: bool = False
@@ -38,7 +40,7 @@ class OpenCall(State):
 
     @property
     def may_have_started(self) -> bool:
-        return bool(self.started or self.done or self.child or self.deferred)
+        return bool(self.started or self.tried or self.done or self.child or self.deferred)
 
 
 class AskedPrompt(State):

@@ -91,10 +91,10 @@ def _call_waits(history: History, call: OpenCall, parent_is_held_up: bool) -> bo
         return True
     if call.call.name == ASK_PARENT:
         return parent_is_held_up
-    if call.runs_code:  # one that has `started` is not safe to repeat, so only its process can end it
-        return not call.started and bool(history.calls_within(call.call.id))
     if child := history.children.by_key.get(call.child or ""):
         return not child.settled and not (child.order and child.order.background)
+    if call.runs_code:  # one that has `started` is not safe to repeat, so only its process can end it
+        return not call.started and bool(history.calls_within(call.call.id))
     return call.call.name == TASK_WAIT and any(
         f'"{child.agent_id}"' in call.call.arguments for child in history.children.unsettled()
     )

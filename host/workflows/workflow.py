@@ -153,7 +153,7 @@ class Workflow:
         return results
 
     async def call(self, tool: str, arguments: Mapping[str, Any]) -> ToolResult:
-        place, ended = await self._call(tool, arguments)
+        place, ended = await self._call(tool, arguments, self._order)
         await self._pacing.turn_of(place)
         return ended.result
 
@@ -213,7 +213,9 @@ class Workflow:
         order = self._order._replace(answer_format=kind.answer_format, attachments=attachments)
         return _Request(step, ToolCall(step.id, self._delegates.tool, encode(arguments).decode()), order)
 
-    async def _call(self, tool: str, arguments: Mapping[str, Any], key: str | None = None) -> Placed:
+    async def _call(
+        self, tool: str, arguments: Mapping[str, Any], order: Order, key: str | None = None
+    ) -> Placed:
         if check_prompt(tool, "a tool's name") in (*CONCURRENT, SEND_MESSAGE):
             raise ValueError(f"code cannot call {tool}: start an agent with delegate or map")
         try:
@@ -223,7 +225,7 @@ class Workflow:
         await self.load()
         step = self._step(["call", tool, content], key)
         call = ToolCall(step.id, tool, check_prompt(encode(arguments).decode(), f"the call of {tool}"))
-        return await self._perform(_Request(step, call, self._order))
+        return await self._perform(_Request(step, call, order))
 
     def _recall(self, step: Step) -> Placed | None:
         if recalled := self._journal.recall(step):
@@ -290,7 +292,10 @@ class Workflow:
         text = f"From {agent_id}: {question}"
         if schema:
             text += f"\n\nAnswer with JSON that fits this schema: {encode(schema).decode()}"
-        answer = (await self._call(tool, {"question": text}, key and f"{key} {text}")).ended.result
+        # Within the asker's own call, it closes with the asker even if no process is there to withdraw it.
+        asker = self._run.transcript.history.children.get(agent_id)
+        order = self._order._replace(within=(asker and asker.call_id) or self._order.within)
+        answer = (await self._call(tool, {"question": text}, order, key and f"{key} {text}")).ended.result
         if answer.is_error:
             return QuestionOutcome("cancel", reason="nobody above you could answer")
         if schema is None:

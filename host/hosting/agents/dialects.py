@@ -10,7 +10,16 @@ from retinue.actors.wording import answered
 from retinue.catalog.listing import CHILD_SIZE, ROOT_SIZE, find_agents, list_agents
 from retinue.delegation.arguments import BadCall
 from retinue.delegation.report import Spec
-from retinue.delegation.task_tools import PoolTools, Step, as_result, child_of, control_tools, task_tools
+from retinue.delegation.task_tools import (
+    PoolTools,
+    Step,
+    as_result,
+    child_of,
+    control_tools,
+    is_paused,
+    task_tools,
+)
+from retinue.delegation.wording import not_yet_resumed
 from retinue.hosting.agents import wording
 from retinue.hosting.agents.assignment import Assignment
 from retinue.hosting.agents.node import AgentNode
@@ -154,6 +163,8 @@ class Dialect(PoolTools):
             if child.asked and child.asked.answer and child.asked.answer.call_id == call_id:
                 return as_result(run, call_id, answered(agent_id, False, self._has_bus))
             return ToolResult(call_id, wording.DELIVERED.format(agent_id))
+        if run and is_paused(run, child):
+            raise BadCall(not_yet_resumed(agent_id))
         spec = Spec(SEND_MESSAGE, role.name, message.message, background=True, agent_id=agent_id)
         if child_of(run, call_id):  # it had continued the agent before a restart
             return await self._execute(self.start(run, call_id, spec), run)

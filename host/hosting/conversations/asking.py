@@ -150,10 +150,10 @@ async def rewind(conversation: Conversation, turns: int) -> None:
         lambda: rewind_through(root.records(), turns)
     )
     await require_idle()
-    if unfinished := root.history.open_run:  # for whoever follows it
-        held.runner.store_event(
-            RunEnded("cancelled", detail="it was rewound", run_id=unfinished.opened.run_id)
-        )
+    if (run := root.history.open_run) or root.history.unfinished:  # for whoever follows it
+        run_id = run.opened.run_id if run else ""
+        held.runner.store_event(RunEnded("cancelled", detail="it was rewound", run_id=run_id))
     take_back(root, rewound)
-    await held.runner.forget_turns()
+    if rewound.turns:
+        await held.runner.forget_turns()
     await held.saved()

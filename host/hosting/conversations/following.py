@@ -130,10 +130,13 @@ class Follower:
 
     async def end_if_erased(self) -> None:
         """Ends if its unread message has gone. Once a run has read that, the events show an erasure."""
+        if await self._has_lost_message():
+            self.erased()
+
+    async def _has_lost_message(self) -> bool:
         store, id, message = self.conversation.store, self.conversation.id, self._message_id
         if not (store and message and self.is_stored) or self.stream.run_id:
-            return
-
+            return False
         key = as_item(r.Posted(id=message, text="")).key
 
         def is_there() -> bool:  # in the order in which a message moves
@@ -143,8 +146,7 @@ class Follower:
                 or store.blob(id, place_of_message(message)) is not None
             )
 
-        if not await on_store_thread(is_there):
-            self.erased()
+        return not await on_store_thread(is_there)
 
     def erased(self) -> None:
         self._end(RunResult("cancelled", detail="the conversation was erased"))
@@ -207,6 +209,8 @@ class Follower:
         if not self.stream.run_id:
             if type(event) is RunEnded:
                 await self._end_if_over(await on_store_thread(self._history))
+                if not self.result.done() and await self._has_lost_message():
+                    self._end(RunResult("cancelled", detail="its message was taken back"))
         elif event.run_id != self.stream.run_id or isinstance(innermost(event), MessageRead | Replied):
             pass
         elif not isinstance(event, RunEnded):

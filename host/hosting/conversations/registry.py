@@ -264,17 +264,18 @@ class Registry:
 
     # Closing
 
-    async def stop_runs(self) -> None:
-        """Returns once every run has been stopped. Each conversation then closes by itself."""
+    async def stop_runs(self) -> list[Conversation]:
+        """Stops every run, and gives the conversations that were open. Each then closes by itself."""
         if self.worker:
             await self.worker.stop()
-        self.is_closed = True
-        running = [run for each in self.open if (run := each.live) and run.rounds]
-        for conversation in list(self.open):
+        self.is_closed, conversations = True, list(self.open)  # only now, as the worker may have added some
+        running = [run for each in conversations if (run := each.live) and run.rounds]
+        for conversation in conversations:
             conversation.close()
         for run in running:
             if not run.cancel_scope.stopped:  # it is waiting for a tool on a thread
                 await run.result
+        return conversations
 
     async def closed(self, conversations: list[Conversation]) -> None:
         for conversation in conversations:

@@ -163,7 +163,8 @@ class Runner:
             run.turn_back(obstacle)
         if goes_on and not by_name:
             await self._admission.wait_if_last_try()
-        if old:  # for whoever follows it
+        if old:  # its followers are told now, so no suspend or crash may bring it back
+            self._transcript.record(r.RunClosed(outcome="cancelled", reason=r.REPLACED))
             self.store_event(RunEnded("cancelled", detail="a new run began", run_id=old.opened.run_id))
         setup, main_agent = self.tree.setup, self._root.role.name or None
         return plan._replace(dialect=setup.dialect, main_agent=main_agent, background=setup.uses_bus)

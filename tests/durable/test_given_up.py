@@ -1,0 +1,135 @@
+"""What is left of a run that the application cancels, replaces or takes back while it is not at work."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from retinue import Hooks, Tools, current_run
+from retinue.protocol import Subagent
+
+from support.harness import Model, call, forever, unwrapped, virtual_time
+from support.projects import Cast, agent
+from support.replicas import Replicas, Shop, stored_events
+from support.restarts import Lives, standstill
+
+
+@pytest.mark.guarantee("durable.effects")
+@pytest.mark.parametrize("is_set_aside", [False, True])
+@virtual_time
+async def test_a_repeatable_call_that_had_begun_is_not_said_never_to_have_run(system, is_set_aside):
+    async def charge() -> str:
+        """Charges."""
+        await (current_run().delegate("worker", "job") if is_set_aside else forever())
+
+    tools = {"tools": Tools(charge, safe_to_repeat=["charge"]), "allow": ["charge"]}
+    async with Lives(system, Cast(call("charge"), "Yes.", job=[forever]), **tools) as lives:
+        lives.chat.run("go")
+        await standstill()
+        if is_set_aside:
+            lives.chat.send("Still there?")
+        await (await lives.restart()).run("Something else.").result
+        assert "outcome is unknown" in lives.heard() and "never ran" not in lives.heard()
+
+
+@pytest.mark.guarantee("event.bound")
+@virtual_time
+async def test_a_child_that_is_stopped_in_its_sleep_has_its_last_event(system):
+    model = Cast(agent("job", "worker"), "Done.", job=[call("pay")])
+    async with Lives(system, model, **Shop().options) as lives:
+        run = lives.chat.run("go")
+        await standstill()
+        await lives.chat.stop("worker-1")
+        await run.result
+        await lives.restart()
+        await lives.chat.__aexit__()
+        last = [each for each in await stored_events(lives.host) if each.type == "agent"][-1]
+        assert (last.state, last.outcome) == ("done", "cancelled")
+
+
+def ends_of(events):
+    ends = (unwrapped(each) for each in events)
+    return Counter(each.run_id for each in ends if each.type == "run-ended" and each.reason != "suspended")
+
+
+async def slowly(*_):
+    await asyncio.sleep(5)
+
+
+@pytest.mark.guarantee("durable.told-once")
+@virtual_time
+async def test_a_run_that_a_new_one_has_replaced_does_not_come_back(system):
+    model = Cast(agent("job", "worker"), "Done.", job=[forever, "Again."])
+    async with Lives(system, model, hooks=Hooks(child_ended=slowly)) as lives:
+        lives.chat.run("go")
+        (await lives.restart()).run("Something else.")
+        await standstill()  # the hook is looking at the old run's child
+        await lives.chat.suspend()
+        assert (await lives.chat.resume().result).outcome == "completed"
+        await lives.chat.__aexit__()
+        assert set(ends_of(await stored_events(lives.host)).values()) == {1}
+        assert len(model["job"].requests) == 1
+
+
+@pytest.mark.guarantee("durable.told-once")
+@virtual_time
+async def test_a_child_that_had_failed_before_a_restart_ends_once(system):
+    model = Cast(agent("job", "worker"), "Done.", job=[RuntimeError("on purpose")])
+    async with Lives(system, model, hooks=Hooks(child_ended=slowly)) as lives:
+        lives.chat.run("go")
+        await lives.resumed()
+        await lives.chat.__aexit__()
+        events = await stored_events(lives.host)
+        assert list(ends_of(each for each in events if isinstance(each, Subagent)).values()) == [1]
+
+
+@pytest.mark.guarantee("context.rewind")
+@virtual_time
+async def test_taking_back_an_unread_message_leaves_no_call_without_a_result(system):
+    model, shop = Model(call("pay"), "Done."), Shop()
+    async with Replicas(system, model, **shop.options) as replicas:
+        first, poster = await replicas.host(), await replicas.host(worker=True, max_active=0)
+        async with first.conversation(id="c") as chat:
+            chat.run("go")
+            await standstill()
+        async with poster.conversation(id="c", keep_running=True) as chat:
+            await chat.cancel()
+            unread = chat.send("Oops.")
+            await standstill()
+            await chat.rewind()
+            assert (await asyncio.wait_for(unread.result, 60)).outcome == "cancelled"
+        async with first.conversation(id="c") as chat:
+            await chat.run("Go on.").result
+    assert [each.role for each in model.requests[-1].messages[1:]] == ["user", "assistant", "tool", "user"]
+
+
+@pytest.mark.guarantee("context.rewind")
+@virtual_time
+async def test_a_rewind_leaves_nothing_to_resume(system):
+    async with Lives(system, model := Model(forever, "Second.")) as lives:
+        lives.chat.run("First.")
+        await standstill()
+        await lives.chat.cancel()
+        await lives.chat.run("Second.").result
+        await lives.chat.rewind()
+        assert (await lives.chat.resume().result).reason == "no-prompt"
+        assert len(model.requests) == 2
+
+
+@pytest.mark.guarantee("durable.suspend")
+@virtual_time
+async def test_a_closing_host_waits_for_what_its_worker_has_just_taken_up(system):
+    async def linger(request):
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(1)
+
+    async with Replicas(system, Model(linger)) as replicas:
+        async with (await replicas.host(worker=True, max_active=0)).conversation(id="c") as chat:
+            chat.send("go")
+        taken, claim_due = asyncio.Event(), replicas.store.claim_due
+        replicas.store.claim_due = lambda *given: (claim_due(*given), taken.set())[0]
+        async with replicas.make(worker=True):
+            await taken.wait()
+        assert not replicas.is_held()
