@@ -150,6 +150,7 @@ class CallBatch:
             run.shared.deps = self.run.shared.deps
         if run.loop is self.run.loop:
             run.caller, run.ledger.parent = self.run, self.run.ledger
+            run.ledger.on_charge = lambda spent: self._record_spend(run, spent)
 
     def end(self, returned: bool) -> None:
         self.open = False
@@ -163,24 +164,20 @@ class CallBatch:
             self.cancel_scope.stop()
         for nested in self._nested:
             if nested.link is None:
-                self._bill(nested)
+                if (
+                    nested.ledger.spent and not nested.caller
+                ):  # on another loop, it could not share the ledger
+                    self.run.charge(nested.ledger.spent, record=True)
                 if returned:
                     nested.detach()
                 else:
-                    if nested.caller:
-                        nested.ledger.on_charge = self._record_spend
                     call_on(nested.loop, nested.stop)
                     self.run.hold_until(nested.drained)
 
-    def _bill(self, nested: RunCore) -> None:
-        if spent := nested.ledger.spent:
-            if nested.caller:  # the ledger has had it all along
-                self._record_spend(spent)
-            else:
-                self.run.charge(spent, record=True)
-
-    def _record_spend(self, spent: Spent) -> None:
-        self.run.record(r.SpendAdded(spent=spent))
+    def _record_spend(self, nested: RunCore, spent: Spent) -> None:
+        """Records it as it comes, since a suspend or a crash may keep the call from ending."""
+        if nested.caller and nested.link is None:
+            self.run.record(r.SpendAdded(spent=spent))
 
 
 BATCH: ContextVar[CallBatch | None] = ContextVar("retinue_batch", default=None)

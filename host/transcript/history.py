@@ -172,7 +172,7 @@ class History(State):
         if last:
             run.text, run.text_is_cut = last.answer, last.text_is_cut
             if record.call_id is None:  # a child's is billed when it is settled
-                run.inherited = last.unreported
+                run.inherited = last.unreported_of(last.total)
             self.prepaid = add_spent(self.prepaid, last.unrecorded) if self.children.unsettled() else None
         self.run, self.runs = run, self.runs + 1
         self.prompts.clear()
@@ -508,13 +508,8 @@ class History(State):
         self._reshape(record.head)
 
     def on_rewound(self, record: r.Rewound, at: float) -> None:
-        self.inbox, self.prompts, self.run, self.blocked, self.unreported = (
-            {},
-            {},
-            None,
-            None,
-            record.unreported,
-        )
+        self.inbox, self.prompts, self.run, self.blocked = {}, {}, None, None
+        self.unreported = record.unreported
         if record.window is None and record.to == self.length:
             return  # only an unread prompt was taken back, so the last turn's open calls and news stay
         window = self.window = record.window or self.window

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from retinue.protocol import records as r
-from retinue.protocol.spend import add_spent, spent_beyond
+from retinue.protocol.spend import add_spent
 from retinue.transcript.history import History
 from retinue.transcript.reading import payloads
 from retinue.transcript.transcript import Transcript
@@ -13,12 +13,12 @@ from retinue.transcript.transcript import Transcript
 
 def take_back(root: Transcript, rewound: r.Rewound) -> None:
     """Records a rewind. Spend that no result has reported is left for the next run to report."""
-    history = root.history
-    unreported = history.run.unreported if history.run else history.unreported
-    if run := history.open_run:
+    unreported = root.history.unreported
+    if run := root.history.run:
         spent = add_spent(run.total, root.spent_below())
-        unreported = spent_beyond(spent, run.reported)
-        root.record(r.RunClosed(outcome="cancelled", spent=spent))
+        unreported = run.unreported_of(spent)
+        if run.closed is None:
+            root.record(r.RunClosed(outcome="cancelled", spent=spent))
     root.record(msgspec.structs.replace(rewound, unreported=unreported))
 
 

@@ -92,11 +92,10 @@ class RunState(State):
     def total(self) -> Spent | None:
         return add_spent(self.inherited, self.spent)
 
-    @property
-    def unreported(self) -> Spent | None:
+    def unreported_of(self, total: Spent | None) -> Spent | None:
         """Gives the spend that no result has had: a crash gives none, and a cancel's may come too early."""
         counted = self.closed.spent if self.closed else None
-        beyond = spent_beyond(self.total, counted or self.reported)
+        beyond = spent_beyond(total, counted or self.reported)
         # Costs that are added up in another order differ by a rounding error.
         return beyond if beyond and (beyond.total_tokens or not counted) else None
 

@@ -1,17 +1,21 @@
 """What is left of a run that the application cancels, replaces or takes back while it is not at work."""
 
 import asyncio
+import threading
 from collections import Counter
 
 import pytest
 
-from retinue import Hooks, Tools, current_run
+from retinue import Hooks, ToolRegistry, Tools, current_run
+from retinue.hosting.conversations.mail import as_item
 from retinue.protocol import Subagent
+from retinue.protocol.records import RunCancelled
 
-from support.harness import Model, call, forever, unwrapped, virtual_time
+from support.harness import Model, call, forever, on_threads, start, until, unwrapped, virtual_time
 from support.projects import Cast, agent
 from support.replicas import Replicas, Shop, stored_events
-from support.restarts import Lives, standstill
+from support.restarts import Lives, paid, standstill
+from support.tenants import service
 
 
 @pytest.mark.guarantee("durable.effects")
@@ -133,3 +137,60 @@ async def test_a_closing_host_waits_for_what_its_worker_has_just_taken_up(system
         async with replicas.make(worker=True):
             await taken.wait()
         assert not replicas.is_held()
+
+
+@pytest.mark.guarantee("durable.spend")
+@virtual_time
+async def test_a_rewind_after_a_replaced_run_loses_no_childs_spend(system):
+    model = Cast(paid(agent("job", "worker")), paid("Done."), job=[paid(call("unknown")), forever])
+    async with Lives(system, model, hooks=Hooks(child_ended=slowly)) as lives:
+        lives.chat.run("go")
+        (await lives.restart()).run("Something else.")
+        await (await lives.restart()).rewind()
+        assert (await lives.chat.run("go").result).spent.total_tokens == 300
+
+
+@pytest.mark.guarantee("tenant.nested")
+@virtual_time
+async def test_what_a_tools_own_run_had_spent_counts_after_a_crash(system):
+    async def consult() -> str:
+        """Consults."""
+        return (await start(None, paid(call("unknown")), forever).result).text
+
+    model = Model(paid(call("consult")), paid("Done."))
+    async with Lives(system, model, tools=Tools(consult), allow=["consult"]) as lives:
+        lives.chat.run("go")
+        assert (await lives.resumed()).spent.total_tokens == 300
+
+
+@pytest.mark.guarantee("durable.told-once")
+@virtual_time
+async def test_two_cancels_in_the_mailbox_end_a_run_once(system):
+    async with Lives(system, Model(forever)) as lives:
+        run = lives.chat.run("go")
+        await standstill()
+        for _ in range(2):
+            lives.store.post("c", as_item(RunCancelled()))
+        await run.result
+        await lives.chat.__aexit__()
+        assert list(ends_of(await stored_events(lives.host)).values()) == [1]
+
+
+@pytest.mark.guarantee("fleet.later")
+@on_threads
+async def test_a_timeout_counts_while_a_session_waits_for_a_thread_to_close(system, tmp_path):
+    is_busy, has_timed_out, shop = threading.Event(), threading.Event(), Shop(0.2, "None came.")
+
+    def block() -> None:
+        """Blocks."""
+        is_busy.set()
+        has_timed_out.wait(5)
+
+    model = Cast([agent("one", "worker"), agent("two", "worker")], one=[call("block")], two=[call("build")])
+    options = {"tools": ToolRegistry(shop.options["tools"], Tools(block)), "allow": ["block", "build"], "store": None}
+    hooks = Hooks(after_tool=lambda made, _: has_timed_out.set() if made.name == "build" else None)
+    host = service(model, system, hooks=hooks, **options)
+    async with host, host.conversation(session=tmp_path / "s.jsonl") as chat:
+        chat.run("go")
+        await until(lambda: is_busy.is_set() and shop.keys)
+    assert has_timed_out.is_set()

@@ -286,7 +286,9 @@ class Conversation:
         Without `may_make`, it does not bring back a conversation that has been erased.
         """
         if self.store is None:
-            return await self.borrow().take(mail)
+            # A call may reach its timeout while its run winds down.
+            held = self.held if self.is_active and isinstance(mail, r.CallSettled) else None
+            return await (held or self.borrow()).take(mail)
         is_new = await on_store_thread(self.stored.post, mail, may_make, self.outbox.all_options)
         self.host.nudge()
         # A reply goes on with a run that is asleep, and not with one that was suspended.

@@ -74,7 +74,7 @@ class Intake:
 
     def _take(self, waiting: dict[str, Mail]) -> None:
         for key, each in waiting.items():
-            run = self._runner.live
+            run = self._runner.live_or_ending
             self.deliver(each)
             self._taken.add(key)
             if run and isinstance(each, r.RunCancelled) and run.cancel_scope.stopped:
@@ -88,7 +88,7 @@ class Intake:
         if not self._held.is_open:
             self.early.append(mail)
             return True
-        runner, run, was_open = self._runner, self._runner.live, self._transcript.history.open_run
+        runner, run, was_open = self._runner, self._runner.live_or_ending, self._transcript.history.open_run
         if isinstance(mail, r.SubagentHalted) and runner.can_halt(mail.agent_id):
             runner.tree.pool.by_id[mail.agent_id].halt()
             return True

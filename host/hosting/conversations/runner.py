@@ -55,6 +55,13 @@ class Runner:
     def live(self) -> RunCore | None:
         return self._loop.live
 
+    @property
+    def live_or_ending(self) -> RunCore | None:
+        """Gives the run that has yet to record its end, and will do so itself if it is cancelled."""
+        return self.live or next(
+            (run for run in self.undrained if not (run.over or run.cancel_scope.suspension)), None
+        )
+
     def run_of(self, place: Transcript) -> RunCore | None:
         """Gives the run of the agent that has this transcript, if it works here."""
         if place is self._transcript:
