@@ -30,7 +30,7 @@ class Memory(msgspec.Struct):
     refused_size: float = math.inf
     characters_per_token: float = 3.0
     active: RunCore | None = None  # the last run that got its turn
-    draining: tuple[Future[Any], ...] = ()  # earlier runs that outlasted the wait for them
+    draining: tuple[Future[Any], ...] = ()  # earlier runs that outlasted the wait, and may yet record
 
 
 class LoopConversation:

@@ -108,15 +108,16 @@ async def _wait_for_earlier_runs(conversation: LoopConversation) -> None:
             await last.result
             async with asyncio.timeout_at(last.ended_at + conversation.settings.limits.drain_grace):
                 await last.drained
-        memory.draining += (memory.active.drained,) if memory.active else ()
+        if memory.active and not memory.active.cancel_scope.suspension:  # that would record nothing more
+            memory.draining += (memory.active.drained,)
     memory.draining = tuple(drained for drained in memory.draining if not drained.done())
 
 
 def _has_loose_ends(conversation: LoopConversation) -> bool:
     """Whether there are calls or children that nothing works on, as after a cancelled resume."""
     history = conversation.history
-    left_over = history.calls or history.side_calls or history.children.unsettled()
-    return bool(history.open_run or (left_over and not conversation.memory.draining))
+    has_orphans = history.children.unsettled() and not conversation.memory.draining
+    return bool(history.open_run or history.calls or history.side_calls or has_orphans)
 
 
 async def _prepare_recovery(conversation: LoopConversation, find: FindDelegators) -> Sequence[Delegator]:

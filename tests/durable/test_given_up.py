@@ -9,9 +9,19 @@ import pytest
 from retinue import Hooks, ToolRegistry, Tools, current_run
 from retinue.hosting.conversations.mail import as_item
 from retinue.protocol import Subagent
-from retinue.protocol.records import RunCancelled
+from retinue.protocol.records import Posted, RunCancelled
 
-from support.harness import Model, call, forever, on_threads, start, until, unwrapped, virtual_time
+from support.harness import (
+    Model,
+    call,
+    forever,
+    ignoring_cancels,
+    on_threads,
+    start,
+    until,
+    unwrapped,
+    virtual_time,
+)
 from support.projects import Cast, agent
 from support.replicas import Replicas, Shop, stored_events
 from support.restarts import Lives, paid, standstill
@@ -164,16 +174,17 @@ async def test_what_a_tools_own_run_had_spent_counts_after_a_crash(system):
 
 
 @pytest.mark.guarantee("durable.told-once")
+@pytest.mark.parametrize("between", [[], [Posted(id="m", text="More.")]], ids=["nothing", "a message"])
 @virtual_time
-async def test_two_cancels_in_the_mailbox_end_a_run_once(system):
+async def test_two_cancels_in_the_mailbox_end_a_run_once(system, between):
     async with Lives(system, Model(forever)) as lives:
         run = lives.chat.run("go")
         await standstill()
-        for _ in range(2):
-            lives.store.post("c", as_item(RunCancelled()))
+        for mail in (RunCancelled(), *between, RunCancelled()):
+            lives.store.post("c", as_item(mail))
         await run.result
         await lives.chat.__aexit__()
-        assert list(ends_of(await stored_events(lives.host)).values()) == [1]
+        assert ends_of(await stored_events(lives.host))[run.id] == 1
 
 
 @pytest.mark.guarantee("fleet.later")
@@ -187,10 +198,35 @@ async def test_a_timeout_counts_while_a_session_waits_for_a_thread_to_close(syst
         has_timed_out.wait(5)
 
     model = Cast([agent("one", "worker"), agent("two", "worker")], one=[call("block")], two=[call("build")])
-    options = {"tools": ToolRegistry(shop.options["tools"], Tools(block)), "allow": ["block", "build"], "store": None}
+    options = {
+        "tools": ToolRegistry(shop.options["tools"], Tools(block)),
+        "allow": ["block", "build"],
+        "store": None,
+    }
     hooks = Hooks(after_tool=lambda made, _: has_timed_out.set() if made.name == "build" else None)
     host = service(model, system, hooks=hooks, **options)
     async with host, host.conversation(session=tmp_path / "s.jsonl") as chat:
         chat.run("go")
         await until(lambda: is_busy.is_set() and shop.keys)
     assert has_timed_out.is_set()
+
+
+@pytest.mark.guarantee("loop.well-formed")
+@pytest.mark.parametrize("cancels", [False, True], ids=["replaced", "cancelled"])
+@virtual_time
+async def test_a_suspended_run_that_will_not_drain_leaves_no_call_open(system, cancels):
+    released = asyncio.Event()
+
+    async def stubborn() -> None:
+        """Ignores cancels."""
+        await ignoring_cancels(released)
+
+    model = Model(call("stubborn"), "Done.")
+    async with Lives(system, model, "suspend", tools=Tools(stubborn), allow=["stubborn"]) as lives:
+        lives.chat.run("go")
+        await lives.restart()
+        if cancels:
+            await lives.chat.cancel()
+        await lives.chat.run("Something else.").result
+        released.set()
+    assert [each.role for each in model.requests[-1].messages[1:]] == ["user", "assistant", "tool", "user"]

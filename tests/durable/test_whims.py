@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from retinue.agent_loop.conversation import check_well_formed
 from retinue.hosting.conversations.events import stored_events
 from retinue.protocol import records as r
 from retinue.stores.base import EVENTS
@@ -50,8 +51,7 @@ def messages_in(log):
 
 def check_calls(whims):
     for messages in whims.requests:
-        calls = [call.id for each in messages for call in each.tool_calls]
-        assert calls == [each.tool_call_id for each in messages if each.role == "tool"]
+        check_well_formed(messages)
     assert all(count == 1 for number, count in whims.effects.items() if number)
     for message in (each for log in logs_of(whims.store).values() for each in messages_in(log)):
         if "never ran" in message.content:

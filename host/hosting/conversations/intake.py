@@ -74,12 +74,12 @@ class Intake:
 
     def _take(self, waiting: dict[str, Mail]) -> None:
         for key, each in waiting.items():
-            run = self._runner.live_or_ending
+            runs = self._runner.unended(each.run_id) if isinstance(each, r.RunCancelled) else ()
             self.deliver(each)
             self._taken.add(key)
-            if run and isinstance(each, r.RunCancelled) and run.cancel_scope.stopped:
+            if runs:
                 # The run records its own end, and a crash before that must find the item again.
-                run.result.add_done_callback(lambda _, key=key: self._writer.take(key))  # type: ignore[misc]
+                runs[0].result.add_done_callback(lambda _, key=key: self._writer.take(key))  # type: ignore[misc]
             else:
                 self._writer.take(key)
 
@@ -88,13 +88,14 @@ class Intake:
         if not self._held.is_open:
             self.early.append(mail)
             return True
-        runner, run, was_open = self._runner, self._runner.live_or_ending, self._transcript.history.open_run
+        runner, run, was_open = self._runner, self._runner.live, self._transcript.history.open_run
         if isinstance(mail, r.SubagentHalted) and runner.can_halt(mail.agent_id):
             runner.tree.pool.by_id[mail.agent_id].halt()
             return True
-        if isinstance(mail, r.RunCancelled) and run and mail.run_id in (None, run.stream.run_id):
-            run.stop(CANCEL)
-            if not was_open or was_open.opened.run_id == run.stream.run_id:
+        if isinstance(mail, r.RunCancelled) and (runs := runner.unended(mail.run_id)):
+            for each in runs:
+                each.stop(CANCEL)
+            if not was_open or runner.unended(was_open.opened.run_id):
                 return True
         if (place := mailbox.enter(self._transcript, mail)) is None:
             return False

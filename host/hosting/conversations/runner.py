@@ -55,12 +55,10 @@ class Runner:
     def live(self) -> RunCore | None:
         return self._loop.live
 
-    @property
-    def live_or_ending(self) -> RunCore | None:
-        """Gives the run that has yet to record its end, and will do so itself if it is cancelled."""
-        return self.live or next(
-            (run for run in self.undrained if not (run.over or run.cancel_scope.suspension)), None
-        )
+    def unended(self, run_id: str | None) -> list[RunCore]:
+        """Lists the runs, or the one with that id, that have yet to record their ends, oldest first."""
+        runs = (run for run in self.undrained if not (run.over or run.cancel_scope.suspension))
+        return [run for run in runs if run_id in (None, run.stream.run_id)]
 
     def run_of(self, place: Transcript) -> RunCore | None:
         """Gives the run of the agent that has this transcript, if it works here."""
