@@ -17,7 +17,14 @@ from retinue.protocol.names import DELEGATING, READ_OVERFLOW
 from retinue.protocol.text import excerpt
 from retinue.runs import hooks
 from retinue.runs.activity import Strand
-from retinue.runs.calls import BATCH, CALL_ID, CallBatch, check_may_go_on, check_not_stopped
+from retinue.runs.calls import (
+    BATCH,
+    CALL_ID,
+    CallBatch,
+    check_may_go_on,
+    check_not_stopped,
+    halt_if_call_is_stopped,
+)
 from retinue.runs.context import no_deadline, resting
 from retinue.runs.parts import Order
 from retinue.tools.base import execute_safely, expanded, matches
@@ -295,6 +302,7 @@ class ToolRound:
             elif self._run.hooks:
                 with batch.deadline:
                     ruling = await hooks.before_tool(self._run, unhooked)
+                await halt_if_call_is_stopped()
                 if isinstance(ruling, hooks.Ask) and self._settings.asks_first:
                     batch.doubted[call.id], ruling = ruling.reason, ruling.call or unhooked
                 if isinstance(ruling, hooks.Deny):

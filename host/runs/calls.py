@@ -40,8 +40,21 @@ def check_may_go_on(run: RunCore) -> None:
 
 async def halt_if_winding_down(run: RunCore) -> None:
     """Never returns in a tree that is about to be suspended, so that nothing new starts there."""
-    if run.shared.on_idle:
+    if run.shared.on_idle and not run.cancel_scope.stopped:  # or the cancel that ends this has been and gone
         await run.loop.create_future()
+
+
+async def halt_if_call_is_stopped() -> None:
+    """Cancels the call in progress again, since a hook or a callback may have swallowed the first cancel."""
+    batch = BATCH.get()
+    if (
+        batch
+        and batch.run is CURRENT.get()
+        and batch.cancel_scope.stopped
+        and (task := asyncio.current_task())
+    ):
+        task.cancel()  # a bare CancelledError would pass for the tool's own failure
+        await asyncio.sleep(0)
 
 
 class InFlight(Struct):
@@ -119,9 +132,7 @@ class CallBatch:
         try:
             if is_guarded or (calls and self.repeatable) or (writer and not writer.holds_claim):
                 await run.save()
-            if self.cancel_scope.stopped and (task := asyncio.current_task()):
-                task.cancel()  # a bare CancelledError would pass for the tool's own failure
-                await asyncio.sleep(0)
+            await halt_if_call_is_stopped()
         except BaseException:
             for call in fresh:
                 if (known := history.open_call(call.id)) and (known.started or known.tried):

@@ -15,7 +15,7 @@ from retinue.protocol.names import READING
 from retinue.protocol.outcomes import NOBODY_TO_ASK
 from retinue.protocol.text import describe, excerpt
 from retinue.runs import hooks
-from retinue.runs.calls import current_batch
+from retinue.runs.calls import current_batch, halt_if_call_is_stopped
 from retinue.runs.core import current_core
 from retinue.system.handle import Handle
 from retinue.tools import wording
@@ -63,6 +63,7 @@ class Guard:
         refusals = [each if isinstance(each, str) else None for each in rulings]
         calls = [call if isinstance(each, str) else each for call, each in zip(calls, rulings, strict=True)]
         passed = [call for call, refusal in zip(calls, refusals, strict=True) if not refusal]
+        await halt_if_call_is_stopped()
         if batch := current_batch():
             await batch.starting(passed)
         commands = (call for call in passed if call.name == "bash")

@@ -4,7 +4,10 @@ import asyncio
 import base64
 
 import pytest
+from msgspec.structs import replace
 
+from retinue.integrations.asgi.thread import Thread
+from retinue.protocol import AgentChanged, Subagent, ToolStarted
 from retinue.stores import StoreUnreachable
 from retinue.testing import any_moment, simulate
 
@@ -161,3 +164,14 @@ async def test_a_message_that_the_store_did_not_take_is_not_acknowledged(system)
     async with Desk().host(Away(), system) as host, http(web(host), "ada") as client:
         response = await client.post("/agent", json=FrontEnd().write("hello").body())
     assert (response.status_code, response.json()) == (503, {"detail": "the conversation cannot be reached"})
+
+
+def test_nothing_more_is_told_of_a_child_that_has_been_given_up_on():
+    child = ("worker-1", "worker", None, "call-1")
+    events = [
+        AgentChanged(*child, "working"),
+        AgentChanged(*child, "wedged", "unknown"),
+        Subagent(*child, ToolStarted("call-2", "pay", "{}")),
+    ]
+    told = Thread().replay(replace(each, cursor=str(number)) for number, each in enumerate(events, 1))
+    assert [each.type.value for each in told] == ["SUBAGENT_STARTED", "SUBAGENT_ERROR"]

@@ -1,12 +1,14 @@
 """What is left of a run that the application cancels, replaces or takes back while it is not at work."""
 
 import asyncio
+import contextlib
 import threading
 from collections import Counter
 
 import pytest
 
 from retinue import Hooks, ToolRegistry, Tools, current_run
+from retinue.backends import BackendError
 from retinue.hosting.conversations.mail import as_item
 from retinue.protocol import Subagent
 from retinue.protocol.records import Posted, RunCancelled
@@ -230,3 +232,36 @@ async def test_a_suspended_run_that_will_not_drain_leaves_no_call_open(system, c
         await lives.chat.run("Something else.").result
         released.set()
     assert [each.role for each in model.requests[-1].messages[1:]] == ["user", "assistant", "tool", "user"]
+
+
+@pytest.mark.guarantee("cancel.cascade")
+@pytest.mark.parametrize("end", ["cancel", "suspend"])
+@virtual_time
+async def test_no_tool_runs_after_a_stop_that_a_hook_has_swallowed(system, end):
+    async def swallow(_):
+        with contextlib.suppress(asyncio.CancelledError):
+            await forever()
+
+    shop = Shop()
+    options = shop.options | {"hooks": Hooks(before_tool=swallow), "allow": ["pay"]}
+    async with Lives(system, Model(call("pay")), **options) as lives:
+        lives.chat.run("go")
+        await standstill()
+        await getattr(lives.chat, end)()
+        await standstill()
+    assert shop.paid == []
+
+
+@pytest.mark.guarantee("durable.suspend")
+@virtual_time
+async def test_a_suspend_ends_a_run_whose_backend_turns_the_cancel_into_a_failure(system):
+    async def mistake(request):
+        with contextlib.suppress(asyncio.CancelledError):
+            await forever()
+        return BackendError("the connection was closed", kind="transient")
+
+    async with Lives(system, model := Model(mistake)) as lives:
+        lives.chat.run("go")
+        await standstill()
+        await asyncio.wait_for(lives.chat.suspend(), 60)
+    assert len(model.requests) == 1

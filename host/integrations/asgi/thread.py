@@ -112,6 +112,8 @@ class Thread:
             if event.agent_id not in self._children:
                 yield self._begin(agent, event)
             agent, event = self._children[event.agent_id], event.inner
+            if agent.opening is None:  # it would not stop, and its end has been told
+                return
         yield from self._tell(agent, event, f"retinue-{number}")
 
     def _tell(self, agent: _Agent, event: p.AnyEvent, id: str) -> Events:
