@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from retinue.protocol import Request, RunResult, ToolCall, ToolResult
 from retinue.protocol.limits import check_positive
 from retinue.runs import wording
-from retinue.runs.calls import LimitReached
+from retinue.runs.calls import LimitReached, check_not_stopped
 from retinue.runs.context import call_back
 from retinue.runs.core import RunCore
 from retinue.runs.run import Run, run_of
@@ -98,7 +98,9 @@ async def call_hook(hooks: Hooks, name: str, *args: Any) -> Any:
 
 async def answers(run: RunCore, name: str, *args: Any) -> list[Any]:
     """Calls each of the run's hooks of this name, and lists the answers of those that give one."""
-    return [given for hooks in run.hooks if (given := await call_hook(hooks, name, *args))]
+    said = [given for hooks in run.hooks if (given := await call_hook(hooks, name, *args))]
+    check_not_stopped(run)  # a hook may have swallowed the cancel
+    return said
 
 
 async def before_answer(run: RunCore, result: RunResult, *, may_go_on: bool) -> Deny | None:

@@ -225,6 +225,8 @@ class History(State):
                 self.budgeted = None
 
     def on_spend(self, record: r.SpendAdded | r.SubagentSpent, at: float) -> None:
+        if self.run is None and self.runs:  # it comes late, for a run that was taken back
+            self.unreported = add_spent(self.unreported, record.spent)
         self._charge(record.spent)
 
     def _charge(self, spent: Spent | None) -> None:

@@ -13,6 +13,7 @@ from retinue.hosting.conversations.mail import as_item
 from retinue.protocol import Subagent
 from retinue.protocol.records import Posted, RunCancelled
 
+from support.coded import led_by
 from support.harness import (
     Model,
     call,
@@ -236,20 +237,24 @@ async def test_a_suspended_run_that_will_not_drain_leaves_no_call_open(system, c
 
 @pytest.mark.guarantee("cancel.cascade")
 @pytest.mark.parametrize("end", ["cancel", "suspend"])
+@pytest.mark.parametrize("hook", ["before_prompt", "before_request", "before_tool"])
 @virtual_time
-async def test_no_tool_runs_after_a_stop_that_a_hook_has_swallowed(system, end):
+async def test_nothing_starts_after_a_stop_that_a_hook_has_swallowed(system, hook, end):
     async def swallow(_):
         with contextlib.suppress(asyncio.CancelledError):
             await forever()
 
-    shop = Shop()
-    options = shop.options | {"hooks": Hooks(before_tool=swallow), "allow": ["pay"]}
-    async with Lives(system, Model(call("pay")), **options) as lives:
+    async def lead(run, prompt):
+        shop.paid.append("by code")
+
+    shop, model = Shop(), Model(call("pay"))
+    options = shop.options | {"hooks": Hooks(**{hook: swallow}), "allow": ["pay"]}
+    async with Lives(system, model, **options | (led_by(lead) if hook == "before_prompt" else {})) as lives:
         lives.chat.run("go")
         await standstill()
         await getattr(lives.chat, end)()
         await standstill()
-    assert shop.paid == []
+    assert (shop.paid, len(model.requests)) == ([], hook == "before_tool")
 
 
 @pytest.mark.guarantee("durable.suspend")
@@ -265,3 +270,23 @@ async def test_a_suspend_ends_a_run_whose_backend_turns_the_cancel_into_a_failur
         await standstill()
         await asyncio.wait_for(lives.chat.suspend(), 60)
     assert len(model.requests) == 1
+
+
+@pytest.mark.guarantee("context.rewind")
+@virtual_time
+async def test_a_reply_that_comes_after_its_turn_was_taken_back_is_billed(system):
+    released = asyncio.Event()
+
+    async def late(request):
+        await ignoring_cancels(released)
+        return paid("Late.")
+
+    async with Lives(system, Cast(agent("job", "worker"), paid("Done."), job=[late])) as lives:
+        lives.chat.run("go")
+        await standstill()
+        await lives.chat.cancel()
+        await asyncio.sleep(100)
+        await lives.chat.rewind()
+        released.set()
+        await standstill()
+        assert (await lives.chat.run("go").result).spent.total_tokens == 200
