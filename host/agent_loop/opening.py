@@ -108,7 +108,7 @@ async def _wait_for_earlier_runs(conversation: LoopConversation) -> None:
             await last.result
             async with asyncio.timeout_at(last.ended_at + conversation.settings.limits.drain_grace):
                 await last.drained
-        if memory.active and not memory.active.cancel_scope.suspension:  # that would record nothing more
+        if memory.active and not memory.active.cancel_scope.suspension:  # a suspended run records no more
             memory.draining += (memory.active.drained,)
     memory.draining = tuple(drained for drained in memory.draining if not drained.done())
 

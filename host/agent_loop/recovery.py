@@ -54,11 +54,8 @@ async def take_up(conversation: LoopConversation, delegators: Sequence[Delegator
 async def settle_left_behind(run: RunCore) -> None:
     """Settles the children that code started before a restart, and did not ask for again afterwards."""
     for child in run.transcript.history.children.unsettled():
-        if (
-            child.by_code
-            and child.halted
-            and not any(each.has_entered(child.agent_id) for each in run.scopes)
-        ):
+        is_given_up = child.by_code and child.halted
+        if is_given_up and not any(scope.has_entered(child.agent_id) for scope in run.scopes):
             await _settle(run, child, None)
 
 

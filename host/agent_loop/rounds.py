@@ -372,7 +372,7 @@ class Rounds:
         if quiet and history.side_calls and not history.inbox:
             quiet = False
             for scope in run.scopes:
-                scope.turn_ended()
+                scope.give_up_questions()
             with run.clock, resting():
                 await self._mail
         check_not_stopped(run)  # an ancestor's stop quiets the bus too, and may do so before it gets here

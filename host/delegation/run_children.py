@@ -222,10 +222,12 @@ class RunChildren:
         return bool(self.questions.open)
 
     def turn_ended(self) -> None:
+        if self.bus and not self.rules.keeps_ignored:
+            self.questions.report_ignored()
+
+    def give_up_questions(self) -> None:
         if self.bus is None:
             self.questions.give_up()
-        elif not self.rules.keeps_ignored:
-            self.questions.report_ignored()
 
     def hurry(self) -> None:
         self._send(m.Hurry(self.id))

@@ -40,19 +40,15 @@ def check_may_go_on(run: RunCore) -> None:
 
 async def halt_if_winding_down(run: RunCore) -> None:
     """Never returns in a tree that is about to be suspended, so that nothing new starts there."""
-    if run.shared.on_idle and not run.cancel_scope.stopped:  # or the cancel that ends this has been and gone
+    if run.shared.on_idle and not run.cancel_scope.stopped:  # a stopped run gets no second cancel to end this
         await run.loop.create_future()
 
 
 async def halt_if_call_is_stopped() -> None:
-    """Cancels the call in progress again, since a hook or a callback may have swallowed the first cancel."""
+    """Cancels the call in progress again, since a hook may have swallowed the first cancel."""
     batch = BATCH.get()
-    if (
-        batch
-        and batch.run is CURRENT.get()
-        and batch.cancel_scope.stopped
-        and (task := asyncio.current_task())
-    ):
+    is_stopped = batch and batch.run is CURRENT.get() and batch.cancel_scope.stopped
+    if is_stopped and (task := asyncio.current_task()):
         task.cancel()  # a bare CancelledError would pass for the tool's own failure
         await asyncio.sleep(0)
 
@@ -123,9 +119,7 @@ class CallBatch:
         open_calls = {call.id: known for call in calls if (known := history.open_call(call.id))}
         self.as_run.update((call.id, call) for call in calls)
         await halt_if_winding_down(run)
-        fresh = [
-            call for call in calls if call.id in open_calls and self._note_start(call, open_calls[call.id])
-        ]
+        fresh = [id for id, known in open_calls.items() if self._note_start(self.as_run[id], known)]
         writer = run.transcript.writer
         if is_guarded := not self.guarded.isdisjoint(open_calls):
             self.flights.enter_context(InFlight(run))
@@ -134,10 +128,10 @@ class CallBatch:
                 await run.save()
             await halt_if_call_is_stopped()
         except BaseException:
-            for call in fresh:
-                if (known := history.open_call(call.id)) and (known.started or known.tried):
+            for id in fresh:
+                if (known := history.open_call(id)) and (known.started or known.tried):
                     # Straight to the transcript, since a suspended run records nothing.
-                    run.transcript.record(r.CallWithheld(call_id=call.id))
+                    run.transcript.record(r.CallWithheld(call_id=id))
             raise
         self.started.update(call.id for call in calls)
 
@@ -175,10 +169,8 @@ class CallBatch:
             self.cancel_scope.stop()
         for nested in self._nested:
             if nested.link is None:
-                if (
-                    nested.ledger.spent and not nested.caller
-                ):  # on another loop, it could not share the ledger
-                    self.run.charge(nested.ledger.spent, record=True)
+                if not nested.caller and (spent := nested.ledger.spent):  # it ran on another loop
+                    self.run.charge(spent, record=True)
                 if returned:
                     nested.detach()
                 else:
