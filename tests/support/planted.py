@@ -290,8 +290,8 @@ def abandoned_batch_never_unparks(patch):
 
 @caught_by("event.stream")
 def event_after_the_terminal(patch):
-    def close(stream, terminal):
-        stream.last = stream.publish(terminal)
+    def close(stream, terminal, again=False):
+        stream.last = stream.publish(terminal, again)
         stream.publish(Log("info", "one more"))
 
     patch.setattr(Stream, "close", close)
