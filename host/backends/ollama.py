@@ -11,18 +11,18 @@ from typing import Any, NamedTuple, Unpack
 import msgspec
 
 from retinue.backends.base import BackendError, Refused, well_formed
+from retinue.backends.ollama_window import DEFAULT_WINDOW, chosen_window
 from retinue.backends.remote import COMMON_EFFORT, Exchange, Keywords, RemoteBackend
 from retinue.backends.reply.calls import Draft, as_json
 from retinue.backends.reply.failures import reported
 from retinue.backends.reply.reader import PART_SIZE, Reader
 from retinue.backends.request.encoding import Json, encode
 from retinue.backends.request.history import kept_data, results_unattached, tidy, unseen
-from retinue.backends.settings import OLLAMA, ConfigurationError, variable
+from retinue.backends.settings import OLLAMA
 from retinue.protocol import Message, ProviderData, Reply, Request, Spent, ToolCall
 from retinue.protocol.attachments import PDF
 from retinue.protocol.text import json_object
 
-DEFAULT_WINDOW = 16_384
 _ANY_ID = re.compile(r"[!-~]{1,40}")
 _REQUEST_FIELDS = ("think", "format", "keep_alive")  # Every other option is a parameter of the model.
 _NUM_CTX = re.compile(r"(?m)^num_ctx\s+(\d+)")
@@ -138,15 +138,6 @@ class Ollama(RemoteBackend):
                 for call in message.tool_calls
             ]
         return sent
-
-
-def chosen_window(option: object) -> int | None:
-    source, given = ("num_ctx", option) if option is not None else ("OLLAMA_CONTEXT_LENGTH", None)
-    if given is None and not (given := variable(source)):
-        return None
-    if not re.fullmatch(r"[1-9]\d{0,8}", str(given)):
-        raise ConfigurationError(f"set {source} to a number of tokens, such as {DEFAULT_WINDOW}")
-    return int(str(given))
 
 
 class _Function(msgspec.Struct):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypedDict, Unpack
 from msgspec.structs import replace
 
 from retinue.backends.base import BackendError
+from retinue.backends.ollama_window import check_fits, chosen_window
 from retinue.backends.prices import Price, Rates
 from retinue.backends.reply.reader import Reader
 from retinue.backends.request.declarations import Declarations
@@ -71,11 +72,16 @@ class RemoteBackend(ServedBackend):
         # One server cannot verify what another signed, even when they speak the same protocol.
         self._provider = f"{self._service.prefix}@{settings.host}"
         self._by_model: dict[str, tuple[Price, Omissions]] = {}
+        self._ollama_window = chosen_window(self._options.get("num_ctx")) if settings.seems_ollama else None
         self._choose(model, given.get("price"))
 
     @property
     def name(self) -> str:
         return f"{self._service.prefix}:{self.model}"
+
+    @property
+    def context_window(self) -> int | None:
+        return self._ollama_window or super().context_window
 
     def with_model(self, name: str, *, price: Sequence[float] | None = None) -> Self:
         """Give a backend for another model, with the same endpoint, options and connections."""
@@ -101,6 +107,8 @@ class RemoteBackend(ServedBackend):
         await self._endpoint.aclose()
 
     async def _send(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        if self._settings.seems_ollama:
+            self._check_ollama(request)
         path, fields, reader = self._exchange(request)
         if not fields["tools"]:
             fields |= dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls"))
@@ -112,6 +120,11 @@ class RemoteBackend(ServedBackend):
         except BackendError as error:
             error.spent = reader.spent
             raise
+
+    def _check_ollama(self, request: Request) -> None:
+        """Ollama does not say that it has dropped messages, so the loop must know the window to stay in."""
+        self._ollama_window = chosen_window(self._options.get("num_ctx"))
+        check_fits(request, self._ollama_window)
 
     def _without_secrets(self, text: str) -> str:
         return self._endpoint.without_secrets(text)

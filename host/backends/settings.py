@@ -75,10 +75,11 @@ VERTEX = Service(
     required_variables=("CLOUD_ML_REGION", "ANTHROPIC_VERTEX_PROJECT_ID"),
     required_module="google.auth",
 )
+OLLAMA_PORT = 11434
 OLLAMA = Service(
     prefix="ollama",
     sdk="openai",
-    default_url="http://127.0.0.1:11434/v1",
+    default_url=f"http://127.0.0.1:{OLLAMA_PORT}/v1",
     url_variable="OLLAMA_HOST",
     key_variables=("OLLAMA_API_KEY",),
     hosted=False,
@@ -131,6 +132,11 @@ class BackendSettings:
         except ValueError:
             return f".{self.host}".endswith(".localhost")
         return address.is_loopback or address.is_unspecified
+
+    @cached_property
+    def seems_ollama(self) -> bool:
+        """Whether another provider's protocol goes to Ollama's port. Most routes give no other sign."""
+        return self.service is not OLLAMA and urlsplit(self.url).port == OLLAMA_PORT
 
     @property
     def price_lists(self) -> list[dict[str, str]]:
@@ -215,6 +221,6 @@ def _ollama_url(address: str) -> str:
         host, slash, path = address.partition("/")
         if host.startswith(":"):
             host = f"127.0.0.1{host}"
-        port = "" if ":" in host.rpartition("]")[2] else ":11434"
+        port = "" if ":" in host.rpartition("]")[2] else f":{OLLAMA_PORT}"
         address = f"http://{host}{port}{slash}{path}"
     return address.rstrip("/").removesuffix("/v1") + "/v1"

@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import json
 import socket
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -58,6 +59,19 @@ async def test_its_openai_route_works_within_a_window_that_is_given(options, var
         error = await failure_of(backend, Message("user", "word " * 100))
         assert (await ask(backend)).text == "Hi"
     assert (error.kind, error.window, backend.context_window) == ("overflow", 100, 100)
+
+
+@pytest.mark.guarantee("model.untruncated")
+@pytest.mark.parametrize("kind", ["anthropic", "responses"])
+async def test_the_routes_on_which_it_does_not_name_itself_need_the_window_at_its_port(kind, monkeypatch):
+    with ModelServer("Hi") as server:
+        monkeypatch.setattr("retinue.backends.settings.OLLAMA_PORT", urlsplit(server.url).port)
+        assert "Use ollama:NAME" in str(await failure_of(server.backend(kind)))
+        monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", "100")
+        assert (backend := server.backend(kind)).context_window == 100
+        assert (await failure_of(backend, Message("user", "word " * 100))).kind == "overflow"
+        assert (await ask(backend)).text == "Hi"
+    assert len(server.requests) == 1
 
 
 async def test_ollamas_variable_binds_no_other_server(monkeypatch):

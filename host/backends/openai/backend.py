@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, Self, Unpack
 
-from retinue.backends.base import BackendError
-from retinue.backends.ollama import chosen_window
 from retinue.backends.openai import chat, responses
 from retinue.backends.remote import COMMON_EFFORT, Exchange, Keywords, RemoteBackend
 from retinue.backends.request.history import results_unattached, tidy
@@ -16,11 +14,6 @@ from retinue.protocol import Request
 _OPENAIS_MODEL = re.compile(r"gpt-\d|o\d")
 _NEVER_REASONS = re.compile(r"(ft:)?(gpt-[34]|chatgpt)|.*-chat")
 _REASONS = re.compile(r"(?:^|[/:])(?:o[34]|o1(?!-mini|-preview)|gpt-(?:[5-9]|oss))(?!.*-chat)")
-_LONGEST_USUAL_TOKEN = 4  # characters
-_UNKNOWN_WINDOW = (
-    "is Ollama, which on this route silently drops messages that do not fit. Use ollama:NAME, or set "
-    "OLLAMA_CONTEXT_LENGTH or the option num_ctx to the server's window"
-)
 Api = Literal["responses", "chat"]
 
 
@@ -31,7 +24,6 @@ class OpenAI(RemoteBackend):
     """
 
     _service = OPENAI
-    _ollama_window: int | None = None
 
     def __init__(self, model: str, *, api: Api | None = None, **keywords: Unpack[Keywords]) -> None:
         if api not in (None, "responses", "chat"):
@@ -57,10 +49,6 @@ class OpenAI(RemoteBackend):
     @property
     def name(self) -> str:
         return f"openai-{self._api}:{self.model}" if self._api else super().name
-
-    @property
-    def context_window(self) -> int | None:
-        return self._ollama_window or super().context_window
 
     def _prefers_responses(self) -> bool:
         settings = self._settings
@@ -101,14 +89,6 @@ class OpenAI(RemoteBackend):
         cap = fields.get("max_completion_tokens") or fields.get("max_tokens")
         reader = chat.ChunkReader({tool.name for tool in tools}, cap, lambda: self._check_ollama(request))
         return Exchange("/chat/completions", fields, reader)
-
-    def _check_ollama(self, request: Request) -> None:
-        """Ollama does not say that it has dropped messages, so the loop must know the window to stay in."""
-        self._ollama_window = window = chosen_window(self._options.get("num_ctx"))
-        if window is None:
-            raise BackendError(_UNKNOWN_WINDOW)
-        if sum(len(each.content) for each in request.messages) > window * _LONGEST_USUAL_TOKEN:
-            raise BackendError("dropped messages that did not fit", kind="overflow", window=window)
 
     def _responses(self, request: Request) -> Exchange:
         tools, writer = self._declarations.of(request.tools), responses.Items(self._provider, self.model)
