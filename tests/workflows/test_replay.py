@@ -9,7 +9,7 @@ from retinue import Attachment, Later, Tools, current_run
 from support.coded import Echo, led_by, lives_of, texts
 from support.harness import call, virtual_time
 from support.projects import Cast, Pause, agent, tool
-from support.restarts import Lives, every_way, later
+from support.restarts import Lives, every_way, later, standstill
 from support.tenants import service
 
 pytestmark = pytest.mark.guarantee("code.replay")
@@ -190,3 +190,20 @@ async def test_occurrences_and_results_that_have_left_the_journals_cache_are_fou
     async with lives_of(lead, model, system) as lives:
         assert (await lives.resumed()).text == "True"
     assert model.asked == [*prompts, "slow", "slow"]
+
+
+@every_way
+@virtual_time
+async def test_a_message_waits_for_the_second_try_at_a_prompt_also_over_a_restart(system, how):
+    async def lead(run, prompt):
+        return (await run.delegate("worker", prompt)).text
+
+    model = Echo(go=10)
+    async with lives_of(lead, model, system, how) as lives:
+        await standstill()
+        await lives.chat.cancel()
+        lives.chat.run()
+        await standstill()
+        lives.chat.send("next")
+        assert (await lives.resumed()).text == "did next"
+    assert model.answered == ["go", "next"]
