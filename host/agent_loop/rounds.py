@@ -28,7 +28,7 @@ from retinue.backends.base import BackendError
 from retinue.protocol import Message, Origin, Reply, Request, RunResult, ToolSpec
 from retinue.protocol import records as r
 from retinue.protocol.limits import MAX_CALLS_IN_REPLY
-from retinue.protocol.names import ASK_USER
+from retinue.protocol.names import ASK_USER, TASK_WAIT
 from retinue.protocol.outcomes import Outcome
 from retinue.protocol.text import describe
 from retinue.runs import hooks
@@ -382,6 +382,8 @@ class Rounds:
         """Checks the model's answer and gives the result, or None if the model has been sent back to work."""
         conversation, link = self._conversation, self._run.link
         state, result = conversation.history.run, self._result("completed")
+        if TASK_WAIT in self._tools and replies.remind_of_children(conversation):
+            return None
         if not (last.content.strip() or (state and state.text_is_cut)):
             if state and state.replied and replies.ask_again(conversation, "empty", wording.EMPTY, 2):
                 return None

@@ -61,6 +61,13 @@ def at_limit(detail: str) -> str:
     )
 
 
+def still_running(agent_ids: str) -> str:
+    return (
+        f"{AUTOMATED} You have yet to get the results of: {agent_ids}. Call task_wait for each that you "
+        "still want. If you end your turn again, those that are running are stopped."
+    )
+
+
 def sent_back(reason: str) -> str:
     return f"{AUTOMATED} Your answer was not accepted, so go on with the job. {reason}".rstrip()
 

@@ -8,7 +8,7 @@ from retinue import Budget, Hooks, Tools
 from retinue.protocol import Reply, Spent
 from retinue.testing import Scripted, any_moment, simulate
 
-from support.harness import Model, everywhere, wait
+from support.harness import Model, everywhere, task, wait
 from support.memory import MemoryStore
 from support.projects import Cast, Pause, tool
 from support.tenants import after_a_crash, later, open_prompt, service, worker
@@ -29,6 +29,23 @@ async def test_a_message_is_heard_while_a_foreground_child_works_on(system):
     assert interim.content.startswith("STATUS: interim")
     assert (heard.role, heard.content) == ("user", "Any news?")
     assert cast.results()[-1].content.startswith("Report.")
+
+
+@pytest.mark.guarantee("tenant.send")
+@pytest.mark.parametrize("wants_it", [True, False])
+@everywhere
+async def test_a_model_with_no_bus_is_reminded_once_of_the_child_that_its_reply_would_stop(system, wants_it):
+    pause = Pause("Report.")
+    reminded = [pause.releasing(wait("worker-1")), "Over."] if wants_it else ["Dropped."]
+    cast = Cast(task("job", "worker"), "Still on it.", *reminded, job=[pause])
+    async with service(cast, system, dialect="task") as host:
+        run = (chat := host.conversation(id="ada")).send("go")
+        await pause.reached.wait()
+        chat.send("Any news?")
+        assert (await run.result).text == reminded[-1]
+    assert "worker-1" in cast.root.requests[2].messages[-1].content
+    assert len(cast.root.requests) == 2 + len(reminded)
+    assert cast.results()[-1].content.startswith("Report.") == wants_it
 
 
 @pytest.mark.guarantee("tenant.send")
