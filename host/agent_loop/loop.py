@@ -54,6 +54,8 @@ class LoopCore:
         self.latest: RunCore | None = None
         if transcript.writer:
             self.use(settings)
+        if bus and transcript.loaded:
+            bus.keep_in(transcript)
 
     def use(self, settings: LoopSettings) -> None:
         """Replaces the settings, from the next request on."""

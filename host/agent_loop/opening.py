@@ -78,7 +78,7 @@ async def begin(
     run.stream.begin(again=state is not None)
     if state and state.closed:
         return _result_on_record(run, state, state.closed, plan)
-    has_past = bool(history.length or history.children.by_key)
+    has_past = bool(history.length or history.children.by_key or history.queued)
     must_recover = has_past and (not memory.recovered or _has_loose_ends(conversation))
     delegators = await _prepare_recovery(conversation, find_delegators) if must_recover else ()
     if state and run.transcript.unreadable and history.children.unsettled():

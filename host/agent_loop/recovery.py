@@ -20,13 +20,14 @@ from retinue.transcript.history import History
 
 async def start_afresh(conversation: LoopConversation, delegators: Sequence[Delegator]) -> None:
     """Prepares a new run: settles the old children, closes the old calls, and says what is owed."""
-    history = conversation.history
+    history, bus = conversation.history, conversation.run.bus
     for child in history.children.unsettled():
         await _settle(conversation.run, child, _delegator_of(child, delegators))
     conversation.close_calls(may_have_started(history), wording.OUTCOME_UNKNOWN, NEVER_RAN)
     conversation.close_side_calls()
     for id in list(history.operations) if history.open_run else ():
-        conversation.run.record(r.OperationClosed(id=id))
+        if not (bus and bus.has_opened(id)):  # or it is for the new run
+            conversation.run.record(r.OperationClosed(id=id))
     for child in history.owed():
         conversation.add_answer(child)
 

@@ -29,13 +29,13 @@ class BusCore:
     """The state behind a `CompletionBus`.
 
     `listeners` see each turn that is drained. Until the bus is `used`, it is known to be quiet. With the
-    `transcript` of its last run, what the application opens and settles outlives a restart.
+    transcript of its loop, what the application opens and settles outlives a restart.
     """
 
     def __init__(self, system: SystemCore, limit: int) -> None:
         self.system, self.limit, self.id = system, limit, system.port.new_id()
         self.used = False
-        self.transcript: Transcript | None = None
+        self._transcript: Transcript | None = None
         self._on_record: set[str] = set()  # the application's operations that it is known to have open
         self.listeners: list[Callable[[Deliverable], None]] = []
         self.handle: weakref.ref[Any] | None = None
@@ -44,6 +44,18 @@ class BusCore:
         if not self.used:
             self.used = True
             self.system.when_dropped(self, self.system.port.send, "bus", m.Clear(self.id))
+
+    def keep_in(self, transcript: Transcript) -> None:
+        self._transcript = transcript if transcript.writer else None
+
+    @property
+    def _open_transcript(self) -> Transcript | None:
+        writer = self._transcript and self._transcript.writer
+        return self._transcript if writer and not writer.closed else None
+
+    def has_opened(self, id: str) -> bool:
+        """Whether this bus has the recorded operation open, and not only an earlier process or run."""
+        return id in self._on_record
 
     def send(self, message: m.ActorMessage) -> None:
         self.system.port.send("bus", message)
@@ -77,33 +89,52 @@ class BusCore:
                 self.request(m.OpenOperation(self.id, opened.operation, limit=0), None)
         self._on_record = set(history.operations)
 
-    def recorded(self, asking: Future[T], records: Callable[[T], Iterable[r.Payload]]) -> Future[T]:
-        """Gives the answer of `asking`, but only once its `records` are stored."""
-        if (transcript := self.transcript) is None or (writer := transcript.writer) is None or writer.closed:
+    def settle(self, id: str, turn: Deliverable | None, collected: bool) -> Future[bool]:
+        """Also settles an operation that is only on record, because its run has yet to be resumed."""
+        closed = r.OperationClosed(id=id, turn=None if collected else turn, collected=collected)
+
+        def is_open(on_bus: bool) -> bool:
+            if on_bus or not (self._transcript and id in self._transcript.history.operations):
+                return on_bus
+            if closed.turn:
+                self.send(m.Push(self.id, closed.turn))
+            self.send(m.Settle(self.id, id))  # the run may have opened it again meanwhile
+            return True
+
+        settling = self.request(m.Settle(self.id, id, turn, collected), False)
+        return self.recorded(settling, lambda was_open: [closed] if was_open or collected else [], is_open)
+
+    def recorded(
+        self,
+        asking: Future[T],
+        records: Callable[[T], Iterable[r.Payload]],
+        amend: Callable[[T], T] = lambda answer: answer,
+    ) -> Future[T]:
+        """Gives the answer of `asking`, once its `records` are stored. `amend` may change it on the loop."""
+        if (transcript := self._open_transcript) is None or (writer := transcript.writer) is None:
             return asking
         promise: Promise[T] = Promise(loop := self.system.port.loop)
 
         def record() -> None:
             if refusal := failure_of(asking):
                 return promise.fail(refusal)
-            for each in records(asking.get()):
+            answer = amend(asking.get())
+            for each in records(answer):
                 transcript.record(each)
                 if isinstance(each, r.OperationOpened):
                     self._on_record.add(each.operation.id)
                 elif isinstance(each, r.OperationClosed):
                     self._on_record.discard(each.id or "")
             if transcript.loaded and not self.system.port.closed and (saving := writer.saved()):
-                return saving.add_done_callback(
-                    lambda _: promise.fulfil(lambda: saving.get() or asking.get())
-                )
-            return promise.resolve(asking.get())
+                return saving.add_done_callback(lambda _: promise.fulfil(lambda: saving.get() or answer))
+            return promise.resolve(answer)
 
         asking.add_done_callback(lambda _: record() if loop.is_closed() else call_on(loop, record))
         return promise
 
     def keyed(self, turn: Deliverable | None, operation: str | None) -> Deliverable | None:
         """Gives the turn a key, by which a record tells whether the model has read it."""
-        if turn is None or self.transcript is None:
+        if turn is None or self._open_transcript is None:
             return turn
         key = current_world().new_id("turn")
         origin = Origin(kind=turn.kind, operation=operation, extras=turn.extras, key=key)
@@ -147,9 +178,7 @@ class CompletionBus(Handle[BusCore]):
         """
         _require_text(id=id)
         turn = None if deliverable is None else self._core.keyed(_checked(deliverable), id)
-        settling = self._core.request(m.Settle(self._core.id, id, turn, collected), False)
-        closed = r.OperationClosed(id=id, turn=None if collected else turn, collected=collected)
-        return self._core.recorded(settling, lambda was_open: [closed] if was_open or collected else [])
+        return self._core.settle(id, turn, collected)
 
     def push(self, deliverable: Deliverable) -> Future[bool]:
         """Queue news that no run waits for. Gives False if it has no kind or no text."""

@@ -266,8 +266,8 @@ class RunCore:
             self._writer.on_trouble = self.suspend
         if activity := self.shared.activity:
             self.strand = Strand(activity)
-        if self.bus and self.is_stored:
-            self.bus.transcript = self.transcript
+        if self.bus:
+            self.bus.keep_in(self.transcript)
         if self.ledger.budget:
             self.start_clock()
         result = CANCELLED

@@ -1,0 +1,102 @@
+"""What the application opens, settles and pushes on its own bus, around the restarts of a loop."""
+
+import contextlib
+
+import pytest
+
+from retinue import AgentLoop, CompletionBus, Session, Tools, current_run
+from retinue.protocol import Deliverable
+
+from support.harness import Model, call, everywhere, virtual_time
+from support.restarts import Lives
+
+PASSED = Deliverable("build", body="It passed.")
+pytestmark = pytest.mark.guarantee("durable.mailbox")
+
+
+@contextlib.contextmanager
+def life(system, path, bus=None):
+    with Session(path) as session:
+        bus = bus or CompletionBus(system)
+        yield AgentLoop([Model("Waiting.")], system=system, bus=bus, session=session), bus
+
+
+async def crash_while_it_waits(system, path, operation):
+    with life(system, path) as (loop, bus):
+        await bus.open(operation, "build")
+        run = loop.run("Build it.")
+        async for event in run.events():
+            if event.type == "state" and event.state == "waiting":
+                break
+        stored = path.read_bytes()
+        run.cancel()
+        await run.drained
+    path.write_bytes(stored)
+
+
+def times_heard(loop):
+    return sum(each.content == "It passed." for each in loop.messages)
+
+
+@everywhere
+async def test_a_message_pushed_before_the_first_run_outlives_its_process(system, tmp_path):
+    with life(system, tmp_path / "s") as (_, bus):
+        assert await bus.push(PASSED)
+    with life(system, tmp_path / "s") as (loop, _):
+        await loop.run("go").result
+        assert times_heard(loop) == 1
+
+
+@everywhere
+async def test_a_message_pushed_while_the_session_is_closed_reaches_the_next_loop(system, tmp_path):
+    with life(system, tmp_path / "s") as (loop, bus):
+        await loop.run("go").drained
+    assert await bus.push(PASSED)
+    with life(system, tmp_path / "s", bus) as (loop, _):
+        await loop.run("Any news?").result
+        assert times_heard(loop) == 1
+
+
+@everywhere
+async def test_a_bus_that_moves_to_a_loop_with_no_session_still_brings_its_messages(system, tmp_path):
+    with life(system, tmp_path / "s") as (first, bus):
+        await first.run("go").drained
+        loop = AgentLoop([Model()], system=system, bus=bus)
+        assert await bus.push(PASSED)
+        await loop.run("Any news?").result
+        assert times_heard(loop) == 1
+
+
+@pytest.mark.parametrize("settled", ["before", "at once", "twice"])
+@everywhere
+async def test_an_operation_is_settled_before_its_run_has_resumed(system, tmp_path, settled):
+    await crash_while_it_waits(system, tmp_path / "s", "build-17")
+    with life(system, tmp_path / "s") as (loop, bus):
+        settling = [bus.settle("build-17", PASSED) for _ in range(2 if settled == "twice" else 1)]
+        if settled == "before":
+            await settling[0]
+        result = await loop.resume().result
+        assert [await each for each in settling] == [True, False][: len(settling)]
+        assert (result.outcome, times_heard(loop)) == ("completed", 1)
+
+
+@virtual_time
+async def test_an_operation_is_settled_while_its_run_is_suspended(system):
+    async def build() -> None:
+        """Starts a build."""
+        await current_run().bus.open("build-17", "build")
+
+    async with Lives(system, Model(call("build")), "suspend", tools=Tools(build), allow=["build"]) as lives:
+        run = lives.chat.send("go")
+        chat = await lives.restart()
+        assert await run.bus.settle("build-17", PASSED)
+        assert ((await chat.resume().result).outcome, times_heard(chat)) == ("completed", 1)
+
+
+@everywhere
+async def test_a_new_run_closes_the_old_runs_operations_and_keeps_its_own(system, tmp_path):
+    await crash_while_it_waits(system, tmp_path / "s", "build-17")
+    await crash_while_it_waits(system, tmp_path / "s", "build-18")
+    with life(system, tmp_path / "s") as (loop, bus):
+        assert [await bus.settle(id, PASSED) for id in ("build-17", "build-18")] == [False, True]
+        assert ((await loop.resume().result).outcome, times_heard(loop)) == ("completed", 1)
