@@ -11,7 +11,7 @@ import msgspec
 from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.recovery import start_afresh, take_up
-from retinue.protocol import Deliverable, Log, Message, RunResult
+from retinue.protocol import Log, Message, RunResult
 from retinue.protocol import records as r
 from retinue.protocol.spend import add_spent
 from retinue.runs.answer_format import AnswerFormat
@@ -46,12 +46,11 @@ class Plan(NamedTuple):
 
 
 class Opening(msgspec.Struct):
-    """This is how a run began. `owed` and `queued` are on record, but no bus has brought them yet."""
+    """This is how a run began. The ends of the `owed` are on record, but no bus has brought them yet."""
 
     resumed: bool
     answer_format: AnswerFormat | None
     owed: Sequence[Delegated] = ()
-    queued: Sequence[Deliverable] = ()
 
 
 async def begin(
@@ -78,7 +77,7 @@ async def begin(
     run.stream.begin(again=state is not None)
     if state and state.closed:
         return _result_on_record(run, state, state.closed, plan)
-    has_past = bool(history.length or history.children.by_key or history.queued)
+    has_past = bool(history.length or history.children.by_key)
     must_recover = has_past and (not memory.recovered or _has_loose_ends(conversation))
     delegators = await _prepare_recovery(conversation, find_delegators) if must_recover else ()
     if state and run.transcript.unreadable and history.children.unsettled():
@@ -96,8 +95,6 @@ async def begin(
         opening = _open(conversation, plan)
     if history.operations:
         run.catch_up_bus()
-    if must_recover:
-        opening.queued = list(history.queued.values())
     return opening
 
 

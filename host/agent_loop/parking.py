@@ -21,7 +21,15 @@ from retinue.system.port import SystemFailure
 _AWAITED_NAMED = 16
 
 
-async def take_arrivals(run: RunCore, bus: BusCore) -> tuple[Deliverable, ...]:
+async def take_arrivals(run: RunCore) -> tuple[Deliverable, ...]:
+    """Drains the bus. Turns that are only on record, as after a restart, are older and so come first."""
+    recorded = dict(run.transcript.history.queued)
+    arrivals = await _drain(run, run.bus) if run.bus and run.bus.used else ()
+    brought = {turn.origin.key for turn in arrivals if turn.origin} if recorded else ()
+    return (*(turn for key, turn in recorded.items() if key not in brought), *arrivals)
+
+
+async def _drain(run: RunCore, bus: BusCore) -> tuple[Deliverable, ...]:
     arrivals = bus.drain()
     try:
         return await arrivals

@@ -214,7 +214,7 @@ class Rounds:
 
     async def _converse(self, opening: Opening) -> RunResult:
         run, conversation, history = self._run, self._conversation, self._conversation.history
-        owed, queued = opening.owed, opening.queued
+        owed = opening.owed
         if history.run and history.run.at_limit:
             await self._last_words(history.run.at_limit)
         while True:
@@ -226,11 +226,9 @@ class Rounds:
                 replies.ask_to_go_on(conversation)
             for child in owed:
                 conversation.add_answer(child)
-            for turn in queued:
-                conversation.add_turn(turn)
-            owed = queued = ()
-            if run.bus and run.bus.used:
-                for turn in await take_arrivals(run, run.bus):
+            owed = ()
+            if history.queued or (run.bus and run.bus.used):
+                for turn in await take_arrivals(run):
                     conversation.add_turn(turn)
             check_not_stopped(run)
             if history.inbox:

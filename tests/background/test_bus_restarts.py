@@ -67,6 +67,16 @@ async def test_a_bus_that_moves_to_a_loop_with_no_session_still_brings_its_messa
         assert times_heard(loop) == 1
 
 
+@everywhere
+async def test_a_message_that_the_application_drains_as_a_run_begins_is_heard_once(system, tmp_path):
+    with life(system, tmp_path / "s") as (loop, bus):
+        await bus.push(PASSED)
+        run = loop.run("go")
+        drained = await bus.drain()
+        await run.result
+        assert len(drained) + times_heard(loop) == 1
+
+
 @pytest.mark.parametrize("settled", ["before", "at once", "twice"])
 @everywhere
 async def test_an_operation_is_settled_before_its_run_has_resumed(system, tmp_path, settled):
