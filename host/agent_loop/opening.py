@@ -82,7 +82,7 @@ async def begin(
     delegators = await _prepare_recovery(conversation, find_delegators) if must_recover else ()
     if state and run.transcript.unreadable and history.children.unsettled():
         run.turn_back(Stop(BLOCKED, run.transcript.unreadable))
-    memory.recovered = True
+    memory.recovered = state is None  # a resumed run may be stopped before it has heard what it is owed
     if state:
         opening = await _resume(conversation, state, plan, delegators)
     else:

@@ -226,7 +226,7 @@ class Rounds:
                 replies.ask_to_go_on(conversation)
             for child in owed:
                 conversation.add_answer(child)
-            owed = ()
+            owed, conversation.memory.recovered = (), True
             if history.queued or (run.bus and run.bus.used):
                 for turn in await take_arrivals(run):
                     conversation.add_turn(turn)

@@ -1,4 +1,4 @@
-"""What the application opens, settles and pushes on its own bus, around the restarts of a loop."""
+"""What is put on an application's own bus, around the restarts of a loop."""
 
 import contextlib
 
@@ -7,8 +7,8 @@ import pytest
 from retinue import AgentLoop, CompletionBus, Session, Tools, current_run
 from retinue.protocol import Deliverable
 
-from support.harness import Model, call, everywhere, virtual_time
-from support.restarts import Lives
+from support.harness import Model, call, everywhere, forever, subagents, task, virtual_time
+from support.restarts import Lives, standstill
 
 PASSED = Deliverable("build", body="It passed.")
 pytestmark = pytest.mark.guarantee("durable.mailbox")
@@ -110,3 +110,29 @@ async def test_a_new_run_closes_the_old_runs_operations_and_keeps_its_own(system
     with life(system, tmp_path / "s") as (loop, bus):
         assert [await bus.settle(id, PASSED) for id in ("build-17", "build-18")] == [False, True]
         assert ((await loop.resume().result).outcome, times_heard(loop)) == ("completed", 1)
+
+
+@virtual_time
+async def test_a_childs_answer_outlives_a_crash_and_then_a_cancel_of_the_resume(system, tmp_path):
+    async def pause() -> None:
+        """Waits."""
+        await forever()
+
+    async def cancelled_at_its_pause(session, start):
+        provider = subagents(system, background=True, inner=Tools(pause, safe_to_repeat=["pause"]))
+        loop = AgentLoop([model], provider=provider, bus=CompletionBus(system), session=session)
+        run = start(loop)
+        await standstill()
+        stored = session.path.read_bytes()
+        run.cancel()
+        await run.drained
+        return loop, stored
+
+    model = Model([task("job"), call("pause")])
+    with Session(path := tmp_path / "s") as session:
+        _, stored = await cancelled_at_its_pause(session, lambda loop: loop.run("go"))
+    path.write_bytes(stored)
+    with Session(path) as session:
+        loop, _ = await cancelled_at_its_pause(session, AgentLoop.resume)
+        await loop.run("Well?").result
+    assert [each.origin.agent_id for each in model.seen("user") if each.origin] == ["worker-1"]
