@@ -21,16 +21,22 @@ from retinue.transcript.children import Delegated
 from retinue.transcript.wording import earlier_result
 
 
+class Succession(msgspec.Struct):
+    """These are the runs that the next one must wait for. All the loops on one `Session` share it."""
+
+    active: RunCore | None = None  # the last run that got its turn
+    draining: tuple[Future[Any], ...] = ()  # earlier runs that outlasted the wait, and may yet record
+
+
 class Memory(msgspec.Struct):
     """A loop keeps this between its runs, beside the transcript. `refused_size` is in characters."""
 
     settings: LoopSettings
     long_texts: LongTexts
+    runs: Succession
     recovered: bool = False
     refused_size: float = math.inf
     characters_per_token: float = 3.0
-    active: RunCore | None = None  # the last run that got its turn
-    draining: tuple[Future[Any], ...] = ()  # earlier runs that outlasted the wait, and may yet record
 
 
 class LoopConversation:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from retinue.agent_loop.conversation import LoopConversation, Memory, check_well_formed
+from retinue.agent_loop.conversation import LoopConversation, Memory, Succession, check_well_formed
 from retinue.agent_loop.long_texts import LongTexts
 from retinue.agent_loop.opening import Plan
 from retinue.agent_loop.rounds import Rounds
@@ -50,7 +50,9 @@ class LoopCore:
     ) -> None:
         self.transcript = transcript
         self._system, self._bus, self._gate = system, bus, gate
-        self._memory = Memory(settings, LongTexts(transcript, overflow_dir))
+        self._memory = Memory(
+            settings, LongTexts(transcript, overflow_dir), transcript.succession or Succession()
+        )
         self.latest: RunCore | None = None
         if transcript.writer:
             self.use(settings)
@@ -66,8 +68,7 @@ class LoopCore:
 
     @property
     def live(self) -> RunCore | None:
-        run = self.latest
-        return run if run and not (run.cancel_scope.cause or run.over) else None
+        return _if_live(self.latest)
 
     def start(
         self, plan: Plan, shared: Shared | None = None, prepare: Callable[[RunCore], None] | None = None
@@ -75,6 +76,8 @@ class LoopCore:
         """Starts a run, which takes its first step once the last has drained."""
         if self.live:
             raise RuntimeError("this loop is still running: wait for its result, or steer it")
+        if _if_live(self._memory.runs.active):
+            raise RuntimeError("another loop is still running on this session: wait for its result")
         settings, history, last = self._memory.settings, self.transcript.history, self.latest
         is_being_closed = last and not (last.over or last.cancel_scope.suspension)
         run = self.latest = RunCore(
@@ -92,7 +95,8 @@ class LoopCore:
         if prepare:
             prepare(run)
         start_run(run, rounds)
-        if run.link is None:  # a root run has a backlog of events, which an idle loop should not keep
+        # A root run has a backlog of events, which an idle loop should not keep. Nor should a session.
+        if run.link is None or self.transcript.succession:
             run.drained.add_done_callback(self._let_go)
         return run
 
@@ -102,10 +106,14 @@ class LoopCore:
             await self._bus.drain()
 
     def _let_go(self, drained: object) -> None:
-        if self._memory.active and self._memory.active.drained is drained:
-            self._memory.active = None
+        if (runs := self._memory.runs).active and runs.active.drained is drained:
+            runs.active = None
         if self.latest and self.latest.drained is drained:
             self.latest = None
+
+
+def _if_live(run: RunCore | None) -> RunCore | None:
+    return run if run and not (run.cancel_scope.cause or run.over) else None
 
 
 def as_messages(
@@ -195,11 +203,14 @@ class AgentLoop(Handle[LoopCore]):
             on_unpark=on_unpark,
             asks_first=isinstance(provider, Policy),
         )
+        transcript = core_of(session) if session else Transcript()
+        if session and transcript.succession is None:
+            transcript.succession = Succession()
         self._core = LoopCore(
             settings,
             core_of(system),
             core_of(bus),
-            core_of(session) if session else Transcript(),
+            transcript,
             Gate(max_requests) if max_requests else None,
             Path(overflow_dir).absolute() if overflow_dir else None,
         )

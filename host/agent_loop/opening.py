@@ -58,9 +58,9 @@ async def begin(
 ) -> Opening | RunResult:
     """Opens a new run or resumes the old one. It gives a result if there is nothing to go on with."""
     run, memory, history = conversation.run, conversation.memory, conversation.history
-    if memory.active or memory.draining:
+    if memory.runs.active or memory.runs.draining:
         await _wait_for_earlier_runs(conversation)
-    memory.active = run
+    memory.runs.active = run
     if plan.admit:
         if isinstance(admitted := await plan.admit(run), RunResult):
             return admitted
@@ -99,21 +99,21 @@ async def begin(
 
 
 async def _wait_for_earlier_runs(conversation: LoopConversation) -> None:
-    memory, last = conversation.memory, conversation.memory.active
+    runs, last = conversation.memory.runs, conversation.memory.runs.active
     if last and not last.drained.done():
         with conversation.run.clock, contextlib.suppress(TimeoutError):
             await last.result
             async with asyncio.timeout_at(last.ended_at + conversation.settings.limits.drain_grace):
                 await last.drained
-        if memory.active and not memory.active.cancel_scope.suspension:  # a suspended run records no more
-            memory.draining += (memory.active.drained,)
-    memory.draining = tuple(drained for drained in memory.draining if not drained.done())
+        if runs.active and not runs.active.cancel_scope.suspension:  # a suspended run records no more
+            runs.draining += (runs.active.drained,)
+    runs.draining = tuple(drained for drained in runs.draining if not drained.done())
 
 
 def _has_loose_ends(conversation: LoopConversation) -> bool:
     """Whether there are calls or children that nothing works on, as after a cancelled resume."""
     history = conversation.history
-    has_orphans = history.children.unsettled() and not conversation.memory.draining
+    has_orphans = history.children.unsettled() and not conversation.memory.runs.draining
     return bool(history.open_run or history.calls or history.side_calls or has_orphans)
 
 

@@ -51,7 +51,7 @@ class Transcript:
     __slots__ = (
         "__weakref__", "_changed", "_children", "_early", "_loading", "_opened_at", "_opening", "_owed_bytes",
         "_path", "_since_checkpoint", "found_open", "handle", "history", "last_id", "loaded", "log",
-        "unreadable", "unsettled", "warnings", "writer",
+        "succession", "unreadable", "unsettled", "warnings", "writer",
     )  # fmt: skip
 
     def __init__(
@@ -60,6 +60,7 @@ class Transcript:
         self.writer, self.log, self.loaded = writer, log, writer is None
         self.history = History(dict(meta)) if meta else History()
         self.handle: weakref.ref[Any] | None = None
+        self.succession: Any = None  # of the application's loops that write it
         self.warnings: tuple[str, ...] = ()
         self.last_id = self._opened_at = self._since_checkpoint = self._owed_bytes = 0
         self.unsettled: tuple[Transcript, ...] = ()  # as it was opened, kept so that they are read only once

@@ -90,7 +90,7 @@ def test_an_answer_that_is_put_back_and_then_waited_for_is_heard_once():
                 return "done"
             may_end.set()
             await settle()
-            drain = asyncio.ensure_future(take_arrivals(core_of(run), core_of(bus)))
+            drain = asyncio.ensure_future(take_arrivals(core_of(run)))
             await asyncio.sleep(0)
             drain.cancel()
             await settle()
