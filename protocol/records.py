@@ -74,7 +74,8 @@ class RunOpened(Payload, frozen=True, kw_only=True):
 
     `output` is the schema of a typed answer. With `validates`, its type has checks that no schema holds.
     `given_rounds` has the number of calls in each round of tools that came with the prompt. It is `coded` if
-    it runs a function. A host's root has the host's `dialect`, `main_agent` and `background`.
+    it runs a function, and then it `tries_again` if it goes on with the last run's prompt. A host's root has
+    the host's `dialect`, `main_agent` and `background`.
     """
 
     TYPE = "run-started"
@@ -84,6 +85,7 @@ class RunOpened(Payload, frozen=True, kw_only=True):
     main_agent: str | None = None
     background: bool | None = None
     coded: bool = False
+    tries_again: bool = False
     given_rounds: tuple[int, ...] = ()
     validates: bool = False
     output: dict[str, Any] | None = None

@@ -24,9 +24,7 @@ async def answer_prompts(
     result = RunResult("completed", state.text)
     while True:
         is_answered = conversation.last is not None and conversation.last.role == "assistant"
-        # A run that began with neither a prompt nor mail is another try at the last prompt.
-        has_prompt = state.prompted or (state.began_empty and history.window.request)
-        if history.inbox and (is_answered or not has_prompt):
+        if history.inbox and (is_answered or not (state.prompted or state.opened.tries_again)):
             conversation.read_inbox(most=1)
         elif is_answered:
             return form.check(result) if form else result

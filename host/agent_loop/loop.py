@@ -68,7 +68,8 @@ class LoopCore:
 
     @property
     def live(self) -> RunCore | None:
-        return _if_live(self.latest)
+        run = self.latest
+        return run if run and not (run.cancel_scope.cause or run.over) else None
 
     def start(
         self, plan: Plan, shared: Shared | None = None, prepare: Callable[[RunCore], None] | None = None
@@ -76,7 +77,7 @@ class LoopCore:
         """Starts a run, which takes its first step once the last has drained."""
         if self.live:
             raise RuntimeError("this loop is still running: wait for its result, or steer it")
-        if _if_live(self._memory.runs.active):
+        if (other := self._memory.runs.active) and not (other.over or other.cancel_scope.stopped):
             raise RuntimeError("another loop is still running on this session: wait for its result")
         settings, history, last = self._memory.settings, self.transcript.history, self.latest
         is_being_closed = last and not (last.over or last.cancel_scope.suspension)
@@ -110,10 +111,6 @@ class LoopCore:
             runs.active = None
         if self.latest and self.latest.drained is drained:
             self.latest = None
-
-
-def _if_live(run: RunCore | None) -> RunCore | None:
-    return run if run and not (run.cancel_scope.cause or run.over) else None
 
 
 def as_messages(

@@ -190,6 +190,8 @@ def _open(conversation: LoopConversation, plan: Plan) -> Opening:
     given = tuple([len(message.tool_calls) for message in plan.messages if message.tool_calls])
     terms: dict[str, Any] = _terms(plan) | {"dialect": plan.dialect, "main_agent": plan.main_agent}
     terms |= {"background": plan.background, "coded": conversation.settings.code is not None}
+    if terms["coded"] and history.window.request:
+        terms["tries_again"] = not (plan.messages or history.inbox or plan.mode == "compact")
     run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, given_rounds=given, **terms))
     if conversation.settings.facts and (plan.messages or history.inbox or history.facts is None):
         conversation.note_facts(conversation.settings.facts())

@@ -11,7 +11,7 @@ from retinue.protocol import messages as m
 from retinue.protocol import records as r
 from retinue.protocol.limits import check_at_least
 from retinue.system.core import SystemCore
-from retinue.system.future import Future, Promise, call_on, failure_of
+from retinue.system.future import Future, Promise, call_on, failure_of, resolved
 from retinue.system.handle import Handle, core_of
 from retinue.system.system import System
 from retinue.system.world import current_world
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class OperationRefused(Exception):
-    """The id is already open, or the bus is full."""
+    """The id is already open, or the bus is full or no longer read."""
 
 
 class BusCore:
@@ -32,8 +32,9 @@ class BusCore:
     transcript of its loop, what the application opens and settles outlives a restart.
     """
 
-    def __init__(self, system: SystemCore, limit: int) -> None:
+    def __init__(self, system: SystemCore, limit: int, *, is_reusable: bool = False) -> None:
         self.system, self.limit, self.id = system, limit, system.port.new_id()
+        self._is_reusable = is_reusable  # by a later loop, as only the application's own is
         self.used = False
         self._transcript: Transcript | None = None
         self._on_record: set[str] = set()  # the application's operations that it is known to have open
@@ -52,6 +53,11 @@ class BusCore:
     def _open_transcript(self) -> Transcript | None:
         writer = self._transcript and self._transcript.writer
         return self._transcript if writer and not writer.closed else None
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether its host has let the conversation go, so that no run will read this bus again."""
+        return not (self._is_reusable or self._transcript is None or self._open_transcript)
 
     def has_opened(self, id: str) -> bool:
         """Whether this bus has the recorded operation open, and not only an earlier process or run."""
@@ -155,12 +161,16 @@ class CompletionBus(Handle[BusCore]):
 
     def __init__(self, system: System, *, max_outstanding: int = 16) -> None:
         check_at_least(max_outstanding, "max_outstanding", 1)
-        self._core = BusCore(core_of(system), max_outstanding)
+        self._core = BusCore(core_of(system), max_outstanding, is_reusable=True)
         self._core.handle = weakref.ref(self)
 
     def open(self, id: str, kind: str, label: str = "") -> Future[None]:
         """Promise work. The future raises `OperationRefused` for a duplicate id or a full bus."""
         _require_text(id=id, kind=kind, label=label)
+        if self._core.is_abandoned:
+            refused: Promise[None] = Promise(None)
+            refused.fail(OperationRefused("the host has let this conversation go: use Chat.send"))
+            return refused
         operation = Operation(id, kind, label)
         opening = self._core.request(
             m.OpenOperation(self._core.id, operation, self._core.limit), "the system is closed", _raise_if
@@ -181,8 +191,10 @@ class CompletionBus(Handle[BusCore]):
         return self._core.settle(id, turn, collected)
 
     def push(self, deliverable: Deliverable) -> Future[bool]:
-        """Queue news that no run waits for. Gives False if it has no kind or no text."""
+        """Queue news that no run waits for. Gives False if it has no kind, no text or no reader."""
         turn = self._core.keyed(_checked(deliverable), None) or deliverable
+        if self._core.is_abandoned:
+            return resolved(False)
         pushing = self._core.request(m.Push(self._core.id, turn), False)
         return self._core.recorded(pushing, lambda queued: [r.OperationClosed(turn=turn)] if queued else [])
 

@@ -166,8 +166,7 @@ class History(State):
         self.options |= record
 
     def on_run_opened(self, record: r.RunOpened, at: float) -> None:
-        last = self.run
-        run = RunState(record, at, due_since=at, inherited=self.unreported, began_empty=not self.inbox)
+        last, run = self.run, RunState(record, at, due_since=at, inherited=self.unreported)
         self.blocked = self.pause = self.unreported = None
         run.tool_uses = -sum(record.given_rounds)  # those messages come next, and are counted like any
         if last:

@@ -56,7 +56,6 @@ class RunState(State):
     `spent` covers the run and its settled children, and `inherited` what no earlier run has reported.
     `agents_by` counts those of its `agents` that code started. `stalls` counts the times that it was resumed
     since it last got further. It `is_woken` from when it gets mail in its sleep until someone takes it up.
-    One that `began_empty` had no mail when it was opened.
     """
 
     opened: r.RunOpened
@@ -72,7 +71,6 @@ class RunState(State):
     spent: Spent | None = None
     inherited: Spent | None = None
     reported: Spent | None = None
-    began_empty: bool = False
     prompted: bool = False
     replied: bool = False
     text: str = ""

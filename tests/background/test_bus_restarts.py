@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from retinue import AgentLoop, CompletionBus, Session, Tools, current_run
+from retinue import AgentLoop, CompletionBus, OperationRefused, Session, Tools, current_run
 from retinue.protocol import Deliverable
 
 from support.harness import Model, call, everywhere, forever, subagents, task, virtual_time
@@ -101,6 +101,19 @@ async def test_an_operation_is_settled_while_its_run_is_suspended(system):
         chat = await lives.restart()
         assert await run.bus.settle("build-17", PASSED)
         assert ((await chat.resume().result).outcome, times_heard(chat)) == ("completed", 1)
+
+
+@virtual_time
+async def test_a_hosts_bus_takes_nothing_once_the_conversation_has_left_memory(system):
+    async with Lives(system, Model(forever)) as lives:
+        run = lives.chat.send("go")
+        await standstill()
+        bus = run.bus
+        assert await bus.push(PASSED)
+        await lives.chat.__aexit__()
+        assert not await bus.push(PASSED)
+        with pytest.raises(OperationRefused, match="has let this conversation go"):
+            await bus.open("build-17", "build")
 
 
 @everywhere

@@ -207,3 +207,19 @@ async def test_a_message_waits_for_the_second_try_at_a_prompt_also_over_a_restar
         lives.chat.send("next")
         assert (await lives.resumed()).text == "did next"
     assert model.answered == ["go", "next"]
+
+
+@virtual_time
+async def test_a_message_that_comes_during_a_summary_does_not_repeat_the_last_prompt(system):
+    prompts = []
+
+    async def lead(run, prompt):
+        prompts.append(prompt)
+        return "Done."
+
+    async with lives_of(lead, Echo(10), system) as lives:
+        await standstill()
+        lives.chat.compact()
+        await standstill()
+        await lives.chat.send("next").result
+    assert prompts == ["go", "next"]
