@@ -28,6 +28,7 @@ def make_backend(kind):
             return from_spec("ollama:smollm2", options={"temperature": 0, "num_predict": max_output_tokens})
         settings = {"max_output_tokens": max_output_tokens, "options": {"temperature": 0}}
         if kind == "responses":
+            settings["options"]["num_ctx"] = 4096  # as in the Modelfile
             return OpenAI("smollm2", base_url=f"{OLLAMA}/v1", api="responses", **settings)
         if kind == "openai":
             return OpenAI("smollm2", base_url=f"{url}/v1", **settings)
