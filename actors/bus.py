@@ -158,7 +158,9 @@ class CompletionBus(Logic):
     def on_push(self, message: m.Push) -> None:
         bus = self.find(message.scope)
         queued = is_worth_a_turn(message.deliverable) and (message.about is None or message.about in bus.open)
-        if queued:
+        if queued and message.answers:
+            bus.queue_answer(message.answers, message.deliverable)
+        elif queued:
             bus.queue[("about", message.about) if message.about else bus.new_key()] = message.deliverable
         self.changed(message.scope, bus, message.ticket, queued)
 

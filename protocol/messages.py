@@ -415,10 +415,14 @@ class Unhold(ActorMessage, frozen=True):
 
 
 class Push(Query, frozen=True):
-    """host or broker > bus. News `about` an operation lasts only while that is open."""
+    """host or broker > bus. News `about` an operation lasts only while that is open.
+
+    What `answers` a closed operation is withdrawn when that is collected.
+    """
 
     deliverable: Deliverable
     about: str | None = None
+    answers: str | None = None
 
 
 class Withdraw(ActorMessage, frozen=True):

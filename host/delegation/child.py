@@ -43,7 +43,7 @@ class Home(Protocol):
     rules: m.PoolRules
 
     def ask(self, child: "Delegation", message: str, schema: Any) -> Future[QuestionOutcome]: ...
-    def push(self, turn: Deliverable) -> None: ...
+    def push(self, turn: Deliverable, answers: str | None = None) -> None: ...
     def forget(self, child: "Delegation") -> None: ...
 
 
@@ -303,7 +303,7 @@ class Delegation(Reported):
         self.withdraw_questions()
         if turn and not self._is_awaited:  # a run that is ending closes what is open
             if result.outcome == "completed" and not self.cancel_scope.suspension:
-                self.home.push(turn)  # for the next run
+                self.home.push(turn, self.operation)  # for the next run
             turn = None
         drained = not self.is_busy
         self.show("done" if drained else "draining")

@@ -200,9 +200,9 @@ class RunChildren:
     def ask(self, child: Delegation, message: str, schema: Any) -> Future[QuestionOutcome]:
         return self.questions.ask(child, message, schema)
 
-    def push(self, turn: Deliverable) -> None:
+    def push(self, turn: Deliverable, answers: str | None = None) -> None:
         if self.bus:
-            self.bus.send(m.Push(self._bus_id, turn))
+            self.bus.send(m.Push(self._bus_id, turn, answers=answers))
 
     def forget(self, child: Delegation) -> None:
         del self.children[child.key], self.pool.children[child.key]

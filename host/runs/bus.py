@@ -103,7 +103,7 @@ class BusCore:
             if on_bus or not (self._transcript and id in self._transcript.history.operations):
                 return on_bus
             if closed.turn:
-                self.send(m.Push(self.id, closed.turn))
+                self.send(m.Push(self.id, closed.turn, answers=id))
             self.send(m.Settle(self.id, id))  # the run may have opened it again meanwhile
             return True
 

@@ -1,10 +1,11 @@
 """What is put on an application's own bus, around the restarts of a loop."""
 
+import asyncio
 import contextlib
 
 import pytest
 
-from retinue import AgentLoop, CompletionBus, OperationRefused, Session, Tools, current_run
+from retinue import AgentLoop, Child, CompletionBus, Hooks, OperationRefused, Run, Session, Tools, current_run
 from retinue.protocol import Deliverable
 
 from support.harness import Model, call, everywhere, forever, subagents, task, virtual_time
@@ -149,3 +150,25 @@ async def test_a_childs_answer_outlives_a_crash_and_then_a_cancel_of_the_resume(
         loop, _ = await cancelled_at_its_pause(session, AgentLoop.resume)
         await loop.run("Well?").result
     assert [each.origin.agent_id for each in model.seen("user") if each.origin] == ["worker-1"]
+
+
+@pytest.mark.guarantee("background.said-once")
+@virtual_time
+async def test_an_answer_that_is_left_for_the_next_run_is_withdrawn_once_it_is_collected(system):
+    async def slowly(*_):
+        await asyncio.sleep(5)
+
+    async def child():
+        return "Found it."
+
+    bus = CompletionBus(system)
+    provider = subagents(system, lambda spec: Child(Run.start(child)), background=True)
+    loop = AgentLoop([Model(task("job"))], provider=provider, bus=bus, hooks=Hooks(child_ended=slowly))
+    run = loop.run("go")
+    await standstill()
+    (operation,) = await bus.operations()
+    run.cancel()
+    await run.drained
+    assert await bus.queued() == 1
+    await bus.settle(operation.id, collected=True)
+    assert await bus.queued() == 0
