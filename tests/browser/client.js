@@ -10,12 +10,29 @@ const approve = (agent, payload = { approved: true }) =>
 const byId = (agent) => Object.fromEntries(agent.messages.map((message) => [message.id, message]));
 console.warn = (...words) => assert.fail(words.join(" "));
 
-// Each request goes to the other replica. With `most`, it hangs up after that many events.
-async function run(agent, resume, most = Infinity) {
+// Hangs up after exactly `most` events, however they are grouped on the wire. `abortRun` would not do:
+// on Node 20, a read never settles if its fetch is aborted once the whole response has arrived.
+const hangingUp = (most) => async (url, init) => {
+  const response = await fetch(url, init);
+  async function* events(text = "") {
+    for await (const chunk of response.body.pipeThrough(new TextDecoderStream())) {
+      const whole = (text + chunk).split("\n\n");
+      text = whole.pop();
+      for (const event of whole) {
+        if (most-- === 0) throw new DOMException("Hung up", "AbortError");
+        yield Buffer.from(`${event}\n\n`);
+      }
+    }
+  }
+  return new Response(events(), response);
+};
+
+// Each request goes to the other replica.
+async function run(agent, resume, most) {
   agent.url = urls[1 - urls.indexOf(agent.url)];
+  agent.fetch = most ? hangingUp(most) : fetch;
   const events = [];
-  const onEvent = ({ event }) => void (events.push(event) === most && agent.abortRun());
-  const { result } = await agent.runAgent({ resume }, { onEvent });
+  const { result } = await agent.runAgent({ resume }, { onEvent: ({ event }) => void events.push(event) });
   return { result, of: (type) => events.filter((event) => event.type === type) };
 }
 
