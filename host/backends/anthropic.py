@@ -216,6 +216,7 @@ class _Usage(msgspec.Struct, omit_defaults=True):
 
 
 class _Message(msgspec.Struct):
+    id: Any = None
     usage: _Usage | None = None
 
 
@@ -316,6 +317,8 @@ class _EventReader(Reader[_Event]):
                 self.size += len(content.signature)
 
     def _read_about_message(self, event: _Event) -> None:
+        if event.message:
+            self.signature = str(event.message.id)
         if usage := event.message.usage if event.message else event.usage:
             # Each figure is a running total, and an event may give only some of them.
             self._usage = msgspec.structs.replace(self._usage, **msgspec.to_builtins(usage))

@@ -11,17 +11,16 @@ from typing import Any, NamedTuple, Unpack
 import msgspec
 
 from retinue.backends.base import BackendError, Refused, well_formed
-from retinue.backends.ollama_window import DEFAULT_WINDOW, chosen_window
+from retinue.backends.ollama_window import DEFAULT_WINDOW, chosen_window, describe, native_url
 from retinue.backends.remote import COMMON_EFFORT, Exchange, Keywords, RemoteBackend
 from retinue.backends.reply.calls import Draft, as_json
 from retinue.backends.reply.failures import reported
 from retinue.backends.reply.reader import PART_SIZE, Reader
-from retinue.backends.request.encoding import Json, encode
+from retinue.backends.request.encoding import Json
 from retinue.backends.request.history import kept_data, results_unattached, tidy, unseen
 from retinue.backends.settings import OLLAMA
 from retinue.protocol import Message, ProviderData, Reply, Request, Spent, ToolCall
 from retinue.protocol.attachments import PDF
-from retinue.protocol.text import json_object
 
 _ANY_ID = re.compile(r"[!-~]{1,40}")
 _REQUEST_FIELDS = ("think", "format", "keep_alive")  # Every other option is a parameter of the model.
@@ -46,7 +45,6 @@ class Ollama(RemoteBackend):
         super().__init__(model, **keywords)
         self.local = True  # wherever it runs, Ollama by default serves one request at a time
         self._models: dict[str, _Model] = {}  # backends made by `with_model` share it
-        self._root = self._settings.shown_url.removesuffix("/v1")
         self._chosen_window = chosen_window(self._options.pop("num_ctx", None))
 
     @property
@@ -84,7 +82,7 @@ class Ollama(RemoteBackend):
 
     async def _describe(self) -> _Model:
         try:
-            answer = await self._endpoint.fetch(f"{self._root}/api/show", encode({"model": self.model}))
+            shown = await describe(self._endpoint, self._settings, self.model)
         except Refused as refusal:
             if refusal.status == 404 and re.search(r"model .* not found", str(refusal.body)):
                 advice = f"has no model {self.model!r}: run `ollama pull {self.model}`"
@@ -92,8 +90,7 @@ class Ollama(RemoteBackend):
             if refusal.status in (404, 405, 501):
                 raise BackendError(_NO_OWN_ROUTES) from None
             raise
-        shown = json_object(answer.decode(errors="replace")) or {}
-        if not shown.keys() & {"model_info", "details", "template"}:
+        if shown is None:
             raise BackendError(_NO_OWN_ROUTES)
         facts, own = shown.get("model_info") or {}, _NUM_CTX.search(shown.get("parameters") or "")
         window = self._chosen_window or (int(own[1]) if own else DEFAULT_WINDOW)
@@ -122,7 +119,7 @@ class Ollama(RemoteBackend):
             "truncate": False,
             "shift": False,
         }
-        return Exchange(f"{self._root}/api/chat", fields, _LineReader(model.window))
+        return Exchange(native_url(self._settings, "chat"), fields, _LineReader(model.window))
 
     def _message(self, message: Message, names: Mapping[str, str]) -> Json:
         sent: Json = {"role": message.role, "content": message.content}

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypedDict, Unpack
 from msgspec.structs import replace
 
 from retinue.backends.base import BackendError
-from retinue.backends.ollama_window import check_fits, chosen_window
+from retinue.backends.ollama_window import OllamaGuard
 from retinue.backends.prices import Price, Rates
 from retinue.backends.reply.reader import Reader
 from retinue.backends.request.declarations import Declarations
@@ -71,8 +71,7 @@ class RemoteBackend(ServedBackend):
         self._declarations = Declarations(settings.shown_url, strict=settings.official)
         # One server cannot verify what another signed, even when they speak the same protocol.
         self._provider = f"{self._service.prefix}@{settings.host}"
-        self._by_model: dict[str, tuple[Price, Omissions]] = {}
-        self._ollama_window = chosen_window(self._options.get("num_ctx")) if settings.seems_ollama else None
+        self._by_model: dict[str, tuple[Price, Omissions, OllamaGuard]] = {}
         self._choose(model, given.get("price"))
 
     @property
@@ -81,7 +80,7 @@ class RemoteBackend(ServedBackend):
 
     @property
     def context_window(self) -> int | None:
-        return self._ollama_window or super().context_window
+        return self._ollama.window or super().context_window
 
     def with_model(self, name: str, *, price: Sequence[float] | None = None) -> Self:
         """Give a backend for another model, with the same endpoint, options and connections."""
@@ -107,8 +106,7 @@ class RemoteBackend(ServedBackend):
         await self._endpoint.aclose()
 
     async def _send(self, request: Request, on_text: Callable[[str], None]) -> Reply:
-        if self._settings.seems_ollama:
-            self._check_ollama(request)
+        self._ollama.check(request)
         path, fields, reader = self._exchange(request)
         if not fields["tools"]:
             fields |= dict.fromkeys(("tools", "tool_choice", "parallel_tool_calls"))
@@ -116,15 +114,11 @@ class RemoteBackend(ServedBackend):
         body = encode({name: value for name, value in fields.items() if value is not None})
         try:
             await self._endpoint.stream(path, body, reader, on_text)
+            await self._ollama.check_reply(request, reader.signature)
             return replace(reader.reply(self._provider), spent=reader.spent)
         except BackendError as error:
             error.spent = reader.spent
             raise
-
-    def _check_ollama(self, request: Request) -> None:
-        """Ollama does not say that it has dropped messages, so the loop must know the window to stay in."""
-        self._ollama_window = chosen_window(self._options.get("num_ctx"))
-        check_fits(request, self._ollama_window)
 
     def _without_secrets(self, text: str) -> str:
         return self._endpoint.without_secrets(text)
@@ -139,8 +133,9 @@ class RemoteBackend(ServedBackend):
         self.model = model = model.strip()
         if not model:
             raise ConfigurationError(f"the model has no name: set it, as in {self._service.prefix}:NAME")
-        new = Price(model, self._settings.price_lists), Omissions()
-        self._price, self._omissions = self._by_model.setdefault(model, new)
+        guard = OllamaGuard(self._endpoint, self._settings, model, self._options.get("num_ctx"))
+        new = Price(model, self._settings.price_lists), Omissions(), guard
+        self._price, self._omissions, self._ollama = self._by_model.setdefault(model, new)
         self._by_effort: dict[str, Self] = {}
         if price is not None:
             self._price.given = Rates.given(price)

@@ -133,11 +133,6 @@ class BackendSettings:
             return f".{self.host}".endswith(".localhost")
         return address.is_loopback or address.is_unspecified
 
-    @cached_property
-    def seems_ollama(self) -> bool:
-        """Whether another provider's protocol goes to Ollama's port. Most routes give no other sign."""
-        return self.service is not OLLAMA and urlsplit(self.url).port == OLLAMA_PORT
-
     @property
     def price_lists(self) -> list[dict[str, str]]:
         """Says where genai-prices is to look. An address that it lacks may be a gateway to the provider."""

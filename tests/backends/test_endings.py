@@ -182,7 +182,7 @@ def test_a_stream_reads_the_same_however_it_is_split(newline, cuts, blank_line_l
     ]
     stream = b"\n".join(lines).replace(b"\n", newline)
     places = sorted({0, len(stream), *(cut % len(stream) for cut in cuts)})
-    chunks = ChunkReader((), None, pytest.fail)
+    chunks = ChunkReader((), None)
     said = [chunks.feed(stream[start:end]) for start, end in itertools.pairwise(places)]
     assert "".join(said) + chunks.finish() == chunks.reply("").text == "é data: [DONE] 😀"
     assert chunks.ended
@@ -191,4 +191,4 @@ def test_a_stream_reads_the_same_however_it_is_split(newline, cuts, blank_line_l
 def test_one_read_is_one_piece_of_text():
     wire = WIRES["openai"]
     data = b"".join(map(wire.frame, wire.events(Answer("one two three"), finish=False)))
-    assert ChunkReader((), None, pytest.fail).feed(data) == "one two three"
+    assert ChunkReader((), None).feed(data) == "one two three"

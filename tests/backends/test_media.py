@@ -77,7 +77,7 @@ async def test_a_refusal_for_another_cause_is_raised_and_hides_nothing_later():
 @pytest.mark.parametrize(("capability", "images"), [("vision", [SHOT, CHART]), ("tools", [])])
 async def test_ollama_is_sent_pictures_if_its_model_sees(capability, images):
     with OllamaServer([said("Seen"), done()]) as server:
-        server.shown["capabilities"] = ["completion", capability]
+        server.shown[1]["capabilities"] = ["completion", capability]
         await ask(from_spec("ollama:m", base_url=server.url), *CONVERSATION)
     messages = server.bodies[0]["messages"]
     sent = [base64.b64decode(image) for message in messages for image in message.get("images", ())]

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from retinue.backends import ConfigurationError, from_spec
+from retinue.backends import Anthropic, ConfigurationError, OpenAI, from_spec
 from retinue.protocol import Message, Spent, ToolCall, ToolSpec
 
 from support.asking import HELLO, ask, failure_of, stored
@@ -65,13 +65,61 @@ async def test_its_openai_route_works_within_a_window_that_is_given(options, var
 @pytest.mark.parametrize("kind", ["anthropic", "responses"])
 async def test_the_routes_on_which_it_does_not_name_itself_need_the_window_at_its_port(kind, monkeypatch):
     with ModelServer("Hi") as server:
-        monkeypatch.setattr("retinue.backends.settings.OLLAMA_PORT", urlsplit(server.url).port)
+        monkeypatch.setattr("retinue.backends.ollama_window.OLLAMA_PORT", urlsplit(server.url).port)
         assert "Use ollama:NAME" in str(await failure_of(server.backend(kind)))
         monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", "100")
         assert (backend := server.backend(kind)).context_window == 100
         assert (await failure_of(backend, Message("user", "word " * 100))).kind == "overflow"
         assert (await ask(backend)).text == "Hi"
     assert len(server.requests) == 1
+
+
+def on_route(kind):
+    """Gives a reply with an id of the form that Ollama uses there."""
+    if kind == "responses":
+        item = {"type": "message", "content": [{"type": "output_text", "text": "Hi"}]}
+        events = [{"type": "response.completed", "response": {"id": "resp_482913", "output": [item]}}]
+    else:
+        events = [
+            {"type": "message_start", "message": {"id": "msg_" + "5e" * 12}},
+            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "Hi"}},
+            {"type": "message_delta", "delta": {"stop_reason": "end_turn"}},
+            {"type": "message_stop"},
+        ]
+    return [f"data: {json.dumps(event)}\n\n".encode() for event in events]
+
+
+def as_another(server, kind, **settings):
+    if kind == "responses":
+        return OpenAI("m", base_url=f"{server.url}/v1", api="responses", **settings)
+    return Anthropic("m", base_url=server.url, **settings)
+
+
+@pytest.mark.guarantee("model.untruncated")
+@pytest.mark.parametrize("kind", ["anthropic", "responses"])
+async def test_at_another_port_it_is_known_by_its_first_reply(kind):
+    with OllamaServer(on_route(kind)) as server:
+        unbounded, bounded = as_another(server, kind), as_another(server, kind, options={"num_ctx": 100})
+        for _ in range(2):
+            assert "Use ollama:NAME" in str(await failure_of(unbounded))
+            assert (await failure_of(bounded, Message("user", "word " * 100))).kind == "overflow"
+        assert (await ask(bounded)).text == "Hi"
+    assert (len(server.bodies), server.times_shown, bounded.context_window) == (3, 2, 100)
+
+
+@pytest.mark.parametrize("shown", [(404, {"error": "no such route"}), (200, {"status": "ok"})])
+@pytest.mark.parametrize("kind", ["anthropic", "responses"])
+async def test_a_server_whose_ids_only_look_like_ollamas_is_asked_once(kind, shown):
+    with OllamaServer(on_route(kind)) as server:
+        server.shown, backend = shown, as_another(server, kind)
+        assert [(await ask(backend)).text for _ in range(2)] == ["Hi", "Hi"]
+    assert server.times_shown == 1
+
+
+async def test_a_gateways_other_models_are_not_taken_for_ollamas():
+    with ModelServer(lambda seen: AS_OPENAI if seen.model == "small" else "Hello") as server:
+        await failure_of(small := server.backend(model="small"))
+        assert (await ask(small.with_model("large"))).text == "Hello"
 
 
 async def test_ollamas_variable_binds_no_other_server(monkeypatch):

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from retinue.backends import BackendError, from_spec
+from retinue.backends import Anthropic, BackendError, OpenAI, from_spec
 from retinue.protocol import Message, ToolCall
 
 from support.asking import ask, failure_of
@@ -56,12 +56,18 @@ async def test_a_reply_that_fills_ollamas_window_is_an_overflow(kind):
 
 
 @pytest.mark.parametrize("kind", ["ollama"], indirect=True)
-async def test_ollama_is_recognised_on_its_chat_route(kind):
-    route = {"base_url": "http://127.0.0.1:11434/v1"}
-    assert "Use ollama:NAME" in str(await failure_of(from_spec("openai:smollm2", **route)))
-    backend = from_spec("openai:smollm2", options={"num_ctx": 2048, "max_tokens": 4}, **route)
-    assert (await ask(backend, STORY, tools=())).text
-    assert backend.context_window == 2048
+@pytest.mark.parametrize("route", ["chat", "responses", "anthropic"])
+async def test_ollama_is_recognised_by_its_replies(kind, route, monkeypatch):
+    def backend(**options):
+        settings = {"max_output_tokens": 4, "options": options}
+        if route == "anthropic":
+            return Anthropic("smollm2", base_url="http://127.0.0.1:11434", **settings)
+        return OpenAI("smollm2", base_url="http://127.0.0.1:11434/v1", api=route, **settings)
+
+    monkeypatch.setattr("retinue.backends.ollama_window.OLLAMA_PORT", 1)
+    assert "Use ollama:NAME" in str(await failure_of(backend()))
+    assert (await ask(bounded := backend(num_ctx=2048), STORY, tools=())).text
+    assert bounded.context_window == 2048
 
 
 async def test_the_backend_works_on_after_a_cancel(make_backend):

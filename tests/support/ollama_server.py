@@ -26,10 +26,8 @@ class OllamaServer(ThreadingHTTPServer):
     def __init__(self, reply, *, trained=131_072, parameters="", hold=False):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.reply, self.hold = reply, hold
-        self.shown = {
-            "parameters": parameters,
-            "model_info": {"general.architecture": "llama", "llama.context_length": trained},
-        }
+        facts = {"general.architecture": "llama", "llama.context_length": trained}
+        self.shown, self.times_shown = (200, {"parameters": parameters, "model_info": facts}), 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.bodies, self.headers = [], []
         self.hung_up = threading.Event()
@@ -53,7 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
         if body["model"] == "absent":
             return self._send(404, [{"error": "model 'absent' not found"}])
         if self.path == "/api/show":
-            return self._send(200, [server.shown])
+            server.times_shown += 1
+            return self._send(server.shown[0], [server.shown[1]])
         server.bodies.append(body)
         server.headers.append(self.headers)
         if isinstance(server.reply, tuple):

@@ -87,8 +87,7 @@ class OpenAI(RemoteBackend):
             "messages": list(map(writer.item, tidy(results_unattached(request.messages), writer.valid_id))),
         }
         cap = fields.get("max_completion_tokens") or fields.get("max_tokens")
-        reader = chat.ChunkReader({tool.name for tool in tools}, cap, lambda: self._check_ollama(request))
-        return Exchange("/chat/completions", fields, reader)
+        return Exchange("/chat/completions", fields, chat.ChunkReader({tool.name for tool in tools}, cap))
 
     def _responses(self, request: Request) -> Exchange:
         tools, writer = self._declarations.of(request.tools), responses.Items(self._provider, self.model)

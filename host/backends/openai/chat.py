@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import msgspec
@@ -141,11 +141,8 @@ _DECODER = msgspec.json.Decoder(_Chunk, strict=False)
 
 
 class ChunkReader(Reader[_Chunk]):
-    """It calls `on_ollama` before the first text, if the server names itself as that."""
-
-    def __init__(self, tools: Collection[str], cap: int | None, on_ollama: Callable[[], None]) -> None:
+    def __init__(self, tools: Collection[str], cap: int | None) -> None:
         super().__init__(_DECODER, cap)
-        self._on_ollama = on_ollama
         self._calls, self._is_at_cap = CallAssembler(tools), False
         self._reasoning: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[list[dict[str, Any]]] = []
@@ -160,8 +157,8 @@ class ChunkReader(Reader[_Chunk]):
 
     def _read(self, events: Iterable[_Chunk]) -> None:
         for chunk in events:
-            if not self.size and chunk.system_fingerprint == "fp_ollama":
-                self._on_ollama()
+            if not self.size and chunk.system_fingerprint:
+                self.signature = str(chunk.system_fingerprint)
             if usage := chunk.usage:
                 self.spent = usage.as_spent()
                 # Thinking that is counted apart may not be under the cap, so with it only a hit counts.

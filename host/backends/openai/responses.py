@@ -140,6 +140,7 @@ class _Incomplete(msgspec.Struct):
 
 
 class _Response(msgspec.Struct):
+    id: Any = None
     status: str | None = None
     output: list[_Item] | None = None
     usage: _Usage | None = None
@@ -220,6 +221,7 @@ class ResponseReader(Reader[_Event]):
                 raise reported(event.error or {"code": event.code, "message": event.message})
 
     def _read_end(self, response: _Response, status: str) -> None:
+        self.signature = str(response.id)
         if usage := response.usage:
             details = usage.input_tokens_details or InputDetails()
             self.spent = Spent(

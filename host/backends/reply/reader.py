@@ -47,11 +47,12 @@ class Reader(ABC, Generic[E]):
 
     `stop_reason` is `None` until the finish signal. Usage may follow that; after `ended`, nothing does.
     `size` grows with all that the model writes, and not with keep-alives. `cap` is that on its output.
+    `signature` is the reply's fingerprint or id, which hints at what kind of server made it.
     """
 
     def __init__(self, decoder: "msgspec.json.Decoder[E]", cap: int | None) -> None:
         self.stop_reason: str | None = None
-        self.ended, self.size, self.spent = False, 0, Spent()
+        self.ended, self.size, self.spent, self.signature = False, 0, Spent(), ""
         self._events, self._cap = Events(decoder), cap or math.inf
         self._said: list[str] = []  # the pieces of the answer's text
         self._refusal = ""  # what the model said in declining, if it marked that as such
