@@ -178,9 +178,18 @@ class CompletionBus(Logic):
 
     def on_restore(self, message: m.Restore) -> None:
         bus = self.find(message.scope)
-        # A question ends with the run that was to see it.
-        kept = [turn for turn in message.deliverables if turn.kind not in ("question", "reminder")]
-        bus.queue = {bus.new_key(): turn for turn in kept} | bus.queue
+        later, bus.queue = bus.queue, {}
+        keys = {turn.origin.key for turn in later.values() if turn.origin and turn.origin.key}
+        for turn in message.deliverables:
+            origin = turn.origin or Origin(kind=turn.kind)
+            # A question ends with the run that was to see it.
+            if turn.kind in ("question", "reminder") or origin.key in keys:
+                continue
+            if origin.operation and ("answer", origin.operation) not in later:
+                bus.queue_answer(origin.operation, turn)
+            else:
+                bus.queue[bus.new_key()] = turn
+        bus.queue |= later
         self.changed(message.scope, bus)
 
     # Queries

@@ -439,7 +439,10 @@ class Relay(ActorMessage, frozen=True):
 
 
 class Restore(ActorMessage, frozen=True):
-    """host > bus: these were drained for a run that could not take them."""
+    """host > bus: these were drained for a run that could not take them, or are on record from before.
+
+    They go to the front of the queue, unless it has a turn with the same key.
+    """
 
     deliverables: tuple[Deliverable, ...]
 

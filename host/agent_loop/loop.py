@@ -37,7 +37,7 @@ _NOT_BACKENDS = "backends must be a list of backends, such as [retinue.backends.
 class LoopCore:
     """Starts a conversation's runs, one at a time."""
 
-    __slots__ = ("_bus", "_gate", "_memory", "_system", "latest", "transcript")
+    __slots__ = ("_gate", "_memory", "_system", "bus", "latest", "transcript")
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class LoopCore:
         overflow_dir: Path | None = None,
     ) -> None:
         self.transcript = transcript
-        self._system, self._bus, self._gate = system, bus, gate
+        self._system, self.bus, self._gate = system, bus, gate
         self._memory = Memory(
             settings, LongTexts(transcript, overflow_dir), transcript.succession or Succession()
         )
@@ -84,7 +84,7 @@ class LoopCore:
         run = self.latest = RunCore(
             self._system,
             self.transcript,
-            self._bus,
+            self.bus,
             plan.budget or settings.budget,
             gate=self._gate,
             hooks=settings.hooks,
@@ -103,8 +103,8 @@ class LoopCore:
 
     async def forget_turns(self) -> None:
         """Drops the turns that an earlier run left on the bus."""
-        if self._bus and self._bus.used:
-            await self._bus.drain()
+        if self.bus and self.bus.used:
+            await self.bus.drain()
 
     def _let_go(self, drained: object) -> None:
         if (runs := self._memory.runs).active and runs.active.drained is drained:

@@ -67,6 +67,8 @@ async def begin(
         plan, conversation.settings = admitted, memory.settings
     elif not run.transcript.loaded:
         await run.transcript.open()
+    if run.bus:
+        run.bus.catch_up()
     state = history.open_run if plan.mode in ("resume", "reply") else None
     if plan.mode == "resume" and not history.unfinished:
         state = history.run
@@ -93,8 +95,6 @@ async def begin(
             if child.terms or ((end := child.settled) and end.outcome == "completed" and not end.turn):
                 conversation.add_answer(child)
         opening = _open(conversation, plan)
-    if history.operations:
-        run.catch_up_bus()
     return opening
 
 

@@ -26,8 +26,10 @@ async def start_afresh(conversation: LoopConversation, delegators: Sequence[Dele
     conversation.close_calls(may_have_started(history), wording.OUTCOME_UNKNOWN, NEVER_RAN)
     conversation.close_side_calls()
     for id in list(history.operations) if history.open_run else ():
-        if not (bus and bus.has_opened(id)):  # or it is for the new run
+        if bus is None or bus.is_inherited(id):  # or it is for the new run
             conversation.run.record(r.OperationClosed(id=id))
+    if bus:
+        bus.catch_up()
     for child in history.owed():
         conversation.add_answer(child)
 

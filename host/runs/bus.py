@@ -15,8 +15,8 @@ from retinue.system.future import Future, Promise, call_on, failure_of, resolved
 from retinue.system.handle import Handle, core_of
 from retinue.system.system import System
 from retinue.system.world import current_world
-from retinue.transcript.history import History
 from retinue.transcript.transcript import Transcript
+from retinue.transcript.writer import Writer
 
 T = TypeVar("T")
 
@@ -28,8 +28,10 @@ class OperationRefused(Exception):
 class BusCore:
     """The state behind a `CompletionBus`.
 
-    `listeners` see each turn that is drained. Until the bus is `used`, it is known to be quiet. With the
-    transcript of its loop, what the application opens and settles outlives a restart.
+    `listeners` see each turn that is drained. Until the bus is `used`, it is known to be quiet.
+
+    What the application opens and queues is recorded in the transcript of its loop, and a bus that is given
+    a transcript is seeded from it. An operation that an earlier process or run left open is *inherited*.
     """
 
     def __init__(self, system: SystemCore, limit: int, *, is_reusable: bool = False) -> None:
@@ -37,7 +39,8 @@ class BusCore:
         self._is_reusable = is_reusable  # by a later loop, as only the application's own is
         self.used = False
         self._transcript: Transcript | None = None
-        self._on_record: set[str] = set()  # the application's operations that it is known to have open
+        self._on_record: set[str] = set()  # the recorded operations that it has open
+        self._inherited: set[str] = set()
         self.listeners: list[Callable[[Deliverable], None]] = []
         self.handle: weakref.ref[Any] | None = None
 
@@ -47,21 +50,33 @@ class BusCore:
             self.system.when_dropped(self, self.system.port.send, "bus", m.Clear(self.id))
 
     def keep_in(self, transcript: Transcript) -> None:
-        self._transcript = transcript if transcript.writer else None
+        """Records in this transcript from now on, and takes on what that has open or queued."""
+        if transcript is self._transcript:
+            return
+        self._transcript, history = transcript if transcript.writer else None, transcript.history
+        self.take_on_operations()
+        if history.queued:
+            self.use()
+            call_on(self.system.port.loop, self.send, m.Restore(self.id, tuple(history.queued.values())))
 
     @property
-    def _open_transcript(self) -> Transcript | None:
-        writer = self._transcript and self._transcript.writer
-        return self._transcript if writer and not writer.closed else None
+    def _open_writer(self) -> Writer | None:
+        writer = self._transcript.writer if self._transcript else None
+        return writer if writer and not writer.closed else None
 
     @property
     def is_abandoned(self) -> bool:
         """Whether its host has let the conversation go, so that no run will read this bus again."""
-        return not (self._is_reusable or self._transcript is None or self._open_transcript)
+        return not (self._is_reusable or self._transcript is None or self._open_writer)
 
-    def has_opened(self, id: str) -> bool:
-        """Whether this bus has the recorded operation open, and not only an earlier process or run."""
-        return id in self._on_record
+    def is_inherited(self, id: str) -> bool:
+        return id in self._inherited
+
+    def adopt(self, id: str) -> bool:
+        """Takes an inherited operation for the application's own, which has opened it again."""
+        was_inherited = id in self._inherited and id in self._on_record
+        self._inherited.discard(id)
+        return was_inherited
 
     def send(self, message: m.ActorMessage) -> None:
         self.system.port.send("bus", message)
@@ -79,56 +94,50 @@ class BusCore:
     def wait(self) -> Future[bool]:
         return self.request(m.AwaitNews(self.id), True)
 
-    def close_own_operations(self) -> None:
-        """Closes the operations that the application opened, and leaves those of children."""
+    def leave(self, *, is_suspended: bool) -> None:
+        """Closes the application's operations, or keeps them for the run that goes on. Children's stay."""
+        if is_suspended:
+            self._inherited = set(self._on_record)
+            return
         self._on_record.clear()
         if self.used:
             self.send(m.CloseAll(self.id, children=False))
 
-    def catch_up(self, history: History) -> None:
+    def catch_up(self) -> None:
         """Opens and closes the application's operations to match the records."""
+        history = self._transcript.history if self._transcript else None
+        if history is None or not (history.operations or self._on_record):
+            return
         turns = {each.origin.operation: each for each in reversed(history.queued.values()) if each.origin}
         for id in self._on_record - history.operations.keys():
-            self.send(m.Settle(self.id, id, turns.get(id)))
+            self.request(m.Settle(self.id, id, turns.get(id)), False)
         for id, opened in history.operations.items():
             if id not in self._on_record:
+                self._inherited.add(id)
                 self.request(m.OpenOperation(self.id, opened.operation, limit=0), None)
         self._on_record = set(history.operations)
+        self._inherited &= self._on_record
 
-    def settle(self, id: str, turn: Deliverable | None, collected: bool) -> Future[bool]:
-        """Also settles an operation that is only on record, because its run has yet to be resumed."""
-        closed = r.OperationClosed(id=id, turn=None if collected else turn, collected=collected)
+    def take_on_operations(self) -> None:
+        """Opens the operations that are on record, and closes none."""
+        if self._on_record:
+            self._on_record &= self._transcript.history.operations.keys() if self._transcript else set()
+        self.catch_up()
 
-        def is_open(on_bus: bool) -> bool:
-            if on_bus or not (self._transcript and id in self._transcript.history.operations):
-                return on_bus
-            if closed.turn:
-                self.send(m.Push(self.id, closed.turn, answers=id))
-            self.send(m.Settle(self.id, id))  # the run may have opened it again meanwhile
-            return True
-
-        settling = self.request(m.Settle(self.id, id, turn, collected), False)
-        return self.recorded(settling, lambda was_open: [closed] if was_open or collected else [], is_open)
-
-    def recorded(
-        self,
-        asking: Future[T],
-        records: Callable[[T], Iterable[r.Payload]],
-        amend: Callable[[T], T] = lambda answer: answer,
-    ) -> Future[T]:
-        """Gives the answer of `asking`, once its `records` are stored. `amend` may change it on the loop."""
-        if (transcript := self._open_transcript) is None or (writer := transcript.writer) is None:
+    def recorded(self, asking: Future[T], records: Callable[[T], Iterable[r.Payload]]) -> Future[T]:
+        """Gives the answer of `asking`, once its `records` are stored."""
+        if (transcript := self._transcript) is None or (writer := self._open_writer) is None:
             return asking
         promise: Promise[T] = Promise(loop := self.system.port.loop)
 
         def record() -> None:
             if refusal := failure_of(asking):
                 return promise.fail(refusal)
-            answer = amend(asking.get())
-            for each in records(answer):
+            for each in records(answer := asking.get()):
                 transcript.record(each)
                 if isinstance(each, r.OperationOpened):
                     self._on_record.add(each.operation.id)
+                    self._inherited.discard(each.operation.id)
                 elif isinstance(each, r.OperationClosed):
                     self._on_record.discard(each.id or "")
             if transcript.loaded and not self.system.port.closed and (saving := writer.saved()):
@@ -140,7 +149,7 @@ class BusCore:
 
     def keyed(self, turn: Deliverable | None, operation: str | None) -> Deliverable | None:
         """Gives the turn a key, by which a record tells whether the model has read it."""
-        if turn is None or self._open_transcript is None:
+        if turn is None or self._open_writer is None:
             return turn
         key = current_world().new_id("turn")
         origin = Origin(kind=turn.kind, operation=operation, extras=turn.extras, key=key)
@@ -165,12 +174,17 @@ class CompletionBus(Handle[BusCore]):
         self._core.handle = weakref.ref(self)
 
     def open(self, id: str, kind: str, label: str = "") -> Future[None]:
-        """Promise work. The future raises `OperationRefused` for a duplicate id or a full bus."""
+        """Promise work. The future raises `OperationRefused` for a duplicate id, a full bus or no reader.
+
+        An operation that is open from before a restart may be opened again once.
+        """
         _require_text(id=id, kind=kind, label=label)
         if self._core.is_abandoned:
             refused: Promise[None] = Promise(None)
             refused.fail(OperationRefused("the host has let this conversation go: use Chat.send"))
             return refused
+        if self._core.adopt(id):
+            return resolved(None)
         operation = Operation(id, kind, label)
         opening = self._core.request(
             m.OpenOperation(self._core.id, operation, self._core.limit), "the system is closed", _raise_if
@@ -188,7 +202,11 @@ class CompletionBus(Handle[BusCore]):
         """
         _require_text(id=id)
         turn = None if deliverable is None else self._core.keyed(_checked(deliverable), id)
-        return self._core.settle(id, turn, collected)
+        if self._core.is_abandoned:
+            return resolved(False)
+        closed = r.OperationClosed(id=id, turn=None if collected else turn, collected=collected)
+        settling = self._core.request(m.Settle(self._core.id, id, turn, collected), False)
+        return self._core.recorded(settling, lambda was_open: [closed] if was_open or collected else [])
 
     def push(self, deliverable: Deliverable) -> Future[bool]:
         """Queue news that no run waits for. Gives False if it has no kind, no text or no reader."""

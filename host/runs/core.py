@@ -212,10 +212,6 @@ class RunCore:
             if self.is_catching_up and isinstance(payload, _NEW_STEPS):
                 self.is_catching_up = False
 
-    def catch_up_bus(self) -> None:
-        if self.bus:
-            self.bus.catch_up(self.transcript.history)
-
     def post(self, text: str, urgent: bool = False) -> bool:
         return self.rounds is not None and self.rounds.post(text, urgent)
 
@@ -346,7 +342,7 @@ class RunCore:
 
     def _leave_bus(self) -> None:
         if self.bus:
-            self.bus.close_own_operations()
+            self.bus.leave(is_suspended=self.cancel_scope.suspension is not None)
             for scope in self.scopes:
                 scope.leave_bus()
 
@@ -368,6 +364,8 @@ class RunCore:
             self.strand.end()
         if not self._delivered_stop and (result.outcome != "completed" or self.scopes):
             self._leave_bus()
+        if self.bus:  # a run that never began leaves the last one open
+            self.bus.take_on_operations()
         self.cancel_scope.stop()
         scopes, self.scopes = self.scopes, ()
         for scope in scopes:

@@ -5,7 +5,18 @@ import contextlib
 
 import pytest
 
-from retinue import AgentLoop, Child, CompletionBus, Hooks, OperationRefused, Run, Session, Tools, current_run
+from retinue import (
+    AgentLoop,
+    Chat,
+    Child,
+    CompletionBus,
+    Hooks,
+    OperationRefused,
+    Run,
+    Session,
+    Tools,
+    current_run,
+)
 from retinue.protocol import Deliverable
 
 from support.harness import Model, call, everywhere, forever, subagents, task, virtual_time
@@ -91,15 +102,82 @@ async def test_an_operation_is_settled_before_its_run_has_resumed(system, tmp_pa
         assert (result.outcome, times_heard(loop)) == ("completed", 1)
 
 
+@everywhere
+async def test_a_new_bus_has_what_is_on_record_before_its_run_resumes(system, tmp_path):
+    await crash_while_it_waits(system, tmp_path / "s", "build-17")
+    with life(system, tmp_path / "s") as (_, bus):
+        assert [each.id for each in await bus.operations()] == ["build-17"]
+        await bus.push(PASSED)
+    with life(system, tmp_path / "s") as (loop, bus):
+        assert (await bus.quiet(), await bus.queued(), await bus.wait()) == (False, 1, False)
+        assert [each.body for each in await bus.drain()] == ["It passed."]
+        assert [each.id for each in await bus.close_all()] == ["build-17"]
+        assert ((await loop.resume().result).outcome, times_heard(loop)) == ("completed", 0)
+
+
+@everywhere
+async def test_a_bus_that_is_given_its_session_again_has_each_message_once(system, tmp_path):
+    with life(system, tmp_path / "s") as (_, bus):
+        await bus.push(PASSED)
+    with life(system, tmp_path / "s", bus):
+        assert len(await bus.drain()) == 1
+
+
+@everywhere
+async def test_an_answer_from_before_a_restart_is_withdrawn_once_it_is_collected(system, tmp_path):
+    with life(system, tmp_path / "s") as (_, bus):
+        await bus.open("build-17", "build")
+        await bus.settle("build-17", PASSED)
+    with life(system, tmp_path / "s") as (_, bus):
+        assert await bus.queued() == 1
+        await bus.settle("build-17", collected=True)
+        assert await bus.quiet()
+
+
+@pytest.mark.parametrize("start", [AgentLoop.resume, lambda loop: loop.run("Again.")])
+@virtual_time
+async def test_an_operation_from_before_a_restart_may_be_opened_again_once(system, tmp_path, start):
+    await crash_while_it_waits(system, tmp_path / "s", "build-17")
+    with life(system, tmp_path / "s") as (loop, bus):
+        await bus.open("build-17", "build")
+        with pytest.raises(OperationRefused):
+            await bus.open("build-17", "build")
+        run = start(loop)
+        await standstill()
+        assert await bus.settle("build-17", PASSED)
+        assert ((await run.result).outcome, times_heard(loop)) == ("completed", 1)
+
+
+@virtual_time
+async def test_a_new_run_that_is_cancelled_at_once_leaves_the_last_ones_operations_open(system, tmp_path):
+    await crash_while_it_waits(system, tmp_path / "s", "build-17")
+    with life(system, tmp_path / "s") as (loop, bus):
+        (run := loop.run("Again.")).cancel()
+        await run.drained
+        assert await bus.settle("build-17", PASSED)
+        assert ((await loop.resume().result).outcome, times_heard(loop)) == ("completed", 1)
+
+
+async def build() -> None:
+    """Starts a build."""
+    await current_run().bus.open("build-17", "build")
+
+
+@pytest.mark.parametrize("end", [lambda chat: chat.settle("build-17", "It failed."), Chat.cancel])
+@virtual_time
+async def test_an_operation_that_the_chat_has_ended_during_a_suspend_is_settled_no_more(system, end):
+    async with Lives(system, Model(call("build")), "suspend", tools=Tools(build), allow=["build"]) as lives:
+        run = lives.chat.send("go")
+        assert await end(await lives.restart())
+        assert not await run.bus.settle("build-17", PASSED)
+
+
 @virtual_time
 async def test_an_operation_is_settled_while_its_run_is_suspended(system):
-    async def build() -> None:
-        """Starts a build."""
-        await current_run().bus.open("build-17", "build")
-
     async with Lives(system, Model(call("build")), "suspend", tools=Tools(build), allow=["build"]) as lives:
         run = lives.chat.send("go")
         chat = await lives.restart()
+        assert [each.id for each in await run.bus.operations()] == ["build-17"]
         assert await run.bus.settle("build-17", PASSED)
         assert ((await chat.resume().result).outcome, times_heard(chat)) == ("completed", 1)
 

@@ -110,9 +110,10 @@ class Intake:
                 runner.bind()
             case r.PromptAnswered():
                 runner.tree.approvals.hear(mail)
-            case r.CallSettled() if waiter := runner.run_of(place):
-                waiter.catch_up_bus()
+            case r.CallSettled():
+                runner.catch_up_bus(place)
             case r.RunCancelled():
+                runner.catch_up_bus(place)
                 self.tell_of_cancel(was_open)
             case r.Scheduled() | r.Unscheduled():
                 self._send_what_is_due()

@@ -67,6 +67,12 @@ class Runner:
         found = self.tree.pool.by_id.get(place.history.meta.get("agent-id", ""))
         return found.run if found else None
 
+    def catch_up_bus(self, place: Transcript) -> None:
+        """Makes an agent's bus match its records. The root's outlives a run that is suspended."""
+        holder = self._loop if place is self._transcript else self.run_of(place)
+        if holder and holder.bus:
+            holder.bus.catch_up()
+
     def can_halt(self, agent_id: str) -> bool:
         """Whether the agent works here. One that is being suspended would not record that it was stopped."""
         found = self.tree.pool.by_id.get(agent_id)
