@@ -8,7 +8,6 @@ from retinue.agent_loop import wording
 from retinue.agent_loop.conversation import LoopConversation
 from retinue.agent_loop.text_calls import calls_in_text
 from retinue.protocol import Message, Origin, Reply, ToolCall, ToolSpec
-from retinue.protocol.text import one_line
 from retinue.runs.calls import LimitReached
 from retinue.tools.repair import repair_call
 from retinue.transcript.run_state import TRUNCATED
@@ -49,22 +48,6 @@ def ask_to_go_on(conversation: LoopConversation) -> None:
 def ask_for_a_real_call(conversation: LoopConversation) -> None:
     if not ask_again(conversation, "not-a-call", wording.NOT_A_CALL, _MOST_IN_A_ROW):
         raise LimitReached("malformed-call", "it kept writing a tool call as text that could not be read")
-
-
-def remind_of_children(conversation: LoopConversation) -> bool:
-    """Sends the model back once, if it has replied to a message that cut short its wait for children.
-
-    With no bus nothing brings their answers, and the end of the run would stop them.
-    """
-    history, bus = conversation.history, conversation.run.bus
-    is_steered = len(history.window.request) > 1
-    if not is_steered or (bus and bus.used) or conversation.count_notices("still-running", in_a_row=False):
-        return False
-    children = [each for each in history.children.by_key.values() if each.run == history.runs]
-    unheard = [each.agent_id for each in children if not (each.delivered or each.halted)]
-    if unheard:
-        conversation.add_notice("still-running", wording.still_running(one_line(", ".join(unheard), 2000)))
-    return bool(unheard)
 
 
 def _is_whole(call: ToolCall) -> bool:

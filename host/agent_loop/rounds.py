@@ -4,48 +4,38 @@ What comes next is read off the history, so resuming is no special case.
 """
 
 import asyncio
-import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Collection, Sequence
+from typing import Any
 
-import msgspec
 from loguru import logger
 
-from retinue.agent_loop import replies, wording
-from retinue.agent_loop.additions import prepare_request
+from retinue.agent_loop import answers, replies, wording
 from retinue.agent_loop.coded import answer_prompts
 from retinue.agent_loop.compaction import Compactor
 from retinue.agent_loop.conversation import LoopConversation
-from retinue.agent_loop.long_texts import READER, without_idle_reader
+from retinue.agent_loop.model_round import ModelRound
 from retinue.agent_loop.opening import Opening, Plan, begin, postpone
 from retinue.agent_loop.parking import park, take_arrivals
 from retinue.agent_loop.recovery import may_have_started, settle_left_behind
 from retinue.agent_loop.replies import MALFORMED
-from retinue.agent_loop.requests import Requester
 from retinue.agent_loop.round_limits import RoundLimits
 from retinue.agent_loop.tool_round import ToolRound
 from retinue.backends.base import BackendError
-from retinue.protocol import Message, Origin, Reply, Request, RunResult, ToolSpec
+from retinue.protocol import Message, Origin, RunResult
 from retinue.protocol import records as r
-from retinue.protocol.limits import MAX_CALLS_IN_REPLY
 from retinue.protocol.names import ASK_USER, TASK_WAIT
 from retinue.protocol.outcomes import Outcome
 from retinue.protocol.text import describe
-from retinue.runs import hooks
 from retinue.runs.answer_format import AnswerFormat
-from retinue.runs.calls import LimitReached, check_may_go_on, check_not_stopped, current_batch
+from retinue.runs.calls import LimitReached, check_not_stopped, current_batch
 from retinue.runs.context import resting
 from retinue.runs.core import RunCore
-from retinue.runs.ending import review_answer
 from retinue.runs.parts import Delegator, Workflow
 from retinue.runs.results import NO_PROMPT
 from retinue.stores.base import TranscriptError
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
 from retinue.transcript.run_state import TRUNCATED
-
-_MAX_REFUSALS = 40
-_MAX_ROOT_SENT_BACK = 8
 
 
 class Rounds:
@@ -56,16 +46,14 @@ class Rounds:
     """
 
     __slots__ = (
-        "_aside", "_compactor", "_conversation", "_delegators", "_format", "_interrupted", "_limits", "_mail",
-        "_open", "_plan", "_replayed", "_round", "_run", "_tools", "_workflow", "has_begun", "is_resumed",
+        "_aside", "_conversation", "_delegators", "_format", "_interrupted", "_limits", "_mail", "_model",
+        "_open", "_plan", "_replayed", "_round", "_run", "_workflow", "has_begun", "is_resumed",
     )  # fmt: skip
 
     def __init__(self, conversation: LoopConversation, plan: Plan) -> None:
         self._conversation, self._run = conversation, conversation.run
-        self._plan, self._limits = plan, RoundLimits()
-        self._compactor: Compactor | None = None
+        self._plan, self._limits, self._model = plan, RoundLimits(), ModelRound(conversation)
         self._open, self.has_begun, self.is_resumed = True, False, False
-        self._tools: Mapping[str, ToolSpec] = {}
         self._format: AnswerFormat | None = None
         self._delegators: list[Delegator] | None = None  # while they are being asked for
         self._replayed: Collection[str] = ()
@@ -79,7 +67,7 @@ class Rounds:
 
     @property
     def may_ask_user(self) -> bool:
-        return ASK_USER in self._tools
+        return ASK_USER in self._model.tools
 
     def post(self, text: str, urgent: bool) -> bool:
         return self._is_listening and self.hear(self._conversation.post(text, urgent=urgent))
@@ -159,7 +147,7 @@ class Rounds:
             if self._plan.mode == "compact" and await self._compact():
                 return self._result("completed")
             if conversation.settings.code:
-                await self._declare()
+                await self._model.declare()
                 return await answer_prompts(conversation, self._format, lambda: self.workflow("code"))
             return await self._converse(opening)
         except asyncio.CancelledError:
@@ -191,7 +179,7 @@ class Rounds:
         history = self._conversation.history
         self._replayed, self._interrupted = {*history.calls, *history.side_calls}, may_have_started(history)
         self._limits.take_up(history, self._conversation.settings)
-        await self._declare()
+        await self._model.declare()
         for known in list(history.side_calls.values()):
             if not known.by:  # code makes its own again
                 self.new_round().take_up_aside(known)
@@ -208,7 +196,7 @@ class Rounds:
 
     async def _find_delegators(self) -> Sequence[Delegator]:
         delegators = self._delegators = []
-        await self._declare()
+        await self._model.declare()
         self._delegators = None
         return delegators
 
@@ -216,7 +204,7 @@ class Rounds:
         run, conversation, history = self._run, self._conversation, self._conversation.history
         owed = opening.owed
         if history.run and history.run.at_limit:
-            await self._last_words(history.run.at_limit)
+            await self._model.last_words(history.run.at_limit)
         while True:
             if history.calls:
                 await self._act()
@@ -236,10 +224,7 @@ class Rounds:
             if (last := conversation.last) is None:
                 return NO_PROMPT
             if last.role != "assistant":
-                conversation.settings = conversation.memory.settings
-                if run.hooks or conversation.settings.notes_near:
-                    await prepare_request(conversation)
-                last = self._add_reply(*await self._request(await self._declare()))
+                last = await self._model.ask()
                 if last.tool_calls or last.origin == TRUNCATED:
                     continue
             if last.origin == MALFORMED:
@@ -247,76 +232,10 @@ class Rounds:
             elif not await self._has_news() and (result := await self._answer(last)):
                 return result
 
-    # A request
-
-    async def _declare(self) -> tuple[ToolSpec, ...]:
-        settings, guard = self._conversation.settings, self._run.shared.guard
-        if not (provider := settings.provider):
-            self._tools = {}
-            return ()
-        tools = tuple(await (guard(provider) if guard else provider).tools_for_llm())
-        if settings.reads_long_texts:  # from the start, since a change of tools would spoil the prompt cache
-            tools += (READER,)
-        self._tools = {tool.name: tool for tool in tools}
-        return tools
-
-    def _add_reply(self, reply: Reply, requester: Requester) -> Message:
-        if (count := len(reply.tool_calls)) > MAX_CALLS_IN_REPLY:
-            if reply.spent:
-                self._run.record(r.SpendAdded(spent=reply.spent))
-            raise LimitReached(
-                "too-many-calls", f"a reply had {count:,} calls, and the limit is {MAX_CALLS_IN_REPLY:,}"
-            )
-        reads_text_calls = not getattr(requester.backend, "native_calls", False)
-        message = replies.read_reply(self._conversation, reply, self._tools, reads_text_calls)
-        calls = message.tool_calls
-        made_up = tuple(call.id for call in calls if call.name not in self._tools) if calls else ()
-        self._run.record(r.MessageAdded(message=message, spent=reply.spent, made_up=made_up))
-        check_not_stopped(self._run)
-        for cap in requester.caps:
-            if cap.unpriced:  # even if this reply is the answer
-                check_may_go_on(self._run)
-        return message
-
-    async def _request(self, tools: tuple[ToolSpec, ...]) -> tuple[Reply, Requester]:
-        run, conversation, settings = self._run, self._conversation, self._conversation.settings
-        check_may_go_on(run)
-        conversation.note_grants()
-        instructions = conversation.instructions()
-        if conversation.window_size < math.inf:
-            await self._compactor_for(instructions, tools).keep_within()
-        for refusals in range(_MAX_REFUSALS):
-            await run.save()  # so that a crash loses no reply but the one in flight
-            messages = conversation.history.view()
-            if shorten := getattr(settings.provider, "shorten", None):
-                messages = shorten(messages)
-            request = Request((*instructions, *messages), tools and without_idle_reader(tools, messages))
-            requester = Requester(run, settings.limits)
-            try:
-                reply = await requester.ask(settings.backends, request)
-            except BackendError as error:
-                if error.kind != "overflow":
-                    raise
-                refusal = error
-            else:
-                if reply.spent and reply.spent.input_tokens and conversation.window_size < math.inf:
-                    self._compactor_for(instructions, tools).learn(reply.spent.input_tokens)
-                return reply, requester
-            if not await self._compactor_for(instructions, tools).make_room_after(
-                refusal, is_first=not refusals
-            ):
-                break
-        raise LimitReached("context-overflow", str(refusal))
-
-    def _compactor_for(self, instructions: Sequence[Message], tools: Sequence[ToolSpec]) -> Compactor:
-        if self._compactor is None or self._compactor.preamble != (instructions, tools):
-            self._compactor = Compactor(self._conversation, instructions, tools)
-        return self._compactor
-
     # What follows a reply
 
     def new_round(self) -> ToolRound:
-        return ToolRound(self._conversation, self._tools, self._interrupted, self._keep_aside)
+        return ToolRound(self._conversation, self._model.tools, self._interrupted, self._keep_aside)
 
     def _keep_aside(self, task: "asyncio.Task[Any]") -> None:
         self._aside = (task, *(each for each in self._aside if not each.done()))
@@ -329,7 +248,7 @@ class Rounds:
         reply = next(each for each in reversed(messages) if each.role == "assistant")
         if limit := self._limits.begin(reply.tool_calls, settings):
             self._run.record(limit)
-            await self._last_words(limit)
+            await self._model.last_words(limit)
         giving_up = getattr(settings.provider, "giving_up", None)
         if giving_up and (words := giving_up(messages)):
             conversation.close_calls((), "", wording.NEVER_RAN)
@@ -344,22 +263,6 @@ class Rounds:
         self._replayed, self._interrupted = {*self._replayed} & conversation.history.side_calls.keys(), ()
         if reply.origin == TRUNCATED:
             conversation.add_notice("cut-off-call", wording.CUT_OFF)
-
-    async def _last_words(self, limit: r.RunAtLimit) -> NoReturn:
-        """Makes one more request, with no tools, so that what the agent has found comes back."""
-        conversation, reason, detail = self._conversation, limit.reason, limit.detail
-        conversation.close_calls((), "", wording.at_limit(detail))
-        if (last := conversation.last) and last.role == "assistant":  # it had them before a restart
-            raise LimitReached(reason, detail, last.content)
-        try:
-            reply, _ = await self._request(())
-        except (BackendError, LimitReached):
-            raise LimitReached(reason, detail) from None
-        if reply.text.strip() and not reply.tool_calls:
-            conversation.add(Message("assistant", reply.text), reply.spent)
-        elif reply.spent:
-            self._run.record(r.SpendAdded(spent=reply.spent))
-        raise LimitReached(reason, detail, reply.text.strip() and reply.text)
 
     async def _has_news(self) -> bool:
         """Waits for the children and calls that are still under way, if any."""
@@ -379,34 +282,12 @@ class Rounds:
     async def _answer(self, last: Message) -> RunResult | None:
         """Checks the model's answer and gives the result, or None if the model has been sent back to work."""
         conversation, link = self._conversation, self._run.link
-        state, result = conversation.history.run, self._result("completed")
-        if TASK_WAIT in self._tools and replies.remind_of_children(conversation):
+        if TASK_WAIT in self._model.tools and answers.remind_of_children(conversation):
             return None
-        if not (last.content.strip() or (state and state.text_is_cut)):
-            if state and state.replied and replies.ask_again(conversation, "empty", wording.EMPTY, 2):
-                return None
-            result = msgspec.structs.replace(result, text="")  # an earlier remark is no report
-        if form := self._format:
-            checked = form.check(result)
-            if checked.outcome != "completed":
-                if conversation.count_notices("correction", in_a_row=False) >= form.retries:
-                    raise LimitReached("invalid-answer", checked.detail or "")
-                conversation.add_notice("correction", form.correction(checked.detail or ""))
-                return None
-            result = checked
-        if not (link.hooks if link else self._run.hooks):
+        result = answers.checked(conversation, last, self._result("completed"), self._format)
+        if result is None or not (link.hooks if link else self._run.hooks):
             return result
-        sent_back = conversation.count_notices("sent-back", in_a_row=False)
-        if link:
-            self._open = False  # what came now would be read after the hooks had seen the end
-            ruling = await review_answer(self._run, result, sent_back)
-        else:
-            refusal = await hooks.before_answer(self._run, result, may_go_on=sent_back < _MAX_ROOT_SENT_BACK)
-            if conversation.history.inbox and not refusal:
-                return None
-            ruling = refusal or result
-        if isinstance(ruling, hooks.Deny):
+        self._open = link is None  # what came to a child now would be read after the hooks had seen its end
+        if (result := await answers.reviewed(conversation, result)) is None:
             self._open = True
-            conversation.add_notice("sent-back", wording.sent_back(ruling.reason))
-            return None
-        return ruling
+        return result

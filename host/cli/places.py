@@ -27,7 +27,8 @@ from retinue.stores.sql_store import SqlStore
 from retinue.transcript.committer import Committer
 from retinue.transcript.history import History
 from retinue.transcript.reading import payloads, read_log
-from retinue.transcript.transcript import Transcript, snapshot
+from retinue.transcript.roots import snapshot
+from retinue.transcript.transcript import Transcript
 from retinue.transcript.writer import Writer
 
 _LIKELY_RECENT = 100  # sessions, which are searched before all are listed

@@ -15,7 +15,8 @@ from retinue.stores.sqlite import in_memory
 from retinue.system.handle import Handle, handle_on
 from retinue.transcript.committer import Committer
 from retinue.transcript.reading import payloads, read_file
-from retinue.transcript.transcript import Transcript, in_file
+from retinue.transcript.roots import in_file
+from retinue.transcript.transcript import Transcript
 from retinue.transcript.writer import Writer
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import re
 import threading
 import weakref
@@ -15,11 +14,12 @@ from loguru import logger
 
 from retinue.protocol import Spent
 from retinue.protocol import records as r
-from retinue.protocol.spend import add_spent, spent_beyond
-from retinue.stores.base import EVENTS, Logs, StoreUnreachable, TranscriptError
+from retinue.protocol.spend import add_spent
+from retinue.stores.base import EVENTS, StoreUnreachable, TranscriptError
 from retinue.stores.session_files import SessionFiles
 from retinue.system.future import Future, Promise
 from retinue.system.threads import on_store_thread
+from retinue.transcript import retired
 from retinue.transcript.attachments import may_have_attachments, without_bytes
 from retinue.transcript.children import Delegated
 from retinue.transcript.committer import Committer
@@ -28,7 +28,6 @@ from retinue.transcript.reading import (
     CURRENT_LINE,
     Blob,
     child_file,
-    encode,
     payload_of,
     read_log,
     read_records,
@@ -37,7 +36,6 @@ from retinue.transcript.run_state import RunState
 from retinue.transcript.writer import Writer
 
 CHECKPOINT_EVERY = 500  # records, and at least twice the size of the last checkpoint
-FINISHED_KEPT = 32
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _CHECKPOINT = re.compile(rb'\{"v":%d,[^{]{0,80}"type":"checkpoint"' % r.FORMAT_VERSION)
 
@@ -201,7 +199,7 @@ class Transcript:
         try:
             own, file = self.child(child.agent_id), child_file(self.path, child.path)
             if file and file != own.path and file.resolve() != own.path:
-                return read_only(file, child.agent_id)
+                return _read_elsewhere(file, child.agent_id)
             if own.loaded:
                 own.read_unsettled()
             else:
@@ -328,37 +326,10 @@ class Transcript:
         return add_spent(own.history.run.spent, own.spent_below()) if own and own.history.run else None
 
     def _retire_children(self) -> None:
-        """Moves finished children from the history to blobs, where each is found at a fixed cost."""
-        history = self.history
-        no_model = not history.length  # a parent that is not our loop hears of its children in its own way
-        children = history.children.by_key.values()
-        over = [child for child in children if child.settled and (no_model or history.is_over(child))]
-        over = [child for child in over if not (child.by_code and history.open_call(child.call_id))]
-        for child in over[:-FINISHED_KEPT]:
-            was_newest, name = history.children.retire(child)
-            if self.writer and was_newest and not child.by_code:  # no model knows its id
-                self.writer.put_blob(self._key("agent", child.agent_id), encode(child))
-                if name:
-                    self.writer.put_blob(self._key("name", name), encode(child.agent_id))
+        retired.retire_finished(self.history, self.writer, self.log)
 
     async def find_child(self, id_or_name: str) -> Delegated | None:
-        """Finds an agent's newest generation. A name means the agent that was last given it."""
-        children, writer = self.history.children, self.writer
-        if child := children.get(id_or_name) or children.get(children.names.get(id_or_name, "")):
-            return child
-        if writer is None or not children.retired:
-            return None
-
-        async def fetch(kind: str, name: str) -> bytes | None:
-            return await writer.read(lambda: writer.blob(self._key(kind, name)))
-
-        if found := await fetch("agent", id_or_name):
-            return msgspec.json.decode(found, type=Delegated)
-        named = await fetch("name", id_or_name)
-        return await self.find_child(msgspec.json.decode(named, type=str)) if named else None
-
-    def _key(self, kind: str, name: str) -> str:
-        return f"{kind}-{hashlib.sha256(encode([self.log, name])).hexdigest()[:24]}.json"
+        return await retired.find(self.history, self.writer, self.log, id_or_name)
 
     # Reading
 
@@ -375,46 +346,12 @@ class Transcript:
         return read_log(self.writer.store, self.writer.conversation, self.log, self.name)
 
 
-def in_file(path: Path, meta: Mapping[str, Any] | None = None, owner: str | None = None) -> Transcript:
-    files = SessionFiles(path)
-    return Transcript(Writer(Committer(files), files.id, owner), "", meta)
-
-
-def release(root: Transcript) -> None:
-    """Writes what is left, and gives up the claim. It blocks."""
-    writer = root.writer
-    assert writer is not None
-
-    def block(failure: TranscriptError) -> None:
-        """Blocks the run, or each later holder would pay again for a reply that cannot be stored."""
-        small = Transcript(fresh := Writer(writer.committer, writer.conversation))
-        fresh.claim, fresh.spent = writer.claim, writer.spent
-        with contextlib.suppress(TranscriptError):
-            small.load()
-            if small.history.open_run:
-                if lost := spent_beyond(writer.spent, writer.spend_stored):
-                    small.record(r.SpendAdded(spent=lost))
-                small.record(r.RunBlocked(reason=str(failure), lasting=True))
-                fresh.flush()
-
-    writer.close(block)
-
-
-def snapshot(store: Logs, conversation: str, *, with_children: bool = True) -> Transcript:
-    """Reads a conversation without a claim. It blocks, and what is recorded on the copy is not stored."""
-    transcript = Transcript(writer := Writer(Committer(store), conversation, only_reads=True))
-    if with_children:
-        transcript.load()
-    else:
-        with writer.glancing():
-            transcript.fold()
-    return transcript
-
-
-def read_only(path: Path, agent_id: str) -> Transcript:
+def _read_elsewhere(path: Path, agent_id: str) -> Transcript:
     """Reads a child's transcript that the application keeps apart from its parent's."""
     transcript, files = Transcript(log=agent_id), SessionFiles(path)
-    transcript.history.become(snapshot(files, files.id, with_children=False).history)
+    own = Transcript(Writer(Committer(files), files.id, only_reads=True))
+    own.fold()
+    transcript.history.become(own.history)
     return transcript
 
 

@@ -17,7 +17,7 @@ from retinue import Budget, Catalog, Host, Session, Tools, TranscriptError
 from retinue.protocol import Message, Reply, Spent
 from retinue.protocol import records as r
 from retinue.testing import Scripted
-from retinue.transcript.transcript import in_file, release
+from retinue.transcript.roots import in_file, release
 
 from support.mixed_run import (
     Snapshot,

@@ -221,7 +221,7 @@ async def test_an_answer_that_a_crash_kept_from_the_hooks_is_hooked(system, goes
 async def test_task_wait_knows_a_child_that_finished_before_a_restart(system, dialect, retired, monkeypatch):
     if retired:
         monkeypatch.setattr(transcript, "CHECKPOINT_EVERY", 1)
-        monkeypatch.setattr(transcript, "FINISHED_KEPT", 1)
+        monkeypatch.setattr("retinue.transcript.retired.FINISHED_KEPT", 1)
     cast = Cast([delegate(dialect, f"job{n}") for n in range(3)], job0=["THE ANSWER"])
     async with Lives(system, cast, "leave", dialect) as lives:
         for _ in range(40 if retired else 1):

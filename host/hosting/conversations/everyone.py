@@ -11,7 +11,7 @@ from retinue.protocol import LiveAgent
 from retinue.runs.run import Run
 from retinue.stores.base import InUse, NotFound, State, Store, Stored, TranscriptError
 from retinue.system.threads import on_store_thread
-from retinue.transcript.transcript import snapshot
+from retinue.transcript.roots import snapshot
 
 _UNFINISHED: list[State] = ["working", "waiting", "suspended", "blocked"]
 

@@ -34,7 +34,7 @@ from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
 from retinue.transcript.reading import last_number
-from retinue.transcript.transcript import snapshot
+from retinue.transcript.roots import snapshot
 
 _RETRY_AFTER = 1.0
 Receipt = Callable[[], Awaitable[object]]  # it returns once a message is stored, and raises if it cannot be

@@ -26,8 +26,9 @@ from retinue.system.scratch import scratch_folder
 from retinue.system.threads import on_store_thread
 from retinue.system.world import current_world
 from retinue.transcript.committer import Committer
+from retinue.transcript.roots import in_file, release
 from retinue.transcript.session import Session
-from retinue.transcript.transcript import Transcript, in_file, release
+from retinue.transcript.transcript import Transcript
 from retinue.transcript.writer import Writer
 
 SessionLike = Session | str | os.PathLike[str]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from retinue.hosting.conversations import mail as mailbox
 from retinue.protocol import records as r
 from retinue.stores.base import Logs, NotFound, Store, Stored
-from retinue.transcript.transcript import Transcript, snapshot
+from retinue.transcript.roots import snapshot
+from retinue.transcript.transcript import Transcript
 
 
 @dataclass(frozen=True, slots=True)
