@@ -21,8 +21,9 @@ from retinue.transcript.history import History
 async def start_afresh(conversation: LoopConversation, delegators: Sequence[Delegator]) -> None:
     """Prepares a new run: settles the old children, closes the old calls, and says what is owed."""
     history, bus = conversation.history, conversation.run.bus
-    for child in history.children.unsettled():
-        await _settle(conversation.run, child, _delegator_of(child, delegators))
+    if not conversation.memory.runs.draining:  # a run that still drains settles its own
+        for child in history.children.unsettled():
+            await _settle(conversation.run, child, _delegator_of(child, delegators))
     conversation.close_calls(may_have_started(history), wording.OUTCOME_UNKNOWN, NEVER_RAN)
     conversation.close_side_calls()
     for id in list(history.operations) if history.open_run else ():

@@ -11,8 +11,9 @@ from support.restarts import standstill
 
 
 @pytest.mark.guarantee("life.settle-once")
+@pytest.mark.parametrize("drain_grace", [30, 1])
 @virtual_time
-async def test_a_new_loop_waits_for_the_children_of_the_last_loops_cancelled_run(system):
+async def test_a_new_loop_leaves_the_children_of_the_last_loops_cancelled_run_to_that_run(system, drain_grace):
     async def slow_to_stop(request):
         try:
             await forever()
@@ -25,8 +26,8 @@ async def test_a_new_loop_waits_for_the_children_of_the_last_loops_cancelled_run
         await standstill()
         first.cancel()
         await first.result
-        second = AgentLoop([Model()], provider=provider, session=session).run("Something else.")
-        assert (await second.result).outcome == "completed"
+        second = AgentLoop([Model()], provider=provider, session=session, drain_grace=drain_grace)
+        assert (await second.run("Something else.").result).outcome == "completed"
         await first.drained
         ends = [each.payload["outcome"] for each in session.records() if each.type == "subagent-settled"]
     assert ends == ["cancelled"]

@@ -171,6 +171,33 @@ async def test_an_agent_loop_resumes_the_children_that_it_can_rebuild(
     assert child.requests == [child.requests[0]] * (1 + can_resume)
 
 
+@virtual_time
+async def test_subagents_resumes_all_its_children_though_max_live_has_been_lowered(system, tmp_path):
+    def loop(session, max_live):
+        def build(spec, start):
+            own = session.child(spec.agent_id)
+            return Child(start(AgentLoop([child], session=own)), own.path)
+
+        provider = subagents(
+            system,
+            lambda spec: build(spec, lambda loop: loop.run(spec.prompt)),
+            resume=lambda spec: build(spec, AgentLoop.resume),
+            max_live=max_live,
+        )
+        return AgentLoop([parent], provider=provider, session=session)
+
+    parent, child = Model([task("one"), task("two")]), Model(forever, forever, "An answer.", "An answer.")
+    with Session(tmp_path / "before" / "s.jsonl") as session:
+        first = loop(session, 2).run("go")
+        await standstill()
+        shutil.copytree(tmp_path / "before", tmp_path / "after", ignore=shutil.ignore_patterns("*.writer"))
+        first.cancel()
+        await first.drained
+    with Session(tmp_path / "after" / "s.jsonl") as session:
+        await loop(session, 1).resume().drained
+    assert [each.content for each in parent.seen("tool")] == ["An answer."] * 2
+
+
 async def test_a_large_transcript_is_read_off_the_event_loop(tmp_path, monkeypatch):
     with Session(path := tmp_path / "large.jsonl") as session:
         for _ in range(20):

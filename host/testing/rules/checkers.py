@@ -49,6 +49,8 @@ def never_over_max_live(facts: Facts, message: m.Admitted | m.Dequeued) -> Probl
     pool, lender = facts.scopes[message.scope].pool, facts.scopes[message.scope].parent
     if (isinstance(message, m.Admitted) and message.queued) or facts.children[message.child].end:
         return
+    if facts.children[message.child].delegation.earlier and not pool.queues:
+        return  # it was admitted before a restart, and to refuse it now would lose its work
     if lender and lender.delegation.wedged:
         return  # the slot was lent before the supervisor heard of that, and the child will never start
 
