@@ -290,6 +290,8 @@ def test_behind_a_pooler_it_works_and_leaves_nothing_in_a_session(postgres, dsn)
 def test_a_plan_that_was_made_for_a_small_table_does_not_last(replica, dsn, monkeypatch):
     monkeypatch.setattr(postgres_wire, "_PLAN_SECONDS", 0)
     store = replica()
+    # A plan belongs to one connection, so the pool gets only the one that it keeps for urgent work.
+    monkeypatch.setattr(postgres_wire, "_CONNECTIONS", 0)
     store.post("a", Item("k", b""))
     sql(
         dsn,
