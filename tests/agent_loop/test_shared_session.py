@@ -13,7 +13,9 @@ from support.restarts import standstill
 @pytest.mark.guarantee("life.settle-once")
 @pytest.mark.parametrize("drain_grace", [30, 1])
 @virtual_time
-async def test_a_new_loop_leaves_the_children_of_the_last_loops_cancelled_run_to_that_run(system, drain_grace):
+async def test_a_new_loop_leaves_the_children_of_the_last_loops_cancelled_run_to_that_run(
+    system, drain_grace
+):
     async def slow_to_stop(request):
         try:
             await forever()

@@ -100,6 +100,22 @@ async def test_a_question_a_picture_a_failure_and_a_stop(system):
 
 
 @pytest.mark.guarantee("web.stream")
+@pytest.mark.parametrize("stopped", ["the run", "a child"])
+@virtual_time
+async def test_each_call_of_a_tree_that_is_stopped_in_its_sleep_has_one_result(system, stopped):
+    async with Desk().host(MemoryStore(), system) as host, http(app := web(host), "ada") as client:
+        await (front := FrontEnd().write("refund a")).run(app)
+        manager = front.of_type("SUBAGENT_STARTED")[0]["subagentRunId"]
+        whom = {"threadId": "t", "subagentRunId": manager if stopped == "a child" else None}
+        assert (await client.post("/agent/stop", json=whom)).status_code == 204
+        await front.run(app)
+        await front.write("Never mind.").run(app)
+    calls = [call["id"] for each in front.messages.values() for call in each.get("toolCalls", ())]
+    results = [each["toolCallId"] for each in front.messages.values() if each["role"] == "tool"]
+    assert (len(calls), sorted(results)) == (3, sorted(calls))
+
+
+@pytest.mark.guarantee("web.stream")
 @pytest.mark.parametrize("mishap", ["reconnect", "deploy", "crash"])
 @pytest.mark.parametrize("seed", range(2))
 def test_a_client_that_is_cut_off_again_and_again_misses_nothing_and_sees_nothing_twice(seed, mishap):

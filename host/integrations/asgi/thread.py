@@ -14,6 +14,7 @@ from retinue.protocol.text import excerpt
 
 LONGEST_RESULT = 20_000  # characters
 _LARGEST_SNAPSHOT = 8_000_000  # characters, since the standard client refuses an event of 10 MiB
+_NO_RESULT = "The run ended before this call gave a result."
 Events = Iterator[ui.BaseEvent]
 
 
@@ -140,15 +141,7 @@ class Thread:
             case p.ToolStarted() if event.call_id not in agent.calls:
                 yield from self._call(agent, event, id)
             case p.ToolEnded() if call := agent.calls.pop(event.call_id, None):
-                result = ui.ToolMessage(
-                    id=id,
-                    tool_call_id=call,
-                    content=excerpt(event.content, LONGEST_RESULT),
-                    metadata={"isError": True} if event.is_error else None,
-                    subagent_run_id=agent.id,
-                )
-                self.messages[id] = result
-                yield ui.ToolCallResultEvent(message_id=id, **result.model_dump(exclude={"id"}))
+                yield self._result(agent, call, id, event.content, event.is_error)
             case p.StateChanged():
                 self.prompts.update(event.awaiting)
             case p.AgentChanged():
@@ -166,6 +159,7 @@ class Thread:
                     yield from self._stop_writing(agent)
                 while agent is self._root and agent.below:
                     yield from self._close(agent.below.pop(), None)
+                yield from self._close_calls(agent)
 
     def _message(self, agent: _Agent) -> ui.AssistantMessage:
         new = ui.AssistantMessage(id=agent.request, subagent_run_id=agent.id)
@@ -206,6 +200,22 @@ class Thread:
         yield ui.ToolCallArgsEvent(tool_call_id=id, delta=event.arguments, subagent_run_id=agent.id)
         yield ui.ToolCallEndEvent(tool_call_id=id, subagent_run_id=agent.id)
 
+    def _result(self, agent: _Agent, call: str, id: str, content: str, is_error: bool) -> ui.BaseEvent:
+        result = self.messages[id] = ui.ToolMessage(
+            id=id,
+            tool_call_id=call,
+            content=excerpt(content, LONGEST_RESULT),
+            metadata={"isError": True} if is_error else None,
+            subagent_run_id=agent.id,
+        )
+        return ui.ToolCallResultEvent(message_id=id, **result.model_dump(exclude={"id"}))
+
+    def _close_calls(self, agent: _Agent) -> Events:
+        """Ends the calls of a run that was stopped in its sleep, or a client would show them as running."""
+        calls, agent.calls = agent.calls, {}
+        for call in calls.values():
+            yield self._result(agent, call, f"{call}-result", _NO_RESULT, is_error=True)
+
     def _begin(self, parent: _Agent, event: p.Subagent | p.AgentChanged) -> ui.SubagentStartedEvent:
         """Announces a child. One that is continued is a new subagent to a client."""
         opening = ui.SubagentStartedEvent(
@@ -228,6 +238,7 @@ class Thread:
         for below in child.below:
             yield from self._close(below, None)
         yield from self._take_back(child)
+        yield from self._close_calls(child)
         if (outcome := outcome or (end.outcome if end else "cancelled")) == "completed":
             yield ui.SubagentFinishedEvent(subagent_run_id=child.id, result=end.text if end else None)
         else:
