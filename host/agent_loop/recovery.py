@@ -16,6 +16,7 @@ from retinue.runs.parts import Delegator
 from retinue.transcript import wording
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import History
+from retinue.transcript.transcript import Transcript
 
 
 async def start_afresh(conversation: LoopConversation, delegators: Sequence[Delegator]) -> None:
@@ -76,7 +77,8 @@ async def _settle(run: RunCore, child: Delegated, delegator: Delegator | None) -
     state = own.history.run if own else None
     spent = run.transcript.spent_by(child)
     answer = _final_answer(own.history) if own else None
-    last_words = state.text if state and child.halted and not state.closed else ""
+    is_stopped = run.transcript.history.is_stopped(child)
+    last_words = state.text if state and is_stopped and not state.closed else ""
     result = (
         RunResult("cancelled", last_words, "interrupted")
         if answer is None
@@ -93,7 +95,7 @@ async def _settle(run: RunCore, child: Delegated, delegator: Delegator | None) -
         result = await asyncio.ensure_future(review(link, result))
     answers_the_model = not child.by_code and run.transcript.history.open_call(child.call_id)
     footer = delegator.footer(child) if delegator and answers_the_model else ""
-    end = _report(child, result, spent, run.transcript.kept_for(child) is not None, footer)
+    end = _report(run.transcript, child, result, spent, footer)
     run.record(end)
     if child.order and _is_of(run, child):
         kind, label = child.order.agent_type, child.order.label
@@ -108,17 +110,17 @@ def _is_of(run: RunCore, child: Delegated) -> bool:
 
 
 def _report(
-    child: Delegated, result: RunResult, spent: Spent | None, has_transcript: bool, footer: str
+    parent: Transcript, child: Delegated, result: RunResult, spent: Spent | None, footer: str
 ) -> r.SubagentSettled:
     outcome: str = result.outcome
     if result.outcome == "completed":
         text = result.text or wording.said_nothing(child.agent_id)
     elif result.outcome == "failed":
         text = wording.not_accepted(child.agent_id, f"{result.reason}: {result.detail}")
-    elif child.halted:
+    elif parent.history.is_stopped(child):
         text = result.text if child.by_code else wording.stopped(child.agent_id, result.text)
     else:
-        outcome, text = "unknown", wording.interrupted(child.agent_id, has_transcript)
+        outcome, text = "unknown", wording.interrupted(child.agent_id, parent.kept_for(child) is not None)
     if kept := kept_worktree(child):
         footer += f"\n\n{kept}"
     return r.SubagentSettled(

@@ -148,6 +148,11 @@ class History(State):
             return self.run.replied
         return bool(self.run.closed and self.run.closed.outcome == "completed")
 
+    def is_stopped(self, child: Delegated) -> bool:
+        """Whether somebody stopped the child or cancelled its run, rather than a crash cutting it short."""
+        end = self.run.closed if self.run and child.run == self.runs else None
+        return child.halted or (end is not None and end.outcome == "cancelled" and end.reason != r.REPLACED)
+
     def become(self, other: "History") -> None:
         """Copies another history into this one, which a run may have taken hold of before it was read."""
         for name in self.__struct_fields__:

@@ -73,6 +73,19 @@ async def slowly(*_):
     await asyncio.sleep(5)
 
 
+@virtual_time
+async def test_the_children_of_a_run_that_is_cancelled_in_its_sleep_end_as_cancelled(system):
+    cast = Cast(agent("job", "worker"), job=[call("pay")])
+    async with Lives(system, cast, **Shop().options) as lives:
+        lives.chat.send("go")
+        await standstill()
+        assert await lives.chat.cancel()
+        await lives.chat.send("Something else.").result
+        ends = [each.payload for each in lives.chat.session.records() if each.type == "subagent-settled"]
+        assert [each["outcome"] for each in ends] == ["cancelled"]
+        assert "worker-1 was cancelled" in lives.heard()
+
+
 @pytest.mark.guarantee("durable.told-once")
 @virtual_time
 async def test_a_run_that_a_new_one_has_replaced_does_not_come_back(system):

@@ -116,7 +116,10 @@ class Chat(Handle[Conversation]):
         return self._ask(asking.retry)
 
     def compact(self) -> Future[RunResult]:
-        """Summarise the conversation now. That is a run of its own, which is billed."""
+        """Summarise the conversation now. That is a run of its own, which is billed.
+
+        If a message comes meanwhile, the same run answers it, and the result waits for that.
+        """
         return self._write(lambda: running.start(self._core, Plan("compact"))).result
 
     def rewind(self, turns: int = 1) -> Future[None]:
