@@ -133,7 +133,7 @@ class RunBlocked(Payload, frozen=True, kw_only=True):
 
 
 class RunCancelled(Payload, frozen=True, kw_only=True):
-    """A cancel. With no `run_id`, no run had begun. Unread messages stay, and wait for the next run."""
+    """A cancel. With no `run_id`, no run had begun. Unread messages stay, as history for the next run."""
 
     TYPE = "run-cancelled"
     run_id: str | None = None

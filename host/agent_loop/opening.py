@@ -72,7 +72,7 @@ async def begin(
     state = history.open_run if plan.mode in ("resume", "reply") else None
     if plan.mode == "resume" and not history.unfinished:
         state = history.run
-        if state is None and history.runs:  # it was rewound, and the turn before that is over
+        if state is None and (history.runs or history.has_had_mail):  # rewound, or cancelled before it began
             return NO_PROMPT
     if state:
         run.stream.run_id, run.is_catching_up = state.opened.run_id, True
@@ -184,6 +184,8 @@ def _on_stored_terms(run: RunCore, plan: Plan, stored: r.RunOpened | r.Posted) -
 
 def _open(conversation: LoopConversation, plan: Plan) -> Opening:
     run, history = conversation.run, conversation.history
+    if history.cancelled:
+        conversation.read_inbox(most=len(history.cancelled))
     if history.inbox and not plan.messages:
         plan = _on_stored_terms(run, plan, next(iter(history.inbox.values())))
     form, call_id = plan.answer_format, run.link.call_id if run.link else None

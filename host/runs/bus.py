@@ -41,6 +41,7 @@ class BusCore:
         self._transcript: Transcript | None = None
         self._on_record: set[str] = set()  # the recorded operations that it has open
         self._inherited: set[str] = set()
+        self.closings = 0  # how often the end of a run has closed them all
         self.listeners: list[Callable[[Deliverable], None]] = []
         self.handle: weakref.ref[Any] | None = None
 
@@ -100,6 +101,7 @@ class BusCore:
             self._inherited = set(self._on_record)
             return
         self._on_record.clear()
+        self.closings += 1
         if self.used:
             self.send(m.CloseAll(self.id, children=False))
 
@@ -185,13 +187,13 @@ class CompletionBus(Handle[BusCore]):
             return refused
         if self._core.adopt(id):
             return resolved(None)
-        operation = Operation(id, kind, label)
+        operation, closings = Operation(id, kind, label), self._core.closings
         opening = self._core.request(
             m.OpenOperation(self._core.id, operation, self._core.limit), "the system is closed", _raise_if
         )
         world = current_world()
         opened = r.OperationOpened(operation=operation, key=world.new_id("operation"), at=world.now())
-        return self._core.recorded(opening, lambda _: [opened])
+        return self._core.recorded(opening, lambda _: [opened] if self._core.closings == closings else [])
 
     def settle(
         self, id: str, deliverable: Deliverable | None = None, *, collected: bool = False

@@ -63,9 +63,9 @@ class RunCore:
     __slots__ = (
         "_began", "_began_unread", "_delivered_stop", "_leftovers", "_pinned", "_suspended", "_task",
         "_writer", "bus", "caller", "cancel_scope", "clock", "denials", "drained", "ended_at", "gate",
-        "handle", "holds", "hooks", "idle", "is_catching_up", "ledger", "link", "loop", "on_ending", "over",
-        "parent", "repeats_result", "reported", "result", "rounds", "scopes", "shared", "strand", "stream",
-        "system", "transcript", "working_time",
+        "handle", "holds", "hooks", "idle", "is_catching_up", "ledger", "link", "loop", "on_cancel",
+        "on_ending", "over", "parent", "repeats_result", "reported", "result", "rounds", "scopes", "shared",
+        "strand", "stream", "system", "transcript", "working_time",
     )  # fmt: skip
 
     def __init__(
@@ -101,6 +101,7 @@ class RunCore:
         self.denials: tuple[Denial, ...] = ()
         # It sees the terminal event before that is stored.
         self.on_ending: Callable[[RunEnded], object] | None = None
+        self.on_cancel: Callable[[], object] | None = None
         self.over = self._delivered_stop = False
         self.is_catching_up = False  # it has been resumed, and has done nothing new yet
         self.repeats_result = False  # it had ended, and only gives its result again
@@ -308,6 +309,8 @@ class RunCore:
             return
         self._delivered_stop = True
         if not self.over:
+            if self.on_cancel and self.cancel_scope.cause == CANCEL:
+                self.on_cancel()
             for scope in self.scopes:
                 scope.stop()
             self._leave_bus()

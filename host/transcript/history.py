@@ -44,7 +44,8 @@ class History(State):
     calls: dict[str, OpenCall] = {}
     side_calls: dict[str, OpenCall] = {}
     inbox: dict[str, r.Posted] = {}
-    inbox_is_cancelled: bool = False
+    cancelled: set[str] = set()  # the oldest messages in the inbox, which no run is to answer
+    has_had_mail: bool = False
     options: r.Options = r.Options()
     blocked: r.RunBlocked | None = None
     pause: r.Paused | None = None
@@ -74,7 +75,7 @@ class History(State):
 
     @property
     def unfinished(self) -> bool:
-        return bool(self.open_run or (self.inbox and not self.inbox_is_cancelled))
+        return self.open_run is not None or len(self.inbox) > len(self.cancelled)
 
     def is_runnable(self, now: float) -> bool:
         waiting = self.open_run and self.open_run.waiting
@@ -212,7 +213,7 @@ class History(State):
         self.blocked = record
 
     def on_run_cancelled(self, record: r.RunCancelled, at: float) -> None:
-        self.blocked, self.inbox_is_cancelled = None, True
+        self.blocked, self.cancelled = None, set(self.inbox)
 
     def on_worked(self, record: r.Worked, at: float) -> None:
         if self.run:
@@ -252,6 +253,7 @@ class History(State):
             self._note_request(record)
         if record.posted:
             self.inbox.pop(record.posted, None)
+            self.cancelled.discard(record.posted)
         if origin and origin.agent_id:
             self._note_heard(origin, origin.agent_id)
         if origin and origin.key:
@@ -315,7 +317,7 @@ class History(State):
             child.asked.shown += 1
 
     def on_posted(self, record: r.Posted, at: float) -> None:
-        self.inbox[record.id], self.inbox_is_cancelled = record, False
+        self.inbox[record.id], self.has_had_mail = record, True
 
     def on_scheduled(self, record: r.Scheduled, at: float) -> None:
         self.schedules[record.schedule.key] = record.schedule
@@ -515,7 +517,7 @@ class History(State):
         self._reshape(record.head)
 
     def on_rewound(self, record: r.Rewound, at: float) -> None:
-        self.inbox, self.prompts, self.run, self.blocked = {}, {}, None, None
+        self.inbox, self.cancelled, self.prompts, self.run, self.blocked = {}, set(), {}, None, None
         self.unreported = record.unreported
         if record.window is None and record.to == self.length:
             return  # only an unread prompt was taken back, so the last turn's open calls and news stay

@@ -149,6 +149,19 @@ async def test_an_operation_from_before_a_restart_may_be_opened_again_once(syste
 
 
 @virtual_time
+async def test_an_operation_that_a_cancel_closes_as_it_opens_does_not_come_back(system, tmp_path):
+    with life(system, tmp_path / "s") as (loop, bus):
+        await bus.open("build-17", "build")
+        run = loop.run("Build it.")
+        await standstill()
+        bus.open("build-18", "build")
+        run.cancel()
+        await standstill()
+    with life(system, tmp_path / "s") as (_, bus):
+        assert await bus.quiet()
+
+
+@virtual_time
 async def test_a_new_run_that_is_cancelled_at_once_leaves_the_last_ones_operations_open(system, tmp_path):
     await crash_while_it_waits(system, tmp_path / "s", "build-17")
     with life(system, tmp_path / "s") as (loop, bus):

@@ -85,9 +85,10 @@ async def stop(conversation: Conversation, agent_id: str) -> bool:
 
 
 async def cancel(conversation: Conversation) -> bool:
-    held, run = conversation.held, conversation.live
-    if held and run and await _cancel_here(conversation, held, run):
+    held, run, is_posting = conversation.held, conversation.live, conversation.outbox.is_posting
+    if held and run and await _cancel_here(conversation, held, run) and not is_posting:
         return True
+    await conversation.outbox.posted()  # a message that is on its way is cancelled too
     state = (await view(conversation)).history.open_run
     cancelled = r.RunCancelled(run_id=state.opened.run_id if state else None)
     return await if_it_has_effect(conversation, cancelled) or run is not None

@@ -103,6 +103,14 @@ class Conversation:
         return self.held if self.held and not self.held.closing else None
 
     @property
+    def opening_with_mail(self) -> Future[None] | None:
+        """Gives the opening of the claim, if a message or a cancel is waiting for it."""
+        held = self.held if self.store else None
+        if held and not all(isinstance(each, r.Options) for each in held.intake.early):
+            return held.open()
+        return None
+
+    @property
     def is_here(self) -> bool:
         return self._is_open_here and self.staying is not None
 
@@ -232,7 +240,7 @@ class Conversation:
         if not (is_opening and to_run):
             await held.intake.take_mail()
         is_runnable = held.transcript.history.is_runnable(world_of(self.loop).now())
-        if (to_run or self._runs_it) and is_runnable and not (held.live or held.closing):
+        if (to_run or self._runs_it) and is_runnable and not (held.runner.unended(None) or held.closing):
             self.is_kept = self.is_kept or to_run
             self.begin(held, Plan("resume"), by_name=False)
 
@@ -258,6 +266,8 @@ class Conversation:
     def begin(self, held: Held, plan: Plan, *, by_name: bool) -> RunCore:
         spares_sleeper = self.waking.is_asleep_here or self.is_left_to_workers
         run = held.runner.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
+        if not held.is_open:
+            run.on_cancel = held.intake.note_early_cancel
         self.waking.is_asleep_here, self._run_format = False, plan.answer_format or self._run_format
         self.host.note(self)
         return run

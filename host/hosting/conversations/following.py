@@ -226,7 +226,7 @@ class Follower:
     async def _end_if_over(self, history: History) -> None:
         """Ends if its run was over before it looked, or was cancelled before it read the message."""
         if self._message_id:
-            if self._message_id in history.inbox and not history.unfinished:
+            if self._message_id in history.cancelled:
                 self._end(RunResult("cancelled"))
         elif history.run is None:
             self._end(NO_PROMPT)

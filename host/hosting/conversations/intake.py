@@ -12,6 +12,7 @@ from retinue.protocol import RunEnded
 from retinue.protocol import records as r
 from retinue.protocol.spend import spent_beyond
 from retinue.runs.cancel_scope import CANCEL
+from retinue.runs.core import RunCore
 from retinue.stores.base import Item
 from retinue.system.alarm import Alarm
 from retinue.system.threads import on_store_thread
@@ -45,15 +46,24 @@ class Intake:
         return options
 
     def open(self, prepared: r.Options | None, waiting: dict[str, Mail]) -> None:
-        """Enters all that came before the conversation was open, in the order of its coming."""
+        """Enters all that came before the conversation was open, in the order of its coming.
+
+        A run that waits for this was asked for after any cancel that is found here, and so is spared.
+        """
+        spared = self._runner.live
         if prepared:
             mailbox.enter(self._transcript, prepared)
-        self._take(waiting)
+        self._take(waiting, spared)
         early, self.early = self.early, []
         for each in early:
-            self.deliver(each)
+            self.deliver(each, spared)
         self._runner.bind()
         self._send_what_is_due()
+
+    def note_early_cancel(self) -> None:
+        """Puts a cancel behind the messages that wait for the opening, or they would start another run."""
+        if not self._held.is_open:
+            self.early.append(r.RunCancelled())
 
     def close(self) -> None:
         self._schedule_alarm.close()
@@ -72,10 +82,10 @@ class Intake:
         self._taken.intersection_update(item.key for item in items)
         return {item.key: mailbox.of_item(item) for item in items if item.key not in self._taken}
 
-    def _take(self, waiting: dict[str, Mail]) -> None:
+    def _take(self, waiting: dict[str, Mail], spared: RunCore | None = None) -> None:
         for key, each in waiting.items():
-            runs = self._runner.unended(each.run_id) if isinstance(each, r.RunCancelled) else ()
-            self.deliver(each)
+            runs = self._ended_by(each, spared)
+            self.deliver(each, spared)
             self._taken.add(key)
             if runs:
                 # The run records its own end, and a crash before that must find the item again.
@@ -83,7 +93,11 @@ class Intake:
             else:
                 self._writer.take(key)
 
-    def deliver(self, mail: Mail) -> bool:
+    def _ended_by(self, mail: Mail, spared: RunCore | None) -> list[RunCore]:
+        runs = self._runner.unended(mail.run_id) if isinstance(mail, r.RunCancelled) else []
+        return [run for run in runs if run is not spared]
+
+    def deliver(self, mail: Mail, spared: RunCore | None = None) -> bool:
         """Enters mail, and tells whoever waits for it. Gives False if it is known to have had no effect."""
         if not self._held.is_open:
             self.early.append(mail)
@@ -92,7 +106,7 @@ class Intake:
         if isinstance(mail, r.SubagentHalted) and runner.can_halt(mail.agent_id):
             runner.tree.pool.by_id[mail.agent_id].halt()
             return True
-        if isinstance(mail, r.RunCancelled) and (runs := runner.unended(mail.run_id)):
+        if runs := self._ended_by(mail, spared):
             for each in runs:
                 each.stop(CANCEL)
             if not was_open or runner.unended(was_open.opened.run_id):

@@ -1,6 +1,7 @@
 """What this process posts to one conversation's mailbox, in order. Used on the host's loop."""
 
 import asyncio
+import contextlib
 from typing import Protocol
 
 from retinue.hosting.conversations.errands import Errands
@@ -8,7 +9,7 @@ from retinue.hosting.conversations.mail import Beginning, Mail, has_effect
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import records as r
 from retinue.stores.base import StoreUnreachable
-from retinue.system.future import Future
+from retinue.system.future import Future, Promise
 from retinue.system.threads import on_store_thread
 
 _POST_AGAIN_AFTER = 1.0
@@ -19,8 +20,11 @@ class Sender(Protocol):
 
     stored: StoredConversation
     errands: Errands
+    loop: asyncio.AbstractEventLoop
     closing: bool
 
+    @property
+    def opening_with_mail(self) -> Future[None] | None: ...
     async def post(self, mail: Mail, *, may_make: bool = True) -> bool: ...
 
 
@@ -30,17 +34,33 @@ class Outbox:
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
         self._last_post: Future[bool] | None = None
+        self._last_held_back: Future[bool] | None = None
         self.all_options: r.Options | None = None  # an erased conversation begins again with these
         self._unsent: r.Options | None = None
 
     @property
     def is_posting(self) -> bool:
-        return self._last_post is not None and not self._last_post.done()
+        return any(post and not post.done() for post in (self._last_held_back, self._last_post))
+
+    async def posted(self) -> None:
+        """Returns once all that has been submitted is stored, or has failed."""
+        for post in filter(None, (self._last_held_back, self._last_post)):
+            with contextlib.suppress(Exception):  # whoever submitted it is told
+                await post
 
     def submit(self, mail: Mail, *, may_make: bool = True) -> Future[bool]:
-        """Posts mail after all that was submitted earlier, so that the store keeps their order."""
+        """Posts mail after all that was sent earlier, also what waits for the claim, to keep their order."""
+        if (opening := self._sender.opening_with_mail) is None:
+            return self._post(mail, may_make)
+        promise = self._last_held_back = Promise[bool](self._sender.loop)
+        opening.add_done_callback(
+            lambda _: self._post(mail, may_make).add_done_callback(lambda post: promise.fulfil(post.get))
+        )
+        return promise
+
+    def _post(self, mail: Mail, may_make: bool) -> Future[bool]:
         if self._sender.stored.store and (options := self.take_options()):
-            self.submit(options, may_make=may_make and isinstance(mail, Beginning))
+            self._post(options, may_make and isinstance(mail, Beginning))
         before = self._last_post
 
         async def in_turn() -> bool:

@@ -1,0 +1,101 @@
+"""A cancel keeps its place among the messages, though the conversation has yet to be opened."""
+
+import asyncio
+
+import pytest
+
+from retinue.hosting.conversations.mail import as_item
+from retinue.protocol.records import Posted, RunCancelled
+from retinue.testing import Scripted, any_moment, simulate
+
+from support.coded import led_by
+from support.harness import virtual_time
+from support.replicas import Replicas, visit
+from support.restarts import standstill
+
+pytestmark = pytest.mark.guarantee("cancel.order")
+
+
+class Slow(Scripted):
+    """Takes 10 s over each reply. `answered` has the user's newest message of each that it gave."""
+
+    def __init__(self):
+        super().__init__(self._turn)
+        self.answered = []
+
+    async def _turn(self, request):
+        await asyncio.sleep(10)
+        self.answered.append(request.messages[-1].content)
+        return "Done."
+
+
+async def cancel(chat, run, by):
+    if by == "the chat":
+        assert await chat.cancel()
+    else:
+        run.cancel()
+    assert (await run.result).outcome == "cancelled"
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("by", ["the chat", "the run"])
+def test_a_message_that_is_cancelled_at_once_is_not_answered(seed, key, by):
+    async def scenario(system):
+        async with Replicas(system, model) as replicas, (await replicas.host()).conversation(id="c") as chat:
+            run = chat.send("Pay.", key=key)
+            if seed:
+                await any_moment()
+            await cancel(chat, run, by)
+            await asyncio.sleep(60)
+            await chat.resume().result
+            assert (await chat.status()).state == "idle"
+
+    model = Slow()
+    simulate(scenario, seed=seed)
+    assert model.answered == []
+
+
+@pytest.mark.parametrize("by", ["the chat", "the run"])
+@pytest.mark.parametrize(("start", "keywords"), [("send", {}), ("send", {"key": "k"}), ("run", {})])
+@virtual_time
+async def test_the_message_after_a_cancel_is_the_one_that_is_answered(system, by, start, keywords):
+    model = Slow()
+    async with Replicas(system, model) as replicas, (await replicas.host()).conversation(id="c") as chat:
+        await cancel(chat, chat.send("Pay."), by)
+        assert (await getattr(chat, start)("Wait.", **keywords).result).outcome == "completed"
+        assert [each.content for each in chat.messages] == ["Pay.", "Wait.", "Done."]
+    assert model.answered == ["Wait."]
+
+
+@pytest.mark.parametrize("start", ["send", "run"])
+@virtual_time
+async def test_a_cancel_that_waits_in_the_mailbox_ends_only_what_came_before_it(system, start):
+    async def lead(run, prompt):
+        prompts.append(prompt)
+        return "Done."
+
+    prompts = []
+    async with Replicas(system, Slow(), **led_by(lead)) as replicas:
+        for mail in Posted(id="m", text="Pay."), RunCancelled():
+            replicas.store.post("c", as_item(mail))
+        async with (await replicas.host()).conversation(id="c") as chat:
+            assert (await getattr(chat, start)("Wait.").result).outcome == "completed"
+    assert prompts == ["Wait."]
+
+
+@pytest.mark.parametrize("is_held_elsewhere", [False, True])
+@virtual_time
+async def test_a_message_with_a_key_does_not_overtake_one_that_waits_for_the_claim(system, is_held_elsewhere):
+    async with Replicas(system, Slow()) as replicas:
+        slow_to_open = await replicas.host(prepare=lambda id: asyncio.sleep(0.5))
+        if is_held_elsewhere:
+            await visit(await replicas.host(), lambda chat: chat.send("Hello."))
+        async with slow_to_open.conversation(id="c") as chat:
+            await standstill()
+            runs = [chat.send("First."), chat.send("Second.", key="k"), chat.send("Third.")]
+            for run in runs:
+                await run.result
+        async with slow_to_open.conversation(id="c") as chat:
+            said = [each.content for each in chat.messages if each.role == "user"]
+    assert said[-3:] == ["First.", "Second.", "Third."]
