@@ -61,7 +61,7 @@ class RunCore:
     """
 
     __slots__ = (
-        "_began", "_began_unread", "_delivered_stop", "_leftovers", "_pinned", "_suspended", "_task",
+        "_began", "_delivered_stop", "_leftovers", "_pinned", "_suspended", "_task",
         "_writer", "bus", "caller", "cancel_scope", "clock", "denials", "drained", "ended_at", "gate",
         "handle", "holds", "hooks", "idle", "is_catching_up", "ledger", "link", "loop", "on_cancel",
         "on_ending", "over", "parent", "repeats_result", "reported", "result", "rounds", "scopes", "shared",
@@ -101,7 +101,7 @@ class RunCore:
         self.denials: tuple[Denial, ...] = ()
         # It sees the terminal event before that is stored.
         self.on_ending: Callable[[RunEnded], object] | None = None
-        self.on_cancel: Callable[[], object] | None = None
+        self.on_cancel: Callable[[RunCore], object] | None = None
         self.over = self._delivered_stop = False
         self.is_catching_up = False  # it has been resumed, and has done nothing new yet
         self.repeats_result = False  # it had ended, and only gives its result again
@@ -110,7 +110,6 @@ class RunCore:
         self.working_time: WorkingTime | None = None
         self.transcript, self._began, self.holds = transcript or Transcript(), loop.time(), 0
         self._writer, self.ended_at = self.transcript.writer, 0.0
-        self._began_unread = not self.transcript.loaded
         self._task: asyncio.Task[None] | None = None
         self._leftovers: tuple[asyncio.Future[Any], ...] = ()
         self._pinned: object = None
@@ -310,7 +309,7 @@ class RunCore:
         self._delivered_stop = True
         if not self.over:
             if self.on_cancel and self.cancel_scope.cause == CANCEL:
-                self.on_cancel()
+                self.on_cancel(self)
             for scope in self.scopes:
                 scope.stop()
             self._leave_bus()
@@ -398,19 +397,14 @@ class RunCore:
         if self._suspended:  # only now, so that no crash parts it from the event that reports its spend
             self.transcript.record(self._suspended)
         run, is_cancelled = self.transcript.history.open_run, result.outcome == "cancelled"
-        if not self.transcript.loaded:
-            if not is_cancelled:  # a cancel is final even before the run to resume has been read
-                return
-        elif run and is_cancelled and self._began_unread and not self.stream.seq:
-            self.stream.run_id = run.opened.run_id  # it has been read, but this has yet to take it up
-        elif run is None or run.opened.run_id != self.stream.run_id:
+        if run is None or run.opened.run_id != self.stream.run_id:
             return
         end = r.RunClosed(
             outcome=result.outcome,
             reason=result.reason,
             detail=result.detail,
             spent=self.ledger.spent,
-            text=result.text if run and run.text != result.text and not is_cancelled else None,
+            text=result.text if run.text != result.text and not is_cancelled else None,
             reviewed=bool(self.link and self.link.reviewed),
         )
         self.record(end)

@@ -32,7 +32,6 @@ from retinue.transcript.reading import (
     read_log,
     read_records,
 )
-from retinue.transcript.run_state import RunState
 from retinue.transcript.writer import Writer
 
 CHECKPOINT_EVERY = 500  # records, and at least twice the size of the last checkpoint
@@ -48,7 +47,7 @@ class Transcript:
 
     __slots__ = (
         "__weakref__", "_changed", "_children", "_early", "_loading", "_opened_at", "_opening", "_owed_bytes",
-        "_path", "_since_checkpoint", "found_open", "handle", "history", "last_id", "loaded", "log",
+        "_path", "_since_checkpoint", "handle", "history", "last_id", "loaded", "log",
         "succession", "unreadable", "unsettled", "warnings", "writer",
     )  # fmt: skip
 
@@ -68,7 +67,6 @@ class Transcript:
         self._early: tuple[r.Payload, ...] = ()
         self._loading = threading.Lock() if writer else None
         self._opening: Future[None] | None = None
-        self.found_open: RunState | None = None  # the run that was unfinished when the log was read
         self._path: Path | None = None
 
     @property
@@ -128,7 +126,7 @@ class Transcript:
 
     def begin(self) -> None:
         """Marks it as loaded. A log that is known to be new needs only this, and no `load`."""
-        self.found_open, self._opened_at, self.loaded = self.history.open_run, self.last_id, True
+        self._opened_at, self.loaded = self.last_id, True
         assert self.writer is not None
         if not self.log:
             self.writer.root = self.history
@@ -173,11 +171,6 @@ class Transcript:
 
     def _refuse_torn(self) -> None:
         raise TranscriptError(f"the last line of {self.name} is not a transcript record")
-
-    def take_early_records(self) -> tuple[r.Payload, ...]:
-        """Takes the records that were waiting for it to open, when it never will."""
-        early, self._early = self._early, ()
-        return early
 
     @property
     def has_early_records(self) -> bool:

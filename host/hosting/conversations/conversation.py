@@ -183,13 +183,13 @@ class Conversation:
         """If the claim could not be had, what was sent meanwhile goes to the store's mailbox instead."""
         self.waking.note_claim(error := failure_of(opening))
         if error:
-            early, held.intake.early = [*held.transcript.take_early_records(), *held.intake.early], []
+            early, held.intake.early = held.intake.early, []
             held.close(stop_runs=False)
             for each in early:
                 if isinstance(each, r.Options) and not isinstance(error, InUse):
                     self.outbox.put_back(each)
-                elif isinstance(mail := r.RunCancelled() if isinstance(each, r.RunClosed) else each, Mail):
-                    held.forwarded.append(self.outbox.submit(mail, may_make=held.writer.makes))
+                else:
+                    held.forwarded.append(self.outbox.submit(each, may_make=held.writer.makes))
         else:
             self.audience.catch_up(held.writer.last_event)
         self.reconsider()

@@ -88,11 +88,7 @@ class Held:
         if own and self.writer.makes and self.transcript.history.options == r.Options():
             options = (options or r.Options()) | own  # it is new, or has been erased since they were stored
         items, self.writer.mail_at_opening = self.writer.mail_at_opening, ()
-        found = self.transcript.found_open
-        was_cancelled = found is not None and found.closed is not None  # before its events could be stored
         self.finish_opening(options, self.intake.untaken(items))
-        if was_cancelled:
-            self.intake.tell_of_cancel(found)
 
     async def _claim_and_read(self) -> None:
         began, pause = self._loop.time(), _FIRST_PAUSE

@@ -56,14 +56,29 @@ class Intake:
         self._take(waiting, spared)
         early, self.early = self.early, []
         for each in early:
+            if isinstance(each, r.RunCancelled):
+                self._end_stored_run(self._ended_by(each, spared))
             self.deliver(each, spared)
         self._runner.bind()
         self._send_what_is_due()
 
-    def note_early_cancel(self) -> None:
-        """Puts a cancel behind the messages that wait for the opening, or they would start another run."""
+    def note_early_cancel(self, run: RunCore) -> None:
+        """Takes the cancel of a run that was started before the conversation was open."""
         if not self._held.is_open:
-            self.early.append(r.RunCancelled())
+            self.early.append(r.RunCancelled())  # behind the messages, or they would start another run
+        elif not run.stream.seq:
+            self._end_stored_run([run])
+
+    def _end_stored_run(self, cancelled: Sequence[RunCore]) -> None:
+        """Ends the unfinished run that a cancelled one never took up. The next run reports its spend."""
+        stored = self._transcript.history.open_run
+        if stored is None or self._runner.unended(stored.opened.run_id):
+            return
+        if cancelled:  # it has yet to record its own end, and does that under this id
+            cancelled[0].stream.run_id = stored.opened.run_id
+        else:
+            self._transcript.record(r.RunClosed(outcome="cancelled"))
+            self._tell_of_cancel(stored)
 
     def close(self) -> None:
         self._schedule_alarm.close()
@@ -128,12 +143,12 @@ class Intake:
                 runner.catch_up_bus(place)
             case r.RunCancelled():
                 runner.catch_up_bus(place)
-                self.tell_of_cancel(was_open)
+                self._tell_of_cancel(was_open)
             case r.Scheduled() | r.Unscheduled():
                 self._send_what_is_due()
         return True
 
-    def tell_of_cancel(self, run: RunState | None) -> None:
+    def _tell_of_cancel(self, run: RunState | None) -> None:
         """Stores the last event of a run that was cancelled while it was not at work."""
         spent = spent_beyond(run.closed.spent, run.reported) if run and run.closed else None
         run_id = run.opened.run_id if run else ""
