@@ -190,13 +190,15 @@ class MessageAdded(Payload, frozen=True, kw_only=True):
 class Posted(Payload, frozen=True, kw_only=True):
     """A message that waits to be read. An `urgent` one releases the calls that are parked on children.
 
-    The prompt of a run that was suspended before it had opened brings that run's `output` and `budget`.
+    The prompt of a run that was suspended before it had opened brings that run's `output` and `budget`, and
+    is read `first`, as that run would have read it.
     """
 
     TYPE = "inbox"
     id: str
     text: str
     urgent: bool = False
+    first: bool = False
     attachments: tuple[Attachment, ...] = ()
     origin: Origin | None = None
     validates: bool = False

@@ -160,8 +160,8 @@ async def _resume(
 def postpone(conversation: LoopConversation, plan: Plan) -> None:
     """Leaves a prompt in the inbox, where the next run finds it. Only the user's plain text can go there."""
     if all(each == Message("user", each.content, attachments=each.attachments) for each in plan.messages):
-        for message in plan.messages:
-            conversation.post(message.content, attachments=message.attachments, **_terms(plan))
+        for message in reversed(plan.messages):
+            conversation.post(message.content, attachments=message.attachments, first=True, **_terms(plan))
 
 
 def _terms(plan: Plan) -> dict[str, Any]:

@@ -318,6 +318,9 @@ class History(State):
 
     def on_posted(self, record: r.Posted, at: float) -> None:
         self.inbox[record.id], self.has_had_mail = record, True
+        if record.first:
+            for id in [each for each in self.inbox if each != record.id and each not in self.cancelled]:
+                self.inbox[id] = self.inbox.pop(id)
 
     def on_scheduled(self, record: r.Scheduled, at: float) -> None:
         self.schedules[record.schedule.key] = record.schedule

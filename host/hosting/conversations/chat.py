@@ -96,12 +96,7 @@ class Chat(Handle[Conversation]):
     def suspend(self, grace: float = 0) -> Future[None]:
         """Stop the run here so that it can be resumed. What is in flight gets `grace` seconds to finish."""
         check_at_least(grace, "grace", 0)
-
-        def suspend() -> Future[None]:
-            self._core.suspenders.add(self)
-            return running.suspend(self._core, grace)
-
-        return self._write(suspend)
+        return self._write(lambda: running.suspend(self._core, grace, by=self))
 
     def cancel(self) -> Future[bool]:
         """End the unfinished run for good, wherever it is. Gives False if there is none."""

@@ -7,6 +7,7 @@ says to come back. `running.py`, `asking.py` and `looking.py` have what the appl
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -28,7 +29,7 @@ from retinue.protocol import records as r
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import RunCore
 from retinue.stores.base import ERASED, Claim, InUse, Logs, NotFound, Store, TranscriptError
-from retinue.system.future import Future, Promise, call_and_wait, failure_of
+from retinue.system.future import Future, Promise, call_and_wait, failure_of, resolved
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
@@ -80,7 +81,7 @@ class Conversation:
             self.stored, host.setup.id, host.signals, self.loop, lambda: self._is_open_here
         )
         self._chats = self._writers = 0
-        self.suspenders: set[object] = set()  # while one of these chats is open, no other host resumes it
+        self.suspenders: set[object] = set()  # the open chats that have suspended it
         self.is_kept = False  # its run goes on though no chat is open
         self.closing = False
         self.closed: Promise[None] = Promise(self.loop)
@@ -105,10 +106,19 @@ class Conversation:
     @property
     def opening_with_mail(self) -> Future[None] | None:
         """Gives the opening of the claim, if a message or a cancel is waiting for it."""
-        held = self.held if self.store else None
-        if held and not all(isinstance(each, r.Options) for each in held.intake.early):
+        if (held := self.held) and not all(isinstance(each, r.Options) for each in held.intake.early):
             return held.open()
         return None
+
+    @property
+    def has_mail_on_its_way(self) -> bool:
+        return self.outbox.is_posting or self.opening_with_mail is not None
+
+    async def mail_arrived(self) -> None:
+        """Returns once what this process has sent is entered or posted, so that a stop comes after it."""
+        with contextlib.suppress(Exception):  # whoever sent it is told
+            await (self.opening_with_mail or resolved(None))
+        await self.outbox.posted()
 
     @property
     def is_here(self) -> bool:
@@ -129,6 +139,11 @@ class Conversation:
     def _is_run_by_others(self) -> bool:
         return self.host.runs_nothing or self.is_left_to_workers
 
+    def _stays_suspended(self, history: History) -> bool:
+        """Whether an open chat has suspended its run, or the messages that were to begin one."""
+        run = history.open_run
+        return bool(self.suspenders) and (run is None or run.suspended) and not self.host.runs_nothing
+
     def _is_due_elsewhere(self, history: History) -> bool:
         """Whether it has work that this process is not doing, and that a worker would do given the claim."""
         if history.blocked:
@@ -136,8 +151,10 @@ class Conversation:
         run = history.open_run
         if not history.is_runnable(world_of(self.loop).now()):
             return False
+        if self._stays_suspended(history):
+            return False
         if run and run.suspended:
-            return not self.suspenders and (self._is_run_by_others or bool(self.followers))
+            return self._is_run_by_others or bool(self.followers)
         return self._is_run_by_others or bool(run and (run.is_woken or run.waiting))
 
     # The claim
@@ -239,7 +256,8 @@ class Conversation:
         await held.open()
         if not (is_opening and to_run):
             await held.intake.take_mail()
-        is_runnable = held.transcript.history.is_runnable(world_of(self.loop).now())
+        history = held.transcript.history
+        is_runnable = history.is_runnable(world_of(self.loop).now()) and not self._stays_suspended(history)
         if (to_run or self._runs_it) and is_runnable and not (held.runner.unended(None) or held.closing):
             self.is_kept = self.is_kept or to_run
             self.begin(held, Plan("resume"), by_name=False)

@@ -6,6 +6,7 @@ import contextlib
 from loguru import logger
 
 from retinue.hosting.conversations import looking, news, running
+from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.protocol import LiveAgent
 from retinue.runs.run import Run
@@ -67,7 +68,7 @@ async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepa
 async def suspend(registry: Registry, grace: float) -> None:
     if registry.worker:
         await registry.worker.stop()
-    at_work = [each for each in registry.open if each.live]
+    at_work = [each for each in registry.open if each.live or each.has_mail_on_its_way]
     for stopping in [running.suspend(each, grace) for each in at_work]:
         await stopping
     for conversation in at_work:  # so that another host can take it over at once
@@ -99,6 +100,9 @@ def page(
 
 
 async def erase(registry: Registry, id: str | None, owner: str | None) -> None:
+    for here in list(registry.open) if id is None else registry.with_id(id):
+        if here.store and owner in (None, here.owner):
+            await _store_what_was_sent(here)
     if id is not None:
         stored = await on_store_thread(lambda: registry.shared.find(id))
         if owner is not None and not (stored and stored.owner == owner):
@@ -107,6 +111,14 @@ async def erase(registry: Registry, id: str | None, owner: str | None) -> None:
         return
     for each in await registry.listing(owner=owner):
         await _erase(registry, each.id)
+
+
+async def _store_what_was_sent(conversation: Conversation) -> None:
+    """A message that reached the store only after the erasure would bring the conversation back."""
+    await conversation.mail_arrived()
+    if held := conversation.held:
+        with contextlib.suppress(Exception):  # whoever sent it is told
+            await held.acknowledge()
 
 
 async def _erase(registry: Registry, id: str) -> None:

@@ -173,6 +173,9 @@ class Follower:
                     return await self._read()
                 await asyncio.sleep(_RETRY_AFTER)
         except (TranscriptError, ValueError) as error:
+            with contextlib.suppress(TranscriptError):
+                if self._after and not await on_store_thread(self.conversation.stored.find):
+                    self.erased()
             self._end(RunResult("failed", reason="transcript-error", detail=str(error)))
 
     def _find_place(self) -> tuple[int, History]:

@@ -152,20 +152,21 @@ class Held:
             if not self.forwarded:
                 raise
             await self.passed_on()
+        lines = self.intake.sent_up_to  # a message that comes later is not waited for
         try:
-            if self.intake.has_unsaved_message and not self.closing:
+            if self.writer.stored < lines and not self.closing:
                 await self.saved()
         except TranscriptError:
-            if self.intake.has_unsaved_message:
+            if self.writer.stored < lines:
                 raise
-        if self.intake.has_unsaved_message:
+        if self.writer.stored < lines:
             await self.closed
-        if self.intake.has_unsaved_message:
+        if self.writer.stored < lines:
             raise TranscriptError(f"a message to {self.borrower.id!r} was not stored: {self.writer.failure}")
 
     @property
     def is_acknowledged(self) -> bool:
-        return self.is_open and not self.intake.has_unsaved_message
+        return self.is_open and self.writer.stored >= self.intake.sent_up_to
 
     # Closing
 

@@ -28,13 +28,9 @@ class Intake:
         self._transcript, self._writer = held.transcript, held.writer
         self.early: list[Mail] = []  # what was delivered before the conversation was open
         self._taking, self._taken = asyncio.Lock(), set[str]()
-        self._sent_up_to = 0  # the lines that must be stored for each message so far to be
+        self.sent_up_to = 0  # the lines that must be stored for each message so far to be
         self._options, self._options_up_to = r.Options(), 0  # and likewise for the latest options
         self._schedule_alarm = Alarm(held.borrower.loop)
-
-    @property
-    def has_unsaved_message(self) -> bool:
-        return self._writer.stored < self._sent_up_to
 
     @property
     def has_unsaved_options(self) -> bool:
@@ -130,7 +126,7 @@ class Intake:
             return False
         match mail:
             case r.Posted():
-                self._sent_up_to = self._writer.added
+                self.sent_up_to = self._writer.added
                 if not (run and run.rounds and run.rounds.hear(mail)):
                     self._borrower.has_new_message()
             case r.Options():

@@ -17,6 +17,7 @@ def start(conversation: Conversation, plan: Plan, *, by_name: bool = True) -> Ru
     is_running = any(each.began_here and not each.result.done() for each in conversation.followers)
     if plan.mode == "new" and is_running:
         raise RuntimeError(STILL_RUNNING)
+    conversation.suspenders.clear()
     held = conversation.borrow(may_make=plan.mode == "new")
     held.insists |= plan.mode in ("new", "compact")
     run = conversation.begin(held, plan, by_name=by_name)
@@ -49,6 +50,7 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
     It goes by way of the store's mailbox if only the store can tell a repeat, if it must not overtake an
     earlier post, or if this host has no room. Otherwise this process takes the claim and enters it at once.
     """
+    conversation.suspenders.clear()
     has_room = conversation.host.has_room or conversation.is_here
     goes_by_mailbox = message.id.startswith(KEYED) or conversation.outbox.is_posting or not has_room
     if conversation.store and goes_by_mailbox:
@@ -68,13 +70,30 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
     return handle
 
 
-def suspend(conversation: Conversation, grace: float) -> Future[None]:
-    held, run, conversation.waking.is_asleep_here = conversation.held, conversation.live, False
-    if run:
-        run.wind_down(grace)
-    for follower in [each for each in conversation.followers if each.began_here]:
-        follower.end_after(run)
-    return spawn(conversation.loop, lambda: held.runner.stopped(run)) if held else resolved(None)
+def suspend(conversation: Conversation, grace: float, by: object = None) -> Future[None]:
+    """Suspends the run, and then any that is started by a message that was already on its way.
+
+    If it is `by` a chat, it stays suspended until that is left, or something more is asked of it here.
+    """
+
+    def suspend_now() -> Future[None]:
+        held, run, conversation.waking.is_asleep_here = conversation.held, conversation.live, False
+        if run:
+            run.wind_down(grace)
+        for follower in [each for each in conversation.followers if each.began_here]:
+            follower.end_after(run)
+        return spawn(conversation.loop, lambda: held.runner.stopped(run)) if held else resolved(None)
+
+    async def suspend_again() -> None:
+        await conversation.mail_arrived()
+        if by is None or by in conversation.suspenders:
+            await suspend_now()
+        await stopping
+
+    if by is not None:
+        conversation.suspenders.add(by)
+    stopping = suspend_now()
+    return conversation.errands.start(suspend_again) if conversation.has_mail_on_its_way else stopping
 
 
 def _handle(

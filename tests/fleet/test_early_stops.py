@@ -1,11 +1,13 @@
-"""A cancel keeps its place among the messages, though the conversation has yet to be opened."""
+"""A cancel, a suspend or an erasure keeps its place among messages that have yet to reach the store."""
 
 import asyncio
 
 import pytest
 
+from retinue import Budget
 from retinue.hosting.conversations.mail import as_item
 from retinue.protocol.records import Posted, RunCancelled
+from retinue.system.world import current_world
 from retinue.testing import Scripted, any_moment, simulate
 
 from support.coded import led_by
@@ -99,3 +101,75 @@ async def test_a_message_with_a_key_does_not_overtake_one_that_waits_for_the_cla
         async with slow_to_open.conversation(id="c") as chat:
             said = [each.content for each in chat.messages if each.role == "user"]
     assert said[-3:] == ["First.", "Second.", "Third."]
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("whole_host", [False, True])
+@virtual_time
+async def test_a_message_that_is_suspended_at_once_waits_for_a_resume(system, key, whole_host):
+    async with Replicas(system, model := Slow()) as replicas:
+        host = await replicas.host()
+        async with host.conversation(id="c") as chat:
+            chat.send("Pay.", key=key)
+            await (host if whole_host else chat).suspend()
+            await asyncio.sleep(60)
+            assert model.answered == []
+            assert ((await chat.resume().result).outcome, model.answered) == ("completed", ["Pay."])
+
+
+@pytest.mark.parametrize("worker", [False, True])
+@pytest.mark.parametrize(("key", "pause"), [(None, 0), ("k", 1)])
+@virtual_time
+async def test_a_run_stays_suspended_at_each_poll_of_the_store(system, worker, key, pause, monkeypatch):
+    monkeypatch.setattr(type(current_world()), "poll_after", lambda self, seconds: seconds)
+    async with Replicas(system, model := Slow(), worker=worker) as replicas:
+        host = await replicas.host()
+        async with host.conversation(id="c") as chat:
+            run = chat.send("Pay.", key=key)
+            if pause:
+                await asyncio.sleep(pause)
+            await chat.suspend()
+            await asyncio.sleep(60)
+            assert (model.answered, run.result.done()) == ([], key is None)
+
+
+@virtual_time
+async def test_a_prompt_that_is_suspended_at_once_keeps_its_place_and_its_budget(system):
+    model = Slow()
+    async with Replicas(system, model) as replicas, (await replicas.host()).conversation(id="c") as chat:
+        await chat.send("Hello.").result
+        chat.run("Pay.", budget=Budget(max_seconds=5))
+        chat.send("By card.")
+        await chat.suspend()
+        assert (await chat.resume().result).reason == "timeout"
+        assert [each.content for each in chat.messages][-2:] == ["Pay.", "By card."]
+
+
+@pytest.mark.guarantee("fleet.erase")
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("which", [{"id": "c"}, {"owner": "ada"}, {"id": "c", "owner": "ada"}], ids=repr)
+@virtual_time
+async def test_a_message_that_is_on_its_way_is_erased_too(system, key, which):
+    async with Replicas(system, model := Slow()) as replicas:
+        host = await replicas.host()
+        async with host.conversation(id="c", owner="ada") as chat:
+            run = chat.send("My secret.", key=key)
+            await host.erase(**which)
+            await asyncio.sleep(60)
+            assert (await run.result).outcome == "cancelled"
+        assert (await host.conversations(), model.answered) == ([], [])
+
+
+@pytest.mark.guarantee("durable.mailbox")
+@virtual_time
+async def test_leaving_waits_for_its_own_message_and_not_for_the_run(system):
+    async def after(steps, host, text):
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        await visit(host, lambda chat: chat.send(text))
+
+    for steps in range(30):
+        async with Replicas(system, model := Slow()) as replicas:
+            host = await replicas.host()
+            await asyncio.gather(after(0, host, "One."), after(steps, host, "Two."))
+            assert model.answered == [], steps
