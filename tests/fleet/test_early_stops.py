@@ -173,3 +173,15 @@ async def test_leaving_waits_for_its_own_message_and_not_for_the_run(system):
             host = await replicas.host()
             await asyncio.gather(after(0, host, "One."), after(steps, host, "Two."))
             assert model.answered == [], steps
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@virtual_time
+async def test_what_is_asked_right_after_a_message_comes_after_it(system, key):
+    async with Replicas(system, Slow()) as replicas, (await replicas.host()).conversation(id="c") as chat:
+        await chat.send("Hello.").result
+        chat.send("Pay.", key=key)
+        status, rewinding = chat.status(), chat.rewind()
+        assert (await status).state == "working"
+        with pytest.raises(RuntimeError, match="is running"):
+            await rewinding

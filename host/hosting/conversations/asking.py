@@ -85,10 +85,10 @@ async def stop(conversation: Conversation, agent_id: str) -> bool:
 
 
 async def cancel(conversation: Conversation) -> bool:
+    """Ends the run that works here, and whatever is stored or is on its way to the store."""
     held, run, is_posting = conversation.held, conversation.live, conversation.outbox.is_posting
     if held and run and await _cancel_here(conversation, held, run) and not is_posting:
         return True
-    await conversation.outbox.posted()  # a message that is on its way is cancelled too
     state = (await view(conversation)).history.open_run
     cancelled = r.RunCancelled(run_id=state.opened.run_id if state else None)
     return await if_it_has_effect(conversation, cancelled) or run is not None
@@ -121,6 +121,7 @@ async def schedule(conversation: Conversation, scheduled: r.Scheduled) -> None:
 
 
 async def rewind(conversation: Conversation, turns: int) -> None:
+    await conversation.outbox.posted()
     held = conversation.borrow(may_make=False)
     held.insists = True
     try:

@@ -26,6 +26,7 @@ def history_of(conversation: Conversation) -> History:
 
 async def view(conversation: Conversation, *, with_children: bool = True) -> Transcript:
     """Gives the root's transcript. It must not be changed, since it is the holder's own if that is here."""
+    await conversation.outbox.posted()  # so that it has what this process has sent
     if (held := conversation.held) and not (held.closing or held.writer.lost):
         with contextlib.suppress(InUse, NotFound):  # the store then tells how it stands
             await held.open()
@@ -48,6 +49,7 @@ async def schedules(conversation: Conversation) -> list[Schedule]:
 
 
 async def status(conversation: Conversation) -> Status:
+    await conversation.outbox.posted()
     if held := conversation.held:
         with contextlib.suppress(TranscriptError):
             await held.open()
