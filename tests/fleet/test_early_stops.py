@@ -1,18 +1,20 @@
 """A cancel, a suspend or an erasure keeps its place among messages that have yet to reach the store."""
 
 import asyncio
+import itertools
 
 import pytest
 
 from retinue import Budget
 from retinue.hosting.conversations.mail import as_item
+from retinue.hosting.conversations.runner import SLEEP_AFTER
 from retinue.protocol.records import Posted, RunCancelled
 from retinue.system.world import current_world
 from retinue.testing import Scripted, any_moment, simulate
 
 from support.coded import led_by
-from support.harness import virtual_time
-from support.replicas import Replicas, visit
+from support.harness import Model, call, forever, virtual_time
+from support.replicas import Replicas, Shop, visit
 from support.restarts import standstill
 
 pytestmark = pytest.mark.guarantee("cancel.order")
@@ -29,6 +31,11 @@ class Slow(Scripted):
         await asyncio.sleep(10)
         self.answered.append(request.messages[-1].content)
         return "Done."
+
+
+async def take_steps(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
 
 
 async def cancel(chat, run, by):
@@ -164,8 +171,7 @@ async def test_a_message_that_is_on_its_way_is_erased_too(system, key, which):
 @virtual_time
 async def test_leaving_waits_for_its_own_message_and_not_for_the_run(system):
     async def after(steps, host, text):
-        for _ in range(steps):
-            await asyncio.sleep(0)
+        await take_steps(steps)
         await visit(host, lambda chat: chat.send(text))
 
     for steps in range(30):
@@ -185,3 +191,51 @@ async def test_what_is_asked_right_after_a_message_comes_after_it(system, key):
         assert (await status).state == "working"
         with pytest.raises(RuntimeError, match="is running"):
             await rewinding
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("by", ["the chat", "the run"])
+@virtual_time
+async def test_a_message_to_a_sleeper_is_cancelled_with_it_at_any_step(system, key, by):
+    for steps in range(30):
+        async with Replicas(system, Model(call("pay"), forever), **Shop().options) as replicas:
+            host = await replicas.host()
+            async with host.conversation(id="c") as chat:
+                first = chat.send("Pay.")
+                await standstill()
+                run = chat.send("By card.", key=key)
+                await take_steps(steps)
+                await cancel(chat, run, by)
+                await standstill()
+                assert ((await first.result).outcome, await host.unfinished()) == ("cancelled", []), steps
+
+
+@virtual_time
+async def test_a_sleeper_that_is_resumed_as_its_mail_wakes_it_is_heard_to_end(system):
+    for before, after in itertools.product(range(20), (0, 1, 3)):
+        async with Replicas(system, Model(call("pay"), forever), **Shop().options) as replicas:
+            host = await replicas.host()
+            async with host.conversation(id="c") as chat:
+                first = chat.send("Pay.")
+                await standstill()
+                chat.send("By card.", key="k")
+                await take_steps(before)
+                run = chat.resume()
+                await take_steps(after)
+                run.cancel()
+                await standstill()
+                assert first.result.done(), (before, after)
+
+
+@virtual_time
+async def test_a_run_that_is_cancelled_as_it_falls_asleep_ends(system):
+    for steps in range(8):
+        async with Replicas(system, Model(call("pay")), **Shop().options) as replicas:
+            host = await replicas.host()
+            async with host.conversation(id="c") as chat:
+                run = chat.send("Pay.")
+                await asyncio.sleep(SLEEP_AFTER)
+                await take_steps(steps)
+                run.cancel()
+                await standstill()
+                assert await host.unfinished() == [], steps

@@ -82,6 +82,7 @@ class Conversation:
         )
         self._chats = self._writers = 0
         self.suspenders: set[object] = set()  # the open chats that have suspended it
+        self.is_handed_over = False  # its host has suspended it, for another host to go on with
         self.is_kept = False  # its run goes on though no chat is open
         self.closing = False
         self.closed: Promise[None] = Promise(self.loop)
@@ -128,7 +129,8 @@ class Conversation:
     def _runs_it(self) -> bool:
         """Whether this process goes on with the run if it gets the claim, as after the holder's death."""
         is_followed = any(not each.result.done() for each in self.followers)
-        return self.waking.is_asleep_here or (is_followed and not self._is_run_by_others)
+        is_its_own = self.waking.is_asleep_here or (is_followed and not self._is_run_by_others)
+        return is_its_own and not self.is_handed_over
 
     @property
     def is_left_to_workers(self) -> bool:
@@ -284,8 +286,8 @@ class Conversation:
     def begin(self, held: Held, plan: Plan, *, by_name: bool) -> RunCore:
         spares_sleeper = self.waking.is_asleep_here or self.is_left_to_workers
         run = held.runner.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
-        if not held.is_open:
-            run.on_cancel = held.intake.note_early_cancel
+        run.on_cancel = held.intake.cancel_unread if held.is_open else held.intake.note_early_cancel
+        self.is_handed_over = False
         self.waking.is_asleep_here, self._run_format = False, plan.answer_format or self._run_format
         self.host.note(self)
         return run

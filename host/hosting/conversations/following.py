@@ -276,7 +276,9 @@ class Follower:
                 self.drained.resolve(None)
 
     def cancel(self) -> None:
-        if run := self.local:
+        if (run := self.local) and _has_moved(run):  # it is told of that first
+            run.result.add_done_callback(lambda _: call_on(self.loop, self.cancel))
+        elif run:
             run.stop()
             run.result.add_done_callback(lambda _: self._post_cancel_if_unsaved(run))
         elif self.result.done():

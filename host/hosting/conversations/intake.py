@@ -54,15 +54,28 @@ class Intake:
         for each in early:
             if isinstance(each, r.RunCancelled):
                 self._end_stored_run(self._ended_by(each, spared))
-            self.deliver(each, spared)
+                self.deliver(each, spared)
+                self.cancel_unread()
+            else:
+                self.deliver(each)
         self._runner.bind()
         self._send_what_is_due()
+
+    def cancel_unread(self, _: object = None) -> None:
+        """Cancels the unread messages along with a run, which may end before it can read them."""
+        history = self._transcript.history
+        if len(history.inbox) > len(history.cancelled):
+            self._transcript.record(r.RunCancelled())
 
     def note_early_cancel(self, run: RunCore) -> None:
         """Takes the cancel of a run that was started before the conversation was open."""
         if not self._held.is_open:
             self.early.append(r.RunCancelled())  # behind the messages, or they would start another run
-        elif not run.stream.seq:
+            if (stored := self._transcript.history.open_run) and stored.opened.run_id == run.stream.run_id:
+                run.stream.run_id = world_of(run.loop).new_id("run")  # so that only `open` ends that one
+            return
+        self.cancel_unread()
+        if not run.stream.seq:
             self._end_stored_run([run])
 
     def _end_stored_run(self, cancelled: Sequence[RunCore]) -> None:

@@ -78,6 +78,7 @@ def suspend(conversation: Conversation, grace: float, by: object = None) -> Futu
 
     def suspend_now() -> Future[None]:
         held, run, conversation.waking.is_asleep_here = conversation.held, conversation.live, False
+        conversation.is_handed_over = by is None
         if run:
             run.wind_down(grace)
         for follower in [each for each in conversation.followers if each.began_here]:
