@@ -82,7 +82,7 @@ class Conversation:
         )
         self._chats = self._writers = 0
         self.suspenders: set[object] = set()  # the open chats that have suspended it
-        self.is_handed_over = False  # its host has suspended it, for another host to go on with
+        self.is_suspended_here = False  # until the next run here, this process does not go on with it unasked
         self.is_kept = False  # its run goes on though no chat is open
         self.closing = False
         self.closed: Promise[None] = Promise(self.loop)
@@ -130,7 +130,7 @@ class Conversation:
         """Whether this process goes on with the run if it gets the claim, as after the holder's death."""
         is_followed = any(not each.result.done() for each in self.followers)
         is_its_own = self.waking.is_asleep_here or (is_followed and not self._is_run_by_others)
-        return is_its_own and not self.is_handed_over
+        return is_its_own and not self.is_suspended_here
 
     @property
     def is_left_to_workers(self) -> bool:
@@ -141,11 +141,6 @@ class Conversation:
     def _is_run_by_others(self) -> bool:
         return self.host.runs_nothing or self.is_left_to_workers
 
-    def _stays_suspended(self, history: History) -> bool:
-        """Whether an open chat has suspended its run, or the messages that were to begin one."""
-        run = history.open_run
-        return bool(self.suspenders) and (run is None or run.suspended) and not self.host.runs_nothing
-
     def _is_due_elsewhere(self, history: History) -> bool:
         """Whether it has work that this process is not doing, and that a worker would do given the claim."""
         if history.blocked:
@@ -153,7 +148,7 @@ class Conversation:
         run = history.open_run
         if not history.is_runnable(world_of(self.loop).now()):
             return False
-        if self._stays_suspended(history):
+        if self.suspenders and (run is None or run.suspended) and not self.host.runs_nothing:
             return False
         if run and run.suspended:
             return self._is_run_by_others or bool(self.followers)
@@ -228,7 +223,7 @@ class Conversation:
             if held.runner.was_cut_off and self.followers:  # with no worker, they would wait for ever
                 self.waking.try_again()
             self.audience.announce()
-            if held.writer.is_left_due and not held.writer.lost:
+            if held.writer.is_left_due and not (held.writer.lost or self.is_suspended_here):
                 # Whoever posted while it was closing found it held, and left the item to its holder.
                 self.errands.chore(self._attend_if_there_is_mail)
         self.reconsider()
@@ -258,8 +253,7 @@ class Conversation:
         await held.open()
         if not (is_opening and to_run):
             await held.intake.take_mail()
-        history = held.transcript.history
-        is_runnable = history.is_runnable(world_of(self.loop).now()) and not self._stays_suspended(history)
+        is_runnable = held.transcript.history.is_runnable(world_of(self.loop).now())
         if (to_run or self._runs_it) and is_runnable and not (held.runner.unended(None) or held.closing):
             self.is_kept = self.is_kept or to_run
             self.begin(held, Plan("resume"), by_name=False)
@@ -287,7 +281,7 @@ class Conversation:
         spares_sleeper = self.waking.is_asleep_here or self.is_left_to_workers
         run = held.runner.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
         run.on_cancel = held.intake.cancel_unread if held.is_open else held.intake.note_early_cancel
-        self.is_handed_over = False
+        self.is_suspended_here = False
         self.waking.is_asleep_here, self._run_format = False, plan.answer_format or self._run_format
         self.host.note(self)
         return run

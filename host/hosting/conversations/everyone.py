@@ -68,7 +68,11 @@ async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepa
 async def suspend(registry: Registry, grace: float) -> None:
     if registry.worker:
         await registry.worker.stop()
-    at_work = [each for each in registry.open if each.live or each.has_mail_on_its_way]
+    at_work = [
+        each
+        for each in registry.open
+        if each.live or each.has_mail_on_its_way or (each.held and each.held.is_asleep)  # it may have mail
+    ]
     for stopping in [running.suspend(each, grace) for each in at_work]:
         await stopping
     for conversation in at_work:  # so that another host can take it over at once

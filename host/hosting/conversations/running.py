@@ -51,6 +51,7 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
     earlier post, or if this host has no room. Otherwise this process takes the claim and enters it at once.
     """
     conversation.suspenders.clear()
+    conversation.is_suspended_here = False
     has_room = conversation.host.has_room or conversation.is_here
     goes_by_mailbox = message.id.startswith(KEYED) or conversation.outbox.is_posting or not has_room
     if conversation.store and goes_by_mailbox:
@@ -78,7 +79,7 @@ def suspend(conversation: Conversation, grace: float, by: object = None) -> Futu
 
     def suspend_now() -> Future[None]:
         held, run, conversation.waking.is_asleep_here = conversation.held, conversation.live, False
-        conversation.is_handed_over = by is None
+        conversation.is_suspended_here = True
         if run:
             run.wind_down(grace)
         for follower in [each for each in conversation.followers if each.began_here]:
