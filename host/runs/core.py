@@ -359,7 +359,7 @@ class RunCore:
         self._record_end(result)
         self.over = True
         self.ended_at = self.loop.time()
-        self._task = self.rounds = None
+        self._task = self.rounds = self.on_cancel = None
         if self.working_time:
             self.working_time.limit_to(None)
         if self.strand:
