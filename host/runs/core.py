@@ -308,14 +308,23 @@ class RunCore:
             return
         self._delivered_stop = True
         if not self.over:
-            if self.on_cancel and self.cancel_scope.cause == CANCEL:
-                self.on_cancel(self)
+            self._tell_of_cancel()
             for scope in self.scopes:
                 scope.stop()
             self._leave_bus()
         for task in (self._task, *self._leftovers):
             if task:
                 task.cancel()
+
+    @property
+    def has_untold_cancel(self) -> bool:
+        """Another thread marks a run as cancelled at once, and its `stop` reaches the loop only later."""
+        return self.on_cancel is not None and self.cancel_scope.cause == CANCEL
+
+    def _tell_of_cancel(self) -> None:
+        if self.has_untold_cancel and (tell := self.on_cancel):
+            self.on_cancel = None
+            tell(self)
 
     def suspend(self, trouble: str | None = None) -> None:
         """With `trouble` in the store, this may never be stored, so the resumed run reports the spend."""
@@ -351,6 +360,7 @@ class RunCore:
     def _finish(self, result: RunResult, wait: bool = True) -> None:
         if self.over:
             return
+        self._tell_of_cancel()
         if result.spent and (unreported := spent_beyond(result.spent, self.ledger.spent)):
             self.charge(unreported, record=True)
         if self.rounds:

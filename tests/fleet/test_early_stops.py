@@ -9,6 +9,7 @@ from retinue import Budget
 from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.runner import SLEEP_AFTER
 from retinue.protocol.records import Posted, RunCancelled
+from retinue.system.handle import core_of
 from retinue.system.world import current_world
 from retinue.testing import Scripted, any_moment, simulate
 
@@ -225,6 +226,20 @@ async def test_a_sleeper_that_is_resumed_as_its_mail_wakes_it_is_heard_to_end(sy
                 run.cancel()
                 await standstill()
                 assert first.result.done(), (before, after)
+
+
+@virtual_time
+async def test_a_cancel_from_another_thread_counts_however_late_the_loop_hears_of_it(system):
+    for before, late in itertools.product((0, 1, 4, 8, 12), range(0, 24, 2)):
+        model = Slow()
+        async with Replicas(system, model) as replicas, (await replicas.host()).conversation(id="c") as chat:
+            run = chat.send("Pay.")
+            await take_steps(before)
+            core_of(run).cancel_scope.stop()  # what the other thread does by itself
+            await take_steps(late)
+            run.cancel()
+            await asyncio.sleep(60)
+        assert model.answered == [], (before, late)
 
 
 @virtual_time

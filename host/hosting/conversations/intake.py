@@ -58,6 +58,8 @@ class Intake:
                 self.cancel_unread()
             else:
                 self.deliver(each)
+        if any(run.has_untold_cancel for run in self._runner.unended(None)):
+            self.deliver(r.RunCancelled(), spared)  # its messages have started another run
         self._runner.bind()
         self._send_what_is_due()
 
