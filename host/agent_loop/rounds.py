@@ -131,7 +131,7 @@ class Rounds:
             conversation.note_grants()
         may_read = self.has_begun or (self._run.transcript.loaded and not history.open_run)
         if history.inbox and may_read and not (history.calls or self._run.repeats_result):
-            conversation.read_inbox()
+            conversation.read_inbox(most=len(history.cancelled) if self._run.has_told_cancel else None)
 
     # The run's body
 

@@ -61,9 +61,9 @@ class RunCore:
     """
 
     __slots__ = (
-        "_began", "_delivered_stop", "_leftovers", "_pinned", "_suspended", "_task",
-        "_writer", "bus", "caller", "cancel_scope", "clock", "denials", "drained", "ended_at", "gate",
-        "handle", "holds", "hooks", "idle", "is_catching_up", "ledger", "link", "loop", "on_cancel",
+        "_began", "_delivered_stop", "_leftovers", "_pinned", "_suspended", "_task", "_writer", "bus",
+        "caller", "cancel_scope", "clock", "denials", "drained", "ended_at", "gate", "handle",
+        "has_told_cancel", "holds", "hooks", "idle", "is_catching_up", "ledger", "link", "loop", "on_cancel",
         "on_ending", "over", "parent", "repeats_result", "reported", "result", "rounds", "scopes", "shared",
         "strand", "stream", "system", "transcript", "working_time",
     )  # fmt: skip
@@ -101,8 +101,9 @@ class RunCore:
         self.denials: tuple[Denial, ...] = ()
         # It sees the terminal event before that is stored.
         self.on_ending: Callable[[RunEnded], object] | None = None
+        # A host marks the unread messages as cancelled, so that later ones are left to the next run.
         self.on_cancel: Callable[[RunCore], object] | None = None
-        self.over = self._delivered_stop = False
+        self.over = self._delivered_stop = self.has_told_cancel = False
         self.is_catching_up = False  # it has been resumed, and has done nothing new yet
         self.repeats_result = False  # it had ended, and only gives its result again
         self.reported: Spent | None = None  # by its results from before it was resumed
@@ -319,12 +320,12 @@ class RunCore:
     @property
     def has_untold_cancel(self) -> bool:
         """Another thread marks a run as cancelled at once, and its `stop` reaches the loop only later."""
-        return self.on_cancel is not None and self.cancel_scope.cause == CANCEL
+        return self.on_cancel is not None and not self.has_told_cancel and self.cancel_scope.cause == CANCEL
 
     def _tell_of_cancel(self) -> None:
-        if self.has_untold_cancel and (tell := self.on_cancel):
-            self.on_cancel = None
-            tell(self)
+        if self.on_cancel and self.has_untold_cancel:
+            self.has_told_cancel = True
+            self.on_cancel(self)
 
     def suspend(self, trouble: str | None = None) -> None:
         """With `trouble` in the store, this may never be stored, so the resumed run reports the spend."""

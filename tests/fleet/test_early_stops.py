@@ -94,6 +94,20 @@ async def test_a_cancel_that_waits_in_the_mailbox_ends_only_what_came_before_it(
     assert prompts == ["Wait."]
 
 
+@virtual_time
+async def test_a_cancel_between_two_messages_in_the_mailbox_leaves_the_second_a_run_of_its_own(system):
+    async with Replicas(system, Slow()) as replicas:
+        front = await replicas.host(worker=True, max_active=0)
+        async with front.conversation(id="c") as chat:
+            first = chat.send("Pay.")
+            await standstill()
+            replicas.store.post("c", as_item(RunCancelled()))
+            second = chat.send("Wait.")
+            await standstill()
+            await replicas.host(worker=True)
+            assert [(await each.result).outcome for each in (first, second)] == ["cancelled", "completed"]
+
+
 @pytest.mark.parametrize("is_held_elsewhere", [False, True])
 @virtual_time
 async def test_a_message_with_a_key_does_not_overtake_one_that_waits_for_the_claim(system, is_held_elsewhere):
