@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from functools import partial
 
 import pytest
 
@@ -106,6 +107,20 @@ async def test_a_cancel_between_two_messages_in_the_mailbox_leaves_the_second_a_
             await standstill()
             await replicas.host(worker=True)
             assert [(await each.result).outcome for each in (first, second)] == ["cancelled", "completed"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_messages_keep_their_order_at_any_step_of_the_opening(seed):
+    async def said_after(system, steps):
+        async with Replicas(system, Slow()) as replicas, (await replicas.host()).conversation(id="c") as chat:
+            chat.send("One.")
+            chat.send("Two.", key="two")
+            await take_steps(steps)
+            await chat.send("Three.", key="three").result
+            return [each.content for each in chat.messages if each.role == "user"]
+
+    for steps in range(16):
+        assert simulate(partial(said_after, steps=steps), seed=seed) == ["One.", "Two.", "Three."], steps
 
 
 @pytest.mark.parametrize("is_held_elsewhere", [False, True])
