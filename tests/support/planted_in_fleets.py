@@ -109,10 +109,10 @@ def rival_answers_have_keys_of_their_own(patch):
 
 @caught_by("fleet.timer")
 def due_time_sends_two_messages(patch):
-    def deliver(real, intake, each):
+    def deliver(real, intake, each, *more):
         if isinstance(each, r.Posted) and each.text == "tick":
-            real(intake, replace(each, id=f"{each.id} again"))
-        return real(intake, each)
+            real(intake, replace(each, id=f"{each.id} again"), *more)
+        return real(intake, each, *more)
 
     around(patch, Intake, "deliver", deliver)
 
