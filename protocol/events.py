@@ -48,7 +48,8 @@ class Replied(Event, frozen=True, tag="replied"):
 class MessageRead(Event, frozen=True, tag="message"):
     """In `Chat.events`, a user's message, as the root takes it in.
 
-    It has an `id` if it was sent, and the `key` that it was sent with. `attachments` are names.
+    It has an `id` if it was sent, and the `key` that it was sent with. `attachments` are names. One that was
+    cancelled before any run could read it has no `run_id`.
     """
 
     text: str

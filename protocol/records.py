@@ -173,15 +173,17 @@ class RunClosed(Payload, frozen=True, kw_only=True):
 class MessageAdded(Payload, frozen=True, kw_only=True):
     """A message has joined the conversation.
 
-    `spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail.
-    `made_up` has the ids of its calls to tools that the model was not offered. A call that was one of a batch
-    `ran` from one time to another. One that `never_ran` is no use of a tool.
+    `spent` is what the request for an assistant's message cost. `posted` is the id that it had as mail,
+    and no run answers it if that `was_cancelled`. `made_up` has the ids of its calls to tools that the model
+    was not offered. A call that was one of a batch `ran` from one time to another. One that `never_ran` is no
+    use of a tool.
     """
 
     TYPE = "message"
     message: Message
     spent: Spent | None = None
     posted: str | None = None
+    was_cancelled: bool = False
     made_up: tuple[str, ...] = ()
     ran: tuple[float, float] | None = None
     never_ran: bool = False
@@ -190,15 +192,15 @@ class MessageAdded(Payload, frozen=True, kw_only=True):
 class Posted(Payload, frozen=True, kw_only=True):
     """A message that waits to be read. An `urgent` one releases the calls that are parked on children.
 
-    The prompt of a run that was suspended before it had opened brings that run's `output` and `budget`, and
-    is read `first`, as that run would have read it.
+    The prompt of a run that could not read it at once brings that run's `output` and `budget`. It goes
+    `before` the message with that id, which came while the run was opening.
     """
 
     TYPE = "inbox"
     id: str
     text: str
     urgent: bool = False
-    first: bool = False
+    before: str | None = None
     attachments: tuple[Attachment, ...] = ()
     origin: Origin | None = None
     validates: bool = False

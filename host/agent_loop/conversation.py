@@ -42,11 +42,12 @@ class Memory(msgspec.Struct):
 class LoopConversation:
     """This is the conversation as one run has it. Its `settings` are renewed only between rounds."""
 
-    __slots__ = ("history", "memory", "run", "settings")
+    __slots__ = ("first_heard", "history", "memory", "run", "settings")
 
     def __init__(self, run: RunCore, memory: Memory) -> None:
         self.run, self.settings, self.memory = run, memory.settings, memory
         self.history = run.transcript.history
+        self.first_heard: str | None = None  # the id of the first message that came after the run's prompt
 
     @property
     def last(self) -> Message | None:
@@ -167,7 +168,8 @@ class LoopConversation:
             message = Message("user", posted.text, origin=posted.origin, attachments=posted.attachments)
             if posted.origin:
                 message = self.memory.long_texts.fit(message)
-            self.run.record(r.MessageAdded(message=message, posted=posted.id))
+            was_cancelled = posted.id in self.history.cancelled
+            self.run.record(r.MessageAdded(message=message, posted=posted.id, was_cancelled=was_cancelled))
 
     def note_facts(self, now: dict[str, str]) -> None:
         """Records the facts. The instructions keep their first form, so a change enters as a message."""

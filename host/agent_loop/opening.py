@@ -157,11 +157,15 @@ async def _resume(
     return Opening(True, run.link.answer_format if run.link else plan.answer_format, owed if run.bus else [])
 
 
-def postpone(conversation: LoopConversation, plan: Plan) -> None:
-    """Leaves a prompt in the inbox, where the next run finds it. Only the user's plain text can go there."""
-    if all(each == Message("user", each.content, attachments=each.attachments) for each in plan.messages):
-        for message in reversed(plan.messages):
-            conversation.post(message.content, attachments=message.attachments, first=True, **_terms(plan))
+def postpone(conversation: LoopConversation, plan: Plan) -> bool:
+    """Leaves a prompt at its place in the inbox. Gives False unless it is the user's plain text."""
+    if any(each != Message("user", each.content, attachments=each.attachments) for each in plan.messages):
+        return False
+    for each in plan.messages:
+        conversation.post(
+            each.content, attachments=each.attachments, before=conversation.first_heard, **_terms(plan)
+        )
+    return True
 
 
 def _terms(plan: Plan) -> dict[str, Any]:
@@ -199,8 +203,10 @@ def _open(conversation: LoopConversation, plan: Plan) -> Opening:
         conversation.note_facts(conversation.settings.facts())
     if form:  # not in the instructions, which stay the same from run to run
         conversation.add_notice("answer-format", wording.answer_as(form.instructions))
-    for message in plan.messages:
-        conversation.add(message)
+    has_older_mail = not run.link and next(iter(history.inbox), None) not in (None, conversation.first_heard)
+    if not (has_older_mail and postpone(conversation, plan)):
+        for message in plan.messages:
+            conversation.add(message)
     if history.run and (history.run.inherited or history.budgeted):
         is_new_work = bool(plan.messages or history.inbox or run.link or plan.mode == "reply")
         run.ledger.carry_over(history.run.inherited, None if is_new_work else history.budgeted, 0)

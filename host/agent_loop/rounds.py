@@ -79,6 +79,7 @@ class Rounds:
     def hear(self, posted: r.Posted) -> bool:
         if not self._is_listening:
             return False
+        self._conversation.first_heard = self._conversation.first_heard or posted.id
         self.wake()
         if posted.urgent:
             for scope in self._run.scopes:

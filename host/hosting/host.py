@@ -209,7 +209,7 @@ class Host:
         def start() -> Run:
             registry = self._registry
             conversation = registry.new(None) if session is None else registry.of_session(session, join=True)
-            conversation.hold()
+            conversation.wishes.enter()
             try:
                 run = running.start(conversation, plan)
                 conversation.keep_running()

@@ -318,8 +318,9 @@ class History(State):
 
     def on_posted(self, record: r.Posted, at: float) -> None:
         self.inbox[record.id], self.has_had_mail = record, True
-        if record.first:
-            for id in [each for each in self.inbox if each != record.id and each not in self.cancelled]:
+        if record.before in self.inbox:
+            ids = list(self.inbox)
+            for id in ids[ids.index(record.before) : -1]:
                 self.inbox[id] = self.inbox.pop(id)
 
     def on_scheduled(self, record: r.Scheduled, at: float) -> None:

@@ -12,32 +12,14 @@ from retinue.hosting.conversations.runner import SLEEP_AFTER
 from retinue.protocol.records import Posted, RunCancelled
 from retinue.system.handle import core_of
 from retinue.system.world import current_world
-from retinue.testing import Scripted, any_moment, simulate
+from retinue.testing import any_moment, simulate
 
 from support.coded import led_by
 from support.harness import Model, call, forever, virtual_time
-from support.replicas import Replicas, Shop, visit
+from support.replicas import Replicas, Shop, Slow, take_steps, visit
 from support.restarts import standstill
 
 pytestmark = pytest.mark.guarantee("cancel.order")
-
-
-class Slow(Scripted):
-    """Takes 10 s over each reply. `answered` has the user's newest message of each that it gave."""
-
-    def __init__(self):
-        super().__init__(self._turn)
-        self.answered = []
-
-    async def _turn(self, request):
-        await asyncio.sleep(10)
-        self.answered.append(request.messages[-1].content)
-        return "Done."
-
-
-async def take_steps(count):
-    for _ in range(count):
-        await asyncio.sleep(0)
 
 
 async def cancel(chat, run, by):
@@ -167,7 +149,7 @@ async def test_a_run_stays_suspended_at_each_poll_of_the_store(system, worker, k
                 await asyncio.sleep(pause)
             await chat.suspend()
             await asyncio.sleep(60)
-            assert (model.answered, run.result.done()) == ([], key is None)
+            assert (model.answered, run.result.done()) == ([], not (worker and key))
 
 
 @virtual_time
@@ -283,3 +265,39 @@ async def test_a_run_that_is_cancelled_as_it_falls_asleep_ends(system):
                 run.cancel()
                 await standstill()
                 assert await host.unfinished() == [], steps
+
+
+@virtual_time
+async def test_a_cancelled_message_is_not_given_the_result_of_the_run_after_it(system):
+    async with Replicas(system, Slow()) as replicas:
+        front = await replicas.host(worker=True, max_active=0)
+        async with front.conversation(id="c") as chat:
+            await cancel(chat, chat.send("Pay.", key="k"), "the chat")
+            await replicas.host(worker=True)
+            assert (await chat.send("Wait.").result).outcome == "completed"
+            assert (await chat.send("Pay.", key="k").result).outcome == "cancelled"
+
+
+@pytest.mark.parametrize("where", ["the mailbox", "the log"])
+@pytest.mark.parametrize("is_coded", [False, True])
+@virtual_time
+async def test_a_prompt_comes_after_an_older_unread_message_and_before_a_newer(system, where, is_coded):
+    async def lead(run, prompt):
+        return f"Read {prompt}"
+
+    async with Replicas(system, Slow(), **(led_by(lead) if is_coded else {})) as replicas:
+        host = await replicas.host()
+        if where == "the log":
+            async with host.conversation(id="c") as chat:
+                chat.send("First.", key="k")
+        else:
+            replicas.store.post("c", as_item(Posted(id="m", text="First.")))
+        async with host.conversation(id="c") as chat:
+            run = chat.run("Second.")
+            chat.send("Third.")
+            assert (await run.result).outcome == "completed"
+            said = [each.content for each in chat.messages]
+    prompts = ["First.", "Second.", "Third."]
+    assert said == (
+        [x for each in prompts for x in (each, f"Read {each}")] if is_coded else [*prompts, "Done."]
+    )

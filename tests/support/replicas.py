@@ -5,6 +5,7 @@ import contextlib
 from datetime import timedelta
 
 from retinue import Host, Later, Tools, current_run
+from retinue.testing import Scripted
 
 from support.harness import unwrapped
 from support.restarts import WORKER, Disk, later
@@ -27,6 +28,24 @@ class Shop:
             return Later(timeout=timeout and timedelta(seconds=timeout), default=default)
 
         self.options = {"tools": Tools(pay, build), "allow": ["build"], "on_permission": later}
+
+
+class Slow(Scripted):
+    """Takes 10 s over each reply. `answered` has the user's newest message of each that it gave."""
+
+    def __init__(self):
+        super().__init__(self._turn)
+        self.answered = []
+
+    async def _turn(self, request):
+        await asyncio.sleep(10)
+        self.answered.append(request.messages[-1].content)
+        return "Done."
+
+
+async def take_steps(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
 
 
 class Replicas(contextlib.AsyncExitStack):

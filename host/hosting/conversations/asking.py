@@ -87,11 +87,14 @@ async def stop(conversation: Conversation, agent_id: str) -> bool:
 async def cancel(conversation: Conversation) -> bool:
     """Ends the run that works here, and whatever is stored or is on its way to the store."""
     held, run, is_posting = conversation.held, conversation.live, conversation.outbox.is_posting
-    if held and run and await _cancel_here(conversation, held, run) and not is_posting:
-        return True
-    state = (await view(conversation)).history.open_run
-    cancelled = r.RunCancelled(run_id=state.opened.run_id if state else None)
-    return await if_it_has_effect(conversation, cancelled) or run is not None
+    had_effect, results = run is not None, [each.result for each in conversation.followers]
+    if not (held and run and await _cancel_here(conversation, held, run)) or is_posting:
+        state = (await view(conversation)).history.open_run
+        cancelled = r.RunCancelled(run_id=state.opened.run_id if state else None)
+        had_effect |= await if_it_has_effect(conversation, cancelled)
+    if had_effect:
+        await conversation.outbox.cancel_entered(*results)
+    return had_effect
 
 
 async def _cancel_here(conversation: Conversation, held: Held, run: RunCore) -> bool:

@@ -41,7 +41,7 @@ class Chat(Handle[Conversation]):
         self._core, self._keeps_running, self._options = conversation, keep_running, options
         self._left = self._wrote = False
         self._receipts: set[Callable[[], Awaitable[object]]] = set()
-        conversation.hold()
+        conversation.wishes.enter()
 
     @property
     def id(self) -> str:
@@ -202,7 +202,7 @@ class Chat(Handle[Conversation]):
     def _let_go(self) -> Future[None] | None:
         if self._keeps_running:
             self._core.keep_running()
-        self._core.suspenders.discard(self)
+        self._core.wishes.suspenders.discard(self)
         released = self._core.let_go(wrote=self._wrote)
 
         async def stored() -> None:
@@ -228,7 +228,7 @@ class Chat(Handle[Conversation]):
         def write() -> T:
             if not self._wrote:
                 self._wrote = True
-                self._core.note_writer()
+                self._core.wishes.writers += 1
             return function()
 
         return call_and_wait(self._open_loop(), write)

@@ -7,7 +7,6 @@ says to come back. `running.py`, `asking.py` and `looking.py` have what the appl
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -25,11 +24,12 @@ from retinue.hosting.conversations.outbox import Outbox
 from retinue.hosting.conversations.signals import Signals
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.conversations.waking import Waking
+from retinue.hosting.conversations.wishes import Wishes
 from retinue.protocol import records as r
 from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.core import RunCore
 from retinue.stores.base import ERASED, Claim, InUse, Logs, NotFound, Store, TranscriptError
-from retinue.system.future import Future, Promise, call_and_wait, failure_of, resolved
+from retinue.system.future import Future, Promise, call_and_wait, failure_of
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
@@ -80,10 +80,8 @@ class Conversation:
         self.audience = Audience(
             self.stored, host.setup.id, host.signals, self.loop, lambda: self._is_open_here
         )
-        self._chats = self._writers = 0
-        self.suspenders: set[object] = set()  # the open chats that have suspended it
-        self.is_suspended_here = False  # until the next run here, this process does not go on with it unasked
-        self.is_kept = False  # its run goes on though no chat is open
+        self.wishes = Wishes()
+        self._sent_here: set[str] = set()  # the messages in the mailbox that this process posted for itself
         self.closing = False
         self.closed: Promise[None] = Promise(self.loop)
 
@@ -106,20 +104,11 @@ class Conversation:
 
     @property
     def opening_with_mail(self) -> Future[None] | None:
-        """Gives the opening of the claim, if a message or a cancel is waiting for it."""
-        if (held := self.held) and not all(isinstance(each, r.Options) for each in held.intake.early):
-            return held.open()
-        return None
-
-    @property
-    def has_mail_on_its_way(self) -> bool:
-        return self.outbox.is_posting or self.opening_with_mail is not None
-
-    async def mail_arrived(self) -> None:
-        """Returns once what this process has sent is entered or posted, so that a stop comes after it."""
-        with contextlib.suppress(Exception):  # whoever sent it is told
-            await (self.opening_with_mail or resolved(None))
-        await self.outbox.posted()
+        """Gives the opening of the claim, if a prompt, a message or a cancel is waiting for it."""
+        if (held := self.held) is None or held.is_open:
+            return None
+        has_mail = not all(isinstance(each, r.Options) for each in held.intake.early)
+        return held.open() if has_mail or (held.insists and held.live) else None
 
     @property
     def is_here(self) -> bool:
@@ -130,7 +119,7 @@ class Conversation:
         """Whether this process goes on with the run if it gets the claim, as after the holder's death."""
         is_followed = any(not each.result.done() for each in self.followers)
         is_its_own = self.waking.is_asleep_here or (is_followed and not self._is_run_by_others)
-        return is_its_own and not self.is_suspended_here
+        return is_its_own and not self.wishes.is_suspended
 
     @property
     def is_left_to_workers(self) -> bool:
@@ -148,7 +137,7 @@ class Conversation:
         run = history.open_run
         if not history.is_runnable(world_of(self.loop).now()):
             return False
-        if self.suspenders and (run is None or run.suspended) and not self.host.runs_nothing:
+        if self.wishes.suspenders and (run is None or run.suspended) and not self.host.runs_nothing:
             return False
         if run and run.suspended:
             return self._is_run_by_others or bool(self.followers)
@@ -199,6 +188,7 @@ class Conversation:
         if error:
             early, held.intake.early = held.intake.early, []
             held.close(stop_runs=False)
+            self._sent_here.clear()
             for each in early:
                 if isinstance(each, r.Options) and not isinstance(error, InUse):
                     self.outbox.put_back(each)
@@ -215,15 +205,15 @@ class Conversation:
                 self.errands.chore(lambda: self.outbox.send_options(r.Options()))
         if self.store is None:
             self.closing = True
-        elif held.is_open and not held.is_asleep and (self.closing or not self._chats):
+        elif held.is_open and not held.is_asleep and (self.closing or not self.wishes.chats):
             self.last_transcript = held.transcript
         if self.store and held.is_open and not self.closing and self.held is None:
-            is_wanted = bool(self._chats or self.is_kept) and not self.is_left_to_workers
+            is_wanted = self.wishes.is_wanted and not self.is_left_to_workers
             self.waking.note_release(held.transcript.history, fell_asleep=held.is_asleep, is_wanted=is_wanted)
             if held.runner.was_cut_off and self.followers:  # with no worker, they would wait for ever
                 self.waking.try_again()
             self.audience.announce()
-            if held.writer.is_left_due and not (held.writer.lost or self.is_suspended_here):
+            if held.writer.is_left_due and not (held.writer.lost or self.wishes.is_suspended):
                 # Whoever posted while it was closing found it held, and left the item to its holder.
                 self.errands.chore(self._attend_if_there_is_mail)
         self.reconsider()
@@ -255,7 +245,7 @@ class Conversation:
             await held.intake.take_mail()
         is_runnable = held.transcript.history.is_runnable(world_of(self.loop).now())
         if (to_run or self._runs_it) and is_runnable and not (held.runner.unended(None) or held.closing):
-            self.is_kept = self.is_kept or to_run
+            self.wishes.is_kept |= to_run
             self.begin(held, Plan("resume"), by_name=False)
 
     def take_up(self, claim: Claim | None) -> None:
@@ -280,8 +270,8 @@ class Conversation:
     def begin(self, held: Held, plan: Plan, *, by_name: bool) -> RunCore:
         spares_sleeper = self.waking.is_asleep_here or self.is_left_to_workers
         run = held.runner.start(plan, by_name=by_name, spares_sleeper=spares_sleeper)
-        run.on_cancel = held.intake.cancel_unread if held.is_open else held.intake.note_early_cancel
-        self.is_suspended_here = False
+        run.on_cancel = held.intake.note_cancel
+        self.wishes.is_suspended = self.wishes.is_left = False
         self.waking.is_asleep_here, self._run_format = False, plan.answer_format or self._run_format
         self.host.note(self)
         return run
@@ -297,9 +287,15 @@ class Conversation:
         fitting = [each for each in known if each and each.stands_for(schema)]
         return min(fitting, key=lambda each: each.schema != schema, default=None)
 
-    def has_new_message(self) -> None:
-        if (held := self.staying) and not (held.live or self.host.runs_nothing):
-            self.is_kept = True
+    def note_message(self, id: str) -> None:
+        """Starts a run for a message, unless one is at work. One from a chat here lasts as that chat does."""
+        if is_own := id in self._sent_here:
+            self._sent_here.remove(id)
+            for follower in self.followers:
+                follower.began_here |= follower.message_id == id
+        is_unwanted = self.host.runs_nothing or (is_own and self.wishes.is_left)
+        if (held := self.staying) and not (held.live or is_unwanted):
+            self.wishes.is_kept |= not is_own
             self.begin(held, Plan("reply"), by_name=False)
 
     # Mail
@@ -313,7 +309,11 @@ class Conversation:
             # A call may reach its timeout while its run winds down.
             held = self.held if self.is_active and isinstance(mail, r.CallSettled) else None
             return await (held or self.borrow()).take(mail)
+        if isinstance(mail, r.Posted) and not self.is_left_to_workers:
+            self._sent_here.add(mail.id)
         is_new = await on_store_thread(self.stored.post, mail, may_make, self.outbox.all_options)
+        if isinstance(mail, r.Posted) and not is_new:
+            self._sent_here.discard(mail.id)
         self.host.nudge()
         # A reply goes on with a run that is asleep, and not with one that was suspended.
         is_reply = isinstance(mail, r.PromptAnswered | r.CallSettled | r.RunAdvanced)
@@ -340,26 +340,19 @@ class Conversation:
             self.outbox.put_back(options)
         return options is not None
 
-    # Holding and closing
-
-    def hold(self) -> None:
-        self._chats += 1
-
-    def note_writer(self) -> None:
-        """Counts a chat that has written. The claim is then kept between its runs, to spare reading again."""
-        self._writers += 1
+    # Leaving and closing
 
     def keep_running(self) -> None:
-        self.is_kept = self.is_kept or bool(
-            self.live or self.waking.is_asleep_here or self.followers or self.errands
-        )
+        self.wishes.is_kept |= bool(self.live or self.waking.is_asleep_here or self.followers or self.errands)
 
     def let_go(self, *, wrote: bool) -> Future[None] | None:
         """Counts a chat as left. If that ends the claim, it gives the future of the release."""
-        self._chats, self._writers = self._chats - 1, self._writers - wrote
-        if not (self._chats or self.is_kept):
+        self.wishes.leave(wrote=wrote)
+        if self.wishes.is_left:
             self.waking.forget()
-            self.followers = {each: None for each in self.followers if not each.began_here}
+            for follower in [] if self._is_run_by_others else list(self.followers):
+                if not follower.is_stored:
+                    follower.end_after(self.live)
             if self.held:
                 self.held.close()
         held = self.held
@@ -368,16 +361,19 @@ class Conversation:
 
     def reconsider(self) -> None:
         """Gives up the claim, and then closes the conversation, as soon as nothing here needs it."""
+        if self.wishes.is_left:  # the follower of a run that is falling asleep is listed late
+            self.followers = {each: None for each in self.followers if not each.began_here}
         held = self.staying
         if held and not (held.runner.undrained or self.errands) and (held.is_open or not self.store):
             history = held.transcript.history
-            self.is_kept = self.is_kept and bool(
+            self.wishes.is_kept &= bool(
                 history.schedules or (self.waking.is_asleep_here and history.open_run)
             )
-            is_wanted = (self._writers and not self._is_due_elsewhere(history)) if self.store else self._chats
-            if not is_wanted:
+            is_written_to = self.wishes.writers and not self._is_due_elsewhere(history)
+            if not (is_written_to if self.store else self.wishes.chats):
                 held.close()
-        if not (self.held or self._chats or self.errands or self.waking.is_asleep_here or self.followers):
+        is_in_use = self.wishes.chats or self.errands or self.followers
+        if not (self.held or is_in_use or self.waking.is_asleep_here):
             self.closing = True
         if self.closing and not (self.held or self.errands or self.closed.done()):
             self.waking.close()

@@ -68,11 +68,7 @@ async def _resume(registry: Registry, id: str, owner: str | None, prepare: Prepa
 async def suspend(registry: Registry, grace: float) -> None:
     if registry.worker:
         await registry.worker.stop()
-    at_work = [
-        each
-        for each in registry.open
-        if each.live or each.has_mail_on_its_way or (each.held and each.held.is_asleep)  # it may have mail
-    ]
+    at_work = [each for each in registry.open if each.held or each.errands or each.waking.is_asleep_here]
     for stopping in [running.suspend(each, grace) for each in at_work]:
         await stopping
     for conversation in at_work:  # so that another host can take it over at once
@@ -119,7 +115,7 @@ async def erase(registry: Registry, id: str | None, owner: str | None) -> None:
 
 async def _store_what_was_sent(conversation: Conversation) -> None:
     """A message that reached the store only after the erasure would bring the conversation back."""
-    await conversation.mail_arrived()
+    await conversation.outbox.arrived()
     if held := conversation.held:
         with contextlib.suppress(Exception):  # whoever sent it is told
             await held.acknowledge()

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from retinue.agent_loop.opening import OUTPUT_RETRIES
 from retinue.hosting.conversations.audience import Audience
+from retinue.hosting.conversations.errands import Errands
 from retinue.hosting.conversations.mail import as_item, of_item
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
@@ -24,12 +25,12 @@ from retinue.protocol import AnyEvent, MessageRead, Replied, RunEnded, RunResult
 from retinue.protocol import records as r
 from retinue.protocol.spend import add_spent, spent_beyond
 from retinue.runs.answer_format import AnswerFormat
-from retinue.runs.cancel_scope import MOVED, SUSPENDED
+from retinue.runs.cancel_scope import CANCEL, MOVED, SUSPENDED
 from retinue.runs.core import RunCore
 from retinue.runs.results import NO_PROMPT, terminal_of
 from retinue.runs.stream import Stream
 from retinue.stores.base import EVENTS, Store, StoreUnreachable, TranscriptError
-from retinue.system.future import Promise, call_on
+from retinue.system.future import Promise, call_on, resolved
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
@@ -49,6 +50,7 @@ class Followed(Protocol):
     stored: StoredConversation
     audience: Audience
     outbox: Outbox
+    errands: Errands
     followers: dict["Follower", None]
 
     @property
@@ -70,7 +72,7 @@ class Follower:
         receipt: Receipt | None,
     ) -> None:
         self.conversation, self.loop = conversation, loop
-        self._message_id, self._format, self._receipt = message_id, answer_format, receipt
+        self.message_id, self._format, self._receipt = message_id, answer_format, receipt
         self.result: Promise[RunResult] = Promise(loop)
         self.drained: Promise[None] = Promise(loop)
         self.stream = Stream("", keep_backlog=True)
@@ -92,13 +94,15 @@ class Follower:
         run.result.add_done_callback(lambda _: call_on(self.loop, self._local_ended, run))
 
     def _local_ended(self, run: RunCore) -> None:
-        if not _has_moved(run):
-            self.stream.run_id = run.stream.run_id
-            self._end(run.result.get(), run)
+        writer, outbox = run.transcript.writer, self.conversation.outbox
+        if _has_moved(run):
+            self.local, self.began_here = None, run.transcript.loaded
+            self.follow(writer.last_event if writer and self.began_here else None)
             return
-        writer = run.transcript.writer
-        self.local, self.began_here = None, run.transcript.loaded
-        self.follow(writer.last_event if writer and self.began_here else None)
+        self.stream.run_id = run.stream.run_id
+        is_untold = run.cancel_scope.cause == CANCEL and outbox.is_under_way
+        told = self.conversation.errands.start(outbox.cancel_entered) if is_untold else resolved(None)
+        told.add_done_callback(lambda _: self._end(run.result.get(), run))
 
     def follow(self, after: int | None = None) -> None:
         """Reads stored events from `after` on. Without that, it first finds out which run is its own."""
@@ -134,7 +138,7 @@ class Follower:
             self.erased()
 
     async def _has_lost_message(self) -> bool:
-        store, id, message = self.conversation.store, self.conversation.id, self._message_id
+        store, id, message = self.conversation.store, self.conversation.id, self.message_id
         if not (store and message and self.is_stored) or self.stream.run_id:
             return False
         key = as_item(r.Posted(id=message, text="")).key
@@ -183,15 +187,15 @@ class Follower:
         store, id = self.conversation.store, self.conversation.id
         assert store is not None
         last = last_number(store.read_back(id, EVENTS), id)
-        mail = [] if self._message_id else store.mail(id)
+        mail = [] if self.message_id else store.mail(id)
         posted = [each.id for each in map(of_item, mail) if isinstance(each, r.Posted)]
         history = self._history()
-        if self._message_id is None:
+        if self.message_id is None:
             if history.run and (history.open_run or not (history.unfinished or posted)):
                 self.stream.run_id = history.run.opened.run_id
             else:
-                self._message_id = next(iter([*posted, *history.inbox]), None)
-        place = self._message_id and store.blob(id, place_of_message(self._message_id))
+                self.message_id = next(iter([*posted, *history.inbox]), None)
+        place = self.message_id and store.blob(id, place_of_message(self.message_id))
         return int(place) if place else last, history
 
     def _history(self) -> History:
@@ -207,8 +211,10 @@ class Follower:
                 self._after = int(str(event.cursor).partition(".")[0])
 
     async def _take(self, event: AnyEvent) -> None:
-        if type(event) is MessageRead and event.id == self._message_id:
+        if type(event) is MessageRead and event.id == self.message_id:
             self.stream.run_id = event.run_id
+            if not event.run_id:
+                self._end(RunResult("cancelled"))
         if not self.stream.run_id:
             if type(event) is RunEnded:
                 await self._end_if_over(await on_store_thread(self._history))
@@ -228,8 +234,8 @@ class Follower:
 
     async def _end_if_over(self, history: History) -> None:
         """Ends if its run was over before it looked, or was cancelled before it read the message."""
-        if self._message_id:
-            if self._message_id in history.cancelled:
+        if self.message_id:
+            if self.message_id in history.cancelled:
                 self._end(RunResult("cancelled"))
         elif history.run is None:
             self._end(NO_PROMPT)

@@ -107,7 +107,9 @@ class Held:
         return self.insists and waited < _IDLE_HOLDER_GETS and await self._ask_idle_holder_to_let_go()
 
     async def _ask_idle_holder_to_let_go(self) -> bool:
-        """Gives False, and asks nothing, if the conversation has unfinished work."""
+        """Gives False, and asks nothing, if it has unfinished work that nobody has cancelled."""
+        if await on_store_thread(self.borrower.stored.has_cancel):
+            return True
         stored = await on_store_thread(self.borrower.stored.find)
         if is_idle := stored is not None and stored.state == "idle":
             self.borrower.signals.send(self.borrower.id, WANTED)

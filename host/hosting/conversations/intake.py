@@ -55,7 +55,7 @@ class Intake:
             if isinstance(each, r.RunCancelled):
                 self._end_stored_run(self._ended_by(each, spared))
                 self.deliver(each, spared)
-                self.cancel_unread()
+                self._cancel_unread()
             else:
                 self.deliver(each)
         if any(run.has_untold_cancel for run in self._runner.unended(None)):
@@ -63,20 +63,20 @@ class Intake:
         self._runner.bind()
         self._send_what_is_due()
 
-    def cancel_unread(self, _: object = None) -> None:
+    def _cancel_unread(self) -> None:
         """Cancels the unread messages along with a run, which may end before it can read them."""
         history = self._transcript.history
         if len(history.inbox) > len(history.cancelled):
             self._transcript.record(r.RunCancelled())
 
-    def note_early_cancel(self, run: RunCore) -> None:
-        """Takes the cancel of a run that was started before the conversation was open."""
+    def note_cancel(self, run: RunCore) -> None:
+        """Takes the cancel of a run here, which may have started before the conversation was open."""
         if not self._held.is_open:
             self.early.append(r.RunCancelled())  # behind the messages, or they would start another run
             if (stored := self._transcript.history.open_run) and stored.opened.run_id == run.stream.run_id:
                 run.stream.run_id = world_of(run.loop).new_id("run")  # so that only `open` ends that one
             return
-        self.cancel_unread()
+        self._cancel_unread()
         if not run.stream.seq:
             self._end_stored_run([run])
 
@@ -142,8 +142,9 @@ class Intake:
         match mail:
             case r.Posted():
                 self.sent_up_to = self._writer.added
-                if not (run and run.rounds and run.rounds.hear(mail)):
-                    self._borrower.has_new_message()
+                if run and run.rounds and run is not spared:
+                    run.rounds.hear(mail)
+                self._borrower.note_message(mail.id)
             case r.Options():
                 self._options = (self.take_unsaved_options() or r.Options()) | mail
                 self._options_up_to = self._writer.added

@@ -7,12 +7,14 @@ from typing import Protocol
 from retinue.hosting.conversations.errands import Errands
 from retinue.hosting.conversations.mail import Beginning, Mail, has_effect
 from retinue.hosting.conversations.stored import StoredConversation
+from retinue.protocol import RunResult
 from retinue.protocol import records as r
-from retinue.stores.base import StoreUnreachable
-from retinue.system.future import Future, Promise
+from retinue.stores.base import StoreUnreachable, TranscriptError
+from retinue.system.future import Future, Promise, resolved
 from retinue.system.threads import on_store_thread
 
 _POST_AGAIN_AFTER = 1.0
+_FIRST_PAUSE, _HOLDER_GETS = 0.01, 2.0
 
 
 class Sender(Protocol):
@@ -48,6 +50,32 @@ class Outbox:
         for post in filter(None, (self._last_held_back, self._last_post)):
             with contextlib.suppress(Exception):  # whoever submitted it is told
                 await post
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether something that was sent has reached neither the mailbox nor the open conversation."""
+        return self.is_posting or self._sender.opening_with_mail is not None
+
+    async def arrived(self) -> None:
+        """Returns once nothing that was sent is under way, so that a stop comes after it."""
+        with contextlib.suppress(Exception):  # whoever sent it is told
+            await (self._sender.opening_with_mail or resolved(None))
+        await self.posted()
+
+    async def cancel_entered(self, *results: Future[RunResult]) -> None:
+        """Gives the holder a moment to act on a cancel, and then the `results` that it ends to come.
+
+        Otherwise what is sent next, to that holder, could overtake the cancel and be ended by it.
+        """
+        pause = _FIRST_PAUSE
+        with contextlib.suppress(TimeoutError, TranscriptError):
+            async with asyncio.timeout(_HOLDER_GETS):
+                await self.arrived()
+                while await on_store_thread(self._sender.stored.has_cancel):
+                    await asyncio.sleep(pause)
+                    pause *= 2
+                for result in results:
+                    await result
 
     def submit(self, mail: Mail, *, may_make: bool = True) -> Future[bool]:
         """Posts mail after all that was sent earlier, also what waits for the claim, to keep their order."""

@@ -17,7 +17,7 @@ def start(conversation: Conversation, plan: Plan, *, by_name: bool = True) -> Ru
     is_running = any(each.began_here and not each.result.done() for each in conversation.followers)
     if plan.mode == "new" and is_running:
         raise RuntimeError(STILL_RUNNING)
-    conversation.suspenders.clear()
+    conversation.wishes.suspenders.clear()
     held = conversation.borrow(may_make=plan.mode == "new")
     held.insists |= plan.mode in ("new", "compact")
     run = conversation.begin(held, plan, by_name=by_name)
@@ -40,7 +40,7 @@ async def resume_unasked(conversation: Conversation) -> Run | None:
         return None
     if held.writer.lost:  # to claim it again by name would bring back one that was erased
         return None
-    conversation.is_kept = True
+    conversation.wishes.is_kept = True
     return resume(conversation, None, by_name=False)
 
 
@@ -50,8 +50,8 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
     It goes by way of the store's mailbox if only the store can tell a repeat, if it must not overtake an
     earlier post, or if this host has no room. Otherwise this process takes the claim and enters it at once.
     """
-    conversation.suspenders.clear()
-    conversation.is_suspended_here = False
+    conversation.wishes.suspenders.clear()
+    conversation.wishes.is_suspended = False
     has_room = conversation.host.has_room or conversation.is_here
     goes_by_mailbox = message.id.startswith(KEYED) or conversation.outbox.is_posting or not has_room
     if conversation.store and goes_by_mailbox:
@@ -79,7 +79,7 @@ def suspend(conversation: Conversation, grace: float, by: object = None) -> Futu
 
     def suspend_now() -> Future[None]:
         held, run, conversation.waking.is_asleep_here = conversation.held, conversation.live, False
-        conversation.is_suspended_here = True
+        conversation.wishes.is_suspended = True
         if run:
             run.wind_down(grace)
         for follower in [each for each in conversation.followers if each.began_here]:
@@ -87,15 +87,15 @@ def suspend(conversation: Conversation, grace: float, by: object = None) -> Futu
         return spawn(conversation.loop, lambda: held.runner.stopped(run)) if held else resolved(None)
 
     async def suspend_again() -> None:
-        await conversation.mail_arrived()
-        if by is None or by in conversation.suspenders:
+        await conversation.outbox.arrived()
+        if by is None or by in conversation.wishes.suspenders:
             await suspend_now()
         await stopping
 
     if by is not None:
-        conversation.suspenders.add(by)
+        conversation.wishes.suspenders.add(by)
     stopping = suspend_now()
-    return conversation.errands.start(suspend_again) if conversation.has_mail_on_its_way else stopping
+    return conversation.errands.start(suspend_again) if conversation.outbox.is_under_way else stopping
 
 
 def _handle(
@@ -112,6 +112,6 @@ def _handle(
     if run:
         follower.watch(run)
     else:
-        conversation.loop.call_soon(follower.follow)
+        follower.follow()
     system = conversation.host.setup.system
     return FollowedRun(follower, lambda: RunCore.stand_in(system), system.port.defer)

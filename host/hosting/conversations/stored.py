@@ -46,6 +46,11 @@ class StoredConversation:
                     raise
             self.store.post(self.id, mailbox.as_item(options), self.owner)
 
+    def has_cancel(self) -> bool:
+        """Whether a cancel waits in its mailbox."""
+        items = self.store.mail(self.id) if self.store else []
+        return any(isinstance(mailbox.of_item(item), r.RunCancelled) for item in items)
+
     def read(self, *, with_children: bool = True) -> tuple[Stored | None, Transcript]:
         """Gives the conversation as it will be once the mail that waits for it has been entered."""
         root = snapshot(self.logs, self.id, with_children=with_children)
