@@ -48,14 +48,21 @@ class Replied(Event, frozen=True, tag="replied"):
 class MessageRead(Event, frozen=True, tag="message"):
     """In `Chat.events`, a user's message, as the root takes it in.
 
-    It has an `id` if it was sent, and the `key` that it was sent with. `attachments` are names. One that was
-    cancelled before any run could read it has no `run_id`.
+    It has an `id` if it was sent, and the `key` that it was sent with. `attachments` are names, and
+    `position` counts all the messages before it. One that was cancelled unread may have no `run_id`.
     """
 
     text: str
     id: str | None = None
     key: str | None = None
     attachments: tuple[str, ...] = ()
+    position: int = 0
+
+
+class TakenBack(Event, frozen=True, tag="taken-back"):
+    """In `Chat.events`, a rewind of the user's message at this `position`, and of all that followed it."""
+
+    position: int
 
 
 class RequestEnded(Event, frozen=True, tag="request-ended"):
@@ -165,6 +172,7 @@ AnyEvent = (
     | Token
     | Replied
     | MessageRead
+    | TakenBack
     | RequestEnded
     | Usage
     | ToolStarted

@@ -44,6 +44,22 @@ async def test_text_streams_from_another_replica_and_history_comes_from_the_stor
 
 
 @virtual_time
+async def test_what_is_rewound_leaves_the_thread_and_is_not_sent_again(system):
+    async with Desk().host(MemoryStore(), system) as host, host.conversation(id="ada:t") as chat:
+        front = FrontEnd()
+        for text in "one", "two", "three":
+            await front.write(text).run(web(host))
+        await chat.rewind(2)
+        front.messages.popitem()  # so the client's last message is one that was taken back
+        assert (await front.run(web(host)))["outcome"] == {"type": "success"}
+        assert [each["content"] for each in front.messages.values()] == ["one", "You said one"]
+        await front.write("four").run(web(host))
+        assert [each["content"] for each in front.messages.values()] == [
+            each.content for each in chat.messages
+        ]
+
+
+@virtual_time
 async def test_children_nest_under_their_calls_and_a_grandchild_s_approval_is_an_interrupt(system):
     desk = Desk()
     async with desk.host(MemoryStore(), system) as host:

@@ -17,7 +17,7 @@ from retinue.testing import any_moment, simulate
 from support.coded import led_by
 from support.harness import Model, call, forever, virtual_time
 from support.replicas import Replicas, Shop, Slow, take_steps, visit
-from support.restarts import standstill
+from support.restarts import Disk, standstill
 
 pytestmark = pytest.mark.guarantee("cancel.order")
 
@@ -301,3 +301,31 @@ async def test_a_prompt_comes_after_an_older_unread_message_and_before_a_newer(s
     assert said == (
         [x for each in prompts for x in (each, f"Read {each}")] if is_coded else [*prompts, "Done."]
     )
+
+
+@pytest.mark.parametrize("steps", range(6))
+@virtual_time
+async def test_a_prompt_makes_the_conversation_that_a_resume_has_just_missed(system, steps):
+    class Watched(Disk):
+        def claim(self, *arguments, **how):
+            asked.set()
+            return super().claim(*arguments, **how)
+
+    asked = asyncio.Event()
+    async with Replicas(system, Slow(), Watched()) as replicas:
+        chat = await replicas.enter_async_context((await replicas.host()).conversation(id="c"))
+        resumed = chat.resume()
+        await asked.wait()
+        resumed.cancel()
+        await take_steps(steps)
+        assert (await chat.run("Go.").result).text == "Done."
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@virtual_time
+async def test_a_new_run_is_refused_while_a_message_is_on_its_way(system, key):
+    async with Replicas(system, Slow()) as replicas, (await replicas.host()).conversation(id="c") as chat:
+        sent = chat.send("First.", key=key)
+        with pytest.raises(RuntimeError, match="still running"):
+            chat.run("Second.")
+        assert (await sent.result).outcome == "completed"

@@ -9,7 +9,7 @@ from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.looking import view
 from retinue.hosting.conversations.mail import Mail, has_effect
-from retinue.protocol import RunEnded
+from retinue.protocol import RunEnded, TakenBack
 from retinue.protocol import records as r
 from retinue.runs.core import RunCore
 from retinue.stores.base import ClaimLost, NotFound, TranscriptError
@@ -160,5 +160,6 @@ async def rewind(conversation: Conversation, turns: int) -> None:
         held.runner.store_event(RunEnded("cancelled", detail="it was rewound", run_id=run_id))
     take_back(root, rewound)
     if rewound.turns:
+        held.runner.store_event(TakenBack(rewound.to))
         await held.runner.forget_turns()
     await held.saved()

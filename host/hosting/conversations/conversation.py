@@ -192,7 +192,7 @@ class Conversation:
             for each in early:
                 if isinstance(each, r.Options) and not isinstance(error, InUse):
                     self.outbox.put_back(each)
-                else:
+                elif held.forwarded or not (isinstance(each, r.RunCancelled) and isinstance(error, NotFound)):
                     held.forwarded.append(self.outbox.submit(each, may_make=held.writer.makes))
         else:
             self.audience.catch_up(held.writer.last_event)

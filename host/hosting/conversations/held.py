@@ -21,7 +21,7 @@ from retinue.hosting.conversations.signals import WANTED
 from retinue.protocol import records as r
 from retinue.runs.cancel_scope import CANCEL
 from retinue.runs.core import RunCore
-from retinue.stores.base import InUse, StoreUnreachable, TranscriptError
+from retinue.stores.base import InUse, NotFound, StoreUnreachable, TranscriptError
 from retinue.system.future import Future, Promise, call_on, failure_of, resolved, spawn
 from retinue.system.threads import on_store_thread
 from retinue.transcript.transcript import Transcript
@@ -75,10 +75,20 @@ class Held:
         if self.is_open:
             return resolved(None)
         if self._opening is None:
-            self._opening = Context().run(spawn, self._loop, self._open)
+            opening = self._opening = Promise[None](self._loop)
+            work = Context().run(spawn, self._loop, lambda: self._open(opening))
+            work.add_done_callback(lambda _: opening.fulfil(work.get))  # if the task is cancelled
         return self._opening
 
-    async def _open(self) -> None:
+    async def _open(self, opening: Promise[None]) -> None:
+        """Ends `opening` in the same step, so that nothing can be sent to a claim that has failed."""
+        try:
+            await self._read_and_enter()
+        except Exception as error:
+            opening.fail(error)
+        opening.resolve(None)
+
+    async def _read_and_enter(self) -> None:
         if self.comes_after:
             await self.comes_after
         self._prepared = await self.borrower.prepare()
@@ -93,8 +103,12 @@ class Held:
     async def _claim_and_read(self) -> None:
         began, pause = self._loop.time(), _FIRST_PAUSE
         while True:
+            makes = self.writer.makes
             try:
                 return await self.transcript.open()
+            except NotFound:
+                if makes == self.writer.makes:  # or else a prompt has come meanwhile, which makes it
+                    raise
             except InUse:
                 if self.closing or not await self._waits_for_claim(self._loop.time() - began):
                     raise

@@ -37,7 +37,6 @@ class Outbox:
         self._sender = sender
         self._last_post: Future[bool] | None = None
         self._last_held_back: Future[bool] | None = None
-        self._opening: Future[None] | None = None  # it ends a moment after its mail is entered
         self.all_options: r.Options | None = None  # an erased conversation begins again with these
         self._unsent: r.Options | None = None
 
@@ -79,7 +78,7 @@ class Outbox:
 
     def submit(self, mail: Mail, *, may_make: bool = True) -> Future[bool]:
         """Posts mail after all that was sent earlier, also what waits for the claim, to keep their order."""
-        opening = self._opening = self._sender.opening_with_mail or self._opening
+        opening = self._sender.opening_with_mail
         if opening is None or opening.done():
             return self._post(mail, may_make)
         promise = self._last_held_back = Promise[bool](self._sender.loop)

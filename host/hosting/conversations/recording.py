@@ -54,7 +54,9 @@ class Recorder:
         if read.posted and not self._transcript.path:
             self._writer.put_blob(place_of_message(read.posted), b"%d" % self._writer.last_event)
         names = tuple(each.name or each.media_type for each in read.message.attachments)
-        event = MessageRead(read.message.content, read.posted, key, names)
+        event = MessageRead(
+            read.message.content, read.posted, key, names, self._transcript.history.length - 1
+        )
         is_of_no_run = read.was_cancelled and not run.cancel_scope.stopped  # a later one only passes over it
         self.store(event if is_of_no_run else replace(event, run_id=run.stream.run_id, seq=run.stream.seq))
 

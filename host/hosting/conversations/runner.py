@@ -12,7 +12,7 @@ from retinue.hosting.conversations.admission import Admission, unfinished_output
 from retinue.hosting.conversations.borrower import Holder
 from retinue.hosting.conversations.options import Given, terms_of
 from retinue.hosting.conversations.recording import Recorder
-from retinue.protocol import Log, RunEnded, RunResult
+from retinue.protocol import Log, RunEnded, RunResult, TakenBack
 from retinue.protocol import records as r
 from retinue.protocol.spend import add_spent
 from retinue.runs.activity import Activity
@@ -210,7 +210,7 @@ class Runner:
             for run in self.undrained:
                 self.recorder.follow(run)
 
-    def store_event(self, event: Log | RunEnded) -> None:
+    def store_event(self, event: Log | RunEnded | TakenBack) -> None:
         if self.recorder:
             self.recorder.store(event)
 

@@ -14,7 +14,8 @@ from retinue.system.future import Future, failure_of, resolved, spawn
 
 
 def start(conversation: Conversation, plan: Plan, *, by_name: bool = True) -> Run:
-    is_running = any(each.began_here and not each.result.done() for each in conversation.followers)
+    unended = [each for each in conversation.followers if not each.result.done()]
+    is_running = any(each.began_here or conversation.outbox.is_posting for each in unended)
     if plan.mode == "new" and is_running:
         raise RuntimeError(STILL_RUNNING)
     conversation.wishes.suspenders.clear()

@@ -72,7 +72,9 @@ class Agent:
 
         id = await on_store_thread(read)
         latest = itertools.takewhile(lambda message: message.role == "user", reversed(given.messages))
-        new = [each for each in latest if isinstance(each, ui.UserMessage) and each.id not in thread.messages]
+        new = [
+            each for each in latest if isinstance(each, ui.UserMessage) and each.id not in thread.positions
+        ]
         if len(new) > MOST_NEW_MESSAGES:
             raise HTTPException(
                 422, f"there are {len(new)} new messages, and the limit is {MOST_NEW_MESSAGES}"

@@ -6,6 +6,7 @@ messages that a client would have made of what it was told, and a snapshot is th
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import ag_ui.core as ui
 
@@ -42,6 +43,7 @@ class Thread:
         self.cursor = 0
         self.prompts: set[str] = set()  # all that it has ever waited on
         self.messages: dict[str, ui.Message] = {}
+        self.positions: dict[str, int] = {}  # of the user's messages by id, also those that were taken back
         self._root = _Agent()
         self._waiting: set[str | None] = set()
         self._children: dict[str, _Agent] = {}
@@ -124,8 +126,13 @@ class Thread:
             self._waiting.discard(agent.id)
         match event:
             case p.MessageRead() if agent is self._root:
-                agent.end = None
+                agent.end, self.positions[event.key or id] = None, event.position
                 yield from self.hear(event.key or id, event.text, event.attachments)
+            case p.TakenBack():
+                agent.end = p.RunEnded("completed")
+                kept = takewhile(lambda each: self.positions.get(each, -1) < event.position, self.messages)
+                self.messages = {each: self.messages[each] for each in kept}
+                yield self.snapshot()
             case p.RunStarted():
                 agent.request, agent.end, agent.has_spoken = id, None, False
             case p.RequestStarted() | p.RequestEnded(error=str()):
