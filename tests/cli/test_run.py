@@ -172,6 +172,7 @@ def test_a_failed_run_exits_1_and_says_why_in_a_line(project):
     assert "set OPENAI_API_KEY" in line
 
 
+@pytest.mark.sweep
 def test_an_endpoint_that_is_not_there_is_one_line(project):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # bound and not listening, so connections are refused

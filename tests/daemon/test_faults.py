@@ -97,7 +97,7 @@ async def tell_until_it_fails(system, fault):
     return None
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [RuntimeError, pytest.param(KeyboardInterrupt, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize(("actor", "kind"), HANDLERS)
 async def test_a_fault_in_a_handler_fails_its_own_scope_only(monkeypatch, log, actor, kind, when, error):

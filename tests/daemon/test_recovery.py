@@ -124,6 +124,7 @@ async def test_a_resumed_run_can_be_cut_anywhere(tmp_path, agents):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sweep
 async def test_a_parents_transcript_can_be_cut_while_its_childrens_are_whole(tmp_path, agents, mode):
     """As after a power cut. A new child must not inherit the file of one that its parent has forgotten."""
     catalog, whole = Catalog([agents], builtins=False), restore(tmp_path / "whole", [])

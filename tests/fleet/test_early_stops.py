@@ -329,3 +329,19 @@ async def test_a_new_run_is_refused_while_a_message_is_on_its_way(system, key):
         with pytest.raises(RuntimeError, match="still running"):
             chat.run("Second.")
         assert (await sent.result).outcome == "completed"
+
+
+@pytest.mark.parametrize("by", ["the host", "a chat that is left"])
+@virtual_time
+async def test_a_suspended_sleeper_is_left_alone_when_its_time_comes(system, by):
+    model, shop = Model(call("build"), "Done."), Shop(timeout=30, default="late")
+    async with Replicas(system, model, **shop.options) as replicas:
+        host = await replicas.host()
+        async with host.conversation(id="c") as chat:
+            run = chat.send("Build.")
+            await standstill()
+            await (host.suspend() if by == "the host" else visit(host, lambda other: other.suspend()))
+            assert (await run.result).reason == "suspended"
+            await asyncio.sleep(60)
+            assert len(model.requests) == 1
+            assert (await chat.resume().result).text == "Done."

@@ -83,6 +83,7 @@ async def test_a_question_releases_every_agent_call_and_the_ends_arrive_as_notif
 
 @pytest.mark.guarantee("provider.batch")
 @pytest.mark.parametrize("order", [1, -1], ids=["answer first", "agent first"])
+@pytest.mark.sweep
 def test_an_agent_call_beside_the_answer_that_was_owed_waits_for_its_result(tmp_path, order):
     async def scenario(system):
         cast = Cast(

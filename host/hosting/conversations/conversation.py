@@ -208,8 +208,10 @@ class Conversation:
         elif held.is_open and not held.is_asleep and (self.closing or not self.wishes.chats):
             self.last_transcript = held.transcript
         if self.store and held.is_open and not self.closing and self.held is None:
-            is_wanted = self.wishes.is_wanted and not self.is_left_to_workers
-            self.waking.note_release(held.transcript.history, fell_asleep=held.is_asleep, is_wanted=is_wanted)
+            history = held.transcript.history
+            self.wishes.is_suspended &= history.unfinished  # an idle one still wakes for its schedules
+            is_wanted = self.wishes.is_wanted and not (self.is_left_to_workers or self.wishes.is_suspended)
+            self.waking.note_release(history, fell_asleep=held.is_asleep, is_wanted=is_wanted)
             if held.runner.was_cut_off and self.followers:  # with no worker, they would wait for ever
                 self.waking.try_again()
             self.audience.announce()
