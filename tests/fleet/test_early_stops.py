@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from retinue import Budget
+from retinue import Budget, Host
 from retinue.hosting.conversations.mail import as_item
 from retinue.hosting.conversations.runner import SLEEP_AFTER
 from retinue.protocol.records import Posted, RunCancelled
@@ -345,3 +345,18 @@ async def test_a_suspended_sleeper_is_left_alone_when_its_time_comes(system, by)
             await asyncio.sleep(60)
             assert len(model.requests) == 1
             assert (await chat.resume().result).text == "Done."
+
+
+@pytest.mark.parametrize("start", ["send", "run"])
+@pytest.mark.parametrize("id", ["c", None])
+@virtual_time
+async def test_a_run_that_works_here_is_cancelled_before_the_cancel_is_awaited(system, id, start):
+    model = Slow()
+    host = Host(model, system=system, workspace=False, store=id and Disk())
+    async with host, host.conversation(id=id) as chat:
+        first = chat.send("Pay.")
+        await standstill()
+        cancelling, second = chat.cancel(), getattr(chat, start)("Wait.")
+        assert await cancelling
+        assert [(await each.result).outcome for each in (first, second)] == ["cancelled", "completed"]
+    assert model.answered == ["Wait."]

@@ -13,9 +13,11 @@ from retinue.protocol import RunEnded, TakenBack
 from retinue.protocol import records as r
 from retinue.runs.core import RunCore
 from retinue.stores.base import ClaimLost, NotFound, TranscriptError
+from retinue.system.future import Future
 from retinue.system.threads import on_store_thread
 from retinue.tools.approvals import Answer, PermissionRequest, given_answer, open_prompts
 from retinue.transcript.rewinding import rewind_through, rewind_within, take_back, too_many_turns, turns_begun
+from retinue.transcript.run_state import RunState
 from retinue.transcript.waiting import at_work, waits_in
 
 
@@ -84,23 +86,30 @@ async def stop(conversation: Conversation, agent_id: str) -> bool:
     return False
 
 
-async def cancel(conversation: Conversation) -> bool:
-    """Ends the run that works here, and whatever is stored or is on its way to the store."""
+def cancel(conversation: Conversation) -> Future[bool]:
+    """Ends the run that works here at once, and then whatever is stored or is on its way to the store."""
     held, run, is_posting = conversation.held, conversation.live, conversation.outbox.is_posting
-    had_effect, results = run is not None, [each.result for each in conversation.followers]
-    if not (held and run and await _cancel_here(conversation, held, run)) or is_posting:
-        state = (await view(conversation)).history.open_run
-        cancelled = r.RunCancelled(run_id=state.opened.run_id if state else None)
-        had_effect |= await if_it_has_effect(conversation, cancelled)
-    if had_effect:
-        await conversation.outbox.cancel_entered(*results)
-    return had_effect
+    state = held.transcript.history.open_run if held else None
+    results = [each.result for each in conversation.followers]
+    if run:
+        run.stop()
+
+    async def finish() -> bool:
+        had_effect = run is not None
+        if not (held and run and await _store_end(conversation, held, run, state)) or is_posting:
+            stored = (await view(conversation)).history.open_run
+            cancelled = r.RunCancelled(run_id=stored.opened.run_id if stored else None)
+            had_effect |= await if_it_has_effect(conversation, cancelled)
+        if had_effect:
+            await conversation.outbox.cancel_entered(*results)
+        return had_effect
+
+    return conversation.errands.start(finish)
 
 
-async def _cancel_here(conversation: Conversation, held: Held, run: RunCore) -> bool:
+async def _store_end(conversation: Conversation, held: Held, run: RunCore, state: RunState | None) -> bool:
     """Gives False if the claim had lapsed, since another host may then have gone on to another run."""
-    state, writer = held.transcript.history.open_run, held.writer
-    run.stop()
+    writer = held.writer
     await run.result
     has_ended, lines = held.is_open and not (state and state.closed is None), writer.added
     if conversation.store is None or (has_ended and writer.is_saved and writer.holds_claim):

@@ -100,7 +100,7 @@ class Chat(Handle[Conversation]):
 
     def cancel(self) -> Future[bool]:
         """End the unfinished run for good, wherever it is. Gives False if there is none."""
-        return self._ask(asking.cancel)
+        return call_and_wait(self._open_loop(), lambda: asking.cancel(self._core))
 
     def stop(self, agent_id: str) -> Future[bool]:
         """Stop one agent, at any depth, and what it has started. Gives False if it is not running."""

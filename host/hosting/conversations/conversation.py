@@ -35,7 +35,6 @@ from retinue.system.world import world_of
 from retinue.transcript.history import History
 from retinue.transcript.transcript import Transcript
 
-_LEAVE_ALONE_FOR = 30.0  # after a worker has failed to open it, or it would be due again at once
 T = TypeVar("T")
 
 
@@ -238,10 +237,10 @@ class Conversation:
         if mail:
             await self.attend()
 
-    async def attend(self, *, to_run: bool = False) -> None:
+    async def attend(self, taken_up: Held | None = None) -> None:
         """Takes the claim, enters the mail, and goes on with the run if that is this process's to do."""
-        is_opening = not self.is_here
-        held = self.borrow(may_make=False)
+        is_opening, to_run = not self.is_here, taken_up is not None
+        held = taken_up or self.borrow(may_make=False)
         await held.open()
         if not (is_opening and to_run):
             await held.intake.take_mail()
@@ -250,12 +249,11 @@ class Conversation:
             self.wishes.is_kept |= to_run
             self.begin(held, Plan("resume"), by_name=False)
 
-    def take_up(self, claim: Claim | None) -> None:
+    def take_up(self, claim: Claim | None = None, set_aside: Callable[[Claim], bool] | None = None) -> None:
         """Runs the conversation for this host's worker, which may have claimed it already."""
         held = self.borrow(claim, may_make=False)
-        if claim:
-            held.lingers_for = _LEAVE_ALONE_FOR
-        self.errands.chore(lambda: self.attend(to_run=True))
+        held.set_aside = set_aside or held.set_aside
+        self.errands.chore(lambda: self.attend(held))
 
     def ask(self, work: Callable[..., Awaitable[T]], *arguments: object) -> Future[T]:
         """Runs `work(self, *arguments)` as an errand. Any thread may call it."""

@@ -21,7 +21,7 @@ from retinue.hosting.conversations.signals import WANTED
 from retinue.protocol import records as r
 from retinue.runs.cancel_scope import CANCEL
 from retinue.runs.core import RunCore
-from retinue.stores.base import InUse, NotFound, StoreUnreachable, TranscriptError
+from retinue.stores.base import Claim, InUse, NotFound, StoreUnreachable, TranscriptError
 from retinue.system.future import Future, Promise, call_on, failure_of, resolved, spawn
 from retinue.system.threads import on_store_thread
 from retinue.transcript.transcript import Transcript
@@ -56,8 +56,7 @@ class Held:
         self.is_open = self.closing = self.is_asleep = self._is_released = False
         self.closed: Promise[None] = Promise(self._loop)
         self.insists = False  # its work cannot be posted, so a holder that is idle is asked to make way
-        self.lingers_for = 0.0  # it keeps the claim that long if it cannot be opened
-        self._lingering: asyncio.TimerHandle | None = None
+        self.set_aside: Callable[[Claim], bool] | None = None  # may take a worker's claim that fails to open
         self.runner = Runner(self, setup, may_sleep=may_sleep)
         self.intake = Intake(self, self.runner)
 
@@ -192,8 +191,6 @@ class Held:
 
     def close(self, *, stop_runs: bool = True) -> Future[None]:
         """Begins to give up the claim. Without `stop_runs`, the runs are left to end by themselves."""
-        if self._lingering:
-            self.release()
         if self.closing:
             return self.closed
         self._begin_closing()
@@ -220,18 +217,16 @@ class Held:
             if self._opening or self.intake.early or self.transcript.has_early_records:
                 with contextlib.suppress(Exception):  # its runs and whoever sent to it are told
                     await self.open()
-            if self.lingers_for and not self.is_open:
+            if self.set_aside and not self.is_open:
                 if not (self._opening and isinstance(failure_of(self._opening), StoreUnreachable)):
                     with contextlib.suppress(TranscriptError):
                         await on_store_thread(self.writer.mark_blocked)
-                self._lingering = self._loop.call_later(self.lingers_for, self.release)
+                if (claim := self.writer.claim) and not self._is_released and self.set_aside(claim):
+                    self.writer.claim = None
         finally:
-            if not self._lingering or self.borrower.closing:
-                self.release()
+            self.release()
 
     def release(self) -> None:
-        if self._lingering:
-            self._lingering.cancel()
         if self._is_released:
             return
         self._is_released = True

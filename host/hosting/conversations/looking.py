@@ -5,8 +5,10 @@ import contextlib
 import msgspec
 
 from retinue.hosting.conversations.conversation import Conversation
+from retinue.hosting.conversations.mail import of_item
 from retinue.protocol import LiveAgent, Schedule, Status
-from retinue.stores.base import InUse, NotFound, Stored, TranscriptError
+from retinue.protocol import records as r
+from retinue.stores.base import Stored
 from retinue.system.threads import on_store_thread
 from retinue.system.world import current_world
 from retinue.tools.approvals import PermissionRequest, open_prompts
@@ -28,8 +30,9 @@ async def view(conversation: Conversation, *, with_children: bool = True) -> Tra
     """Gives the root's transcript. It must not be changed, since it is the holder's own if that is here."""
     await conversation.outbox.posted()  # so that it has what this process has sent
     if (held := conversation.held) and not (held.closing or held.writer.lost):
-        with contextlib.suppress(InUse, NotFound):  # the store then tells how it stands
+        with contextlib.suppress(Exception):  # the store then tells how it stands
             await held.open()
+        if held.is_open:
             await held.intake.take_mail()  # the signal of another host's post may be late
             await held.runner.read_children()
             if held.writer.holds_claim and not held.closing:  # or another process may have gone on with it
@@ -51,7 +54,7 @@ async def schedules(conversation: Conversation) -> list[Schedule]:
 async def status(conversation: Conversation) -> Status:
     await conversation.outbox.posted()
     if held := conversation.held:
-        with contextlib.suppress(TranscriptError):
+        with contextlib.suppress(Exception):
             await held.open()
             await held.saved()
     stored, root = await on_store_thread(conversation.stored.read)
@@ -64,6 +67,8 @@ def status_of(stored: Stored | None, root: Transcript, *, is_held: bool = False)
         return Status("new")
     state = history.standing(current_world().now(), None).state
     reason = history.blocked.reason if history.blocked else root.unreadable if history.open_run else None
+    if stored and stored.state == "blocked" and not (reason or _is_being_unblocked(root)):
+        reason = "a worker could not open it, and will try again: its log says why"
     if reason:
         state = "blocked"
     elif state == "working" and history.open_run:
@@ -73,6 +78,11 @@ def status_of(stored: Stored | None, root: Transcript, *, is_held: bool = False)
             state = "suspended"
     owner, spent = (stored.owner, stored.spent) if stored else (None, None)
     return Status(state, tuple(waits_in(root)), reason, owner, spent)
+
+
+def _is_being_unblocked(root: Transcript) -> bool:
+    waiting = map(of_item, root.writer.mail_at_opening if root.writer else ())
+    return any(isinstance(each, r.RunAdvanced | r.RunCancelled) for each in waiting)
 
 
 async def agents(conversation: Conversation) -> list[LiveAgent]:

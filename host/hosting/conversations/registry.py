@@ -244,10 +244,10 @@ class Registry:
         await self.signals.listening()
         for stored in await on_store_thread(lambda: self.shared.conversations(states=["blocked"])):
             if self.has_room and not stored.held:
-                self.by_id(stored.id, stored.owner).take_up(None)
+                self.by_id(stored.id, stored.owner).take_up()
 
-    def _take_up(self, claim: Claim) -> None:
-        self.by_id(claim.conversation, claim.owner).take_up(claim)
+    def _take_up(self, claim: Claim, set_aside: Callable[[Claim], bool]) -> None:
+        self.by_id(claim.conversation, claim.owner).take_up(claim, set_aside)
 
     def _claim_lost(self, id: str) -> None:
         def tell() -> None:

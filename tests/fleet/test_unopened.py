@@ -1,0 +1,54 @@
+"""A conversation that a worker takes up and cannot open, since `prepare` raises."""
+
+import asyncio
+
+import pytest
+
+from support.harness import Model, virtual_time
+from support.replicas import Replicas, visit
+from support.restarts import standstill
+
+pytestmark = pytest.mark.guarantee("durable.closed")
+
+
+class Prepare:
+    def __init__(self):
+        self.is_broken, self.calls = True, 0
+
+    def __call__(self, id):
+        self.calls += 1
+        if self.is_broken:
+            raise KeyError("the application's database is down")
+
+
+async def worker_that_has_failed(replicas, prepare):
+    await visit(await replicas.host(worker=True, max_active=0), lambda chat: chat.send("Go."))
+    worker = await replicas.host(worker=True, prepare=prepare)
+    await standstill()
+    return worker
+
+
+@virtual_time
+async def test_it_is_blocked_and_that_worker_still_reads_and_posts_at_once(system):
+    async with Replicas(system, Model()) as replicas:
+        worker, clock = await worker_that_has_failed(replicas, Prepare()), asyncio.get_running_loop().time
+        began = clock()
+        assert (await visit(worker, lambda chat: chat.status())).state == "blocked"
+        assert await visit(worker, lambda chat: chat.prompts()) == []
+        assert not await visit(worker, lambda chat: chat.settle("key", "late"))
+        await visit(worker, lambda chat: chat.send("More."))
+        assert clock() == began
+        assert len(replicas.store.mail("c")) == 2
+    assert not replicas.is_held()
+
+
+@virtual_time
+async def test_it_is_tried_again_now_and_then_and_goes_on_once_it_can(system):
+    async with Replicas(system, Model("Done.")) as replicas:
+        worker = await worker_that_has_failed(replicas, prepare := Prepare())
+        await asyncio.sleep(100)
+        assert prepare.calls == 4
+        prepare.is_broken = False
+        await asyncio.sleep(31)
+        async with worker.conversation(id="c") as chat:
+            assert ((await chat.status()).state, chat.messages[-1].content) == ("idle", "Done.")
