@@ -1,10 +1,10 @@
-"""A conversation that a worker takes up and cannot open, since `prepare` raises."""
+"""A conversation that a worker takes up and cannot open, since `prepare` raises or hangs."""
 
 import asyncio
 
 import pytest
 
-from support.harness import Model, virtual_time
+from support.harness import Model, forever, virtual_time
 from support.replicas import Replicas, visit
 from support.restarts import standstill
 
@@ -52,3 +52,14 @@ async def test_it_is_tried_again_now_and_then_and_goes_on_once_it_can(system):
         await asyncio.sleep(31)
         async with worker.conversation(id="c") as chat:
             assert ((await chat.status()).state, chat.messages[-1].content) == ("idle", "Done.")
+
+
+@virtual_time
+async def test_one_that_hangs_holds_up_nobody_for_more_than_a_minute(system):
+    async with Replicas(system, Model()) as replicas:
+        worker = await worker_that_has_failed(replicas, lambda id: forever())
+        async with asyncio.timeout(61):
+            await worker.suspend()
+        assert not replicas.is_held()
+        async with (await replicas.host(prepare=lambda id: forever())).conversation(id="c") as chat:
+            assert "prepare timed out" in (await chat.resume().result).detail

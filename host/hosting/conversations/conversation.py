@@ -7,6 +7,7 @@ says to come back. `running.py`, `asking.py` and `looking.py` have what the appl
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -35,6 +36,7 @@ from retinue.system.world import world_of
 from retinue.transcript.history import History
 from retinue.transcript.transcript import Transcript
 
+_PREPARE_GETS = 60  # seconds, for which the claim and all that is sent here wait
 T = TypeVar("T")
 
 
@@ -179,7 +181,10 @@ class Conversation:
         if self.store is None:
             return Given()
         await self.signals.listening()
-        return await self.host.prepare(self.id)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PREPARE_GETS):
+                return await self.host.prepare(self.id)
+        raise TimeoutError(f"prepare timed out for {self.id!r}: it may take {_PREPARE_GETS} s")
 
     def _opened(self, held: Held, opening: Future[None]) -> None:
         """If the claim could not be had, what was sent meanwhile goes to the store's mailbox instead."""
