@@ -9,10 +9,10 @@ from retinue import Chat, Host, Tools
 from retinue.hosting.conversations import news
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.mail import as_item
-from retinue.hosting.conversations.recording import KEYED
+from retinue.hosting.conversations.recording import KEYED, place_of_message
 from retinue.protocol import Reply, Spent
 from retinue.protocol import records as r
-from retinue.stores.base import POSTED, StoreUnreachable
+from retinue.stores.base import POSTED, Batch, StoreUnreachable
 from retinue.system.handle import core_of
 from retinue.testing.simulator.fleet import Fleet
 from retinue.testing.simulator.world import VirtualWorld
@@ -605,3 +605,18 @@ async def test_an_agent_that_is_stopped_as_it_resumes_keeps_what_it_had_spent(sy
         await asyncio.sleep(seconds)
         assert await lives.chat.stop("worker-1")
         assert (await lives.resumed()).spent.input_tokens == 300
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@virtual_time
+async def test_a_run_is_followed_though_its_messages_place_was_stored_before_the_events(system):
+    async with Replicas(system, Model("Done.")) as replicas:
+        front = await replicas.host(worker=True, max_active=0)
+        await visit(front, lambda chat: chat.send("go", key="k"))
+        claim = replicas.store.claim("c", None)
+        replicas.store.append([Batch(claim, (), {place_of_message("key:k"): b"1"})])
+        claim.release()
+        run = await visit(front, lambda chat: chat.send("go", key="k"))
+        await asyncio.sleep(1)
+        await replicas.host(worker=True)
+        assert (await run.result).text == "Done."

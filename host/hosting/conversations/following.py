@@ -196,7 +196,7 @@ class Follower:
             else:
                 self.message_id = next(iter([*posted, *history.inbox]), None)
         place = self.message_id and store.blob(id, place_of_message(self.message_id))
-        return int(place) if place else last, history
+        return min(int(place or last), last), history  # a blob may be stored before the events up to it
 
     def _history(self) -> History:
         stored = self.conversation.stored
