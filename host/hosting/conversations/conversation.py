@@ -7,7 +7,6 @@ says to come back. `running.py`, `asking.py` and `looking.py` have what the appl
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -181,10 +180,11 @@ class Conversation:
         if self.store is None:
             return Given()
         await self.signals.listening()
-        with contextlib.suppress(TimeoutError):
+        try:
             async with asyncio.timeout(_PREPARE_GETS):
                 return await self.host.prepare(self.id)
-        raise TimeoutError(f"prepare timed out for {self.id!r}: it may take {_PREPARE_GETS} s")
+        except TimeoutError as error:
+            raise TimeoutError(f"prepare timed out for {self.id!r}: it may take {_PREPARE_GETS} s") from error
 
     def _opened(self, held: Held, opening: Future[None]) -> None:
         """If the claim could not be had, what was sent meanwhile goes to the store's mailbox instead."""
