@@ -2,6 +2,7 @@ import asyncio
 import gc
 import inspect
 import os
+import sys
 import tempfile
 
 import pytest
@@ -41,6 +42,15 @@ def pytest_xdist_auto_num_workers():
 def homes(tmp_path_factory):
     """They have a folder of their own, since pytest lists its base folder to number each new one."""
     return tmp_path_factory.mktemp("homes")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def finalizers_at_the_recursion_limit():
+    """Python 3.11 may collect one test's garbage while another parses deep input and has no stack left."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda failure: failure.exc_type is RecursionError or report(failure)
+    yield
+    sys.unraisablehook = report
 
 
 @pytest.fixture(autouse=True)
