@@ -117,6 +117,11 @@ class Rounds:
         if self._delegators is not None:
             self._delegators.append(delegator)
 
+    @property
+    def may_be_refused(self) -> bool:
+        """Whether it is a new run or a compaction, which unfinished work may still rule out."""
+        return not self.has_begun and self._plan.mode in ("new", "compact")
+
     def keep_prompt(self) -> None:
         if not (self.has_begun or self._run.link):  # a child's is in its parent's transcript
             postpone(self._conversation, self._plan)

@@ -76,6 +76,9 @@ class Rounds(Protocol):
     @property
     def has_begun(self) -> bool: ...
 
+    @property
+    def may_be_refused(self) -> bool: ...
+
     def post(self, text: str, urgent: bool) -> bool:
         """Puts a message in the inbox. Gives False if the loop will read no more."""
 

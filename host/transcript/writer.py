@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from loguru import logger
 
@@ -41,6 +41,16 @@ _RETRY_AFTER = 0.5
 T = TypeVar("T")
 
 
+class _Ready(NamedTuple):
+    """How far a batch may go. `lines` and `takes` are counted over the writer's whole life."""
+
+    lines: int
+    takes: int
+    blobs: dict[str, bytes]
+    standing: Standing | None
+    spent: Spent | None
+
+
 class Writer:
     """This is a conversation's one writer. It keeps what fails to be stored, so a log never has a gap.
 
@@ -73,7 +83,7 @@ class Writer:
         self._is_blank = False
         self._lines: list[Line] = []
         self._taken: list[str] = []
-        self._ready: tuple[int, int, Standing | None, Spent | None] = (0, 0, None, None)
+        self._ready = _Ready(0, 0, {}, None, None)
         self._takes_stored = 0
         self._standing_stored: Standing | None = None
         self.failure: TranscriptError | None = None  # of its last write, when it was closed
@@ -220,7 +230,7 @@ class Writer:
         if self.claim is None or self._process != this_process():
             return
         self._mark_ready()
-        if not self.is_saved or (self.holds_claim and self._ready[2] != self._standing_stored):
+        if not self.is_saved or (self.holds_claim and self._ready.standing != self._standing_stored):
             (failure,) = self.committer.write([self])
             if failure := failure or self.failure:
                 raise failure
@@ -252,19 +262,14 @@ class Writer:
 
     def batch(self) -> Batch | None:
         with self.lock:
-            added, takes, standing, spent = self._ready
+            added, takes, blobs, standing, spent = self._ready
             lines, taken = self._lines[: added - self.stored], self._taken[: takes - self._takes_stored]
-            has_news = (
-                lines
-                or taken
-                or self._blobs
-                or (standing, spent) != (self._standing_stored, self.spend_stored)
-            )
+            is_changed = (standing, spent) != (self._standing_stored, self.spend_stored)
             if self.failure or self.claim is None:
                 return None
-            if self.claim.held and not has_news:  # a write also renews a claim
+            if self.claim.held and not (lines or taken or blobs or is_changed):  # a write also renews a claim
                 return None
-            return Batch(self.claim, lines, dict(self._blobs), standing, taken, spent)
+            return Batch(self.claim, lines, dict(blobs), standing, taken, spent)
 
     def forget(self, batch: Batch) -> None:
         with self.lock:
@@ -273,9 +278,10 @@ class Writer:
             self.stored += len(batch.lines)
             self._takes_stored += len(batch.taken)
             self.spend_stored, self._standing_stored = batch.spent, batch.standing
-            for key, data in batch.blobs.items():
-                if self._blobs.get(key) is data:
-                    del self._blobs[key]
+            for blobs in (self._blobs, self._ready.blobs):
+                for key, data in batch.blobs.items():
+                    if blobs.get(key) is data:
+                        del blobs[key]
 
     def report(self, failure: TranscriptError | None) -> None:
         """Takes the outcome of a write, on the writer's loop, and tells those who wait for it."""
@@ -319,7 +325,8 @@ class Writer:
         with self.lock:
             asking_since = min(self.asking_since.values(), default=None)
             standing = self.root.standing(self.world.now(), asking_since) if self.root else None
-            self._ready = (self.added, self._takes_stored + len(self._taken), standing, self.spent)
+            takes = self._takes_stored + len(self._taken)
+            self._ready = _Ready(self.added, takes, dict(self._blobs), standing, self.spent)
 
     def lose_claim(self) -> None:
         self.lost = True

@@ -12,7 +12,7 @@ from retinue.system.world import current_world
 
 from support.harness import Model, call, forever, of_type, virtual_time
 from support.projects import Cast, Pause, agent
-from support.replicas import Replicas, Shop, kinds, stored_events, visit
+from support.replicas import Replicas, Shop, Slow, kinds, stored_events, visit
 from support.restarts import Disk, paid, standstill
 from support.tenants import is_end, until_event
 
@@ -487,3 +487,29 @@ async def test_no_listing_of_a_busy_store_misses_a_conversation(system):
             write(id)
         await asyncio.sleep(1)
         assert sorted(await host.unfinished(), key=int) == ids
+
+
+@pytest.mark.guarantee("fleet.anywhere")
+@pytest.mark.parametrize("first", ["run", "compact"])
+@pytest.mark.parametrize("state", ["at work elsewhere", "asleep", "suspended"])
+@virtual_time
+async def test_a_message_is_answered_though_the_run_that_it_joined_is_refused(system, state, first):
+    model = Model(call("build"), "Done.", "Done.") if state == "asleep" else Slow()
+    replicas = Replicas(system, model, **Shop().options)
+    async with replicas, (await replicas.host()).conversation(id="c") as chat:
+        if state == "at work elsewhere":
+            await visit(await replicas.host(), lambda there: there.send("Go."))
+        else:
+            chat.send("Go.")
+        await asyncio.sleep(1)
+        if state == "suspended":
+            await chat.suspend()
+        result = chat.run("Other.").result if first == "run" else chat.compact()
+        sent = chat.send("More.")
+        replaces_it = (state, first) == ("suspended", "run")
+        assert (await result).outcome == ("completed" if replaces_it else "failed")
+        if state == "asleep":
+            await asyncio.sleep(1)
+            assert await chat.settle((await chat.status()).waits[0].key, "Built.")
+        assert (await sent.result).text == "Done."
+        assert [each.content for each in chat.messages].count("More.") == 1

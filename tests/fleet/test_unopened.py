@@ -63,3 +63,18 @@ async def test_one_that_hangs_holds_up_nobody_for_more_than_a_minute(system):
         assert not replicas.is_held()
         async with (await replicas.host(prepare=lambda id: forever())).conversation(id="c") as chat:
             assert "prepare timed out" in (await chat.resume().result).detail
+
+
+@virtual_time
+async def test_reading_does_not_wait_for_a_prepare_that_hangs(system):
+    async with Replicas(system, Model()) as replicas:
+        worker = await worker_that_has_failed(replicas, lambda id: forever())
+        async with asyncio.timeout(1), worker.conversation(id="c") as chat:
+            assert (await chat.status()).state == "working"
+            assert await chat.prompts() == await chat.schedules() == []
+
+
+@virtual_time
+async def test_a_retry_does_not_say_that_it_is_not_blocked(system):
+    async with Replicas(system, Model()) as replicas:
+        assert await visit(await worker_that_has_failed(replicas, Prepare()), lambda chat: chat.retry())

@@ -9,13 +9,15 @@ from retinue import Chat, Host, Tools
 from retinue.hosting.conversations import news
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.mail import as_item
-from retinue.hosting.conversations.recording import KEYED, place_of_message
-from retinue.protocol import Reply, Spent
+from retinue.hosting.conversations.recording import KEYED
+from retinue.protocol import Log, Reply, Spent
 from retinue.protocol import records as r
-from retinue.stores.base import POSTED, Batch, StoreUnreachable
+from retinue.stores.base import POSTED, StoreUnreachable
 from retinue.system.handle import core_of
 from retinue.testing.simulator.fleet import Fleet
 from retinue.testing.simulator.world import VirtualWorld
+from retinue.transcript.committer import Committer
+from retinue.transcript.writer import Writer
 
 from support.harness import Model, call, forever, virtual_time
 from support.memory import MemoryStore, Silent
@@ -609,14 +611,12 @@ async def test_an_agent_that_is_stopped_as_it_resumes_keeps_what_it_had_spent(sy
 
 @pytest.mark.guarantee("fleet.anywhere")
 @virtual_time
-async def test_a_run_is_followed_though_its_messages_place_was_stored_before_the_events(system):
-    async with Replicas(system, Model("Done.")) as replicas:
-        front = await replicas.host(worker=True, max_active=0)
-        await visit(front, lambda chat: chat.send("go", key="k"))
-        claim = replicas.store.claim("c", None)
-        replicas.store.append([Batch(claim, (), {place_of_message("key:k"): b"1"})])
-        claim.release()
-        run = await visit(front, lambda chat: chat.send("go", key="k"))
-        await asyncio.sleep(1)
-        await replicas.host(worker=True)
-        assert (await run.result).text == "Done."
+async def test_a_blob_is_not_stored_before_the_events_that_it_may_point_to(system):
+    writer = Writer(Committer(store := Disk()), "c")
+    writer.take_claim()
+    writer.add_event(Log("info", "first"))
+    saving = writer.saved()
+    writer.put_blob("place.txt", b"%d" % writer.add_event(Log("info", "second")))
+    await saving
+    await writer.saved()
+    assert [(len(each.lines), each.blobs) for each in store.batches] == [(1, {}), (1, {"place.txt": b"2"})]

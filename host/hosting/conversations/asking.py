@@ -7,7 +7,7 @@ import msgspec
 
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.held import Held
-from retinue.hosting.conversations.looking import view
+from retinue.hosting.conversations.looking import status, view
 from retinue.hosting.conversations.mail import Mail, has_effect
 from retinue.protocol import RunEnded, TakenBack
 from retinue.protocol import records as r
@@ -124,8 +124,9 @@ async def _store_end(conversation: Conversation, held: Held, run: RunCore, state
 
 
 async def retry(conversation: Conversation) -> bool:
-    """Lets a worker take up a conversation that is blocked."""
-    return await if_it_has_effect(conversation, r.RunAdvanced())
+    """Lets a worker take up one that is blocked. Workers need no telling to try one that failed to open."""
+    is_unblocked = await if_it_has_effect(conversation, r.RunAdvanced())
+    return is_unblocked or (await status(conversation)).state == "blocked"
 
 
 async def schedule(conversation: Conversation, scheduled: r.Scheduled) -> None:

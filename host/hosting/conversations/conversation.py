@@ -81,7 +81,6 @@ class Conversation:
             self.stored, host.setup.id, host.signals, self.loop, lambda: self._is_open_here
         )
         self.wishes = Wishes()
-        self._sent_here: set[str] = set()  # the messages in the mailbox that this process posted for itself
         self.closing = False
         self.closed: Promise[None] = Promise(self.loop)
 
@@ -192,11 +191,12 @@ class Conversation:
         if error:
             early, held.intake.early = held.intake.early, []
             held.close(stop_runs=False)
-            self._sent_here.clear()
+            self.outbox.disown_messages()
             for each in early:
+                has_nothing_to_end = isinstance(error, NotFound) and not held.forwarded
                 if isinstance(each, r.Options) and not isinstance(error, InUse):
                     self.outbox.put_back(each)
-                elif held.forwarded or not (isinstance(each, r.RunCancelled) and isinstance(error, NotFound)):
+                elif not (isinstance(each, r.RunCancelled) and has_nothing_to_end):
                     held.forwarded.append(self.outbox.submit(each, may_make=held.writer.makes))
         else:
             self.audience.catch_up(held.writer.last_event)
@@ -242,23 +242,30 @@ class Conversation:
         if mail:
             await self.attend()
 
-    async def attend(self, taken_up: Held | None = None) -> None:
+    async def attend(self) -> None:
         """Takes the claim, enters the mail, and goes on with the run if that is this process's to do."""
-        is_opening, to_run = not self.is_here, taken_up is not None
-        held = taken_up or self.borrow(may_make=False)
+        held = self.borrow(may_make=False)
         await held.open()
-        if not (is_opening and to_run):
-            await held.intake.take_mail()
-        is_runnable = held.transcript.history.is_runnable(world_of(self.loop).now())
-        if (to_run or self._runs_it) and is_runnable and not (held.runner.unended(None) or held.closing):
-            self.wishes.is_kept |= to_run
-            self.begin(held, Plan("resume"), by_name=False)
+        await held.intake.take_mail()
+        if self._runs_it:
+            self._go_on(held)
 
-    def take_up(self, claim: Claim | None = None, set_aside: Callable[[Claim], bool] | None = None) -> None:
+    def take_up(self, claim: Claim | None = None) -> None:
         """Runs the conversation for this host's worker, which may have claimed it already."""
         held = self.borrow(claim, may_make=False)
-        held.set_aside = set_aside or held.set_aside
-        self.errands.chore(lambda: self.attend(held))
+
+        async def work() -> None:
+            await (held.intake.take_mail() if held.is_open else held.open())  # an opening enters the mail too
+            self.wishes.is_kept |= self._go_on(held)
+
+        self.errands.chore(work)
+
+    def _go_on(self, held: Held) -> bool:
+        """Resumes the run if it is due and not at work, and gives whether it did."""
+        is_due = held.transcript.history.is_runnable(world_of(self.loop).now())
+        if goes_on := is_due and not (held.runner.unended(None) or held.closing):
+            self.begin(held, Plan("resume"), by_name=False)
+        return goes_on
 
     def ask(self, work: Callable[..., Awaitable[T]], *arguments: object) -> Future[T]:
         """Runs `work(self, *arguments)` as an errand. Any thread may call it."""
@@ -294,8 +301,7 @@ class Conversation:
 
     def note_message(self, id: str) -> None:
         """Starts a run for a message, unless one is at work. One from a chat here lasts as that chat does."""
-        if is_own := id in self._sent_here:
-            self._sent_here.remove(id)
+        if is_own := self.outbox.take_if_own(id):
             for follower in self.followers:
                 follower.began_here |= follower.message_id == id
         is_unwanted = self.host.runs_nothing or (is_own and self.wishes.is_left)
@@ -314,11 +320,7 @@ class Conversation:
             # A call may reach its timeout while its run winds down.
             held = self.held if self.is_active and isinstance(mail, r.CallSettled) else None
             return await (held or self.borrow()).take(mail)
-        if isinstance(mail, r.Posted) and not self.is_left_to_workers:
-            self._sent_here.add(mail.id)
-        is_new = await on_store_thread(self.stored.post, mail, may_make, self.outbox.all_options)
-        if isinstance(mail, r.Posted) and not is_new:
-            self._sent_here.discard(mail.id)
+        is_new = await self.outbox.store(mail, may_make, is_own=not self.is_left_to_workers)
         self.host.nudge()
         # A reply goes on with a run that is asleep, and not with one that was suspended.
         is_reply = isinstance(mail, r.PromptAnswered | r.CallSettled | r.RunAdvanced)
@@ -358,7 +360,7 @@ class Conversation:
             for follower in [] if self._is_run_by_others else list(self.followers):
                 if not follower.is_stored:
                     follower.end_after(self.live)
-            if self.held:
+            if self.held and (wrote or self.held.is_ahead_of_store):  # or else a worker is taking it up
                 self.held.close()
         held = self.held
         self.reconsider()

@@ -2,7 +2,6 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from retinue.hosting.conversations.following import Follower
@@ -11,27 +10,28 @@ from retinue.protocol.limits import check_prompt
 from retinue.runs.core import RunCore
 from retinue.runs.run import Run
 from retinue.runs.stream import Stream
+from retinue.system.core import SystemCore
 from retinue.system.future import Future, call_on
 
 
 class FollowedRun(Run):
     """The `Run` of a `Follower`. It has a `session` and a `bus` only while the run works here."""
 
-    __slots__ = ("_away", "_defer", "_follower")
+    __slots__ = ("_follower", "_system")
 
-    def __init__(self, follower: Follower, away: Callable[[], RunCore], defer: Callable[..., Any]) -> None:
-        self._follower, self._away, self._defer = follower, away, defer
-        if run := follower.local:
+    def __init__(self, follower: Follower, system: SystemCore) -> None:
+        self._follower, self._system = follower, system
+        if (run := follower.local) and not follower.is_guest:
             run.handle = weakref.ref(self)
             run.pin(self)
 
     def __del__(self) -> None:
         # A `weakref.finalize` would hold the whole host, and so this run too if the host's tools refer to it.
-        self._defer(self._follower.drop)
+        self._system.port.defer(self._follower.drop)
 
     @property
     def _core(self) -> RunCore:  # type: ignore[override]
-        return self._follower.working_here() or self._away()
+        return self._follower.working_here() or RunCore.stand_in(self._system)
 
     def _awaited(self) -> Follower:
         self._follower.is_awaited = True

@@ -57,11 +57,15 @@ class Followed(Protocol):
     def live(self) -> RunCore | None: ...
     async def prepare(self) -> Given: ...
     def format_for(self, schema: dict[str, Any], prepared: Given) -> AnswerFormat | None: ...
+    def note_message(self, id: str) -> None: ...
     def reconsider(self) -> None: ...
 
 
 class Follower:
-    """Follows the run that reads the message `message_id`, or with none the run that is unfinished."""
+    """Follows the run that reads the message `message_id`, or with none the run that is unfinished.
+
+    A guest's message has joined a run that may yet be refused, and then goes on to another.
+    """
 
     def __init__(
         self,
@@ -70,8 +74,10 @@ class Follower:
         message_id: str | None,
         answer_format: AnswerFormat | None,
         receipt: Receipt | None,
+        *,
+        is_guest: bool = False,
     ) -> None:
-        self.conversation, self.loop = conversation, loop
+        self.conversation, self.loop, self.is_guest = conversation, loop, is_guest
         self.message_id, self._format, self._receipt = message_id, answer_format, receipt
         self.result: Promise[RunResult] = Promise(loop)
         self.drained: Promise[None] = Promise(loop)
@@ -98,6 +104,11 @@ class Follower:
         if _has_moved(run):
             self.local, self.began_here = None, run.transcript.loaded
             self.follow(writer.last_event if writer and self.began_here else None)
+            return
+        if self.is_guest and self.message_id and _has_failed_before(run, self.message_id):
+            self.local, self.began_here = None, run.transcript.loaded
+            self.follow()
+            self.conversation.note_message(self.message_id)
             return
         self.stream.run_id = run.stream.run_id
         is_untold = run.cancel_scope.cause == CANCEL and outbox.is_under_way
@@ -196,7 +207,7 @@ class Follower:
             else:
                 self.message_id = next(iter([*posted, *history.inbox]), None)
         place = self.message_id and store.blob(id, place_of_message(self.message_id))
-        return min(int(place or last), last), history  # a blob may be stored before the events up to it
+        return int(place or last), history
 
     def _history(self) -> History:
         stored = self.conversation.stored
@@ -309,3 +320,8 @@ class Follower:
 
 def _has_moved(run: RunCore) -> bool:
     return run.cancel_scope.cause is not None and run.cancel_scope.cause.reason == MOVED
+
+
+def _has_failed_before(run: RunCore, message_id: str) -> bool:
+    is_unread = not run.transcript.loaded or message_id in run.transcript.history.inbox
+    return is_unread and run.result.get().outcome == "failed"

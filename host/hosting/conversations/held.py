@@ -33,7 +33,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 class Held:
     """One period for which this process has the claim. Closing suspends a `durable` run, and cancels others.
 
-    `release` gives up the claim. It is called once, and it blocks.
+    `release` gives up the claim. It is called once, and it blocks. If the conversation cannot be opened,
+    `set_aside` is offered the claim instead, and gives whether it took it.
     """
 
     def __init__(
@@ -45,18 +46,18 @@ class Held:
         *,
         durable: bool,
         may_sleep: bool = False,
+        set_aside: Callable[[Claim], bool] | None = None,
     ) -> None:
         assert transcript.writer is not None
         self.borrower, self.transcript, self.writer = borrower, transcript, transcript.writer
         self._setup, self._loop, self._release, self._durable = setup, borrower.loop, release, durable
-        self._prepared = Given()
+        self._set_aside, self._prepared = set_aside, Given()
         self._opening: Future[None] | None = None
         self.comes_after: Future[None] | None = None  # the release of this process's previous claim
         self.forwarded: list[Future[bool]] = []  # the posts of what was sent, if it could not be opened
         self.is_open = self.closing = self.is_asleep = self._is_released = False
         self.closed: Promise[None] = Promise(self._loop)
         self.insists = False  # its work cannot be posted, so a holder that is idle is asked to make way
-        self.set_aside: Callable[[Claim], bool] | None = None  # may take a worker's claim that fails to open
         self.runner = Runner(self, setup, may_sleep=may_sleep)
         self.intake = Intake(self, self.runner)
 
@@ -67,6 +68,11 @@ class Held:
     @property
     def given(self) -> Given:
         return self._prepared | self.borrower.given
+
+    @property
+    def is_ahead_of_store(self) -> bool:
+        """Whether it may know more than the store. One that is opening with nothing to enter does not."""
+        return self.is_open or bool(self.intake.early or self.live) or self.borrower.store is None
 
     # Opening
 
@@ -121,6 +127,7 @@ class Held:
 
     async def _ask_idle_holder_to_let_go(self) -> bool:
         """Gives False, and asks nothing, if it has unfinished work that nobody has cancelled."""
+        # This is read first, since the holder takes the cancel in the same write that makes it idle.
         if await on_store_thread(self.borrower.stored.has_cancel):
             return True
         stored = await on_store_thread(self.borrower.stored.find)
@@ -217,11 +224,11 @@ class Held:
             if self._opening or self.intake.early or self.transcript.has_early_records:
                 with contextlib.suppress(Exception):  # its runs and whoever sent to it are told
                     await self.open()
-            if self.set_aside and not self.is_open:
+            if self._set_aside and not self.is_open:
                 if not (self._opening and isinstance(failure_of(self._opening), StoreUnreachable)):
                     with contextlib.suppress(TranscriptError):
                         await on_store_thread(self.writer.mark_blocked)
-                if (claim := self.writer.claim) and not self._is_released and self.set_aside(claim):
+                if (claim := self.writer.claim) and not self._is_released and self._set_aside(claim):
                     self.writer.claim = None
         finally:
             self.release()

@@ -29,7 +29,7 @@ def history_of(conversation: Conversation) -> History:
 async def view(conversation: Conversation, *, with_children: bool = True) -> Transcript:
     """Gives the root's transcript. It must not be changed, since it is the holder's own if that is here."""
     await conversation.outbox.posted()  # so that it has what this process has sent
-    if (held := conversation.held) and not (held.closing or held.writer.lost):
+    if (held := conversation.held) and held.is_ahead_of_store and not (held.closing or held.writer.lost):
         with contextlib.suppress(Exception):  # the store then tells how it stands
             await held.open()
         if held.is_open:
@@ -53,7 +53,7 @@ async def schedules(conversation: Conversation) -> list[Schedule]:
 
 async def status(conversation: Conversation) -> Status:
     await conversation.outbox.posted()
-    if held := conversation.held:
+    if (held := conversation.held) and held.is_ahead_of_store:
         with contextlib.suppress(Exception):
             await held.open()
             await held.saved()

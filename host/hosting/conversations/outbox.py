@@ -39,6 +39,7 @@ class Outbox:
         self._last_held_back: Future[bool] | None = None
         self.all_options: r.Options | None = None  # an erased conversation begins again with these
         self._unsent: r.Options | None = None
+        self._own: set[str] = set()  # the messages in the mailbox that this process means to answer itself
 
     @property
     def is_posting(self) -> bool:
@@ -70,7 +71,7 @@ class Outbox:
         with contextlib.suppress(TimeoutError, TranscriptError):
             async with asyncio.timeout(_HOLDER_GETS):
                 await self.arrived()
-                while await on_store_thread(self._sender.stored.has_cancel):
+                while not self._sender.closing and await on_store_thread(self._sender.stored.has_cancel):
                     await asyncio.sleep(pause)
                     pause *= 2
                 for result in results:
@@ -118,6 +119,24 @@ class Outbox:
                     self.insist(mail)
 
         self._sender.errands.chore(again_if_it_fails)
+
+    async def store(self, mail: Mail, may_make: bool, *, is_own: bool) -> bool:
+        """Puts mail in the mailbox now, ahead of what waits its turn. Gives False if it was not put there."""
+        own = {mail.id} if is_own and isinstance(mail, r.Posted) else set()
+        self._own |= own  # beforehand, since the holder may hear of it before the store has answered
+        is_new = await on_store_thread(self._sender.stored.post, mail, may_make, self.all_options)
+        if not is_new:
+            self._own -= own
+        return is_new
+
+    def take_if_own(self, message_id: str) -> bool:
+        """Gives whether this process posted the message for itself, and forgets that."""
+        is_own = message_id in self._own
+        self._own.discard(message_id)
+        return is_own
+
+    def disown_messages(self) -> None:
+        self._own.clear()
 
     # Options
 

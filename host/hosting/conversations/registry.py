@@ -152,14 +152,14 @@ class Registry:
         writer = Writer(self._committer, conversation.id, conversation.owner)
         writer.claim, transcript = claim, Transcript(writer)
         self._active.add(conversation)
-        may_sleep = self.store is not None
         return Held(
             conversation,
             self.setup,
             transcript,
             lambda: release(transcript),
             durable=True,
-            may_sleep=may_sleep,
+            may_sleep=self.store is not None,
+            set_aside=self.worker.set_aside if claim and self.worker else None,
         )
 
     async def prepare(self, id: str, prepare: Prepare | None = None) -> Given:
@@ -246,8 +246,8 @@ class Registry:
             if self.has_room and not stored.held:
                 self.by_id(stored.id, stored.owner).take_up()
 
-    def _take_up(self, claim: Claim, set_aside: Callable[[Claim], bool]) -> None:
-        self.by_id(claim.conversation, claim.owner).take_up(claim, set_aside)
+    def _take_up(self, claim: Claim) -> None:
+        self.by_id(claim.conversation, claim.owner).take_up(claim)
 
     def _claim_lost(self, id: str) -> None:
         def tell() -> None:

@@ -62,7 +62,10 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
         return _handle(conversation, None, message.id, receipt)
     held = conversation.borrow()
     run = held.live or conversation.begin(held, Plan("reply"), by_name=False)
-    handle = _handle(conversation, run, message.id, held.acknowledge)
+    if conversation.store and run.rounds and run.rounds.may_be_refused:
+        handle = _guest(conversation, run, message.id, held.acknowledge)
+    else:
+        handle = _handle(conversation, run, message.id, held.acknowledge)
     held.intake.deliver(message)
     if held.acknowledge not in receipts:
         receipts.add(held.acknowledge)
@@ -114,5 +117,11 @@ def _handle(
         follower.watch(run)
     else:
         follower.follow()
-    system = conversation.host.setup.system
-    return FollowedRun(follower, lambda: RunCore.stand_in(system), system.port.defer)
+    return FollowedRun(follower, conversation.host.setup.system)
+
+
+def _guest(conversation: Conversation, run: RunCore, message_id: str, receipt: Receipt) -> Run:
+    """Makes a `Run` apart from that of `run`, since the message is answered even if `run` is refused."""
+    follower = Follower(conversation, conversation.loop, message_id, None, receipt, is_guest=True)
+    follower.watch(run)
+    return FollowedRun(follower, conversation.host.setup.system)

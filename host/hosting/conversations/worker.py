@@ -27,7 +27,7 @@ class Worker:
         self,
         store: Store,
         room: Callable[[], int],
-        take_up: Callable[[Claim, Callable[[Claim], bool]], object],
+        take_up: Callable[[Claim], object],
         on_lost: Callable[[str], None],
     ) -> None:
         self._store, self._room, self._take_up, self._on_lost = store, room, take_up, on_lost
@@ -43,11 +43,11 @@ class Worker:
     def nudge(self) -> None:
         self._news.resolve(None)
 
-    def _set_aside(self, claim: Claim) -> bool:
+    def set_aside(self, claim: Claim) -> bool:
         """Keeps the claim of one that could not be opened for a while, or it would be due again at once."""
         if self.is_working:
             self._aside.append((asyncio.get_running_loop().time() + _LEAVE_ALONE_FOR, claim))
-            asyncio.get_running_loop().call_later(_LEAVE_ALONE_FOR, self.nudge, context=Context())
+            self.nudge()
         return self.is_working
 
     async def _give_up_aside(self, until: float) -> None:
@@ -73,6 +73,8 @@ class Worker:
                 if not has_failed:
                     logger.warning("The worker cannot use its store for now: {}", error)
                 has_failed = True
+            if self._aside:
+                pause = min(pause, self._aside[0][0] - asyncio.get_running_loop().time())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._news
@@ -88,7 +90,7 @@ class Worker:
         claims = await on_store_thread(self._store.claim_due, most, self._on_lost)
         for claim in claims:
             if self.is_working:
-                self._take_up(claim, self._set_aside)
+                self._take_up(claim)
             else:
                 await on_store_thread(claim.release)
         if len(claims) == most:
