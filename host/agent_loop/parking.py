@@ -15,6 +15,7 @@ from retinue.runs.bus import BusCore
 from retinue.runs.calls import LimitReached
 from retinue.runs.context import resting
 from retinue.runs.core import RunCore
+from retinue.system.faults import ordinary_faults
 from retinue.system.future import Future, release
 from retinue.system.port import SystemFailure
 
@@ -99,7 +100,8 @@ async def _fail_as_idle(bus: BusCore, timeout: float) -> None:
 
 async def _call_hook(hook: Callable[..., Any] | None, **arguments: object) -> None:
     try:
-        if hook and inspect.isawaitable(made := hook(**arguments)):
-            await made
+        with ordinary_faults():
+            if hook and inspect.isawaitable(made := hook(**arguments)):
+                await made
     except Exception:
         logger.exception("A park hook raised")

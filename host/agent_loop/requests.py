@@ -18,6 +18,7 @@ from retinue.runs.calls import InFlight, check_may_go_on, halt_if_winding_down
 from retinue.runs.context import awaiting
 from retinue.runs.core import RunCore
 from retinue.runs.countdown import Countdown
+from retinue.system.faults import is_fault
 from retinue.system.world import world_of
 from retinue.transcript.history import size_of
 
@@ -174,14 +175,15 @@ class Requester:
             reply = await backend.complete(request, self._hear)
         except BackendError as failure:
             error = failure
-        except asyncio.CancelledError:
-            if not (self._silent and self._task) or run.cancel_scope.stopped:
+        except BaseException as failure:
+            if is_fault(failure):
+                error = BackendError(f"{backend.name} failed with {describe(failure)}")
+            elif self._silent and self._task and not run.cancel_scope.stopped:
+                self._task.uncancel()
+                error = BackendError(f"{backend.name} was silent for {self._timeout:g} s", kind="transient")
+            else:
                 run.publish(RequestEnded("cancelled", self._spoke))
                 raise
-            self._task.uncancel()
-            error = BackendError(f"{backend.name} was silent for {self._timeout:g} s", kind="transient")
-        except Exception as failure:
-            error = BackendError(f"{backend.name} failed with {describe(failure)}")
         else:
             self._note_price(reply.spent or Spent())
             if reply.spent:

@@ -33,6 +33,7 @@ from retinue.runs.core import RunCore
 from retinue.runs.parts import Delegator, Workflow
 from retinue.runs.results import NO_PROMPT
 from retinue.stores.base import TranscriptError
+from retinue.system.faults import is_fault
 from retinue.system.future import release
 from retinue.system.port import SystemFailure
 from retinue.transcript.run_state import TRUNCATED
@@ -156,8 +157,9 @@ class Rounds:
                 await self._model.declare()
                 return await answer_prompts(conversation, self._format, lambda: self.workflow("code"))
             return await self._converse(opening)
-        except asyncio.CancelledError:
-            return self._result("cancelled")
+        except asyncio.CancelledError as error:
+            is_stopped = run.cancel_scope.stopped or not is_fault(error)
+            return self._result("cancelled") if is_stopped else self._crashed(error)
         except LimitReached as limit:
             return self._result("failed", limit.reason, str(limit), limit.text)
         except BackendError as error:
@@ -167,10 +169,13 @@ class Rounds:
         except SystemFailure as error:
             return self._result("failed", "internal-error", str(error))
         except Exception as error:
-            logger.exception("A run failed")
-            return self._result("failed", "error", describe(error))
+            return self._crashed(error)
         finally:
             self._open = False
+
+    def _crashed(self, error: BaseException) -> RunResult:
+        logger.exception("A run failed")
+        return self._result("failed", "error", describe(error))
 
     def _result(
         self, outcome: Outcome, reason: str | None = None, detail: str | None = None, text: str = ""

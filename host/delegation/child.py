@@ -135,7 +135,7 @@ class Delegation(Reported):
             return
         try:
             made = self.context.copy().run(self._call_spawn)
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             self._spawn_failed(describe(error))
             return
         if not isinstance(made, asyncio.Future):

@@ -11,6 +11,7 @@ from retinue.runs.calls import BATCH, current_batch
 from retinue.runs.core import RunCore, current_core
 from retinue.runs.countdown import Countdown
 from retinue.runs.run import Run, run_of
+from retinue.system.faults import ordinary_faults
 from retinue.system.future import call_on
 from retinue.system.threads import thread_future
 
@@ -104,7 +105,7 @@ async def in_thread(function: Callable[[], T]) -> T:
 
 async def call_back(callback: Callable[..., Any], *args: Any) -> Any:
     """Calls a function of the application's. A sync one may block, so it gets a thread."""
-    given = (
-        callback(*args) if inspect.iscoroutinefunction(callback) else await in_thread(lambda: callback(*args))
-    )
-    return await given if inspect.isawaitable(given) else given
+    is_async = inspect.iscoroutinefunction(callback)
+    with ordinary_faults():
+        given = callback(*args) if is_async else await in_thread(lambda: callback(*args))
+        return await given if inspect.isawaitable(given) else given

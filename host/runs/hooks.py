@@ -89,7 +89,7 @@ async def call_hook(hooks: Hooks, name: str, *args: Any) -> Any:
             given = await call_back(hook, *args)
         if GIVES[name] and given is not None and not isinstance(given, GIVES[name]):
             raise TypeError(f"it returned {type(given).__name__}")
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         logger.exception("The {} hook failed", name)
         # Only its type: the error's own text may hold what the hook was meant to remove.
         return _Broken(wording.hook_failed(name, type(error).__name__))

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
 from retinue.runs.calls import current_batch
+from retinue.system.faults import is_fault
 from retinue.system.world import current_world
 
 T = TypeVar("T")
@@ -42,9 +43,8 @@ async def execute_safely(provider: Provider, calls: Sequence[ToolCall]) -> list[
         if [result.call_id for result in results] == [call.id for call in calls]:
             return results
         by_id = {result.call_id: result for result in results}
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+    except BaseException as error:
+        if not is_fault(error):
             raise
         return [ToolResult(call.id, f"The tool failed: {describe(error)}", True) for call in calls]
     missing = "The tool gave no usable result, so its outcome is unknown."

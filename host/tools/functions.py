@@ -1,6 +1,5 @@
 """Plain typed functions as tools."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -12,6 +11,7 @@ from retinue.protocol import Attachment, ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
 from retinue.runs.calls import CALL_ID
 from retinue.runs.context import in_thread
+from retinue.system.faults import is_fault
 from retinue.tools import wording
 from retinue.tools.base import each_call
 from retinue.tools.later import Later, defer
@@ -61,13 +61,9 @@ class Tools:
             is_error = False
         except ToolError as error:
             text = str(error)
-        except (Exception, SystemExit) as error:
-            text = wording.tool_failed(call.name, describe(error))
-        except asyncio.CancelledError as error:
-            task = asyncio.current_task()
-            if task is None or task.cancelling():
+        except BaseException as error:
+            if not is_fault(error):
                 raise
-            # Something that the tool awaited was cancelled, and this call was not.
             text = wording.tool_failed(call.name, describe(error))
         if not text.isascii():  # lone surrogates, as in file names, can be neither stored nor sent
             text = text.encode(errors="replace").decode()

@@ -180,9 +180,11 @@ class Conversation:
             return Given()
         await self.signals.listening()
         try:
-            async with asyncio.timeout(_PREPARE_GETS):
+            async with asyncio.timeout(_PREPARE_GETS) as limit:
                 return await self.host.prepare(self.id)
         except TimeoutError as error:
+            if not limit.expired():  # it is one of the application's own
+                raise
             raise TimeoutError(f"prepare timed out for {self.id!r}: it may take {_PREPARE_GETS} s") from error
 
     def _opened(self, held: Held, opening: Future[None]) -> None:

@@ -20,6 +20,7 @@ from retinue.hosting.conversations.worker import Worker
 from retinue.stores import FileStore
 from retinue.stores.base import EVERY, POSTED, RELEASED, Claim, State, Store, Stored, TranscriptError
 from retinue.stores.names import escape
+from retinue.system.faults import ordinary_faults
 from retinue.system.future import call_on, spawn
 from retinue.system.handle import core_of
 from retinue.system.scratch import scratch_folder
@@ -165,8 +166,9 @@ class Registry:
     async def prepare(self, id: str, prepare: Prepare | None = None) -> Given:
         if (prepare := prepare or self.default_prepare) is None:
             return Given()
-        options = prepare(id)
-        return Given.prepared(await options if inspect.isawaitable(options) else options)
+        with ordinary_faults():
+            options = prepare(id)
+            return Given.prepared(await options if inspect.isawaitable(options) else options)
 
     @property
     def has_room(self) -> bool:
