@@ -12,6 +12,7 @@ from retinue.protocol.text import describe
 from retinue.runs.context import awaiting
 from retinue.runs.core import RunCore, current_core
 from retinue.stores.base import StoreUnreachable
+from retinue.system.alarm import longest_wait
 from retinue.system.world import world_of
 from retinue.tools import wording
 from retinue.tools.results import ToolError, as_result
@@ -76,7 +77,7 @@ async def late_result(run: RunCore, call: OpenCall) -> ToolResult:
                     )
                 left = _RETRY_AFTER
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(left):
+                async with asyncio.timeout(left and min(left, longest_wait(run.loop))):
                     if call.settled is None:
                         await run.transcript.changed()
     return ToolResult(call.call.id, call.settled.result, call.settled.is_error, call.settled.attachments)

@@ -352,6 +352,28 @@ async def test_each_due_time_sends_one_message_and_missed_ones_send_one_between_
 
 
 @pytest.mark.guarantee("fleet.timer")
+@pytest.mark.parametrize(
+    "timer", ["a schedule", "a schedule that is held", "a timeout", "a timeout that is held"]
+)
+@virtual_time
+async def test_a_time_that_passes_while_the_machine_sleeps_is_noticed(system, timer, monkeypatch):
+    world, model = type(current_world()), Model(call("build")) if "timeout" in timer else Model()
+    monkeypatch.setattr(world, "poll_after", lambda _, seconds: seconds)
+    options = Shop(timeout=DAY).options | {"system": system, "workspace": False}
+    store = None if timer == "a timeout that is held" else MemoryStore()
+    async with Host(model, store=store, **options) as host, host.conversation(id="c") as chat:
+        if "schedule" in timer:
+            await chat.schedule("tick", key="once", at=at(DAY))
+        if timer != "a schedule":
+            chat.send("Go.")
+        await asyncio.sleep(1)
+        before, clock = len(model.requests), world.now
+        monkeypatch.setattr(world, "now", lambda self: clock(self) + DAY)
+        await asyncio.sleep(31)
+        assert len(model.requests) == before + 1
+
+
+@pytest.mark.guarantee("fleet.timer")
 @pytest.mark.parametrize("start", ["2027-03-26T12:00Z", "2027-10-29T12:00Z"])
 @pytest.mark.parametrize("late", [0, 45 * 60])
 def test_a_change_of_the_clock_neither_skips_nor_doubles_a_time(start, late):

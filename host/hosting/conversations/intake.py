@@ -171,6 +171,4 @@ class Intake:
         for message in move_on(self._transcript, now):
             self.deliver(message)
         if schedules:
-            self._schedule_alarm.set(
-                min(each.at for each in schedules.values()) - now, self._send_what_is_due
-            )
+            self._schedule_alarm.set_at(min(each.at for each in schedules.values()), self._send_what_is_due)

@@ -45,15 +45,14 @@ class Waking:
 
     def note_release(self, history: History, *, fell_asleep: bool, is_wanted: bool) -> None:
         """Decides whether the conversation that was just let go sleeps here, and if so sets the alarm."""
-        now = self._world.now()
-        standing = history.standing(now, None)
+        standing = history.standing(self._world.now(), None)
         is_due = fell_asleep and standing.state == "working"  # its mail came while it was being looked at
         self._has_sleeping_run = is_due or standing.state == "waiting"
         has_schedule = standing.state == "idle" and bool(history.schedules)
         self.is_asleep_here = is_wanted and (self._has_sleeping_run or has_schedule)
         self._alarm.cancel()
         if self.is_asleep_here and standing.wake_at is not None:
-            self._alarm.set(standing.wake_at - now, self._wake)
+            self._alarm.set_at(standing.wake_at, self._wake)
 
     def forget(self) -> None:
         self.is_asleep_here, self._refusals = False, 0
