@@ -1,6 +1,5 @@
 """Going on from a transcript, wherever a crash or a suspend cut it off."""
 
-import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from retinue.runs.ending import review
 from retinue.runs.hooks import watching_children
 from retinue.runs.link import Link
 from retinue.runs.parts import Delegator
+from retinue.system.future import start_task
 from retinue.transcript import wording
 from retinue.transcript.children import Delegated
 from retinue.transcript.history import History
@@ -92,7 +92,7 @@ async def _settle(run: RunCore, child: Delegated, delegator: Delegator | None) -
             run, order.agent_type if order else "", order.label if order else None, child.call_id or ""
         )
         link.agent_id, link.hooks = child.agent_id, watching_children(run.hooks)
-        result = await asyncio.ensure_future(review(link, result))
+        result = await start_task(review(link, result))
     answers_the_model = not child.by_code and run.transcript.history.open_call(child.call_id)
     footer = delegator.footer(child) if delegator and answers_the_model else ""
     end = _report(run.transcript, child, result, spent, footer)

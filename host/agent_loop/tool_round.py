@@ -27,6 +27,7 @@ from retinue.runs.calls import (
 )
 from retinue.runs.context import no_deadline, resting
 from retinue.runs.parts import Order
+from retinue.system.future import start_task
 from retinue.tools.base import execute_safely, expanded, matches
 from retinue.tools.later import late_result
 from retinue.tools.policy import denied_by_hook
@@ -112,7 +113,7 @@ class ToolRound:
 
     def _launch(self, calls: Sequence[OpenCall]) -> _Flight:
         batch = CallBatch(self._run)
-        flight = _Flight(calls, batch, self._run.loop.create_task(self._call(calls, batch)))
+        flight = _Flight(calls, batch, start_task(self._call(calls, batch), self._run.loop))
         flight.task.add_done_callback(batch.wake)
         if timeout := self._settings.limits.tool_timeout:
             batch.deadline.start(timeout, flight.expire)
@@ -179,11 +180,11 @@ class ToolRound:
         conversation.close_calls((), "", wording.NOT_RUN_YET)
         if run.shared.activity:  # the strand that is resting in the call stays with it
             flight.batch.strand, run.strand = run.strand, Strand(run.shared.activity)
-        self._keep_aside(run.loop.create_task(self._tell_outcome(flight)))
+        self._keep_aside(start_task(self._tell_outcome(flight), run.loop))
 
     def take_up_aside(self, known: OpenCall) -> None:
         """Makes again a call that was set aside before a restart."""
-        self._keep_aside(self._run.loop.create_task(self._tell_outcome(self._launch_aside(known))))
+        self._keep_aside(start_task(self._tell_outcome(self._launch_aside(known)), self._run.loop))
 
     def _launch_aside(self, known: OpenCall, order: Order | None = None) -> _Flight:
         flight, activity = self._launch([known]), self._run.shared.activity

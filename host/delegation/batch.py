@@ -12,7 +12,7 @@ from retinue.delegation.child import Delegation
 from retinue.protocol import messages as m
 from retinue.protocol.names import TASK_WAIT
 from retinue.runs.core import RunCore
-from retinue.system.future import release
+from retinue.system.future import as_future, release
 
 Hook = Callable[..., Any]
 ParkHooks = tuple[Hook | None, Hook | None]
@@ -65,7 +65,7 @@ class PendingBatch:
     def _call(self, hook: Hook | None, **arguments: str) -> None:
         try:
             if hook and inspect.isawaitable(made := self.context.run(hook, **arguments)):
-                self._hooks.add(task := self.context.run(asyncio.ensure_future, made))
+                self._hooks.add(task := self.context.run(as_future, made))
                 task.add_done_callback(self._hook_ended)
                 if self._run:
                     self._run.hold()

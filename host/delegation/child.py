@@ -26,7 +26,7 @@ from retinue.runs.countdown import Countdown
 from retinue.runs.ending import review
 from retinue.runs.link import Link
 from retinue.runs.run import Run
-from retinue.system.future import Future, Promise
+from retinue.system.future import Future, Promise, as_future, start_task
 from retinue.system.handle import core_of
 from retinue.system.port import Port
 
@@ -152,9 +152,7 @@ class Delegation(Reported):
     def _call_spawn(self) -> Any:
         CURRENT.set(self)
         made = self.spawn()
-        return (
-            asyncio.ensure_future(made) if hasattr(made, "__await__") and inspect.isawaitable(made) else made
-        )
+        return as_future(made) if hasattr(made, "__await__") and inspect.isawaitable(made) else made
 
     def _spawn_returned(self, task: "asyncio.Future[Any]") -> None:
         self._spawning = None
@@ -191,7 +189,7 @@ class Delegation(Reported):
         if self.cancel_scope.stopped:
             run.stop()
         if self.hooks and is_first_spawn:
-            self.greeting = self.context.run(asyncio.ensure_future, hooks.child_started(self.hooks, run))
+            self.greeting = self.context.run(start_task, hooks.child_started(self.hooks, run))
         run.result.add_done_callback(self._run_ended)
 
     def _send(self, news: type[m.ChildMessage]) -> None:
@@ -245,9 +243,7 @@ class Delegation(Reported):
         if self.verdict is None:
             result = RunResult("failed", reason="internal-error", detail=fault) if fault else _UNSTOPPABLE
             if self.hooks and self.ending is None and not self.home.port.closed:
-                self.greeting = self.context.run(
-                    asyncio.ensure_future, review(self, result, after=self.greeting)
-                )
+                self.greeting = self.context.run(start_task, review(self, result, after=self.greeting))
             self.ending = "error" if fault else "unstoppable"
             self._report(result)
 
@@ -273,7 +269,7 @@ class Delegation(Reported):
         if self.home.port.closed or self.cancel_scope.suspension or not (self.hooks or self.has_wrap_up):
             self._report(result)
         else:
-            self._concluding = self.context.run(asyncio.ensure_future, self._review_and_report(result))
+            self._concluding = self.context.run(start_task, self._review_and_report(result))
 
     async def _review_and_report(self, result: RunResult) -> None:
         """Runs the hooks and the wrap-up, and then reports. No stop interrupts it."""

@@ -17,7 +17,7 @@ from retinue.protocol.text import excerpt
 from retinue.runs.calls import CALL_ID
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Order
-from retinue.system.future import Future, Promise, resolved
+from retinue.system.future import Future, Promise, resolved, start_task
 from retinue.system.port import Port
 from retinue.system.world import world_of
 from retinue.transcript import children
@@ -89,7 +89,7 @@ class Questions:
         self._relayed[asked_in, message] += 1
         key = asked_in and f"{asked_in} {self._relayed[asked_in, message]}"
         relay = order.relay(child.agent_id, message, _decoded(schema), key)
-        task = self._port.loop.create_task(relay, context=child.context.copy())
+        task = start_task(relay, self._port.loop, child.context.copy())
         task.add_done_callback(lambda _: promise.resolve(_outcome_or_cancel(task)))
         child.note_question(promise, asked_in, task.cancel)
 

@@ -16,6 +16,7 @@ from retinue.protocol.text import describe
 from retinue.runs.budget import Budget
 from retinue.runs.core import CURRENT, current_core
 from retinue.runs.run import Run
+from retinue.system.future import start_task
 from retinue.system.handle import core_of
 from retinue.tools.base import Provider
 
@@ -133,7 +134,7 @@ class ProviderToolset(AbstractToolset[Any]):
     ) -> str | list[str | ai.BinaryContent]:
         if self._gathering is None:
             calls: list[ToolCall] = []
-            self._gathering = calls, asyncio.create_task(self._execute(calls))
+            self._gathering = calls, start_task(self._execute(calls))
         calls, batch = self._gathering
         place = len(calls)
         calls.append(ToolCall(ctx.tool_call_id or name, name, msgspec.json.encode(tool_args).decode()))

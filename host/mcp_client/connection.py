@@ -26,6 +26,7 @@ from retinue.mcp_client.process import MAX_MESSAGE_BYTES, ServerProcess
 from retinue.mcp_client.tokens import without_addresses, without_tokens
 from retinue.protocol import Log, ToolResult, ToolSpec
 from retinue.protocol.text import describe, one_line
+from retinue.system.future import start_task
 
 MAX_PAGES = 1000
 MAX_QUESTIONS = 100  # in one call
@@ -58,7 +59,7 @@ class Connection:
         self._settled, self._closing = asyncio.Event(), asyncio.Event()
         # Not `task.cancel()`: that would break into the SDK's shutdown, and leave the server running.
         self._starting = anyio.CancelScope(deadline=anyio.current_time() + start_timeout)
-        self.task = asyncio.create_task(self._live(start_timeout), context=contextvars.Context())
+        self.task = start_task(self._live(start_timeout), context=contextvars.Context())
 
     async def ready(self) -> Client:
         await self._settled.wait()

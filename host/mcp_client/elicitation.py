@@ -12,6 +12,7 @@ from retinue.mcp_client import wording
 from retinue.protocol import QuestionOutcome
 from retinue.protocol.value import Value
 from retinue.runs.context import call_back, current_run, waiting
+from retinue.system.future import start_task
 
 
 class Elicitation(Value, frozen=True):
@@ -90,7 +91,7 @@ class Answerer:
             with ExitStack() as stack:
                 for call in suspects:
                     stack.enter_context(call.asking())
-                asking = asyncio.create_task(self._ask(question), context=context)
+                asking = start_task(self._ask(question), context=context)
                 stack.callback(asking.cancel)
                 for call in suspects:
                     await asyncio.wait([asking, call.ended], return_when=asyncio.FIRST_COMPLETED)

@@ -16,6 +16,7 @@ from mcp.shared.message import SessionMessage
 
 from retinue.mcp_client.config import ServerConfig
 from retinue.processes.ties import ends_with_us
+from retinue.system.future import start_task
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 _GRACE_SECONDS = 2.0
@@ -68,8 +69,8 @@ class ServerProcess:
             assert pipes.stdin and pipes.stdout
             arrivals, incoming = anyio.create_memory_object_stream[SessionMessage]()
             outgoing, departures = anyio.create_memory_object_stream[SessionMessage]()
-            reading = asyncio.create_task(self._read(pipes.stdout, arrivals))
-            writing = asyncio.create_task(_write(pipes.stdin, departures))
+            reading = start_task(self._read(pipes.stdout, arrivals))
+            writing = start_task(_write(pipes.stdin, departures))
             try:
                 yield incoming, outgoing
             finally:

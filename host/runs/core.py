@@ -41,7 +41,7 @@ from retinue.runs.stream import Stream
 from retinue.runs.working_time import WorkingTime
 from retinue.stores.base import TranscriptError
 from retinue.system.core import SystemCore
-from retinue.system.future import Future, Promise, call_on, running_loop
+from retinue.system.future import Future, Promise, call_on, running_loop, start_task
 from retinue.system.world import world_of
 from retinue.transcript.run_state import with_denial
 from retinue.transcript.transcript import Transcript
@@ -249,7 +249,7 @@ class RunCore:
             )
 
     def _begin(self, body: Body) -> None:
-        self.loop.create_task(self._live(body)).add_done_callback(self._cancelled_unstarted)
+        start_task(self._live(body), self.loop).add_done_callback(self._cancelled_unstarted)
 
     def _cancelled_unstarted(self, _: object) -> None:
         self._finish(CANCELLED)

@@ -224,7 +224,9 @@ def function_body(function: Callable[..., Awaitable[str | RunResult | None]]) ->
         if core.parent:  # it may have effects, so its parent's record of it is stored first
             with contextlib.suppress(TranscriptError):
                 await core.parent.save()
-        return checked_result(await (function(run) if takes_run else function()))
+        answer = await (function(run) if takes_run else function())
+        await asyncio.sleep(0)  # what its threads have reported may still be queued on the loop
+        return checked_result(answer)
 
     return body
 

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextvars import Context
 from typing import Any, Generic, TypeVar
 
 from loguru import logger
@@ -153,12 +154,28 @@ def call_and_wait(
     return promise.get(timeout) if call_on(loop, promise.fulfil, function) else function()
 
 
+def start_task(
+    work: Coroutine[Any, Any, T],
+    loop: asyncio.AbstractEventLoop | None = None,
+    context: Context | None = None,
+) -> "asyncio.Task[T]":
+    """Makes a task that begins in a later turn. An application's task factory might begin it at once."""
+    loop = loop or asyncio.get_running_loop()
+    if loop.get_task_factory():
+        return asyncio.Task(work, loop=loop, context=context)
+    return loop.create_task(work, context=context)
+
+
+def as_future(work: Awaitable[T]) -> "asyncio.Future[T]":
+    return start_task(work) if isinstance(work, Coroutine) else asyncio.ensure_future(work)
+
+
 def spawn(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
     """Runs a coroutine on `loop`, whether or not anyone waits for it. Any thread may call this."""
     promise: Promise[T] = Promise(loop)
 
     def begin() -> None:
-        _UNDER_WAY.add(task := loop.create_task(work()))
+        _UNDER_WAY.add(task := start_task(work(), loop))
         task.add_done_callback(ended)
 
     def ended(task: "asyncio.Task[T]") -> None:

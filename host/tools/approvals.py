@@ -19,7 +19,7 @@ from retinue.runs.calls import current_batch
 from retinue.runs.context import awaiting, call_back
 from retinue.runs.core import RunCore, current_core
 from retinue.runs.hooks import Deny
-from retinue.system.future import Promise
+from retinue.system.future import Promise, start_task
 from retinue.system.port import Port
 from retinue.system.world import current_world
 from retinue.transcript.run_state import AskedPrompt
@@ -158,7 +158,7 @@ class Approvals:
                 if batch:
                     batch.wake()
                 is_left = known and known.is_left and self.can_be_answered_later
-                putting = None if is_left else asyncio.ensure_future(self._put(prompt, waiter))
+                putting = None if is_left else start_task(self._put(prompt, waiter))
                 try:
                     return opened, await waiter.answer
                 finally:

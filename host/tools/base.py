@@ -8,6 +8,7 @@ from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.protocol.text import describe
 from retinue.runs.calls import current_batch
 from retinue.system.faults import is_fault
+from retinue.system.future import start_task
 from retinue.system.world import current_world
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ async def together(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     if len(jobs) == 1:
         return [await jobs[0]]
     results: list[T] = []
-    for outcome in await asyncio.gather(*jobs, return_exceptions=True):
+    for outcome in await asyncio.gather(*map(start_task, jobs), return_exceptions=True):
         if isinstance(outcome, BaseException):
             raise outcome
         results.append(outcome)

@@ -13,6 +13,7 @@ from retinue.protocol import Log
 from retinue.runs.activity import Strand
 from retinue.runs.context import no_deadline
 from retinue.runs.core import RunCore
+from retinue.system.future import start_task
 
 # Turns of the loop in which code gets from a result to its next step. A nested task takes a few.
 _TURNS_TO_REACT = 24
@@ -46,7 +47,7 @@ class Pacing:
         if self._next != (place, task) or (self._waiting and self._waiting[0][0] < place):
             waiter = self._run.loop.create_future()
             heapq.heappush(self._waiting, (place, next(self._arrivals), waiter))
-            self._releasing = self._releasing or asyncio.create_task(self._release_in_order())
+            self._releasing = self._releasing or start_task(self._release_in_order())
             await waiter
         self._next = place + 1, task
 

@@ -24,7 +24,7 @@ from retinue.runs.answer_format import AnswerFormat
 from retinue.runs.calls import CALL_ID, check_not_stopped
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Order
-from retinue.system.future import Promise
+from retinue.system.future import Promise, start_task
 from retinue.transcript.reading import encode
 from retinue.workflows.journal import Journal, Placed, Step
 from retinue.workflows.pacing import Pacing, Window
@@ -133,7 +133,7 @@ class Workflow:
                         await asyncio.sleep(0)
                 else:
                     results.append(_PENDING)
-                    running.add(task := asyncio.create_task(fill(len(results) - 1, step, prompt)))
+                    running.add(task := start_task(fill(len(results) - 1, step, prompt)))
                     task.add_done_callback(running.discard)
                 await window.add()
                 check_not_stopped(self._run)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -123,3 +124,12 @@ async def test_late_tokens_are_stored_for_the_next_process(system, tmp_path):
     for tokens in (101, 1):
         with Session(path) as session:
             assert await tokens_of(start(None, after(0), session=session, system=system)) == tokens
+
+
+@on_threads
+async def test_what_a_thread_has_reported_counts_though_the_function_returns_in_that_turn(system):
+    async def work(run):
+        (thread := threading.Thread(target=run.add_spend, args=[Spent(input_tokens=7)])).start()
+        thread.join()
+
+    assert (await Run.start(work, system=system).result).spent == Spent(input_tokens=7)

@@ -9,13 +9,15 @@ import pykka
 import pytest
 import uvloop
 
-from retinue import AgentLoop, Host, Tools
+from retinue import AgentLoop, Hooks, Host, Tools
 from retinue.stores import FileStore
 from retinue.system.world import current_world
 from retinue.testing import Scripted
 
+from support.coded import led_by
 from support.harness import Model, forever, of_type, on_threads, start
 from support.projects import Cast, Pause, tool
+from support.replicas import Replicas, visit
 from support.tenants import is_end, later, open_prompt, service, until_event, worker
 
 pytestmark = pytest.mark.guarantee("tenant.guest")
@@ -33,6 +35,29 @@ async def test_the_applications_broadcast_is_ignored(system, message):
         pause.releasing()(None)
         assert (await run.result).outcome == "completed"
     assert cast.results()[0].content.startswith("Report.")
+
+
+@on_threads
+async def test_no_task_of_a_tree_is_left_to_a_factory_that_might_begin_it_at_once(system):
+    def factory(loop, work, **options):
+        made.append(work.__qualname__)
+        return asyncio.Task(work, loop=loop, **options)
+
+    async def pay() -> str:
+        """Pay."""
+        return "paid"
+
+    async def lead(run, prompt):
+        await run.call("pay")
+        return " ".join(each.text for each in await run.map("worker", ["a", "b"]))
+
+    made = []
+    options = led_by(lead) | {"tools": Tools(pay), "on_permission": lambda request: True, "worker": True}
+    asyncio.get_running_loop().set_task_factory(factory)
+    async with Replicas(system, Model(), hooks=Hooks(child_ended=lambda *_: None), **options) as replicas:
+        run = await visit(await replicas.host(), lambda chat: chat.send("Go.", key="k"))
+        assert (await run.result).text == "done done"
+    assert made == []
 
 
 def test_every_stalled_request_times_out_under_uvloop():

@@ -16,6 +16,7 @@ import msgspec
 from retinue.backends.base import BackendError
 from retinue.backends.reply.sse import LONGEST_EVENT
 from retinue.protocol.text import one_line
+from retinue.system.future import start_task
 
 REMINDER_SECONDS = 20.0
 QUANTISING = "quantising, which is done once and takes minutes"
@@ -103,7 +104,7 @@ class Engine:
             limit=LONGEST_EVENT,
             start_new_session=True,  # Ctrl-C is for our own process to handle.
         )
-        self._keeper = asyncio.create_task(_keep(self._process))
+        self._keeper = start_task(_keep(self._process))
         return self._process.pid
 
     async def _follow_loading(self, pid: int, on_progress: Callable[[str], None]) -> bool:

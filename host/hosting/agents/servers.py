@@ -1,6 +1,5 @@
 """The MCP servers that an agent's file defines, which live as long as each of its runs."""
 
-import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from retinue.catalog.servers import with_variables
 from retinue.mcp_client.names import prefix_of
 from retinue.protocol import ToolCall, ToolResult, ToolSpec
 from retinue.runs.core import RunCore, current_core
+from retinue.system.future import start_task
 
 if TYPE_CHECKING:
     from retinue.mcp_client.client import McpTools
@@ -66,7 +66,7 @@ class AgentServers:
             assert run is not None
             entries = {name: self._placed(entry) for name, entry in self._agent.setup.own_servers.items()}
             self._tools = tools = await McpTools(entries, on_left_out=self._left_out).__aenter__()
-            run.hold_task(asyncio.ensure_future(self._close_after(run, tools)))
+            run.hold_task(start_task(self._close_after(run, tools)))
         return self._tools
 
     async def _close_after(self, run: RunCore, tools: "McpTools") -> None:

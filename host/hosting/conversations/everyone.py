@@ -11,6 +11,7 @@ from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.protocol import LiveAgent
 from retinue.runs.run import Run
 from retinue.stores.base import InUse, NotFound, State, Store, Stored, TranscriptError
+from retinue.system.future import start_task
 from retinue.system.threads import on_store_thread
 from retinue.transcript.roots import snapshot
 
@@ -44,7 +45,7 @@ async def resume(registry: Registry, prepare: Prepare | None) -> list[Run]:
             found.setdefault(stored.id, stored.owner)
     resuming = []
     for id, owner in found.items():
-        resuming.append(asyncio.ensure_future(_resume(registry, id, owner, prepare)))
+        resuming.append(start_task(_resume(registry, id, owner, prepare)))
         await asyncio.sleep(0)  # thousands in one turn would stall the loop
     return [run for run in await asyncio.gather(*resuming) if run]
 

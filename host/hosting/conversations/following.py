@@ -30,7 +30,7 @@ from retinue.runs.core import RunCore
 from retinue.runs.results import NO_PROMPT, terminal_of
 from retinue.runs.stream import Stream
 from retinue.stores.base import EVENTS, Store, StoreUnreachable, TranscriptError
-from retinue.system.future import Promise, call_on, resolved
+from retinue.system.future import Promise, call_on, resolved, start_task
 from retinue.system.threads import on_store_thread
 from retinue.system.world import world_of
 from retinue.transcript.history import History
@@ -121,7 +121,7 @@ class Follower:
             self.stream.run_id = ""
         if self.is_awaited or not self._is_dropped:
             self.conversation.followers[self] = None
-            self.task = self.loop.create_task(self._follow(after), context=Context())
+            self.task = start_task(self._follow(after), self.loop, Context())
             self.task.add_done_callback(self._let_go)
 
     def drop(self) -> None:

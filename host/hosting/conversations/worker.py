@@ -10,7 +10,7 @@ from contextvars import Context
 from loguru import logger
 
 from retinue.stores.base import Claim, Store, TranscriptError
-from retinue.system.future import Promise
+from retinue.system.future import Promise, start_task
 from retinue.system.threads import on_store_thread
 from retinue.system.world import current_world
 
@@ -38,7 +38,7 @@ class Worker:
 
     def start(self, first: Callable[[], Awaitable[object]]) -> None:
         self.is_working = True
-        self._task = asyncio.get_running_loop().create_task(self._work(first), context=Context())
+        self._task = start_task(self._work(first), context=Context())
 
     def nudge(self) -> None:
         self._news.resolve(None)

@@ -30,6 +30,7 @@ from retinue.protocol.names import ASK_USER, READING
 from retinue.protocol.text import json_object
 from retinue.runs.hooks import Deny
 from retinue.stores.base import NotFound, Store, Stored, TranscriptError
+from retinue.system.future import start_task
 from retinue.system.handle import core_of
 from retinue.system.threads import on_store_thread
 from retinue.tools.approvals import Answer, PermissionRequest, open_prompts
@@ -217,7 +218,7 @@ async def _follow(
                 await queue.put(event)
         await queue.put(None)
 
-    reading, look_at = asyncio.ensure_future(read()), clock() + look_in
+    reading, look_at = start_task(read()), clock() + look_in
     try:
         while True:
             if clock() >= look_at:

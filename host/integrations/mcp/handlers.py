@@ -24,6 +24,7 @@ from retinue.protocol import AgentChanged, AnyEvent, RequestStarted, Subagent, T
 from retinue.protocol.attachments import PDF, Attachment
 from retinue.protocol.text import one_line
 from retinue.runs.core import CURRENT, RunCore, current_core
+from retinue.system.future import start_task
 from retinue.tools.approvals import Answer
 from retinue.tools.base import Provider
 from retinue.transcript.secrets import Secrets
@@ -50,7 +51,7 @@ class Job:
         self.reports = self.prompts = 0
         self.began, run = asyncio.get_running_loop().time(), current_core()
         call = ToolCall(self._id, tool, msgspec.json.encode(arguments).decode())
-        self.task = asyncio.create_task(execute(run, provider, [call]))
+        self.task = start_task(execute(run, provider, [call]))
         self.task.add_done_callback(lambda _: self.changed.set())
         if run:
             run.stream.listen(self._hear, from_start=False)

@@ -15,7 +15,7 @@ from ray.exceptions import RayTaskError
 
 from retinue.integrations.ray import cluster, wire
 from retinue.protocol.text import describe, one_line
-from retinue.system.future import Future, Promise
+from retinue.system.future import Future, Promise, start_task
 from retinue.system.threads import thread_future
 
 PATIENCE = 5.0  # how long children wait for a new worker while a busier one is ready
@@ -51,7 +51,7 @@ class RemoteWorker:
         self._outbox = wire.Outbox()
         self._actor = thread_future(lambda: cluster.start_worker(needs, seat))
         self._killed: Promise[None] = Promise(loop)
-        self._task = loop.create_task(self._talk(builders))
+        self._task = start_task(self._talk(builders), loop)
         self._task.add_done_callback(self._broke)
 
     def admit(self, parent: wire.Parent) -> wire.Child:

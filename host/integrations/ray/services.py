@@ -16,7 +16,7 @@ from retinue.runs.ending import stand_in
 from retinue.runs.hooks import call_hook
 from retinue.runs.link import Link
 from retinue.runs.run import run_of
-from retinue.system.future import Future
+from retinue.system.future import Future, start_task
 from retinue.tools.approvals import Answer, PermissionRequest
 
 _TICKET = contextvars.ContextVar[int]("retinue_ray_ticket")  # of the request that a task serves
@@ -66,7 +66,7 @@ class Services:
             if self._undo.get(ticket) is cancel:
                 del self._undo[ticket]
 
-        cancel = self._undo[ticket] = self._run.loop.create_task(work(), context=self._context.copy()).cancel
+        cancel = self._undo[ticket] = start_task(work(), self._run.loop, self._context.copy()).cancel
 
     def release(self, ticket: int) -> None:
         if undo := self._undo.pop(ticket, None):

@@ -26,7 +26,7 @@ from retinue.runs.core import CURRENT, RunCore
 from retinue.runs.hooks import watching_children
 from retinue.runs.link import Link
 from retinue.stores.base import InUse
-from retinue.system.future import Future, resolved, spawn
+from retinue.system.future import Future, resolved, spawn, start_task
 from retinue.system.system import System
 from retinue.tools.rules import IN_FORCE
 
@@ -77,7 +77,7 @@ class _Child(Link[RunCore]):
         self.hooks = watching_children(self._parent.hooks)
         self.answer, self.catch_up = connection.answer, self._parent.catch_up
         self._steered = 0
-        self._building = asyncio.create_task(self._build(start))
+        self._building = start_task(self._build(start))
         self._building.add_done_callback(self._build_over)
 
     def steer(self, message: str) -> None:
