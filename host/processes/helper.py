@@ -59,6 +59,8 @@ class Helper:
     def _start(self) -> socket.socket:
         ours, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours, its:
+            ours.setblocking(True)  # whatever the application has given to `socket.setdefaulttimeout`
+            its.setblocking(True)
             subprocess.run(
                 [*BARE_PYTHON, "-c", _START, os.path.dirname(os.path.dirname(__file__)), self._module],
                 stdin=its.fileno(),

@@ -2,6 +2,7 @@
 
 import os
 import selectors
+import signal
 import subprocess
 import sys
 import tempfile
@@ -65,6 +66,8 @@ def run_process(
     However this ends, the process and its whole session have ended. On Linux, they also end if we are killed.
     """
     check(stop)
+    if signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:  # every program would seem to have succeeded
+        raise OSError("this process ignores SIGCHLD, so it gets no exit codes: set that signal to SIG_DFL")
     deadline = time.monotonic() + job.timeout
     with (
         ends_with_us() as tie,

@@ -1,8 +1,11 @@
 """In a process that has other uses for pykka, the event loop, threads and `fork()`."""
 
 import asyncio
+import fcntl
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 
 import pykka
@@ -163,3 +166,15 @@ def test_after_a_fork_the_host_raises_at_once_and_leaves_the_parents_files_alone
     command = [sys.executable, "-c", FORKING, *[tmp_path] * stored]
     done = subprocess.run(command, capture_output=True, text=True, timeout=50)
     assert (done.returncode, done.stdout, done.stderr) == (0, "4\n", "")
+
+
+def test_a_hosts_temporary_folder_is_locked_against_the_systems_cleaner(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with Host(Model(), workspace=False) as host:
+        host.run("go").result.get()
+        (folder,) = tmp_path.iterdir()
+        file = os.open(folder, os.O_RDONLY)
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(file)

@@ -6,7 +6,7 @@ import pytest
 
 from retinue import Workspace
 
-from support.stores import eventually, program
+from support.stores import eventually, output, program
 from support.tool_calls import succeeds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the watchdog reads /proc")
@@ -40,6 +40,22 @@ def ended(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@pytest.mark.guarantee("store.no-orphans")
+def test_a_default_timeout_for_sockets_does_not_end_the_watchdog(started):
+    setting = "    import socket; socket.setdefaulttimeout(5); bash('true')\n"
+    with program(BASH + setting + "    bash('sleep 0.3; sleep 50 & echo $!; wait')") as host:
+        grandchild = started(host)
+    eventually(lambda: ended(grandchild))
+
+
+@pytest.mark.guarantee("tenant.guest")
+def test_no_program_is_run_whose_exit_code_would_be_lost():
+    setting = "    import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); sys.stderr = sys.stdout\n"
+    printed = output(BASH + setting + "    bash('echo $((6 * 7))')")
+    assert "this process ignores SIGCHLD" in printed
+    assert "42" not in printed.splitlines()
 
 
 @pytest.mark.guarantee("store.no-orphans")

@@ -72,7 +72,7 @@ class Registry:
 
     @property
     def _folder(self) -> Path:
-        self._scratch = self._scratch or scratch_folder(self)
+        self._scratch = self._scratch or scratch_folder(self, lasting=True)
         return self._scratch[0]
 
     @property
