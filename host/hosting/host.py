@@ -21,6 +21,7 @@ from retinue.hosting.agents.tree import Setup, Terms
 from retinue.hosting.conversations import everyone, running
 from retinue.hosting.conversations.chat import Chat
 from retinue.hosting.conversations.options import Given, check_budget, check_callback
+from retinue.hosting.conversations.preparing import check_not_preparing
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.hosting.conversations.registry import SessionLike as SessionLike
 from retinue.protocol import Attachment, LiveAgent, Message, Spent
@@ -258,6 +259,8 @@ class Host:
 
         def hold() -> Chat:
             registry, options = self._registry, given.checked(self._setup)
+            if options and id is not None:
+                check_not_preparing(registry, id)
             if session is not None:
                 conversation = registry.of_session(session, join=False)
             else:

@@ -78,3 +78,44 @@ async def test_reading_does_not_wait_for_a_prepare_that_hangs(system):
 async def test_a_retry_does_not_say_that_it_is_not_blocked(system):
     async with Replicas(system, Model()) as replicas:
         assert await visit(await worker_that_has_failed(replicas, Prepare()), lambda chat: chat.retry())
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("keep_running", [True, False])
+@virtual_time
+async def test_prepare_can_look_at_its_own_conversation(system, key, keep_running):
+    async def prepare(id):
+        async with host.conversation(id=id) as chat:
+            seen.append(((await chat.status()).owner, await chat.prompts(), await chat.agents()))
+
+    seen = []
+    async with Replicas(system, Model("Hello.", "Done.")) as replicas, asyncio.timeout(1):
+        async with replicas.make() as first, first.conversation(id="c", owner="ada") as chat:
+            await chat.send("Hi.").result
+        host = await replicas.host(prepare=prepare)
+        async with host.conversation(id="c", keep_running=keep_running) as chat:
+            run = chat.send("Go.", key=key)
+        assert (await run.result).outcome == ("completed" if keep_running else "cancelled")
+    assert seen == [("ada", [], [])]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda host, chat: chat.schedule("Again.", key="daily", cron="0 9 * * *"),
+        lambda host, chat: chat.cancel(),
+        lambda host, chat: host.erase("c"),
+        lambda host, chat: host.conversation(id="c", deny=["pay"]),
+    ],
+    ids=["schedule", "cancel", "erase", "options"],
+)
+@virtual_time
+async def test_a_prepare_that_would_change_its_own_conversation_is_refused_at_once(system, change):
+    async def prepare(id):
+        async with host.conversation(id=id) as chat:
+            await change(host, chat)
+
+    async with Replicas(system, Model()) as replicas:
+        host = await replicas.host(prepare=prepare)
+        async with asyncio.timeout(1), host.conversation(id="c") as chat:
+            assert "prepare cannot change" in (await chat.run("Go.").result).detail

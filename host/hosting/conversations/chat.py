@@ -11,6 +11,7 @@ from retinue.hosting.conversations import asking, looking, running
 from retinue.hosting.conversations.conversation import Conversation
 from retinue.hosting.conversations.events import read_cursor
 from retinue.hosting.conversations.options import check_budget
+from retinue.hosting.conversations.preparing import check_not_preparing, is_preparing
 from retinue.hosting.conversations.recording import KEYED
 from retinue.hosting.conversations.schedules import scheduled
 from retinue.protocol import AnyEvent, Attachment, LiveAgent, Message, RunResult, Schedule, Status
@@ -206,7 +207,7 @@ class Chat(Handle[Conversation]):
         released = self._core.let_go(wrote=self._wrote)
 
         async def stored() -> None:
-            if released:
+            if released and not is_preparing(self._core.host, self.id):
                 await released
             for receipt in list(self._receipts):
                 await receipt()
@@ -222,6 +223,7 @@ class Chat(Handle[Conversation]):
     def _open_loop(self) -> asyncio.AbstractEventLoop:
         if self._left or self._core.closing:
             raise RuntimeError("this conversation has been closed")
+        check_not_preparing(self._core.host, self.id)
         return self._loop
 
     def _write(self, function: Callable[[], T]) -> T:

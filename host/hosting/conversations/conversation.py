@@ -21,6 +21,7 @@ from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.mail import Mail
 from retinue.hosting.conversations.options import Given
 from retinue.hosting.conversations.outbox import Outbox
+from retinue.hosting.conversations.preparing import preparing
 from retinue.hosting.conversations.signals import Signals
 from retinue.hosting.conversations.stored import StoredConversation
 from retinue.hosting.conversations.waking import Waking
@@ -35,7 +36,6 @@ from retinue.system.world import world_of
 from retinue.transcript.history import History
 from retinue.transcript.transcript import Transcript
 
-_PREPARE_GETS = 60  # seconds, for which the claim and all that is sent here wait
 T = TypeVar("T")
 
 
@@ -179,13 +179,8 @@ class Conversation:
         if self.store is None:
             return Given()
         await self.signals.listening()
-        try:
-            async with asyncio.timeout(_PREPARE_GETS) as limit:
-                return await self.host.prepare(self.id)
-        except TimeoutError as error:
-            if not limit.expired():  # it is one of the application's own
-                raise
-            raise TimeoutError(f"prepare timed out for {self.id!r}: it may take {_PREPARE_GETS} s") from error
+        async with preparing(self.host, self.id):
+            return await self.host.prepare(self.id)
 
     def _opened(self, held: Held, opening: Future[None]) -> None:
         """If the claim could not be had, what was sent meanwhile goes to the store's mailbox instead."""

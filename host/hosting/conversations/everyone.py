@@ -7,6 +7,7 @@ from loguru import logger
 
 from retinue.hosting.conversations import looking, news, running
 from retinue.hosting.conversations.conversation import Conversation
+from retinue.hosting.conversations.preparing import check_not_preparing
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.protocol import LiveAgent
 from retinue.runs.run import Run
@@ -101,6 +102,8 @@ def page(
 
 
 async def erase(registry: Registry, id: str | None, owner: str | None) -> None:
+    if id is not None:
+        check_not_preparing(registry, id)
     for here in list(registry.open) if id is None else registry.with_id(id):
         if here.store and owner in (None, here.owner):
             await _store_what_was_sent(here)

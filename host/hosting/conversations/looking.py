@@ -5,7 +5,9 @@ import contextlib
 import msgspec
 
 from retinue.hosting.conversations.conversation import Conversation
+from retinue.hosting.conversations.held import Held
 from retinue.hosting.conversations.mail import of_item
+from retinue.hosting.conversations.preparing import is_preparing
 from retinue.protocol import LiveAgent, Schedule, Status
 from retinue.protocol import records as r
 from retinue.stores.base import Stored
@@ -26,10 +28,18 @@ def history_of(conversation: Conversation) -> History:
     return conversation.stored.read(with_children=False)[1].history
 
 
+async def _holder(conversation: Conversation) -> Held | None:
+    """Waits for what this process has sent, and gives its claim if that may know more than the store."""
+    if is_preparing(conversation.host, conversation.id):
+        return None
+    await conversation.outbox.posted()
+    return held if (held := conversation.held) and held.is_ahead_of_store else None
+
+
 async def view(conversation: Conversation, *, with_children: bool = True) -> Transcript:
     """Gives the root's transcript. It must not be changed, since it is the holder's own if that is here."""
-    await conversation.outbox.posted()  # so that it has what this process has sent
-    if (held := conversation.held) and held.is_ahead_of_store and not (held.closing or held.writer.lost):
+    held = await _holder(conversation)
+    if held and not (held.closing or held.writer.lost):
         with contextlib.suppress(Exception):  # the store then tells how it stands
             await held.open()
         if held.is_open:
@@ -52,8 +62,7 @@ async def schedules(conversation: Conversation) -> list[Schedule]:
 
 
 async def status(conversation: Conversation) -> Status:
-    await conversation.outbox.posted()
-    if (held := conversation.held) and held.is_ahead_of_store:
+    if held := await _holder(conversation):
         with contextlib.suppress(Exception):
             await held.open()
             await held.saved()
@@ -89,7 +98,7 @@ async def agents(conversation: Conversation) -> list[LiveAgent]:
     if (held := conversation.held) and held.is_open and not held.is_asleep and held.runner.undrained:
         listed: list[LiveAgent] = await held.runner.tree.pool.agents(list)
         return [msgspec.structs.replace(each, conversation_id=conversation.id) for each in listed]
-    if held and held.closing:
+    if held and held.closing and held.is_open:
         await held.closed
     if conversation.store is None:
         return []
