@@ -37,7 +37,6 @@ from retinue.system.future import Future, call_and_wait, spawn
 from retinue.system.handle import core_of
 from retinue.system.system import System
 from retinue.system.threads import on_store_thread
-from retinue.system.world import current_world
 from retinue.tools import Provider
 from retinue.tools.approvals import PermissionHandler
 from retinue.tools.sandbox import Sandbox, Shell
@@ -153,7 +152,6 @@ class Host:
         check_compact(summaries)
         self._system, self._owns_system = system or System(), system is None
         self._setup = Setup(
-            id=current_world().new_id("host"),
             terms=Terms(rules, given_rules, instructions, models.own, budget, on_permission),
             system=core_of(self._system),
             root=folder,

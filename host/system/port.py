@@ -85,9 +85,7 @@ class Port:
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
-            raise RuntimeError(
-                "this System has not been started: use `async with System()` or `with System()`"
-            )
+            raise RuntimeError("this System or Host has not been started: use `async with` or `with`")
         if self._process != this_process():
             raise RuntimeError("this System was started before fork(): make a new one in the child process")
         return self._loop

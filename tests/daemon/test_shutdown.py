@@ -1,4 +1,4 @@
-"""Leaving a `System` that is busy."""
+"""Leaving a `System` that is busy, and cancelling its tasks."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,9 @@ from retinue.protocol import ToolCall
 from retinue.testing import Scripted
 
 from support.fault_stories import Cast, task
+from support.harness import Model, forever, virtual_time
+from support.projects import agent
+from support.replicas import Replicas, visit
 
 
 class Load:
@@ -124,3 +127,22 @@ async def test_a_child_that_will_not_stop_is_named_among_many_that_do(log):
     assert "worker-1" in system.stragglers
     assert all(run.result.done() and run.drained.done() for run in cast.runs + load.runs)
     assert any("Still working at shutdown" in line and "worker-1" in line for line in log)
+
+
+@pytest.mark.guarantee("durable.suspend")
+@pytest.mark.parametrize("worker", [False, True])
+@pytest.mark.parametrize("order", [list, reversed])
+@virtual_time
+async def test_a_shutdown_that_cancels_every_task_leaves_a_stored_tree_to_be_resumed(system, worker, order):
+    loop = asyncio.get_running_loop()
+    async with Replicas(system, Model(agent("Work.", "worker"), forever, "Worked.", "Done.")) as replicas:
+        ours = len(loop.tasks)
+        async with replicas.make(worker=worker) as host:
+            await visit(host, lambda chat: chat.send("Go."))
+            await asyncio.sleep(1)
+            for each in order(loop.tasks[ours:]):
+                each.cancel()
+            await asyncio.sleep(1)
+        async with (await replicas.host()).conversation(id="c") as chat:
+            assert (await chat.resume().result).text == "Done."
+            assert chat.messages[-2].content.startswith("Worked.")

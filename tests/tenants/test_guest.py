@@ -178,3 +178,42 @@ def test_a_hosts_temporary_folder_is_locked_against_the_systems_cleaner(tmp_path
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(file)
+
+
+PRELOADED = """
+import asyncio, os, sys
+from retinue import Host
+from retinue.stores import FileStore
+
+class Talker:
+    name = "talker"
+    async def complete(self, request, on_text):
+        while True:
+            on_text("word")
+            await asyncio.sleep(0.02)
+
+async def talk():
+    async with host, host.conversation(id="c") as chat:
+        await chat.send("Go.").result
+
+async def listen():
+    async with host, host.conversation(id="c") as chat, asyncio.timeout(8):
+        async for event in chat.events():
+            if event.type == "token":
+                print(event.text, await chat.cancel())
+                return
+
+host = Host(Talker(), store=FileStore(sys.argv[1]), workspace=False)
+if child := os.fork():
+    try:
+        asyncio.run(listen())
+    finally:
+        os.kill(child, 9)
+else:
+    asyncio.run(talk())
+"""
+
+
+def test_workers_that_are_forked_from_one_unstarted_host_hear_each_others_tokens(tmp_path):
+    command = [sys.executable, "-c", PRELOADED, tmp_path]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=50).stdout == "word True\n"

@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,7 +64,6 @@ class Setup:
     `declared` keeps the delegation tools once they are worded.
     """
 
-    id: str
     terms: Terms
     system: SystemCore
     root: Path
@@ -93,6 +93,11 @@ class Setup:
         # A file that cannot be obeyed stops the host, and not its first run.
         self.settings.limit(self.roster.main.agent)
         self.skills_of(self.roster.main.agent)
+
+    @cached_property
+    def id(self) -> str:
+        """This is drawn on first use, since a server may make one host and then fork its workers."""
+        return current_world().new_id("host")
 
     def new_workflow(self, run: RunCore, by: Starter) -> Workflow:
         tool = TASK if self.dialect == "task" else AGENT

@@ -50,7 +50,7 @@ class Held:
     ) -> None:
         assert transcript.writer is not None
         self.borrower, self.transcript, self.writer = borrower, transcript, transcript.writer
-        self._setup, self._loop, self._release, self._durable = setup, borrower.loop, release, durable
+        self._setup, self._loop, self._release, self.is_durable = setup, borrower.loop, release, durable
         self._set_aside, self._prepared = set_aside, Given()
         self._opening: Future[None] | None = None
         self.comes_after: Future[None] | None = None  # the release of this process's previous claim
@@ -203,7 +203,7 @@ class Held:
         self._begin_closing()
         live = self.live
         for run in list(self.runner.undrained) if stop_runs else ():
-            if self._durable and run.rounds and run is live:
+            if self.is_durable and run.rounds and run is live:
                 run.wind_down(self._setup.system.grace, only_for_threads=True)
             else:
                 run.stop(CANCEL)
@@ -239,7 +239,7 @@ class Held:
         self._is_released = True
         self._begin_closing()
         self._setup.system.port.defer(self.runner.tree.pool.close)
-        if self._durable and self.borrower.store is None:  # a file may be opened again at once
+        if self.is_durable and self.borrower.store is None:  # a file may be opened again at once
             self._release()
             self._end()
         else:

@@ -25,6 +25,7 @@ from retinue.system.future import call_on, spawn
 from retinue.system.handle import core_of
 from retinue.system.scratch import scratch_folder
 from retinue.system.threads import on_store_thread
+from retinue.system.tripwire import Tripwire
 from retinue.system.world import current_world
 from retinue.transcript.committer import Committer
 from retinue.transcript.roots import in_file, release
@@ -57,6 +58,7 @@ class Registry:
         self._by_id: dict[str, dict[str | None, Conversation]] = {}
         self._by_session: dict[Session | Path, Conversation] = {}
         self._active: set[Conversation] = set()
+        self._tripwire: Tripwire | None = None
         self._committer: Committer | None = None
         self._scratch: tuple[Path, Callable[[], object]] | None = None
         self._scratch_store: Store | None = None
@@ -197,12 +199,28 @@ class Registry:
             self._active.remove(conversation)
             if was_full:
                 self.nudge()
+        self._watch_while_active()
         if conversation.closed.done() and conversation in self.open:
             del self.open[conversation]
             if (owners := self._by_id.get(conversation.id, {})).get(conversation.owner) is conversation:
                 del owners[conversation.owner]
                 if not owners:
                     del self._by_id[conversation.id]
+
+    def _watch_while_active(self) -> None:
+        if self._active and self._tripwire is None and self._loop.is_running():
+            self._tripwire = Tripwire(self._loop, self._save_runs)
+        elif self._tripwire and not self._active:
+            self._tripwire.remove()
+            self._tripwire = None
+
+    def _save_runs(self) -> None:
+        """Suspends what can be resumed, since a shutdown that cancels its task must not end it for good."""
+        self._tripwire = None
+        for conversation in list(self._active):
+            if (held := conversation.held) and held.is_durable and (run := held.live):
+                conversation.wishes.is_suspended = True
+                run.suspend()
 
     def with_id(self, id: str) -> list[Conversation]:
         return list(self._by_id.get(id, {}).values())
@@ -292,6 +310,8 @@ class Registry:
         self.is_closed = True
         if self._poll_timer:
             self._poll_timer.cancel()
+        if self._tripwire:
+            self._tripwire.remove()
         for conversation in list(self.open):
             if conversation.held:
                 conversation.held.release()

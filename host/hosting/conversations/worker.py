@@ -59,7 +59,7 @@ class Worker:
         self.is_working = False
         self.nudge()
         if self._task:
-            await asyncio.shield(self._task)
+            await asyncio.wait([self._task])
 
     async def _work(self, first: Callable[[], Awaitable[object]]) -> None:
         with contextlib.suppress(TranscriptError):
