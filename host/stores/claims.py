@@ -20,6 +20,7 @@ from retinue.system.world import current_world
 
 _TRUSTED_SHARE = 0.9
 _RENEWALS_PER_LEASE = 5
+_RELEASE_AGAIN_AFTER = 0.5
 
 
 def spent_of(figures: Sequence[float | None]) -> Spent | None:
@@ -80,7 +81,7 @@ class Claims:
         self._unreleased: set[SqlClaim] = set()  # ended here, though the database may not know it
         self._serials = itertools.count(1)
         self._lock = threading.RLock()
-        self._stop_renewing: Callable[[], None] | None = None
+        self._stop_thread: Callable[[], None] | None = None
         self._is_failing = False
 
     def trust(self) -> float:
@@ -127,10 +128,9 @@ class Claims:
         self.lose(claim.id, "it has been deleted")  # an earlier claim on a row that has since been made anew
         with self._lock:
             self._claims[claim.id] = claim
-            if self._database.lease and self._stop_renewing is None:
+            if self._database.lease:
                 pause = self._database.lease / _RENEWALS_PER_LEASE
-                keep = functools.partial(self._keep, pause)
-                self._stop_renewing = current_world().repeat(keep, pause, "retinue-claims")
+                self._start_keeping(functools.partial(self._keep, pause), pause)
         return claim
 
     def _all(self) -> list[SqlClaim]:
@@ -147,7 +147,7 @@ class Claims:
         return True
 
     def release(self, claims: Sequence[SqlClaim]) -> bool:
-        """Gives False if none is left due. A release that fails is tried again before the next claim."""
+        """Gives False if none is left due. A release that fails is tried again, before any other claim."""
         ended = {
             claim for claim in claims if self._end(claim, "it has been closed")
         } | self._unreleased.copy()
@@ -160,6 +160,8 @@ class Claims:
             )
         except TranscriptError:
             self._unreleased.update(ended)
+            if not self._database.lease:  # it would otherwise last as long as this process
+                self._start_keeping(self._release_again, _RELEASE_AGAIN_AFTER)
             return True
         self._unreleased.difference_update(ended)
         for (id,) in due:
@@ -200,19 +202,30 @@ class Claims:
             elif (claim.id, claim.token, False) not in rows:
                 self.lose(claim.id, "another writer has taken it over", claim.token)
 
+    def _release_again(self) -> float:
+        self.release([])
+        with self._lock:
+            if not self._unreleased:
+                self._stop_keeping()
+        return _RELEASE_AGAIN_AFTER
+
+    def _start_keeping(self, step: Callable[[], float], pause: float) -> None:
+        with self._lock:
+            self._stop_thread = self._stop_thread or current_world().repeat(step, pause, "retinue-claims")
+
     def _stop_keeping(self) -> None:
         with self._lock:
-            if self._stop_renewing:
-                self._stop_renewing()
-            self._stop_renewing = None
+            if self._stop_thread:
+                self._stop_thread()
+            self._stop_thread = None
 
     def close(self) -> None:
-        self._stop_keeping()
         self.release(self._all())
+        self._stop_keeping()
 
     def disown(self) -> None:
         """Forgets the claims in a forked child, without a word to the database: they are the parent's."""
         for claim in self._claims.values():
             claim.ended = "its claim belongs to the parent process"
         self._claims, self._unreleased = {}, set()
-        self._lock, self._stop_renewing = threading.RLock(), None
+        self._lock, self._stop_thread = threading.RLock(), None

@@ -15,7 +15,7 @@ from retinue.stores import Batch, FileStore, InUse, Item, Standing
 from retinue.stores.base import POSTED
 from retinue.stores.sqlite import in_memory
 
-from support.stores import claim, line, numbers, output, program, put, work_together
+from support.stores import claim, eventually, line, numbers, output, program, put, work_together
 
 
 @pytest.fixture
@@ -227,3 +227,15 @@ def test_the_store_in_memory_starts_no_thread_and_keeps_its_data_when_closed():
     assert set(threading.enumerate()) <= threads
     store.close()
     assert ([held.conversation for held in store.claim_due(1, print)], numbers(store)) == (["a"], [1])
+
+
+@pytest.mark.guarantee("store.outage")
+def test_a_release_that_met_a_locked_database_is_made_later_though_its_process_is_idle(tmp_path, monkeypatch):
+    monkeypatch.setattr("retinue.stores.sqlite.BUSY_SECONDS", 0.01)
+    with contextlib.closing(FileStore(tmp_path)) as store:
+        claim = store.claim("c", None)
+        with contextlib.closing(sqlite3.connect(tmp_path / "retinue.db")) as other:
+            other.execute("BEGIN IMMEDIATE")
+            claim.release()
+            assert store.find("c").held
+        eventually(lambda: not store.find("c").held)
