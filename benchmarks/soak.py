@@ -189,6 +189,8 @@ async def mixed(options: argparse.Namespace, root: str) -> list[Finding]:
     async with System() as system:
         load = Load(system, root)
         async with load.host:
+            async with load.host.conversation():
+                pass  # from its first conversation on, a host keeps its temporary folder open
             _, first = await at_rest()
             await load.until(options.delegations // 10)
             warm, _ = await at_rest()
