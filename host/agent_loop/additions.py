@@ -8,6 +8,7 @@ from retinue.protocol import Log, Message, Origin
 from retinue.protocol import records as r
 from retinue.runs.calls import LimitReached
 from retinue.runs.hooks import Deny, answers
+from retinue.system.shortage import patiently_on_loop
 
 _ADDED, _BLOCKED = Origin(kind="context"), Origin(kind="blocked")
 
@@ -28,9 +29,10 @@ async def prepare_request(conversation: LoopConversation) -> None:
             )
         else:
             added += given
+    added += await patiently_on_loop(_new_notes, conversation)
     newest = takewhile(lambda each: each.origin == _ADDED, reversed(history.window.messages))
     before_a_restart = {each.content for each in newest}
-    for text in (*(each for each in added if isinstance(each, str)), *_new_notes(conversation)):
+    for text in (each for each in added if isinstance(each, str)):
         if (notice := wording.added_context(text)) not in before_a_restart:
             conversation.add_notice(_ADDED.kind, notice)
     if refusals and len(refusals) == len(prompts) and not (history.run and history.run.replied):

@@ -161,7 +161,7 @@ class LongTexts(msgspec.Struct, weakref=True, eq=False):
         """Gives the messages that were kept there as JSON, or none if their temporary folder has gone."""
         try:
             return msgspec.json.decode(await self._data_at(place), type=list[Message])
-        except (OSError, ValueError, msgspec.DecodeError):
+        except (FileNotFoundError, ValueError, msgspec.DecodeError):
             return []
 
     async def _data_at(self, place: str) -> bytes:

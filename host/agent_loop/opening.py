@@ -20,6 +20,7 @@ from retinue.runs.cancel_scope import BLOCKED, Stop
 from retinue.runs.core import RunCore
 from retinue.runs.parts import Delegator
 from retinue.runs.results import NO_PROMPT
+from retinue.system.shortage import patiently_on_loop
 from retinue.transcript.children import Delegated
 from retinue.transcript.run_state import RunState
 
@@ -94,7 +95,10 @@ async def begin(
         for child in history.owed() if has_past else ():
             if child.terms or ((end := child.settled) and end.outcome == "completed" and not end.turn):
                 conversation.add_answer(child)
-        opening = _open(conversation, plan)
+        facts = None
+        if conversation.settings.facts and (plan.messages or history.inbox or history.facts is None):
+            facts = await patiently_on_loop(conversation.settings.facts)
+        opening = _open(conversation, plan, facts)
     return opening
 
 
@@ -186,7 +190,7 @@ def _on_stored_terms(run: RunCore, plan: Plan, stored: r.RunOpened | r.Posted) -
     return plan
 
 
-def _open(conversation: LoopConversation, plan: Plan) -> Opening:
+def _open(conversation: LoopConversation, plan: Plan, facts: dict[str, str] | None) -> Opening:
     run, history = conversation.run, conversation.history
     if history.cancelled:
         conversation.read_inbox(most=len(history.cancelled))
@@ -199,8 +203,8 @@ def _open(conversation: LoopConversation, plan: Plan) -> Opening:
     if terms["coded"] and history.window.request:
         terms["tries_again"] = not (plan.messages or history.inbox or plan.mode == "compact")
     run.record(r.RunOpened(run_id=run.stream.run_id, call_id=call_id, given_rounds=given, **terms))
-    if conversation.settings.facts and (plan.messages or history.inbox or history.facts is None):
-        conversation.note_facts(conversation.settings.facts())
+    if facts is not None:
+        conversation.note_facts(facts)
     if form:  # not in the instructions, which stay the same from run to run
         conversation.add_notice("answer-format", wording.answer_as(form.instructions))
     has_older_mail = not run.link and next(iter(history.inbox), None) not in (None, conversation.first_heard)

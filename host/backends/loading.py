@@ -5,12 +5,15 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from retinue.stores.forks import around_fork
 from retinue.system.threads import thread_future
 
 _T = TypeVar("_T")
 
 # Two threads that enter one cycle of imports at different points can see half-made modules.
-_one_at_a_time = threading.Lock()
+# So would a forked child, which would also inherit the lock while it is held.
+_one_at_a_time = threading.RLock()
+around_fork(_one_at_a_time, lambda lock: lock)
 
 
 async def load_aside(load: Callable[[], _T]) -> _T:

@@ -80,8 +80,10 @@ class OllamaGuard:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 self._is_other = await describe(self._endpoint, self._settings, self._model) is None
-        except (Refused, TimeoutError):
+        except TimeoutError:
             self._is_other = True
-        except BackendError:  # the connection broke, so it is asked again after the next reply
-            return False
+        except BackendError as error:
+            if error.down or not isinstance(error, Refused):  # it is asked again after the next reply
+                return False
+            self._is_other = True
         return not self._is_other

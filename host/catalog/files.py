@@ -7,6 +7,8 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from retinue.system.shortage import raise_if_shortage
+
 MAX_FILE_BYTES = 1024 * 1024
 MAX_FOLDER_DEPTH = 32
 MAX_FOLDER_ENTRIES = 100_000
@@ -120,6 +122,7 @@ def list_folder(folder: Path, on_problem: OnProblem) -> tuple[list[Path], list[P
 
 
 def _reason(error: OSError) -> str:
+    raise_if_shortage(error)  # the file is not at fault, so it must not be left out
     return "symlink loop" if error.errno == errno.ELOOP else f"cannot be read: {error.strerror or error}"
 
 

@@ -129,17 +129,19 @@ class Connection:
 
     async def _live(self, start_timeout: float) -> None:
         # In a file, a server's chatter stays off the terminal and can still explain its death.
-        with tempfile.TemporaryFile("a+", encoding="utf-8") as self._stderr:
-            try:
-                with self._starting:
-                    await self._connect_until_closed(self._stderr)
-                if self._starting.cancelled_caught and not self._closing.is_set():
-                    self._failure = self._explain(f"it did not answer in {start_timeout:g} s")
-            except Exception as error:
-                self._failure = self._explain(self._cause(error))
-            finally:
-                self.usable, self._client, self._stderr = False, None, None
-                self._settled.set()
+        try:
+            self._stderr = tempfile.TemporaryFile("a+", encoding="utf-8")  # noqa: SIM115 (errors quote it)
+            with self._starting:
+                await self._connect_until_closed(self._stderr)
+            if self._starting.cancelled_caught and not self._closing.is_set():
+                self._failure = self._explain(f"it did not answer in {start_timeout:g} s")
+        except Exception as error:
+            self._failure = self._explain(self._cause(error))
+        finally:
+            if self._stderr:
+                self._stderr.close()
+            self.usable, self._client, self._stderr = False, None, None
+            self._settled.set()
 
     async def _connect_until_closed(self, stderr: TextIO) -> None:
         async with AsyncExitStack() as stack:

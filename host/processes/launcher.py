@@ -4,12 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from functools import lru_cache
 from threading import Event
 
+from retinue.system.shortage import SHORTAGES, raise_if_shortage
+
 _ISOLATED = ("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL")
 _TRIAL = "--unshare-net --ro-bind / / --dev /dev --proc /proc --perms 0700 --tmpfs /tmp /bin/sh -c"
+_TRIAL_SECONDS = 10
 
 
 def launcher() -> tuple[str, ...]:
@@ -19,7 +21,10 @@ def launcher() -> tuple[str, ...]:
 
 @lru_cache(maxsize=8)
 def _working_launcher(path: str) -> tuple[str, ...]:
-    """Tries each launcher once, since a container or a security module may forbid what is installed."""
+    """Tries each launcher once, since a container or a security module may forbid what is installed.
+
+    A trial that a busy machine has spoilt raises, so that no command runs unconfined on account of it.
+    """
     from retinue.processes.running import Job, capture
     from retinue.processes.terms import Terms  # these need POSIX
 
@@ -32,7 +37,15 @@ def _working_launcher(path: str) -> tuple[str, ...]:
         trial = [*_TRIAL.split(), "echo > /tmp/free && ! echo > /tmp/guarded"]
         terms = Terms({"/tmp": ("", 0)}, "/guarded", [], {}, [], [])
     for words in launchers:
-        with suppress(OSError, subprocess.SubprocessError):
-            if capture(Job([*words, *trial], "/", 10, terms=terms), Event()).code == 0:
-                return words
+        try:
+            code, _, errors = capture(Job([*words, *trial], "/", _TRIAL_SECONDS, terms=terms), Event())
+        except ChildProcessError:  # the application may yet mend that
+            raise
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise_if_shortage(error)
+            continue
+        if code == 0:
+            return words
+        if code is None or any(os.strerror(number) in errors for number in SHORTAGES):
+            raise OSError(f"the sandbox could not be tried: {errors.strip() or 'the time ran out'}")
     return ()

@@ -67,7 +67,7 @@ def run_process(
     """
     check(stop)
     if signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:  # every program would seem to have succeeded
-        raise OSError("this process ignores SIGCHLD, so it gets no exit codes: set that signal to SIG_DFL")
+        raise ChildProcessError("this process ignores SIGCHLD, so it gets no exit codes: set it to SIG_DFL")
     deadline = time.monotonic() + job.timeout
     with (
         ends_with_us() as tie,
@@ -123,7 +123,8 @@ def _pump(pipes: selectors.BaseSelector, wait: float) -> bool:
 def _live_groups(leader: subprocess.Popen[bytes]) -> set[int]:
     groups = {-leader.pid} if leader.poll() is None else set()
     if sys.platform == "linux":  # it can also show a group such as the one that `timeout` makes for itself
-        return groups | watchdog.groups_in({leader.pid})
+        with suppress(OSError):  # with no descriptor to spare, its own group must still be ended
+            return groups | watchdog.groups_in({leader.pid})
     with suppress(OSError):
         os.killpg(leader.pid, 0)
         groups.add(-leader.pid)

@@ -48,7 +48,10 @@ def _processes() -> Iterator[tuple[int, int]]:
 
 
 def _read(pid: int, name: str) -> bytes:
-    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+    with (
+        suppress(FileNotFoundError, ProcessLookupError, PermissionError),
+        open(f"/proc/{pid}/{name}", "rb") as file,
+    ):
         return file.read()
     return b""  # it has ended, or is another user's
 

@@ -1,4 +1,4 @@
-"""Private files, their locks, and waiting out a lack of file descriptors."""
+"""Private files, and their locks."""
 
 import contextlib
 import errno
@@ -8,32 +8,17 @@ import secrets
 import stat
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from retinue.stores.base import StoreUnreachable, TranscriptError
 from retinue.stores.forks import in_forked_child
+from retinue.system.shortage import SHORTAGES, patiently
 
-T = TypeVar("T")
-
-DESCRIPTOR_WAIT_SECONDS = 10.0
-_NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
-_PAUSE_SECONDS = 0.01
-
-
-def patiently(opens: Callable[..., T], *arguments: object) -> T:
-    deadline = time.monotonic() + DESCRIPTOR_WAIT_SECONDS
-    while True:
-        try:
-            return opens(*arguments)
-        except OSError as error:
-            if error.errno not in _NO_DESCRIPTOR or time.monotonic() > deadline:
-                raise
-        time.sleep(_PAUSE_SECONDS)
+_LOOK_SECONDS = 0.01
 
 
 def failure(verb: str, path: object, error: OSError) -> TranscriptError:
-    kind = StoreUnreachable if error.errno in _NO_DESCRIPTOR else TranscriptError
+    kind = StoreUnreachable if error.errno in SHORTAGES else TranscriptError
     return kind(f"cannot {verb} {path}: {error.strerror}")
 
 
@@ -188,7 +173,7 @@ class FileLock:
                     self._close()
                     raise
             self._close()
-            time.sleep(_PAUSE_SECONDS)  # someone was only looking
+            time.sleep(_LOOK_SECONDS)  # someone was only looking
         raise BlockingIOError
 
     def release(self) -> None:

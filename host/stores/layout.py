@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from retinue.stores.base import EVENTS
-from retinue.stores.disk import patiently
 from retinue.stores.names import check_key, check_log, is_log
+from retinue.system.shortage import patiently
 
 TRANSCRIPT = ".jsonl"
 FOLDER = ".d"

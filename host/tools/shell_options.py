@@ -6,8 +6,9 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+
+from retinue.system.shortage import if_possible
 
 _MOST_PATHS = 2000
 _MOST_FOLDERS = 8  # that a line may be in, after its `cd` commands
@@ -191,7 +192,7 @@ def _paths(word: str, folder: str, root: str) -> list[str] | None:
 def _matching(folder: str, pattern: str) -> list[str]:
     if not _WILD.search(pattern):
         return [pattern]
-    with suppress(OSError):
+    with if_possible():
         names = [*os.listdir(folder), *([".."] if pattern.startswith(".") else [])]
         return fnmatch.filter(names, pattern)
     return []

@@ -1,7 +1,11 @@
 """A function's signature, as a declaration for a model and a decoder of its arguments."""
 
+import ast
+import contextlib
 import inspect
 import math
+import sys
+import textwrap
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, get_type_hints
@@ -115,11 +119,19 @@ def _read(tool: Callable[..., Any]) -> Signature:
     if definitions:
         schema["$defs"] = definitions
     return Signature(
-        ToolSpec(name, inspect.getdoc(tool) or "", schema),
+        ToolSpec(name, _docstring(tool) or "", schema),
         decoder,
         tuple(p.name for p in parameters if p.kind is p.POSITIONAL_ONLY),
         inspect.iscoroutinefunction(tool),
     )
+
+
+def _docstring(tool: Callable[..., Any]) -> str | None:
+    if tool.__doc__ is None and sys.flags.optimize > 1:  # `python -OO` leaves it only in the source
+        with contextlib.suppress(OSError, TypeError, SyntaxError):
+            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(tool))).body[0]
+            return ast.get_docstring(definition)
+    return inspect.getdoc(tool)
 
 
 def _default(value: Any) -> Any:

@@ -9,6 +9,7 @@ from retinue.processes.environment import environment
 from retinue.processes.running import Job, capture
 from retinue.protocol.text import one_line
 from retinue.protocol.value import Value
+from retinue.system.shortage import raise_if_shortage
 from retinue.workspace import limits
 
 # Nothing that a repository's configuration names as a hook runs on Retinue's behalf.
@@ -53,6 +54,7 @@ def git(
         job = Job(words, folder, timeout, environment() | _NO_FETCHING)
         code, output, errors = capture(job, stop or Event(), given.encode())
     except OSError as error:
+        raise_if_shortage(error)
         raise WorktreeError(f"git could not be run in {folder}: {error}") from error
     if code is None:
         raise WorktreeError(f"git {arguments[0]} did not finish in {timeout:g} s")

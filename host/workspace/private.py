@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from retinue.system.shortage import if_possible
+
 _BY_NAME = re.compile(r"/\.retinue/(?:sessions|trusted)/|/\.(?:retinue|claude)/settings(?:\.local)?\.json/")
 _BESIDE_TRANSCRIPT = re.compile(r"\.(?:d|lock|writer)(?=/|\Z)", re.IGNORECASE)
 _OF_SQLITE = (".db", ".db3", ".sqlite", ".sqlite3", "-shm")
@@ -42,11 +44,10 @@ def _is_transcript(name: str) -> bool:
     """Tells a transcript by its first bytes, since it may have any name."""
     if not os.path.isfile(name):
         return False
-    try:
+    with if_possible():
         # Closing a file drops every lock that this process has on it, and SQLite relies on those.
         if name.endswith(_OF_SQLITE) and os.path.getsize(name) % 512 == 0:
             return False
         with open(os.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
             return bool(_FIRST_RECORD.match(file.read(32)))
-    except OSError:
-        return False
+    return False

@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from retinue.system.shortage import if_possible
 from retinue.workspace import limits
 
 _CREDENTIAL = re.compile(r"(?im)^[ \t]*extraheader[ \t]*=.*|(?<=://)([^/\s:@]*:[^/\s@]+|[^/\s:@]{20,})@")
@@ -66,7 +66,7 @@ def run_by_git(root: Path) -> Iterator[str]:
     config = repository.shared / "config"
     yield from _paths_in(config, "hookspath", repository.top)
     yield from _paths_in(config, "path", repository.shared)
-    with suppress(OSError), os.scandir(repository.shared / "hooks") as hooks:
+    with if_possible(), os.scandir(repository.shared / "hooks") as hooks:
         yield from (os.path.realpath(hook) for hook in hooks if hook.is_symlink())
 
 
@@ -90,7 +90,7 @@ def _paths_in(config: Path, key: str, start: Path) -> list[str]:
 
 def text_of(file: Path) -> str:
     """Gives a file's text, or nothing for whatever is not a readable file."""
-    with suppress(OSError):
+    with if_possible():
         if file.is_file():
             with file.open("rb") as opened:
                 return os.fsdecode(opened.read(_LONGEST_FILE)).replace("\0", "")

@@ -65,6 +65,17 @@ async def test_a_model_is_told_in_words_of_those_that_its_server_refuses(wire, r
     )
 
 
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_busy_server_that_speaks_of_images_loses_the_model_none(status):
+    busy = Failure(status, "Limit reached on input-images per min.")
+    with ModelServer(lambda seen: busy if shown(seen) else "Blind") as server:
+        backend = server.backend()
+        assert (await failure_of(backend, *CONVERSATION)).kind in ("rate-limit", "transient")
+        server.handler = "Seen"
+        await ask(backend, *CONVERSATION)
+    assert [len(shown(seen)) for seen in server.requests] == [3, 3]
+
+
 async def test_a_refusal_for_another_cause_is_raised_and_hides_nothing_later():
     with ModelServer(Failure(400, "Bad option.")) as server:
         backend = server.backend()

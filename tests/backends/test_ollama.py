@@ -116,6 +116,15 @@ async def test_a_server_whose_ids_only_look_like_ollamas_is_asked_once(kind, sho
     assert server.times_shown == 1
 
 
+@pytest.mark.guarantee("model.untruncated")
+async def test_one_that_is_too_busy_to_say_what_it_is_gets_asked_again():
+    with OllamaServer(on_route("responses")) as server:
+        usual, server.shown = server.shown, (503, {"error": "server busy"})
+        await ask(backend := as_another(server, "responses"))
+        server.shown = usual
+        assert "Use ollama:NAME" in str(await failure_of(backend))
+
+
 async def test_a_gateways_other_models_are_not_taken_for_ollamas():
     with ModelServer(lambda seen: AS_OPENAI if seen.model == "small" else "Hello") as server:
         await failure_of(small := server.backend(model="small"))

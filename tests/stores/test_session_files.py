@@ -210,7 +210,7 @@ def test_a_write_that_does_not_fit_leaves_no_line_of_its_batch(tmp_path):
 def test_running_out_of_descriptors_is_waited_out(tmp_path):
     code = """
         import contextlib, resource, threading
-        from retinue.stores import disk
+        from retinue.system import shortage
         resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
         store, hoard = SessionFiles(sys.argv[1]), []
         def starved(work, relief=True):
@@ -222,7 +222,7 @@ def test_running_out_of_descriptors_is_waited_out(tmp_path):
             return work()
         held = starved(lambda: claim(store))
         print(starved(lambda: put(store, held, line(1))), starved(lambda: numbers(store)))
-        disk.DESCRIPTOR_WAIT_SECONDS = 0.05
+        shortage.TRIES = 5
         print(type(starved(lambda: put(store, held, line(2)), relief=False)).__name__)
         os.close(hoard.pop())
         print(put(store, held, line(2)), numbers(store))

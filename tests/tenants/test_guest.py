@@ -217,3 +217,39 @@ else:
 def test_workers_that_are_forked_from_one_unstarted_host_hear_each_others_tokens(tmp_path):
     command = [sys.executable, "-c", PRELOADED, tmp_path]
     assert subprocess.run(command, capture_output=True, text=True, timeout=50).stdout == "word True\n"
+
+
+LOADING = """
+import asyncio, os, threading, warnings
+from retinue.backends.loading import load_aside
+
+warnings.simplefilter("ignore", DeprecationWarning)
+loading, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+
+def load():
+    loading.set()
+    forking.wait()
+
+threading.Thread(target=lambda: asyncio.run(load_aside(load))).start()
+loading.wait()
+if os.fork():
+    os.wait()
+else:
+    print(asyncio.run(asyncio.wait_for(load_aside(lambda: "loaded"), 5)))
+"""
+
+
+def test_a_child_that_is_forked_while_an_sdk_is_being_loaded_can_load_its_own():
+    done = subprocess.run([sys.executable, "-c", LOADING], capture_output=True, text=True, timeout=50)
+    assert done.stdout == "loaded\n", done.stderr
+
+
+def test_tools_keep_their_descriptions_where_python_drops_docstrings(tmp_path):
+    code = "import asyncio, retinue; print(asyncio.run(retinue.Workspace('.').tools_for_llm()))"
+    command, variables = [sys.executable, "-c", code], os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    usual, stripped = (
+        subprocess.check_output(command, cwd=tmp_path, env=variables | {"PYTHONOPTIMIZE": level}, text=True)
+        for level in "02"
+    )
+    assert "Read a text file" in usual and stripped == usual

@@ -48,6 +48,8 @@ class Omissions:
 
 def _suspects(request: Request, refusal: Refused) -> Iterator[set[int]]:
     """Guesses what was refused, least loss first. Servers word it in too many ways to go by that."""
+    if refusal.down:  # the server is only busy, as when it names a limit on images for each minute
+        return
     if _BAD_REASONING.search(str(refusal.body)):
         guesses = [{hash(each.provider_data) for each in request.messages if each.provider_data}]
     elif refusal.kind != "overflow" and (refusal.status in _BAD_REQUEST or "image" in str(refusal.body)):

@@ -62,10 +62,8 @@ def send(conversation: Conversation, message: r.Posted, receipts: set[Receipt]) 
         return _handle(conversation, None, message.id, receipt)
     held = conversation.borrow()
     run = held.live or conversation.begin(held, Plan("reply"), by_name=False)
-    if conversation.store and run.rounds and run.rounds.may_be_refused:
-        handle = _guest(conversation, run, message.id, held.acknowledge)
-    else:
-        handle = _handle(conversation, run, message.id, held.acknowledge)
+    is_guest = run.rounds is not None and run.rounds.may_be_refused
+    handle = _handle(conversation, run, message.id, held.acknowledge, is_guest=is_guest)
     held.intake.deliver(message)
     if held.acknowledge not in receipts:
         receipts.add(held.acknowledge)
@@ -108,20 +106,19 @@ def _handle(
     message_id: str | None = None,
     receipt: Receipt | None = None,
     form: AnswerFormat | None = None,
+    *,
+    is_guest: bool = False,
 ) -> Run:
-    """Makes the application's `Run`. In a store, that is one which can follow it to another host."""
-    if run and (conversation.store is None or isinstance(run.handle and run.handle(), FollowedRun)):
+    """Makes the application's `Run`. In a store, that is one which can follow it to another host.
+
+    A guest gets one of its own, since its message is answered even if `run` is refused.
+    """
+    is_followed = run and not is_guest and isinstance(run.handle and run.handle(), FollowedRun)
+    if run and (conversation.store is None or is_followed):
         return run_of(run)
-    follower = Follower(conversation, conversation.loop, message_id, form, receipt)
+    follower = Follower(conversation, conversation.loop, message_id, form, receipt, is_guest=is_guest)
     if run:
         follower.watch(run)
     else:
         follower.follow()
-    return FollowedRun(follower, conversation.host.setup.system)
-
-
-def _guest(conversation: Conversation, run: RunCore, message_id: str, receipt: Receipt) -> Run:
-    """Makes a `Run` apart from that of `run`, since the message is answered even if `run` is refused."""
-    follower = Follower(conversation, conversation.loop, message_id, None, receipt, is_guest=True)
-    follower.watch(run)
     return FollowedRun(follower, conversation.host.setup.system)

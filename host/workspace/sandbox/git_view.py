@@ -3,11 +3,11 @@
 import os
 import re
 import stat
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from threading import Event
 
+from retinue.system.shortage import if_possible
 from retinue.tools import ToolError
 from retinue.tools.rules_paths import escaped
 from retinue.workspace import wording
@@ -117,7 +117,7 @@ def _replacements(
 
 def _make_place(path: Path, *, is_folder: bool) -> bool:
     """Makes something for a mount to cover, unless a command has made the path a link."""
-    with suppress(OSError):
+    with if_possible():
         if path.resolve() == path:
             (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
             if not path.exists():

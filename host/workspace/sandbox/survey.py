@@ -10,6 +10,7 @@ from threading import Event
 from typing import Literal, NamedTuple
 
 from retinue.processes.blocking import check
+from retinue.system.shortage import raise_if_shortage
 from retinue.tools.protected import PROTECTED_NAME
 from retinue.tools.rules_paths import matcher_of
 from retinue.workspace import limits, wording
@@ -87,7 +88,8 @@ class Survey:
             except PermissionError:  # a command could still open what it knows to be in there
                 found[folder] = "hidden"
                 continue
-            except OSError:
+            except OSError as error:
+                raise_if_shortage(error)
                 continue
             listings[folder] = listing
             if counted + len(listings) > limits.SURVEYED_FOLDERS:
