@@ -4,6 +4,7 @@ Where claims have a lease, the server's clock says when another may take one. Th
 counted from before it asked, says when it must stop relying on it, which is always sooner.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -127,10 +128,11 @@ class Claims:
         claim.owner, claim.spent_before, claim.trusted_until = unescape(row[1]), spent_of(row[2:]), trust
         self.lose(claim.id, "it has been deleted")  # an earlier claim on a row that has since been made anew
         with self._lock:
+            pause = (self._database.lease or 0) / _RENEWALS_PER_LEASE
+            if pause and not self._start_keeping(functools.partial(self._keep, pause), pause):
+                self._unreleased.add(claim)
+                raise StoreUnreachable("no thread can be started to renew claims")
             self._claims[claim.id] = claim
-            if self._database.lease:
-                pause = self._database.lease / _RENEWALS_PER_LEASE
-                self._start_keeping(functools.partial(self._keep, pause), pause)
         return claim
 
     def _all(self) -> list[SqlClaim]:
@@ -209,9 +211,11 @@ class Claims:
                 self._stop_keeping()
         return _RELEASE_AGAIN_AFTER
 
-    def _start_keeping(self, step: Callable[[], float], pause: float) -> None:
-        with self._lock:
+    def _start_keeping(self, step: Callable[[], float], pause: float) -> bool:
+        """Gives False if the process is at its limit of threads."""
+        with self._lock, contextlib.suppress(RuntimeError):
             self._stop_thread = self._stop_thread or current_world().repeat(step, pause, "retinue-claims")
+        return self._stop_thread is not None
 
     def _stop_keeping(self) -> None:
         with self._lock:

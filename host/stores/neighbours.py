@@ -84,10 +84,14 @@ class Neighbours:
         disk.make_private_folder(self._folder)
         draft = f"{self._folder}/{secrets.token_hex(12)}"
         os.mkfifo(draft, 0o600)
-        reading = disk.open_private(draft, os.O_RDWR)  # as a writer too, it reads no end between signals
+        with contextlib.ExitStack() as unless_ready:
+            unless_ready.callback(disk.remove, draft)
+            reading = disk.open_private(draft, os.O_RDWR)  # as a writer too, it reads no end between signals
+            unless_ready.callback(os.close, reading)
+            threading.Thread(target=_read, args=(reading, hear), name="retinue-signals", daemon=True).start()
+            unless_ready.pop_all()
         os.rename(draft, draft + _PIPE)
         self._pipe = os.path.basename(draft) + _PIPE, reading
-        threading.Thread(target=_read, args=(reading, hear), name="retinue-signals", daemon=True).start()
 
         def stop() -> None:
             self._pipe = None

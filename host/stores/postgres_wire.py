@@ -256,8 +256,11 @@ class Connections:
     def _run_once(self, script: Script, seconds: float) -> list[Row]:
         if (earlier := self._connections) and earlier.failures:  # met in the background, and perhaps long ago
             self._discard(earlier)
-        with self._lock:
-            connections = self._connections = self._connections or _Connections(self._address)
+        try:
+            with self._lock:
+                connections = self._connections = self._connections or _Connections(self._address)
+        except RuntimeError as error:  # the process is at its limit of threads
+            raise StoreUnreachable(str(error)) from None
         connection = self._connection_of(connections)
         try:
             return connection.run(script, seconds)

@@ -25,11 +25,12 @@ class ActorThreads:
             self._port.defer(self._port.actor_died, address)
 
     def start(self, address: Address) -> None:
-        seat = self.seats[address]
-        # Pykka still lists an actor whose thread died outside a handler, or could not be started.
-        if seat.ref and (dead := pykka.ActorRegistry.get_by_urn(seat.ref.actor_urn)):
-            pykka.ActorRegistry.unregister(dead)
-        Shell.start(seat)
+        _unlist(seat := self.seats[address])
+        try:
+            Shell.start(seat)
+        except RuntimeError:
+            _unlist(seat)
+            raise
 
     def post(self, receiver: Address, messages: list[ActorMessage]) -> None:
         if receiver == "host":
@@ -50,3 +51,9 @@ class ActorThreads:
                     stopped.get(timeout=timeout)
             if seat.thread and seat.thread is not threading.current_thread():
                 seat.thread.join(timeout)
+
+
+def _unlist(seat: Seat) -> None:
+    """Pykka still lists an actor whose thread died outside a handler, or could not be started."""
+    if seat.ref and (dead := pykka.ActorRegistry.get_by_urn(seat.ref.actor_urn)):
+        pykka.ActorRegistry.unregister(dead)

@@ -94,8 +94,12 @@ class Port:
         if self._loop is not None:
             raise RuntimeError("a System can be started only once")
         self._loop, self.transport, self._process = loop, transport, this_process()
-        for address in _ACTORS:
-            transport.start(address)
+        try:
+            for address in _ACTORS:
+                transport.start(address)
+        except RuntimeError:  # the process is at its limit of threads
+            self.close()
+            raise
 
     def close(self) -> None:
         self.closed = True

@@ -25,6 +25,7 @@ from retinue.stores.base import POSTED
 from retinue.stores.opening import open_store
 
 from support.postgres import sql
+from support.shortage import no_thread_for
 from support.stores import claim, eventually, line, numbers, program, put, work_together
 
 pytestmark = pytest.mark.postgres
@@ -38,6 +39,15 @@ DEEP_LOG = "/".join(
 def replica(dsn):
     with contextlib.ExitStack() as stores:
         yield lambda **options: stores.enter_context(contextlib.closing(PostgresStore(dsn, **options)))
+
+
+@pytest.mark.guarantee("tenant.guest")
+@pytest.mark.parametrize("thread", ["retinue-claims", "retinue-worker"], ids=["renewal", "pool"])
+def test_a_claim_that_fails_for_want_of_a_thread_can_be_made_later(replica, thread):
+    store = replica()
+    with no_thread_for(thread), pytest.raises(StoreUnreachable, match="thread"):
+        claim(store, "a")
+    assert claim(store, "a").held
 
 
 def take_over(store, conversation="a"):

@@ -1,4 +1,4 @@
-"""A process that runs out of file descriptors for a moment, at each of the places where it needs one."""
+"""A process that runs out of file descriptors or of threads for a moment."""
 
 import builtins
 import contextlib
@@ -6,6 +6,7 @@ import errno
 import io
 import itertools
 import os
+import threading
 
 import pytest
 
@@ -43,3 +44,21 @@ def shortages(length=1):
         if not shortage.struck:
             assert first > 0, "nothing was opened"
             return
+
+
+@contextlib.contextmanager
+def no_thread_if(is_refused):
+    start = threading.Thread.start
+
+    def starts(thread):
+        if is_refused(thread):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Thread, "start", starts)
+        yield
+
+
+def no_thread_for(name):
+    return no_thread_if(lambda thread: thread.name.startswith(name))

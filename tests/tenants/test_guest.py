@@ -2,17 +2,20 @@
 
 import asyncio
 import fcntl
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import closing
 
 import pykka
 import pytest
 import uvloop
 
-from retinue import AgentLoop, Hooks, Host, Tools
+from retinue import AgentLoop, Hooks, Host, System, Tools
+from retinue.actors.shell import Shell
 from retinue.stores import FileStore
 from retinue.system.world import current_world
 from retinue.testing import Scripted
@@ -21,6 +24,8 @@ from support.coded import led_by
 from support.harness import Model, forever, of_type, on_threads, start
 from support.projects import Cast, Pause, tool
 from support.replicas import Replicas, visit
+from support.shortage import no_thread_for, no_thread_if
+from support.stores import eventually
 from support.tenants import is_end, later, open_prompt, service, until_event, worker
 
 pytestmark = pytest.mark.guarantee("tenant.guest")
@@ -101,18 +106,14 @@ def test_a_host_delegates_asks_suspends_and_resumes_under_uvloop(tmp_path):
 
 
 @on_threads
-async def test_at_the_limit_of_threads_a_run_is_unharmed_and_its_subscriber_catches_up(system, monkeypatch):
-    def refuse(_):
-        raise RuntimeError("can't start new thread")
-
+async def test_at_the_limit_of_threads_a_run_is_unharmed_and_its_subscriber_catches_up(system):
     async def look() -> str:
         """Look."""
         return "seen"
 
     heard = []
     current_world().reset()  # so that no idle thread is left to do the work
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", refuse)
+    with no_thread_for(""):
         run = start(Tools(look), tool("look"), "Over.", system=system)
         subscription = run.subscribe(heard.append)
         assert ((await run.result).text, heard) == ("Over.", [])
@@ -120,6 +121,24 @@ async def test_at_the_limit_of_threads_a_run_is_unharmed_and_its_subscriber_catc
     await subscription.done
     assert [event.content for event in of_type(heard, "tool-ended")] == ["seen"]
     assert heard[-1].terminal
+
+
+@pytest.mark.parametrize("worker", [False, True])
+async def test_a_host_that_gets_no_thread_to_hear_others_works_on(tmp_path, worker):
+    with closing(FileStore(tmp_path)) as store, no_thread_for("retinue-signals"):
+        async with Host(Model("Done."), workspace=False, store=store, worker=worker) as host:
+            async with host.conversation(id="c") as chat:
+                assert (await chat.send("go", key="k").result).text == "Done."
+            assert [each.suffix for each in tmp_path.glob("*-processes/*")] == [".lock"]
+
+
+@pytest.mark.parametrize("started", range(4))
+async def test_a_system_that_cannot_get_all_its_threads_keeps_none(started):
+    before, numbers = set(threading.enumerate()), itertools.count()
+    with no_thread_if(lambda _: next(numbers) == started), pytest.raises(RuntimeError, match="new thread"):
+        await System().__aenter__()
+    eventually(lambda: set(threading.enumerate()) <= before)
+    assert pykka.ActorRegistry.get_by_class(Shell) == []
 
 
 def test_runs_on_one_session_follow_each_other_from_a_plain_thread(tmp_path):

@@ -53,7 +53,7 @@ class Signals:
 
         try:
             self._stop = await on_store_thread(lambda: self._store().listen(arrive))
-        except TranscriptError as error:
+        except Exception as error:  # a lack of threads too: polling makes up for it
             logger.warning("Other hosts cannot be heard for now: {}", error)
         else:
             self.send(EVERYONE, HELLO)

@@ -9,7 +9,7 @@ from contextvars import Context
 
 from loguru import logger
 
-from retinue.stores.base import Claim, Store, TranscriptError
+from retinue.stores.base import Claim, Store
 from retinue.system.future import Promise, start_task
 from retinue.system.threads import on_store_thread
 from retinue.system.world import current_world
@@ -62,7 +62,7 @@ class Worker:
             await asyncio.wait([self._task])
 
     async def _work(self, first: Callable[[], Awaitable[object]]) -> None:
-        with contextlib.suppress(TranscriptError):
+        with contextlib.suppress(Exception):  # if the store is at fault, the loop below says so
             await first()
         has_failed = False
         while self.is_working:
