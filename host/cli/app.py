@@ -38,6 +38,8 @@ def main() -> None:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed, as by `>&-`
             setattr(sys, name, open(os.devnull, "r+", encoding="utf-8"))  # noqa: SIM115
+        with contextlib.suppress(OSError):  # another program, such as Node, may have left it non-blocking
+            os.set_blocking(getattr(sys, name).fileno(), True)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the parent ignored it, so would we
     try:
         app(prog_name="retinue")

@@ -19,7 +19,7 @@ from retinue.hosting.conversations.stored import StoredConversation
 from retinue.protocol import Status
 from retinue.protocol.records import Payload, SessionOpened
 from retinue.stores import FileStore, Stored
-from retinue.stores.base import EVERY, TranscriptError
+from retinue.stores.base import EVERY, TranscriptError, unless_unreadable
 from retinue.stores.names import escape, is_id
 from retinue.stores.opening import open_store
 from retinue.stores.session_files import SessionFiles
@@ -161,7 +161,7 @@ class Places:
         pages = map(self.newest_first, (_LIKELY_RECENT, EVERY))
         for stored in itertools.chain.from_iterable(pages):
             first = None
-            with contextlib.suppress(TranscriptError):
+            with unless_unreadable():
                 first = next(self.of_id(stored.id).payloads(), None)
             its_root = first.meta.get("root") if isinstance(first, SessionOpened) else None
             is_here = isinstance(its_root, str) and os.path.realpath(its_root) == os.path.realpath(root)

@@ -1,7 +1,6 @@
 """The tree of a run, from its transcripts. They may be cut short, missing, or still being written."""
 
 import bisect
-import contextlib
 import itertools
 import math
 import os
@@ -15,7 +14,7 @@ from retinue.display.recorded_agent import AgentLog
 from retinue.display.tree import ROOT, Entry, Node, Span, Turn
 from retinue.protocol import Denial
 from retinue.protocol.records import Record, SubagentSpawned
-from retinue.stores.base import TranscriptError
+from retinue.stores.base import unless_unreadable
 from retinue.transcript.children import Delegated, key_of
 
 Lineage = tuple[SubagentSpawned, ...]  # how each agent on the way down was started. The root's is empty.
@@ -56,7 +55,7 @@ def read_tree(records_of: RecordsOf, *, live: bool, wanted: Callable[[Node], boo
             if not wanted(node):
                 skipped.add(node)
             elif spawn:
-                with contextlib.suppress(TranscriptError):
+                with unless_unreadable():
                     records = list(records_of((*above, spawn)))
                 missing += not records
             if spawn and records:

@@ -9,6 +9,7 @@ failure is a `TranscriptError`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -45,6 +46,16 @@ class ClaimLost(TranscriptError):
 
 class StoreUnreachable(TranscriptError):
     """The same call may succeed later."""
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """Passes over a log that is spoilt. An outage is raised, since it says nothing about the log."""
+    try:
+        yield
+    except TranscriptError as error:
+        if isinstance(error, StoreUnreachable):
+            raise
 
 
 class Claim(Protocol):

@@ -42,7 +42,8 @@ def expression_of(patterns: Iterable[str], *, any_case: bool = True) -> str:
     return "|".join(glob.translate(with_contents, flags=flags, limit=0)[0])
 
 
-def matcher_of(patterns: Iterable[str], *, any_case: bool = True) -> Callable[[str], bool]:
+@lru_cache(maxsize=4096)
+def matcher_of(patterns: frozenset[str], *, any_case: bool = True) -> Callable[[str], bool]:
     expression = re.compile(expression_of(patterns, any_case=any_case))
     return lambda path: bool(expression.match(path))
 
@@ -50,8 +51,13 @@ def matcher_of(patterns: Iterable[str], *, any_case: bool = True) -> Callable[[s
 @lru_cache(maxsize=4096)
 def _matcher(rule: Rule, root: str, *, restricts: bool) -> Callable[[str], bool]:
     if restricts:
-        return matcher_of(restricted_patterns(rule, root))
-    return matcher_of(_patterns(rule, rule.argument or "", root, restricts), any_case=False)
+        return matcher_of(frozenset(restricted_patterns(rule, root)))
+    return matcher_of(frozenset(_patterns(rule, rule.argument or "", root, restricts)), any_case=False)
+
+
+def follow_links_afresh() -> None:
+    """Call this once for each tool call. A link that a rule names may since have been made or moved."""
+    _matcher.cache_clear()
 
 
 def _patterns(rule: Rule, written: str, root: str, restricts: bool) -> Iterator[str]:

@@ -12,7 +12,7 @@ from retinue.protocol import ToolCall
 from retinue.protocol.names import READING, STARTING, TYPE_KEYS
 from retinue.protocol.text import decode_object
 from retinue.tools import shell_commands
-from retinue.tools.rules_paths import path_allowed, path_restricted
+from retinue.tools.rules_paths import follow_links_afresh, path_allowed, path_restricted
 from retinue.tools.rules_syntax import EDITING, Rule
 from retinue.tools.shell_options import acting_options, reads_another_repository
 
@@ -193,6 +193,7 @@ class _File(Subject):
     understood = True
 
     def __init__(self, tool: str, path: str, root: str) -> None:
+        follow_links_afresh()
         self._tool, self._root = tool, root
         self._named = os.path.normpath(os.path.join(root, path))
         self._real = os.path.realpath(os.path.join(root, path))

@@ -71,8 +71,10 @@ def test_one_signal_stops_the_tree_while_nobody_reads(tmp_path, full_pipe, outpu
     wait_until_gone(shell)
 
 
-def test_an_answer_waits_for_a_reader_that_comes_back(tmp_path, full_pipe):
+@pytest.mark.parametrize("blocks", [True, False], ids=["blocking", "non-blocking"])
+def test_an_answer_waits_for_a_reader_that_comes_back(tmp_path, full_pipe, blocks):
     reading, writing = full_pipe
+    os.set_blocking(writing.fileno(), blocks)
     session, answer = tmp_path / "s.jsonl", "word " * 40_000
     with (
         ModelServer(answer) as server,

@@ -17,8 +17,9 @@ from retinue import Host, Later, Session, Tools
 from retinue.cli.places import Places
 from retinue.protocol import ToolCall
 from retinue.stores import FileStore
-from retinue.stores.base import Batch
+from retinue.stores.base import Batch, StoreUnreachable
 from retinue.stores.opening import open_store
+from retinue.stores.sql_store import SqlStore
 from retinue.testing import Scripted
 
 from support.command import call
@@ -110,6 +111,29 @@ def test_continue_takes_the_latest_session_of_this_project(retinue, server, tmp_
     assert retinue("run", "again", "--continue", "--root", "other")[1] == "There again\n"
     (old,) = (id for id, row in listed(retinue).items() if row["prompt"] == "Old")
     assert retinue("resume", old, "too")[1] == "Old too\n"
+
+
+@pytest.mark.parametrize(
+    "command", [("run", "again", "--continue"), ("show", "{id}")], ids=lambda each: each[0]
+)
+def test_a_log_that_is_out_of_reach_for_a_moment_is_not_taken_for_a_spoilt_one(
+    retinue, server, monkeypatch, command
+):
+    server.handler = prompts_so_far
+    assert retinue("run", "Old")[0] == 0
+    server.handler = lambda seen: "Done" if server.count > 2 else [call("agent", description="d", prompt="p")]
+    assert retinue("run", "Latest")[0] == 0
+    (id,) = (id for id, row in listed(retinue).items() if row["prompt"] == "Latest")
+    read = SqlStore.read
+
+    def flaky(store, conversation, log, after=0):
+        if conversation == id and bool(log) == (command[0] == "show"):
+            raise StoreUnreachable("the store is away")
+        return read(store, conversation, log, after)
+
+    monkeypatch.setattr(SqlStore, "read", flaky)
+    code, _, err = retinue(*(word.format(id=id) for word in command))
+    assert code == 2 and "the store is away" in err
 
 
 def test_a_failed_run_is_tried_again_and_a_spent_budget_starts_anew(retinue, server):

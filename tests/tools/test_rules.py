@@ -157,6 +157,17 @@ def test_neither_a_link_nor_dots_lead_out_of_an_allowed_folder(tmp_path):
         assert verdicts == ["allow", "ask", "ask", "ask", "ask"]
 
 
+def test_a_denied_link_covers_whatever_it_leads_to_now(tmp_path):
+    rules, link = Rules(deny="Read(./secrets)"), tmp_path / "secrets"
+    for target, other in (("march", "april"), ("april", "march")):
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+        verdicts = [
+            judge(rules, "read_file", tmp_path, path=f"{each}/key").verdict for each in (target, other)
+        ]
+        assert verdicts == ["deny", "allow"]
+
+
 def test_a_read_rule_covers_searches_of_its_folder_and_no_others(tmp_path):
     (tmp_path / "src").mkdir()
     rules = Rules("Read(src/**)", default="deny")

@@ -11,7 +11,7 @@ from retinue.hosting.conversations.preparing import check_not_preparing
 from retinue.hosting.conversations.registry import Prepare, Registry
 from retinue.protocol import LiveAgent
 from retinue.runs.run import Run
-from retinue.stores.base import InUse, NotFound, State, Store, Stored, TranscriptError
+from retinue.stores.base import InUse, NotFound, State, Store, Stored, TranscriptError, unless_unreadable
 from retinue.system.future import start_task
 from retinue.system.threads import on_store_thread
 from retinue.transcript.roots import snapshot
@@ -85,7 +85,7 @@ async def agents(registry: Registry) -> list[LiveAgent]:
         ids = {each.id for each in here}
         for stored in await registry.listing(["working", "waiting"]):
             if stored.id not in ids:
-                with contextlib.suppress(TranscriptError):  # its status names what is wrong
+                with unless_unreadable():  # its status names what is wrong
                     root = await on_store_thread(snapshot, store, stored.id)
                     found += looking.agents_of(stored, root)
     return found
