@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from retinue.stores.forks import around_fork
+from retinue.system.shortage import patiently
 from retinue.system.threads import thread_future
 
 _T = TypeVar("_T")
@@ -19,7 +20,7 @@ around_fork(_one_at_a_time, lambda lock: lock)
 async def load_aside(load: Callable[[], _T]) -> _T:
     def alone() -> _T:
         with _one_at_a_time:
-            return load()
+            return patiently(load)
 
     return await thread_future(alone)
 

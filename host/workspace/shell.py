@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from threading import Event
@@ -17,6 +18,7 @@ from retinue.processes.launcher import launcher
 from retinue.processes.running import Job, run_process
 from retinue.protocol.chat import arguments_of
 from retinue.runs.calls import CALL_ID
+from retinue.system.shortage import patiently
 from retinue.tools import ToolError
 from retinue.tools.rules import APPROVED, IN_FORCE
 from retinue.tools.safeguards import is_excluded
@@ -82,8 +84,12 @@ def run_command(bounds: Bounds, shell: Shell, command: Command, stop: Event) -> 
         code = run_process(job, stop, output.add)
     else:
         fence = Fence(bounds, shell, sandbox, stop)
-        with tempfile.TemporaryDirectory(prefix="retinue-", ignore_cleanup_errors=True) as scratch:
-            code = run_process(_confined(job, fence, Path(scratch), stop), stop, output.add)
+        scratch = tempfile.TemporaryDirectory(prefix="retinue-")
+        try:
+            code = run_process(_confined(job, fence, Path(scratch.name), stop), stop, output.add)
+        finally:
+            with suppress(OSError):
+                patiently(scratch.cleanup)
         if code != 0 or not command.whole:
             causes = list(_causes(fence, command.line, output.text(), code))
             notes = [wording.stopped_by_sandbox(causes, may_leave=shell.may_leave)] if causes else []

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import tempfile
 
 import psutil
 import pytest
@@ -39,7 +40,9 @@ async def leaks(new_provider, name, length=1, **arguments):
 
 
 @pytest.mark.sandbox
-async def test_a_command_is_never_shown_what_is_denied(tmp_path):
+async def test_a_command_is_never_shown_what_is_denied(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     root = repository(tmp_path / "project", {"a.txt": "a\n", "app/.env": SECRET})
     git(root, "remote", "add", "origin", f"https://user:{SECRET}@example.invalid/a.git")
 
@@ -51,6 +54,7 @@ async def test_a_command_is_never_shown_what_is_denied(tmp_path):
     command = "cat a.txt app/.env .git/config; git show HEAD:app/.env"
     assert "a\n" in await succeeds(provider(), "bash", command=command)
     assert await leaks(provider, "bash", command=command) == []
+    assert list(scratch.iterdir()) == []
 
 
 @pytest.mark.sandbox
