@@ -39,7 +39,7 @@ def _working_launcher(path: str) -> tuple[str, ...]:
     for words in launchers:
         try:
             code, _, errors = capture(Job([*words, *trial], "/", _TRIAL_SECONDS, terms=terms), Event())
-        except ChildProcessError:  # the application may yet mend that
+        except ChildProcessError:  # SIGCHLD is ignored, which says nothing about the machine
             raise
         except (OSError, subprocess.CalledProcessError) as error:
             raise_if_shortage(error)

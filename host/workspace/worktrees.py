@@ -93,7 +93,7 @@ def _plan(caller: str, name: str, stop: Event) -> Worktree:
     project = _slug(os.path.basename(repository.removesuffix("/.git")))
     digest = hashlib.sha256(os.fsencode(repository)).hexdigest()[:8]
     unique = f"{_slug(name)}-{secrets.token_hex(4)}"
-    path = os.path.realpath(os.path.join(os.path.expanduser(WORKTREES), f"{project}-{digest}", unique))
+    path = os.path.realpath(Path(WORKTREES, f"{project}-{digest}", unique).expanduser())
     root = os.path.normpath(os.path.join(path, git(caller, "rev-parse", "--show-prefix", stop=stop)))
     # No slash in the branch, which a user's own branch named `retinue` would block.
     return Worktree(path, root, f"retinue-{unique}", base, repository, top)

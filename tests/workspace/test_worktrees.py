@@ -200,3 +200,11 @@ async def test_a_cancelled_reopen_spares_the_branch(repo, tmp_path, monkeypatch)
     git(repo, "worktree", "remove", worktree.path)
     await cancel_at("reset", reopen_worktree(worktree), tmp_path, monkeypatch)
     assert not os.path.exists(worktree.path) and git(repo, "rev-parse", worktree.branch) == work
+
+
+async def test_with_no_home_folder_none_is_planned_in_a_folder_named_tilde(tmp_path, monkeypatch):
+    root = repository(tmp_path / "project", {"a.txt": "a\n"})
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    with pytest.raises(RuntimeError, match="home directory"):
+        await new_worktree(root, "a")

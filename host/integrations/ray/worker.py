@@ -26,6 +26,7 @@ from retinue.runs.core import CURRENT, RunCore
 from retinue.runs.hooks import watching_children
 from retinue.runs.link import Link
 from retinue.stores.base import InUse
+from retinue.system.faults import ordinary_faults
 from retinue.system.future import Future, resolved, spawn, start_task
 from retinue.system.system import System
 from retinue.tools.rules import IN_FORCE
@@ -111,14 +112,12 @@ class _Child(Link[RunCore]):
         return spawn(self._parent.loop, put)
 
     async def _build(self, start: wire.Start) -> None:
-        try:
+        with ordinary_faults():
             spec, self.answer_format = pickle.loads(start.order)
             self.agent_id, self.agent_type, self.label = spec.agent_id, spec.type.name, spec.label
             CURRENT.set(self)
             IN_FORCE.set(start.in_force)
             made = await self._make(spec, start.resumed)
-        except SystemExit as error:  # it would end the loop that the other children run on
-            raise RuntimeError(describe(error)) from None
         try:
             run, path = adopt(self, made, self._parent.loop)
         except TypeError as error:
