@@ -37,10 +37,11 @@ _DISCONNECTED = ("08", "57P")
 _PASSING = ("25006", "40", "53200", "53300", "55P03", "57")
 _REFUSALS = ("23505", "23514")
 _PARAMETER = re.compile(r"(?<!:):(\w+)")
-# Every statement is meant to follow an index, and the planner would otherwise go by statistics, which lag
-# behind a queue.
 _SETTINGS = (
     "lock_timeout = '5s'",
+    "extra_float_digits = 3",  # some servers round the times that they give, and a listing goes on from those
+    # Every statement is meant to follow an index, and the planner would otherwise go by statistics, which lag
+    # behind a queue.
     "plan_cache_mode = force_generic_plan",
     *(
         f"{name} = off"

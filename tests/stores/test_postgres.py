@@ -243,9 +243,9 @@ def test_sessions_that_the_server_has_ended_go_unnoticed_and_the_listener_comes_
     ours, other, heard = replica(), replica(), queue.SimpleQueue()
     ours.listen(lambda *signal: heard.put(signal))
     held = claim(ours)
-    sql(
-        dsn, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'retinue'"
-    )
+    sessions = "FROM pg_stat_activity WHERE application_name = 'retinue'"
+    ended = ",".join(str(pid) for pid, _ in sql(dsn, f"SELECT pid, pg_terminate_backend(pid) {sessions}"))
+    eventually(lambda: not sql(dsn, f"SELECT pid {sessions} AND pid IN ({ended})"))
     assert put(ours, held, line(1)) is None
     eventually(lambda: other.signal(("a", b"again")) or not heard.empty())
 
@@ -319,6 +319,30 @@ def test_a_plan_that_was_made_for_a_small_table_does_not_last(replica, dsn, monk
         dsn, "INSERT INTO retinue2_conversations (id, owner, updated) SELECT generate_series(1, 20000), '', 0"
     )
     assert "Index Cond: (id =" in plan()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "extra_float_digits%3D0",
+        "bytea_output%3Descape",
+        "standard_conforming_strings%3Doff",
+        "client_encoding%3DLATIN1",
+        "array_nulls%3Doff",
+        "transform_null_equals%3Don",
+    ],
+)
+def test_a_servers_own_way_of_writing_values_changes_nothing(dsn, setting):
+    with contextlib.closing(PostgresStore(f"{dsn}%20-c{setting}")) as store:
+        ids, data, since = ["a\\'", "审查", "c"], bytes(range(256)), 1_800_000_000.123456
+        for id in ids:
+            held, lines = claim(store, id), (Line("", 1, data),)
+            assert store.append([Batch(held, lines, standing=Standing("waiting", None, since))]) == [None]
+            assert list(store.read(id, "")) == [data]
+        listed = store.conversations(asking=True, limit=1)
+        for _ in ids:
+            listed += store.conversations(asking=True, limit=1, after=listed[-1].cursor)
+        assert sorted((each.id, each.asking_since) for each in listed) == sorted((id, since) for id in ids)
 
 
 def test_a_listing_misses_no_conversation_that_changes_its_state_meanwhile(replica):
