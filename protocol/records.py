@@ -36,6 +36,7 @@ class Payload(Value, frozen=True, kw_only=True):
 class SessionOpened(Payload, frozen=True, kw_only=True):
     TYPE = "session"
     meta: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    name: str = ""  # as given to `Session.child`, since a file's name cannot keep every character
 
 
 class AnswerType(Value, frozen=True):

@@ -38,6 +38,7 @@ class History(State):
     """
 
     meta: dict[str, Any] = {}
+    name: str = ""
     window: r.Window = msgspec.field(default_factory=r.Window)
     size: int = 0
     call_ids: set[str] = set()
@@ -166,7 +167,7 @@ class History(State):
     # Runs
 
     def on_session(self, record: r.SessionOpened, at: float) -> None:
-        self.meta = record.meta
+        self.meta, self.name = record.meta, record.name
 
     def on_options(self, record: r.Options, at: float) -> None:
         self.options |= record

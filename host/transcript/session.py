@@ -88,7 +88,13 @@ class Session(Handle[Transcript]):
         """Open a child's transcript, in the folder beside this one. It is closed with this one."""
         self._require_open()
         child = self._core.child(agent_id, meta)
+        child.history.name = child.history.name or agent_id
         child.load()
+        if child.history.name not in ("", agent_id):
+            raise TranscriptError(
+                f"{agent_id!r} would share {child.name} with {child.history.name!r}. "
+                "Give the two names that differ in their last 100 ASCII letters or digits."
+            )
         return handle_on(child, type(self))
 
     def append(self, type: str, payload: Any) -> None:

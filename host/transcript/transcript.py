@@ -133,7 +133,7 @@ class Transcript:
         if self.last_id:
             self._note_prompts(self.writer)
         else:
-            self.record(r.SessionOpened(meta=self.history.meta))
+            self.record(r.SessionOpened(meta=self.history.meta, name=self.history.name))
         early, self._early = self._early, ()
         for payload in early:
             self.record(payload)
@@ -142,7 +142,7 @@ class Transcript:
         """Reads the history from the log's last checkpoint on. It blocks."""
         assert self.writer is not None
         blob = functools.cache(self.writer.attachment)
-        history, lines, checkpoint = History(self.history.meta), [], None
+        history, lines, checkpoint = History(self.history.meta, self.history.name), [], None
         for line in self.writer.read_back(self.log):
             if _CHECKPOINT.match(line) and (checkpoint := _read_checkpoint(line, blob)):
                 self.last_id, history, self._owed_bytes = *checkpoint, 2 * len(line)
