@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -130,9 +129,10 @@ def _shared_starts(names: Iterable[str]) -> dict[str, int]:
     """Gives, for each kind of agent, the length of its plugin's name or of a start that others share."""
     kinds = sorted(set(map(_kind, names)))
     lengths = {kind: kind.rfind(":") + 1 for kind in kinds}
-    for pair in itertools.pairwise(kinds):
-        words = len(re.sub(r"[^-_:. ]*$", "", os.path.commonprefix(pair)))  # noqa: RUF071 (they are no paths)
-        lengths.update({kind: max(lengths[kind], words) for kind in pair})
+    for one, other in itertools.pairwise(kinds):
+        ends = (found.end() for found in re.finditer(r"[-_:. ]", one))
+        words = max((end for end in ends if other.startswith(one[:end])), default=0)
+        lengths.update({kind: max(lengths[kind], words) for kind in (one, other)})
     return lengths
 
 

@@ -129,8 +129,9 @@ def _read(tool: Callable[..., Any]) -> Signature:
 def _docstring(tool: Callable[..., Any]) -> str | None:
     if tool.__doc__ is None and sys.flags.optimize > 1:  # `python -OO` leaves it only in the source
         with contextlib.suppress(OSError, TypeError, SyntaxError):
-            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(tool))).body[0]
-            return ast.get_docstring(definition)
+            source = textwrap.dedent(inspect.getsource(tool))
+            module: Any = compile(source, "<tool>", "exec", ast.PyCF_ONLY_AST, optimize=0)
+            return ast.get_docstring(module.body[0])
     return inspect.getdoc(tool)
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the last commit as a user would, from a wheel and from a git URL, and runs the tutorial and
 # the README's programs on each.
-# Usage: PYTHON=.venv/bin/python bash tests/project/installed.sh python3.11 python3.14
+# Usage: PYTHON=.venv/bin/python bash tests/project/installed.sh python3.11 python3.15
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 

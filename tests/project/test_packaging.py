@@ -45,7 +45,7 @@ def test_all_that_the_source_imports_is_declared():
                     [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
                 )
                 imported |= {module.partition(".")[0] for module in modules}
-    owners = importlib.metadata.packages_distributions()
+    owners = {"ray": ["ray"]} | importlib.metadata.packages_distributions()  # not every Python has Ray
     outside = imported - sys.stdlib_module_names - {"retinue"}
     assert [each for each in outside if names.isdisjoint(map(canonicalize_name, owners[each]))] == []
 

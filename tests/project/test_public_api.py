@@ -1,6 +1,6 @@
 """The public names cannot be taken back. After adding one, run this file to write the list again."""
 
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -42,8 +42,8 @@ def members(kind):
         yield name + (parameters(member) if inspect.isroutine(member) and callable(member) else "")
 
 
-def surface():
-    for module in map(importlib.import_module, MODULES):
+def surface(modules=MODULES):
+    for module in map(importlib.import_module, modules):
         for name in sorted(getattr(module, "__all__", ())):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             is_protocol = getattr(value, "_is_protocol", False)
@@ -56,7 +56,10 @@ def surface():
 
 
 def test_the_public_names_and_signatures_are_as_pinned():
-    assert list(surface()) == PINNED.read_text().splitlines()
+    # Ray has no build for the newest Python.
+    absent = () if importlib.util.find_spec("ray") else ("retinue.integrations.ray",)
+    pinned = [line for line in PINNED.read_text().splitlines() if not line.startswith(absent)]
+    assert list(surface(each for each in MODULES if each not in absent)) == pinned
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("ray", reason="Ray has no build for this Python")
+
 from retinue.integrations.ray import RayPool, wire, worker_system
 from retinue.integrations.ray.placement import room_for
 from retinue.protocol import Spent, Usage
