@@ -39,7 +39,7 @@ async def test_no_agent_reads_a_conversation_or_plants_a_grant(tmp_path, talk):
     files = [file for file in (tmp_path / "state").rglob("*") if file.is_file()]
 
     def stored_for_other():
-        if files[0].name != "retinue.db":
+        if tmp_path / "state/retinue.db" not in files:
             return [file.read_bytes() for file in files]
         with contextlib.closing(FileStore(tmp_path / "state")) as store:
             return list(store.read("other", ""))
