@@ -88,9 +88,10 @@ class Session(Handle[Transcript]):
         """Open a child's transcript, in the folder beside this one. It is closed with this one."""
         self._require_open()
         child = self._core.child(agent_id, meta)
-        child.history.name = child.history.name or agent_id
+        name = agent_id.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be stored
+        child.history.name = child.history.name or name
         child.load()
-        if child.history.name not in ("", agent_id):
+        if child.history.name not in ("", name):
             raise TranscriptError(
                 f"{agent_id!r} would share {child.name} with {child.history.name!r}. "
                 "Give the two names that differ in their last 100 ASCII letters or digits."

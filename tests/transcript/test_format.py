@@ -146,14 +146,20 @@ def test_a_childs_transcript_has_one_writer_and_stays_in_the_folder(path):
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("审查", "测试"), ("a_b", "a.b"), ("a" + "x" * 100, "b" + "x" * 100)]
+    ("first", "second"),
+    [
+        ("审查", "测试"),
+        (type("Name", (str,), {})("caf\udce9"), "café"),
+        ("a_b", "a.b"),
+        ("a" + "x" * 100, "b" + "x" * 100),
+    ],
 )
 def test_two_children_never_share_a_transcript(path, first, second):
     for note in (1, 2):
         with Session(path) as session:
             child = session.child(first)
             child.append("note", note)
-            with pytest.raises(TranscriptError, match=f"'{second}'.*'{first}'"):
+            with pytest.raises(TranscriptError, match=f"'{second}' would share .* with '{first[:3]}"):
                 session.child(second)
     assert records(child.path, "note") == [1, 2]
 
