@@ -129,7 +129,8 @@ async def test_a_host_that_gets_no_thread_to_hear_others_works_on(tmp_path, work
         async with Host(Model("Done."), workspace=False, store=store, worker=worker) as host:
             async with host.conversation(id="c") as chat:
                 assert (await chat.send("go", key="k").result).text == "Done."
-            assert [each.suffix for each in tmp_path.glob("*-processes/*")] == [".lock"]
+        # Only a closed host has stopped trying, and each try makes a pipe for a moment.
+        assert [each.suffix for each in tmp_path.glob("*-processes/*")] == [".lock"]
 
 
 @pytest.mark.parametrize("started", range(4))
