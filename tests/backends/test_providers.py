@@ -1,7 +1,9 @@
 """Azure, Bedrock, Vertex and Pydantic AI, each replayed on loopback with made-up credentials."""
 
+import importlib.util
 import itertools
 import json
+import sys
 
 import pytest
 
@@ -174,3 +176,15 @@ async def test_a_key_function_that_fails_is_tried_again_and_not_quoted(wire):
 def test_missing_settings_are_named(spec, url, advice):
     with pytest.raises(ConfigurationError, match=advice):
         from_spec(spec, base_url=url)
+
+
+def test_pydantic_ai_is_named_if_it_is_missing(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ConfigurationError, match=r"pip install pydantic-ai-slim$"):
+        from_spec("pydantic-ai:openai-chat:m")
+
+
+async def test_the_package_that_a_provider_of_pydantic_ai_lacks_is_named(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "groq", None)
+    with pytest.raises(ImportError, match=r"pydantic-ai-slim\[groq\]"):
+        await ask(from_spec("pydantic-ai:groq:m", base_url=server.url, api_key="made-up"))

@@ -126,9 +126,9 @@ async def test_at_the_limit_of_threads_a_run_is_unharmed_and_its_subscriber_catc
 @pytest.mark.parametrize("worker", [False, True])
 async def test_a_host_that_gets_no_thread_to_hear_others_works_on(tmp_path, worker):
     with closing(FileStore(tmp_path)) as store, no_thread_for("retinue-signals"):
-        async with Host(Model("Done."), workspace=False, store=store, worker=worker) as host:
-            async with host.conversation(id="c") as chat:
-                assert (await chat.send("go", key="k").result).text == "Done."
+        host = Host(Model("Done."), workspace=False, store=store, worker=worker)
+        async with host, host.conversation(id="c") as chat:
+            assert (await chat.send("go", key="k").result).text == "Done."
         # Only a closed host has stopped trying, and each try makes a pipe for a moment.
         assert [each.suffix for each in tmp_path.glob("*-processes/*")] == [".lock"]
 

@@ -35,8 +35,8 @@ class PydanticAI(ServedBackend):
             raise ConfigurationError("name the provider too, as in pydantic-ai:google:gemini-3.8-flash")
         if callable(api_key):
             raise ConfigurationError("set api_key to text: Pydantic AI's providers take no function")
-        if not importlib.util.find_spec("pydantic_ai"):
-            raise ConfigurationError(f"this model needs: pip install 'pydantic-ai-slim[{provider}]'")
+        if not importlib.util.find_spec("pydantic_ai"):  # it will itself name what the provider needs
+            raise ConfigurationError("this model needs: pip install pydantic-ai-slim")
         self.name = self._server_name = f"pydantic-ai:{self.model}"
         self.secret = api_key
         self._given = {key: value for key, value in (("base_url", base_url), ("api_key", api_key)) if value}
